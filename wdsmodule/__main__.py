@@ -1,0 +1,3 @@
+from wdsmodule.cli.main import main
+
+raise SystemExit(main())

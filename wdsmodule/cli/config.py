@@ -1,0 +1,42 @@
+"""The DataModule that a LightningCLI config describes."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from wdsmodule.sample import ConfigError
+from wdsmodule.sources.text import decode_text
+from wdsmodule.storage.location import redact
+
+if TYPE_CHECKING:
+    from wdsmodule.datamodules.image import ImageDataModule
+
+
+def is_config(path: str | Path) -> bool:
+    return os.fspath(path).lower().endswith((".yaml", ".yml"))
+
+
+def load_datamodule(path: str | Path) -> ImageDataModule:
+    """Read the `data` section, or a whole file as passed to `--data`."""
+    import yaml
+    from jsonargparse import ArgumentError, ArgumentParser
+
+    from wdsmodule import GenericDataModule, ImageDataModule  # importing the presets lets short class paths resolve
+
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_subclass_arguments((ImageDataModule, GenericDataModule), "data", required=True)
+    try:
+        document = yaml.safe_load(decode_text(Path(path).read_bytes())[0])
+        section = document.get("fit", document) if isinstance(document, dict) else None
+        section = section.get("data", section) if isinstance(section, dict) else None
+        if not isinstance(section, dict):
+            raise ConfigError(f"{path} has no data section. Give a LightningCLI config.")
+        if "class_path" not in section:
+            section = {"class_path": "wdsmodule.ImageDataModule", "init_args": section.get("init_args", section)}
+        parsed = parser.parse_object({"data": section})
+    except (ArgumentError, yaml.YAMLError, UnicodeError) as error:
+        raise ConfigError(f"{path} is no valid config: {redact(str(error))}") from None
+    # Later releases of jsonargparse shorten the name.
+    return (getattr(parser, "instantiate", None) or parser.instantiate_classes)(parsed).data

@@ -1,0 +1,123 @@
+"""Parsing the command line, and printing reports."""
+
+from __future__ import annotations
+
+import collections.abc
+import json
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from inspect import Parameter, getdoc, signature
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+import docstring_parser
+from jsonargparse import ArgumentError, ArgumentParser
+
+from wdsmodule.cli.benchmarking import bench
+from wdsmodule.cli.dumping import dump
+from wdsmodule.cli.indexing import index
+from wdsmodule.cli.inspecting import inspect
+from wdsmodule.cli.packing import pack
+from wdsmodule.sample import BadSample, DataError
+from wdsmodule.storage.location import redact
+
+COMMANDS: dict[str, Callable[..., dict[str, Any]]] = {f.__name__: f for f in (pack, index, inspect, dump, bench)}
+_MOST_SHOWN = 12  # entries of a mapping, outside --json
+
+
+def _reading(hint: Any) -> dict[str, Any]:
+    """Say how to parse a parameter. Paths and names stay plain strings, never YAML."""
+    if hint is bool:
+        return {"action": "store_true"}
+    if get_origin(hint) is Literal:
+        return {"choices": list(get_args(hint))}
+    if get_origin(hint) is collections.abc.Sequence:
+        return {"nargs": "+", **_reading(get_args(hint)[0])}
+    kinds = [kind for kind in get_args(hint) if kind is not type(None)]
+    if kinds:
+        return _reading(str if str in kinds else kinds[0])
+    return {} if hint is str else {"type": hint}
+
+
+def command_parser(function: Callable[..., Any]) -> ArgumentParser:
+    docs, hints = docstring_parser.parse(getdoc(function) or ""), get_type_hints(function)
+    helps = {parameter.arg_name: (parameter.description or "").replace("%", "%%") for parameter in docs.params}
+    parser = ArgumentParser(description=docs.short_description, exit_on_error=False)
+    for name, parameter in signature(function).parameters.items():
+        if parameter.default is Parameter.empty:
+            parser.add_argument(name, metavar=name.upper(), help=helps[name])
+        else:
+            flag = "--" + name.replace("_", "-")
+            parser.add_argument(flag, default=parameter.default, help=helps[name], **_reading(hints[name]))
+    parser.add_argument("--json", action="store_true", help="Print the report as JSON.")
+    return parser
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="wdsmodule", description="Make, check and time image data sets.", exit_on_error=False)
+    commands = parser.add_subcommands(dest="command")
+    for name, function in COMMANDS.items():
+        own = command_parser(function)
+        commands.add_subcommand(name, own, help=own.description)
+    return parser
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, dict):
+        shown = [f"{name} {_inline(item)}" for name, item in list(value.items())[:_MOST_SHOWN]]
+        return ", ".join(shown) + (f", and {len(value) - _MOST_SHOWN:,} more" if len(value) > _MOST_SHOWN else "")
+    return f"{value:,}" if isinstance(value, (int, float)) else "unknown" if value is None else str(value)
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    for key, value in report.items():
+        name = key.replace("_", " ")
+        if key == "yaml":
+            yield from ("", *value.splitlines())
+        elif isinstance(value, list):
+            yield f"{name}: {len(value):,}" if key != "sweep" else f"{name}:"
+            for item in value:
+                yield f"  {BadSample(**item) if 'reason' in item and isinstance(item, dict) else _inline(item)}"
+        elif key == "splits":
+            yield from (f"{split}: {_inline(totals)}" for split, totals in value.items())
+        elif value is not None or key in ("samples", "classes"):
+            yield f"{name}: {_inline(value)}"
+
+
+def _printable(line: str) -> str:
+    """Names come from the data, and must not reach the terminal as control sequences."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in line)
+
+
+def _fail(message: object) -> None:
+    print(_printable(f"wdsmodule: error: {' '.join(str(message).split())}"), file=sys.stderr)
+
+
+def _dashed(word: str) -> str:
+    flag, equals, value = word.partition("=")
+    return flag.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = [_dashed(word) for word in (sys.argv[1:] if arguments is None else arguments)]
+    try:
+        parsed = _parser().parse_args(words or ["--help"])
+    except ArgumentError as error:
+        _fail(f"{redact(str(error))}. See `wdsmodule {words[0] + ' ' if words[0] in COMMANDS else ''}--help`.")
+        return 2
+    options = parsed[parsed.command].as_dict()
+    as_json = options.pop("json")
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(
+            _printable(f"wdsmodule: warning: {message}"), file=sys.stderr
+        )
+        try:
+            report = COMMANDS[parsed.command](**options)
+        except (DataError, OSError) as error:
+            _fail(error)
+            return 1
+        except KeyboardInterrupt:
+            _fail("interrupted")
+            return 130
+    print(json.dumps(report, indent=2) if as_json else "\n".join(map(_printable, _lines(report))))
+    return 1 if report.get("bad_shards") or (options.get("verify") and report.get("bad_samples")) else 0

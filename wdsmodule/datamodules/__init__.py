@@ -1,0 +1,1 @@
+"""The four DataModules and the Trainer glue; the only importer of Lightning."""

@@ -1,0 +1,82 @@
+"""Everything that reads or touches a Trainer's internals, so that a change in Lightning is mended in one place."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from wdsmodule.loading.host import Host, Pass
+from wdsmodule.loading.planning import ENDLESS
+from wdsmodule.loading.position import Position
+from wdsmodule.loading.ranks import Ranks
+from wdsmodule.sample import warn
+from wdsmodule.storage.location import holds_secret, redact
+
+
+def is_fitting(trainer: Any) -> bool:
+    return trainer is not None and trainer.state.fn == "fit" and trainer.state.status == "running"
+
+
+def has_trained(trainer: Any) -> bool:
+    return bool(trainer.fit_loop.epoch_loop.batch_progress.total.ready)
+
+
+@dataclass(frozen=True)
+class TrainerHost(Host):
+    trainer: Any
+    sets_epoch = True
+
+    def ranks(self) -> Ranks:
+        if self.trainer.state.status != "running":  # after the run, its process group may be gone
+            return super().ranks()
+        # Not world_size, which counts the ranks of tensor parallelism too.
+        replicas = self.trainer.distributed_sampler_kwargs
+        return Ranks.of(replicas["rank"], replicas["num_replicas"], self.trainer.num_nodes) if replicas else Ranks()
+
+    def device(self) -> torch.device:
+        return self.trainer.strategy.root_device if self.trainer.state.status == "running" else super().device()
+
+    def next_pass(self, position: Position, steps: int) -> Pass:
+        """Follow Lightning's count of batches: it alone knows whether the checkpoint's batch was trained on."""
+        trainer = self.trainer
+        if not is_fitting(trainer):
+            return super().next_pass(position, steps)
+        if trainer.lightning_module._current_fx_name is not None:  # a hook of the user's is looking at the data
+            return Pass(position.epoch, 0, steps, counts=False)
+        loop = trainer.fit_loop
+        progress = loop.epoch_loop.batch_progress
+        if steps == ENDLESS:  # Lightning fetches from a loader without length before it has settled its counters
+            return Pass(trainer.current_epoch, progress.total.completed, steps, counts=False)
+        start, epoch = progress.current.ready, position.epoch
+        if position.began is None:
+            epoch, position.began = trainer.current_epoch, progress.total.completed - start
+            if start:
+                warn(
+                    f"The checkpoint has no data state, so the rest of epoch {epoch} may repeat samples seen before it."
+                )
+        elif start == 0 and progress.total.completed != position.began:
+            epoch, position.began = epoch + 1, progress.total.completed
+        # A resume leaves some counters one off, and a checkpoint taken after that would resume at the wrong batch.
+        progress.total.reset_on_restart()
+        for tracker in (loop.epoch_progress.current, loop.epoch_progress.total):
+            tracker.ready = tracker.started = tracker.processed + 1
+        return Pass(epoch, start, int(min(steps, trainer.num_training_batches)), frozen=trainer.overfit_batches > 0)
+
+
+def redact_saved_config(trainer: Any) -> None:
+    """LightningCLI writes every argument to config.yaml just after the DataModule's `setup`."""
+
+    def cleaned(value: Any) -> Any:
+        if isinstance(value, str):
+            return redact(value) if holds_secret(value) else value
+        if isinstance(value, list):
+            return [cleaned(item) for item in value]
+        return {name: cleaned(item) for name, item in value.items()} if isinstance(value, dict) else value
+
+    for callback in trainer.callbacks:
+        if any(kind.__name__ == "SaveConfigCallback" for kind in type(callback).__mro__):
+            for name, value in list(callback.config.items()):
+                if name.startswith("data.") and (clean := cleaned(value)) != value:
+                    callback.config[name] = clean

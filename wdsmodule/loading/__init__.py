@@ -1,0 +1,1 @@
+"""Which batch comes next, and the workers that make it."""

@@ -1,0 +1,71 @@
+"""Naming and counting the samples that could not be used, and stopping when there are too many."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterable
+
+from wdsmodule.sample import BadSample, SampleError, warn
+
+log = logging.getLogger("wdsmodule")
+
+_TOLERATED_COUNT, _TOLERATED_SHARE = 100, 0.05
+_NAMED_IN_LOG = 5
+VERIFY = "`wdsmodule inspect --verify` lists them all"
+
+
+class BadSamples:
+    """All that this rank has met, each once."""
+
+    def __init__(self, *, stop_at_first: bool) -> None:
+        self.stop_at_first = stop_at_first
+        self.found: dict[BadSample, None] = {}
+        self._notes: set[str] = set()
+
+    def add(self, sample: BadSample) -> None:
+        is_new = sample not in self.found
+        self.found[sample] = None
+        if self.stop_at_first:
+            raise SampleError(f"{sample}. Mend it, or set on_bad_sample='warn' to go on without it.")
+        if is_new and len(self.found) <= _NAMED_IN_LOG:
+            more = " Further ones are only counted; bad_samples lists them." if len(self.found) == _NAMED_IN_LOG else ""
+            log.warning(f"{sample}.{more}")
+
+    def note(self, notes: Iterable[str]) -> None:
+        for note in notes:
+            if note not in self._notes:
+                self._notes.add(note)
+                warn(note)
+
+
+class Tally:
+    """The bad samples of one pass over `expected` samples."""
+
+    def __init__(self, record: BadSamples, what: str, expected: int, *, shuffled: bool) -> None:
+        self._record, self._what, self._expected, self._shuffled = record, what, expected, shuffled
+        self._bad: dict[BadSample, None] = {}
+        self._seen = 0
+
+    def add(self, bad: Iterable[BadSample], read: int) -> None:
+        for sample in bad:
+            self._record.add(sample)
+            self._bad[sample] = None
+        self._seen += read
+        count = len(self._bad)
+        # A shuffled pass shows its true share early; in stored order the bad ones may just lie together.
+        evident = self._shuffled and count - 4 * math.sqrt(count) > _TOLERATED_SHARE * self._seen
+        if count > _TOLERATED_COUNT and (evident or count > _TOLERATED_SHARE * self._expected):
+            raise SampleError(
+                f"{self._what}: {count:,} of the {self._seen:,} samples read are bad, which is more than "
+                f"{_TOLERATED_COUNT} and {_TOLERATED_SHARE:.0%}. The first: {self.first}. "
+                f"Check image_key and target_key, or mend the data; {VERIFY}."
+            )
+
+    @property
+    def first(self) -> BadSample | None:
+        return next(iter(self._bad), None)
+
+    def summarise(self, consequence: str) -> None:
+        if self._bad:
+            log.warning(f"{self._what}: {len(self._bad):,} bad samples of {self._seen:,} were {consequence}; {VERIFY}.")

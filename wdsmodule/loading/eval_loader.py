@@ -1,0 +1,70 @@
+"""The loader of validation, test and prediction."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from wdsmodule.loading.bad_samples import VERIFY, BadSamples, Tally
+from wdsmodule.loading.host import Host
+from wdsmodule.loading.loader import Loader, LoaderSettings
+from wdsmodule.loading.planning import eval_plan
+from wdsmodule.loading.plans import Buckets, EvalPlan, Task
+from wdsmodule.loading.ranks import Ranks
+from wdsmodule.sample import SampleError
+from wdsmodule.sources.dataset import Dataset
+
+
+class EvalLoader(Loader):
+    """Validation, test or prediction batches."""
+
+    def __init__(
+        self, dataset: Dataset, buckets: Buckets | None, settings: LoaderSettings, host: Host, bad_samples: BadSamples
+    ) -> None:
+        super().__init__(settings, host, bad_samples)
+        self.data = dataset
+        self._buckets = buckets
+        self._planned: tuple[Ranks, EvalPlan] | None = None
+
+    def plan(self) -> EvalPlan:
+        ranks = self.host.ranks()
+        if self._planned is None or self._planned[0] != ranks:
+            self.close()
+            shape = self.settings.rendering.shape
+            self._planned = ranks, eval_plan(self.data, self.settings.order, ranks, shape, self._buckets)
+        return self._planned[1]
+
+    def __len__(self) -> int:
+        return self.plan().steps
+
+    def __iter__(self) -> Iterator[Any]:
+        with self._closing_on_error():
+            plan = self.plan()
+            what = f"{self.data.origin}, rank {plan.ranks.rank}"
+            tally = Tally(self._bad_samples, what, plan.wanted // plan.ranks.size, shuffled=False)
+            spans: dict[int, tuple[int, int]] = {}  # of the steps that have borrowed or lent a sample
+            for step in range(plan.steps):
+                while True:
+                    self._workers = self._workers or self._start_indexed(self.data, plan)
+                    batch = self._workers.get(Task(0, step, plan.steps, spans.get(step)))
+                    tally.add(batch.bad, batch.size + len(batch.bad))
+                    if batch.size:
+                        break
+                    if not _borrow(plan, step, spans):
+                        raise SampleError(
+                            f"{what}: batch {step} has no good sample, and no later batch has one to spare. "
+                            f"The first bad one: {tally.first}. Mend the data or raise the batch size; {VERIFY}."
+                        )
+                if step + 1 == plan.steps:
+                    tally.summarise("left out")
+                yield self._finished(batch)
+
+
+def _borrow(plan: EvalPlan, step: int, spans: dict[int, tuple[int, int]]) -> bool:
+    """Give `step` the first sample of the nearest later step that has several."""
+    for later in range(step + 1, plan.steps):
+        start, end = spans.get(later) or plan.span(later)
+        if end - start > 1:
+            spans[step], spans[later] = (start, start + 1), (start + 1, end)
+            return True
+    return False

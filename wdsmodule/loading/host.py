@@ -1,0 +1,33 @@
+"""What drives a loader: the user's own loop or, in a subclass, a Trainer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from wdsmodule.loading.position import Position
+from wdsmodule.loading.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Pass:
+    epoch: int
+    start: int
+    stop: int
+    counts: bool = True  # False for a look at the data that must not move the position
+    frozen: bool = False  # every epoch repeats the first
+
+
+@dataclass(frozen=True)
+class Host:
+    sets_epoch = False
+
+    def ranks(self) -> Ranks:
+        return Ranks.from_process_group()
+
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def next_pass(self, position: Position, steps: int) -> Pass:
+        return Pass(*position.upcoming(), steps)

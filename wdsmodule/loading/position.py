@@ -1,0 +1,84 @@
+"""Where training stands, and what a checkpoint keeps of that."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from typing import Any
+
+from wdsmodule.sample import ConfigError, warn
+
+STATE_VERSION = 1
+_NOT_SETTINGS = ("data", "content", "samples", "layouts", "steps")
+
+Order = dict[str, Any]  # all that decides which batch comes when, as plain data
+
+
+def same_data(before: Order, now: Order) -> bool:
+    """The finer fingerprint decides where both have it, so that renamed shards are the same and repacked ones not."""
+    name = "content" if before["content"] and now["content"] else "data"
+    return bool(before[name] == now[name])
+
+
+def differences(before: Order, now: Order) -> list[str]:
+    found = [
+        f"{name} was {before.get(name)} and is now {now[name]}"
+        for name in now
+        if name not in _NOT_SETTINGS and before.get(name) != now[name]
+    ]
+    if not same_data(before, now):
+        counts = (
+            "no count" if order["samples"] is None else f"{order['samples']:,} samples" for order in (before, now)
+        )
+        found.append("the data has changed ({} before, {} now)".format(*counts))
+    return found
+
+
+class Position:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.epoch = 0  # of the latest pass
+        self.step = 0  # batches delivered in it
+        self.order: Order | None = None  # that it follows
+        self.began: int | None = None  # batches that the Trainer had completed when it began
+        self.open = True  # the next pass continues this one
+        self.restored = False
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"epoch": self.epoch, "step": self.step, "began": self.began, "order": self.order}
+        return deepcopy({"version": STATE_VERSION, **state})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("version") != STATE_VERSION:
+            later = isinstance(state.get("version"), int) and state["version"] > STATE_VERSION
+            raise ConfigError(
+                f"The checkpoint's data state has version {state['version']}, from a later release. Upgrade wdsmodule."
+                if later
+                else f"A state with the keys {list(state)} is not a wdsmodule loader's. Pass what state_dict() gave."
+            )
+        self.epoch, self.step, self.began = state["epoch"], state["step"], state["began"]
+        self.order = deepcopy(state["order"])
+        self.open = self.restored = True
+
+    def upcoming(self) -> tuple[int, int]:
+        """Return the epoch and step at which a pass would begin without a Trainer."""
+        finished = self.order is not None and self.step >= self.order["steps"]
+        return (self.epoch, self.step) if self.open and not finished else (self.epoch + 1, 0)
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self.upcoming()[0]:
+            self.epoch, self.step, self.open = epoch, 0, True
+
+    def begin(self, epoch: int, step: int, order: Order) -> None:
+        """Start a pass, unless it would continue an epoch that followed another order."""
+        if self.order is not None and (self.restored or step) and (changes := differences(self.order, order)):
+            if step:
+                raise ConfigError(
+                    f"The checkpoint was taken at step {step:,} of epoch {epoch}, and since then {'; '.join(changes)}. "
+                    "The rest of that epoch would repeat some samples and miss others. Restore the old data and "
+                    "settings, resume from a checkpoint taken at an epoch's end, or load only the weights."
+                )
+            warn(f"Since the checkpoint, {'; '.join(changes)}. Epoch {epoch} starts afresh with the new order.")
+        self.epoch, self.step, self.order = epoch, step, order
+        self.open = self.restored = False

@@ -1,0 +1,77 @@
+"""Who this process is among the data-parallel ranks, and making sure that they all agree."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import torch.distributed as dist
+
+from wdsmodule.sample import ConfigError, warn
+
+_exchanges = count()
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    nodes: int = 1
+
+    @classmethod
+    def of(cls, rank: int, size: int, nodes: int) -> Ranks:
+        return cls(rank, size, nodes if nodes > 0 and size % nodes == 0 else 1)
+
+    @classmethod
+    def from_process_group(cls) -> Ranks:
+        if not _distributed():
+            if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+                warn(
+                    "WORLD_SIZE is set but torch.distributed is not initialised, "
+                    "so every process reads all the data. Call init_process_group first."
+                )
+            return cls()
+        size = dist.get_world_size()
+        return cls.of(dist.get_rank(), size, size // int(os.environ.get("LOCAL_WORLD_SIZE", size)))
+
+    @property
+    def per_node(self) -> int:
+        return self.size // self.nodes
+
+    @property
+    def first_position(self) -> int:
+        """Where this rank starts striding over a global batch, such that a node's ranks share one lane."""
+        node, local_rank = divmod(self.rank, self.per_node)
+        return local_rank * self.nodes + node
+
+
+def rank_batch_size(batch_size: int | None, per_device: int | None, ranks: Ranks) -> int:
+    if per_device is not None:
+        return per_device
+    total = 128 if batch_size is None else batch_size
+    if total % ranks.size:
+        lower = total - total % ranks.size
+        choices = " or ".join(str(size) for size in (lower, lower + ranks.size) if size)
+        raise ConfigError(
+            f"batch_size={total} is the global batch, and {ranks.size} ranks cannot share it evenly. "
+            f"Use {choices}, or set per_device_batch_size instead."
+        )
+    return total // ranks.size
+
+
+def _distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def first_ranks(value: Any) -> Any:
+    """Return the first rank's `value`. It goes through the group's store, so that rank never waits for the others."""
+    if not _distributed() or dist.get_world_size() == 1:
+        return value
+    store, key = dist.group.WORLD.get_group_store(), f"wdsmodule/{next(_exchanges)}"  # type: ignore[union-attr]
+    if dist.get_rank() == 0:
+        store.set(key, json.dumps(value))
+        return value
+    return json.loads(store.get(key))

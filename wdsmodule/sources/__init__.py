@@ -1,0 +1,1 @@
+"""Shards, folders and tables as numbered, undecoded samples."""

@@ -1,0 +1,1 @@
+"""Where bytes live: URLs, the cache and atomic writes."""

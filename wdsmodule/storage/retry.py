@@ -1,0 +1,81 @@
+"""Which failures of a request are worth another try, and how long to wait."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from wdsmodule.sample import DataError, ShardError
+from wdsmodule.storage.location import Location
+
+R = TypeVar("R")
+
+_FIRST_WAIT_S, _LONGEST_WAIT_S = 0.2, 60.0
+_CREDENTIALS = {
+    "hf": "Run `hf auth login` or set HF_TOKEN, and accept the data set's terms if it is gated.",
+    "s3": "Check AWS_PROFILE or AWS_ACCESS_KEY_ID, and the bucket's policy.",
+    "http": "Put the credentials in ~/.netrc, or renew the signed URL.",
+}
+_jitter = random.SystemRandom()  # leaves the user's seeded generator alone
+
+
+class Missing(ShardError):
+    """There is nothing at a location."""
+
+
+def _status(error: BaseException) -> int | None:
+    cause: BaseException | None = error
+    while cause is not None:
+        status = getattr(getattr(cause, "response", None), "status_code", None) or getattr(cause, "status", None)
+        if isinstance(status, int):
+            return status
+        cause = cause.__cause__
+    if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+        return 403
+    return 404 if isinstance(error, FileNotFoundError) else None
+
+
+class Retries:
+    """Counts failures in a row at one location."""
+
+    def __init__(self, location: Location, allowed: int) -> None:
+        self.location = location
+        self.allowed = allowed
+        self.failures = 0
+
+    def call(self, request: Callable[[], R]) -> R:
+        while True:
+            try:
+                result = request()
+            except DataError:
+                raise
+            except Exception as error:
+                verdict = self._judge(error)
+            else:
+                self.failures = 0
+                return result
+            if isinstance(verdict, ShardError):
+                raise verdict  # outside the handler: the library's error, which may quote a secret, is not attached
+            time.sleep(verdict)
+
+    def _judge(self, error: Exception) -> ShardError | float:
+        """Return the error to end with, or the seconds to wait."""
+        status, place = _status(error), self.location
+        hint = _CREDENTIALS.get("http" if place.kind == "http" else place.url.partition(":")[0], "Check your login.")
+        if status in (404, 410):
+            return Missing(
+                f"{place} was not found ({status}). Check the name and the pattern's range. If private: {hint}"
+            )
+        if status in (401, 403):
+            return ShardError(f"{place} refused access ({status}). {hint}")
+        self.failures += 1
+        if self.failures > self.allowed or (status and 400 <= status < 500 and status not in (408, 425, 429)):
+            return ShardError(
+                f"{place} failed {self.failures} times in a row, last with {type(error).__name__}: "
+                f"{place.scrub(str(error))}. Check the connection, or raise limits.retries and limits.timeout_s."
+            )
+        asked = str(getattr(getattr(error, "response", None), "headers", {}).get("Retry-After", ""))
+        wait = _FIRST_WAIT_S * 2 ** (self.failures - 1) * _jitter.uniform(1, 1.5)
+        return min(max(wait, float(asked) if asked.isdecimal() else 0), _LONGEST_WAIT_S)

@@ -1,0 +1,1 @@
+"""From encoded bytes to tensors: decoding, recipes and batch-level operations."""

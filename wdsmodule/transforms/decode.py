@@ -1,0 +1,161 @@
+"""Encoded images to RGB pixels, as a viewer would show them."""
+
+from __future__ import annotations
+
+import io
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+
+from wdsmodule.sample import Limits, SampleError
+from wdsmodule.transforms import jpeg
+from wdsmodule.transforms.jpeg import Pixels
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM", "JPEG2000")  # none starts another program
+_SETTINGS_LOCK = threading.RLock()
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    top: int
+    left: int
+    height: int
+    width: int
+
+
+@cache
+def _formats() -> tuple[str, ...]:
+    Image.init()
+    return tuple(name for name in _FORMATS if name in Image.OPEN)
+
+
+@contextmanager
+def _under_our_rules() -> Iterator[None]:
+    """Suspend Pillow's size limit and its tolerance of truncation, which it offers only as globals."""
+    with _SETTINGS_LOCK:
+        before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = None, False
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = before
+
+
+def _orientation(exif: bytes | None) -> int:
+    if not exif or (b"\x01\x12\x00" not in exif and b"\x12\x01" not in exif):
+        return 1
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tags = Image.Exif()
+            tags.load(exif)
+            value = tags.get(ExifTags.Base.Orientation)
+    except Exception:  # unreadable EXIF is common, and no reason to lose the picture
+        return 1
+    return value if isinstance(value, int) and 1 <= value <= 8 else 1
+
+
+def _oriented(pixels: Pixels, orientation: int) -> Pixels:
+    if orientation in (2, 3, 7, 8):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 6, 7):
+        pixels = pixels[::-1]
+    return pixels.transpose(1, 0, 2) if orientation > 4 else pixels
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+        grey = np.clip(values * (255 / white) + 0.5, 0, 255).astype(np.uint8)
+        if isinstance(clear := image.info.get("transparency"), int):
+            grey[values == clear] = 255
+        return Image.fromarray(grey).convert("RGB")
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _undecodable(error: Exception, data: bytes) -> SampleError:
+    if isinstance(error, UnidentifiedImageError):
+        return SampleError(f"is not an image (it begins with {data[:12]!r})" if data else "is an empty file")
+    return SampleError(f"cannot be decoded: {error or type(error).__name__}")
+
+
+class Picture:
+    """An image whose header has been read. `width` and `height` are those after EXIF rotation."""
+
+    __slots__ = ("_frame", "_image", "_orientation", "data", "format", "height", "width")
+
+    def __init__(self, data: bytes, limits: Limits, *, exif_transpose: bool) -> None:
+        self.data = data
+        self._image: Image.Image | None = None
+        self._frame = jpeg.read_frame(data) if data.startswith(jpeg.MAGIC) else None
+        if self._frame:
+            width, height, exif, self.format = self._frame.width, self._frame.height, self._frame.exif, "JPEG"
+        else:
+            self._image = image = self._open()
+            (width, height), exif, self.format = image.size, image.info.get("exif"), str(image.format)
+        if width * height > limits.max_pixels:
+            raise SampleError(
+                f"has {width:,} x {height:,} pixels, over the limit of {limits.max_pixels:,}. "
+                "Raise limits.max_pixels to read it"
+            )
+        # Pillow itself turns a TIFF.
+        self._orientation = _orientation(exif) if exif_transpose and self.format != "TIFF" else 1
+        self.width, self.height = (height, width) if self._orientation > 4 else (width, height)
+
+    def _open(self) -> Image.Image:
+        try:
+            with _under_our_rules():
+                return Image.open(io.BytesIO(self.data), formats=_formats())
+        except Exception as error:
+            raise _undecodable(error, self.data) from None
+
+    def _decode_with_pillow(self) -> Pixels:
+        image = self._image or self._open()
+        if self._frame and image.size != (self._frame.width, self._frame.height):
+            raise SampleError("is a JPEG whose headers contradict each other")
+        try:
+            with _under_our_rules() if ImageFile.LOAD_TRUNCATED_IMAGES or self.format != "PNG" else nullcontext():
+                image.load()
+            return np.array(_to_rgb(image))
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise _undecodable(error, self.data) from None
+
+    def pixels(self, box: Box | None = None, reduce: int = 1) -> Pixels:
+        """Decode `box`, or all. A JPEG may come at 1/`reduce` of its size, the box moving by under a pixel of that."""
+        pixels = None
+        if self._frame:
+            rows = box.top + box.height if box and self._orientation <= 2 else self._frame.height
+            pixels = jpeg.decode(self.data, self._frame, rows, reduce)
+        if pixels is None:
+            pixels, reduce = self._decode_with_pillow(), 1
+        if self._orientation > 1:
+            pixels = _oriented(pixels, self._orientation)
+        if box is None:
+            return pixels
+        top, left = round(box.top / reduce), round(box.left / reduce)
+        return pixels[top : round((box.top + box.height) / reduce), left : round((box.left + box.width) / reduce)]
+
+    def pil(self) -> Image.Image:
+        return Image.fromarray(self.pixels())
+
+    def check(self) -> None:
+        """Raise if the file is cut short. It is decoded only if its last bytes leave a doubt."""
+        data = self.data
+        whole = {
+            "JPEG": data.endswith(jpeg.END),
+            "PNG": data.endswith(b"IEND\xaeB`\x82"),
+            "WEBP": int.from_bytes(data[4:8], "little") + 8 == len(data),
+        }
+        if not whole.get(self.format):
+            self.pixels()

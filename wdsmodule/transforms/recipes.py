@@ -1,0 +1,333 @@
+"""Published training recipes. A recipe holds what is its own; sizes and erasing odds are the DataModule's to set."""
+
+from __future__ import annotations
+
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from random import Random
+from typing import ClassVar, Literal
+
+import numpy as np
+from PIL import Image
+
+from wdsmodule.sample import ConfigError
+from wdsmodule.transforms import geometry
+from wdsmodule.transforms.decode import Box, Picture
+from wdsmodule.transforms.geometry import Interpolation, Shape
+from wdsmodule.transforms.jpeg import Pixels
+from wdsmodule.transforms.seeding import seed_globals
+from wdsmodule.transforms.trivial_augment import trivial_augment
+
+Channels = tuple[float, float, float]
+Crop = tuple[Pixels, Box]  # the pixels, and where they were cut
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Recipe(ABC):
+    """The type of the `recipe` argument. Change a recipe by its fields; the methods are internal."""
+
+    default_sizes: ClassVar[tuple[int, int, int]]  # train crop, validation resize, validation crop
+    default_erasing_p: ClassVar[float] = 0.0
+    fixed_train_crop: ClassVar[bool] = False  # training crops as validation does, so its crops can be cached
+
+    mean: Channels
+    std: Channels
+    flip_p: float | None = 0.0  # None: a half, or never for captioned data
+    erasing_value: Literal["random", "zero"] = "random"
+    mixup_alpha: float = 0.0
+    cutmix_alpha: float = 0.0
+    label_smoothing: float = 0.0
+    mix_partner: Literal["previous", "opposite"] = "previous"
+    repeats: int = 1
+
+    @abstractmethod
+    def train_crop(self, picture: Picture, shape: Shape, rng: Random) -> Crop: ...
+
+    @abstractmethod
+    def center_crop(self, picture: Picture, shape: Shape, short_side: int) -> Crop: ...
+
+    def augmented(self, pixels: Pixels, rng: Random) -> Pixels:
+        return pixels
+
+    def bucket_shapes(self, size: int) -> list[Shape] | None:
+        return None
+
+    def _require(self, holds: bool, name: str, remedy: str) -> None:
+        if not holds:
+            raise ConfigError(f"{type(self).__name__}: {name}={getattr(self, name)!r} cannot work. Give {remedy}.")
+
+    def __post_init__(self) -> None:
+        self._require(len(self.mean) == 3, "mean", "one value for each of red, green and blue")
+        self._require(len(self.std) == 3 and min(self.std) > 0, "std", "three positive values")
+        self._require(0 <= (self.flip_p or 0) <= 1, "flip_p", "a probability")
+
+
+@lru_cache(maxsize=4)
+def _rand_augment(policy: str, size: int, mean: Channels, interpolation: str) -> Callable[[Image.Image], Image.Image]:
+    try:
+        from timm.data.auto_augment import rand_augment_transform
+    except ImportError:
+        raise ConfigError(
+            f"augment={policy!r} needs timm. Run `pip install timm` (the extra wdsmodule[timm])."
+        ) from None
+    settings = {
+        "translate_const": int(size * 0.45),
+        "img_mean": tuple(min(255, round(255 * channel)) for channel in mean),
+        "interpolation": Image.Resampling[interpolation.upper()],
+    }
+    return rand_augment_transform(policy, settings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchvisionV1Recipe(Recipe):
+    """`torchvision_v1`: a random resized crop and a flip. The other classification recipes change its defaults.
+
+    Args:
+        scale: The least and greatest share of the area that a training crop takes.
+        ratio: The least and greatest ratio of its width to its height.
+        interpolation: The filter of all resizing, which is always antialiased.
+        flip_p: The odds of a horizontal flip.
+        augment: "trivial_augment", one of timm's RandAugment policies such as "rand-m9-mstd0.5-inc1", or None.
+        erasing_value: What random erasing writes, after normalising.
+        mean: Subtracted from values in [0, 1].
+        std: Divides the result.
+        mixup_alpha: The Beta parameter of mixup; 0 turns it off.
+        cutmix_alpha: The same for cutmix. With both, each batch gets one at even odds.
+        label_smoothing: Smooths the soft targets of mixing.
+        mix_partner: Each image mixes with the one before it in the rank's batch, or with its opposite.
+        repeats: Differently augmented copies of each image. The epoch keeps its length.
+    """
+
+    default_sizes = (224, 256, 224)
+
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    interpolation: Interpolation = "bilinear"
+    flip_p: float | None = 0.5
+    augment: str | None = None
+    erasing_value: Literal["random", "zero"] = "random"
+    mean: Channels = IMAGENET_MEAN
+    std: Channels = IMAGENET_STD
+    mixup_alpha: float = 0.0
+    cutmix_alpha: float = 0.0
+    label_smoothing: float = 0.0
+    mix_partner: Literal["previous", "opposite"] = "previous"
+    repeats: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        mixes = self.mixup_alpha > 0 or self.cutmix_alpha > 0
+        self._require(0 < self.scale[0] <= self.scale[1] <= 1, "scale", "a rising pair in (0, 1]")
+        self._require(0 < self.ratio[0] <= self.ratio[1], "ratio", "a rising pair of positive numbers")
+        self._require(self.interpolation in ("bilinear", "bicubic"), "interpolation", "'bilinear' or 'bicubic'")
+        self._require(self.erasing_value in ("random", "zero"), "erasing_value", "'random' or 'zero'")
+        self._require(self.mix_partner in ("previous", "opposite"), "mix_partner", "'previous' or 'opposite'")
+        self._require(self.mixup_alpha >= 0, "mixup_alpha", "0 or more")
+        self._require(self.cutmix_alpha >= 0, "cutmix_alpha", "0 or more")
+        self._require(0 <= self.label_smoothing < 1 or not mixes, "label_smoothing", "a share below 1")
+        self._require(self.repeats >= 1, "repeats", "1 or more")
+        if self.augment not in (None, "trivial_augment"):
+            valid = re.fullmatch(r"rand(-(mstd|mmax|inc|m|n|p)[\d.]+|-t\w+)*", str(self.augment))
+            self._require(bool(valid), "augment", "'trivial_augment', a policy like 'rand-m9-mstd0.5-inc1', or None")
+            _rand_augment(str(self.augment), self.default_sizes[0], tuple(self.mean), self.interpolation)
+
+    def train_crop(self, picture: Picture, shape: Shape, rng: Random) -> Crop:
+        box = geometry.random_box(picture.height, picture.width, self.scale, self.ratio, rng)
+        return geometry.resized_crop(picture, box, shape, self.interpolation), box
+
+    def center_crop(self, picture: Picture, shape: Shape, short_side: int) -> Crop:
+        """torchvision's Resize and CenterCrop, with their ways of rounding."""
+        short = min(picture.height, picture.width)
+        resized = short_side * picture.height // short, short_side * picture.width // short
+        box = Box(round((resized[0] - shape[0]) / 2), round((resized[1] - shape[1]) / 2), *shape)
+        return geometry.resize_then_crop(picture.pixels(), resized, box, self.interpolation), box
+
+    def augmented(self, pixels: Pixels, rng: Random) -> Pixels:
+        if self.augment is None:
+            return pixels
+        if self.augment == "trivial_augment":
+            return trivial_augment(pixels, rng)
+        seed_globals(rng)
+        policy = _rand_augment(self.augment, len(pixels), tuple(self.mean), self.interpolation)
+        return np.asarray(policy(Image.fromarray(pixels)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrivialAugmentRecipe(TorchvisionV1Recipe):
+    """`trivial_augment`: small crops, TrivialAugmentWide and erasing, with values left in [0, 1]."""
+
+    default_sizes = (176, 232, 224)
+    default_erasing_p = 0.1
+
+    augment: str | None = "trivial_augment"
+    mean: Channels = (0.0, 0.0, 0.0)
+    std: Channels = (1.0, 1.0, 1.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchvisionV2Recipe(TorchvisionV1Recipe):
+    """`torchvision_v2`: the recipe of torchvision's IMAGENET1K_V2 weights. Label smoothing is left to the loss."""
+
+    default_sizes = (176, 232, 224)
+    default_erasing_p = 0.1
+
+    augment: str | None = "trivial_augment"
+    erasing_value: Literal["random", "zero"] = "zero"
+    mixup_alpha: float = 0.2
+    cutmix_alpha: float = 1.0
+    repeats: int = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeiTRecipe(TorchvisionV1Recipe):
+    """`deit`: timm's RandAugment, erasing, mixup or cutmix with smoothed targets, and three repeats."""
+
+    default_erasing_p = 0.25
+
+    interpolation: Interpolation = "bicubic"
+    augment: str | None = "rand-m9-mstd0.5-inc1"
+    mixup_alpha: float = 0.8
+    cutmix_alpha: float = 1.0
+    label_smoothing: float = 0.1
+    mix_partner: Literal["previous", "opposite"] = "opposite"
+    repeats: int = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class CLIPRecipe(TorchvisionV1Recipe):
+    """`clip`: open_clip's mild crop and no flip."""
+
+    default_sizes = (224, 224, 224)
+
+    scale: tuple[float, float] = (0.9, 1.0)
+    interpolation: Interpolation = "bicubic"
+    flip_p: float | None = 0.0
+    mean: Channels = (0.48145466, 0.4578275, 0.40821073)
+    std: Channels = (0.26862954, 0.26130258, 0.27577711)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ADMRecipe(Recipe):
+    """`adm`: the centre crop of ADM and DiT, with values in [-1, 1].
+
+    Args:
+        flip_p: The odds of a horizontal flip in training. None is a half, or never for captioned data.
+        mean: Subtracted from values in [0, 1].
+        std: Divides the result.
+    """
+
+    default_sizes = (256, 256, 256)
+    fixed_train_crop = True
+
+    flip_p: float | None = None
+    mean: Channels = (0.5, 0.5, 0.5)
+    std: Channels = (0.5, 0.5, 0.5)
+
+    def _crop(self, picture: Picture, shape: Shape, short_side: int, rng: Random | None) -> Crop:
+        pixels = geometry.halved_while_large(picture.pixels(), short_side)
+        factor = short_side / min(pixels.shape[:2])
+        resized = round(pixels.shape[0] * factor), round(pixels.shape[1] * factor)
+        box = geometry.placed(shape, resized, rng)
+        return geometry.resize_then_crop(pixels, resized, box, "bicubic"), box
+
+    def train_crop(self, picture: Picture, shape: Shape, rng: Random) -> Crop:
+        return self._crop(picture, shape, shape[0], None)
+
+    def center_crop(self, picture: Picture, shape: Shape, short_side: int) -> Crop:
+        return self._crop(picture, shape, short_side, None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ADMRandomCropRecipe(ADMRecipe):
+    """`adm_random_crop`: the `adm` resize to a random short side, then a random crop.
+
+    Args:
+        min_crop_fraction: The least share of the short side that the crop takes.
+    """
+
+    fixed_train_crop = False
+
+    min_crop_fraction: float = 0.8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(0 < self.min_crop_fraction <= 1, "min_crop_fraction", "a share in (0, 1]")
+
+    def train_crop(self, picture: Picture, shape: Shape, rng: Random) -> Crop:
+        choices = math.ceil(shape[0] / self.min_crop_fraction) - shape[0] + 1
+        return self._crop(picture, shape, shape[0] + int(rng.random() * choices), rng)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AspectBucketsRecipe(Recipe):
+    """`aspect_buckets`: each image is resized to cover the bucket of nearest ratio, and cropped to it.
+
+    Args:
+        buckets: (height, width) pairs. None takes the largest shapes whose area is at most the size squared.
+        step: The sides of those shapes are multiples of this.
+        max_ratio: Their long side is at most this many times the short one.
+        flip_p: The odds of a horizontal flip in training.
+        mean: Subtracted from values in [0, 1].
+        std: Divides the result.
+    """
+
+    default_sizes = (1024, 1024, 1024)
+
+    buckets: list[tuple[int, int]] | None = None
+    step: int = 64
+    max_ratio: float = 4.0
+    flip_p: float | None = 0.0
+    mean: Channels = (0.5, 0.5, 0.5)
+    std: Channels = (0.5, 0.5, 0.5)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(self.step >= 1, "step", "1 or more")
+        self._require(self.max_ratio >= 1, "max_ratio", "1 or more")
+        if self.buckets is not None:
+            valid = bool(self.buckets) and all(len(shape) == 2 and min(shape) > 0 for shape in self.buckets)
+            self._require(valid, "buckets", "a list of (height, width) pairs")
+
+    def bucket_shapes(self, size: int) -> list[Shape]:
+        """
+        >>> AspectBucketsRecipe().bucket_shapes(256)
+        [(128, 512), (192, 320), (256, 256), (320, 192), (512, 128)]
+        """
+        if self.buckets is not None:
+            return [(height, width) for height, width in self.buckets]
+        self._require(self.step <= size, "step", f"at most the image size, {size}")
+        shapes = set()
+        for short in range(self.step, size + 1, self.step):
+            long = size * size // short // self.step * self.step
+            if long <= self.max_ratio * short:
+                shapes |= {(short, long), (long, short)}
+        return sorted(shapes) or [(size // self.step * self.step,) * 2]
+
+    def _cover(self, picture: Picture, shape: Shape, rng: Random | None) -> Crop:
+        factor = max(shape[0] / picture.height, shape[1] / picture.width)
+        resized = max(shape[0], round(picture.height * factor)), max(shape[1], round(picture.width * factor))
+        box = geometry.placed(shape, resized, rng)
+        return geometry.resize_then_crop(picture.pixels(), resized, box, "bicubic"), box
+
+    def train_crop(self, picture: Picture, shape: Shape, rng: Random) -> Crop:
+        return self._cover(picture, shape, rng)
+
+    def center_crop(self, picture: Picture, shape: Shape, short_side: int) -> Crop:
+        return self._cover(picture, shape, None)
+
+
+RECIPES: dict[str, Callable[[], Recipe]] = {
+    "trivial_augment": TrivialAugmentRecipe,
+    "torchvision_v1": TorchvisionV1Recipe,
+    "torchvision_v2": TorchvisionV2Recipe,
+    "deit": DeiTRecipe,
+    "clip": CLIPRecipe,
+    "adm": ADMRecipe,
+    "adm_random_crop": ADMRandomCropRecipe,
+    "aspect_buckets": AspectBucketsRecipe,
+}

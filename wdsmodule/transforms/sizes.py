@@ -1,0 +1,58 @@
+"""Image sizes from their headers, and the aspect-ratio bucket that each falls in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from wdsmodule.order import Ids
+from wdsmodule.sample import ConfigError
+from wdsmodule.sources.base import ALL_BYTES, Source
+from wdsmodule.sources.dataset import Dataset
+from wdsmodule.sources.fields import Fields, Picker
+from wdsmodule.sources.scan import Scan, measure_fields
+from wdsmodule.transforms.decode import Picture
+
+_HEADER_BYTES = 1 << 14
+
+
+def _measure(source: Source, picker: Picker, ids: Ids, *, exif_transpose: bool) -> list[Any]:
+    def size(fields: Fields) -> tuple[int, int] | None:
+        data = fields.data(picker.image(fields)[0])
+        if len(data) == _HEADER_BYTES and not data.startswith((b"\xff\xd8", b"\x89PNG")):
+            return None  # other formats may keep their size or EXIF at the end
+        picture = Picture(data, picker.options.limits, exif_transpose=exif_transpose)
+        return picture.height, picture.width
+
+    sizes = measure_fields(source, picker, ids, picker.quota(media_bytes=_HEADER_BYTES, target=False), size)
+    whole = picker.quota(media_bytes=ALL_BYTES, target=False)
+    return [found or measure_fields(source, picker, ids[n : n + 1], whole, size)[0] for n, found in enumerate(sizes)]
+
+
+def nearest(log_ratios: ArrayLike, shapes: Sequence[tuple[int, int]]) -> NDArray[np.intp]:
+    """Return the shape whose ratio of height to width is nearest to each ratio."""
+    candidates = np.log([height / width for height, width in shapes])
+    return np.abs(np.asarray(log_ratios)[..., None] - candidates).argmin(axis=-1)
+
+
+def buckets_of(dataset: Dataset, shapes: Sequence[tuple[int, int]], *, exif_transpose: bool) -> NDArray[np.int16]:
+    """Return each sample's bucket. An unreadable one counts as square, and is reported when its turn comes."""
+    columns, readable = [], False
+
+    def assign(sizes: list[Any]) -> NDArray[np.intp]:
+        nonlocal readable
+        readable = readable or any(sizes)
+        return nearest(np.log([size[0] / size[1] if size else 1.0 for size in sizes]), shapes)
+
+    for part in (part for part in dataset.parts if len(part)):
+        what = "image sizes" if exif_transpose else "unrotated image sizes"
+        scan = Scan(part.source, part.reader.picker, what, partial(_measure, exif_transpose=exif_transpose))
+        column = scan.column(assign, np.int16)
+        columns.append(column if part.chosen is None else column[part.chosen])
+    if not readable:
+        raise ConfigError(f"{dataset.origin} has no images whose size can be read. For arrays, choose another recipe.")
+    return np.concatenate(columns)
