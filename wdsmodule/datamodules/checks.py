@@ -139,7 +139,7 @@ def _check_targets(dm: ImageDataModule) -> None:
             count not in (None, len(classes)), f"num_classes={count}, but classes has {len(classes)} names. Keep one."
         )
     recipe = recipe_of(dm.recipe)
-    if dm.train_transform is None and (recipe.mixup_alpha or recipe.cutmix_alpha):
+    if dm.train_dir is not None and dm.train_transform is None and (recipe.mixup_alpha or recipe.cutmix_alpha):
         _refuse(
             dm.target_type != "c2i" or dm.target_dropout or dm.target_transform,
             f"{type(recipe).__name__} mixes labels, which needs target_type='c2i' and neither target_dropout nor "

@@ -38,6 +38,15 @@ class TrainerHost(Host):
     def device(self) -> torch.device:
         return self.trainer.strategy.root_device if self.trainer.state.status == "running" else super().device()
 
+    def set_epoch(self, epoch: int) -> None:
+        """Two kinds of resume begin an epoch with the last one's batch count, and Lightning would skip it."""
+        loop = self.trainer.fit_loop
+        progress = loop.epoch_loop.batch_progress
+        if loop.restarted_on_epoch_start:
+            progress.reset_on_run()
+        elif loop.epoch_loop.restarted_on_train_batch_end and loop.restarted_mid_epoch and progress.is_last_batch:
+            progress.current.completed = int(min(self.trainer.num_training_batches, ENDLESS))  # epochs may have grown
+
     def next_pass(self, position: Position, steps: int) -> Pass:
         """Follow Lightning's count of batches: it alone knows whether the checkpoint's batch was trained on."""
         trainer = self.trainer

@@ -29,5 +29,8 @@ class Host:
     def device(self) -> torch.device:
         return torch.device("cpu")
 
+    def set_epoch(self, epoch: int) -> None:
+        """Lightning calls this before each epoch, as `loader.batch_sampler.sampler.set_epoch`."""
+
     def next_pass(self, position: Position, steps: int) -> Pass:
         return Pass(*position.upcoming(), steps)

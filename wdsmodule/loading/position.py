@@ -40,13 +40,14 @@ class Position:
     def reset(self) -> None:
         self.epoch = 0  # of the latest pass
         self.step = 0  # batches delivered in it
+        self.stop = 0  # batches that it has in all
         self.order: Order | None = None  # that it follows
         self.began: int | None = None  # batches that the Trainer had completed when it began
         self.open = True  # the next pass continues this one
         self.restored = False
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"epoch": self.epoch, "step": self.step, "began": self.began, "order": self.order}
+        state = {"epoch": self.epoch, "step": self.step, "stop": self.stop, "began": self.began, "order": self.order}
         return deepcopy({"version": STATE_VERSION, **state})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -57,7 +58,7 @@ class Position:
                 if later
                 else f"A state with the keys {list(state)} is not a wdsmodule loader's. Pass what state_dict() gave."
             )
-        self.epoch, self.step, self.began = state["epoch"], state["step"], state["began"]
+        self.epoch, self.step, self.stop, self.began = (state[name] for name in ("epoch", "step", "stop", "began"))
         self.order = deepcopy(state["order"])
         self.open = self.restored = True
 
@@ -70,15 +71,22 @@ class Position:
         if epoch != self.upcoming()[0]:
             self.epoch, self.step, self.open = epoch, 0, True
 
-    def begin(self, epoch: int, step: int, order: Order) -> None:
-        """Start a pass, unless it would continue an epoch that followed another order."""
-        if self.order is not None and (self.restored or step) and (changes := differences(self.order, order)):
-            if step:
+    def has_batches(self, start: int, stop: int, order: Order) -> bool:
+        """Say whether a pass has anything left, and refuse to go on with an epoch that followed another order."""
+        if self.order is not None and (self.restored or start) and (changes := differences(self.order, order)):
+            if start >= self.stop > 0:  # that epoch was whole, however long the next ones are
+                return False
+            if start or stop <= self.step < self.stop:  # a Trainer takes an epoch that has shrunk for finished
                 raise ConfigError(
-                    f"The checkpoint was taken at step {step:,} of epoch {epoch}, and since then {'; '.join(changes)}. "
-                    "The rest of that epoch would repeat some samples and miss others. Restore the old data and "
-                    "settings, resume from a checkpoint taken at an epoch's end, or load only the weights."
+                    f"The checkpoint was taken at step {start or self.step:,} of epoch {self.epoch}, and since then "
+                    f"{'; '.join(changes)}. The rest of that epoch would repeat some samples and miss others. Restore "
+                    "the old data and settings, resume from a checkpoint taken at an epoch's end, or load only the "
+                    "weights."
                 )
+        return start < stop
+
+    def begin(self, epoch: int, start: int, stop: int, order: Order) -> None:
+        if self.order is not None and self.restored and (changes := differences(self.order, order)):
             warn(f"Since the checkpoint, {'; '.join(changes)}. Epoch {epoch} starts afresh with the new order.")
-        self.epoch, self.step, self.order = epoch, step, order
+        self.epoch, self.step, self.stop, self.order = epoch, start, stop, order
         self.open = self.restored = False

@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Iterator
 from dataclasses import asdict
+from types import SimpleNamespace
 from typing import Any
 
 from wdsmodule.loading.bad_samples import BadSamples, Tally
@@ -55,6 +56,11 @@ class EndlessLoader(Loader):
         if self.host.sets_epoch:
             raise AttributeError("sampler")
         return self
+
+    @property
+    def batch_sampler(self) -> SimpleNamespace:
+        """Where Lightning announces an epoch, and where its DeepSpeed strategy looks for the batch size."""
+        return SimpleNamespace(sampler=self.host, batch_size=self.settings.order.rank_batch(self.host.ranks()))
 
     def state_dict(self) -> dict[str, Any]:
         return self._position.state_dict()
@@ -128,11 +134,11 @@ class EndlessLoader(Loader):
             self._agree()
             order, plan = self.plan()
             this = self.host.next_pass(self._position, plan.steps)
-            if this.start >= this.stop:
-                return
             if this.counts:
+                if not self._position.has_batches(this.start, this.stop, order):
+                    return
                 self._tell_of_takeover(order, plan.pace.ranks)
-                self._position.begin(this.epoch, this.start, order)
+                self._position.begin(this.epoch, this.start, this.stop, order)
             what = f"Training epoch {this.epoch}, rank {plan.pace.ranks.rank}"
             tally = Tally(self._bad_samples, what, this.stop * plan.batch_size, shuffled=True)
             for step in range(this.start, this.stop):
