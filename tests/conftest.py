@@ -1,0 +1,41 @@
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"  # ranks are forked from this process, which OpenMP's threads do not survive
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+import logging
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+from servers import FileServer
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+for name in ("pytorch_lightning", "lightning", "lightning_fabric"):
+    logging.getLogger(name).setLevel(logging.ERROR)
+
+
+@pytest.fixture(autouse=True)
+def _own_cache_and_environment(tmp_path_factory, monkeypatch):
+    before = dict(os.environ)
+    os.environ["WDSMODULE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    monkeypatch.setattr("wdsmodule.storage.retry._FIRST_WAIT_S", 0.01)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture
+def cache():
+    return Path(os.environ["WDSMODULE_CACHE_DIR"])
+
+
+@pytest.fixture
+def server(tmp_path):
+    """Serves tmp_path over HTTP on loopback."""
+    with FileServer(tmp_path) as running:
+        yield running
