@@ -81,7 +81,7 @@ def _feistel(value: NDArray[np.uint64], bits: NDArray[np.uint64], key: NDArray[n
         key = key + _GOLDEN
         noise = (low ^ key) * _MIX_A
         noise = ((noise ^ (noise >> half)) * _MIX_B) >> half
-        high, low = low, (high + noise) & high_mask
+        high, low = low, np.bitwise_and(high + noise, high_mask)
         high_mask, low_mask = low_mask, high_mask
     return (high << low_bits) | low
 

@@ -1,4 +1,7 @@
-"""TrivialAugmentWide: one of fourteen operations, at one of 31 strengths, with torchvision's results on PIL images."""
+"""TrivialAugmentWide: one of fourteen operations, at one of 31 strengths, with torchvision's results on PIL images.
+
+The operations take any memory layout, and are fastest on one plane per channel, which a batch needs anyway.
+"""
 
 from __future__ import annotations
 
@@ -6,20 +9,67 @@ from collections.abc import Callable
 from random import Random
 
 import numpy as np
-from PIL import Image, ImageEnhance, ImageOps
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+from PIL import Image, ImageEnhance
 
 from wdsmodule.transforms.jpeg import Pixels
 
 LEVELS = 31
 Operation = Callable[[Pixels, float], Pixels]  # the strength runs from -1 to 1
+_VALUES = np.arange(256)
+
+
+def _image(pixels: Pixels) -> Image.Image:
+    return Image.merge("RGB", [Image.fromarray(plane) for plane in pixels.transpose(2, 0, 1)])
 
 
 def _with_pillow(operation: Callable[[Image.Image, float], Image.Image]) -> Operation:
-    return lambda pixels, strength: np.asarray(operation(Image.fromarray(pixels), strength))
+    return lambda pixels, strength: np.asarray(operation(_image(pixels), strength))
 
 
-def _affine(image: Image.Image, matrix: tuple[float, ...]) -> Image.Image:
-    return image.transform(image.size, Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
+def _looked_up(pixels: Pixels, table_for: Callable[[Pixels], NDArray[np.number]]) -> Pixels:
+    """Map each channel through the table of 256 values that `table_for` makes from it."""
+    planes = pixels.transpose(2, 0, 1)
+    mapped = [plane.tobytes().translate(table_for(plane).clip(0, 255).astype(np.uint8).tobytes()) for plane in planes]
+    return np.frombuffer(b"".join(mapped), np.uint8).reshape(planes.shape).transpose(1, 2, 0)
+
+
+def _away_from(grey: int, pixels: Pixels, strength: float) -> Pixels:
+    table = grey + (_VALUES - grey).astype(np.float32) * np.float32(1 + 0.99 * strength)
+    return _looked_up(pixels, lambda _: table)
+
+
+def _contrast(pixels: Pixels, strength: float) -> Pixels:
+    return _away_from(int(np.asarray(_image(pixels).convert("L")).mean() + 0.5), pixels, strength)
+
+
+def _stretching(plane: Pixels) -> NDArray[np.number]:
+    low, high = int(plane.min()), int(plane.max())
+    scale = 255 / max(1, high - low)
+    return _VALUES * scale - low * scale if high > low else _VALUES
+
+
+def _equalizing(plane: Pixels) -> NDArray[np.number]:
+    counts = np.array(Image.fromarray(plane).histogram())
+    step = (plane.size - counts[plane.max()]) // 255
+    return (step // 2 + counts.cumsum() - counts) // step if step else _VALUES
+
+
+def _shear(pixels: Pixels, slope: float) -> Pixels:
+    """Slide each row by its own fraction of a pixel. Pillow's general transform takes three times as long."""
+    height, width, _ = pixels.shape
+    shifts = np.clip(slope * (np.arange(height) + 0.5), -width, width)[:, None]
+    whole = np.floor(shifts).astype(np.intp)
+    padded = np.zeros((3, height, 3 * width + 1), np.uint8)
+    padded[..., width : 2 * width] = pixels.transpose(2, 0, 1)
+    padded[..., [width - 1, 2 * width]] = padded[..., [width, 2 * width - 1]]
+    rows = sliding_window_view(padded, width + 1, axis=2)[:, np.arange(height), width + whole[:, 0]].astype(np.uint16)
+    weight = np.round((shifts - whole) * 256).astype(np.uint16)
+    sheared = ((rows[..., :-1] * (256 - weight) + rows[..., 1:] * weight) >> 8).astype(np.uint8, order="C")
+    nearest = np.arange(width, dtype=np.int32) + np.floor(shifts + 0.5).astype(np.int32)
+    sheared *= ((nearest >= 0) & (nearest < width)).view(np.uint8)
+    return sheared.transpose(1, 2, 0)
 
 
 def _translate(pixels: Pixels, shift: int, axis: int) -> Pixels:
@@ -46,26 +96,26 @@ def _sharpness(pixels: Pixels, strength: float) -> Pixels:
     centre = wide[1:-1, 1:-1]
     smooth = (rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:] + 4 * centre + 6) // 13
     blended = smooth + (centre - smooth) * np.float32(1 + 0.99 * strength)
-    result = pixels.copy()
+    result = pixels.copy(order="K")
     result[1:-1, 1:-1] = blended.clip(0, 255, out=blended)
     return result
 
 
 OPERATIONS: dict[str, Operation] = {
     "Identity": lambda pixels, _: pixels,
-    "ShearX": _with_pillow(lambda image, s: _affine(image, (1, 0.99 * s, 0, 0, 1, 0))),
-    "ShearY": _with_pillow(lambda image, s: _affine(image, (1, 0, 0, 0.99 * s, 1, 0))),
+    "ShearX": lambda pixels, s: _shear(pixels, 0.99 * s),
+    "ShearY": lambda pixels, s: _shear(pixels.swapaxes(0, 1), 0.99 * s).swapaxes(0, 1),
     "TranslateX": lambda pixels, s: _translate(pixels, int(32 * s), axis=1),
     "TranslateY": lambda pixels, s: _translate(pixels, int(32 * s), axis=0),
     "Rotate": _with_pillow(lambda image, s: image.rotate(135 * s, Image.Resampling.BILINEAR)),
-    "Brightness": _with_pillow(lambda image, s: ImageEnhance.Brightness(image).enhance(1 + 0.99 * s)),
+    "Brightness": lambda pixels, s: _away_from(0, pixels, s),
     "Color": _with_pillow(lambda image, s: ImageEnhance.Color(image).enhance(1 + 0.99 * s)),
-    "Contrast": _with_pillow(lambda image, s: ImageEnhance.Contrast(image).enhance(1 + 0.99 * s)),
+    "Contrast": _contrast,
     "Sharpness": _sharpness,
     "Posterize": _posterize,
     "Solarize": _solarize,
-    "AutoContrast": _with_pillow(lambda image, _: ImageOps.autocontrast(image)),
-    "Equalize": _with_pillow(lambda image, _: ImageOps.equalize(image)),
+    "AutoContrast": lambda pixels, _: _looked_up(pixels, _stretching),
+    "Equalize": lambda pixels, _: _looked_up(pixels, _equalizing),
 }
 _NAMES = list(OPERATIONS)
 
@@ -77,6 +127,5 @@ def draw(rng: Random) -> tuple[str, float]:
 
 def trivial_augment(pixels: Pixels, rng: Random) -> Pixels:
     name, strength = draw(rng)
-    if not pixels.flags.c_contiguous:  # flipped: numpy copies a channel at a time far faster than three-byte pixels
-        pixels = np.stack([pixels[..., channel] for channel in range(3)], axis=-1)
-    return OPERATIONS[name](pixels, strength)
+    planar = np.ascontiguousarray(pixels.transpose(2, 0, 1)).transpose(1, 2, 0)
+    return OPERATIONS[name](planar, strength)
