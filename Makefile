@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo data test quick lint
+.PHONY: demo data test quick lint compare
 
 demo: data
 	@$(BIN)/python train_example.py fit --config configs/demo.yaml
@@ -20,10 +20,22 @@ lint: .venv/with-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+compare: .venv-peers/ready
+	@.venv-peers/bin/python -m benchmarks.compare "$${JPEGS:?Name a folder: make compare JPEGS=/data/photos}" $(FLAGS)
+
 .PRECIOUS: .venv/with-%
 .venv/with-%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -e ".[$*]"
+	touch $@
+
+# The peers get an environment of their own, which borrows torch and this package from .venv.
+PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
+.venv-peers/ready: benchmarks/peers.txt | .venv/with-demo
+	$(BIN)/python -m venv .venv-peers
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(.venv-peers/bin/python -c '$(PACKAGES)')/parent.pth"
+	.venv-peers/bin/pip install --quiet -r benchmarks/peers.txt
 	touch $@
 
 data/digits/captions.csv: | .venv/with-demo

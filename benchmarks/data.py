@@ -1,0 +1,108 @@
+"""The benchmarks' data sets, made from a folder of JPEGs. Each is written on first use."""
+
+from __future__ import annotations
+
+import io
+import shutil
+import tarfile
+from collections.abc import Callable, Iterable, Iterator
+from itertools import cycle, islice
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import wdsmodule
+
+SHARDS = 8
+CLASSES = 10
+PHOTO_SIZE = (4000, 3000)
+_TILES = 8
+
+
+def jpegs_in(folder: Path) -> list[Path]:
+    found = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    if not found:
+        raise SystemExit(f"{folder} holds no JPEG. Give a folder of photographs.")
+    return found
+
+
+def write_shards(folder: Path, suffix: str, contents: Iterable[bytes], samples: int, shards: int = SHARDS) -> None:
+    numbered = enumerate(contents)
+    folder.mkdir(parents=True, exist_ok=True)
+    for shard in range(shards):
+        with tarfile.open(folder / f"shard-{shard:05d}.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
+            for number, content in islice(numbered, samples // shards):
+                for field, data in ((suffix, content), ("cls", b"%d" % (number % CLASSES))):
+                    member = tarfile.TarInfo(f"{number:09d}.{field}")
+                    member.size = len(data)
+                    archive.addfile(member, io.BytesIO(data))
+
+
+def tars(folder: Path) -> list[str]:
+    return sorted(map(str, folder.glob("*.tar")))
+
+
+def encoded(image: Image.Image, format: str, **options: int) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+class Data:
+    """`samples` images, taking the JPEGs over and over, in each of the forms that a loader needs."""
+
+    def __init__(self, jpegs: Path, scratch: Path, samples: int) -> None:
+        self.jpegs, self.scratch, self.samples = jpegs_in(jpegs)[:samples], scratch, samples
+
+    def made(self, name: str, write: Callable[[Path], object]) -> Path:
+        if not (folder := self.scratch / name).exists():
+            write(folder)
+        return folder
+
+    def _pictures(self) -> Iterator[Image.Image]:
+        return (Image.open(path).convert("RGB") for path in self.jpegs)
+
+    def shards(self, count: int = SHARDS) -> Path:
+        contents = map(Path.read_bytes, cycle(self.jpegs))
+        return self.made(f"shards-{count}", lambda folder: write_shards(folder, "jpg", contents, self.samples, count))
+
+    def folders(self) -> Path:
+        def write(folder: Path) -> None:
+            for number, path in enumerate(islice(cycle(self.jpegs), self.samples)):
+                (place := folder / f"class-{number % CLASSES}").mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, place / f"{number:09d}.jpg")
+
+        return self.made("folders", write)
+
+    def packed(self) -> Path:
+        size = self.samples // SHARDS
+        return self.made("packed", lambda folder: wdsmodule.pack(self.shards(), folder, resize=256, shard_size=size))
+
+    def pngs(self) -> Path:
+        contents = cycle(encoded(picture.resize((32, 32)), "PNG") for picture in self._pictures())
+        return self.made("pngs", lambda folder: write_shards(folder, "png", contents, 10 * self.samples))
+
+    def arrays(self) -> Path:
+        def latents() -> Iterator[bytes]:
+            rng = np.random.default_rng(0)
+            while True:
+                np.save(buffer := io.BytesIO(), rng.standard_normal((4, 32, 32)).astype(np.float16))
+                yield buffer.getvalue()
+
+        return self.made("arrays", lambda folder: write_shards(folder, "npy", latents(), 10 * self.samples))
+
+    def photos(self) -> Path:
+        """Mosaics, which have a photograph's detail in every pixel, as an enlarged picture would not."""
+        width, height = (side // _TILES for side in PHOTO_SIZE)
+
+        def mosaics() -> Iterator[bytes]:
+            tiles = cycle(picture.resize((width, height)) for picture in islice(self._pictures(), 256))
+            for _ in range(4):
+                photo = Image.new("RGB", PHOTO_SIZE)
+                for place in range(_TILES**2):
+                    photo.paste(next(tiles), (place % _TILES * width, place // _TILES * height))
+                yield encoded(photo, "JPEG", quality=90)
+
+        samples = max(SHARDS, self.samples // 25)
+        return self.made("photos", lambda folder: write_shards(folder, "jpg", cycle(mosaics()), samples))

@@ -1,0 +1,77 @@
+"""`pack` beside a loop over webdataset's ShardWriter, and its memory at ten times the input."""
+
+from __future__ import annotations
+
+import random
+import resource
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psutil
+import webdataset as wds
+from jsonargparse import auto_cli
+from PIL import Image
+
+from benchmarks.data import Data, encoded
+from benchmarks.race import apart, machine, print_table, spread
+from wdsmodule import pack
+
+
+def _shard_writer(source: Path, out: Path, resize: int | None) -> None:
+    labels = {folder: label for label, folder in enumerate(sorted(source.iterdir()))}
+    files = sorted(source.glob("*/*"))
+    random.Random(0).shuffle(files)
+    with wds.ShardWriter(f"{out}/shard-%06d.tar", maxsize=256e6, verbose=0) as writer:
+        for number, path in enumerate(files):
+            if resize:
+                image = Image.open(path).convert("RGB")
+                width, height = (resize * side // min(image.size) for side in image.size)
+                data = encoded(image.resize((width, height), Image.Resampling.BICUBIC), "JPEG", quality=90)
+            else:
+                data = path.read_bytes()
+            writer.write({"__key__": f"{number:09d}", "jpg": data, "cls": labels[path.parent]})
+
+
+def _pack(source: Path, out: Path, resize: int | None) -> None:
+    pack(source, out, resize=resize, cache_dir=out / ".cache")
+
+
+def _run(tool: Callable[[Path, Path, int | None], None], source: Path, resize: int | None) -> tuple[float, float]:
+    """Return the seconds taken, and the megabytes by which the process grew at its peak."""
+    with TemporaryDirectory(dir=source.parent) as out:
+        start, before = time.perf_counter(), psutil.Process().memory_info().rss
+        tool(source, Path(out), resize)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return time.perf_counter() - start, (peak - before) / 1e6
+
+
+def packing(jpegs: Path, *, samples: int = 2000, rounds: int = 5) -> None:
+    """Print the figures as Markdown.
+
+    Args:
+        jpegs: A folder of JPEGs, which is only read.
+        samples: The images to resize. Ten times as many are copied.
+        rounds: Measurements of each.
+    """
+    rows = []
+    with TemporaryDirectory(prefix="wdsmodule-packing-") as scratch:
+        small, large = (Data(jpegs, Path(scratch, str(size)), size).folders() for size in (samples, 10 * samples))
+        for title, source, resize in (("resized to 256", small, 256), ("copied", large, None)):
+            turns = [
+                [apart(partial(_run, tool, source, resize))[0] for tool in (_shard_writer, _pack)]
+                for _ in range(rounds)
+            ]
+            rows.append([f"Speed against `ShardWriter`, {title}", spread(theirs / mine for theirs, mine in turns)])
+        for size, source in ((samples, small), (10 * samples, large)):
+            rows.append(
+                [f"Peak memory added by {size:,} images", f"{apart(partial(_run, _pack, source, None))[1]:.0f} MB"]
+            )
+    print(f"{machine()}; {rounds} rounds.\n")
+    print_table([["`pack`", ""], *rows])
+
+
+if __name__ == "__main__":
+    auto_cli(packing)

@@ -1,0 +1,50 @@
+"""The loaders that people write by hand: webdataset or ImageFolder, with torchvision's PIL transforms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import webdataset as wds
+from PIL import Image
+from torch.utils.data import DataLoader
+from torchvision import transforms as T
+from torchvision.datasets import ImageFolder
+
+
+def _adm_crop(image: Image.Image, size: int = 256) -> Image.Image:
+    while min(image.size) >= 2 * size:
+        image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
+    factor = size / min(image.size)
+    image = image.resize((round(image.width * factor), round(image.height * factor)), Image.Resampling.BICUBIC)
+    left, top = (image.width - size) // 2, (image.height - size) // 2
+    return image.crop((left, top, left + size, top + size))
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+_CROP = [T.RandomResizedCrop(176), T.RandomHorizontalFlip()]
+_AUGMENT = T.TrivialAugmentWide(interpolation=T.InterpolationMode.BILINEAR)
+TRANSFORMS: dict[str, Callable[[Any], Any]] = {
+    "crop": T.Compose([*_CROP, T.ToTensor()]),
+    "train": T.Compose([*_CROP, _AUGMENT, T.ToTensor(), T.RandomErasing(0.1, value="random")]),
+    "val": T.Compose([T.Resize(232), T.CenterCrop(224), T.ToTensor()]),
+    "adm": T.Compose([_adm_crop, T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(0.5, 0.5)]),
+    "small": T.Compose([T.RandomResizedCrop(32), T.RandomHorizontalFlip(), T.ToTensor()]),
+    "arrays": _unchanged,
+}
+
+
+def baseline(urls: list[str], work: str, batch_size: int, workers: int) -> Iterable[Any]:
+    pipeline = wds.WebDataset(urls, shardshuffle=False if work == "val" else len(urls))
+    pipeline = pipeline if work == "val" else pipeline.shuffle(1000)
+    pipeline = pipeline.decode("pil").to_tuple("jpg;jpeg;png;npy cls").map_tuple(TRANSFORMS[work], _unchanged)
+    return wds.WebLoader(pipeline.batched(batch_size), batch_size=None, num_workers=workers, persistent_workers=True)
+
+
+def image_folder(folder: Path, work: str, batch_size: int, workers: int) -> Iterable[Any]:
+    files = ImageFolder(folder, TRANSFORMS[work])
+    return DataLoader(files, batch_size, shuffle=work != "val", num_workers=workers, persistent_workers=True)
