@@ -60,9 +60,9 @@ def shards(tmp_path):
     return write_shards(tmp_path / "shards", [5, 14, 7])
 
 
-def fit(directory, dm, checkpoint=None, ranks=1, save=True, **options):
+def fit(directory, dm, checkpoint=None, ranks=1, save=True, also=(), **options):
     trained = int(checkpoint.stem.partition("-")[0]) if checkpoint else 0
-    callbacks = [Saver(directory, trained)] * save
+    callbacks = [Saver(directory, trained)] * save + list(also)
     trainer(ranks, callbacks=callbacks, **options).fit(Recorder(directory), dm, ckpt_path=checkpoint)
     return recorded(directory)
 
@@ -125,12 +125,49 @@ def test_a_resume_on_other_ranks_and_workers(tmp_path, shards, before, after, mo
     )
 
 
-@pytest.mark.parametrize("moment", ["batch_end", "epoch_end", "train_end"])
-def test_a_run_that_max_steps_ended_in_mid_epoch_goes_on_there(tmp_path, shards, moment):
-    fit(tmp_path / "first", module(shards), max_epochs=-1, max_steps=6)
-    rest = fit(tmp_path / "rest", module(shards), tmp_path / f"first/6-{moment}.ckpt", max_epochs=-1, max_steps=11)
+class StopAt(pl.Callback):
+    """As `max_time` and early stopping do."""
 
-    assert rest == global_batches(train_loaders(1, shards), epochs=3)[6:11]
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = trainer.global_step == self.step
+
+
+@pytest.mark.parametrize("length", [{"max_epochs": 2}, {"max_epochs": -1, "max_steps": 8}], ids=["epochs", "steps"])
+@pytest.mark.parametrize("validation", [{"limit_val_batches": 0}, {}, {"val_check_interval": 2}], ids=str)
+@pytest.mark.parametrize("cause", ["max_steps", "should_stop"])
+@pytest.mark.parametrize("step", [3, 4, 6])
+def test_a_stopped_run_goes_on_where_it_was_and_ends_where_it_would_have(
+    tmp_path, shards, step, cause, validation, length
+):
+    def stopped(directory, checkpoint, at):
+        stop = {"max_steps": at} if cause == "max_steps" else {"also": [StopAt(at)]}
+        fit(directory, module(shards, shards, val_size=2), checkpoint, **{**validation, **length, **stop})
+        return [path for path in sorted(directory.glob(f"{at}-*.ckpt")) if "mid_step" not in path.name]
+
+    whole = global_batches(train_loaders(1, shards), epochs=2)
+    first = stopped(tmp_path / "first", None, step)
+    second = stopped(tmp_path / "second", tmp_path / f"first/{step}-train_end.ckpt", 7)
+
+    assert min(len(first), len(second)) >= 3
+    for checkpoint in first + second:
+        dm = module(shards, shards, val_size=2)
+        rest = fit(checkpoint.with_suffix(""), dm, checkpoint, save=False, **validation, **length)
+        assert rest == whole[int(checkpoint.name[0]) :], checkpoint
+
+
+class SkipsTheRest(Recorder):
+    def on_train_batch_start(self, batch, batch_idx):
+        return -1 if batch_idx == 2 else None
+
+
+def test_an_epoch_that_the_model_ended_early_stays_ended(tmp_path, shards):
+    trainer(callbacks=[Saver(tmp_path)]).fit(SkipsTheRest(tmp_path), module(shards))
+    rest = fit(tmp_path / "rest", module(shards), tmp_path / "2-epoch_end.ckpt", save=False, max_epochs=2)
+
+    assert rest == global_batches(train_loaders(1, shards), epochs=2)[4:]
 
 
 @pytest.mark.parametrize("batch_size", [4, 8, 13])

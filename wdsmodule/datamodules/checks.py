@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from wdsmodule.loading.batch import RESERVED_NAMES
 from wdsmodule.sample import ConfigError, warn
 from wdsmodule.sources.detect import entries_of
+from wdsmodule.sources.selection import conditions
 from wdsmodule.transforms.recipes import RECIPES, Recipe
 
 if TYPE_CHECKING:
@@ -171,6 +172,8 @@ def _check_sampling(dm: ImageDataModule) -> None:
     _refuse(dm.val_split and dm.train_dir is None, "val_split holds out part of train_dir, which is not set. Set it.")
     _refuse(dm.val_split and dm.val_filter, "val_split holds out part of what train_filter keeps. Unset val_filter.")
     _refuse(dm.streaming and dm.webdataset is False, "streaming=True reads shards, but webdataset=False. Unset one.")
+    for filters in (dm.train_filter, dm.val_filter):
+        conditions(filters)  # refuses one that is malformed
     if dm.streaming:
         check_streamable(dm, "streaming=True")
 

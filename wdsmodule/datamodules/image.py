@@ -9,8 +9,15 @@ from typing import Any, Literal
 from wdsmodule.datamodules.base import DataModuleBase
 from wdsmodule.datamodules.checks import check_arguments
 from wdsmodule.datamodules.settings import loader_settings
-from wdsmodule.datamodules.splits import Splits, conditions, data_arguments
-from wdsmodule.datamodules.trainer import TrainerHost, has_trained, is_fitting, redact_saved_config
+from wdsmodule.datamodules.splits import Splits, data_arguments
+from wdsmodule.datamodules.trainer import (
+    TrainerHost,
+    has_trained,
+    is_fitting,
+    is_stopping,
+    redact_saved_config,
+    reopen_epoch,
+)
 from wdsmodule.loading.bad_samples import BadSamples
 from wdsmodule.loading.eval_loader import EvalLoader
 from wdsmodule.loading.host import Host
@@ -142,35 +149,60 @@ class ImageDataModule(DataModuleBase):
     ) -> None:
         # No save_hyperparameters: it would put transforms, paths and any secret in them into checkpoints.
         super().__init__()
-        self.train_dir, self.val_dir, self.test_dir, self.predict_dir = train_dir, val_dir, test_dir, predict_dir
-        self.batch_size, self.per_device_batch_size = batch_size, per_device_batch_size
-        self.train_size, self.val_size, self.ddp_equalize, self.seed = train_size, val_size, ddp_equalize, seed
-        self.recipe, self.image_size, self.random_erasing_p = recipe, image_size, random_erasing_p
-        self.train_crop_size, self.val_resize_size, self.val_crop_size = train_crop_size, val_resize_size, val_crop_size
-        self.train_transform, self.val_transform, self.target_transform = (
-            train_transform,
-            val_transform,
-            target_transform,
-        )
-        self.target_type, self.given_num_classes = target_type, num_classes
+        self.train_dir = train_dir
+        self.val_dir = val_dir
+        self.batch_size = batch_size
+        self.num_workers = num_workers
+        self.train_crop_size = train_crop_size
+        self.val_resize_size = val_resize_size
+        self.val_crop_size = val_crop_size
+        self.webdataset = webdataset
+        self.train_size = train_size
+        self.val_size = val_size
+        self.random_erasing_p = random_erasing_p
+        self.test_dir = test_dir
+        self.predict_dir = predict_dir
+        self.per_device_batch_size = per_device_batch_size
+        self.ddp_equalize = ddp_equalize
+        self.seed = seed
+
+        self.recipe = recipe
+        self.image_size = image_size
+        self.target_type = target_type
+        self.given_num_classes = num_classes
         self.given_classes = None if classes is None else [str(name) for name in classes]
-        self.webdataset, self.image_key, self.target_key, self.image_root = (
-            webdataset,
-            image_key,
-            target_key,
-            image_root,
-        )
-        self.exif_transpose, self.stored_augmentations = exif_transpose, stored_augmentations
-        self.output, self.extras = output, extras
-        self.tokenizer, self.caption_separator, self.target_dropout = tokenizer, caption_separator, target_dropout
-        self.keep_classes, self.train_filter, self.val_filter = keep_classes, train_filter, val_filter
-        self.val_split, self.split_seed, self.balance_classes = val_split, split_seed, balance_classes
-        self.train_weights, self.shuffle_window, self.streaming = train_weights, shuffle_window, streaming
-        self.on_bad_sample, self.on_bad_shard, self.limits = on_bad_sample, on_bad_shard, limits or Limits()
-        self.cache_dir, self.cache_gb, self.cache_decoded = cache_dir, cache_gb, cache_decoded
-        self.num_workers, self.multiprocessing_context = num_workers, multiprocessing_context
+        self.train_transform = train_transform
+        self.val_transform = val_transform
+        self.target_transform = target_transform
+        self.image_key = image_key
+        self.target_key = target_key
+        self.image_root = image_root
+        self.exif_transpose = exif_transpose
+        self.output = output
+        self.extras = extras
+        self.tokenizer = tokenizer
+        self.caption_separator = caption_separator
+        self.target_dropout = target_dropout
+        self.stored_augmentations = stored_augmentations
+
+        self.keep_classes = keep_classes
+        self.train_filter = train_filter
+        self.val_filter = val_filter
+        self.val_split = val_split
+        self.split_seed = split_seed
+        self.balance_classes = balance_classes
+        self.train_weights = train_weights
+        self.shuffle_window = shuffle_window
+        self.streaming = streaming
+
+        self.on_bad_sample = on_bad_sample
+        self.on_bad_shard = on_bad_shard
+        self.limits = limits or Limits()
+        self.cache_dir = cache_dir
+        self.cache_gb = cache_gb
+        self.cache_decoded = cache_decoded
+        self.multiprocessing_context = multiprocessing_context
         check_arguments(self)
-        conditions(train_filter), conditions(val_filter)
 
         self._position = Position()
         self._bad_samples = BadSamples(stop_at_first=on_bad_sample == "raise")
@@ -232,14 +264,15 @@ class ImageDataModule(DataModuleBase):
         return self._evaluate("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        return self._position.state_dict()
+        cut_short = self._position.step < self._position.stop and is_stopping(self.trainer)
+        return {**self._position.state_dict(), "cut_short": cut_short}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        evaluating = (
-            self.trainer is not None and self.trainer.state.status == "running" and not is_fitting(self.trainer)
-        )
-        if not evaluating:  # validating an old checkpoint must not turn training back
-            self._position.load_state_dict(state_dict)
+        if self.trainer is not None and self.trainer.state.status == "running" and not is_fitting(self.trainer):
+            return  # validating an old checkpoint must not turn training back
+        self._position.load_state_dict(state_dict)
+        if state_dict.get("cut_short") and is_fitting(self.trainer):
+            reopen_epoch(self.trainer)
 
     def teardown(self, stage: str | None = None) -> None:
         for loader in (self._train_loader, *self._eval_loaders.values()):

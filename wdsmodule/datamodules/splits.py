@@ -14,7 +14,7 @@ from wdsmodule.sources.base import ReadOptions
 from wdsmodule.sources.catalog import Catalog
 from wdsmodule.sources.dataset import Dataset
 from wdsmodule.sources.detect import Spec, entries_of
-from wdsmodule.sources.selection import Condition, class_labels, select, split_off
+from wdsmodule.sources.selection import class_labels, conditions, select, split_off
 from wdsmodule.sources.shards import ShardList
 from wdsmodule.sources.stream import ShardStream
 from wdsmodule.storage.cache import Cache
@@ -45,10 +45,6 @@ _DATA_ARGUMENTS = (
 def data_arguments(dm: ImageDataModule) -> str:
     """Changes whenever the data has to be opened anew."""
     return repr([getattr(dm, name) for name in _DATA_ARGUMENTS])
-
-
-def conditions(filters: str | Sequence[str] | None) -> list[Condition]:
-    return [Condition.parse(text) for text in ([filters] if isinstance(filters, str) else filters or ())]
 
 
 def _named(spec: Spec | Mapping[str, Spec] | None) -> dict[str | None, Spec]:

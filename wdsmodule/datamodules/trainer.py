@@ -23,6 +23,18 @@ def has_trained(trainer: Any) -> bool:
     return bool(trainer.fit_loop.epoch_loop.batch_progress.total.ready)
 
 
+def is_stopping(trainer: Any) -> bool:
+    return trainer is not None and bool(trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step)
+
+
+def reopen_epoch(trainer: Any) -> None:
+    """Lightning counts an epoch that a stop cut short as done, and a resume would skip the rest of it."""
+    loop = trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop", {})
+    for tracker in loop.get("epoch_progress", {}).values():
+        if tracker["processed"] == tracker["ready"]:
+            tracker["processed"] = tracker["completed"] = tracker["ready"] - 1
+
+
 @dataclass(frozen=True)
 class TrainerHost(Host):
     trainer: Any
@@ -39,10 +51,11 @@ class TrainerHost(Host):
         return self.trainer.strategy.root_device if self.trainer.state.status == "running" else super().device()
 
     def set_epoch(self, epoch: int) -> None:
-        """Two kinds of resume begin an epoch with the last one's batch count, and Lightning would skip it."""
+        """Some resumes begin an epoch with the last one's batch count, and Lightning would skip it."""
         loop = self.trainer.fit_loop
         progress = loop.epoch_loop.batch_progress
-        if loop.restarted_on_epoch_start:
+        exhausted = progress.current.completed >= self.trainer.num_training_batches
+        if loop.restarted_on_epoch_start or (loop.restarting and not loop.restarted_mid_epoch and exhausted):
             progress.reset_on_run()
         elif loop.epoch_loop.restarted_on_train_batch_end and loop.restarted_mid_epoch and progress.is_last_batch:
             progress.current.completed = int(min(self.trainer.num_training_batches, ENDLESS))  # epochs may have grown
@@ -71,6 +84,7 @@ class TrainerHost(Host):
         progress.total.reset_on_restart()
         for tracker in (loop.epoch_progress.current, loop.epoch_progress.total):
             tracker.ready = tracker.started = tracker.processed + 1
+            tracker.completed = tracker.processed
         return Pass(epoch, start, int(min(steps, trainer.num_training_batches)), frozen=trainer.overfit_batches > 0)
 
 

@@ -83,6 +83,10 @@ class Condition:
         return measure_fields(source, picker, ids, picker.quota(media_bytes=0, target=False, keys=[self.key]), scalar)
 
 
+def conditions(filters: str | Sequence[str] | None) -> list[Condition]:
+    return [Condition.parse(text) for text in ([filters] if isinstance(filters, str) else filters or ())]
+
+
 def _passing(part: Part, condition: Condition) -> NDArray[np.bool_]:
     source, picker = part.source, part.reader.picker
     scan = Scan(source, picker, f"values of {condition.key!r}", condition.measure)
