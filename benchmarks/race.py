@@ -7,7 +7,6 @@ import os
 import platform
 import signal
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -45,7 +44,7 @@ def _serve(
     pipe: Connection, build: Callable[[], Iterable[Any]], shape: Sequence[int], epoch: int, ahead: int, seconds: float
 ) -> None:
     os.setpgid(0, 0)
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the table alone goes to standard output
+    os.dup2(2, 1)  # the table alone goes to standard output
     torch.set_num_threads(1)
     sizes = _checked(build(), shape)
     result = rates(sizes, images=epoch)  # fills caches

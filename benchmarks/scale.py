@@ -21,13 +21,14 @@ from jsonargparse import auto_cli
 from PIL import Image
 
 from benchmarks.data import encoded, tars, write_shards
-from benchmarks.race import apart, machine, print_table
+from benchmarks.race import apart, machine, print_table, spread
 from wdsmodule import ImageDataModule, index
 from wdsmodule.cli.meter import tree_cpu_s
 from wdsmodule.order import Shuffle
 
 _PER_SHARD = 1250
 _EPOCHS = 5
+_ROUNDS = 3
 _IMAGE = encoded(Image.new("RGB", (8, 8)), "JPEG")
 
 
@@ -42,13 +43,20 @@ def _write(root: Path, shards: int) -> None:
             os.link(f"{folder}/0.jpg", f"{folder}/{name}.jpg")
 
 
+def _keep_to_one_core() -> None:
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+
+
 def _index_cpu_s(root: Path) -> float:
-    start = tree_cpu_s()
-    index(root / "shards", cache_dir=root / "cache")
-    return tree_cpu_s() - start
+    _keep_to_one_core()
+    with TemporaryDirectory(dir=root) as cache:
+        start = tree_cpu_s()
+        index(root / "shards", cache_dir=cache)
+        return tree_cpu_s() - start
 
 
 def _tarfile_cpu_s(root: Path) -> float:
+    _keep_to_one_core()
     start = tree_cpu_s()
     for path in tars(root / "shards"):
         with tarfile.open(path) as archive:
@@ -83,14 +91,17 @@ def _private_mb(path: Path, epoch: int) -> list[float]:
 def _measure(shards: int, epoch: int) -> dict[str, str]:
     with TemporaryDirectory(prefix="wdsmodule-scale-") as scratch:
         _write(root := Path(scratch), shards)
-        ours, theirs = apart(partial(_index_cpu_s, root)), apart(partial(_tarfile_cpu_s, root))
+        costs = [[apart(partial(walk, root)) for walk in (_index_cpu_s, _tarfile_cpu_s)] for _ in range(_ROUNDS)]
         found = {
             "": f"{shards * _PER_SHARD:,} samples in {shards:,} shards or classes",
-            "Indexing, CPU-seconds": f"{ours:.1f}, which is {theirs / ours:.1f} times as fast as `tarfile`",
+            "Indexing on one core, seconds": spread((ours for ours, _ in costs), ".1f"),
+            "Its speed against `tarfile`": spread((theirs / ours for ours, theirs in costs), ".1f"),
         }
         for kind in ("shards", "folders"):
             state = apart(partial(_first_batch, root / kind))[1]
-            turns = [[apart(partial(_first_batch, root / kind, given))[0] for given in (None, state)] for _ in range(3)]
+            turns = [
+                [apart(partial(_first_batch, root / kind, given))[0] for given in (None, state)] for _ in range(_ROUNDS)
+            ]
             start, resume = np.median(turns, axis=0)
             memory = apart(partial(_private_mb, root / kind, epoch))
             found[f"Warm start to first batch, {kind}"] = f"{start:.2f} s"

@@ -15,6 +15,7 @@ BLOCK = 512
 _ZEROS = bytes(BLOCK)
 _MAX_EXTENDED_HEADER = 16 << 20
 _MAX_PADDING = 4 << 20  # more zeros than any blocking factor gives are the unwritten rest of a download
+_PLAIN_FILE = ord("0")
 _FILE, _LINK, _WITHOUT_DATA, _EXTENDED = b"0\x007", b"12", b"123456", b"xXLKg"
 
 Member = tuple[bytes, int, int, int]  # name, offset of the data, its size, CRC-32 of the header before it
@@ -44,19 +45,24 @@ def not_a_tar(head: bytes) -> str:
 
 
 def _number(digits: bytes) -> int:
-    if digits[0] == 0x80:  # GNU's base 256, for 8 GiB and more
-        return int.from_bytes(digits[1:], "big")
-    return int(digits.partition(b"\0")[0].strip() or b"0", 8)
+    try:
+        return int(digits.rstrip(b"\0"), 8)
+    except ValueError:
+        if digits[0] == 0x80:  # GNU's base 256, for 8 GiB and more
+            return int.from_bytes(digits[1:], "big")
+        return int(digits.partition(b"\0")[0].strip() or b"0", 8)
 
 
 def _size(header: bytes) -> int:
     """Return the size that a header states, or -1 if it is no valid header."""
+    checksum = header[148:156]
     try:
-        stated, size = int(header[148:156].strip(b"\0 "), 8), _number(header[124:136])
+        stated = int(checksum.strip(b"\0 "), 8)
+        size = _number(header[124:136])
     except ValueError:
         return -1
     # Adler-32's low half is one more than the sum of the bytes, modulo 65521: the checksum, at C speed.
-    if ((adler32(header) & 0xFFFF) - (adler32(header[148:156]) & 0xFFFF) + 256 - stated) % 65521 == 0:
+    if ((adler32(header) & 0xFFFF) - (adler32(checksum) & 0xFFFF) + 256 - stated) % 65521 == 0:
         return size
     signed = sum(memoryview(header[:148] + header[156:]).cast("b")) + 256
     return size if signed == stated else -1
@@ -114,6 +120,10 @@ def walk(read_at: ReadAt, size: int) -> Contents:
             break
         kind = header[156]
         at += BLOCK
+        if kind == _PLAIN_FILE and not extended and not header[345] and at + length <= size:  # nearly every member
+            members.append((header[:100].partition(b"\0")[0], at, length, crc32(header)))
+            at += length + -length % BLOCK
+            continue
         try:
             if kind in _EXTENDED:
                 if length > _MAX_EXTENDED_HEADER:

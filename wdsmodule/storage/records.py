@@ -13,6 +13,8 @@ from array import array
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import count
 from typing import Any
 from zlib import crc32
 
@@ -41,20 +43,21 @@ class Records:
 
     @classmethod
     def write(cls, rows: Rows, write: Callable[[bytes], object], start: int = 0) -> Records:
-        offsets, digest, pending = array("Q", [start]), xxhash.xxh3_128(), []
-        while True:
+        offsets, digest, pending = array("Q", [start]), xxhash.xxh3_128(), bytearray()
+        for number in count():
             try:
                 row = next(rows)
             except StopIteration as end:
                 about = end.value
                 break
-            pending.append(crc32(row, len(offsets) - 1).to_bytes(4, "little") + row)
-            offsets.append(offsets[-1] + 4 + len(row))
-            if offsets[-1] - offsets[-1 - len(pending)] > 1 << 20:
-                digest.update(chunk := b"".join(pending))
-                write(chunk)
-                pending.clear()
-        digest.update(chunk := b"".join(pending))
+            pending += crc32(row, number).to_bytes(4, "little")
+            pending += row
+            offsets.append(start + len(pending))
+            if len(pending) > 1 << 20:
+                digest.update(pending)
+                write(bytes(pending))
+                start, pending = offsets[-1], bytearray()
+        digest.update(chunk := bytes(pending))
         records = cls(len(offsets) - 1, digest.hexdigest(), offsets[-1], about)
         summary = json.dumps(vars(records)).encode()
         write(chunk + np.asarray(offsets, "<u8").tobytes())
@@ -101,4 +104,4 @@ def opened(where: str | bytes) -> Iterator[tuple[ReadAt, int]]:
 
 
 def reader(descriptor: int) -> ReadAt:
-    return lambda size, offset: os.pread(descriptor, size, offset)
+    return partial(os.pread, descriptor)
