@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo data test quick lint compare
+.PHONY: demo data test test-install quick lint reference compare
 
 demo: data
 	@$(BIN)/python train_example.py fit --config configs/demo.yaml
@@ -12,6 +12,9 @@ data: data/shards/train/wdsmodule.json data/shards/val/wdsmodule.json
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal
 
+test-install: .venv/with-dev
+	PYTHON=$(PYTHON) tests/install.sh
+
 quick: .venv/with-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
@@ -19,6 +22,9 @@ lint: .venv/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+reference: .venv/with-dev
+	$(BIN)/python tests/reference.py > docs/arguments.md
 
 compare: .venv-peers/ready
 	@.venv-peers/bin/python -m benchmarks.compare "$${JPEGS:?Name a folder: make compare JPEGS=/data/photos}" $(FLAGS)

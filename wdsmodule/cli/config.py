@@ -23,10 +23,11 @@ def load_datamodule(path: str | Path) -> ImageDataModule:
     import yaml
     from jsonargparse import ArgumentError, ArgumentParser
 
-    from wdsmodule import GenericDataModule, ImageDataModule  # importing the presets lets short class paths resolve
+    from wdsmodule.datamodules.image import ImageDataModule
+    from wdsmodule.datamodules.presets import GenericDataModule  # importing the presets lets short class paths resolve
 
     parser = ArgumentParser(exit_on_error=False)
-    parser.add_subclass_arguments((ImageDataModule, GenericDataModule), "data", required=True)
+    parser.add_subclass_arguments((ImageDataModule, GenericDataModule), "data", required=True, fail_untyped=False)
     try:
         document = yaml.safe_load(decode_text(Path(path).read_bytes())[0])
         section = document.get("fit", document) if isinstance(document, dict) else None
