@@ -87,7 +87,6 @@ class Classifier(pl.LightningModule):
 
 class CLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.set_defaults(model={"class_path": f"{__name__}.Classifier"})
         parser.link_arguments("data.num_classes", "model.init_args.num_classes", apply_on="instantiate")
 
     def after_fit(self) -> None:

@@ -4,6 +4,7 @@ trainer:
   devices: 1
   max_epochs: 100
   log_every_n_steps: 10
+  logger: {class_path: CSVLogger, init_args: {save_dir: .}}
 model:
   class_path: examples.generators.ClassToImage
 data:

@@ -23,7 +23,7 @@ from making import write_folders
 assert files("wdsmodule").joinpath("py.typed").is_file()
 write_folders(Path("folders"), 40)'
 env/bin/wdsmodule pack folders shards --shard-size 7
-timeout 300 env/bin/python train_example.py fit --model.arch small --data wdsmodule.ImageDataModule \
+timeout 300 env/bin/python train_example.py fit --model Classifier --model.arch small --data ImageDataModule \
     --data.train_dir shards --data.val_dir folders --data.image_size 16 --data.batch_size 8 --data.num_workers 1 \
     --trainer.accelerator cpu --trainer.devices 2 --trainer.max_epochs 2 --trainer.enable_progress_bar false \
     | tee train.log

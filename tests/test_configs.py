@@ -1,8 +1,11 @@
 """The shipped configs, and those of released versions, under LightningCLI."""
 
+import inspect
+
 import lightning.pytorch.cli
 import pytest
 import torch
+import yaml
 from making import png, write_files, write_shards
 from training import REPOSITORY, UnifiedRecorder, recorded, run
 
@@ -45,6 +48,8 @@ def test_every_config_trains_a_step(config, prepared, tmp_path, monkeypatch):
 
     assert cli.trainer.global_step == 1
     assert torch.isfinite(cli.trainer.callback_metrics["train_loss"])
+    default_lr = inspect.signature(type(cli.model)).parameters["lr"].default
+    assert cli.model.lr == yaml.safe_load(config.read_text())["model"].get("init_args", {}).get("lr", default_lr)
     assert (tmp_path / f"samples/{config.stem}.png").exists() == (config.stem in ("c2i", "t2i"))
 
 
@@ -52,7 +57,7 @@ def test_another_data_file_swaps_the_experiment_and_soft_targets_train(prepared,
     monkeypatch.chdir(tmp_path)
     data = f"class_path: wdsmodule.ImageDataModule\ninit_args: {{train_dir: {prepared}/imagenet_shards, recipe: deit}}"
     write_files(tmp_path, {"data.yaml": data})
-    cli = train_example.main(["fit", "--model.arch=small", "--data=data.yaml", "--data.image_size=16", *ONE_STEP])
+    cli = train_example.main(["fit", "--model=Classifier", "--model.arch=small", "--data=data.yaml", "--data.image_size=16", *ONE_STEP])
 
     assert cli.model.hparams.num_classes == 3
     assert next(iter(cli.datamodule.train_dataloader()))[1].shape == (4, 3)
@@ -74,7 +79,7 @@ def test_torchvisions_transforms_compose_by_class_path(package, prepared, tmp_pa
                 - {{class_path: {package}.RandomHorizontalFlip}}
     """
     path = write_files(tmp_path, {"data.yaml": data}) / "data.yaml"
-    cli = train_example.main(["fit", "--model.arch=small", f"--data={path}", *ONE_STEP])
+    cli = train_example.main(["fit", "--model=Classifier", "--model.arch=small", f"--data={path}", *ONE_STEP])
     inspected = load_datamodule(path)
     inspected.batch_size, inspected.num_workers = 4, 0
 
