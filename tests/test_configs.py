@@ -11,7 +11,7 @@ from training import REPOSITORY, UnifiedRecorder, recorded, run
 
 import train_example
 from examples.digits import write_digits
-from wdsmodule import ImageDataModule, pack
+from wdsmodule import ConfigError, ImageDataModule, pack
 from wdsmodule.cli.config import load_datamodule
 
 SHIPPED = sorted((REPOSITORY / "configs").glob("*.yaml"))
@@ -57,7 +57,9 @@ def test_another_data_file_swaps_the_experiment_and_soft_targets_train(prepared,
     monkeypatch.chdir(tmp_path)
     data = f"class_path: wdsmodule.ImageDataModule\ninit_args: {{train_dir: {prepared}/imagenet_shards, recipe: deit}}"
     write_files(tmp_path, {"data.yaml": data})
-    cli = train_example.main(["fit", "--model=Classifier", "--model.arch=small", "--data=data.yaml", "--data.image_size=16", *ONE_STEP])
+    cli = train_example.main(
+        ["fit", "--model=Classifier", "--model.arch=small", "--data=data.yaml", "--data.image_size=16", *ONE_STEP]
+    )
 
     assert cli.model.hparams.num_classes == 3
     assert next(iter(cli.datamodule.train_dataloader()))[1].shape == (4, 3)
@@ -103,3 +105,17 @@ def test_the_demo_counts_each_held_out_digit_once_and_warns_of_nothing(prepared)
 
     assert output.splitlines()[-1].endswith("over 360 samples")
     assert not [line for line in output.splitlines() if "Warning" in line and "LeafSpec" not in line]
+
+
+@pytest.mark.parametrize(
+    ("data", "finding"),
+    [
+        ("{train_dir: x, recipe: ADM}", "There is no recipe 'ADM'"),
+        ("{class_path: GenericDataModule, init_args: {val_split: 2}}", "val_split=2"),
+        ("{train_dri: x}", "train_dri"),
+        ("[]", "no data section"),
+    ],
+)
+def test_a_mistake_in_a_config_is_named_with_its_file(data, finding, tmp_path):
+    with pytest.raises(ConfigError, match=f"(?s)bad.yaml.*{finding}"):
+        load_datamodule(write_files(tmp_path, {"bad.yaml": f"data: {data}"}) / "bad.yaml")

@@ -34,6 +34,7 @@ def test_each_pass_holds_every_id_once(sizes, seed, lanes, window, number):
     assert sorted(shuffle.ids(np.arange(number * total, (number + 1) * total))) == list(range(total))
 
 
+@pytest.mark.slow
 @given(blocks, seeds, st.integers(1, 4), st.none() | st.integers(1, 60), st.lists(st.integers(0, 999), min_size=1))
 def test_an_id_depends_on_its_position_alone(sizes, seed, lanes, window, positions):
     shuffle = Shuffle(sizes, seed=seed, lanes=lanes, window=window)

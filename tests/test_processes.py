@@ -42,7 +42,6 @@ def survivors(session):
         time.sleep(0.2)
 
 
-@pytest.mark.slow
 def test_a_run_killed_with_sigkill_resumes_on_one_rank_and_on_three(tmp_path, shards):
     output = finish(job := start(jobs.__file__, "fit", shards, tmp_path / "killed", signal.SIGKILL.value))
     whole = global_batches(train_loaders(1, shards), epochs=3)
@@ -56,7 +55,6 @@ def test_a_run_killed_with_sigkill_resumes_on_one_rank_and_on_three(tmp_path, sh
         assert recorded(log) == whole[6:]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("sign", [signal.SIGINT.value, 0], ids=["ctrl-c", "finished"])
 def test_a_run_leaves_no_process_and_no_shared_memory(tmp_path, shards, sign):
     before = set(os.listdir("/dev/shm"))
@@ -69,7 +67,6 @@ def test_a_run_leaves_no_process_and_no_shared_memory(tmp_path, shards, sign):
     assert not new & set(os.listdir("/dev/shm"))
 
 
-@pytest.mark.slow
 def test_two_torchrun_nodes_with_a_trainer_and_with_a_plain_loop(tmp_path, shards):
     launch = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     nodes = [start(*launch, f"--node-rank={node}", jobs.__file__, "nodes", shards, tmp_path) for node in range(2)]
@@ -116,7 +113,6 @@ def test_a_small_dev_shm_is_named(shards, monkeypatch):
         list(module(shards, num_workers=2, image_size=256).train_dataloader())
 
 
-@pytest.mark.slow
 def test_ten_thousand_shards_under_256_open_files(tmp_path):
     sample = labelled(0)
     for n in range(10_000):

@@ -70,6 +70,7 @@ class Keys(Recorder):
         self.seen = [*getattr(self, "seen", []), shown(batch)]
 
 
+@pytest.mark.filterwarnings("ignore:The global seed")
 def test_a_released_checkpoint_resumes_under_a_trainer(tmp_path):
     whole, resumed = Keys(tmp_path), Keys(tmp_path)
     trainer(max_epochs=2).fit(whole, datamodule=module(SHARDS, seed=5))

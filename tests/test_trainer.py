@@ -19,6 +19,7 @@ def shards(tmp_path):
     return write_shards(tmp_path / "shards", [3, 21, 17])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "backend", "workers"),
     [(2, "shards", 2), (3, "shards", 0), (2, "folders", 0), (3, "folders", 1), (2, "one shard", 3)],
@@ -190,6 +191,7 @@ def test_a_hook_may_look_at_the_training_data(tmp_path, shards):
     assert recorded(tmp_path / "log") == global_batches(train_loaders(1, shards), epochs=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -23,21 +23,20 @@ def load_datamodule(path: str | Path) -> ImageDataModule:
     import yaml
     from jsonargparse import ArgumentError, ArgumentParser
 
-    from wdsmodule.datamodules.image import ImageDataModule
-    from wdsmodule.datamodules.presets import GenericDataModule  # importing the presets lets short class paths resolve
+    from wdsmodule.datamodules.presets import ImageDataModule  # from here, so that the presets' short names resolve
 
     parser = ArgumentParser(exit_on_error=False)
-    parser.add_subclass_arguments((ImageDataModule, GenericDataModule), "data", required=True, fail_untyped=False)
+    parser.add_subclass_arguments(ImageDataModule, "data", required=True, fail_untyped=False)
     try:
         document = yaml.safe_load(decode_text(Path(path).read_bytes())[0])
         section = document.get("fit", document) if isinstance(document, dict) else None
         section = section.get("data", section) if isinstance(section, dict) else None
         if not isinstance(section, dict):
-            raise ConfigError(f"{path} has no data section. Give a LightningCLI config.")
+            raise ValueError("it has no data section. Give a LightningCLI config.")
         if "class_path" not in section:
             section = {"class_path": "wdsmodule.ImageDataModule", "init_args": section.get("init_args", section)}
         parsed = parser.parse_object({"data": section})
-    except (ArgumentError, yaml.YAMLError, UnicodeError) as error:
+        # Later releases of jsonargparse shorten the name.
+        return (getattr(parser, "instantiate", None) or parser.instantiate_classes)(parsed).data
+    except (ArgumentError, yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{path} is no valid config: {redact(str(error))}") from None
-    # Later releases of jsonargparse shorten the name.
-    return (getattr(parser, "instantiate", None) or parser.instantiate_classes)(parsed).data
