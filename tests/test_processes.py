@@ -23,6 +23,8 @@ from training import Recorder, finish, free_port, recorded, start, trainer
 
 from wdsmodule import DataError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def shards(tmp_path):

@@ -7,8 +7,6 @@ import torch
 from making import CLASSES, encoded, noise, png, rich, write_files, write_folders, write_shards, write_table
 from PIL import Image
 from reading import as_rank, global_batches, ids_of, module, numbers, train_loaders
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from wdsmodule import AspectBucketsRecipe, ConfigError, DataWarning, HuggingFaceTokenizer
 
@@ -184,7 +182,11 @@ def test_any_callable_tokenizes_in_the_workers(shards):
     assert batch["caption"][11] == "caption 11"
 
 
+@pytest.mark.slow
 def test_a_hugging_face_tokenizer_works_from_yaml(tmp_path, shards):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
     from wdsmodule.cli.config import load_datamodule
 
     words = Tokenizer(models.WordLevel({"[PAD]": 0, "[UNK]": 1, "caption": 2, "1": 3}, "[UNK]"))

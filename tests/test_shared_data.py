@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import timm
 import torch
 from PIL import Image, ImageOps
 from reading import module, read
@@ -88,6 +87,8 @@ def test_imagenet_pixels_are_within_two_levels_of_the_reference(recipe):
 
 @torch.inference_mode()
 def test_a_pretrained_model_scores_as_it_does_through_torchvision():
+    import timm
+
     folder, model = DATA / "imagenet-sample", timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     dm = ImageDataModule(None, folder, 25, 0, recipe="torchvision_v1", target_type="none", exif_transpose=False)
     theirs = torch.stack([reference(path, "torchvision_v1") for path in sorted(folder.glob("*.JPEG"))]).split(25)
