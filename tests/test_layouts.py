@@ -328,3 +328,58 @@ def test_a_manifest_from_a_later_release_is_refused(tmp_path):
     (tmp_path / "wdsmodule.json").write_text(json.dumps({"format": "wdsmodule-manifest", "version": 2}))
     with pytest.raises(ConfigError, match="Upgrade wdsmodule"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("splits", ["train test", "train dev", "train2017 val2017", "seg_train seg_test"])
+def test_splits_are_not_taken_for_classes(tmp_path, splits):
+    names = [f"pets/{split}/{kind}/0.png" for split in splits.split() for kind in CLASSES]
+    write_files(tmp_path, dict.fromkeys([*names, "pets/predict/0.png"], png(0)))
+    tar = write_tar(tmp_path / "pets.tar", dict.fromkeys(names, png(0)))
+
+    assert module(tmp_path / "pets").classes == CLASSES
+    for together in (tar, tmp_path / "pets/**/*.png"):
+        with pytest.raises(ConfigError, match="splits and not classes"):
+            module(together).setup("fit")
+
+
+def test_prediction_takes_images_beside_and_within_subfolders(tmp_path):
+    write_files(tmp_path, {"new/a.png": png(0), "new/more/b.png": png(1)})
+    (batch,) = module(write_folders(tmp_path / "train", 6), predict_dir=tmp_path / "new").predict_dataloader()
+
+    assert (batch["key"], batch["target"].tolist()) == (["a.png", "more/b.png"], [-1, -1])
+
+
+def test_a_column_of_ids_is_no_label(tmp_path):
+    write_files(tmp_path, {"a.png": png(0), "files.csv": "id,filename\n0,a.png\n"})
+
+    with pytest.raises(ConfigError, match="has no label"):
+        targets(tmp_path / "files.csv")
+
+
+def test_a_split_column_needs_a_filter(tmp_path, recwarn):
+    rows = "file,label,Split\na.png,0,train\nb.png,1,val\n"
+    table = write_files(tmp_path, {"a.png": png(0), "b.png": png(1), "rows.csv": rows}) / "rows.csv"
+
+    assert targets(table, val_filter="split == val") == [1]
+    assert not recwarn
+    with pytest.warns(DataWarning, match="split column"):
+        targets(table)
+
+
+def test_val_split_keeps_the_captions_of_one_image_together(tmp_path):
+    rows = "".join(f"{n}.png,caption {take}\n" for take in range(3) for n in range(8))
+    write_files(tmp_path, {"metadata.csv": f"file,caption\n{rows}", **{f"{n}.png": png(n) for n in range(8)}})
+    dm = module(tmp_path, target_type="t2i", val_split=0.25)
+    train, val = (
+        [k for batch in loader for k in batch["key"]] for loader in (dm.train_dataloader(), dm.val_dataloader())
+    )
+
+    assert (len(train), len(val)) == (18, 6)
+    assert not set(train) & set(val)
+
+
+def test_a_table_without_a_header_does_not_lose_its_first_row(tmp_path):
+    write_files(tmp_path, {"a.png": png(0), "b.png": png(1), "labels.csv": "a,ant\nb,bee\n"})
+
+    with pytest.raises(ConfigError, match="Add a header row"):
+        targets(tmp_path / "labels.csv")

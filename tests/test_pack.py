@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import shutil
 import signal
 import subprocess
 import tarfile
@@ -19,7 +20,7 @@ from test_cache import exit_codes
 from test_tars import samples
 from torchvision import transforms
 
-from wdsmodule import ConfigError, SampleError, dump, pack
+from wdsmodule import ConfigError, SampleError, dump, index, pack
 from wdsmodule.cli.encoding import Encoder
 
 
@@ -158,7 +159,7 @@ def test_a_killed_pack_continues_and_ends_with_the_same_bytes(tmp_path, survived
         pack(source, out, **options)
 
     assert exit_codes(killed) == [-signal.SIGKILL]
-    assert all(len(samples(shard)) == 4 for shard in out.glob("*.tar"))
+    assert all(len(samples(shutil.copy(shard, tmp_path))) == 4 for shard in out.glob("*.tar"))
     with pytest.raises(ConfigError, match="unfinished" if survived else "holds no"):
         module(out).setup("fit")
     monkeypatch.setattr(Encoder, "encode", lambda self, n, e: encoded_now.append(n) or original(self, n, e))
@@ -173,7 +174,7 @@ def test_existing_data_is_never_overwritten_unasked(tmp_path, folders):
     before = contents(tmp_path)
     for attempt, words in [
         (lambda: pack(folders, out), "--overwrite"),
-        (lambda: pack(folders, out, pattern="other-%d.tar", overwrite=True), "already holds"),
+        (lambda: pack(folders, out, pattern="other-%d.tar"), "already holds"),
         (lambda: pack(out, out, overwrite=True), "where the input"),
         (lambda: pack(folders, folders / "ant"), "where the input"),
         (lambda: dump(folders, out), "not an empty directory"),
@@ -210,3 +211,65 @@ def test_the_spreadsheet_keeps_formulas_text_and_a_limit_takes_the_first(tmp_pat
     rows = list(csv.reader(io.StringIO((tmp_path / "out/samples.csv").read_text("utf-8-sig"))))
     assert [row[1] for row in rows] == ["caption", "'=1+1", "' @cmd", "'-2", "plain, with a comma"]
     assert (rows[1][0], targets(tmp_path / "out", "t2i")) == (f"000000_{key(0)}.png", captions[:4])
+
+
+def test_overwrite_spares_shards_that_pack_did_not_make(tmp_path, folders):
+    theirs = write_shards(tmp_path / "theirs", [3, 3], name="shard-{:06d}.tar")
+    indexed = write_shards(tmp_path / "indexed", [3, 3], name="shard-{:06d}.tar")
+    index(indexed, manifest=indexed)
+    pack(folders, tmp_path / "ours")
+    (links := tmp_path / "links").mkdir()
+    for path in (tmp_path / "ours").iterdir():
+        (links / path.name).symlink_to(path)
+    before = contents(tmp_path)
+
+    for source, out in [(folders, theirs), (folders, indexed), (links, links)]:
+        with pytest.raises(ConfigError, match=r"Choose an empty directory\.|where the input"):
+            pack(source, out, overwrite=True)
+    assert contents(tmp_path) == before
+
+
+def test_an_option_that_cannot_work_leaves_the_earlier_pack(tmp_path):
+    arrays = write_files(tmp_path / "arrays", {"a.npy": npy(np.ones(2))})
+    pack(arrays, out := tmp_path / "out")
+    before = contents(out)
+
+    with pytest.raises(ConfigError, match="holds arrays"):
+        pack(arrays, out, resize=8, overwrite=True)
+    assert contents(out) == before
+
+
+def test_packing_with_and_without_splits_replace_each_other(tmp_path, folders):
+    total = pack(folders, out := tmp_path / "out")["samples"]
+    with pytest.raises(ConfigError, match="--overwrite"):
+        pack(folders, out, val_split=0.25)
+
+    pack(folders, out, val_split=0.25, overwrite=True)
+    assert sorted(os.listdir(out)) == ["train", "val"]
+    assert pack(folders, out, overwrite=True)["samples"] == total
+    assert sorted(os.listdir(out)) == ["shard-000000.tar", "wdsmodule.json"]
+
+
+def test_a_second_image_is_not_lost_to_a_converted_one(tmp_path):
+    shards = write_shards(tmp_path / "in", [2], lambda n: {"jpg": png(n), "png": png(n + 1), "cls": 0})
+
+    with pytest.raises(ConfigError, match="another 'png'"):
+        pack(shards, tmp_path / "out", image_key="jpg", format="png")
+
+
+def test_a_pattern_does_not_read_an_unfinished_pack(tmp_path, folders):
+    pack(folders, out := tmp_path / "out")
+    (out / ".wdsmodule-packing").write_text("{}")
+
+    with pytest.raises(ConfigError, match="unfinished"):
+        module(out / "*.tar").setup("fit")
+
+
+@pytest.mark.parametrize("field", ["cls", "y"])
+def test_naming_the_label_field_keeps_the_manifests_classes(tmp_path, field):
+    pack(write_folders(tmp_path / "all", 6), tmp_path / "train", target_field=field)
+    pack(
+        write_files(tmp_path / "some", {"bee/0.png": png(0), "cat/0.png": png(1)}), tmp_path / "val", target_field=field
+    )
+
+    assert sorted(targets(tmp_path / "val", train=tmp_path / "train", target_key=field)) == [1, 2]

@@ -65,7 +65,9 @@ def test_a_run_leaves_no_process_and_no_shared_memory(tmp_path, shards, sign):
     assert (job.returncode == 0, len(recorded(tmp_path / "log", strict=False)) == 15) == (not sign, not sign), output
     assert survivors(job.pid) == []
     new = set(os.listdir("/dev/shm")) - before
-    time.sleep(bool(new))  # other tests' files come and go within moments
+    deadline = time.monotonic() + 120  # other tests' files come and go
+    while new & set(os.listdir("/dev/shm")) and time.monotonic() < deadline:
+        time.sleep(0.2)
     assert not new & set(os.listdir("/dev/shm"))
 
 

@@ -16,6 +16,7 @@ from training import Recorder, recorded, trainer
 import wdsmodule
 from wdsmodule import ConfigError, DataWarning, Limits, ShardError
 from wdsmodule.sample import GIB
+from wdsmodule.storage.location import holds_secret, redact
 
 SIZES = [5, 14, 7, 4]
 NAMES = [f"shard-{n:03d}.tar" for n in range(4)]
@@ -327,3 +328,64 @@ def test_a_secret_reaches_the_server_and_nothing_that_we_write(
     assert not any(SECRET.encode() in path.read_bytes() for path in files)
     assert SECRET not in repr(said)
     assert any("seems to hold a secret" in str(warning.message) for warning in recwarn) == (typed == SECRET)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "https://SECRET@host/a.tar",
+        "https://me:x/SECRET@host/a.tar",
+        "https://me:x@SECRET@host/a.tar",
+        "https://host/a.tar?code=SECRET",
+        "https://host/a.tar?x=1&hmac=SECRET",
+        "pipe:get -H 'Authorization: token SECRET' a.tar",
+        "pipe:get --header='Authorization: Bearer SECRET' a.tar",
+        'pipe:get -H "Cookie: a=1; b=SECRET" a.tar',
+        "pipe:get -ume:SECRET a.tar",
+        "pipe:get --password 'my SECRET' a.tar",
+        'pipe:TOKEN="SECRET" get a.tar',
+        "pipe:A=1 AWS_SECRET_ACCESS_KEY='SECRET' get a.tar",
+    ],
+)
+def test_typed_secrets_are_found_and_hidden(path):
+    assert holds_secret(path)
+    assert "SECRET" not in redact(path).replace("AWS_SECRET_ACCESS_KEY", "")
+    assert "a.tar" in redact(path)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "https://host:8080/data@v1/a.tar",
+        "hf://datasets/org/name@main/a.tar",
+        "abfs://container@account/a.tar",
+        "https://me:${PASSWORD}@host/a.tar",
+        'pipe:get -H "Authorization: Bearer ${TOKEN}" a.tar',
+        'pipe:TOKEN="$TOKEN" get --password "$(cat file)" a.tar',
+    ],
+)
+def test_variables_and_ordinary_urls_are_no_secrets(path):
+    assert not holds_secret(path)
+
+
+def test_a_command_is_run_again_when_a_variable_of_its_changes(tmp_path, monkeypatch):
+    for first in (0, 6):
+        monkeypatch.setenv("DATA", str(write_shards(tmp_path / str(first), [6], first=first)))
+        loader = module(None, "pipe:cat $DATA/shard-000.tar", num_classes=3).val_dataloader()
+
+        assert numbers(loader) == list(range(first, first + 6))
+
+
+def test_a_wrong_count_of_zero_loses_no_shard(tmp_path, server):
+    write_shards(tmp_path / "set", [6, 6])
+    write_files(tmp_path, {"set/sizes.json": {"shard-000.tar": 6, "shard-001.tar": 0}})
+
+    assert numbers(module(None, f"{server.url}/set/", num_classes=3).val_dataloader()) == list(range(12))
+
+
+def test_a_manifest_that_the_server_fails_to_give_is_warned_of(tmp_path, server):
+    write_files(write_shards(tmp_path / "set", [6]), {"wdsmodule.json": "{}"})
+    server.faults["wdsmodule.json"] = [503] * 9
+
+    with pytest.warns(DataWarning, match="lacks the class names"):
+        module(None, f"{server.url}/set/shard-000.tar", num_classes=3).setup("validate")

@@ -4,15 +4,16 @@ import shutil
 from itertools import islice
 
 import lightning.pytorch
+import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
-from making import write_shards
+from making import npy, write_files, write_folders, write_shards
 from reading import global_batches, identities, ids_of, module, train_loaders
 from test_guarantees import noisy
 from training import Recorder, UnifiedRecorder, recorded, trainer
 
-from wdsmodule import ConfigError, DataWarning
+from wdsmodule import ConfigError, DataWarning, pack
 from wdsmodule.sources.shards import ShardSource
 
 pytestmark = pytest.mark.timeout(280)
@@ -264,3 +265,52 @@ def test_mixing_resumes_exactly(tmp_path, shards):
 def test_a_state_from_a_later_release_is_refused(shards):
     with pytest.raises(ConfigError, match="Upgrade wdsmodule"):
         module(shards).load_state_dict({"version": 2})
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_repack_that_only_the_bytes_give_away_is_noticed(tmp_path, server, remote):
+    arrays = write_files(tmp_path / "arrays", {f"{n:02d}.npy": npy(np.full(4, n)) for n in range(24)})
+
+    def packed(seed):
+        pack(arrays, tmp_path / "out", shard_size=8, seed=seed, overwrite=True)
+        return module(f"{server.url}/out/" if remote else tmp_path / "out", target_type="none").train_dataloader()
+
+    next(iter(first := packed(0)))
+    same = packed(0)
+    same.load_state_dict(first.state_dict())
+    assert len(list(same)) == 3
+
+    other = packed(1)
+    other.load_state_dict(first.state_dict())
+    with pytest.raises(ConfigError, match="the data has changed"):
+        list(other)
+
+
+@pytest.mark.filterwarnings("ignore:.*without images")
+def test_labels_that_have_shifted_are_noticed(tmp_path):
+    (empty := write_folders(tmp_path / "folders", 24) / "aardvark").mkdir()
+    next(iter(before := module(empty.parent).train_dataloader()))
+    empty.rmdir()
+    after = module(empty.parent).train_dataloader()
+    after.load_state_dict(before.state_dict())
+
+    with pytest.raises(ConfigError, match="the class list was 4 names"):
+        list(after)
+
+
+class Scheduled(Recorder):
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches  # sets the loader up before the counters are restored
+        return super().configure_optimizers()
+
+
+@pytest.mark.parametrize("model", [Recorder, Scheduled])
+def test_a_resumed_endless_stream_does_not_replay_its_start(tmp_path, shards, model):
+    first = trainer(max_epochs=5, max_steps=3, callbacks=[Saver(tmp_path)])
+    first.fit(model(tmp_path / "first"), module(shards, streaming=True))
+    second = trainer(max_epochs=5, max_steps=6)
+    second.fit(model(tmp_path / "rest"), module(shards, streaming=True), ckpt_path=tmp_path / "3-train_end.ckpt")
+    before, after = (ids_of(recorded(tmp_path / name)) for name in ("first", "rest"))
+
+    assert len(before) == len(after) == 18
+    assert before != after

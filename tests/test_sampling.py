@@ -207,3 +207,10 @@ def test_a_hugging_face_tokenizer_works_from_yaml(tmp_path, shards):
     assert isinstance(dm.tokenizer, HuggingFaceTokenizer)
     assert tokens["input_ids"].tolist() == [[2, 1, 0], [2, 3, 0]]
     assert tokens["attention_mask"].tolist() == [[1, 1, 0]] * 2
+
+
+def test_balancing_without_a_usable_label_is_refused(tmp_path):
+    named = write_shards(tmp_path / "named", [12], lambda n: {**rich(n), "cls": "ant"})
+
+    with pytest.raises(ConfigError, match="no usable label"):
+        module(named, num_classes=3, balance_classes=True).setup("fit")

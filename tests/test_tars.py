@@ -49,6 +49,7 @@ def test_members_are_those_that_tarfile_finds(tmp_path, members, format):
 @given(st.dictionaries(KEYS, FIELDS, min_size=1, max_size=5), FORMATS)
 def test_samples_are_those_that_webdataset_finds(tmp_path_factory, stored, format):
     members = {f"{key}.{field}": data for key, fields in stored.items() for field, data in fields.items()}
+    members |= {"labelled.jpg": b"", "labelled.cls": b""}  # or it might pass for an archived folder
     path = write_tar(tmp_path_factory.mktemp("shard") / "0.tar", members, format)
     expected = [
         (sample["__key__"], {name: data for name, data in sample.items() if not name.startswith("__")})

@@ -11,6 +11,8 @@ from pytorch_lightning.strategies import DDPStrategy
 from reading import global_batches, ids_of, module, numbers, train_loaders
 from training import Recorder, UnifiedRecorder, recorded, records, trainer
 
+from wdsmodule import ConfigError, ImageDataModule
+
 pytestmark = pytest.mark.timeout(200)
 
 
@@ -113,7 +115,7 @@ def test_ranks_with_their_own_global_seeds_follow_the_first(tmp_path, shards):
 
 
 def test_ranks_that_are_told_different_orders_are_stopped(tmp_path, shards):
-    with pytest.raises(Exception, match="Rank 1 does not match rank 0: seed was 0 and is now 1"):
+    with pytest.raises(Exception, match="Rank 1 does not match rank 0 in training: seed was 0 and is now 1"):
         trainer(2, callbacks=[SeededByRank(True)]).fit(Recorder(tmp_path / "log"), module(shards))
 
 
@@ -216,3 +218,60 @@ def test_sampling_features_under_two_ranks_and_across_a_resume(tmp_path, options
     assert recorded(tmp_path / "whole") == expected
     assert recorded(tmp_path / "rest") == expected[3:]
     assert all(a["shape"] == b["shape"] for a, b in zip(*records(tmp_path / "whole"), strict=True))
+
+
+class TakesTheIterator(Recorder):
+    per_step = 1
+
+    def training_step(self, dataloader_iter):
+        batches = [next(dataloader_iter)[0] for _ in range(self.per_step)]
+        return sum(map(super().training_step, batches))
+
+
+@pytest.mark.parametrize("per_step", [1, 2])
+def test_a_step_that_takes_the_iterator_gets_every_epoch_and_resumes(tmp_path, per_step, monkeypatch):
+    monkeypatch.setattr(TakesTheIterator, "per_step", per_step)
+    data = write_shards(tmp_path / "data", [24])
+    saving = pl.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+    first = trainer(max_epochs=3, callbacks=[saving], enable_checkpointing=True)
+    first.fit(TakesTheIterator(tmp_path / "whole"), module(data))
+    expected = global_batches(train_loaders(1, data), epochs=3)
+
+    assert recorded(tmp_path / "whole") == expected
+    for step in range(1, 12 // per_step):
+        model = TakesTheIterator(tmp_path / str(step))
+        trainer(max_epochs=3).fit(model, module(data), ckpt_path=tmp_path / f"step={step}.ckpt")
+        assert recorded(model.log_dir) == expected[step * per_step :], step
+
+
+class Subclass(ImageDataModule):
+    def __init__(self, path, beside):
+        super().__init__(batch_size=6, num_workers=0, image_size=8, output="dict")
+        self.path, self.beside, self.num_classes = path, beside, 3
+
+    def setup(self, stage):
+        self.train_dir = self.path
+        super().setup(stage)
+
+    def train_dataloader(self):
+        return {"ours": super().train_dataloader(), "other": range(self.beside)}
+
+
+class Unwraps(Recorder):
+    def training_step(self, batch):
+        return super().training_step(batch["ours"])
+
+
+def test_a_subclass_may_name_its_data_late_and_wrap_its_loader_but_not_cycle_it(tmp_path):
+    data = write_shards(tmp_path / "data", [24])
+    trainer(max_epochs=2).fit(Unwraps(tmp_path), Subclass(data, 2))
+
+    assert recorded(tmp_path) == global_batches(train_loaders(1, data), epochs=2)
+    with pytest.raises(ConfigError, match="epoch has 9 batches"):
+        trainer().fit(Unwraps(tmp_path), Subclass(data, 9))
+
+
+def test_printing_opens_nothing_and_shows_no_secret():
+    shown = str(module("https://127.0.0.1:1/a.tar?token=SECRET", "absent"))
+
+    assert shown == "ImageDataModule(train_dir=https://127.0.0.1:1/a.tar?***, val_dir=absent)"

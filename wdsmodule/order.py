@@ -63,6 +63,8 @@ def permute(index: ArrayLike, size: ArrayLike, key: ArrayLike) -> Ids:
     [0, 1, 2, 3, 4]
     """
     start, sizes, keys = np.broadcast_arrays(_unsigned(index), _unsigned(size), _unsigned(key))
+    if (start >= sizes).any():  # its walk might never end
+        raise IndexError("An index lies outside its permutation.")
     bits = np.maximum(np.frexp((sizes - np.uint64(1)).astype(np.float64))[1], 4).astype(np.uint64)
     value: NDArray[np.uint64] = start.copy()
     walking = np.arange(len(value))

@@ -122,6 +122,11 @@ class Encoder:
             elif example.target and len(example.target) == 1:  # several captions stay in their JSON
                 fields[self.target_field or "txt"] = example.target[0].encode(errors="backslashreplace")
             for name, content in other_fields(example).items():
+                if safe_field(name) in fields and field_kind(name) in ("image", "array"):
+                    raise ConfigError(
+                        f"{sample.origin}: sample {sample.key!r} has another {name!r} beside the image that would get "
+                        "that name. Choose one with --image-field."
+                    )
                 fields.setdefault(safe_field(name), content)
             fields.setdefault("name", sample.key.encode(errors="backslashreplace"))
             return [piece for name, content in fields.items() for piece in member(f"{number:09d}.{name}", content)]

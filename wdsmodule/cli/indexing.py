@@ -54,7 +54,6 @@ def index(
                 f"A manifest describes the shards of one directory, which {sources[0].origin} is not. Index each apart."
             )
         counts = sources[0].block_sizes.tolist()
-        write_manifest(
-            target, [(f.location.name, n, f.size) for f, n in zip(files, counts, strict=True)], sources[0].classes
-        )
+        entries = zip(files, counts, sources[0].digests, strict=True)
+        write_manifest(target, [(f.location.name, n, f.size, digest) for f, n, digest in entries], sources[0].classes)
     return {"samples": sum(map(len, sources)), "shards": len(files), "manifest": target and str(target)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from itertools import chain
@@ -20,6 +21,8 @@ from wdsmodule.sample import BadSample, ConfigError, SampleError
 from wdsmodule.sources.base import everything
 from wdsmodule.sources.catalog import Catalog, labels_of
 from wdsmodule.sources.dataset import Dataset
+from wdsmodule.sources.manifest import UNFINISHED
+from wdsmodule.sources.names import is_shard
 from wdsmodule.sources.selection import class_labels, select, split_off
 from wdsmodule.storage.cache import digest_of
 
@@ -136,10 +139,15 @@ def pack(
     writers = {
         name: ShardWriter(out / name, pattern, size, digest_of(job, part.fingerprints)) for name, part in splits.items()
     }
-    for writer in writers.values():
-        writer.in_the_way(overwrite=overwrite)
-    for writer in writers.values():
+    # Left beside the new one, an earlier pack with or without splits would be read in its place.
+    others = [out] if val_split else [out / "train", out / "val"]
+    stale = [ShardWriter(other, pattern, size, "removal") for other in others if _is_pack(other)]
+    if [path for writer in [*stale, *writers.values()] for path in writer.in_the_way(overwrite=overwrite)]:
+        _rehearse(dataset, encoder)
+    for writer in [*stale, *writers.values()]:
         writer.begin(overwrite=overwrite)
+    for writer in stale:
+        writer.close()
     for name, writer in writers.items():
         order = None if sorted else seed_of(seed, Purpose.PACK)
         writer.write(_encoded(splits[name], writer.journal.done, order, encoder, processes, catalog))
@@ -149,7 +157,7 @@ def pack(
                 if not unfinished.journal.shards:
                     unfinished.close()
             raise SampleError(f"No input is readable. The first: {BadSample(**skipped[0])}.")
-        writer.finish(names)
+        writer.finish(names, target_field if names else None)
     for writer in writers.values():
         writer.close()
     report = _totals([shard for writer in writers.values() for shard in writer.journal.shards])
@@ -164,11 +172,23 @@ def _totals(shards: list[Any]) -> dict[str, Any]:
     }
 
 
+def _is_pack(directory: Path) -> bool:
+    return directory.is_dir() and any(is_shard(name) or name == UNFINISHED for name in os.listdir(directory))
+
+
+def _rehearse(dataset: Dataset, encoder: Encoder) -> None:
+    """Meet options that cannot work before an earlier pack is gone."""
+    for example in dataset.read(np.arange(min(len(dataset), _CHUNK)), everything):
+        if not isinstance(encoder.encode(0, example), BadSample):
+            return
+
+
 def _refuse_overlap(dataset: Dataset, out: Path) -> None:
     target = out.resolve()
     for source in (part.source for part in dataset.parts):
         inside_folder = source.backend == "folder" and target.is_relative_to(Path(source.origin).resolve())
-        inputs = {Path(file.location.url).resolve().parent for file in source.files if file.location.kind == "local"}
+        paths = [Path(file.location.url) for file in source.files if file.location.kind == "local"]
+        inputs = {parent for path in paths for parent in (path.resolve().parent, path.parent.resolve())}
         if inside_folder or inputs & {target, target / "train", target / "val"}:
             raise ConfigError(f"{out} is where the input {source.origin} lies. Choose a directory apart from it.")
 

@@ -26,11 +26,13 @@ from wdsmodule.loading.position import Position
 from wdsmodule.loading.train_loader import EndlessLoader, TrainLoader
 from wdsmodule.sample import BadSample, ConfigError, Limits
 from wdsmodule.storage.cache import DEFAULT_CACHE_GB
+from wdsmodule.storage.location import redact
 from wdsmodule.transforms.recipes import Recipe
 
 Paths = str | Path | list[str | Path]
 NamedPaths = str | Path | list[str | Path] | dict[str, Paths]
 
+_SPLITS = ("val", "test", "predict", "train")
 _SPLITS_OF_STAGE = {"fit": ("val", "train"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
@@ -169,8 +171,8 @@ class ImageDataModule(DataModuleBase):
         self.recipe = recipe
         self.image_size = image_size
         self.target_type = target_type
-        self.given_num_classes = num_classes
-        self.given_classes = None if classes is None else [str(name) for name in classes]
+        self.num_classes = num_classes
+        self.classes = classes
         self.train_transform = train_transform
         self.val_transform = val_transform
         self.target_transform = target_transform
@@ -210,6 +212,11 @@ class ImageDataModule(DataModuleBase):
         self._train_loader: EndlessLoader | None = None
         self._eval_loaders: dict[tuple[str, str | None], EvalLoader] = {}
 
+    def __str__(self) -> str:
+        """Lightning's own would open every split, and fails on loaders that are not DataLoaders."""
+        named = {name: path for name in (f"{split}_dir" for split in sorted(_SPLITS)) if (path := getattr(self, name))}
+        return f"{type(self).__name__}({', '.join(f'{name}={redact(str(path))}' for name, path in named.items())})"
+
     @property
     def num_classes(self) -> int | None:
         """The number of classes, also before `setup`. None for data without labels."""
@@ -217,12 +224,20 @@ class ImageDataModule(DataModuleBase):
             return self.given_num_classes or (len(self.given_classes) if self.given_classes else None)
         return self._splits().catalog.num_classes
 
+    @num_classes.setter
+    def num_classes(self, count: int | None) -> None:
+        self.given_num_classes = count
+
     @property
     def classes(self) -> list[str] | None:
         """The class names in label order; for labels without names, their numbers as text."""
         if self.given_classes or self.target_type != "c2i":
             return self.given_classes
         return list(self._splits().catalog.class_list.names or map(str, range(self.num_classes or 0)))
+
+    @classes.setter
+    def classes(self, names: list[str] | None) -> None:
+        self.given_classes = None if names is None else [str(name) for name in names]
 
     @property
     def bad_samples(self) -> list[BadSample]:
@@ -232,7 +247,8 @@ class ImageDataModule(DataModuleBase):
     def prepare_data(self) -> None:
         """Index, count and scan the data into the cache. Lightning runs this once per node, with no time limit."""
         stage = self.trainer.state.fn if self.trainer is not None else None
-        self._load(stage, required=False)
+        if any(getattr(self, f"{split}_dir") is not None for split in _SPLITS):  # a subclass may name them in `setup`
+            self._load(stage, required=False)
 
     def setup(self, stage: str | None = None) -> None:
         if self.trainer is not None:
@@ -243,15 +259,7 @@ class ImageDataModule(DataModuleBase):
 
     def train_dataloader(self) -> EndlessLoader:
         """Return the training loader. It is made anew only if an argument has been changed."""
-        splits, host = self._splits(), self._host()
-        settings = loader_settings(self, splits, "train")
-        data, loader = splits.training(self, settings.rendering.bucket_shapes), self._train_loader
-        if loader is None or (loader.data, loader.settings, loader.host) != (data, settings, host):
-            if loader is not None:
-                loader.close()
-            kind = EndlessLoader if isinstance(data, StreamedData) and not self.train_size else TrainLoader
-            loader = self._train_loader = kind(data, settings, host, self._bad_samples, self._position)
-        return loader
+        return self._training()
 
     def val_dataloader(self) -> Any:
         """Return a loader, a dict of them for named sets, or an empty list if there is nothing to validate."""
@@ -291,6 +299,17 @@ class ImageDataModule(DataModuleBase):
     def _host(self) -> Host:
         return Host() if self.trainer is None else TrainerHost(self.trainer)
 
+    def _training(self) -> EndlessLoader:
+        splits, host = self._splits(), self._host()
+        settings = loader_settings(self, splits, "train")
+        data, loader = splits.training(self, settings.rendering.bucket_shapes), self._train_loader
+        if loader is None or (loader.data, loader.settings, loader.host) != (data, settings, host):
+            if loader is not None:
+                loader.close()
+            kind = EndlessLoader if isinstance(data, StreamedData) and not self.train_size else TrainLoader
+            loader = self._train_loader = kind(data, settings, host, self._bad_samples, self._position)
+        return loader
+
     def _evaluate(self, split: str) -> EvalLoader | dict[str | None, EvalLoader]:
         splits, host = self._splits(), self._host()
         settings, loaders = loader_settings(self, splits, split), {}
@@ -312,10 +331,10 @@ class ImageDataModule(DataModuleBase):
         """Open what a stage needs and plan it, so that every mistake is refused before the first step."""
         if stage is not None and stage not in _SPLITS_OF_STAGE:
             raise ConfigError(f"There is no stage {stage!r}. Use one of {list(_SPLITS_OF_STAGE)}.")
-        for split in _SPLITS_OF_STAGE[stage] if stage else ("val", "test", "predict", "train"):
+        for split in _SPLITS_OF_STAGE[stage] if stage else _SPLITS:
             named = getattr(self, f"{split}_dir") is not None or (split == "val" and self.val_split)
             if split == "train" and (named or (required and self.val_dir is None) or is_fitting(self.trainer)):
-                self.train_dataloader().plan()
+                self._training().plan()
             elif split != "train" and (named or (required and stage != "fit")):
                 loaders = self._evaluate(split)
                 for loader in loaders.values() if isinstance(loaders, Mapping) else [loaders]:

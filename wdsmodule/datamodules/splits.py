@@ -91,7 +91,14 @@ class Splits:
             return dataset
         classes = self.catalog.class_list if dm.keep_classes is not None else None
         labels = None if classes is None else class_labels(dm.keep_classes or (), classes.names, classes.count)
-        return select(dataset, labels, conditions(dm.train_filter if split == "train" else dm.val_filter))
+        filters = conditions(dm.train_filter if split == "train" else dm.val_filter)
+        by_split = any(condition.key.lower().endswith("split") for condition in filters)
+        for source in (part.source for part in dataset.parts if part.source.split_column and not by_split):
+            warn(
+                f"{source.origin} has a split column, but {split} takes all its rows. Choose them with "
+                "train_filter='split == train' and val_filter='split == val'."
+            )
+        return select(dataset, labels, filters)
 
     def _train_and_held_out(self, dm: ImageDataModule) -> list[tuple[Dataset, Dataset | None]] | None:
         """Return None if some shards have no count."""

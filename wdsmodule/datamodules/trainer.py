@@ -11,7 +11,7 @@ from wdsmodule.loading.host import Host, Pass
 from wdsmodule.loading.planning import ENDLESS
 from wdsmodule.loading.position import Position
 from wdsmodule.loading.ranks import Ranks
-from wdsmodule.sample import warn
+from wdsmodule.sample import ConfigError, warn
 from wdsmodule.storage.location import holds_secret, redact
 
 
@@ -27,10 +27,14 @@ def is_stopping(trainer: Any) -> bool:
     return trainer is not None and bool(trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step)
 
 
+def _saved_loop(trainer: Any) -> dict[str, Any]:
+    """Return the counters of the checkpoint that is being loaded, before Lightning takes them up."""
+    return trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop", {})
+
+
 def reopen_epoch(trainer: Any) -> None:
     """Lightning counts an epoch that a stop cut short as done, and a resume would skip the rest of it."""
-    loop = trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop", {})
-    for tracker in loop.get("epoch_progress", {}).values():
+    for tracker in _saved_loop(trainer).get("epoch_progress", {}).values():
         if tracker["processed"] == tracker["ready"]:
             tracker["processed"] = tracker["completed"] = tracker["ready"] - 1
 
@@ -65,13 +69,23 @@ class TrainerHost(Host):
         trainer = self.trainer
         if not is_fitting(trainer):
             return super().next_pass(position, steps)
-        if trainer.lightning_module._current_fx_name is not None:  # a hook of the user's is looking at the data
-            return Pass(position.epoch, 0, steps, counts=False)
         loop = trainer.fit_loop
         progress = loop.epoch_loop.batch_progress
         if steps == ENDLESS:  # Lightning fetches from a loader without length before it has settled its counters
-            return Pass(trainer.current_epoch, progress.total.completed, steps, counts=False)
+            saved = _saved_loop(trainer).get("epoch_loop.batch_progress", {}).get("total", {}).get("completed", 0)
+            return Pass(trainer.current_epoch, max(saved, progress.total.completed), steps, counts=False)
+        hook = trainer.lightning_module._current_fx_name
+        in_step = hook == "training_step" and "DataLoaderIter" in type(loop._data_fetcher).__name__
+        if hook is not None and not in_step:  # a hook of the user's is looking at the data
+            return Pass(position.epoch, 0, steps, counts=False)
+        if steps < trainer.num_training_batches < ENDLESS:
+            raise ConfigError(
+                f"The Trainer's epoch has {trainer.num_training_batches:,} batches, and the DataModule's loader "
+                f"{steps:,}, so its place cannot be told. Mix data with train_weights, or lengthen it with train_size."
+            )
         start, epoch = progress.current.ready, position.epoch
+        if in_step:  # `training_step(dataloader_iter)` is under way, and may take several batches each time
+            start = position.step if start > 1 else 0
         if position.began is None:
             epoch, position.began = trainer.current_epoch, progress.total.completed - start
             if start:
@@ -82,6 +96,7 @@ class TrainerHost(Host):
             epoch, position.began = epoch + 1, progress.total.completed
         # A resume leaves some counters one off, and a checkpoint taken after that would resume at the wrong batch.
         progress.total.reset_on_restart()
+        progress.total.ready = progress.total.started = progress.total.completed + in_step
         for tracker in (loop.epoch_progress.current, loop.epoch_progress.total):
             tracker.ready = tracker.started = tracker.processed + 1
             tracker.completed = tracker.processed

@@ -47,7 +47,7 @@ class Collator:
             raise ConfigError(
                 f"{row.example.sample.origin}: sample {row.example.sample.key!r} gives {_form(row)}, but "
                 f"{first.example.sample.key!r} in the same batch gives {_form(first)}. Give the split a transform "
-                "that returns one shape, or use a batch of 1."
+                "that returns one shape, or use a batch of 1 (to evaluate, on a count that the ranks divide)."
             )
         if self._memory is not None and row.is_pixels:
             size = row.value.size

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from wdsmodule.loading.agreement import agreed
 from wdsmodule.loading.bad_samples import VERIFY, BadSamples, Tally
 from wdsmodule.loading.host import Host
 from wdsmodule.loading.loader import Loader, LoaderSettings
 from wdsmodule.loading.planning import eval_plan
 from wdsmodule.loading.plans import Buckets, EvalPlan, Task
+from wdsmodule.loading.position import differences
 from wdsmodule.loading.ranks import Ranks
 from wdsmodule.sample import SampleError
 from wdsmodule.sources.dataset import Dataset
@@ -25,6 +27,7 @@ class EvalLoader(Loader):
         self.data = dataset
         self._buckets = buckets
         self._planned: tuple[Ranks, EvalPlan] | None = None
+        self._agreed: EvalPlan | None = None
 
     def plan(self) -> EvalPlan:
         ranks = self.host.ranks()
@@ -40,6 +43,11 @@ class EvalLoader(Loader):
     def __iter__(self) -> Iterator[Any]:
         with self._closing_on_error():
             plan = self.plan()
+            if self._agreed is not plan:
+                sizes = {"the number evaluated": plan.wanted, "the number of steps": plan.steps}
+                mine = {**self.data.described(), **sizes}
+                agreed("evaluation", mine, lambda first: differences(first, mine))
+                self._agreed = plan
             what = f"{self.data.origin}, rank {plan.ranks.rank}"
             tally = Tally(self._bad_samples, what, plan.wanted // plan.ranks.size, shuffled=False)
             spans: dict[int, tuple[int, int]] = {}  # of the steps that have borrowed or lent a sample

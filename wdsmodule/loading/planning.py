@@ -73,9 +73,8 @@ class IndexedData:
         self.buckets = buckets
 
     def described(self) -> dict[str, Any]:
-        data, content = self.dataset.fingerprints
         buckets = self.buckets and digest_of(list(self.buckets.shapes), np.bincount(self.buckets.of_id).tolist())
-        return {"samples": len(self.dataset), "data": data, "content": content, "buckets": buckets}
+        return {**self.dataset.described(), "buckets": buckets}
 
     def layouts(self, settings: OrderSettings, ranks: Ranks) -> list[Layout]:
         room = settings.cache_bytes
@@ -126,7 +125,13 @@ class IndexedData:
                         "Raise its weight or train_size."
                     )
         elif settings.balance_classes:
-            draws = Balanced(np.concatenate([labels_of(part) for part in self.dataset.parts if len(part)]), seed=seed)
+            labels = np.concatenate([labels_of(part) for part in self.dataset.parts if len(part)])
+            if labels.max() < 0:
+                raise ConfigError(
+                    f"{self.dataset.origin} has no usable label to balance by. Check target_key and num_classes; if "
+                    "the labels are names, list them in classes."
+                )
+            draws = Balanced(labels, seed=seed)
         else:
             draws = layouts[0].shuffle(self.dataset, seed)
         nearby = any(layout.by_shard for layout in layouts)
@@ -161,7 +166,7 @@ class StreamedData:
 
     def described(self) -> dict[str, Any]:
         names = [[file.location.name for file in stream.files] for stream in self.streams]
-        return {"samples": None, "data": digest_of("stream", names), "content": "", "buckets": None}
+        return {"samples": None, "data": digest_of("stream", names), "buckets": None}
 
     def layouts(self, settings: OrderSettings, ranks: Ranks) -> list[Layout]:
         return []

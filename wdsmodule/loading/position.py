@@ -8,15 +8,16 @@ from typing import Any
 from wdsmodule.sample import ConfigError, warn
 
 STATE_VERSION = 1
-_NOT_SETTINGS = ("data", "content", "samples", "layouts", "steps")
+_NOT_SETTINGS = ("data", "content", "sizes", "packed", "samples", "layouts", "steps")
 
 Order = dict[str, Any]  # all that decides which batch comes when, as plain data
 
 
 def same_data(before: Order, now: Order) -> bool:
-    """The finer fingerprint decides where both have it, so that renamed shards are the same and repacked ones not."""
-    name = "content" if before["content"] and now["content"] else "data"
-    return bool(before[name] == now[name])
+    """Compare the fingerprints that both have. Content outranks names, so that renamed shards are the same."""
+    shared = [name for name in ("content", "packed", "data", "sizes") if before.get(name) and now.get(name)]
+    deciding = {"content", "packed"} & set(shared) if "content" in shared else shared
+    return all(before[name] == now[name] for name in deciding)
 
 
 def differences(before: Order, now: Order) -> list[str]:
@@ -66,6 +67,10 @@ class Position:
         """Return the epoch and step at which a pass would begin without a Trainer."""
         finished = self.order is not None and self.step >= self.order["steps"]
         return (self.epoch, self.step) if self.open and not finished else (self.epoch + 1, 0)
+
+    def abandoned(self) -> tuple[int, int] | None:
+        """Return the epoch and step of an unfinished pass that the next one would leave behind."""
+        return (self.epoch, self.step) if not self.open and self.step < self.stop else None
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.upcoming()[0]:

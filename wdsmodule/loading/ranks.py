@@ -1,18 +1,13 @@
-"""Who this process is among the data-parallel ranks, and making sure that they all agree."""
+"""Who this process is among the data-parallel ranks."""
 
 from __future__ import annotations
 
-import json
 import os
 from dataclasses import dataclass
-from itertools import count
-from typing import Any
 
 import torch.distributed as dist
 
 from wdsmodule.sample import ConfigError, warn
-
-_exchanges = count()
 
 
 @dataclass(frozen=True)
@@ -27,7 +22,7 @@ class Ranks:
 
     @classmethod
     def from_process_group(cls) -> Ranks:
-        if not _distributed():
+        if not is_distributed():
             if int(os.environ.get("WORLD_SIZE", 1)) > 1:
                 warn(
                     "WORLD_SIZE is set but torch.distributed is not initialised, "
@@ -62,16 +57,5 @@ def rank_batch_size(batch_size: int | None, per_device: int | None, ranks: Ranks
     return total // ranks.size
 
 
-def _distributed() -> bool:
+def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
-
-
-def first_ranks(value: Any) -> Any:
-    """Return the first rank's `value`. It goes through the group's store, so that rank never waits for the others."""
-    if not _distributed() or dist.get_world_size() == 1:
-        return value
-    store, key = dist.group.WORLD.get_group_store(), f"wdsmodule/{next(_exchanges)}"  # type: ignore[union-attr]
-    if dist.get_rank() == 0:
-        store.set(key, json.dumps(value))
-        return value
-    return json.loads(store.get(key))

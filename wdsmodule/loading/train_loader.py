@@ -9,6 +9,7 @@ from dataclasses import asdict
 from types import SimpleNamespace
 from typing import Any
 
+from wdsmodule.loading.agreement import EpochWatch, agreed
 from wdsmodule.loading.bad_samples import BadSamples, Tally
 from wdsmodule.loading.host import Host
 from wdsmodule.loading.layout import Layout
@@ -17,9 +18,9 @@ from wdsmodule.loading.makers import StreamMaker
 from wdsmodule.loading.planning import IndexedData, StreamedData
 from wdsmodule.loading.plans import BucketPlan, SequencePlan, Task, TrainPlan
 from wdsmodule.loading.position import Order, Position, differences, same_data
-from wdsmodule.loading.ranks import Ranks, first_ranks
+from wdsmodule.loading.ranks import Ranks
 from wdsmodule.loading.workers import Workers
-from wdsmodule.sample import ConfigError, warn
+from wdsmodule.sample import warn
 
 log = logging.getLogger("wdsmodule")
 
@@ -69,12 +70,14 @@ class EndlessLoader(Loader):
         self._position.load_state_dict(state)
         self.close()
 
-    def _order(self, ranks: Ranks) -> Order:
+    def _order(self, ranks: Ranks, first_ranks_seed: int | None = None) -> Order:
         """Describe the order to follow. What the user did not set is taken over from a checkpoint."""
         settings, before = self.settings.order, self._position.order
         order = {**self.data.described(), **settings.described(ranks), "seed": self._own_seed()}
         if settings.seed is None and before is not None:
             order["seed"] = before["seed"]
+        elif settings.seed is None and first_ranks_seed is not None:
+            order["seed"] = first_ranks_seed
         elif settings.seed is None and self._agreed:
             order["seed"] = self._agreed[1]
         if (
@@ -100,20 +103,15 @@ class EndlessLoader(Loader):
         return {**order, "steps": self._planned[2].steps}, self._planned[2]
 
     def _agree(self) -> None:
-        """Ranks that follow different orders would silently repeat and miss samples."""
         ranks = self.host.ranks()
         if self._agreed and self._agreed[0] == ranks:
             return
-        first = first_ranks(self._order(ranks))
-        self._agreed = ranks, first["seed"]
-        mine = self._order(ranks)
-        changes = differences(first, mine) or ["cache_gb differs"] * (first["layouts"] != mine["layouts"])
-        if changes:
-            self._agreed = None
-            raise ConfigError(
-                f"Rank {ranks.rank} does not match rank 0: {'; '.join(changes)}. Give every rank the same data and "
-                "arguments; the loader takes each rank's share itself."
-            )
+
+        def changes_from(first: Order) -> list[str]:
+            mine = self._order(ranks, first["seed"])
+            return differences(first, mine) or ["cache_gb differs"] * (first["layouts"] != mine["layouts"])
+
+        self._agreed = ranks, agreed("training", self._order(ranks), changes_from)["seed"]
 
     def _tell_of_takeover(self, order: Order, ranks: Ranks) -> None:
         if ranks.rank == 0 and order["seed"] != self._own_seed() and self._position.restored:
@@ -134,6 +132,9 @@ class EndlessLoader(Loader):
             self._agree()
             order, plan = self.plan()
             this = self.host.next_pass(self._position, plan.steps)
+            watch = None if self.host.sets_epoch else EpochWatch(order, this.epoch)
+            if watch:
+                watch.begin(self._position.abandoned())
             if this.counts:
                 if not self._position.has_batches(this.start, this.stop, order):
                     return
@@ -142,6 +143,8 @@ class EndlessLoader(Loader):
             what = f"Training epoch {this.epoch}, rank {plan.pace.ranks.rank}"
             tally = Tally(self._bad_samples, what, this.stop * plan.batch_size, shuffled=True)
             for step in range(this.start, this.stop):
+                if watch:
+                    watch.check(step, step - this.start)
                 task = Task(0 if this.frozen else this.epoch, step, this.stop)
                 batch = self._running(plan, task).get(task)
                 tally.add(batch.bad, batch.size)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -47,12 +47,15 @@ class Source(ABC):
     block_sizes: Ids  # runs that are cheap to read together: samples per shard
     fingerprint: str  # of relative names and counts, so that data can move
     content: str = ""  # a finer fingerprint, where it can be had without a download
+    marks: Mapping[str, str] = {}  # further ones, where it has them: of its shards' "sizes" and "packed" bytes
     classes: Sequence[str] | None = None  # its class folders, or what its numeric labels stand for
     class_folders: bool = False  # its samples are labelled by the folder that they lie in
     field_sets: Sequence[Sequence[str]] = ()  # the combinations of fields that are known to occur
     files: Sequence[File] = ()  # its shards
+    digests: Sequence[str | None] = ()  # theirs, if a manifest gives them
     staged: Sequence[StagedShard | None] = ()  # per block, if any block is read through the cache
     remote: bool = False
+    split_column: bool = False  # a column of that name has several values
 
     def __len__(self) -> int:
         return int(self.block_sizes.sum())

@@ -15,7 +15,7 @@ from wdsmodule.sources.dataset import Dataset, Part, Reader
 from wdsmodule.sources.detect import Detector, Found, Spec, entries_of
 from wdsmodule.sources.fields import Picker
 from wdsmodule.sources.labels import ClassList, Labeler, as_number
-from wdsmodule.sources.names import listed
+from wdsmodule.sources.names import listed, split_folders
 from wdsmodule.sources.probe import probe, refuse_missing
 from wdsmodule.sources.scan import can_scan, label_scan
 from wdsmodule.sources.shards import ShardList, open_shards
@@ -104,8 +104,13 @@ class Catalog:
     def _vocabulary(self, source: Found) -> tuple[Sequence[str] | None, bool]:
         """Return the class names that a source has, if any, and whether its samples carry them or numbers."""
         if isinstance(source, ShardList):
-            return None if self.options.target_key else source.classes, False
-        if source.classes is not None and (source.class_folders or not self.options.target_key):
+            return source.classes, False
+        if source.class_folders and not self._given.names and len(splits := split_folders(source.classes or ())) > 1:
+            raise ConfigError(
+                f"{source.origin} has the folders {listed(splits)}, which are splits and not classes. Give each split "
+                "a path or tar of its own. If they are classes, list them in classes."
+            )
+        if source.classes is not None:
             return source.classes, source.class_folders
         if source.remote or (source.backend == "shards" and self._is_counted_by_argument):
             return None, False
@@ -168,7 +173,7 @@ class Catalog:
         sources: list[Found] = []
         for spec, split in self._defining:
             for found in self.find(spec, split):
-                settled = isinstance(found, ShardList) and (unopened or (found.classes and not self.options.target_key))
+                settled = isinstance(found, ShardList) and (unopened or found.classes)
                 source = None if settled else self.open(found, count=False)
                 if source is not None:
                     refuse_missing(probe(source, self.picker(source)), needs_target=split != "predict")

@@ -139,6 +139,16 @@ class Dataset:
         coarse = digest_of([part.source.fingerprint for part in self.parts], choices)
         return coarse, digest_of(contents, choices) if all(contents) else ""
 
+    def described(self) -> dict[str, Any]:
+        """What tells this data from other data, wherever it lies. A fingerprint that cannot be had is empty."""
+        found: dict[str, Any] = {"samples": len(self), "data": self.fingerprints[0], "content": self.fingerprints[1]}
+        for name in ("sizes", "packed"):
+            marks = [part.source.marks.get(name, part.source.content) for part in self.parts]
+            found[name] = digest_of(marks) if all(marks) else ""
+        labeler = self.parts[0].reader.labeler
+        names = sorted(labeler.places.items()) if labeler else None
+        return {**found, "the class list": f"{len(names)} names ({digest_of(names)[:8]})" if names else None}
+
     @property
     def staged_shards(self) -> list[StagedShard]:
         return [shard for shard, size in zip(self._staged, self.block_sizes.tolist(), strict=True) if shard and size]

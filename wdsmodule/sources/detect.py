@@ -17,8 +17,8 @@ from wdsmodule.sources.names import (
     is_hidden,
     is_media,
     is_shard,
-    is_split_name,
     listed,
+    split_folders,
     split_of,
     suffix,
 )
@@ -125,20 +125,11 @@ class Detector:
             raise ConfigError(f"{root} has several tables, {listed(tables)}. Give the path of the one to read.")
         if tables:
             return [self._table(place.child(tables[0]))]
-        splits = [name for name in folders if is_split_name(name)]
-        if (
-            self.split
-            and splits
-            and (
-                len(splits) == len(folders)
-                or len({split_of(name) for name in splits}) > 2
-                or {"train", "val"} <= {split_of(name) for name in splits}
-            )
-        ):
+        if self.split and (splits := split_folders(folders)):
             own = self._own_split([place.child(name) for name in splits], place)
             return [item for folder in own for item in self._directory(folder)]
         if wanted is not True and self._holds_media(root):
-            return [FolderSource(root, self.options)]
+            return [FolderSource(root, self.options, keep_loose=self.split == "predict")]
         deeper = sorted(
             os.path.join(folder, name) for folder, names in walk_tree(root) for name in names if is_shard(name)
         )
@@ -153,10 +144,7 @@ class Detector:
         return any(is_media(name) for _, names in walk_tree(root) for name in names)
 
     def _check_complete(self, directory: Location, names: list[str]) -> None:
-        if os.path.exists(f"{directory.url}/{manifest.UNFINISHED}"):
-            raise ConfigError(
-                f"{directory} is an unfinished `wdsmodule pack`. Run the same command again to finish it."
-            )
+        _refuse_unfinished(directory)
         if absent := sorted(self._sidecar(directory).counts.keys() - set(names)):
             warn(f"{directory} lacks shards that its manifest lists, {listed(absent, 5)}. Fetch them if they belong.")
 
@@ -199,7 +187,8 @@ class Detector:
         """Keep this split's shards, if their names, or else their folders, tell several splits apart."""
         tags = [split_of(place.name) for place in places]
         if len(set(tags) - {None}) < 2:
-            by_folder = [split_of(p.parent.name) if is_split_name(p.parent.name) else None for p in places]
+            folders = split_folders({place.parent.name for place in places})
+            by_folder = [split_of(place.parent.name) if place.parent.name in folders else None for place in places]
             tags = by_folder if len(set(by_folder) - {None}) > 1 else tags
         present = sorted({tag for tag in tags if tag})
         if self.split is None or len(present) < 2:
@@ -240,25 +229,34 @@ class Detector:
     def _shard_lists(self, places: list[Location], origin: str) -> Iterator[ShardList]:
         """Shards stay apart only if their labels stand for different class lists."""
         files = self._stat(places)
+        for directory in {place.parent for place in places if place.kind == "local"}:
+            _refuse_unfinished(directory)
         if len(set(places)) < len(places):
             twice = next(place for place, run in groupby(sorted(places, key=str)) if len(list(run)) > 1)
             raise ConfigError(
                 f"{twice} is named twice, which would repeat its samples. To repeat data, use train_weights."
             )
         sidecars = {file: self._sidecar(file.location.parent) for file in files}
-        for classes, group in groupby(files, lambda file: sidecars[file].classes):
+        for classes, group in groupby(files, lambda file: sidecars[file].classes_for(self.options.target_key)):
             run = list(group)
             counts = {file: self._indexed.get(file.location, sidecars[file].count(file)) for file in run}
-            yield ShardList(origin, run, {f: count for f, count in counts.items() if count is not None}, classes)
+            known = {file: count for file, count in counts.items() if count is not None}
+            yield ShardList(origin, run, known, classes, {file: sidecars[file].digest(file) for file in run})
 
     def _table(self, place: Location) -> TableSource:
         sidecar = self._sidecar(place.parent)
-        return TableSource(self._stat([place])[0], self.options, sidecar.classes if sidecar.ours else None)
+        classes = sidecar.classes_for(self.options.target_key) if sidecar.ours else None
+        return TableSource(self._stat([place])[0], self.options, classes)
 
     def _loose_files(self, places: list[Location]) -> FolderSource:
         paths = [file.location.url for file in self._stat(places)]
         root = os.path.commonpath([os.path.dirname(path) for path in paths])
-        return FolderSource(root, self.options, only=paths)
+        return FolderSource(root, self.options, only=paths, keep_loose=self.split == "predict")
+
+
+def _refuse_unfinished(directory: Location) -> None:
+    if os.path.exists(f"{directory.url}/{manifest.UNFINISHED}"):
+        raise ConfigError(f"{directory} is an unfinished `wdsmodule pack`. Run the same command again to finish it.")
 
 
 def _kind(item: Source | Location) -> str | None:

@@ -78,7 +78,9 @@ class FolderSource(Source):
 
     backend = "folder"
 
-    def __init__(self, root: str, options: ReadOptions, only: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, root: str, options: ReadOptions, only: Sequence[str] | None = None, *, keep_loose: bool = False
+    ) -> None:
         self.origin = root
         self._options = options
         self._only = None if only is None else frozenset(os.path.relpath(path, root) for path in only)
@@ -89,8 +91,8 @@ class FolderSource(Source):
         loose, self._first = sizes.pop("", 0), 0
         labelled = any(field_kind(field) == "label" for fields in self.field_sets for field in fields)
         if options.target_type == "c2i" and options.target_key is None and not labelled and any(sizes.values()):
-            self.classes, self.class_folders, self._first = list(sizes), True, loose
-            if loose:
+            self.classes, self.class_folders, self._first = list(sizes), True, 0 if keep_loose else loose
+            if self._first:
                 warn(f"{root} has {loose:,} images outside its class folders, which are left out. Move them into one.")
             if empty := [name for name, size in sizes.items() if not size]:
                 warn(f"{root} has class folders without images, which still count as classes: {listed(empty)}.")
@@ -139,7 +141,8 @@ class FolderSource(Source):
                 continue
             for name in fields.keys() & {"txt", "caption"}:
                 fields[name] = _without_final_newline(fields[name])
-            samples.append(Sample(self.origin, key, fields, key.partition("/")[0] if self.classes else None))
+            folder, inside, _ = key.partition("/")
+            samples.append(Sample(self.origin, key, fields, folder if self.classes and inside else None))
         return samples
 
     def revision(self) -> str:

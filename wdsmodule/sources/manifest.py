@@ -14,13 +14,16 @@ VERSION = 1
 UNFINISHED = ".wdsmodule-packing"  # stands beside the shards until `pack` has written them all
 
 
-def write_manifest(path: Path, shards: Iterable[tuple[str, int, int | None]], classes: Sequence[str] | None) -> None:
-    """Write a manifest of (name, samples, bytes) entries."""
+def write_manifest(
+    path: Path, shards: Iterable[Sequence[object]], classes: Sequence[str] | None, label_field: str | None = None
+) -> None:
+    """Write a manifest of (name, samples, bytes, digest) entries. The last two may be None."""
     document = {
         "format": FORMAT,
         "version": VERSION,
         "classes": None if classes is None else list(classes),
-        "shards": [{"name": name, "samples": samples, "bytes": size} for name, samples, size in shards],
+        "label_field": label_field,
+        "shards": [dict(zip(("name", "samples", "bytes", "digest"), shard, strict=True)) for shard in shards],
     }
     with published(path) as file:
         file.write(json.dumps(document, indent=1).encode() + b"\n")

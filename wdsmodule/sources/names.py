@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Literal
 
@@ -18,7 +18,7 @@ UNNAMED_TARGET = "target"  # what a table of two columns calls its second, if it
 
 _SHARD = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz)$", re.IGNORECASE)
 _SPLIT = re.compile(
-    r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id|idation)?)|(?P<test>test(?:ing)?))(?![a-z])"
+    r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id|idation)?|dev)|(?P<test>test(?:ing)?))(?![a-z])"
 )
 _LITTER = frozenset(["__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"])
 
@@ -53,6 +53,22 @@ def split_of(name: str) -> str | None:
 
 def is_split_name(name: str) -> bool:
     return bool(_SPLIT.fullmatch(name.lower()))
+
+
+def split_folders(folders: Collection[str]) -> list[str]:
+    """Return the folders that are splits. Among many classes there may well be a train and a test.
+
+    >>> split_folders(["seg_train", "seg_test", "docs"]), split_folders(["bullet_train", "test_tube"])
+    (['seg_train', 'seg_test'], [])
+    """
+    families: dict[str, list[str]] = {}
+    for name in filter(split_of, folders):
+        families.setdefault(_SPLIT.sub("", name.lower()), []).append(name)
+    for rest, names in sorted(families.items()):
+        splits = set(map(split_of, names))
+        if (len(splits) > 1 and ("val" in splits or len(folders) < 10)) or (not rest and len(names) == len(folders)):
+            return names
+    return []
 
 
 @lru_cache(maxsize=4096)

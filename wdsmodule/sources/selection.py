@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from wdsmodule.order import Groups, Ids, Purpose, apportion, hashed
@@ -143,13 +144,26 @@ def held_out(strata: NDArray[np.integer], ids: Ids, fraction: float, seed: int) 
     return marked
 
 
+def _files(part: Part) -> Ids:
+    """Number the files of a source. A table may name one in several rows, which must stay in one split."""
+    if part.source.backend != "table":
+        return np.arange(len(part.source))
+
+    def measure(source: Source, _: Picker, ids: Ids) -> list[Any]:
+        return [xxhash.xxh3_64_intdigest(sample.key.encode()) >> 1 for sample in source.read(ids, lambda _: 0)]
+
+    return Scan(part.source, part.reader.picker, "file names", measure).column(list, np.int64)
+
+
 def split_off(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
     """Return the rest and the held-out part, stratified by class where the labels are at hand."""
     rest, held = [], []
     for part in (part for part in dataset.parts if len(part)):
         stratified = part.reader.labeler is not None and not part.source.remote
         strata = labels_of(part) if stratified else np.zeros(len(part), np.int8)
-        marked = held_out(strata, part.source_ids(np.arange(len(part))), fraction, seed)
+        ids = part.source_ids(np.arange(len(part)))
+        _, first, file_of_row = np.unique(_files(part)[ids], return_index=True, return_inverse=True)
+        marked = held_out(strata[first], ids[first], fraction, seed)[file_of_row]
         rest.append(part.where(~marked))
         held.append(part.where(marked))
     if not any(map(len, held)) or not any(map(len, rest)):

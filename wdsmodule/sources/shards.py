@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from wdsmodule.storage.cache import StoredRecords, digest_of
 from wdsmodule.storage.listing import File
 
 _DOWNLOADS_AT_ONCE = 4
+_EMPTY_TAR_BYTES = 10240
 _WORTH_PROCESSES_BYTES = 16 << 20
 
 
@@ -31,6 +33,7 @@ class ShardList:
     files: list[File]
     counts: dict[File, int] = field(default_factory=dict)
     classes: list[str] | None = None
+    digests: dict[File, str | None] = field(default_factory=dict)
 
 
 def _recall(file: File, options: ReadOptions) -> StoredRecords | Summary | None:
@@ -72,6 +75,8 @@ def open_shards(shards: ShardList, options: ReadOptions, *, count: bool, recount
     if not count and any(file not in promised for file in uncounted):
         return None
     unknown = [f for f in shards.files if f not in known and (f.location.kind == "local" or f not in promised)]
+    # A shard that is said to be empty is never read, so nothing else would show that to be wrong.
+    unknown += [f for f, n in promised.items() if not n and f not in known and (f.size or 0) > _EMPTY_TAR_BYTES]
     known |= _survey(list(dict.fromkeys(unknown)), options)
     return ShardSource(shards, known, promised, options)
 
@@ -113,6 +118,9 @@ class ShardSource(Source):
         self._starts = starts_of(counts)
         self.fingerprint = digest_of([file.location.name for file in shards.files], counts)
         self.content = digest_of(contents, counts) if len(contents) == len(counts) else ""
+        self.digests = [shards.digests.get(file) for file in shards.files]
+        marks: dict[str, list[Any]] = {"sizes": [file.size for file in shards.files], "packed": self.digests}
+        self.marks = {name: "" if None in values else digest_of(values) for name, values in marks.items()}
         self.field_sets = list(field_sets)
         self.remote = any(file.location.kind != "local" for file in shards.files)
         if any(isinstance(shard, StagedShard) for shard in self._shards):

@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from wdsmodule.parallel import map_threads
 from wdsmodule.sample import ConfigError, DataError, Limits, warn
 from wdsmodule.sources import manifest
+from wdsmodule.sources.names import alternatives, field_kind
 from wdsmodule.sources.text import decode_text
 from wdsmodule.storage.download import read_sidecar
 from wdsmodule.storage.listing import File, matches
@@ -26,12 +27,23 @@ class Sidecar:
     sizes: dict[str, int] = field(default_factory=dict)  # a count holds only while its shard has this size
     classes: list[str] | None = None
     ours: bool = False
+    digests: dict[str, str] = field(default_factory=dict)
+    label_field: str | None = None  # where its name is an unusual one
+
+    def _holds_for(self, file: File) -> bool:
+        return file.size is None or self.sizes.get(file.location.name, file.size) == file.size
 
     def count(self, file: File) -> int | None:
-        name = file.location.name
-        if file.size is not None and self.sizes.get(name, file.size) != file.size:
-            return None
-        return self.counts.get(name)
+        return self.counts.get(file.location.name) if self._holds_for(file) else None
+
+    def digest(self, file: File) -> str | None:
+        return self.digests.get(file.location.name) if self._holds_for(file) else None
+
+    def classes_for(self, target_key: str | None) -> list[str] | None:
+        """The names belong to the usual label, and not to any other value that `target_key` may pick."""
+        picked = alternatives(target_key) if target_key else ()
+        usual = all(not path and (name == self.label_field or field_kind(name) == "label") for name, path in picked)
+        return self.classes if usual else None
 
 
 def parse_sidecar(location: Location, content: bytes | None) -> Sidecar | None:
@@ -73,11 +85,14 @@ def _our_own(location: Location, document: dict[str, Any]) -> Sidecar:
         {entry["name"]: entry["bytes"] for entry in shards if entry.get("bytes")},
         None if classes is None else [str(name) for name in classes],
         ours=True,
+        digests={entry["name"]: str(entry["digest"]) for entry in shards if entry.get("digest")},
+        label_field=document.get("label_field"),
     )
 
 
 def _load(location: Location, limits: Limits) -> Sidecar | None:
-    return parse_sidecar(location, read_sidecar(location, limits))
+    loss = "the class names that its labels stand for" if location.name == manifest.NAME else None
+    return parse_sidecar(location, read_sidecar(location, limits, loss))
 
 
 def directory_sidecar(directory: Location, limits: Limits) -> Sidecar:
@@ -88,8 +103,8 @@ def directory_sidecar(directory: Location, limits: Limits) -> Sidecar:
     names = _NAMES[:1] if directory.kind == "local" else _NAMES  # local shards are counted by their indexes
     for sidecar in reversed(list(map_threads(lambda name: _load(directory.child(name), limits), names, len(names)))):
         if sidecar:
-            merged.counts.update({name.rpartition("/")[2]: count for name, count in sidecar.counts.items()})
-            merged.sizes, merged.classes, merged.ours = sidecar.sizes, sidecar.classes, sidecar.ours
+            counts = {name.rpartition("/")[2]: count for name, count in sidecar.counts.items()}
+            merged = replace(sidecar, counts=merged.counts | counts)
     if not merged.ours:
         merged.classes = _class_names(directory, limits)
     return merged

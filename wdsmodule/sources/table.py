@@ -26,6 +26,7 @@ _FILE_COLUMNS = (
     *("file_name", "file", "image", "filename", "filepath", "file_path", "path", "image_path", "image_file"),
     *("image_name", "img", "img_path", "img_name", "imageid", "image_id", "name"),
 )
+_NAMED_COLUMNS = (*LABEL_KEYS, *CAPTION_KEYS, "id", "index", "idx", "unnamed:_0", "split")
 _GUESSED_SUFFIXES = (".jpg", ".JPEG", ".png", ".jpeg", ".webp", ".JPG", ".PNG", ".tif", ".npy")
 _KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
 
@@ -61,11 +62,14 @@ def _rows(path: str, image_key: str | None) -> Rows:
     column = _file_column(path, head, asked)
     others = list(dict.fromkeys(name for row in head for name in row if name != column))
     kaggle = others == ["PredictionString"]
-    unnamed = others[0] if len(others) == 1 and column_name(others[0]) not in (*LABEL_KEYS, *CAPTION_KEYS) else None
+    unnamed = others[0] if len(others) == 1 and column_name(others[0]) not in _NAMED_COLUMNS else None
+    split_column, splits = next((name for name in others if column_name(name) == "split"), None), set[str]()
     encode = json.JSONEncoder(default=str, separators=(",", ":")).encode
     for row in chain(head, rows):
         if unnamed is not None and unnamed in row:
             row[UNNAMED_TARGET] = str(row[unnamed]).partition(" ")[0] if kaggle else row[unnamed]
+        if split_column is not None and len(splits) < 2:
+            splits.add(str(row.get(split_column)))
         name = (
             row[column]
             if column in row
@@ -73,7 +77,7 @@ def _rows(path: str, image_key: str | None) -> Rows:
         )
         name = "" if name is None else str(name).strip().replace("\0", "")
         yield name.encode(errors="backslashreplace") + b"\0" + encode(row).encode()
-    return {"legacy": encoding == LEGACY, "kaggle": kaggle}
+    return {"legacy": encoding == LEGACY, "kaggle": kaggle, "column": column, "splits": len(splits) > 1}
 
 
 class TableSource(Source):
@@ -88,6 +92,7 @@ class TableSource(Source):
         records = self._table.records
         if records.about["legacy"]:
             warn(f"{self.origin}: {LEGACY_NOTE}")
+        self.split_column = records.about["splits"]
         beside = os.path.dirname(self.origin)
         kaggle_val = f"{beside}/{_KAGGLE_IMAGES}/val"
         self._root = options.image_root or (
@@ -100,6 +105,12 @@ class TableSource(Source):
             raise ConfigError(
                 f"{self.origin} names files such as {names[0]!r} that are not in {self._root}. "
                 "Set image_root to the directory that the names start from."
+            )
+        header = records.about["column"]
+        if column_name(header) not in _FILE_COLUMNS and not options.image_key and os.path.isfile(self._find(header)):
+            raise ConfigError(
+                f"{self.origin} begins with {header!r}, which is one of its files and not the name of a column. "
+                "Add a header row, such as file,label."
             )
 
     def _build(self) -> Rows:

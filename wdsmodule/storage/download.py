@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import io
 from collections.abc import Generator
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any
 
-from wdsmodule.sample import DataError, Limits, ShardError
+from wdsmodule.sample import DataError, Limits, ShardError, warn
 from wdsmodule.storage.listing import File, described, filesystem, http_version
 from wdsmodule.storage.location import Location
-from wdsmodule.storage.retry import Retries
+from wdsmodule.storage.retry import Retries, Unreachable
 
 Chunks = Generator[bytes, None, None]
 
@@ -50,17 +50,21 @@ def download(file: File, limits: Limits) -> Chunks:
         yield from _resumed(file, limits)
 
 
-def read_sidecar(location: Location, limits: Limits) -> bytes | None:
-    """Return a small file's content, or None if it cannot be had."""
+def read_sidecar(location: Location, limits: Limits, loss: str | None = None) -> bytes | None:
+    """Return a small file's content, or None if it cannot be had. A failing server gets a warning of the `loss`."""
     content = bytearray()
     impatient = Limits(timeout_s=limits.timeout_s, retries=min(limits.retries, 2))
-    with suppress(DataError), closing(download(File(location, None, ""), impatient)) as chunks:
-        for chunk in chunks:
-            content += chunk
-            if len(content) > _SIDECAR_BYTES:
-                return None
-        return bytes(content)
-    return None
+    try:
+        with closing(download(File(location, None, ""), impatient)) as chunks:
+            for chunk in chunks:
+                content += chunk
+                if len(content) > _SIDECAR_BYTES:
+                    return None
+    except DataError as error:
+        if loss and isinstance(error, Unreachable):
+            warn(f"{error} If that file exists, this run lacks {loss}.")
+        return None
+    return bytes(content)
 
 
 def _local(location: Location) -> Chunks:

@@ -14,16 +14,21 @@ from wdsmodule.sample import ConfigError, warn
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _SCHEME = re.compile(r"([a-zA-Z][\w+.-]*)://")
-_SENSITIVE = r"[\w-]*(?:sig|token|key|secret|credential|passw|auth)[\w-]*"
-_LITERAL = r"(?!\$\{?\w+\}?(?:[\s'\"&@]|$))"  # not a reference to a variable
+_SENSITIVE = r"[\w-]*(?:sig|token|key|secret|credential|passw|auth|hmac)[\w-]*"
+_LITERAL = r"(?!['\"]?\$\{?\w+\}?(?:[\s'\"&@;]|$)|['\"]?\$\()"  # not a reference to a variable or a command
+_VALUE = rf"{_LITERAL}(?:'[^']*'|\"[^\"]*\"|[^\s'\"]+)"
+_SCHEMES = r"(?:bearer|basic|token)\s+"
 _SECRETS = [
-    re.compile(rf"(://[^/\s:@]*:){_LITERAL}[^/\s@]+(?=@)"),
-    re.compile(rf"([?&]{_SENSITIVE}=){_LITERAL}[^&\s'\"]+", re.IGNORECASE),
-    re.compile(
-        rf"((?:\b(?:bearer|basic)\s+|\s--{_SENSITIVE}[= ]|\s(?:-u|--user)\s+['\"]?[^\s:]+:)){_LITERAL}[^\s'\"]+", re.I
-    ),
-    re.compile(rf"((?:^pipe:|[\s'\"]){_SENSITIVE}(?:=|:\s*)(?!\s|bearer|basic)){_LITERAL}[^\s'\"]+", re.IGNORECASE),
-    re.compile(r"(\bhf_)[A-Za-z0-9]{30,}"),
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        rf"(://[^/\s:@]*:)(?!\d+/|//){_LITERAL}[^\s?]+(?=@)",
+        rf"(https?://){_LITERAL}[^/\s:@]+(?=@)",
+        rf"([?&](?:{_SENSITIVE}|code)=){_LITERAL}[^&\s'\"]+",
+        rf"(['\"](?:{_SENSITIVE}|cookie):\s*(?:{_SCHEMES})?)(?!\s|{_SCHEMES}){_LITERAL}[^'\"]+",
+        rf"(\b(?:bearer|basic)\s+|\s--{_SENSITIVE}[= ]|\s(?:-u\s*|--user[= ])['\"]?[^\s:]+:){_VALUE}",
+        rf"((?:^pipe:|[\s'\"]){_SENSITIVE}(?:=|:\s*))(?!\s|{_SCHEMES}){_VALUE}",
+        r"(\bhf_)[A-Za-z0-9]{30,}",
+    )
 ]
 _QUERY = re.compile(r"(https?://[^\s?'\"]*\?)[^\s'\"]+")
 
@@ -150,5 +155,6 @@ def _expand_braces(pattern: str) -> list[str]:
 def _locate(text: str) -> Location:
     variables = tuple((os.environ.get(name, ""), f"${{{name}}}") for name in _VARIABLE.findall(text))
     if text.startswith("pipe:"):
+        variables += tuple((os.environ.get(name, ""), f"${name}") for name in re.findall(r"\$([A-Za-z_]\w*)", text))
         return Location("pipe", text, variables)  # the shell expands them, so that a value stays text
     return literal(os.path.expanduser(_expand_variables(text)), variables)

@@ -25,6 +25,10 @@ class Missing(ShardError):
     """There is nothing at a location."""
 
 
+class Unreachable(ShardError):
+    """A server kept failing, so there is no telling what it has."""
+
+
 def _status(error: BaseException) -> int | None:
     cause: BaseException | None = error
     while cause is not None:
@@ -71,8 +75,9 @@ class Retries:
         if status in (401, 403):
             return ShardError(f"{place} refused access ({status}). {hint}")
         self.failures += 1
-        if self.failures > self.allowed or (status and 400 <= status < 500 and status not in (408, 425, 429)):
-            return ShardError(
+        hopeless = status and 400 <= status < 500 and status not in (408, 425, 429)
+        if hopeless or self.failures > self.allowed:
+            return (ShardError if hopeless else Unreachable)(
                 f"{place} failed {self.failures} times in a row, last with {type(error).__name__}: "
                 f"{place.scrub(str(error))}. Check the connection, or raise limits.retries and limits.timeout_s."
             )
