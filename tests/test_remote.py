@@ -21,6 +21,8 @@ from wdsmodule.storage.location import holds_secret, redact
 SIZES = [5, 14, 7, 4]
 NAMES = [f"shard-{n:03d}.tar" for n in range(4)]
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def url(tmp_path, server):
@@ -37,7 +39,6 @@ def write_bulky(root, shards, samples=12):
     return (write_shards(root, [samples] * shards, bulky, manifest=True) / NAMES[0]).stat().st_size
 
 
-@pytest.mark.slow
 def test_remote_and_local_copies_give_the_same_samples_under_two_ranks(tmp_path, url, server):
     for name, path in {"remote": url, "local": tmp_path / "set"}.items():
         trainer(2, max_epochs=2).fit(Recorder(tmp_path / name), module(path, path, num_workers=1))
@@ -97,7 +98,6 @@ def test_a_wrong_count_is_reported_by_shard(tmp_path, url, count):
         assert len(global_batches(loaders)) == len(loaders[0]) == (16 + count) // 4
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("ranges", [True, False])
 @pytest.mark.parametrize("fault", ["stall", "reset", "short", 429, 500, 503])
 def test_a_failing_download_goes_on_where_it_stopped(tmp_path, url, server, fault, ranges):
@@ -146,7 +146,6 @@ def test_an_object_that_changes_during_the_run_is_never_mixed_in(tmp_path, url):
         list(loader)
 
 
-@pytest.mark.slow
 def test_two_nodes_of_two_ranks_fetch_the_data_about_once(tmp_path, server):
     size = write_bulky(tmp_path / "set", 21)
     options = {"batch_size": 12, "num_workers": 1, "cache_gb": 9.5 * size / GIB}
@@ -182,7 +181,6 @@ def peak_bytes(directory):
         thread.join()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("source", ["remote", "compressed"])
 def test_the_cache_stays_within_a_fifth_of_the_data_and_deletes_only_its_own(tmp_path, server, cache, source):
     size = write_bulky(tmp_path / "remote", 25)
@@ -211,7 +209,6 @@ def test_a_cache_too_small_is_refused_with_the_size_needed(tmp_path, server):
     assert len(set(numbers(module(f"{server.url}/set", cache_gb=needed).train_dataloader()))) == 96
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_a_resume_is_exact_and_downloads_only_what_is_to_come(tmp_path, server, nodes):
     write_bulky(tmp_path / "set", 16)
@@ -299,7 +296,6 @@ def test_no_name_from_a_listing_reaches_a_shell(tmp_path, server, monkeypatch):
 SECRET = "s3cr3t-value"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("typed", [SECRET, "${SIGNATURE}"])
 def test_a_secret_reaches_the_server_and_nothing_that_we_write(
     tmp_path, server, cache, caplog, capsys, recwarn, typed, monkeypatch

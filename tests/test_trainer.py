@@ -13,7 +13,7 @@ from training import Recorder, UnifiedRecorder, recorded, records, trainer
 
 from wdsmodule import ConfigError, ImageDataModule
 
-pytestmark = pytest.mark.timeout(200)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(200)]
 
 
 @pytest.fixture
@@ -21,7 +21,6 @@ def shards(tmp_path):
     return write_shards(tmp_path / "shards", [3, 21, 17])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "backend", "workers"),
     [(2, "shards", 2), (3, "shards", 0), (2, "folders", 0), (3, "folders", 1), (2, "one shard", 3)],
@@ -119,7 +118,6 @@ def test_ranks_that_are_told_different_orders_are_stopped(tmp_path, shards):
         trainer(2, callbacks=[SeededByRank(True)]).fit(Recorder(tmp_path / "log"), module(shards))
 
 
-@pytest.mark.slow
 def test_ddp_spawn(tmp_path, shards):
     trainer(2, strategy="ddp_spawn").fit(Recorder(tmp_path / "log"), module(shards, shards))
 
@@ -193,7 +191,6 @@ def test_a_hook_may_look_at_the_training_data(tmp_path, shards):
     assert recorded(tmp_path / "log") == global_batches(train_loaders(1, shards), epochs=2)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
