@@ -70,6 +70,7 @@ def test_with_nothing_to_borrow_the_run_stops_and_says_why(tmp_path):
         list(module(None, spoiled(tmp_path, 6, {3, 4, 5}), batch_size=3).val_dataloader())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
     ("samples", "bad", "options", "words"),
@@ -84,6 +85,7 @@ def test_training_stops(tmp_path, samples, bad, options, words, workers):
         list(module(spoiled(tmp_path, samples, set(bad)), num_workers=workers, **options).train_dataloader())
 
 
+@pytest.mark.slow
 def test_over_100_bad_samples_under_5_percent_go_on(tmp_path):
     dm = module(None, spoiled(tmp_path, 2200, set(range(0, 210, 2))), batch_size=200)
 

@@ -49,6 +49,7 @@ def stored(cache):
     return [path for path in cache.rglob("*") if path.is_file()]
 
 
+@pytest.mark.slow
 def test_jobs_that_index_at_once_all_read_right(data, tmp_path):
     expected = validated(data, cache_dir=tmp_path / "other")
 
@@ -81,6 +82,7 @@ def test_a_kill_during_a_download_leaves_no_lock_and_no_half_shard(tmp_path, ser
     assert not list(cache.rglob("*.part"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["before the start", "during the run"])
 @pytest.mark.parametrize(
     "damage",
@@ -147,6 +149,7 @@ def decodes(monkeypatch):
     return calls
 
 
+@pytest.mark.slow
 def test_decoded_pixels_are_shared_by_ranks_and_runs_and_flips_stay_random(data, decodes):
     expected = global_batches(train_loaders(1, data, recipe="adm"), epochs=3)
     assert global_batches(train_loaders(2, data, recipe="adm", cache_decoded=True, num_workers=1)) == expected[:2]

@@ -136,6 +136,7 @@ def test_a_contact_sheet_shows_the_pictures(tmp_path, command, given):
     assert "--overwrite" in command(*words, status=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("write", "baseline"),
     [

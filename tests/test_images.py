@@ -103,6 +103,7 @@ def test_a_truncated_image_is_never_padded_with_grey(format, tolerant, monkeypat
     assert tolerant == ImageFile.LOAD_TRUNCATED_IMAGES
 
 
+@pytest.mark.slow
 @settings(max_examples=600)
 @given(st.lists(st.tuples(st.integers(0, 630), st.integers(0, 255)), min_size=1, max_size=3), st.booleans())
 def test_a_mutated_jpeg_header_gives_an_error_or_what_the_whole_decode_gives(changes, cropped):

@@ -72,6 +72,7 @@ def test_a_billion_samples_need_no_stored_permutation():
     assert 99 * 10**7 < ids.max() < 10**9
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(st.integers(1, 30), st.floats(0.01, 10)), min_size=1, max_size=5),
     st.integers(1, 200),

@@ -78,6 +78,7 @@ def test_webdataset_and_gnu_tar_read_the_shards(tmp_path, folders):
     assert [s["name"] for s in theirs] != sorted(s["name"] for s in theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"resize": 8, "max_per_class": 30, "val_split": 0.2}])
 def test_the_output_depends_on_the_seed_and_not_on_the_processes(tmp_path, options):
     source = write_folders(tmp_path / "in", 120)

@@ -126,6 +126,7 @@ def ramps(tmp_path_factory):
     return write_shards(tmp_path_factory.mktemp("ramps"), [600], lambda n: {"png": ramp, "cls": n % 3, "txt": "x"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "target_type", "share"),
     [
@@ -186,6 +187,7 @@ def test_repeats_keep_the_epochs_length_and_differ_in_their_pixels(tmp_path, rec
     assert len({image.numpy().tobytes() for batch in epochs[0] for image in batch["image"]}) > 44
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [TorchvisionV2Recipe(), DeiTRecipe()])
 def test_mixed_targets_say_how_much_of_each_image_there_is(recipe):
     partner, cuts, shares = 3, 0, []

@@ -42,6 +42,7 @@ def test_more_readers_than_samples_do_not_hang(tmp_path):
     assert set(ids_of(global_batches(loaders))) == {0, 1}
 
 
+@pytest.mark.slow
 def test_without_counts_a_train_size_streams_with_one_notice_and_exact_validation(tmp_path, shards, server):
     write_shards(tmp_path / "val", [4, 3], first=50)
     dm = module(f"{server.url}/set", f"{server.url}/val", train_size=42, num_workers=1)

@@ -88,6 +88,7 @@ def test_a_tar_cut_anywhere_is_noticed_or_whole(tmp_path, format):
         assert problem or members == whole
 
 
+@pytest.mark.slow
 @settings(max_examples=1500)
 @given(st.integers(0, 8700), st.integers(1, 255), st.sampled_from([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]))
 def test_a_mutated_tar_gives_an_error_or_changes_only_the_mutated_member(tmp_path, place, flip, format):
