@@ -142,9 +142,11 @@ def pack(
     # Left beside the new one, an earlier pack with or without splits would be read in its place.
     others = [out] if val_split else [out / "train", out / "val"]
     stale = [ShardWriter(other, pattern, size, "removal") for other in others if _is_pack(other)]
-    if [path for writer in [*stale, *writers.values()] for path in writer.in_the_way(overwrite=overwrite)]:
+    touched = [*stale, *writers.values()]
+    replaced = [path for writer in touched for path in writer.in_the_way(overwrite=overwrite)]
+    if replaced:
         _rehearse(dataset, encoder)
-    for writer in [*stale, *writers.values()]:
+    for writer in touched:
         writer.begin(overwrite=overwrite)
     for writer in stale:
         writer.close()

@@ -45,7 +45,7 @@ class EvalLoader(Loader):
             plan = self.plan()
             if self._agreed is not plan:
                 sizes = {"the number evaluated": plan.wanted, "the number of steps": plan.steps}
-                mine = {**self.data.described(), **sizes}
+                mine = {**self.data.description, **sizes}
                 agreed("evaluation", mine, lambda first: differences(first, mine))
                 self._agreed = plan
             what = f"{self.data.origin}, rank {plan.ranks.rank}"

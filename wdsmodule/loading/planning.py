@@ -74,7 +74,7 @@ class IndexedData:
 
     def described(self) -> dict[str, Any]:
         buckets = self.buckets and digest_of(list(self.buckets.shapes), np.bincount(self.buckets.of_id).tolist())
-        return {**self.dataset.described(), "buckets": buckets}
+        return {**self.dataset.description, "buckets": buckets}
 
     def layouts(self, settings: OrderSettings, ranks: Ranks) -> list[Layout]:
         room = settings.cache_bytes

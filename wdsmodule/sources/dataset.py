@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -139,7 +139,8 @@ class Dataset:
         coarse = digest_of([part.source.fingerprint for part in self.parts], choices)
         return coarse, digest_of(contents, choices) if all(contents) else ""
 
-    def described(self) -> dict[str, Any]:
+    @cached_property
+    def description(self) -> Mapping[str, Any]:
         """What tells this data from other data, wherever it lies. A fingerprint that cannot be had is empty."""
         found: dict[str, Any] = {"samples": len(self), "data": self.fingerprints[0], "content": self.fingerprints[1]}
         for name in ("sizes", "packed"):

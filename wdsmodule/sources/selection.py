@@ -145,9 +145,7 @@ def held_out(strata: NDArray[np.integer], ids: Ids, fraction: float, seed: int) 
 
 
 def _files(part: Part) -> Ids:
-    """Number the files of a source. A table may name one in several rows, which must stay in one split."""
-    if part.source.backend != "table":
-        return np.arange(len(part.source))
+    """Number the files that a table's rows name."""
 
     def measure(source: Source, _: Picker, ids: Ids) -> list[Any]:
         return [xxhash.xxh3_64_intdigest(sample.key.encode()) >> 1 for sample in source.read(ids, lambda _: 0)]
@@ -162,8 +160,11 @@ def split_off(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Da
         stratified = part.reader.labeler is not None and not part.source.remote
         strata = labels_of(part) if stratified else np.zeros(len(part), np.int8)
         ids = part.source_ids(np.arange(len(part)))
-        _, first, file_of_row = np.unique(_files(part)[ids], return_index=True, return_inverse=True)
-        marked = held_out(strata[first], ids[first], fraction, seed)[file_of_row]
+        if part.source.backend == "table":  # several rows may name one file, which must stay in one split
+            _, first, file_of_row = np.unique(_files(part)[ids], return_index=True, return_inverse=True)
+            marked = held_out(strata[first], ids[first], fraction, seed)[file_of_row]
+        else:
+            marked = held_out(strata, ids, fraction, seed)
         rest.append(part.where(~marked))
         held.append(part.where(marked))
     if not any(map(len, held)) or not any(map(len, rest)):

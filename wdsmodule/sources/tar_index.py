@@ -47,11 +47,9 @@ def index_rows(read_at: ReadAt, size: int, image_key: str | None, *, copy: bool,
     groups, problem = group_members(contents, image_key)
     for key, members in groups:
         for field, (_, offset, length, check) in members.items():
-            if copy and offset > 0 and length <= _MOST_HASHED_BYTES:
-                digest = xxhash.xxh3_64_intdigest(read_at(length, offset))
-                key += b"\0%b\0%d\0%d\0%d\0%d" % (field, offset, length, check, digest)
-            else:
-                key += b"\0%b\0%d\0%d\0%d\x000" % (field, offset, length, check)
+            hashed = copy and offset > 0 and length <= _MOST_HASHED_BYTES
+            digest = xxhash.xxh3_64_intdigest(read_at(length, offset)) if hashed else 0
+            key += b"\0%b\0%d\0%d\0%d\0%d" % (field, offset, length, check, digest)
         yield key
     distinct = list(dict.fromkeys(tuple(members) for _, members in groups))[:_MOST_FIELD_SETS]
     field_sets = [[text(field) for field in fields] for fields in distinct]
