@@ -26,7 +26,8 @@ from wdsmodule import (
 )
 from wdsmodule.transforms import geometry, trivial_augment
 from wdsmodule.transforms.decode import Box, Picture
-from wdsmodule.transforms.finish import FloatBuffers, float_on_cpu, float_on_device, mix
+from wdsmodule.transforms.finishing import Erasure, Finishing, Normalisation
+from wdsmodule.transforms.mixing import Mixing, draw_mix
 
 UNLIKELY = 1e-3
 
@@ -187,6 +188,13 @@ def test_repeats_keep_the_epochs_length_and_differ_in_their_pixels(tmp_path, rec
     assert len({image.numpy().tobytes() for batch in epochs[0] for image in batch["image"]}) > 44
 
 
+def mix(images, labels, recipe, num_classes, seed):
+    share, box = draw_mix(recipe.mixup_alpha, recipe.cutmix_alpha, images.shape[2:], Random(seed))
+    mixing = Mixing(recipe.mix_partner, share, box, num_classes, recipe.label_smoothing)
+    mixing.apply_on_host(images.numpy())
+    return images, torch.from_numpy(mixing.soft_targets(labels.numpy()))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", [TorchvisionV2Recipe(), DeiTRecipe()])
 def test_mixed_targets_say_how_much_of_each_image_there_is(recipe):
@@ -243,10 +251,28 @@ def test_adm_random_crop_draws_every_short_side_and_offset():
     assert chisquare([tops[top] for top in range(5)], expected).pvalue > UNLIKELY
 
 
-def test_a_device_converts_to_the_same_floats_as_the_cpu():
-    pixels, recipe = np.stack([photo(n).transpose(2, 0, 1) for n in range(3)]), TorchvisionV1Recipe()
+@pytest.mark.parametrize("partner", ["previous", "opposite"])
+@pytest.mark.parametrize("cut", [None, Box(3, 5, 20, 30)], ids=["mixup", "cutmix"])
+@pytest.mark.parametrize("with_noise", [False, True])
+def test_a_device_finishes_a_batch_as_the_host_does(partner, cut, with_noise):
+    pixels = np.stack([photo(n).transpose(2, 0, 1) for n in range(3)])
+    finishing = Finishing(
+        Normalisation((0.4, 0.5, 0.6), (0.2, 0.3, 0.4)),
+        erasures={0: Erasure(Box(1, 2, 9, 7), seed=1), 2: Erasure(Box(40, 0, 5, 60), seed=2)},
+        erases_with_noise=with_noise,
+        mixing=Mixing(partner, 0.3, cut, num_classes=3, label_smoothing=0),
+    )
+    noise = None
+    if with_noise:
+        finishing.draw_noise(noise := np.empty(finishing.noise_size, np.float32))
+    finishing.apply_on_host(pixels, noise, on_host := np.empty(pixels.shape, np.float32))
+    on_device = finishing.apply_on_device(
+        torch.from_numpy(pixels),
+        torch.from_numpy(noise) if with_noise else None,
+        torch.from_numpy(finishing.normalisation.coefficients()),
+    )
 
-    assert float_on_device(pixels, recipe, torch.device("cpu")).equal(float_on_cpu(pixels, recipe, FloatBuffers()))
+    assert np.abs(on_device.numpy() - on_host).max() < 1e-6
 
 
 def test_batches_arrive_on_the_device_asked_for(tmp_path):

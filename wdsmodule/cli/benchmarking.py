@@ -141,10 +141,10 @@ def _stages(dataset: Dataset, rendering: Rendering) -> tuple[dict[str, int], str
     """Time each stage in this process."""
     import torch
 
-    from wdsmodule.loading.batch import Collator, finished
+    from wdsmodule.loading.batch import Collator
+    from wdsmodule.loading.destinations import Placement
     from wdsmodule.loading.rendering import Row
     from wdsmodule.transforms.decode import Picture
-    from wdsmodule.transforms.finish import FloatBuffers
 
     spent = dict.fromkeys(("reading", "decoding", "augmenting", "transfer"), 0.0)
 
@@ -168,11 +168,9 @@ def _stages(dataset: Dataset, rendering: Rendering) -> tuple[dict[str, int], str
     if not examples:
         raise SampleError(f"{dataset.origin} has no good sample among {len(ids)}. Check it with `wdsmodule inspect`.")
     field, shape = examples[0].field, (rendering.bucket_shapes or [rendering.shape])[0]
-    device, buffers, threads = (
-        torch.device("cuda" if torch.cuda.is_available() else "cpu"),
-        FloatBuffers(),
-        torch.get_num_threads(),
-    )
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    destination = Placement.on(device).destination()
+    threads = torch.get_num_threads()
     timed_rendering = replace(rendering, open_picture=Timed)
     torch.set_num_threads(1)
     try:
@@ -187,7 +185,7 @@ def _stages(dataset: Dataset, rendering: Rendering) -> tuple[dict[str, int], str
                     if isinstance(row, Row):
                         collator.add(row)
                 if collator.rows:
-                    finished(collator.batch(), rendering, device, buffers)
+                    destination.hand_over(destination.prepare(collator.batch()))
                 if device.type == "cuda":
                     torch.cuda.synchronize()
     finally:

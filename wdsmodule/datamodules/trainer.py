@@ -14,6 +14,9 @@ from wdsmodule.loading.ranks import Ranks
 from wdsmodule.sample import ConfigError, warn
 from wdsmodule.storage.location import holds_secret, redact
 
+_HOOKS_BEFORE_TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device")
+_MODULES_OF_DEFAULT_HOOKS = ("pytorch_lightning.core.hooks", "lightning.pytorch.core.hooks")
+
 
 def is_fitting(trainer: Any) -> bool:
     return trainer is not None and trainer.state.fn == "fit" and trainer.state.status == "running"
@@ -39,6 +42,15 @@ def reopen_epoch(trainer: Any) -> None:
             tracker["processed"] = tracker["completed"] = tracker["ready"] - 1
 
 
+def _expects_host_batches(trainer: Any) -> bool:
+    """Lightning documents two hooks as seeing the batch on the host, and XLA's own loader does the moving."""
+    if trainer.strategy.root_device.type == "xla":
+        return True
+    owners = [owner for owner in (trainer.lightning_module, trainer.datamodule) if owner is not None]
+    hooks = [getattr(owner, name) for owner in owners for name in _HOOKS_BEFORE_TRANSFER]
+    return any(hook.__module__ not in _MODULES_OF_DEFAULT_HOOKS for hook in hooks)
+
+
 @dataclass(frozen=True)
 class TrainerHost(Host):
     trainer: Any
@@ -52,7 +64,9 @@ class TrainerHost(Host):
         return Ranks.of(replicas["rank"], replicas["num_replicas"], self.trainer.num_nodes) if replicas else Ranks()
 
     def device(self) -> torch.device:
-        return self.trainer.strategy.root_device if self.trainer.state.status == "running" else super().device()
+        if self.trainer.state.status != "running" or _expects_host_batches(self.trainer):
+            return super().device()
+        return self.trainer.strategy.root_device
 
     def set_epoch(self, epoch: int) -> None:
         """Some resumes begin an epoch with the last one's batch count, and Lightning would skip it."""

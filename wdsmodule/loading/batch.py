@@ -1,9 +1,9 @@
-"""A batch on its way from a worker to the model: collated there, finished here."""
+"""A batch on its way from a worker to the model: collated there, and finished by the feeder."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,11 @@ from torch.utils.data import default_collate
 
 from wdsmodule.loading.rendering import Rendering, Row
 from wdsmodule.sample import BadSample, ConfigError
-from wdsmodule.transforms.finish import Erasure, FloatBuffers, erase, float_on_cpu, float_on_device, mix, to_device
+from wdsmodule.transforms.finishing import Erasure, Finishing, Floats, Normalisation
+from wdsmodule.transforms.mixing import Mixing, draw_mix
 from wdsmodule.transforms.tokenizer import tokenize
 
+_ALIGNMENT = 64
 RESERVED_NAMES = ("image", "target", "key", "caption", "dropped", "original_size", "crop_top_left", "target_size")
 
 
@@ -25,13 +27,22 @@ class Batch:
 
     size: int = 0
     images: Any = None
-    is_pixels: bool = False
-    in_slot: tuple[int, tuple[int, ...]] | None = None  # where `images` lie in the workers' ring, and their shape
+    finishing: Finishing | None = None  # set if `images` are uint8 pixels
+    noise: Floats | None = None  # for the erased boxes
     columns: dict[str, Any] = field(default_factory=dict)
-    erasures: list[Erasure] = field(default_factory=list)
-    mix_seed: int = 0
+    as_dict: bool = False
     bad: list[BadSample] = field(default_factory=list)
     notes: set[str] = field(default_factory=set)
+
+    def values(self, images: Any) -> dict[str, Any]:
+        """Return all that the model gets, by name, with the finished `images`."""
+        values = {"image": images, **self.columns}
+        if self.finishing is not None and self.finishing.mixing is not None:
+            values["target"] = self.finishing.mixing.soft_targets(values["target"])
+        return values
+
+    def assembled(self, values: dict[str, Any]) -> Any:
+        return values if self.as_dict else (values["image"], values["target"])
 
 
 class Collator:
@@ -58,19 +69,21 @@ class Collator:
         row.example.sample.fields = {}
         self.rows.append(row)
 
-    def batch(self) -> Batch:
+    def batch(self, mix_seed: int = 0) -> Batch:
         rows, rendering = self.rows, self._rendering
         if not rows:
             return Batch()
         first = rows[0].value
-        batch = Batch(len(rows), is_pixels=rows[0].is_pixels)
-        if self._memory is not None and batch.is_pixels:
+        batch = Batch(len(rows), as_dict=rendering.as_dict)
+        if self._memory is not None and rows[0].is_pixels:
             batch.images = self._memory[: len(rows) * first.size].reshape(len(rows), *first.shape)
         elif isinstance(first, np.ndarray):
             batch.images = np.stack([row.value for row in rows], out=np.empty((len(rows), *first.shape), first.dtype))
         else:
             batch.images = default_collate([_plain(row.value) for row in rows])
-        batch.erasures = [Erasure(number, *row.erasure) for number, row in enumerate(rows) if row.erasure]
+        if rows[0].is_pixels:
+            batch.finishing = self._finishing(mix_seed)
+            batch.noise = self._noise(batch.finishing, after=batch.images.nbytes)
         batch.notes = {row.example.sample.note for row in rows if row.example.sample.note}
 
         targets = [row.target for row in rows]
@@ -93,6 +106,43 @@ class Collator:
             )
         return batch
 
+    def _finishing(self, mix_seed: int) -> Finishing:
+        rendering, recipe = self._rendering, self._rendering.recipe
+        if rendering.transform is not None:
+            return Finishing()
+        finishing = Finishing(
+            Normalisation(tuple(recipe.mean), tuple(recipe.std)),
+            erasures={number: Erasure(*row.erasure) for number, row in enumerate(self.rows) if row.erasure},
+            erases_with_noise=recipe.erasing_value == "random",
+        )
+        if rendering.mixes and rendering.num_classes:
+            shape = self.rows[0].value.shape[1:]
+            share, box = draw_mix(recipe.mixup_alpha, recipe.cutmix_alpha, shape, Random(mix_seed))
+            finishing.mixing = Mixing(recipe.mix_partner, share, box, rendering.num_classes, recipe.label_smoothing)
+        return finishing
+
+    def _noise(self, finishing: Finishing, after: int) -> Floats | None:
+        """Draw the noise into the slot, behind the pixels, if there is room."""
+        if not finishing.noise_size:
+            return None
+        start = after + -after % _ALIGNMENT
+        end = start + 4 * finishing.noise_size
+        if self._memory is not None and end <= len(self._memory):
+            noise = self._memory[start:end].view(np.float32)
+        else:
+            noise = np.empty(finishing.noise_size, np.float32)
+        finishing.draw_noise(noise)
+        return noise
+
+
+def slot_bytes(pixel_bytes: int, noise_p: float) -> int:
+    """Return the room for a batch's pixels, and for noise in a share `noise_p` of its images.
+
+    A box covers at most a third of an image, and about half of that on average.
+    """
+    size = pixel_bytes + round(4 * pixel_bytes * noise_p / 3)
+    return size + -size % _ALIGNMENT
+
 
 def _form(row: Row) -> str | tuple[Any, ...]:
     value = row.value
@@ -111,31 +161,3 @@ def _column(values: list[Any]) -> Any:
         column = np.array(values)
         return column.astype(np.float32) if column.dtype.kind == "f" else column
     return values
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        value = torch.from_numpy(value)
-    if isinstance(value, torch.Tensor):
-        return to_device(value, device)
-    if isinstance(value, Mapping):
-        return {name: _moved(item, device) for name, item in value.items()}
-    return [_moved(item, device) for item in value] if isinstance(value, list) else value
-
-
-def finished(batch: Batch, rendering: Rendering, device: torch.device, buffers: FloatBuffers) -> Any:
-    """Return what the model gets. Nothing in it shares memory with a later batch."""
-    images, columns = batch.images, batch.columns
-    if batch.is_pixels:
-        recipe = None if rendering.transform else rendering.recipe
-        pixels = np.asarray(images)
-        images = (
-            float_on_cpu(pixels, recipe, buffers) if device.type == "cpu" else float_on_device(pixels, recipe, device)
-        )
-        erase(images, batch.erasures, rendering.recipe)
-        if rendering.mixes and rendering.num_classes:
-            labels = torch.as_tensor(columns["target"])
-            images, columns["target"] = mix(images, labels, rendering.recipe, rendering.num_classes, batch.mix_seed)
-    if rendering.as_dict:
-        return _moved({"image": images, **columns}, device)
-    return _moved(images, device), _moved(columns["target"], device)

@@ -9,6 +9,7 @@ from wdsmodule.loading.agreement import agreed
 from wdsmodule.loading.bad_samples import VERIFY, BadSamples, Tally
 from wdsmodule.loading.host import Host
 from wdsmodule.loading.loader import Loader, LoaderSettings
+from wdsmodule.loading.makers import Maker
 from wdsmodule.loading.planning import eval_plan
 from wdsmodule.loading.plans import Buckets, EvalPlan, Task
 from wdsmodule.loading.position import differences
@@ -53,10 +54,9 @@ class EvalLoader(Loader):
             spans: dict[int, tuple[int, int]] = {}  # of the steps that have borrowed or lent a sample
             for step in range(plan.steps):
                 while True:
-                    self._workers = self._workers or self._start_indexed(self.data, plan)
-                    batch = self._workers.get(Task(0, step, plan.steps, spans.get(step)))
-                    tally.add(batch.bad, batch.size + len(batch.bad))
-                    if batch.size:
+                    delivery, batch = self._deliver(Task(0, step, plan.steps, spans.get(step)))
+                    tally.add(delivery.bad, delivery.size + len(delivery.bad))
+                    if delivery.size:
                         break
                     if not _borrow(plan, step, spans):
                         raise SampleError(
@@ -65,7 +65,11 @@ class EvalLoader(Loader):
                         )
                 if step + 1 == plan.steps:
                     tally.summarise("left out")
-                yield self._finished(batch)
+                yield batch
+                del delivery, batch
+
+    def _maker(self, first: Task) -> Maker:
+        return self._indexed_maker(self.data, self.plan())
 
 
 def _borrow(plan: EvalPlan, step: int, spans: dict[int, tuple[int, int]]) -> bool:

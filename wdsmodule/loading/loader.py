@@ -6,6 +6,7 @@ one that was made before the process group existed still finds its rank.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,18 +15,19 @@ from typing import Any, TypeVar
 import torch
 
 from wdsmodule.loading.bad_samples import BadSamples
-from wdsmodule.loading.batch import Batch, finished
+from wdsmodule.loading.batch import slot_bytes
 from wdsmodule.loading.decoded_cache import DecodedCache
+from wdsmodule.loading.destinations import Destination, Placement
+from wdsmodule.loading.feeder import BackgroundFeeder, Delivery, Feeder, InlineFeeder
 from wdsmodule.loading.host import Host
-from wdsmodule.loading.makers import IndexedMaker, StreamMaker
+from wdsmodule.loading.makers import IndexedMaker, Maker
 from wdsmodule.loading.planning import OrderSettings
-from wdsmodule.loading.plans import IndexedPlan
+from wdsmodule.loading.plans import IndexedPlan, Task
 from wdsmodule.loading.rendering import Rendering
 from wdsmodule.loading.workers import Workers
 from wdsmodule.sources.dataset import Dataset
 from wdsmodule.sources.names import field_kind
 from wdsmodule.storage.bounded import BoundedStore
-from wdsmodule.transforms.finish import FloatBuffers
 
 L = TypeVar("L", bound="Loader")
 
@@ -45,11 +47,12 @@ class Loader:
         self.host = host
         self._bad_samples = bad_samples
         self._device: torch.device | None = None
-        self._workers: Workers | None = None
-        self._buffers = FloatBuffers()
+        self._feeder: Feeder | None = None
+        self._feeder_pid = 0
+        self._placed: tuple[Placement, Destination] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_workers": None, "_buffers": FloatBuffers()}
+        return {**vars(self), "_feeder": None, "_placed": None}
 
     def to(self: L, device: torch.device | str) -> L:
         """Deliver batches on `device`, where pixels are then converted to float. A Trainer sets its own."""
@@ -58,29 +61,65 @@ class Loader:
 
     def close(self) -> None:
         """Stop the workers and free their memory. Another pass starts new ones."""
-        if self._workers is not None:
-            self._workers.close()
-        self._workers, self._buffers = None, FloatBuffers()
+        if self._feeder is not None:
+            self._feeder.close()
+        self._feeder = None
+        self._placed = None
 
-    def _start(self, maker: IndexedMaker | StreamMaker, *, has_images: bool = True) -> Workers:
-        settings, plan = self.settings, maker.plan
-        by_recipe = has_images and settings.rendering.transform is None
-        slot_bytes = plan.batch_size * 3 * max(height * width for height, width in plan.shapes) * by_recipe
-        return Workers(maker, settings.num_workers, slot_bytes, settings.multiprocessing_context)
+    @property
+    def _iterator(self) -> None:
+        """Lightning sets this to None when a run ends, also on a loader that was passed without its DataModule."""
 
-    def _start_indexed(self, dataset: Dataset, plan: IndexedPlan) -> Workers:
+    @_iterator.setter
+    def _iterator(self, _: None) -> None:
+        self.close()
+
+    def _maker(self, first: Task) -> Maker:
+        raise NotImplementedError
+
+    def _destination(self) -> Destination:
+        placement = Placement.on(self._device or self.host.device())
+        if self._placed is None or self._placed[0] != placement:
+            self._placed = placement, placement.destination()
+        return self._placed[1]
+
+    def _deliver(self, task: Task) -> tuple[Delivery, Any]:
+        """Return what is known of the batch for `task`, and the batch itself."""
+        if self._feeder_pid != os.getpid():  # a fork has copied the feeder without its thread
+            self.close()
+        destination = self._destination()
+        if self._feeder is None:
+            self._feeder = self._start_feeder(task, destination)
+            self._feeder_pid = os.getpid()
+        delivery = self._feeder.get(task, destination)
+        self._bad_samples.note(delivery.notes)
+        return delivery, destination.hand_over(delivery.prepared) if delivery.size else None
+
+    def _start_feeder(self, first: Task, destination: Destination) -> Feeder:
+        settings, maker = self.settings, self._maker(first)
+        slot_bytes = self._slot_bytes(maker)
+        if not settings.num_workers:
+            return InlineFeeder(maker, slot_bytes)
+        workers = Workers(
+            maker, processes=settings.num_workers, slot_bytes=slot_bytes, start_method=settings.multiprocessing_context
+        )
+        return BackgroundFeeder(workers, first, destination)
+
+    def _slot_bytes(self, maker: Maker) -> int:
+        rendering, plan = self.settings.rendering, maker.plan
+        if rendering.transform is not None or (isinstance(maker, IndexedMaker) and _holds_only_arrays(maker.dataset)):
+            return 0
+        pixel_bytes = plan.batch_size * 3 * max(height * width for height, width in plan.shapes)
+        has_noise = rendering.training and rendering.recipe.erasing_value == "random"
+        return slot_bytes(pixel_bytes, rendering.erasing_p if has_noise else 0.0)
+
+    def _indexed_maker(self, dataset: Dataset, plan: IndexedPlan) -> Maker:
         rendering, store, decoded = self.settings.rendering, self.settings.decoded_store, None
         if store is not None and rendering.crops_are_fixed:
             crop = repr((rendering.recipe, list(plan.shapes), rendering.resize_size, rendering.exif_transpose))
             most_values = 3 * max(height * width for height, width in plan.shapes)
             decoded = DecodedCache(store, dataset.fingerprints[0], crop, len(dataset), most_values)
-        known = [{field_kind(field) for fields in part.source.field_sets for field in fields} for part in dataset.parts]
-        arrays_only = all("array" in kinds and "image" not in kinds for kinds in known)
-        return self._start(IndexedMaker(dataset, plan, rendering, decoded), has_images=not arrays_only)
-
-    def _finished(self, batch: Batch) -> Any:
-        self._bad_samples.note(batch.notes)
-        return finished(batch, self.settings.rendering, self._device or self.host.device(), self._buffers)
+        return IndexedMaker(dataset, plan, rendering, decoded)
 
     @contextmanager
     def _closing_on_error(self) -> Iterator[None]:
@@ -91,3 +130,8 @@ class Loader:
         except BaseException:
             self.close()
             raise
+
+
+def _holds_only_arrays(dataset: Dataset) -> bool:
+    known = [{field_kind(field) for fields in part.source.field_sets for field in fields} for part in dataset.parts]
+    return all("array" in kinds and "image" not in kinds for kinds in known)

@@ -73,7 +73,7 @@ class IndexedMaker:
         self._staged = bool(dataset.staged_shards)
         self._lookahead: Lookahead | None = None
 
-    def __call__(self, task: Task, memory: Memory) -> Batch:
+    def make(self, task: Task, memory: Memory) -> Batch:
         plan, (worker, workers) = self.plan, _worker()
         if self._staged and worker == 0:
             self._lookahead = self._lookahead or Lookahead(self.dataset, plan)
@@ -89,7 +89,7 @@ class IndexedMaker:
                     continue
                 row = self._stand_in(plan.stand_ins(task, place), row, shape, seeds[place])
             collator.add(row)
-        batch = collator.batch()
+        batch = collator.batch(0 if isinstance(plan, EvalPlan) else plan.pace.mix_seed(task))
         batch.bad = bad
         return batch
 
@@ -128,7 +128,7 @@ class StreamMaker:
         self._taken = np.zeros(len(streams))
         self._open: list[Any] = []
 
-    def __call__(self, task: Task, memory: Memory) -> Batch:
+    def make(self, task: Task, memory: Memory) -> Batch:
         if not self._open:
             (worker, workers), ranks = _worker(), self.plan.pace.ranks
             reader, readers = ranks.rank * workers + worker, ranks.size * workers
@@ -148,10 +148,13 @@ class StreamMaker:
                 bad.append(row)
             else:
                 raise _nothing_good(bad[0])
-        batch = collator.batch()
+        batch = collator.batch(self.plan.pace.mix_seed(task))
         batch.bad = list(dict.fromkeys(bad))
         return batch
 
     def close(self) -> None:
         while self._open:
             self._open.pop().close()
+
+
+Maker = IndexedMaker | StreamMaker

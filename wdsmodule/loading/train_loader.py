@@ -14,12 +14,11 @@ from wdsmodule.loading.bad_samples import BadSamples, Tally
 from wdsmodule.loading.host import Host
 from wdsmodule.loading.layout import Layout
 from wdsmodule.loading.loader import Loader, LoaderSettings
-from wdsmodule.loading.makers import StreamMaker
+from wdsmodule.loading.makers import Maker, StreamMaker
 from wdsmodule.loading.planning import IndexedData, StreamedData
 from wdsmodule.loading.plans import BucketPlan, SequencePlan, Task, TrainPlan
 from wdsmodule.loading.position import Order, Position, differences, same_data
 from wdsmodule.loading.ranks import Ranks
-from wdsmodule.loading.workers import Workers
 from wdsmodule.sample import warn
 
 log = logging.getLogger("wdsmodule")
@@ -146,29 +145,21 @@ class EndlessLoader(Loader):
                 if watch:
                     watch.check(step, step - this.start)
                 task = Task(0 if this.frozen else this.epoch, step, this.stop)
-                batch = self._running(plan, task).get(task)
-                tally.add(batch.bad, batch.size)
+                delivery, batch = self._deliver(task)
+                tally.add(delivery.bad, delivery.size)
                 if step + 1 == this.stop:  # Lightning does not come back after the last batch
                     tally.summarise("replaced")
-                batch.mix_seed = plan.pace.mix_seed(task)
-                result = self._finished(batch)
                 if this.counts:
                     self._position.step = step + 1
-                yield result
-                del result
+                yield batch
+                del delivery, batch
 
-    def _running(self, plan: TrainPlan, task: Task) -> Workers:
-        if self._workers is None:
-            data, order = self.data, self.settings.order
-            if isinstance(data, StreamedData):
-                maker = StreamMaker(
-                    data.streams, order.weights, order.shuffle_window, plan, self.settings.rendering, task
-                )
-                self._workers = self._start(maker)
-            else:
-                assert isinstance(plan, (SequencePlan, BucketPlan))
-                self._workers = self._start_indexed(data.dataset, plan)
-        return self._workers
+    def _maker(self, first: Task) -> Maker:
+        data, order, plan = self.data, self.settings.order, self.plan()[1]
+        if isinstance(data, StreamedData):
+            return StreamMaker(data.streams, order.weights, order.shuffle_window, plan, self.settings.rendering, first)
+        assert isinstance(plan, (SequencePlan, BucketPlan))
+        return self._indexed_maker(data.dataset, plan)
 
 
 class TrainLoader(EndlessLoader):

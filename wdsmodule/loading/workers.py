@@ -1,15 +1,17 @@
 """Persistent worker processes that run ahead of the consumer, across the ends of epochs too.
 
-They are torch's DataLoader workers. Pixels return through a ring of shared memory that is mapped once, since
-fresh shared pages for every batch cost more than resizing does.
+They are the workers of one torch DataLoader iterator that never ends: its sampler is told where to go on.
 """
 
 from __future__ import annotations
 
+import gc
 import os
-import shutil
+from collections import deque
 from collections.abc import Iterator
-from itertools import count
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -17,64 +19,60 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from wdsmodule.loading.batch import Batch
-from wdsmodule.loading.makers import IndexedMaker, StreamMaker
-from wdsmodule.loading.plans import Plan, Task
+from wdsmodule.loading.makers import Maker
+from wdsmodule.loading.plans import Task
+from wdsmodule.loading.shared_memory import SHARED_MEMORY, Slot, received, sent, shared
 from wdsmodule.parallel import exit_with
 from wdsmodule.sample import DataError
-from wdsmodule.transforms.seeding import globals_preserved
 
-SHARED_MEMORY = "/dev/shm"
 _TASKS_PER_WORKER = 2
-_PIPE_BYTES = 1 << 16  # smaller arrays travel through the pipe
+_POLL_S = 0.1
 
 
-def _shared(tensor: torch.Tensor) -> torch.Tensor:
-    """Move a tensor to shared memory here: where a queue does it, a failure ends in a hang or a bus error."""
-    free = shutil.disk_usage(SHARED_MEMORY).free if os.path.isdir(SHARED_MEMORY) else None
-    try:
-        if free is None or tensor.nbytes <= free:
-            return tensor.share_memory_()
-    except RuntimeError:
-        pass
-    raise DataError(
-        f"{SHARED_MEMORY} has {(free or 0) / 2**20:,.0f} MiB free, and passing batches between processes needs "
-        f"{tensor.nbytes / 2**20:,.0f} MiB more. Enlarge it (docker run --shm-size=8g, or a memory-backed emptyDir "
-        "in Kubernetes), or lower num_workers or the batch size. With num_workers=0 none is needed."
-    )
+@dataclass(frozen=True)
+class _Job:
+    slot: int
+    task: Task | None  # None keeps the DataLoader going while there is nothing to do
+
+
+def _slot_of(ring: torch.Tensor | None, job: _Job) -> Slot | None:
+    return None if ring is None else ring[job.slot].numpy()
 
 
 class _Jobs(Dataset[Any]):
-    def __init__(self, maker: IndexedMaker | StreamMaker, ring: torch.Tensor | None) -> None:
-        self.maker, self.ring = maker, ring
+    def __init__(self, maker: Maker, ring: torch.Tensor | None) -> None:
+        self._maker = maker
+        self._ring = ring
 
-    def __getitem__(self, job: tuple[int, Task]) -> Batch | DataError:
-        slot, task = job
+    def __getitem__(self, job: _Job) -> Batch | DataError | None:
+        if job.task is None:
+            return None
+        slot = _slot_of(self._ring, job)
         try:
-            batch = self.maker(task, None if self.ring is None else self.ring[slot].numpy())
-            if self.ring is not None and batch.is_pixels:
-                batch.in_slot, batch.images = (slot, batch.images.shape), None
-            elif isinstance(batch.images, torch.Tensor):
-                batch.images = _shared(batch.images)
-            elif isinstance(batch.images, np.ndarray) and batch.images.nbytes > _PIPE_BYTES:
-                batch.images = _shared(torch.from_numpy(batch.images))
+            batch = self._maker.make(job.task, slot)
+            batch.images = sent(batch.images, slot)
+            batch.noise = sent(batch.noise, slot)
         except DataError as error:
             return error  # raised as it is, where torch would bury the message in a traceback
         return batch
 
 
-class _Tasks:
-    """The sampler: every task from `first` on, each with the slot that is free by the time it is handed out."""
+class _Sampler:
+    """Gives out `upcoming` and the tasks that follow it, each with the slot that is free by then."""
 
-    def __init__(self, plan: Plan, slots: int, first: Task) -> None:
-        self.plan, self.slots, self.first = plan, slots, first
+    def __init__(self, maker: Maker, slots: int, first: Task) -> None:
+        self._plan = maker.plan
+        self._slots = slots
+        self.upcoming: Task | None = first
+        self.running: deque[_Job] = deque()
 
-    def __iter__(self) -> Iterator[tuple[int, Task]]:
-        task: Task | None = self.first
-        for number in count():
-            if task is None:
-                return
-            yield number % self.slots, task
-            task = self.plan.following(task)
+    def __iter__(self) -> Iterator[_Job]:
+        for slot in cycle(range(self._slots)):
+            job = _Job(slot, self.upcoming)
+            if job.task is not None:
+                self.upcoming = self._plan.following(job.task)
+            self.running.append(job)
+            yield job
 
 
 def _as_it_is(batch: Any) -> Any:
@@ -82,68 +80,125 @@ def _as_it_is(batch: Any) -> Any:
 
 
 def _start_worker(_: int) -> None:
+    gc.freeze()  # inherited garbage may hold CUDA tensors, which a forked process cannot free
+    gc.enable()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     exit_with(os.getppid())
 
 
+@contextmanager
+def _garbage_collection_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def cpu_as_default_device() -> AbstractContextManager[Any]:
+    """Undo `torch.set_default_device` for loading. The context slows every torch call, so it is not always entered."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+
+
+def _is_worker_death(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker")
+
+
+def _is_timeout(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and str(error).startswith("DataLoader timed out")
+
+
+@contextmanager
+def worker_deaths_explained() -> Iterator[None]:
+    """Torch reports a death from a signal handler in the main thread, or else when it waits for a batch."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not _is_worker_death(error):
+            raise
+        raise DataError(
+            f"A loading worker died: {error} The usual cause is the system running out of memory, or a full "
+            f"{SHARED_MEMORY}. Lower num_workers, or set it to 0 to see an error in place."
+        ) from error
+
+
 class Workers:
-    def __init__(self, maker: IndexedMaker | StreamMaker, processes: int, slot_bytes: int, context: str | None) -> None:
-        self._maker, self._processes, self._slot_bytes, self._context = maker, processes, slot_bytes, context
+    """`start` and `close` belong to the consumer's thread, and the rest to the feeder's."""
+
+    def __init__(self, maker: Maker, *, processes: int, slot_bytes: int, start_method: str | None) -> None:
+        self._maker = maker
+        self._processes = processes
+        self._slot_bytes = slot_bytes
+        self._start_method = start_method
         self._ring: torch.Tensor | None = None
-        self._loader: DataLoader[Any] | None = None
         self._results: Any = None
-        self._expected: Task | None = None
+        self._unwanted = 0  # running jobs that were given out before the last jump
+        self._broken: Exception | None = None  # why no further result can be trusted to arrive
 
-    def get(self, task: Task) -> Batch:
-        """Return the batch for `task`. Its pixels are valid until the next call."""
-        if not self._processes:
-            if self._ring is None and self._slot_bytes:
-                self._ring = torch.empty(self._slot_bytes, dtype=torch.uint8, device="cpu")
-            with globals_preserved():
-                return self._maker(task, None if self._ring is None else self._ring.numpy())
-        if task != self._expected:
-            self._restart(task)
-        self._expected = None
-        try:
-            batch = next(self._results)
-        except RuntimeError as error:
-            if not str(error).startswith("DataLoader worker"):
-                raise
-            raise DataError(
-                f"A loading worker died: {error} The usual cause is the system running out of memory, or a full "
-                f"{SHARED_MEMORY}. Lower num_workers, or set it to 0 to see an error in place."
-            ) from error
-        if isinstance(batch, DataError):
-            raise batch
-        self._expected = self._maker.plan.following(task)
-        if batch.in_slot and self._ring is not None:
-            slot, shape = batch.in_slot
-            batch.images = self._ring[slot, : int(np.prod(shape))].numpy().reshape(shape)
-        return batch
-
-    def _restart(self, task: Task) -> None:
-        if self._loader is None:
-            slots = _TASKS_PER_WORKER * self._processes + 1  # those handed out, and the one being consumed
-            if self._slot_bytes:
-                self._ring = _shared(torch.empty(slots, self._slot_bytes, dtype=torch.uint8, device="cpu"))
-            self._tasks = _Tasks(self._maker.plan, slots, task)
-            self._loader = DataLoader(
+    def start(self, first: Task) -> None:
+        slots = _TASKS_PER_WORKER * self._processes + 1  # those given out, and the one being finished
+        if self._slot_bytes:
+            self._ring = shared(torch.empty(slots, self._slot_bytes, dtype=torch.uint8, device="cpu"))
+        self._sampler = _Sampler(self._maker, slots, first)
+        with cpu_as_default_device(), _garbage_collection_paused():
+            loader = DataLoader(
                 _Jobs(self._maker, self._ring),
                 batch_size=None,
-                sampler=self._tasks,
+                sampler=self._sampler,
                 num_workers=self._processes,
                 collate_fn=_as_it_is,
+                timeout=_POLL_S,
                 worker_init_fn=_start_worker,
-                multiprocessing_context=self._context,
+                multiprocessing_context=self._start_method,
                 generator=torch.Generator(),  # or it would draw from the user's
                 prefetch_factor=_TASKS_PER_WORKER,
-                persistent_workers=True,
             )
-        self._tasks.first = task
-        self._results = iter(self._loader)  # returns once every worker has finished its earlier tasks
+            self._results = iter(loader)
+
+    def following(self, task: Task) -> Task | None:
+        return self._maker.plan.following(task)
+
+    @property
+    def has_tasks(self) -> bool:
+        return self._sampler.upcoming is not None or any(job.task for job in self._sampler.running)
+
+    def jump(self, task: Task) -> None:
+        """Go on from `task`, and throw away what was begun before."""
+        self._sampler.upcoming = task
+        self._unwanted = len(self._sampler.running)
+
+    def poll(self) -> Batch | None:
+        """Return the next batch, or None if it takes longer. Its pixels are valid until the next call."""
+        if self._broken is not None:
+            raise self._broken
+        given_out = len(self._sampler.running)
+        try:
+            result = next(self._results)
+        except Exception as error:
+            if len(self._sampler.running) > given_out:  # a new job has taken this one's place: the error is its result
+                result = error
+            elif _is_timeout(error):
+                return None
+            else:
+                self._broken = error
+                raise
+        job = self._sampler.running.popleft()
+        if self._unwanted:
+            self._unwanted -= 1
+            return None
+        if isinstance(result, Exception):
+            raise result
+        if result is not None:
+            slot = _slot_of(self._ring, job)
+            result.images = received(result.images, slot)
+            noise = received(result.noise, slot)
+            result.noise = None if noise is None else np.asarray(noise)
+        return result
 
     def close(self) -> None:
         if self._results is not None:
             self._results._shutdown_workers()  # dropping it would do, but a traceback may hold on to it
-        self._maker.close()
-        self._ring = self._loader = self._results = self._expected = None
+        self._ring = None
+        self._results = None

@@ -28,6 +28,14 @@ class Box:
     height: int
     width: int
 
+    @property
+    def rows(self) -> slice:
+        return slice(self.top, self.top + self.height)
+
+    @property
+    def columns(self) -> slice:
+        return slice(self.left, self.left + self.width)
+
 
 @cache
 def _formats() -> tuple[str, ...]:

@@ -1,0 +1,199 @@
+"""Where finished batches go: ordinary memory, pinned memory, a CUDA device or another device.
+
+`prepare` runs ahead of the model, in the feeder's thread, and does all the work. `hand_over` runs when the model
+asks for the batch. Nothing that either returns shares memory with a later batch.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from wdsmodule.loading.batch import Batch
+from wdsmodule.transforms.finishing import Floats, Normalisation
+
+_SPARE_BUFFERS = 3
+_STEPS_AHEAD_OF_DEVICE = 1
+
+
+class Destination(Protocol):
+    def prepare(self, batch: Batch) -> Any: ...
+
+    def hand_over(self, prepared: Any) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a pass delivers its batches."""
+
+    device: torch.device
+    pinned_for: torch.device | None = None  # the CUDA device to which someone else will copy a host batch
+
+    @classmethod
+    def on(cls, device: torch.device) -> Placement:
+        """Call this in the consumer's thread, since each thread has a current CUDA device of its own."""
+        if device.type == "cuda" and device.index is None:
+            return cls(torch.device("cuda", torch.cuda.current_device()))
+        if device.type == "cpu" and torch.cuda.is_initialized():
+            return cls(device, pinned_for=torch.device("cuda", torch.cuda.current_device()))
+        return cls(device)
+
+    def destination(self) -> Destination:
+        if self.device.type == "cuda":
+            return CudaDevice(self.device)
+        if self.pinned_for is not None:
+            return PinnedMemory(self.pinned_for)
+        return HostMemory() if self.device.type == "cpu" else OtherDevice(self.device)
+
+
+def map_tensors(value: Any, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Apply `move` to each tensor in nested lists and mappings. Numeric arrays become tensors first."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return move(torch.from_numpy(value))
+    if isinstance(value, torch.Tensor):
+        return move(value)
+    if isinstance(value, Mapping):
+        return {name: map_tensors(item, move) for name, item in value.items()}
+    if isinstance(value, list):
+        return [map_tensors(item, move) for item in value]
+    return value
+
+
+def pinned_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Torch reuses this memory, but only once every copy from it has ended."""
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.device.type != "cpu":
+        return tensor
+    pinned = pinned_empty(tuple(tensor.shape), tensor.dtype)
+    if tensor.dtype == torch.uint8:
+        pinned.numpy()[...] = tensor.numpy()  # torch would wake a thread pool on the workers' cores
+        return pinned
+    return pinned.copy_(tensor)
+
+
+class HostMemory:
+    """Reuses a batch's memory, but only once no tensor refers to it: fresh pages cost more than the conversion."""
+
+    def __init__(self) -> None:
+        self._spare: deque[Floats] = deque(maxlen=_SPARE_BUFFERS)
+
+    def prepare(self, batch: Batch) -> Any:
+        images = batch.images
+        if batch.finishing is not None:
+            images = self._buffer(tuple(batch.images.shape))
+            batch.finishing.apply_on_host(np.asarray(batch.images), batch.noise, images)
+        return batch.assembled(map_tensors(batch.values(images), lambda tensor: tensor))
+
+    def hand_over(self, prepared: Any) -> Any:
+        return prepared
+
+    def _buffer(self, shape: tuple[int, ...]) -> Floats:
+        """The result must reach the user through `torch.from_numpy` alone, which keeps this very object alive."""
+        size = math.prod(shape)
+        memory = self._spare.pop() if self._spare else None
+        if memory is None or len(memory) < size:
+            memory = torch.empty(size, dtype=torch.float32, device="cpu").numpy()
+        view = memory[:size].reshape(shape)
+        weakref.finalize(view, self._spare.append, memory).atexit = False
+        return view
+
+
+class OtherDevice:
+    """For devices such as MPS, whose backends may not be used from two threads."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._host = HostMemory()
+
+    def prepare(self, batch: Batch) -> Any:
+        return self._host.prepare(batch)
+
+    def hand_over(self, prepared: Any) -> Any:
+        if isinstance(prepared, tuple):
+            return tuple(map_tensors(list(prepared), self._moved))
+        return map_tensors(prepared, self._moved)
+
+    def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self._device)
+
+
+class PinnedMemory:
+    """Host batches that a later copy to `device` does not have to wait for."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def prepare(self, batch: Batch) -> Any:
+        with torch.cuda.device(self._device):  # or pinning would create a context on GPU 0
+            if batch.finishing is None:
+                return batch.assembled(map_tensors(batch.values(batch.images), _pinned))
+            images = pinned_empty(tuple(batch.images.shape), torch.float32)
+            batch.finishing.apply_on_host(np.asarray(batch.images), batch.noise, images.numpy())
+            return batch.assembled({**map_tensors(batch.values(None), _pinned), "image": images})
+
+    def hand_over(self, prepared: Any) -> Any:
+        return prepared
+
+
+@dataclass(frozen=True)
+class _OnSideStream:
+    result: Any
+    tensors: list[torch.Tensor]  # all that are in `result`
+    ready: torch.cuda.Event
+
+
+class CudaDevice:
+    """Copies and finishes batches on a stream of its own, beside the model's kernels."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._coefficients: dict[Normalisation, torch.Tensor] = {}
+        self._hand_overs: deque[torch.cuda.Event] = deque()  # when the model's stream reaches each
+
+    def prepare(self, batch: Batch) -> _OnSideStream:
+        self._keep_pace_with_device()
+        tensors = []
+
+        def upload(tensor: torch.Tensor) -> torch.Tensor:
+            tensors.append(self._upload(tensor))
+            return tensors[-1]
+
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            images = batch.images if batch.finishing is None else self._finished_images(batch)
+            values = map_tensors(batch.values(images), upload)
+            return _OnSideStream(batch.assembled(values), tensors, self._stream.record_event())
+
+    def hand_over(self, prepared: _OnSideStream) -> Any:
+        consumer = torch.cuda.current_stream(self._device)
+        consumer.wait_event(prepared.ready)
+        for tensor in prepared.tensors:
+            tensor.record_stream(consumer)  # or a later batch could get its memory while the model still reads it
+        self._hand_overs.append(consumer.record_event(torch.cuda.Event(blocking=True)))
+        return prepared.result
+
+    def _keep_pace_with_device(self) -> None:
+        """A loop that never synchronises can queue many steps, and each would hold its batch's memory."""
+        while len(self._hand_overs) > _STEPS_AHEAD_OF_DEVICE:
+            self._hand_overs.popleft().synchronize()
+
+    def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        return _pinned(tensor).to(self._device, non_blocking=True)
+
+    def _finished_images(self, batch: Batch) -> torch.Tensor:
+        assert batch.finishing is not None
+        normalisation = batch.finishing.normalisation
+        if normalisation not in self._coefficients:
+            self._coefficients[normalisation] = map_tensors(normalisation.coefficients(), self._upload)
+        pixels, noise = map_tensors([batch.images, batch.noise], self._upload)
+        return batch.finishing.apply_on_device(pixels, noise, self._coefficients[normalisation])

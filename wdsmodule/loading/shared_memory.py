@@ -1,0 +1,64 @@
+"""How a batch's large arrays get from a worker to the training process.
+
+Pixels and erasing noise return through a ring of slots that is mapped once, since fresh shared pages for every
+batch cost more than resizing does.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from wdsmodule.sample import DataError
+
+SHARED_MEMORY = "/dev/shm"
+_PIPE_BYTES = 1 << 16  # smaller arrays travel through the pipe
+
+Slot = NDArray[np.uint8]
+
+
+def shared(tensor: torch.Tensor) -> torch.Tensor:
+    """Move a tensor to shared memory here: where a queue does it, a failure ends in a hang or a bus error."""
+    free = shutil.disk_usage(SHARED_MEMORY).free if os.path.isdir(SHARED_MEMORY) else None
+    try:
+        if free is None or tensor.nbytes <= free:
+            return tensor.share_memory_()
+    except RuntimeError:
+        pass
+    raise DataError(
+        f"{SHARED_MEMORY} has {(free or 0) / 2**20:,.0f} MiB free, and passing batches between processes needs "
+        f"{tensor.nbytes / 2**20:,.0f} MiB more. Enlarge it (docker run --shm-size=8g, or a memory-backed emptyDir "
+        "in Kubernetes), or lower num_workers or the batch size. With num_workers=0 none is needed."
+    )
+
+
+@dataclass(frozen=True)
+class _InSlot:
+    """Stands for an array on its way through the pipe."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+def sent(value: Any, slot: Slot | None) -> Any:
+    """Return what to put into the pipe for `value`."""
+    if isinstance(value, torch.Tensor):
+        return shared(value)
+    if not isinstance(value, np.ndarray):
+        return value
+    if slot is not None and np.may_share_memory(value, slot):
+        return _InSlot(value.ctypes.data - slot.ctypes.data, value.shape, value.dtype)
+    return shared(torch.from_numpy(value)) if value.nbytes > _PIPE_BYTES else value
+
+
+def received(value: Any, slot: Slot | None) -> Any:
+    if isinstance(value, _InSlot):
+        return np.ndarray(value.shape, value.dtype, slot, value.offset)
+    return value
