@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo data test test-install quick lint reference compare
+.PHONY: demo data test test-install gpu-test quick lint reference compare
 
 demo: data
 	@$(BIN)/python train_example.py fit --config configs/demo.yaml
@@ -17,6 +17,12 @@ test-install: .venv/with-dev
 
 quick: .venv/with-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+
+# GPU nodes often have no network, so this installs nothing: it uses .venv if that exists, and else PYTHON as it is.
+GPU_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+gpu-test:
+	$(GPU_PYTHON) -m pytest -m cuda tests/test_cuda.py
+	$(GPU_PYTHON) -m benchmarks.gpu $${JPEGS:+--jpegs "$$JPEGS"} $(FLAGS)
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .

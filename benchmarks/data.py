@@ -49,6 +49,17 @@ def encoded(image: Image.Image, format: str, **options: int) -> bytes:
     return buffer.getvalue()
 
 
+def drawn_photos(folder: Path, count: int = 100) -> Path:
+    """Write JPEGs of ImageNet's usual size and about its bytes per image: smooth shapes with grain."""
+    rng = np.random.default_rng(0)
+    folder.mkdir(parents=True)
+    for number in range(count):
+        shapes = Image.fromarray(rng.integers(0, 256, (12, 16, 3), np.uint8)).resize((500, 375))
+        pixels = np.clip(np.asarray(shapes) + rng.normal(0, 8, (375, 500, 3)), 0, 255).astype(np.uint8)
+        Image.fromarray(pixels).save(folder / f"{number}.jpg", quality=90, subsampling=0)
+    return folder
+
+
 class Data:
     """`samples` images, taking the JPEGs over and over, in each of the forms that a loader needs."""
 

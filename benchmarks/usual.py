@@ -45,6 +45,25 @@ def baseline(urls: list[str], work: str, batch_size: int, workers: int) -> Itera
     return wds.WebLoader(pipeline.batched(batch_size), batch_size=None, num_workers=workers, persistent_workers=True)
 
 
+def _transform_like(recipe: str) -> Callable[[Any], Any]:
+    if recipe == "deit":
+        from timm.data import create_transform
+
+        policy = "rand-m9-mstd0.5-inc1"
+        return create_transform(224, True, auto_augment=policy, interpolation="bicubic", re_prob=0.25, re_mode="pixel")
+    if recipe == "torchvision_v1":
+        normalize = T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+        return T.Compose([T.RandomResizedCrop(224), T.RandomHorizontalFlip(), T.ToTensor(), normalize])
+    return TRANSFORMS["train"]
+
+
+def stock(urls: list[str], recipe: str, batch_size: int, workers: int, *, pin_memory: bool = False) -> Iterable[Any]:
+    """A stock DataLoader over endless shards, with the transforms of `recipe` but without its mixing."""
+    pipeline = wds.WebDataset(urls, resampled=True, shardshuffle=False).shuffle(1000)
+    pipeline = pipeline.decode("pil").to_tuple("jpg cls").map_tuple(_transform_like(recipe), _unchanged)
+    return DataLoader(pipeline, batch_size, num_workers=workers, pin_memory=pin_memory)
+
+
 def image_folder(folder: Path, work: str, batch_size: int, workers: int) -> Iterable[Any]:
     files = ImageFolder(folder, TRANSFORMS[work])
     return DataLoader(files, batch_size, shuffle=work != "val", num_workers=workers, persistent_workers=True)
