@@ -21,7 +21,7 @@ quick: .venv/with-dev
 # GPU nodes often have no network, so this installs nothing: it uses .venv if that exists, and else PYTHON as it is.
 GPU_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-test:
-	$(GPU_PYTHON) -m pytest -m cuda tests/test_cuda.py
+	$(GPU_PYTHON) -m pytest -m cuda tests/loading/test_cuda.py
 	$(GPU_PYTHON) -m benchmarks.gpu $${JPEGS:+--jpegs "$$JPEGS"} $(FLAGS)
 
 lint: .venv/with-dev
@@ -30,7 +30,7 @@ lint: .venv/with-dev
 	$(BIN)/mypy
 
 reference: .venv/with-dev
-	$(BIN)/python tests/reference.py > docs/arguments.md
+	$(BIN)/python -m tests.helpers.argument_reference > docs/arguments.md
 
 compare: .venv-peers/ready
 	@.venv-peers/bin/python -m benchmarks.compare "$${JPEGS:?Name a folder: make compare JPEGS=/data/photos}" $(FLAGS)

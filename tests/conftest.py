@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from servers import FileServer
+
+from tests.helpers.servers import FileServer
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -23,8 +24,8 @@ for name in ("pytorch_lightning", "lightning", "lightning_fabric"):
 def _own_cache_and_environment(tmp_path_factory, monkeypatch):
     before = dict(os.environ)
     os.environ["WDSMODULE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
-    monkeypatch.setattr("wdsmodule.storage.retry._FIRST_WAIT_S", 0.01)
-    monkeypatch.setattr("wdsmodule.loading.agreement._PATIENCE_S", 3)
+    monkeypatch.setattr("wdsmodule.storage.retry.FIRST_WAIT_S", 0.01)
+    monkeypatch.setattr("wdsmodule.loading.agreement.PATIENCE_S", 3)
     yield
     os.environ.clear()
     os.environ.update(before)

@@ -15,7 +15,7 @@ fi
 env/bin/pip install --quiet --no-compile "$@"
 
 export WDSMODULE_CACHE_DIR="$scratch/cache"
-cp "$repository/train_example.py" "$repository/tests/making.py" .
+cp "$repository/train_example.py" "$repository/tests/helpers/making.py" .
 env/bin/python -c '
 from importlib.resources import files
 from pathlib import Path

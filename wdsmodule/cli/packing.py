@@ -26,7 +26,7 @@ from wdsmodule.sources.names import is_shard
 from wdsmodule.sources.selection import class_labels, select, split_off
 from wdsmodule.storage.cache import digest_of
 
-_CHUNK = 32
+SAMPLES_PER_JOB = 32
 _READERS = 4
 
 
@@ -180,7 +180,7 @@ def _is_pack(directory: Path) -> bool:
 
 def _rehearse(dataset: Dataset, encoder: Encoder) -> None:
     """Meet options that cannot work before an earlier pack is gone."""
-    for example in dataset.read(np.arange(min(len(dataset), _CHUNK)), everything):
+    for example in dataset.read(np.arange(min(len(dataset), SAMPLES_PER_JOB)), everything):
         if not isinstance(encoder.encode(0, example), BadSample):
             return
 
@@ -222,7 +222,7 @@ def _capped(
     def choose(group: int) -> tuple[list[int], list[BadSample]]:
         good, bad, size = list[int](), list[BadSample](), int(groups.sizes[group])
         order = groups.shuffled(np.full(size, group), np.arange(size), seed)
-        while len(good) < most and len(ids := order[len(good) + len(bad) :][: min(_CHUNK, most - len(good))]):
+        while len(good) < most and len(ids := order[len(good) + len(bad) :][: min(SAMPLES_PER_JOB, most - len(good))]):
             for number, example in zip(ids.tolist(), dataset.read(ids), strict=True):
                 result = checker.encode(number, example)
                 bad.append(result) if isinstance(result, BadSample) else good.append(number)
@@ -247,9 +247,12 @@ def _encoded(
     shuffle = None if seed is None else layout.shuffle(dataset, seed)
 
     def batches() -> Iterator[tuple[Ids, Ids]]:
-        for places in chunks(start, len(dataset), 128 * _CHUNK):
+        for places in chunks(start, len(dataset), 128 * SAMPLES_PER_JOB):
             ids = places if shuffle is None else shuffle.ids(places)
-            yield from ((places[at : at + _CHUNK], ids[at : at + _CHUNK]) for at in range(0, len(ids), _CHUNK))
+            yield from (
+                (places[at : at + SAMPLES_PER_JOB], ids[at : at + SAMPLES_PER_JOB])
+                for at in range(0, len(ids), SAMPLES_PER_JOB)
+            )
 
     def encode(batch: tuple[Ids, Ids]) -> list[list[bytes] | BadSample]:
         return list(map(encoder.encode, batch[0].tolist(), dataset.read(batch[1], everything)))

@@ -206,6 +206,7 @@ class ImageDataModule(DataModuleBase):
         self.multiprocessing_context = multiprocessing_context
         check_arguments(self)
 
+        self.plain_host = Host()  # drives the loaders while no Trainer does
         self._position = Position()
         self._bad_samples = BadSamples(stop_at_first=on_bad_sample == "raise")
         self._opened: Splits | None = None
@@ -297,7 +298,7 @@ class ImageDataModule(DataModuleBase):
         return self._opened
 
     def _host(self) -> Host:
-        return Host() if self.trainer is None else TrainerHost(self.trainer)
+        return self.plain_host if self.trainer is None else TrainerHost(self.trainer)
 
     def _training(self) -> EndlessLoader:
         splits, host = self._splits(), self._host()

@@ -17,7 +17,7 @@ from wdsmodule.loading.ranks import is_distributed
 from wdsmodule.sample import ConfigError
 from wdsmodule.storage.cache import digest_of
 
-_PATIENCE_S = 60.0  # for rank 0 to get from a loader of its own to the one that all ranks share
+PATIENCE_S = 60.0  # for rank 0 to get from a loader of its own to the one that all ranks share
 _PREFETCHED = 2  # batches by which ranks that break off together may differ
 
 
@@ -46,7 +46,7 @@ def agreed(topic: str, mine: Order, changes_from: Callable[[Order], list[str]]) 
         first = json.loads(store.get(key))
         if not (changes := changes_from(first)):
             return first
-        deadline = time.monotonic() + _PATIENCE_S
+        deadline = time.monotonic() + PATIENCE_S
 
 
 class EpochWatch:

@@ -20,7 +20,7 @@ from wdsmodule.storage.records import Rows
 
 _LISTING_VERSION = 1
 _COMPANIONS = frozenset(["txt", "caption", "cls", "json"])
-_SETTLED_NS = 2_000_000_000  # a directory changed more recently may change again without a new time stamp
+SETTLED_NS = 2_000_000_000  # a directory changed more recently may change again without a new time stamp
 
 Tree = dict[str, list[str]]  # each relative directory's file names
 
@@ -118,7 +118,7 @@ class FolderSource(Source):
         tree = self._tree(stamps)
         name = digest_of(key, [digest_of(f, sorted(tree[f])) for f in sorted(tree)], sorted(self._only or ()))
         listing = cache.get(name, lambda: _rows(tree, image_key, self._only))
-        if stamps and max(stamps.values()) < began - _SETTLED_NS:
+        if stamps and max(stamps.values()) < began - SETTLED_NS:
             cache.remember(key, {"stamps": stamps, "listing": name})
         return listing
 

@@ -12,7 +12,7 @@ from wdsmodule.storage.location import Location
 
 R = TypeVar("R")
 
-_FIRST_WAIT_S, _LONGEST_WAIT_S = 0.2, 60.0
+FIRST_WAIT_S, _LONGEST_WAIT_S = 0.2, 60.0
 _CREDENTIALS = {
     "hf": "Run `hf auth login` or set HF_TOKEN, and accept the data set's terms if it is gated.",
     "s3": "Check AWS_PROFILE or AWS_ACCESS_KEY_ID, and the bucket's policy.",
@@ -82,5 +82,5 @@ class Retries:
                 f"{place.scrub(str(error))}. Check the connection, or raise limits.retries and limits.timeout_s."
             )
         asked = str(getattr(getattr(error, "response", None), "headers", {}).get("Retry-After", ""))
-        wait = _FIRST_WAIT_S * 2 ** (self.failures - 1) * _jitter.uniform(1, 1.5)
+        wait = FIRST_WAIT_S * 2 ** (self.failures - 1) * _jitter.uniform(1, 1.5)
         return min(max(wait, float(asked) if asked.isdecimal() else 0), _LONGEST_WAIT_S)

@@ -1,0 +1,91 @@
+"""Ways to see what a loader delivers."""
+
+import random
+import re
+import zlib
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import torch
+from torchvision.transforms import v2
+
+from wdsmodule import GenericDataModule, ImageDataModule
+from wdsmodule.loading.host import Host
+from wdsmodule.loading.ranks import Ranks
+from wdsmodule.sources.base import ReadOptions
+from wdsmodule.sources.catalog import Catalog
+
+
+def module(train=None, val=None, **options):
+    """A DataModule with small, dict batches, and no workers unless asked."""
+    batch = {} if "per_device_batch_size" in options else {"batch_size": 6}
+    return ImageDataModule(train, val, **{**batch, "num_workers": 0, "image_size": 8, "output": "dict", **options})
+
+
+def number(key):
+    return int(re.search(r"s(\d{5})", key)[1])
+
+
+def numbers(batches):
+    return [number(key) for batch in batches for key in batch["key"]]
+
+
+def identities(batch):
+    """Each sample's number, and a checksum of its pixels."""
+    images = batch["image"].float().numpy()
+    return [(number(key), zlib.crc32(image.tobytes())) for key, image in zip(batch["key"], images, strict=True)]
+
+
+@dataclass(frozen=True)
+class FixedHost(Host):
+    fixed: Ranks
+
+    def ranks(self):
+        return self.fixed
+
+
+def as_rank(dm, rank, size, nodes=1):
+    """Make `dm` act as one rank of several, without processes."""
+    dm.plain_host = FixedHost(Ranks(rank, size, nodes))
+    return dm
+
+
+def train_loaders(size, *paths, nodes=1, **options):
+    return [as_rank(module(*paths, **options), rank, size, nodes).train_dataloader() for rank in range(size)]
+
+
+def global_batches(loaders, epochs=1):
+    """Each step's samples over all ranks, sorted."""
+    steps = (step for _ in range(epochs) for step in zip(*loaders, strict=True))
+    return [sorted(chain.from_iterable(map(identities, step))) for step in steps]
+
+
+def ids_of(steps):
+    return [sample for step in steps for sample, _ in step]
+
+
+def read(path, target_type="c2i", train=None, **options):
+    """Return validation's targets and mean colours, and the DataModule."""
+    dm = GenericDataModule(train, path, target_type, **{"image_size": 8, "num_workers": 0, **options})
+    dm.setup("validate")
+    found = []
+    for images, targets in dm.val_dataloader():
+        colours = ((images.mean(dim=(2, 3)) + 1) * 127.5).round().int().tolist()
+        found += zip(targets.tolist() if torch.is_tensor(targets) else targets, map(tuple, colours), strict=True)
+    return found, dm
+
+
+def targets(path, target_type="c2i", **options):
+    return [target for target, _ in read(path, target_type, **options)[0]]
+
+
+def samples(path, **options):
+    catalog = Catalog(ReadOptions(target_type="none", **options), [])
+    source = catalog.open(catalog.find(path, None)[0], count=True)
+    return [(sample.key, sample.fields) for sample in source.read(np.arange(len(source)))]
+
+
+def noisy(image):
+    tensor = v2.functional.to_image(v2.RandomCrop(8)(image)).float()
+    return tensor + random.random() + np.random.rand()

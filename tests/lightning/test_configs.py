@@ -1,0 +1,122 @@
+"""The shipped configs, and those of released versions, under LightningCLI."""
+
+import inspect
+
+import lightning.pytorch.cli
+import pytest
+import torch
+import yaml
+
+import train_example
+from examples.digits import write_digits
+from tests.helpers.making import png, write_files, write_shards
+from tests.helpers.processes import REPOSITORY, run
+from tests.helpers.training import UnifiedRecorder, recorded
+from wdsmodule import ConfigError, ImageDataModule, pack
+from wdsmodule.cli.config import load_datamodule
+
+SHIPPED = sorted((REPOSITORY / "configs").glob("*.yaml"))
+RELEASED = sorted((REPOSITORY / "tests/promised/configs").rglob("*.yaml"))
+CONFIGS = list({path.read_text(): path for path in [*RELEASED, *SHIPPED]}.values())
+ONE_STEP = [
+    *("--trainer.accelerator=cpu", "--trainer.devices=1", "--trainer.strategy=auto", "--trainer.precision=32"),
+    *("--trainer.max_steps=1", "--trainer.logger=false", "--trainer.enable_checkpointing=false"),
+    *("--trainer.num_sanity_val_steps=1", "--data.batch_size=4", "--data.num_workers=0"),
+]
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*(ImageNet-1k has|args parameter is intended)")]
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    root = tmp_path_factory.mktemp("configs")
+    write_digits(root / "data/digits")
+    for split in ("train", "val"):
+        pack(root / "data/digits" / split, root / "data/shards" / split, cache_dir=root / "cache")
+    write_shards(root / "imagenet_shards", [8], name="imagenet1k-train-{:04d}.tar")
+    write_shards(root / "imagenet_shards", [4], name="imagenet1k-validation-{:02d}.tar")
+    names = [f"{split}/n{label:08d}/0.JPEG" for split in ("train", "val") for label in range(1000)]
+    write_files(root / "imagenet_folders", dict.fromkeys(names, png(0)))
+    return root
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: str(path.relative_to(REPOSITORY)))
+def test_every_config_trains_a_step(config, prepared, tmp_path, monkeypatch):
+    (tmp_path / "data").symlink_to(prepared / "data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("IMAGENET", str(prepared / config.stem))
+    cli = train_example.main(["fit", f"--config={config}", *ONE_STEP])
+
+    assert cli.trainer.global_step == 1
+    assert torch.isfinite(cli.trainer.callback_metrics["train_loss"])
+    default_lr = inspect.signature(type(cli.model)).parameters["lr"].default
+    assert cli.model.lr == yaml.safe_load(config.read_text())["model"].get("init_args", {}).get("lr", default_lr)
+    assert (tmp_path / f"samples/{config.stem}.png").exists() == (config.stem in ("c2i", "t2i"))
+
+
+def test_another_data_file_swaps_the_experiment_and_soft_targets_train(prepared, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = f"class_path: wdsmodule.ImageDataModule\ninit_args: {{train_dir: {prepared}/imagenet_shards, recipe: deit}}"
+    write_files(tmp_path, {"data.yaml": data})
+    cli = train_example.main(
+        ["fit", "--model=Classifier", "--model.arch=small", "--data=data.yaml", "--data.image_size=16", *ONE_STEP]
+    )
+
+    assert cli.model.hparams.num_classes == 3
+    assert next(iter(cli.datamodule.train_dataloader()))[1].shape == (4, 3)
+    assert torch.isfinite(cli.trainer.callback_metrics["train_loss"])
+
+
+@pytest.mark.parametrize("package", ["torchvision.transforms", "torchvision.transforms.v2"])
+def test_torchvisions_transforms_compose_by_class_path(package, prepared, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = f"""
+        class_path: wdsmodule.ImageDataModule
+        init_args:
+          train_dir: {prepared}/imagenet_shards
+          train_transform:
+            class_path: torchvision.transforms.v2.Compose
+            init_args:
+              transforms:
+                - {{class_path: {package}.RandomResizedCrop, init_args: {{size: 10}}}}
+                - {{class_path: {package}.RandomHorizontalFlip}}
+    """
+    path = write_files(tmp_path, {"data.yaml": data}) / "data.yaml"
+    cli = train_example.main(["fit", "--model=Classifier", "--model.arch=small", f"--data={path}", *ONE_STEP])
+    inspected = load_datamodule(path)
+    inspected.batch_size, inspected.num_workers = 4, 0
+
+    for dm in (cli.datamodule, inspected):
+        assert next(iter(dm.train_dataloader()))[0].shape == (4, 3, 10, 10)
+
+
+def test_the_unified_packages_cli_takes_the_same_classes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shards = write_shards(tmp_path / "shards", [8])
+    data = ["--data=wdsmodule.GenericDataModule", f"--data.train_dir={shards}", "--data.output=dict"]
+    arguments = ["fit", f"--model.log={tmp_path / 'log'}", *data, *ONE_STEP]
+    lightning.pytorch.cli.LightningCLI(UnifiedRecorder, ImageDataModule, subclass_mode_data=True, args=arguments)
+
+    assert [len(step) for step in recorded(tmp_path / "log")] == [4]
+
+
+def test_the_demo_counts_each_held_out_digit_once_and_warns_of_nothing(prepared):
+    config = REPOSITORY / "configs/demo.yaml"
+    output = run(REPOSITORY / "train_example.py", "fit", "--config", config, "--trainer.max_epochs=1", cwd=prepared)
+
+    assert output.splitlines()[-1].endswith("over 360 samples")
+    assert not [line for line in output.splitlines() if "Warning" in line and "LeafSpec" not in line]
+
+
+@pytest.mark.parametrize(
+    ("data", "finding"),
+    [
+        ("{train_dir: x, recipe: ADM}", "There is no recipe 'ADM'"),
+        ("{class_path: GenericDataModule, init_args: {val_split: 2}}", "val_split=2"),
+        ("{train_dri: x}", "train_dri"),
+        ("[]", "no data section"),
+    ],
+)
+def test_a_mistake_in_a_config_is_named_with_its_file(data, finding, tmp_path):
+    with pytest.raises(ConfigError, match=f"(?s)bad.yaml.*{finding}"):
+        load_datamodule(write_files(tmp_path, {"bad.yaml": f"data: {data}"}) / "bad.yaml")

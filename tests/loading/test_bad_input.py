@@ -1,0 +1,162 @@
+"""A bad sample is named and counted and changes no step count; a bad shard is refused before training."""
+
+import gzip
+
+import pytest
+
+from tests.helpers.making import key, labelled, png, write_folders, write_shards, write_tar
+from tests.helpers.reading import global_batches, ids_of, module, numbers, read, train_loaders
+from wdsmodule import ConfigError, DataWarning, Limits, SampleError, ShardError
+
+FAULTS = {
+    "not an image": {"png": b"<html>", "cls": 0},
+    "truncated": {"png": png(0)[:100], "cls": 0},
+    "empty file": {"png": b"", "cls": 0},
+    "no image": {"cls": 0},
+    "no label": {"png": png(0)},
+    "out of range": {"png": png(0), "cls": 3},
+    "unlabelled": {"png": png(0), "cls": -1},
+    "not a number": {"png": png(0), "cls": "dog"},
+    "invalid JSON": {"png": png(0), "json": "{"},
+}
+
+
+def spoiled(root, samples, bad, fault="not an image"):
+    return write_shards(root, [samples], lambda n: FAULTS[fault] if n in bad else labelled(n))
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_training_replaces_a_bad_sample_and_validation_leaves_it_out(tmp_path, fault):
+    dm = module(shards := spoiled(tmp_path, 12, {4}, fault), shards, num_classes=3)
+    trained = numbers(dm.train_dataloader())
+
+    assert (len(trained), set(trained)) == (12, set(range(12)) - {4})
+    assert numbers(dm.val_dataloader()) == [n for n in range(12) if n != 4]
+    ((origin, name, reason),) = [(bad.origin, bad.key, bad.reason) for bad in dm.bad_samples]
+    assert (origin, name) == (str(tmp_path / "shard-000.tar"), key(4))
+    assert fault in reason
+
+
+def test_the_stand_in_is_the_same_on_any_ranks_and_workers(tmp_path):
+    shards = spoiled(tmp_path, 24, {1, 2, 3, 9})
+    alone = global_batches(train_loaders(1, shards), epochs=2)
+
+    assert global_batches(train_loaders(3, shards, num_workers=1), epochs=2) == alone
+    assert len(ids_of(alone)) == 48
+
+
+def test_the_log_names_a_few_and_sums_up(tmp_path, caplog):
+    dm = module(spoiled(tmp_path, 60, set(range(30))))
+    list(dm.train_dataloader())
+
+    assert len(dm.bad_samples) == 30
+    assert len(caplog.messages) == 6
+    assert "30 bad samples of 60 were replaced" in caplog.messages[-1]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_wholly_bad_validation_batch_borrows_a_later_sample(tmp_path, workers):
+    loader = module(None, spoiled(tmp_path, 12, {0, 1, 2, 3}), batch_size=3, num_workers=workers).val_dataloader()
+    for _ in range(2):
+        batches = [numbers([batch]) for batch in loader]
+
+        assert len(batches) == len(loader) == 4
+        assert all(batches)
+        assert sorted(n for batch in batches for n in batch) == list(range(4, 12))
+
+
+def test_with_nothing_to_borrow_the_run_stops_and_says_why(tmp_path):
+    with pytest.raises(SampleError, match=r"batch 1 has no good sample.*s00003"):
+        list(module(None, spoiled(tmp_path, 6, {3, 4, 5}), batch_size=3).val_dataloader())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("samples", "bad", "options", "words"),
+    [
+        (12, {4}, {"on_bad_sample": "raise"}, "s00004.*on_bad_sample='warn'"),
+        (12, range(12), {}, "No good sample"),
+        (600, range(0, 600, 3), {}, "more than 100 and 5%"),
+    ],
+)
+def test_training_stops(tmp_path, samples, bad, options, words, workers):
+    with pytest.raises(SampleError, match=words):
+        list(module(spoiled(tmp_path, samples, set(bad)), num_workers=workers, **options).train_dataloader())
+
+
+@pytest.mark.slow
+def test_over_100_bad_samples_under_5_percent_go_on(tmp_path):
+    dm = module(None, spoiled(tmp_path, 2200, set(range(0, 210, 2))), batch_size=200)
+
+    assert len(numbers(dm.val_dataloader())) == 2095
+
+
+def failing(_):
+    raise OSError("my own mistake")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("argument", ["train_transform", "target_transform"])
+def test_an_exception_in_the_users_transform_is_never_swallowed(tmp_path, argument, workers):
+    with pytest.raises(OSError, match="my own mistake"):
+        list(module(write_shards(tmp_path, [6]), num_workers=workers, **{argument: failing}).train_dataloader())
+
+
+def test_a_file_deleted_during_the_run_is_a_bad_sample(tmp_path):
+    loader = (dm := module(None, write_folders(tmp_path, 3))).val_dataloader()
+    (tmp_path / "bee/s00001.png").unlink()
+
+    assert numbers(loader) == [0, 2]
+    assert "No such file" in dm.bad_samples[0].reason
+
+
+SAMPLE_BYTES = 2560
+DAMAGE = {
+    "ends inside 's00002.png'": (lambda tar: tar[: 2 * SAMPLE_BYTES + 600], 2),
+    "without the end-of-archive marker": (lambda tar: tar[: 2 * SAMPLE_BYTES], 2),
+    "is truncated: it ends at": (lambda tar: tar[: 2 * SAMPLE_BYTES + 1536], 2),
+    "compressed data ends early": (lambda tar: gzip.compress(tar, 0)[: 2 * SAMPLE_BYTES + 700], 2),
+    "no valid header": (lambda tar: tar[:SAMPLE_BYTES] + b"?" * 512 + tar[SAMPLE_BYTES + 512 :], 1),
+    "only zeros": (lambda tar: tar[:SAMPLE_BYTES] + bytes(5 << 20), 1),
+    "duplicate key": (lambda tar: tar[:SAMPLE_BYTES] + tar, 4),
+    "empty file": (lambda tar: b"", 0),
+    "HTML page": (lambda tar: b"<!DOCTYPE html><html>Sign in</html>", 0),
+    "Git LFS pointer": (lambda tar: b"version https://git-lfs.github.com/spec/v1\n", 0),
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_a_bad_shard_is_refused_or_keeps_its_whole_samples(tmp_path, cause):
+    damage, whole = DAMAGE[cause]
+    shard = write_shards(tmp_path, [3, 3]) / "shard-000.tar"
+    shard.write_bytes(damage(shard.read_bytes()))
+
+    for _ in ("cold", "cached"):
+        with pytest.raises(ShardError, match=f"shard-000.tar .*{cause}.*on_bad_shard='warn'"):
+            module(tmp_path).setup("fit")
+        with pytest.warns(DataWarning, match=f"{cause}.*{whole} whole samples"):
+            found, dm = read(tmp_path, on_bad_shard="warn")
+        assert (len(found), dm.bad_samples) == (whole + 3, [])
+
+
+def test_a_member_over_the_limit_is_a_bad_sample(tmp_path):
+    shard = write_tar(tmp_path / "0.tar", {"a.png": png(0), "b.png": png(1, 64, 64)})
+    found, dm = read(shard, "none", limits=Limits(max_member_gb=5e-6))
+
+    assert len(found) == 1
+    assert "limits.max_member_gb" in dm.bad_samples[0].reason
+
+
+def test_a_compressed_shard_may_expand_only_so_far(tmp_path, cache):
+    shard = write_tar(tmp_path / "0.tgz", {"a.png": png(0), "a.bin": bytes(8 << 20)}, mode="w:gz")
+    with pytest.raises(ShardError, match=r"limits.max_expanded_gb"):
+        read(shard, "none", limits=Limits(max_expanded_gb=0.001))
+
+    assert sum(path.stat().st_size for path in cache.rglob("*") if path.is_file()) < 1 << 20
+    assert len(read(shard, "none")[0]) == 1
+
+
+def test_a_limit_must_be_positive():
+    with pytest.raises(ConfigError, match=r"limits.max_pixels is 0"):
+        Limits(max_pixels=0)

@@ -1,0 +1,146 @@
+"""Real processes that are killed, interrupted, spread over nodes and short of resources."""
+
+import os
+import resource
+import shutil
+import signal
+import sys
+import time
+from collections import namedtuple
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import lightning
+import psutil
+import pytest
+
+from tests.helpers import jobs
+from tests.helpers.making import labelled, write_shards, write_tar
+from tests.helpers.processes import exit_codes, finish, free_port, start
+from tests.helpers.reading import global_batches, ids_of, module, numbers, train_loaders
+from tests.helpers.training import Recorder, recorded, trainer
+from wdsmodule import DataError
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def shards(tmp_path):
+    return write_shards(tmp_path / "shards", [5, 14, 7, 5])
+
+
+def survivors(session):
+    """The processes of a session that are still alive after a moment."""
+    deadline = time.monotonic() + 15
+    while True:
+        alive = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, ProcessLookupError):
+                alive += [process] * (os.getsid(process.pid) == session and process.status() != psutil.STATUS_ZOMBIE)
+        if not alive or time.monotonic() > deadline:
+            return alive
+        time.sleep(0.2)
+
+
+def test_a_run_killed_with_sigkill_resumes_on_one_rank_and_on_three(tmp_path, shards):
+    output = finish(job := start("-m", jobs.__name__, "fit", shards, tmp_path / "killed", signal.SIGKILL.value))
+    whole = global_batches(train_loaders(1, shards), epochs=3)
+
+    assert job.returncode == -signal.SIGKILL, output
+    assert recorded(tmp_path / "killed", strict=False)[:8] == whole[:8]
+    for ranks in (1, 3):
+        log = tmp_path / f"on{ranks}"
+        trainer(ranks, max_epochs=3).fit(Recorder(log), module(shards, shards), ckpt_path=tmp_path / "killed/last.ckpt")
+
+        assert recorded(log) == whole[6:]
+
+
+@pytest.mark.parametrize("sign", [signal.SIGINT.value, 0], ids=["ctrl-c", "finished"])
+def test_a_run_leaves_no_process_and_no_shared_memory(tmp_path, shards, sign):
+    before = set(os.listdir("/dev/shm"))
+    output = finish(job := start("-m", jobs.__name__, "fit", shards, tmp_path / "log", sign))
+
+    assert (job.returncode == 0, len(recorded(tmp_path / "log", strict=False)) == 15) == (not sign, not sign), output
+    assert survivors(job.pid) == []
+    new = set(os.listdir("/dev/shm")) - before
+    deadline = time.monotonic() + 120  # other tests' files come and go
+    while new & set(os.listdir("/dev/shm")) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert not new & set(os.listdir("/dev/shm"))
+
+
+def test_two_torchrun_nodes_with_a_trainer_and_with_a_plain_loop(tmp_path, shards):
+    launch = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    nodes = [start(*launch, f"--node-rank={node}", "-m", jobs.__name__, "nodes", shards, tmp_path) for node in range(2)]
+    outputs = list(map(finish, nodes))
+    whole = global_batches(train_loaders(1, shards), epochs=2)
+
+    assert [node.returncode for node in nodes] == [0, 0], outputs
+    assert recorded(tmp_path / "trainer") == recorded(tmp_path / "plain") == whole
+    assert sorted(ids_of(recorded(tmp_path / "trainer", "val"))) == sorted(2 * list(range(31)))
+
+
+def test_a_fabric_loop_is_exact_and_resumes_from_its_checkpoint(tmp_path, shards, monkeypatch):
+    def loop(fabric):
+        first, second = (module(shards).train_dataloader().to(fabric.device) for _ in range(2))
+        for batch in islice(first, 2):
+            jobs.record(tmp_path / "log", fabric.global_rank, batch)
+        fabric.save(tmp_path / "state.ckpt", {"loader": first})
+        fabric.load(tmp_path / "state.ckpt", {"loader": second})
+        for batch in (*second, *second):
+            jobs.record(tmp_path / "log", fabric.global_rank, batch)
+
+    monkeypatch.setenv("MASTER_PORT", str(free_port()))
+    lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp_fork").launch(loop)
+
+    assert recorded(tmp_path / "log") == global_batches(train_loaders(1, shards), epochs=2)
+
+
+def die(image):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_killed_worker_ends_the_run_with_a_clear_error(tmp_path, shards):
+    before = set(psutil.Process().children())
+    with pytest.raises((DataError, RuntimeError), match=r"worker .*(killed|exited)"):
+        trainer().fit(Recorder(tmp_path / "log"), module(shards, num_workers=2, train_transform=die))
+
+    assert set(psutil.Process().children()) <= before
+
+
+def test_a_small_dev_shm_is_named(shards, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1 << 20))
+
+    with pytest.raises(DataError, match=r"/dev/shm has 1 MiB free.*--shm-size"):
+        list(module(shards, num_workers=2, image_size=256).train_dataloader())
+
+
+def test_ten_thousand_shards_under_256_open_files(tmp_path):
+    sample = labelled(0)
+    for n in range(10_000):
+        write_tar(tmp_path / f"{n}.tar", {f"s{n:05d}.{field}": value for field, value in sample.items()})
+
+    def epoch():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        loader = module(tmp_path, batch_size=500, num_workers=2, recipe="adm").train_dataloader()
+        sys.exit(sorted(numbers(loader)) != list(range(10_000)))
+
+    assert exit_codes(epoch) == [0]
+
+
+def test_read_only_data_is_read():
+    with TemporaryDirectory() as name:  # pytest's own directories are closed to other users
+        (root := Path(name)).chmod(0o777)
+        data = write_shards(root / "data", [6])
+        expected = numbers(module(data).train_dataloader())
+        data.chmod(0o555)
+
+        def unprivileged():
+            if os.geteuid() == 0:
+                os.setuid(65534)
+            found = numbers(module(data, cache_dir=root / "cache").train_dataloader())
+            sys.exit(os.access(data, os.W_OK) or found != expected)
+
+        assert exit_codes(unprivileged) == [0]

@@ -1,0 +1,99 @@
+"""Shards read front to back: equal steps, seeded passes, and every shard before any repeats."""
+
+from collections import Counter
+from itertools import islice
+
+import pytest
+
+from tests.helpers.making import labelled, write_folders, write_shards
+from tests.helpers.reading import global_batches, ids_of, module, numbers, train_loaders
+from tests.helpers.training import Recorder, recorded, records, trainer
+from wdsmodule import ConfigError, DataWarning, ShardError
+
+
+@pytest.fixture
+def shards(tmp_path):
+    return write_shards(tmp_path / "set", [5, 14, 7, 4])
+
+
+def test_a_stream_is_seeded_and_each_pass_is_whole_and_new(shards, cache):
+    def passes(**options):
+        loader = module(shards, streaming=True, train_size=30, **options).train_dataloader()
+        return [numbers(loader) for _ in range(3)]
+
+    first = passes()
+
+    assert [sorted(one) for one in first] == [list(range(30))] * 3
+    assert len({*map(tuple, first + passes(seed=1))}) == 6
+    assert passes() == first
+    assert not list(cache.iterdir())
+
+
+@pytest.mark.parametrize("sizes", [[48], [24, 24], [8] * 6])
+def test_ranks_and_workers_share_any_number_of_shards(tmp_path, sizes):
+    loaders = train_loaders(2, write_shards(tmp_path, sizes), streaming=True, train_size=48, num_workers=2)
+
+    assert sorted(ids_of(global_batches(loaders))) == list(range(48))
+
+
+def test_more_readers_than_samples_do_not_hang(tmp_path):
+    loaders = train_loaders(3, write_shards(tmp_path, [2]), streaming=True, train_size=12)
+
+    assert set(ids_of(global_batches(loaders))) == {0, 1}
+
+
+@pytest.mark.slow
+def test_without_counts_a_train_size_streams_with_one_notice_and_exact_validation(tmp_path, shards, server):
+    write_shards(tmp_path / "val", [4, 3], first=50)
+    dm = module(f"{server.url}/set", f"{server.url}/val", train_size=42, num_workers=1)
+    with pytest.warns(DataWarning, match="streamed.*resume is not exact.*wdsmodule index") as warned:
+        dm.setup("fit")
+    server.faults["shard-001.tar"] = ["short", 503]
+    trainer(2, max_epochs=2).fit(Recorder(tmp_path / "log"), dm)
+
+    assert len(warned) == 1
+    assert list(map(len, records(tmp_path / "log"))) == [14, 14]
+    assert sorted(ids_of(recorded(tmp_path / "log", "val"))) == sorted(2 * list(range(50, 57)))
+
+
+def test_an_endless_stream_trains_validates_and_does_not_replay_its_start(tmp_path, shards):
+    options = {"max_epochs": -1, "val_check_interval": 4}
+    (first := trainer(max_steps=9, **options)).fit(Recorder(tmp_path / "a"), module(shards, shards, streaming=True))
+    first.save_checkpoint(checkpoint := tmp_path / "a.ckpt")
+    trainer(max_steps=12, **options).fit(Recorder(tmp_path / "b"), module(shards, streaming=True), ckpt_path=checkpoint)
+    before, after = recorded(tmp_path / "a"), recorded(tmp_path / "b")
+
+    assert not hasattr(module(shards, streaming=True).train_dataloader(), "__len__")
+    assert (len(before), len(recorded(tmp_path / "a", "val")), len(after)) == (9, 10, 3)
+    assert ids_of(after) != ids_of(before[:3])
+
+
+def test_streams_mix_by_weight(tmp_path, shards):
+    paths = [shards, write_shards(tmp_path / "other", [5], first=100)]
+    loader = module(paths, streaming=True, train_weights=[1, 3]).train_dataloader()
+
+    assert Counter(n < 100 for n in numbers(islice(loader, 8))) == {True: 12, False: 36}
+
+
+def test_a_bad_sample_in_a_stream_is_named_and_changes_no_step(tmp_path):
+    shards = write_shards(tmp_path, [12], lambda n: {"png": b"x", "cls": 0} if n == 3 else labelled(n))
+    dm = module(shards, streaming=True, train_size=24)
+
+    assert len(seen := numbers(dm.train_dataloader())) == 24
+    assert (3 in seen, [bad.key for bad in dm.bad_samples]) == (False, ["s00003"])
+
+
+@pytest.mark.parametrize("length", [0, 2 * 2560, 2 * 2560 + 700])
+def test_a_bad_shard_stops_a_stream_or_is_reported(shards, length):
+    (shard := shards / "shard-001.tar").write_bytes(shard.read_bytes()[:length])
+    with pytest.raises(ShardError, match=r"shard-001.tar is (truncated|an empty file)"):
+        list(module(shards, streaming=True, train_size=30).train_dataloader())
+
+    dm = module(shards, streaming=True, train_size=30, on_bad_shard="warn")
+    assert len(numbers(dm.train_dataloader())) == 30
+    assert [bad.origin for bad in dm.bad_samples] == [str(shard)]
+
+
+def test_folders_cannot_be_streamed(tmp_path):
+    with pytest.raises(ConfigError, match="cannot be streamed"):
+        module(write_folders(tmp_path, 6), streaming=True).setup("fit")

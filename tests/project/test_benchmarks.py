@@ -1,0 +1,35 @@
+"""The benchmarks still run. Their figures are not judged here."""
+
+import pytest
+
+from benchmarks.compare import compare
+from benchmarks.feeding import feeding
+from benchmarks.packing import packing
+from benchmarks.remote import remote
+from benchmarks.scale import scale
+from tests.helpers.making import encoded, photo, write_files
+
+pytestmark = pytest.mark.slow
+SMALL = {"samples": 32, "batch_size": 4, "workers": 1}
+
+
+@pytest.fixture
+def jpegs(tmp_path):
+    return write_files(tmp_path / "jpegs", {f"{n}.jpg": encoded(photo(n), "JPEG") for n in range(4)})
+
+
+def test_the_comparison_prints_a_verdict_for_each_target_and_draws_its_chart(jpegs, tmp_path, capsys):
+    compare(jpegs, only=["val", "arrays"], rounds=1, seconds=0.1, with_peers=False, chart=tmp_path / "c.png", **SMALL)
+    lines = capsys.readouterr().out.splitlines()
+
+    assert sum(line.endswith(("met |", "**missed** |")) for line in lines) == 4
+    assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_other_benchmarks_print_their_tables(jpegs, capsys):
+    feeding(jpegs, **SMALL)
+    packing(jpegs, samples=16, rounds=1)
+    remote(jpegs, rounds=1, **SMALL)
+    scale(shards=1, epoch=768)
+
+    assert capsys.readouterr().out.count("\n|---") == 5

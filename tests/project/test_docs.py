@@ -1,0 +1,115 @@
+"""Every YAML, Python and `wdsmodule` example in the README and docs runs, on data under the names that it uses."""
+
+import io
+import re
+import shlex
+import shutil
+from itertools import islice
+
+import numpy as np
+import pytest
+
+from tests.helpers.argument_reference import reference
+from tests.helpers.making import encoded, png, write_files, write_shards
+from tests.helpers.processes import REPOSITORY, finish, start
+from wdsmodule.cli.config import load_datamodule
+from wdsmodule.cli.main import main
+
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+SERVICES = r"hf://datasets/org/name|s3://bucket|https://example\.com"
+
+pytestmark = pytest.mark.slow
+
+
+def examples(language):
+    return [
+        pytest.param(text, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, text in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S))
+        if language != "sh" or text.startswith("wdsmodule ")
+    ]
+
+
+def scraped(number):
+    about = {"aesthetic": 4 + number % 4, "original_width": 600}
+    return {"jpg": encoded(np.full((16, 16, 3), number, np.uint8), "JPEG"), "txt": f"picture {number}", "json": about}
+
+
+def latent(number):
+    np.savez(buffer := io.BytesIO(), latents=np.full((2, 4, 3, 3), number, np.float16), scale=np.ones(1))
+    return {"npz": buffer.getvalue(), "cls": number % 3}
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    root = tmp_path_factory.mktemp("examples")
+    write_shards(root / "shards", [40] * 4, name="train-{:04d}.tar")
+    write_shards(root / "shards", [5, 6], first=160, name="val-{:04d}.tar")
+    write_shards(root / "laion", [12, 12], scraped, name="{:05d}.tar")
+    write_shards(root / "latents", [12], latent)
+    pets = [f"pets/{split}/{kind}" for split in ("train", "val") for kind in ("cat", "dog", "fish")]
+    write_files(root, {f"{folder}/{n}.png": png(n) for folder in [*pets, "photos", "captioned"] for n in range(10)})
+    write_files(root, {f"captioned/{n}.txt": f"picture {n}\n" for n in range(10)})
+    table = "file,caption\n" + "".join(f"{n}.png,picture {n}\n" for n in range(10))
+    write_files(root, {"tables/captions.csv": table, "config.yaml": "data: {train_dir: shards, batch_size: 8}"})
+    words = Tokenizer(models.WordLevel({"[PAD]": 0, "[UNK]": 1}, "[UNK]"))
+    PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]").save_pretrained(root / "models/tokenizer")
+    return root
+
+
+@pytest.fixture
+def localised(prepared, tmp_path, server, monkeypatch):
+    """Enters the data's directory, and returns a function that points an example's URLs at the loopback server."""
+    shutil.copytree(prepared, tmp_path, dirs_exist_ok=True)
+    counts = {f"train-{shard:04d}.tar": 40 for shard in range(4)}
+    write_files(tmp_path, {"shards/sizes.json": counts})
+    monkeypatch.chdir(tmp_path)
+    server.lists = True
+    return lambda text: re.sub(SERVICES, f"{server.url}/shards", text)
+
+
+@pytest.mark.filterwarnings("ignore:.*ImageNet-1k has")
+@pytest.mark.parametrize("text", examples("yaml"))
+def test_yaml_examples_give_batches(text, localised, tmp_path):
+    dm = load_datamodule(write_files(tmp_path, {"example.yaml": localised(text)}) / "example.yaml")
+    dm.batch_size, dm.num_workers = 4, 0
+    dm.setup("fit")
+    validation = dm.val_dataloader()
+    loaders = [dm.train_dataloader(), *(validation.values() if isinstance(validation, dict) else [validation])]
+    firsts = [batch for loader in loaders for batch in islice(loader, 1)]
+    sizes = [len(batch["image"] if isinstance(batch, dict) else batch[0]) for batch in firsts]
+
+    assert sizes[0] == 4
+    assert (len(sizes) > 1) == (dm.val_dir is not None or dm.val_split > 0)
+    assert not dm.bad_samples
+
+
+@pytest.mark.parametrize("text", examples("python"))
+def test_python_examples_run(text, localised, tmp_path):
+    process = start(write_files(tmp_path, {"example.py": localised(text)}) / "example.py")
+    output = finish(process)
+
+    assert process.returncode == 0, output
+
+
+@pytest.mark.parametrize("text", examples("sh"))
+def test_commands_succeed(text, localised):
+    assert {main(shlex.split(line)[1:]) for line in localised(text).splitlines()} == {0}
+
+
+def test_the_reference_is_current():
+    assert (REPOSITORY / "docs/arguments.md").read_text() == reference(), "Run `make reference`."
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]

@@ -1,0 +1,110 @@
+"""Every pair of features works, on several ranks and across a resume, or is refused at setup with the reason."""
+
+import json
+from itertools import combinations, islice
+
+import pytest
+import torch
+
+from tests.helpers.making import rich, write_shards, write_table
+from tests.helpers.reading import as_rank, global_batches, ids_of, module, numbers
+from wdsmodule import AspectBucketsRecipe, ConfigError
+
+
+def pooled(image):
+    return torch.rand(1) + torch.tensor(image.resize((4, 4)).getpixel((1, 1)))[:, None, None]
+
+
+def lengths(captions):
+    return torch.tensor(list(map(len, captions)))
+
+
+FEATURES = {
+    "remote": {"source": "remote"},
+    "table": {"source": "table"},
+    "compressed": {"source": "compressed"},
+    "bad samples": {"spoiled": True},
+    "mixture": {"train_weights": [1, 2]},
+    "streaming": {"streaming": True, "train_size": 48},
+    "buckets": {"recipe": AspectBucketsRecipe(buckets=[(8, 8), (6, 10), (10, 6)])},
+    "mixing": {"recipe": "torchvision_v2"},
+    "decoded cache": {"cache_decoded": True},
+    "transform": {"train_transform": pooled, "val_transform": pooled},
+    "tokens": {"target_type": "t2i", "tokenizer": lengths},
+    "dropout": {"target_dropout": 0.5},
+    "classes": {"keep_classes": [0, 2]},
+    "filter": {"train_filter": "score >= 2"},
+    "held out": {"val_split": 0.25},
+    "balance": {"balance_classes": True},
+    "window": {"shuffle_window": 10},
+    "epoch length": {"train_size": 30},
+    "padding": {"ddp_equalize": "pad"},
+    "workers": {"num_workers": 1},
+}
+REFUSED = {  # with the words of the refusal
+    ("table", "streaming"): "cannot be streamed",
+    **{
+        ("streaming", other): "must know the samples in advance"
+        for other in ("buckets", "mixing", "classes", "filter", "held out", "balance")
+    },
+    ("mixture", "buckets"): "each decide which samples form a batch",
+    ("mixture", "balance"): "each decide which samples form a batch",
+    ("buckets", "balance"): "each decide which samples form a batch",
+    ("buckets", "window"): "shuffle_window cannot hold",
+    ("balance", "window"): "shuffle_window cannot hold",
+    ("mixing", "tokens"): "mixes labels",
+    ("mixing", "dropout"): "mixes labels",
+    ("tokens", "classes"): "needs target_type='c2i'",
+    ("tokens", "balance"): "needs target_type='c2i'",
+}
+PAIRS = [pair for pair in combinations(FEATURES, 2) if not FEATURES[pair[0]].keys() & FEATURES[pair[1]].keys()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("one", "other"), PAIRS)
+def test_a_pair_of_features(tmp_path, server, one, other):
+    options = FEATURES[one] | FEATURES[other]
+    source, bad = options.pop("source", "shards"), {7, 40} if options.pop("spoiled", False) else set()
+
+    def sample(n):
+        return rich(n) | ({"png": b"junk"} if n in bad else {})
+
+    for name, first in {"a": 0, "b": 30}.items():
+        if source == "table":
+            write_table(tmp_path / name, 30, sample, first)
+        else:
+            write_shards(
+                tmp_path / name, [7, 14, 9], sample, first, mode="w:gz" * (source == "compressed") or "w", manifest=True
+            )
+    paths = [f"{server.url}/{name}" if source == "remote" else tmp_path / name for name in "ab"]
+
+    def modules(ranks):
+        val = None if "val_split" in options else paths
+        dms = [as_rank(module(paths, val, **options), rank, ranks) for rank in range(ranks)]
+        for dm in dms:
+            dm.setup("fit")
+        return dms
+
+    if (one, other) in REFUSED:
+        with pytest.raises(ConfigError, match=REFUSED[one, other]):
+            modules(3)
+        return
+    dms = modules(3)
+    whole = global_batches([dm.train_dataloader() for dm in dms], epochs=2)
+    validated = sorted(n for step in zip(*(dm.val_dataloader() for dm in dms), strict=True) for n in numbers(step))
+    usable = {n for n in range(60) if n not in bad and (n % 3 != 1 or "keep_classes" not in options)}
+
+    assert [len(step) for step in whole] == [6] * 2 * len(dms[0].train_dataloader())
+    assert set(ids_of(whole)) <= {n for n in usable if n % 10 >= 2 or "train_filter" not in options}
+    if "val_split" in options:
+        assert len(validated) == len(set(validated) - set(ids_of(whole))) > 6
+    else:
+        assert validated == sorted(usable)
+    if "streaming" not in options:
+        ranks = 3 if "mixing" in (one, other) else 2
+        list(islice(stopped := modules(1)[0].train_dataloader(), 3))
+        resumed = [dm.train_dataloader() for dm in modules(ranks)]
+        for loader in resumed:
+            loader.load_state_dict(json.loads(json.dumps(stopped.state_dict())))
+
+        assert global_batches(resumed, epochs=2) == whole[3:]

@@ -1,0 +1,113 @@
+"""What released versions offered and stored goes on working. Files in promised/ are added, and never changed."""
+
+import json
+import shutil
+import tarfile
+
+import pytest
+
+import wdsmodule
+from tests.helpers.making import CLASSES, key, rich
+from tests.helpers.promises import PROMISED, SHARDS, flags, orders, second_node, shown, signatures
+from tests.helpers.reading import module
+from tests.helpers.training import Recorder, trainer
+from wdsmodule.sources.base import ReadOptions
+from wdsmodule.sources.local import index_key
+from wdsmodule.storage.listing import stat
+from wdsmodule.storage.location import literal
+
+
+def promised(name):
+    return json.loads((PROMISED / name).read_text())
+
+
+ORDERS = promised("orders-v1.json")
+
+
+@pytest.mark.parametrize("name", promised("signatures.json"))
+def test_calls_go_on_meaning_the_same(name):
+    before, now = promised("signatures.json")[name], signatures()[name]
+    positional = [parameter for parameter in before if parameter[1] == "POSITIONAL_OR_KEYWORD"]
+    added = [parameter for parameter in now if parameter not in before]
+
+    assert now[: len(positional)] == positional
+    assert [parameter for parameter in before if parameter not in now] == []
+    assert [name for name, _, default in added if default == "required"] == []
+
+
+def test_commands_keep_their_flags_and_choices():
+    now = flags()
+    for command, before in promised("flags.json").items():
+        for flag, choices in before.items():
+            assert set(choices) <= set(now[command][flag]), (command, flag)
+
+
+@pytest.fixture
+def arguments(tmp_path, server):
+    shutil.copytree(SHARDS, tmp_path / "served")
+    return orders(tmp_path, f"{server.url}/served/")
+
+
+@pytest.mark.parametrize("name", ORDERS)
+def test_samples_come_in_the_released_order(name, arguments):
+    loader = second_node(arguments[name]).train_dataloader()
+
+    assert [shown(batch) for _ in range(2) for batch in loader] == ORDERS[name]["batches"]
+
+
+@pytest.mark.filterwarnings("error::wdsmodule.DataWarning")
+@pytest.mark.parametrize("name", ORDERS)
+def test_a_released_state_resumes_at_its_next_batch(name, arguments):
+    loader = second_node(arguments[name]).train_dataloader()
+    loader.load_state_dict(ORDERS[name]["state after two"])
+    rest = ORDERS[name]["batches"][2:]
+
+    assert [shown(batch) for _ in range(2) for batch in loader][: len(rest)] == rest
+
+
+class Keys(Recorder):
+    def record(self, split, batch):
+        self.seen = [*getattr(self, "seen", []), shown(batch)]
+
+
+@pytest.mark.filterwarnings("ignore:The global seed")
+def test_a_released_checkpoint_resumes_under_a_trainer(tmp_path):
+    whole, resumed = Keys(tmp_path), Keys(tmp_path)
+    trainer(max_epochs=2).fit(whole, datamodule=module(SHARDS, seed=5))
+    checkpoint = PROMISED / "step-8-v1.ckpt"  # of a run with the seed 5
+    trainer(max_epochs=2).fit(resumed, datamodule=module(SHARDS), ckpt_path=checkpoint, weights_only=True)
+
+    assert resumed.seen == whole.seen[8:]
+
+
+def test_a_released_manifest_gives_counts_and_classes_without_a_download(arguments, server):
+    dm = module(arguments["remote"]["train"], batch_size=1)
+
+    assert dm.classes == CLASSES
+    assert len(dm.train_dataloader()) == 38
+    assert not server.fetches
+
+
+def test_released_shards_open_whole(tmp_path):
+    report = wdsmodule.inspect(SHARDS, verify=True)
+    batch = next(iter(module(None, SHARDS, batch_size=64, extras=["name", "txt", "json:score"]).val_dataloader()))
+    found = sorted(
+        zip(batch["name"], batch["target"].tolist(), batch["txt"], batch["json:score"].tolist(), strict=True)
+    )
+
+    assert not report["bad_samples"]
+    assert found == [(key(n), n % 3, rich(n)["txt"], n % 10) for n in range(38)]
+
+
+def test_a_released_index_is_read_as_it_is(cache):
+    shard = SHARDS / "shard-000000.tar"
+    options = ReadOptions()
+    name = index_key(stat(literal(str(shard)), options.limits), options)
+    (place := cache / "indexes" / name[:2] / name).parent.mkdir(parents=True)
+    inode = shutil.copy(PROMISED / "shard-000000-v1.index", place).stat().st_ino
+    batch = next(iter(module(None, shard, batch_size=64, extras=["png"]).val_dataloader()))
+    with tarfile.open(shard) as archive:
+        stored = [(member.name, archive.extractfile(member).read()) for member in archive if ".png" in member.name]
+
+    assert [(f"{name}.png", data) for name, data in zip(batch["key"], batch["png"], strict=True)] == stored
+    assert place.stat().st_ino == inode
