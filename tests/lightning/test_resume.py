@@ -15,7 +15,7 @@ from tests.helpers.training import Recorder, UnifiedRecorder, recorded, trainer
 from wdsmodule import ConfigError, DataWarning, pack
 from wdsmodule.sources.shards import ShardSource
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(280)]
+pytestmark = pytest.mark.timeout(280)
 
 
 class Saving:
@@ -67,6 +67,7 @@ def fit(directory, dm, checkpoint=None, ranks=1, save=True, also=(), **options):
     return recorded(directory)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", ["max_epochs", "max_steps"])
 @pytest.mark.parametrize(
     "options",
@@ -110,6 +111,7 @@ def test_every_checkpoint_resumes_exactly_and_so_does_every_one_after_it(tmp_pat
                 assert resume(second, save=False) == 3 * steps, second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after", "moment"),
     [(2, 1, "2-batch_end"), (1, 2, "4-batch_end"), (2, 3, "6-batch_end"), (3, 2, "4-epoch_end")],
@@ -134,6 +136,7 @@ class StopAt(pl.Callback):
         trainer.should_stop = trainer.global_step == self.step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [{"max_epochs": 2}, {"max_epochs": -1, "max_steps": 8}], ids=["epochs", "steps"])
 @pytest.mark.parametrize("validation", [{"limit_val_batches": 0}, {}, {"val_check_interval": 2}], ids=str)
 @pytest.mark.parametrize("cause", ["max_steps", "should_stop"])
@@ -225,6 +228,7 @@ def test_a_change_is_refused_in_mid_epoch(tmp_path, shards, change):
         fit(tmp_path / "rest", CHANGES[change](shards), tmp_path / "whole/3-batch_end.ckpt", max_epochs=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["epoch_end", "batch_end", "validation", "train_end"])
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_is_named_and_taken_up_at_an_epochs_end(tmp_path, shards, change, moment):
@@ -248,6 +252,7 @@ def test_an_unset_seed_is_taken_from_the_checkpoint(tmp_path, shards, monkeypatc
         assert fit(tmp_path / "rest", module(shards), tmp_path / "whole/2-batch_end.ckpt", max_epochs=2) == whole[2:]
 
 
+@pytest.mark.slow
 def test_mixing_resumes_exactly(tmp_path, shards):
     whole = fit(tmp_path / "whole", module(shards, recipe="deit"), max_epochs=2)
 

@@ -249,10 +249,9 @@ def _encoded(
     def batches() -> Iterator[tuple[Ids, Ids]]:
         for places in chunks(start, len(dataset), 128 * SAMPLES_PER_JOB):
             ids = places if shuffle is None else shuffle.ids(places)
-            yield from (
-                (places[at : at + SAMPLES_PER_JOB], ids[at : at + SAMPLES_PER_JOB])
-                for at in range(0, len(ids), SAMPLES_PER_JOB)
-            )
+            for start_of_job in range(0, len(ids), SAMPLES_PER_JOB):
+                job = slice(start_of_job, start_of_job + SAMPLES_PER_JOB)
+                yield places[job], ids[job]
 
     def encode(batch: tuple[Ids, Ids]) -> list[list[bytes] | BadSample]:
         return list(map(encoder.encode, batch[0].tolist(), dataset.read(batch[1], everything)))
