@@ -1,13 +1,14 @@
 """Ranks that do not read the same thing are told so, and rank 0 may look at data on its own."""
 
 import json
-import multiprocessing
 from datetime import timedelta
+from itertools import chain, islice
 
 import pytest
 import torch.distributed as dist
 
 from tests.helpers.making import write_folders, write_shards
+from tests.helpers.processes import FORK, free_port
 from tests.helpers.reading import module, numbers
 from wdsmodule import ConfigError
 
@@ -27,7 +28,7 @@ def on_two_ranks(tmp_path, job):
         (tmp_path / f"{rank}.json").write_text(json.dumps(result))
         dist.barrier()
 
-    processes = [multiprocessing.get_context("fork").Process(target=run, args=(rank,)) for rank in range(2)]
+    processes = [FORK.Process(target=run, args=(rank,)) for rank in range(2)]
     for process in processes:
         process.start()
     for process in processes:
@@ -105,3 +106,30 @@ def test_another_class_list_is_refused(tmp_path):
     results = on_two_ranks(tmp_path, lambda rank: numbers(module(paths[rank], num_classes=4).train_dataloader()))
 
     assert "the class list was 4 names" in results[1]
+
+
+@pytest.mark.parametrize("gone_after", [0, 1], ids=["before its first batch", "in mid-epoch"])
+def test_a_rank_goes_on_reading_after_rank_0_has_exited(tmp_path, shards, gone_after):
+    """Rank 0's process holds the store that the checks use."""
+    address, joined, first_is_gone = f"tcp://127.0.0.1:{free_port()}", FORK.Barrier(2), FORK.Event()
+
+    def run(rank):
+        dist.init_process_group("gloo", address, timedelta(seconds=60), world_size=2, rank=rank)
+        dm = module(shards, shards)
+        batches = chain(dm.train_dataloader(), dm.train_dataloader(), dm.val_dataloader())
+        seen = list(islice(batches, gone_after))
+        joined.wait(60)
+        if rank == 1:
+            assert first_is_gone.wait(60)
+        (tmp_path / f"{rank}.json").write_text(json.dumps(numbers([*seen, *batches])))
+
+    first, second = (FORK.Process(target=run, args=(rank,)) for rank in range(2))
+    first.start()
+    second.start()
+    first.join(60)
+    first_is_gone.set()
+    second.join(60)
+    seen = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
+
+    assert (first.exitcode, second.exitcode) == (0, 0)
+    assert sorted(seen[0] + seen[1]) == sorted(3 * list(range(48)))

@@ -1,6 +1,8 @@
 """Making sure that the ranks read the same data in the same order, or they would repeat and miss samples.
 
 Everything goes through the process group's store, not through collectives, so rank 0 can look at data on its own.
+That store ends with rank 0's process. A rank that is still reading by then has nobody left to disagree with, and
+goes on unchecked.
 """
 
 from __future__ import annotations
@@ -8,7 +10,7 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
 
 import torch.distributed as dist
 
@@ -20,58 +22,93 @@ from wdsmodule.storage.cache import digest_of
 PATIENCE_S = 60.0  # for rank 0 to get from a loader of its own to the one that all ranks share
 _PREFETCHED = 2  # batches by which ranks that break off together may differ
 
-
-def _store() -> Any:
-    alone = not is_distributed() or dist.get_world_size() == 1
-    return None if alone else dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+Changes = Callable[[Order], list[str]]  # in what this rank differs from an order of rank 0's
 
 
-def agreed(topic: str, mine: Order, changes_from: Callable[[Order], list[str]]) -> Order:
+def _store() -> dist.Store | None:
+    if not is_distributed() or dist.get_world_size() == 1:
+        return None
+    return dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+
+
+def agreed(topic: str, mine: Order, changes_from: Changes) -> Order:
     """Return the next of rank 0's orders from which this rank's has no changes."""
-    if (store := _store()) is None:
+    store = _store()
+    if store is None:
         return mine
-    rank, changes, deadline = dist.get_rank(), list[str](), 0.0
-    while True:
-        key = f"wdsmodule/{topic}/{store.add(f'wdsmodule/{topic}/taken/{rank}', 1)}"
-        if rank == 0:
-            store.set(key, json.dumps(mine))
-            return mine
-        while changes and not store.check([key]):
-            if time.monotonic() > deadline:
-                raise ConfigError(
-                    f"Rank {rank} does not match rank 0 in {topic}: {'; '.join(changes)}. Give every rank the same "
-                    "data and arguments; the loader takes each rank's share itself."
-                )
-            time.sleep(0.05)
-        first = json.loads(store.get(key))
-        if not (changes := changes_from(first)):
-            return first
-        deadline = time.monotonic() + PATIENCE_S
+    if dist.get_rank() == 0:
+        store.set(_next_key(store, topic), json.dumps(mine))
+        return mine
+    changes: list[str] = []
+    with suppress(dist.DistNetworkError):
+        key = _next_key(store, topic)
+        while not changes or _appears_in_time(store, key):
+            first_ranks = json.loads(store.get(key))
+            changes = changes_from(first_ranks)
+            if not changes:
+                return first_ranks
+            key = _next_key(store, topic)
+    if changes:
+        raise ConfigError(
+            f"Rank {dist.get_rank()} does not match rank 0 in {topic}: {'; '.join(changes)}. Give every rank the same "
+            "data and arguments; the loader takes each rank's share itself."
+        )
+    return mine
+
+
+def _next_key(store: dist.Store, topic: str) -> str:
+    number = store.add(f"wdsmodule/{topic}/taken/{dist.get_rank()}", 1)
+    return f"wdsmodule/{topic}/{number}"
+
+
+def _appears_in_time(store: dist.Store, key: str) -> bool:
+    deadline = time.monotonic() + PATIENCE_S
+    while not store.check([key]):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
 
 
 class EpochWatch:
     """Notices that some rank has left an epoch for the next, as one does that has looked at a batch on its own."""
 
     def __init__(self, order: Order, epoch: int) -> None:
-        self._store, self._epoch = _store(), epoch
+        self._store = _store()
+        self._epoch = epoch
         self._prefix = f"wdsmodule/left/{digest_of(order['samples'], order['seed'], order['global batch'])}"
 
-    def begin(self, left: tuple[int, int] | None) -> None:
-        """`left` is the epoch and step of an unfinished pass that this one follows by itself."""
-        if self._store is not None:
-            self._store.set(f"{self._prefix}/{self._epoch}/{dist.get_rank()}", "")
-            if left:
-                self._store.set(f"{self._prefix}/{left[0]}/{dist.get_rank()}", str(left[1]))
-                self._store.set(f"{self._prefix}/{left[0]}", str(dist.get_rank()))
+    def begin(self, abandoned: tuple[int, int] | None) -> None:
+        """`abandoned` is the epoch and step of an unfinished pass that this one follows by itself."""
+        if self._store is None:
+            return
+        rank = dist.get_rank()
+        with suppress(dist.DistNetworkError):
+            self._store.set(f"{self._prefix}/{self._epoch}/{rank}", "")
+            if abandoned:
+                epoch, step = abandoned
+                self._store.set(f"{self._prefix}/{epoch}/{rank}", str(step))
+                self._store.set(f"{self._prefix}/{epoch}", str(rank))
 
     def check(self, step: int, delivered: int) -> None:
-        key = f"{self._prefix}/{self._epoch}"
-        if self._store is None or delivered & (delivered - 1) or not self._store.check([key]):  # at powers of two
+        if self._store is None or not _is_zero_or_power_of_two(delivered):  # each look is a network round trip
             return
-        rank = int(self._store.get(key))
-        if (reached := self._store.get(f"{key}/{rank}")) and step > int(reached) + _PREFETCHED:
+        key = f"{self._prefix}/{self._epoch}"
+        try:
+            if not self._store.check([key]):
+                return
+            rank = int(self._store.get(key))
+            reached = self._store.get(f"{key}/{rank}")
+        except dist.DistNetworkError:
+            self._store = None
+            return
+        if reached and step > int(reached) + _PREFETCHED:
             raise ConfigError(
                 f"Rank {rank} left epoch {self._epoch} after {int(reached)} batches and began the next, while rank "
                 f"{dist.get_rank()} went on with it. Each pass over a loader is the next epoch, even a glance at one "
                 "batch. Call loader.set_epoch(epoch) before each pass."
             )
+
+
+def _is_zero_or_power_of_two(number: int) -> bool:
+    return number.bit_count() <= 1
