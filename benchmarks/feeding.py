@@ -18,7 +18,7 @@ from benchmarks.compare import BASELINE, OURS, ours
 from benchmarks.data import Data, tars
 from benchmarks.race import apart, machine, print_table
 from benchmarks.usual import baseline
-from wdsmodule.cli.meter import batch_sizes, tree_cpu_s
+from wdsmodule.tools.meter import batch_sizes, tree_cpu_s
 
 _EPOCHS = 4
 

@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from wdsmodule.cli.meter import batch_sizes, rates, tree_cpu_s
 from wdsmodule.parallel import cores
+from wdsmodule.tools.meter import batch_sizes, rates, tree_cpu_s
 
 T = TypeVar("T")
 Rates = dict[str, float]

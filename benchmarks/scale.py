@@ -23,8 +23,8 @@ from PIL import Image
 from benchmarks.data import encoded, tars, write_shards
 from benchmarks.race import apart, machine, print_table, spread
 from wdsmodule import ImageDataModule, index
-from wdsmodule.cli.meter import tree_cpu_s
-from wdsmodule.order import Shuffle
+from wdsmodule.sampling.order import Shuffle
+from wdsmodule.tools.meter import tree_cpu_s
 
 _PER_SHARD = 1250
 _EPOCHS = 5

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from wdsmodule.sample import DataError
+from wdsmodule.errors import DataError
 
 T = TypeVar("T")
 R = TypeVar("R")

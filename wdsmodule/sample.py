@@ -1,42 +1,14 @@
-"""What every layer shares: samples, limits and the error types."""
+"""What every room shares: samples, shapes and the limits on input."""
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass, fields
+
+from wdsmodule.errors import ConfigError, SampleError
 
 GIB = 1 << 30
 
-
-class DataError(Exception):
-    """The data or the settings cannot be used; the message gives the place, the finding and the remedy."""
-
-
-class ConfigError(DataError, ValueError):
-    """The arguments contradict each other or do not fit the data."""
-
-
-class Ambiguous(ConfigError):
-    """A sample has two readings. The message completes a sentence that names the sample."""
-
-    def at(self, origin: str, key: str) -> ConfigError:
-        return ConfigError(f"{origin}: sample {key!r} {self}")
-
-
-class ShardError(DataError):
-    """A shard is damaged, changed or out of reach."""
-
-
-class SampleError(DataError):
-    """One sample cannot be used, or too many cannot."""
-
-
-class DataWarning(UserWarning):
-    """The run goes on, but perhaps not as the user meant it to."""
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, DataWarning, stacklevel=2)
+Shape = tuple[int, int]  # height, width
 
 
 @dataclass(slots=True)

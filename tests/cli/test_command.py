@@ -10,8 +10,8 @@ from PIL import Image
 from tests.helpers.making import flat, labelled, rich, write_files, write_folders, write_shards, write_table
 from tests.helpers.processes import run
 from tests.helpers.reading import module
-from wdsmodule.cli.config import load_datamodule
 from wdsmodule.cli.main import main
+from wdsmodule.tools.yaml_config import load_datamodule
 
 
 @pytest.fixture

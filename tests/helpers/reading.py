@@ -11,10 +11,10 @@ import torch
 from torchvision.transforms import v2
 
 from wdsmodule import GenericDataModule, ImageDataModule
+from wdsmodule.dataset.catalog import Catalog
+from wdsmodule.formats.source import ReadOptions
 from wdsmodule.loading.host import Host
-from wdsmodule.loading.ranks import Ranks
-from wdsmodule.sources.base import ReadOptions
-from wdsmodule.sources.catalog import Catalog
+from wdsmodule.sampling.ranks import Ranks
 
 
 def module(train=None, val=None, **options):

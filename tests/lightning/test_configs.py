@@ -13,7 +13,7 @@ from tests.helpers.making import png, write_files, write_shards
 from tests.helpers.processes import REPOSITORY, run
 from tests.helpers.training import UnifiedRecorder, recorded
 from wdsmodule import ConfigError, ImageDataModule, pack
-from wdsmodule.cli.config import load_datamodule
+from wdsmodule.tools.yaml_config import load_datamodule
 
 SHIPPED = sorted((REPOSITORY / "configs").glob("*.yaml"))
 RELEASED = sorted((REPOSITORY / "tests/promised/configs").rglob("*.yaml"))

@@ -119,6 +119,9 @@ class OnMeta(SingleDeviceStrategy):
     def setup_environment(self):
         pass
 
+    def reduce(self, tensor, *arguments, **named):
+        return torch.ones(())  # Lightning reads the total of the loaders' lengths, which a meta tensor does not hold
+
     def model_to_device(self):
         pass
 

@@ -12,8 +12,8 @@ import pytest
 from tests.helpers.argument_reference import reference
 from tests.helpers.making import encoded, png, write_files, write_shards
 from tests.helpers.processes import REPOSITORY, finish, start
-from wdsmodule.cli.config import load_datamodule
 from wdsmodule.cli.main import main
+from wdsmodule.tools.yaml_config import load_datamodule
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 SERVICES = r"hf://datasets/org/name|s3://bucket|https://example\.com"

@@ -5,9 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wdsmodule.loading.plans import EvalPlan, Pace, Task
-from wdsmodule.loading.ranks import Ranks
-from wdsmodule.order import Balanced, Mixture, Shuffle, apportion, permute
+from wdsmodule.hashing import permute
+from wdsmodule.ids import apportion
+from wdsmodule.sampling.order import Balanced, Mixture, Shuffle
+from wdsmodule.sampling.ranks import Ranks
+from wdsmodule.sampling.schedules import EvalPlan, Pace, Task
 
 blocks = st.lists(st.integers(0, 40), min_size=1, max_size=12).filter(sum)
 seeds = st.integers(0, 2**64 - 1)

@@ -1,1 +1,1 @@
-"""The `wdsmodule` command. Nothing here imports torch before it is needed."""
+"""Flags and printing."""

@@ -13,13 +13,14 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import docstring_parser
 from jsonargparse import ArgumentError, ArgumentParser
 
-from wdsmodule.cli.benchmarking import bench
-from wdsmodule.cli.dumping import dump
-from wdsmodule.cli.indexing import index
-from wdsmodule.cli.inspecting import inspect
-from wdsmodule.cli.packing import pack
-from wdsmodule.sample import BadSample, DataError
+from wdsmodule.errors import DataError
+from wdsmodule.sample import BadSample
 from wdsmodule.storage.location import redact
+from wdsmodule.tools.benchmarking import bench
+from wdsmodule.tools.dumping import dump
+from wdsmodule.tools.indexing import index
+from wdsmodule.tools.inspecting import inspect
+from wdsmodule.tools.packing import pack
 
 COMMANDS: dict[str, Callable[..., dict[str, Any]]] = {f.__name__: f for f in (pack, index, inspect, dump, bench)}
 _MOST_SHOWN = 12  # entries of a mapping, outside --json

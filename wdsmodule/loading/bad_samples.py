@@ -6,7 +6,8 @@ import logging
 import math
 from collections.abc import Iterable
 
-from wdsmodule.sample import BadSample, SampleError, warn
+from wdsmodule.errors import SampleError, warn
+from wdsmodule.sample import BadSample
 
 log = logging.getLogger("wdsmodule")
 

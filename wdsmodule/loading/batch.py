@@ -11,8 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
+from wdsmodule.errors import ConfigError
 from wdsmodule.loading.rendering import Rendering, Row
-from wdsmodule.sample import BadSample, ConfigError
+from wdsmodule.sample import BadSample
 from wdsmodule.transforms.finishing import Erasure, Finishing, Floats, Normalisation
 from wdsmodule.transforms.mixing import Mixing, draw_mix
 from wdsmodule.transforms.tokenizer import tokenize

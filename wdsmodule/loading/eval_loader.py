@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.errors import SampleError
 from wdsmodule.loading.agreement import agreed
 from wdsmodule.loading.bad_samples import VERIFY, BadSamples, Tally
 from wdsmodule.loading.host import Host
 from wdsmodule.loading.loader import Loader, LoaderSettings
 from wdsmodule.loading.makers import Maker
 from wdsmodule.loading.planning import eval_plan
-from wdsmodule.loading.plans import Buckets, EvalPlan, Task
 from wdsmodule.loading.position import differences
-from wdsmodule.loading.ranks import Ranks
-from wdsmodule.sample import SampleError
-from wdsmodule.sources.dataset import Dataset
+from wdsmodule.sampling.buckets import Buckets
+from wdsmodule.sampling.ranks import Ranks
+from wdsmodule.sampling.schedules import EvalPlan, Task
 
 
 class EvalLoader(Loader):

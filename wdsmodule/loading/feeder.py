@@ -18,9 +18,9 @@ import numpy as np
 from wdsmodule.loading.batch import Batch
 from wdsmodule.loading.destinations import Destination
 from wdsmodule.loading.makers import Maker
-from wdsmodule.loading.plans import Task
 from wdsmodule.loading.workers import Workers, cpu_as_default_device, worker_deaths_explained
 from wdsmodule.sample import BadSample
+from wdsmodule.sampling.schedules import Task
 from wdsmodule.transforms.seeding import globals_preserved
 
 READY_BATCHES = 2

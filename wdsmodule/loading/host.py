@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from wdsmodule.loading.position import Position
-from wdsmodule.loading.ranks import Ranks
+from wdsmodule.loading.process_group import ranks_of_process_group
+from wdsmodule.sampling.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Host:
     sets_epoch = False
 
     def ranks(self) -> Ranks:
-        return Ranks.from_process_group()
+        return ranks_of_process_group()
 
     def device(self) -> torch.device:
         return torch.device("cpu")

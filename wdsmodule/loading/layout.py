@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wdsmodule.order import Ids, Shuffle
-from wdsmodule.sample import GIB, ConfigError
-from wdsmodule.sources.dataset import Dataset
+from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.errors import ConfigError
+from wdsmodule.ids import Ids
+from wdsmodule.sample import GIB
+from wdsmodule.sampling.order import Shuffle
 
 _WINDOW_SHARDS = 4
 _LEAST_CACHED_SHARDS = 3

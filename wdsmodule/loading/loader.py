@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.formats.names import field_kind
 from wdsmodule.loading.bad_samples import BadSamples
 from wdsmodule.loading.batch import slot_bytes
 from wdsmodule.loading.decoded_cache import DecodedCache
@@ -22,11 +24,9 @@ from wdsmodule.loading.feeder import BackgroundFeeder, Delivery, Feeder, InlineF
 from wdsmodule.loading.host import Host
 from wdsmodule.loading.makers import IndexedMaker, Maker
 from wdsmodule.loading.planning import OrderSettings
-from wdsmodule.loading.plans import IndexedPlan, Task
 from wdsmodule.loading.rendering import Rendering
 from wdsmodule.loading.workers import Workers
-from wdsmodule.sources.dataset import Dataset
-from wdsmodule.sources.names import field_kind
+from wdsmodule.sampling.schedules import IndexedPlan, Task
 from wdsmodule.storage.bounded import BoundedStore
 
 L = TypeVar("L", bound="Loader")

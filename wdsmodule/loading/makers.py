@@ -10,18 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
+from wdsmodule.dataset.dataset import Dataset, Example
+from wdsmodule.dataset.stream import ShardStream
+from wdsmodule.errors import SampleError
+from wdsmodule.formats.tar.staged import StagedShard
+from wdsmodule.hashing import Purpose, hashed, seed_of
 from wdsmodule.loading.bad_samples import VERIFY
 from wdsmodule.loading.batch import Batch, Collator
 from wdsmodule.loading.decoded_cache import DecodedCache
-from wdsmodule.loading.plans import EvalPlan, IndexedPlan, Task, TrainPlan
+from wdsmodule.loading.prefetch import Prefetcher
 from wdsmodule.loading.rendering import Rendering, Row
-from wdsmodule.order import Purpose, hashed, seed_of
-from wdsmodule.sample import BadSample, SampleError
-from wdsmodule.sources.dataset import Dataset, Example
-from wdsmodule.sources.prefetch import Prefetcher
-from wdsmodule.sources.staged import StagedShard
-from wdsmodule.sources.stream import ShardStream
-from wdsmodule.transforms.geometry import Shape
+from wdsmodule.sample import BadSample, Shape
+from wdsmodule.sampling.schedules import EvalPlan, IndexedPlan, Task, TrainPlan
 
 Memory = NDArray[np.uint8] | None
 

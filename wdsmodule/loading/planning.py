@@ -9,16 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from wdsmodule.dataset.catalog import labels_of
+from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.dataset.stream import ShardStream
+from wdsmodule.errors import ConfigError, warn
+from wdsmodule.hashing import Groups, Purpose, seed_of
 from wdsmodule.loading.layout import Layout, cache_demand, check_cache, choose_layout
-from wdsmodule.loading.plans import BucketPlan, Buckets, Draws, Epochs, EvalPlan, Pace, SequencePlan, TrainPlan
-from wdsmodule.loading.ranks import Ranks, rank_batch_size
-from wdsmodule.order import Balanced, Groups, Mixture, Purpose, seed_of
-from wdsmodule.sample import GIB, ConfigError, warn
-from wdsmodule.sources.catalog import labels_of
-from wdsmodule.sources.dataset import Dataset
-from wdsmodule.sources.stream import ShardStream
+from wdsmodule.sample import GIB, Shape
+from wdsmodule.sampling.buckets import Buckets
+from wdsmodule.sampling.order import Balanced, Mixture
+from wdsmodule.sampling.ranks import Ranks, rank_batch_size
+from wdsmodule.sampling.schedules import BucketPlan, Draws, Epochs, EvalPlan, Pace, SequencePlan, TrainPlan
 from wdsmodule.storage.cache import digest_of
-from wdsmodule.transforms.geometry import Shape
 
 log = logging.getLogger("wdsmodule")
 ENDLESS = 1 << 40  # steps

@@ -5,7 +5,7 @@ from __future__ import annotations
 from copy import deepcopy
 from typing import Any
 
-from wdsmodule.sample import ConfigError, warn
+from wdsmodule.errors import ConfigError, warn
 
 STATE_VERSION = 1
 _NOT_SETTINGS = ("data", "content", "sizes", "packed", "samples", "layouts", "steps")

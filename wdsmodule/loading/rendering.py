@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from PIL import Image
 
+from wdsmodule.dataset.arrays import load_array
+from wdsmodule.dataset.dataset import Example
+from wdsmodule.errors import Ambiguous, ConfigError, SampleError
 from wdsmodule.loading.decoded_cache import Cropped, DecodedCache, Geometry
-from wdsmodule.sample import Ambiguous, BadSample, ConfigError, Limits, SampleError
-from wdsmodule.sources.arrays import load_array
-from wdsmodule.sources.dataset import Example
+from wdsmodule.sample import BadSample, Limits, Shape
 from wdsmodule.transforms.decode import Box, Picture
-from wdsmodule.transforms.geometry import Shape, erasing_box
+from wdsmodule.transforms.geometry import erasing_box
 from wdsmodule.transforms.recipes import Recipe
 from wdsmodule.transforms.seeding import seed_globals
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from wdsmodule.sample import DataError
+from wdsmodule.errors import DataError
 
 SHARED_MEMORY = "/dev/shm"
 _PIPE_BYTES = 1 << 16  # smaller arrays travel through the pipe

@@ -9,6 +9,7 @@ from dataclasses import asdict
 from types import SimpleNamespace
 from typing import Any
 
+from wdsmodule.errors import warn
 from wdsmodule.loading.agreement import EpochWatch, agreed
 from wdsmodule.loading.bad_samples import BadSamples, Tally
 from wdsmodule.loading.host import Host
@@ -16,10 +17,9 @@ from wdsmodule.loading.layout import Layout
 from wdsmodule.loading.loader import Loader, LoaderSettings
 from wdsmodule.loading.makers import Maker, StreamMaker
 from wdsmodule.loading.planning import IndexedData, StreamedData
-from wdsmodule.loading.plans import BucketPlan, SequencePlan, Task, TrainPlan
 from wdsmodule.loading.position import Order, Position, differences, same_data
-from wdsmodule.loading.ranks import Ranks
-from wdsmodule.sample import warn
+from wdsmodule.sampling.ranks import Ranks
+from wdsmodule.sampling.schedules import BucketPlan, SequencePlan, Task, TrainPlan
 
 log = logging.getLogger("wdsmodule")
 

@@ -18,12 +18,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from wdsmodule.errors import DataError
 from wdsmodule.loading.batch import Batch
 from wdsmodule.loading.makers import Maker
-from wdsmodule.loading.plans import Task
 from wdsmodule.loading.shared_memory import SHARED_MEMORY, Slot, received, sent, shared
 from wdsmodule.parallel import exit_with
-from wdsmodule.sample import DataError
+from wdsmodule.sampling.schedules import Task
 
 _TASKS_PER_WORKER = 2
 _POLL_S = 0.1

@@ -16,7 +16,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from wdsmodule.sample import GIB, ConfigError, DataError
+from wdsmodule.errors import ConfigError, DataError
+from wdsmodule.sample import GIB
 
 _OURS = re.compile(r"[0-9a-f]{32}(\.part)?")
 _PATIENCE_S = 3600  # for other processes to finish with the entries that fill the store

@@ -14,7 +14,8 @@ from typing import Any
 import platformdirs
 import xxhash
 
-from wdsmodule.sample import GIB, DataError, warn
+from wdsmodule.errors import DataError, warn
+from wdsmodule.sample import GIB
 from wdsmodule.storage.atomic import published
 from wdsmodule.storage.bounded import BoundedStore
 from wdsmodule.storage.location import local_path

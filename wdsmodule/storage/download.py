@@ -7,7 +7,8 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import Any
 
-from wdsmodule.sample import DataError, Limits, ShardError, warn
+from wdsmodule.errors import DataError, ShardError, warn
+from wdsmodule.sample import Limits
 from wdsmodule.storage.listing import File, described, filesystem, http_version
 from wdsmodule.storage.location import Location
 from wdsmodule.storage.retry import Retries, Unreachable

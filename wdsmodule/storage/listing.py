@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from wdsmodule.errors import ConfigError, ShardError
 from wdsmodule.parallel import map_threads
-from wdsmodule.sample import ConfigError, Limits, ShardError
+from wdsmodule.sample import Limits
 from wdsmodule.storage.location import Location
 from wdsmodule.storage.retry import Missing, Retries
 

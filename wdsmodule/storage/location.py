@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote
 
 from braceexpand import braceexpand
 
-from wdsmodule.sample import ConfigError, warn
+from wdsmodule.errors import ConfigError, warn
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _SCHEME = re.compile(r"([a-zA-Z][\w+.-]*)://")

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from wdsmodule.sample import DataError, ShardError
+from wdsmodule.errors import DataError, ShardError
 from wdsmodule.storage.location import Location
 
 R = TypeVar("R")

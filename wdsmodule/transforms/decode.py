@@ -13,7 +13,8 @@ from functools import cache
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from wdsmodule.sample import Limits, SampleError
+from wdsmodule.errors import SampleError
+from wdsmodule.sample import Limits
 from wdsmodule.transforms import jpeg
 from wdsmodule.transforms.jpeg import Pixels
 

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from PIL import Image
 
+from wdsmodule.sample import Shape
 from wdsmodule.transforms.decode import Box, Picture
 from wdsmodule.transforms.jpeg import Pixels
 
-Shape = tuple[int, int]  # height, width
 Interpolation = Literal["bilinear", "bicubic"]
 
 _OVERSAMPLING = 3  # decoded pixels per output pixel, each way, that a reduced decode must leave to the filter

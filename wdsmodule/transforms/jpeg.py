@@ -8,7 +8,7 @@ import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 
-from wdsmodule.sample import SampleError
+from wdsmodule.errors import SampleError
 
 Pixels = NDArray[np.uint8]  # height, width, RGB
 

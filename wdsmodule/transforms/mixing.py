@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from wdsmodule.sample import Shape
 from wdsmodule.transforms.decode import Box
-from wdsmodule.transforms.geometry import Shape
 
 Partner = Literal["previous", "opposite"]
 

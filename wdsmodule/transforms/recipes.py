@@ -14,10 +14,11 @@ from typing import ClassVar, Literal
 import numpy as np
 from PIL import Image
 
-from wdsmodule.sample import ConfigError
+from wdsmodule.errors import ConfigError
+from wdsmodule.sample import Shape
 from wdsmodule.transforms import geometry
 from wdsmodule.transforms.decode import Box, Picture
-from wdsmodule.transforms.geometry import Interpolation, Shape
+from wdsmodule.transforms.geometry import Interpolation
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.seeding import seed_globals
 from wdsmodule.transforms.trivial_augment import trivial_augment

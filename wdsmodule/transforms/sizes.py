@@ -7,14 +7,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from wdsmodule.order import Ids
-from wdsmodule.sample import ConfigError
-from wdsmodule.sources.base import ALL_BYTES, Source
-from wdsmodule.sources.dataset import Dataset
-from wdsmodule.sources.fields import Fields, Picker
-from wdsmodule.sources.scan import Scan, measure_fields
+from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.dataset.fields import Fields, Picker
+from wdsmodule.dataset.scan import Scan, measure_fields
+from wdsmodule.errors import ConfigError
+from wdsmodule.formats.source import ALL_BYTES, Source
+from wdsmodule.ids import Ids
+from wdsmodule.sampling.buckets import nearest
 from wdsmodule.transforms.decode import Picture
 
 _HEADER_BYTES = 1 << 14
@@ -31,12 +32,6 @@ def _measure(source: Source, picker: Picker, ids: Ids, *, exif_transpose: bool) 
     sizes = measure_fields(source, picker, ids, picker.quota(media_bytes=_HEADER_BYTES, target=False), size)
     whole = picker.quota(media_bytes=ALL_BYTES, target=False)
     return [found or measure_fields(source, picker, ids[n : n + 1], whole, size)[0] for n, found in enumerate(sizes)]
-
-
-def nearest(log_ratios: ArrayLike, shapes: Sequence[tuple[int, int]]) -> NDArray[np.intp]:
-    """Return the shape whose ratio of height to width is nearest to each ratio."""
-    candidates = np.log([height / width for height, width in shapes])
-    return np.abs(np.asarray(log_ratios)[..., None] - candidates).argmin(axis=-1)
 
 
 def buckets_of(dataset: Dataset, shapes: Sequence[tuple[int, int]], *, exif_transpose: bool) -> NDArray[np.int16]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from wdsmodule.sample import ConfigError
+from wdsmodule.errors import ConfigError
 
 _UNSET_LENGTH = 1 << 20  # transformers reports a huge limit for a tokenizer that has none
 

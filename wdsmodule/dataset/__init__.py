@@ -1,0 +1,1 @@
+"""Sources joined, selected and given their meaning: image, target and classes."""

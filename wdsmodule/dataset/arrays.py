@@ -1,0 +1,59 @@
+"""`npy` and `npz` content, read without pickle and without trusting the sizes that it states."""
+
+from __future__ import annotations
+
+import io
+import math
+import zipfile
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wdsmodule.errors import Ambiguous, DataError, SampleError, listed
+from wdsmodule.sample import Limits
+
+_NPY = b"\x93NUMPY"
+
+
+def load_array(data: bytes, name: str, limits: Limits) -> NDArray[np.generic]:
+    """Return a read-only array. `name` picks one of several in an `npz`."""
+    try:
+        if data.startswith(b"PK"):
+            data = _from_archive(data, name, limits)
+        if not data.startswith(_NPY):
+            raise SampleError("is not an npy or npz array (a pickle is never loaded)")
+        length_bytes = 2 if data[6] == 1 else 4
+        start = 8 + length_bytes + int.from_bytes(data[8 : 8 + length_bytes], "little")
+        shape, fortran_order, dtype = _header(data[: min(start, 1 << 14)])
+        if dtype.kind not in "biufc" or dtype.char in "gG":
+            raise SampleError(f"holds dtype {dtype}, not plain numbers (pickled objects are never loaded)")
+        if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize > len(data) - start:
+            raise SampleError(f"is truncated: {len(data) - start:,} bytes cannot hold {dtype} {shape}")
+        array = np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape, order="F" if fortran_order else "C")
+    except DataError:
+        raise
+    except Exception as error:  # numpy, zipfile and the codecs each have their own
+        raise SampleError(f"is a damaged array: {error}") from None
+    return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
+
+
+@lru_cache(maxsize=64)  # parsing it costs more than all the rest, and a data set has few distinct headers
+def _header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]:
+    stream = io.BytesIO(header)
+    old = np.lib.format.read_magic(stream) == (1, 0)
+    return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
+
+
+def _from_archive(data: bytes, name: str, limits: Limits) -> bytes:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
+        choices = listed(f"npz:{member}" for member in members)
+        if not name and len(members) > 1:
+            raise Ambiguous(f"holds several arrays. Set image_key to one of {choices}.")
+        if name and name not in members:
+            raise SampleError(f"has no array {name!r}. Choose one of {choices}")
+        info = members[name or next(iter(members))]
+        limits.check_member(info.filename, info.file_size)
+        with archive.open(info) as member:
+            return member.read(info.file_size)

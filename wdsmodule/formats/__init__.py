@@ -1,0 +1,1 @@
+"""Recognising what a path holds, and reading it as numbered samples."""

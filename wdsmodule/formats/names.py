@@ -1,0 +1,110 @@
+"""What the names of files, fields and columns say about their content."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from functools import lru_cache
+from typing import Literal
+
+IMAGE_SUFFIXES = frozenset(
+    ["jpg", "jpeg", "jpe", "jfif", "mpo", "png", "webp", "avif", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "jp2"]
+)
+ARRAY_SUFFIXES = frozenset(["npy", "npz"])
+TABLE_SUFFIXES = frozenset(["csv", "tsv", "jsonl", "ndjson", "parquet"])
+LABEL_KEYS = ("label", "labels", "cls", "class", "class_id", "class_name", "category", "synset")
+CAPTION_KEYS = ("caption", "captions", "text", "txt", "prompt", "title")
+UNNAMED_TARGET = "target"  # what a table of two columns calls its second, if its own name says nothing
+
+_SHARD = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz)$", re.IGNORECASE)
+_SPLIT = re.compile(
+    r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id|idation)?|dev)|(?P<test>test(?:ing)?))(?![a-z])"
+)
+_LITTER = frozenset(["__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"])
+
+FieldKind = Literal["image", "array", "label", "caption", "json", "other"]
+
+
+def suffix(name: str) -> str:
+    _, dot, last = name.rpartition(".")
+    return last.lower() if dot else ""
+
+
+def is_media(name: str) -> bool:
+    return (last := suffix(name)) in IMAGE_SUFFIXES or last in ARRAY_SUFFIXES
+
+
+def is_shard(name: str) -> bool:
+    return bool(_SHARD.search(name))
+
+
+def is_hidden(name: str) -> bool:
+    return (name.startswith(".") and name not in (".", "..")) or name.lower() in _LITTER
+
+
+def split_of(name: str) -> str | None:
+    """Return the split that a file name mentions last.
+
+    >>> split_of("imagenet1k-validation-07.tar"), split_of("latest-0.tar")
+    ('val', None)
+    """
+    return next((match.lastgroup for match in reversed(list(_SPLIT.finditer(name.lower())))), None)
+
+
+def is_split_name(name: str) -> bool:
+    return bool(_SPLIT.fullmatch(name.lower()))
+
+
+def split_folders(folders: Collection[str]) -> list[str]:
+    """Return the folders that are splits. Among many classes there may well be a train and a test.
+
+    >>> split_folders(["seg_train", "seg_test", "docs"]), split_folders(["bullet_train", "test_tube"])
+    (['seg_train', 'seg_test'], [])
+    """
+    families: dict[str, list[str]] = {}
+    for name in filter(split_of, folders):
+        families.setdefault(_SPLIT.sub("", name.lower()), []).append(name)
+    for rest, names in sorted(families.items()):
+        splits = set(map(split_of, names))
+        if (len(splits) > 1 and ("val" in splits or len(folders) < 10)) or (not rest and len(names) == len(folders)):
+            return names
+    return []
+
+
+@lru_cache(maxsize=4096)
+def field_kind(field: str) -> FieldKind:
+    """
+    >>> [field_kind(field) for field in ("img.png", "cls.txt", "txt.gz", "img_name")]
+    ['image', 'label', 'caption', 'other']
+    """
+    *before, last = field.removesuffix(".gz").split(".")
+    if last in IMAGE_SUFFIXES or last in ("img_content", "image", "img"):
+        return "image"
+    if last in ARRAY_SUFFIXES:
+        return "array"
+    if (before[-1] if before and last == "txt" else last) in ("cls", "class", "label"):
+        return "label"
+    if last in ("txt", "text", "caption"):
+        return "caption"
+    return "json" if last == "json" else "other"
+
+
+def is_media_field(field: str) -> bool:
+    return field_kind(field) in ("image", "array")
+
+
+@lru_cache(maxsize=4096)
+def column_name(name: str) -> str:
+    """Fold the ways people spell one header."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+@lru_cache(maxsize=256)
+def alternatives(key: str) -> tuple[tuple[str, str], ...]:
+    """Split a key into (field, path within it) pairs.
+
+    >>> alternatives("CLS;json:meta.label")
+    (('cls', ''), ('json', 'meta.label'))
+    """
+    pairs = (option.strip().partition(":") for option in key.split(";"))
+    return tuple((field.lower().lstrip("."), path) for field, _, path in pairs)

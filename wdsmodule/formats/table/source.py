@@ -1,0 +1,152 @@
+"""A table with a column of file names as a source. A sample's fields are its file and, as `json`, its row."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+
+import numpy as np
+
+from wdsmodule.errors import ConfigError, SampleError, listed, warn
+from wdsmodule.formats.files import read_file
+from wdsmodule.formats.names import CAPTION_KEYS, LABEL_KEYS, UNNAMED_TARGET, column_name, is_media, suffix
+from wdsmodule.formats.source import Quota, ReadOptions, Source, everything
+from wdsmodule.formats.table.rows import Row, read_table
+from wdsmodule.ids import Ids
+from wdsmodule.sample import BadSample, Sample
+from wdsmodule.storage.cache import digest_of
+from wdsmodule.storage.listing import File
+from wdsmodule.storage.records import Rows
+from wdsmodule.storage.text import LEGACY_NOTE
+
+_TABLE_VERSION = 1
+_FILE_COLUMNS = (
+    *("file_name", "file", "image", "filename", "filepath", "file_path", "path", "image_path", "image_file"),
+    *("image_name", "img", "img_path", "img_name", "imageid", "image_id", "name"),
+)
+_NAMED_COLUMNS = (*LABEL_KEYS, *CAPTION_KEYS, "id", "index", "idx", "unnamed:_0", "split")
+_GUESSED_SUFFIXES = (".jpg", ".JPEG", ".png", ".jpeg", ".webp", ".JPG", ".PNG", ".tif", ".npy")
+_KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
+
+
+def _file_column(path: str, rows: list[Row], asked: Sequence[str]) -> str:
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    by_name = {column_name(name): name for name in columns}
+    if asked:
+        choices = [by_name[name] for name in asked if name in by_name][:1]
+    elif "file_name" in by_name:
+        choices = [by_name["file_name"]]
+    else:
+        known = [name for name in columns if column_name(name) in _FILE_COLUMNS]
+        filled = [name for name in columns if 2 * sum(is_media(str(row.get(name)).strip()) for row in rows) > len(rows)]
+        choices = [name for name in known if name in filled] or known or filled or columns[:1] * (len(columns) == 2)
+        if len(filled) == 1 and not set(known) & set(filled) and column_name(filled[0]) not in CAPTION_KEYS:
+            choices = filled
+    if len(choices) != 1:
+        finding = f"several columns of file names, {listed(choices)}" if choices else "no column of file names"
+        finding = f"no column {asked[0]!r}" if asked else finding
+        raise ConfigError(f"{path} has {finding}. Set image_key to one of {listed(choices or columns)}.")
+    return choices[0]
+
+
+def _rows(path: str, image_key: str | None) -> Rows:
+    """One record per row: the file's name, a NUL, and the row as JSON."""
+    asked = [column_name(name) for name in image_key.split(";")] if image_key else []
+    table = read_table(path, asked or _FILE_COLUMNS)
+    rows = table.rows
+    head = list(islice(rows, 100))
+    if not head:
+        raise ConfigError(f"{path} has no rows. It needs a column of file names and one row per sample.")
+    column = _file_column(path, head, asked)
+    others = list(dict.fromkeys(name for row in head for name in row if name != column))
+    kaggle = others == ["PredictionString"]
+    unnamed = others[0] if len(others) == 1 and column_name(others[0]) not in _NAMED_COLUMNS else None
+    split_column, splits = next((name for name in others if column_name(name) == "split"), None), set[str]()
+    encode = json.JSONEncoder(default=str, separators=(",", ":")).encode
+    for row in chain(head, rows):
+        if unnamed is not None and unnamed in row:
+            row[UNNAMED_TARGET] = str(row[unnamed]).partition(" ")[0] if kaggle else row[unnamed]
+        if split_column is not None and len(splits) < 2:
+            splits.add(str(row.get(split_column)))
+        name = (
+            row[column]
+            if column in row
+            else next((v for k, v in row.items() if column_name(k) == column_name(column)), None)
+        )
+        name = "" if name is None else str(name).strip().replace("\0", "")
+        yield name.encode(errors="backslashreplace") + b"\0" + encode(row).encode()
+    return {"legacy": table.has_legacy_encoding, "kaggle": kaggle, "column": column, "splits": len(splits) > 1}
+
+
+class TableSource(Source):
+    backend = "table"
+
+    def __init__(self, file: File, options: ReadOptions, classes: Sequence[str] | None = None) -> None:
+        self.origin = file.location.url
+        self.classes = classes
+        self._options = options
+        self._key = digest_of("table", _TABLE_VERSION, file.identity, options.image_key)
+        self._table = options.cache.get(self._key, self._build)
+        records = self._table.records
+        if records.about["legacy"]:
+            warn(f"{self.origin}: {LEGACY_NOTE}")
+        self.split_column = records.about["splits"]
+        beside = os.path.dirname(self.origin)
+        kaggle_val = f"{beside}/{_KAGGLE_IMAGES}/val"
+        self._root = options.image_root or (
+            kaggle_val if records.about["kaggle"] and os.path.isdir(kaggle_val) else beside
+        )
+        self.block_sizes = np.array([records.count], np.int64)
+        self.fingerprint = self.content = records.digest
+        names = [name for name, _ in self._entries(np.linspace(0, records.count - 1, 32).astype(np.int64))]
+        if not any(name and os.path.isfile(self._find(name)) for name in names):
+            raise ConfigError(
+                f"{self.origin} names files such as {names[0]!r} that are not in {self._root}. "
+                "Set image_root to the directory that the names start from."
+            )
+        header = records.about["column"]
+        if column_name(header) not in _FILE_COLUMNS and not options.image_key and os.path.isfile(self._find(header)):
+            raise ConfigError(
+                f"{self.origin} begins with {header!r}, which is one of its files and not the name of a column. "
+                "Add a header row, such as file,label."
+            )
+
+    def _build(self) -> Rows:
+        return _rows(self.origin, self._options.image_key)
+
+    def _entries(self, ids: Ids) -> Iterator[tuple[str, bytes]]:
+        for record in self._table.read(ids.tolist(), self._build, self.origin):
+            name, _, row = record.partition(b"\0")
+            yield name.decode(), row
+
+    def _find(self, name: str) -> str:
+        """Return the file that a cell means, which may be a Windows path or lack its suffix."""
+        plain = os.path.join(self._root, name)
+        if is_media(name) and "\\" not in name and ":" not in name:
+            return plain
+        parts = name.replace("\\", "/").split("/")
+        from_another_machine = re.match(r"[A-Za-z]:[\\/]|\\\\", name)
+        tails = ["/".join(parts[start:]) for start in range(len(parts) if from_another_machine else 1)]
+        paths = [plain, *(os.path.join(self._root, tail) for tail in tails)]
+        endings = ("",) if is_media(name) else ("", *_GUESSED_SUFFIXES)
+        return next((path + end for path in paths for end in endings if os.path.isfile(path + end)), plain)
+
+    def read(self, ids: Ids, quota: Quota = everything) -> list[Sample | BadSample]:
+        samples: list[Sample | BadSample] = []
+        for number, (name, row) in zip(ids.tolist(), self._entries(ids), strict=True):
+            try:
+                if not name:
+                    raise SampleError("names no file")
+                path = self._find(name)
+                field = suffix(path) if is_media(path) else "img"
+                data = read_file(path, quota(field), self._options.limits)
+                samples.append(Sample(self.origin, name, {field: data, "json": row}))
+            except SampleError as error:
+                samples.append(BadSample(self.origin, name or f"row {number + 1}", str(error)))
+        return samples
+
+    def revision(self) -> str:
+        return digest_of(self._key, self._root)

@@ -1,0 +1,143 @@
+"""Counts and class names from the small files that tools leave beside shards."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from wdsmodule.errors import ConfigError, DataError, warn
+from wdsmodule.formats.names import alternatives, field_kind
+from wdsmodule.formats.tar import manifest
+from wdsmodule.parallel import map_threads
+from wdsmodule.sample import Limits
+from wdsmodule.storage.download import read_sidecar
+from wdsmodule.storage.listing import File, matches
+from wdsmodule.storage.location import Location
+from wdsmodule.storage.text import decode_text
+
+_NAMES = (manifest.NAME, "_info.json", "info.json", "sizes.json", "shardindex.json")
+_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
+
+
+@dataclass
+class Sidecar:
+    counts: dict[str, int] = field(default_factory=dict)
+    sizes: dict[str, int] = field(default_factory=dict)  # a count holds only while its shard has this size
+    classes: list[str] | None = None
+    ours: bool = False
+    digests: dict[str, str] = field(default_factory=dict)
+    label_field: str | None = None  # where its name is an unusual one
+
+    def _holds_for(self, file: File) -> bool:
+        return file.size is None or self.sizes.get(file.location.name, file.size) == file.size
+
+    def count(self, file: File) -> int | None:
+        return self.counts.get(file.location.name) if self._holds_for(file) else None
+
+    def digest(self, file: File) -> str | None:
+        return self.digests.get(file.location.name) if self._holds_for(file) else None
+
+    def classes_for(self, target_key: str | None) -> list[str] | None:
+        """The names belong to the usual label, and not to any other value that `target_key` may pick."""
+        picked = alternatives(target_key) if target_key else ()
+        usual = all(not path and (name == self.label_field or field_kind(name) == "label") for name, path in picked)
+        return self.classes if usual else None
+
+
+def parse_sidecar(location: Location, content: bytes | None) -> Sidecar | None:
+    """Read our manifest, timm's info, a wids index or open_clip's sizes, whichever `content` is."""
+    if content is None:
+        return None
+    try:
+        document = json.loads(content)
+        if document.get("format") == manifest.FORMAT:
+            return _our_own(location, document)
+        if "shardlist" in document:
+            counts = {entry["url"]: entry["nsamples"] for entry in document["shardlist"]}
+        elif "splits" in document:
+            splits = document["splits"].values()
+            counts = {n: c for split in splits for n, c in zip(split["filenames"], split["shard_lengths"], strict=True)}
+        else:
+            counts = document
+        return Sidecar({name: _count(count) for name, count in counts.items()})
+    except ConfigError:
+        raise
+    except _MALFORMED:
+        if location.name == manifest.NAME and not content.lstrip().startswith(b"<"):
+            warn(f"{location} is damaged and is ignored. `wdsmodule index --manifest` writes a new one.")
+        return None
+
+
+def _count(value: Any) -> int:
+    if isinstance(value, bool) or int(value) < 0:
+        raise ValueError
+    return int(value)
+
+
+def _our_own(location: Location, document: dict[str, Any]) -> Sidecar:
+    if document["version"] > manifest.VERSION:
+        raise ConfigError(f"{location} has version {document['version']}, from a later release. Upgrade wdsmodule.")
+    shards, classes = document["shards"], document.get("classes")
+    return Sidecar(
+        {entry["name"]: _count(entry["samples"]) for entry in shards},
+        {entry["name"]: entry["bytes"] for entry in shards if entry.get("bytes")},
+        None if classes is None else [str(name) for name in classes],
+        ours=True,
+        digests={entry["name"]: str(entry["digest"]) for entry in shards if entry.get("digest")},
+        label_field=document.get("label_field"),
+    )
+
+
+def _load(location: Location, limits: Limits) -> Sidecar | None:
+    loss = "the class names that its labels stand for" if location.name == manifest.NAME else None
+    return parse_sidecar(location, read_sidecar(location, limits, loss))
+
+
+def directory_sidecar(directory: Location, limits: Limits) -> Sidecar:
+    """Merge the sidecars that a directory has under their usual names; our manifest has the last word."""
+    merged = Sidecar()
+    if directory.kind == "pipe":
+        return merged
+    names = _NAMES[:1] if directory.kind == "local" else _NAMES  # local shards are counted by their indexes
+    for sidecar in reversed(list(map_threads(lambda name: _load(directory.child(name), limits), names, len(names)))):
+        if sidecar:
+            counts = {name.rpartition("/")[2]: count for name, count in sidecar.counts.items()}
+            merged = replace(sidecar, counts=merged.counts | counts)
+    if not merged.ours:
+        merged.classes = _class_names(directory, limits)
+    return merged
+
+
+def _class_names(directory: Location, limits: Limits) -> list[str] | None:
+    """clip-benchmark lists them one level above each split."""
+    inside_host = directory.kind == "local" or directory.parent.path.count("/") >= 2
+    for place in (directory, directory.parent) if inside_host else (directory,):
+        content = read_sidecar(place.child("classnames.txt"), limits)
+        if content and not content.lstrip().startswith(b"<"):
+            return [line.strip() for line in decode_text(content)[0].strip().splitlines()]
+    return None
+
+
+def scattered_counts(files: Sequence[File], limits: Limits) -> dict[File, int]:
+    """Look further for the counts of some shards of one directory: img2dataset's statistics, then any wids index."""
+
+    def successes(file: File) -> int | None:
+        stats = file.location.parent.child(file.location.name.partition(".")[0] + "_stats.json")
+        with suppress(*_MALFORMED):
+            return _count(json.loads(read_sidecar(stats, limits) or b"")["successes"])
+        return None
+
+    if successes(files[0]) is not None:
+        counts = zip(files, map_threads(successes, files, 32), strict=True)
+        return {file: count for file, count in counts if count is not None}
+    with suppress(DataError):
+        candidates = matches(files[0].location.parent.globbed("*.json"), Limits(retries=1))
+        for location in [place for place in candidates if place.name not in _NAMES][:8]:
+            if sidecar := _load(location, limits):
+                named = {name.rpartition("/")[2]: count for name, count in sidecar.counts.items()}
+                if found := {file: named[file.location.name] for file in files if file.location.name in named}:
+                    return found
+    return {}

@@ -1,0 +1,132 @@
+"""DataModules that only set defaults. Every other argument is ImageDataModule's."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from wdsmodule.errors import ConfigError, listed, warn
+from wdsmodule.formats.names import is_shard, is_split_name, split_of
+from wdsmodule.lightning.image import ImageDataModule, NamedPaths, Paths
+from wdsmodule.loading.planning import IndexedData
+from wdsmodule.storage.location import parse
+from wdsmodule.transforms.recipes import Recipe
+
+_IMAGENET_COUNTS = {"train": 1_281_167, "val": 50_000}
+
+
+class ImageFolderDataModule(ImageDataModule):
+    """Insists on image files, never shards."""
+
+    def __init__(
+        self,
+        train_dir: Paths | None = None,
+        val_dir: NamedPaths | None = None,
+        batch_size: int | None = None,
+        num_workers: int = 4,
+        **kwargs: Any,
+    ) -> None:
+        if kwargs.pop("webdataset", None):
+            raise ConfigError("ImageFolderDataModule reads files, but webdataset=True. Use ImageDataModule for shards.")
+        super().__init__(train_dir, val_dir, batch_size, num_workers, webdataset=False, **kwargs)
+
+
+class GenericDataModule(ImageDataModule):
+    """For generative models: the `adm` recipe at 256 pixels, with labels, captions or no target.
+
+    Args:
+        image_size: The side of each crop that train_crop_size and val_crop_size do not set.
+    """
+
+    def __init__(
+        self,
+        train_dir: Paths | None = None,
+        val_dir: NamedPaths | None = None,
+        target_type: Literal["c2i", "t2i", "none"] = "c2i",
+        image_size: int = 256,
+        *,
+        recipe: str | Recipe = "adm",
+        train_crop_size: int | None = None,
+        val_crop_size: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        apart = train_crop_size is not None or val_crop_size is not None
+        super().__init__(
+            train_dir,
+            val_dir,
+            target_type=target_type,
+            recipe=recipe,
+            image_size=None if apart else image_size,
+            train_crop_size=train_crop_size or (image_size if apart else None),
+            val_crop_size=val_crop_size or (image_size if apart else None),
+            **kwargs,
+        )
+
+
+class ImageNetDataModule(ImageDataModule):
+    """ImageNet-1k as shards, class folders or Kaggle's download. EXIF is ignored, as in published results.
+
+    Args:
+        root: The directory or URL that holds the splits.
+    """
+
+    def __init__(
+        self,
+        root: str | Path,
+        batch_size: int | None = None,
+        num_workers: int = 4,
+        *,
+        recipe: str | Recipe = "torchvision_v1",
+        num_classes: int | None = 1000,
+        exif_transpose: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self.root = root
+        train_dir, val_dir = _imagenet_splits(root)
+        val_dir = None if kwargs.get("val_split") else val_dir
+        super().__init__(
+            train_dir,
+            val_dir,
+            batch_size,
+            num_workers,
+            recipe=recipe,
+            num_classes=None if kwargs.get("classes") and num_classes == 1000 else num_classes,
+            exif_transpose=exif_transpose,
+            **kwargs,
+        )
+
+    def setup(self, stage: str | None = None) -> None:
+        super().setup(stage)
+        train = self._train_loader.data if self._train_loader else None
+        val = self._eval_loaders.get(("val", None))
+        datasets = {"train": train.dataset if isinstance(train, IndexedData) else None, "val": val and val.data}
+        for split, dataset in datasets.items():
+            count = sum(len(part.source) for part in dataset.parts) if dataset else None
+            if count not in (None, _IMAGENET_COUNTS[split]) and not (split == "val" and self.val_split):
+                warn(
+                    f"{parse(self.root)[0]} has {count:,} {split} images, and ImageNet-1k has "
+                    f"{_IMAGENET_COUNTS[split]:,}. Results will not compare with published ones; check the download."
+                )
+
+
+def _imagenet_splits(root: str | Path) -> tuple[str | Path | None, str | Path | None]:
+    place, *others = parse(root)
+    if others or place.kind != "local" or place.is_glob:
+        return root, root  # each split takes its own shards
+    if not os.path.isdir(place.url):
+        raise ConfigError(f"{place} is not a directory. Set root to the one that holds ImageNet's splits.")
+    top = Path(place.url)
+    if (kaggle := top / "ILSVRC/Data/CLS-LOC").is_dir():
+        solution = top / "LOC_val_solution.csv"
+        return kaggle / "train", solution if solution.exists() else kaggle / "val"
+    entries = sorted(top.iterdir())
+    folders = [entry for entry in entries if entry.is_dir() and split_of(entry.name)]
+    found = {split_of(entry.name): top for entry in entries if is_shard(entry.name)} if not folders else {}
+    found |= {split_of(entry.name): entry for entry in sorted(folders, key=lambda entry: is_split_name(entry.name))}
+    if not found.keys() & {"train", "val"}:
+        raise ConfigError(
+            f"{place} has neither train and val directories nor shards with those words in their names; it has "
+            f"{listed([entry.name for entry in entries], 8)}. Use ImageDataModule to name each split yourself."
+        )
+    return found.get("train"), found.get("val")

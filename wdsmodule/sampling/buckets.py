@@ -1,0 +1,23 @@
+"""Aspect-ratio buckets."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from wdsmodule.sample import Shape
+
+
+@dataclass(frozen=True)
+class Buckets:
+    shapes: Sequence[Shape]
+    of_id: NDArray[np.int16]
+
+
+def nearest(log_ratios: ArrayLike, shapes: Sequence[tuple[int, int]]) -> NDArray[np.intp]:
+    """Return the shape whose ratio of height to width is nearest to each ratio."""
+    candidates = np.log([height / width for height, width in shapes])
+    return np.abs(np.asarray(log_ratios)[..., None] - candidates).argmin(axis=-1)

@@ -1,0 +1,127 @@
+"""Which sample stands at which position.
+
+Checkpoints refer to the results, so they are a stored format and must never change.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from wdsmodule.hashing import Groups, Purpose, hashed, permute, seed_of
+from wdsmodule.ids import Ids, apportion, locate, starts_of
+
+
+@lru_cache(maxsize=8)
+def _block_order(blocks: int, key: int) -> Ids:
+    return permute(np.arange(blocks), blocks, key)
+
+
+class Shuffle:
+    """An endless sequence of shuffled passes over the ids of one source.
+
+    In each pass the blocks are permuted into one line, the line is cut into `lanes` near-equal parts that take
+    turns, and each `window` samples of a lane are permuted.
+    """
+
+    def __init__(self, block_sizes: ArrayLike, *, seed: int, lanes: int = 1, window: int | None = None) -> None:
+        self.block_sizes = np.asarray(block_sizes, np.int64)
+        self.block_starts = starts_of(self.block_sizes)
+        self.size = int(self.block_starts[-1])
+        self.seed = seed
+        self.lanes = lanes
+        self.window = min(window or self.size, self.size)
+
+    def ids(self, draws: Ids) -> Ids:
+        """Return the id at each place of the endless sequence."""
+        passes, positions = np.divmod(draws, self.size)
+        offset, lane = np.divmod(positions, self.lanes)
+        short, longer = divmod(self.size, self.lanes)
+        first = offset - offset % self.window
+        width = np.minimum(self.window, short + (lane < longer) - first)
+        keys = hashed(self.seed, Purpose.WINDOW, passes, lane, first)
+        line = lane * short + np.minimum(lane, longer) + first + permute(offset - first, width, keys)
+        if self.lanes == 1 and self.window == self.size:
+            return line  # ignoring the blocks makes the order the same for every backend
+        for number in np.unique(passes).tolist():
+            order = _block_order(len(self.block_sizes), seed_of(self.seed, Purpose.BLOCKS, number))
+            place, within = locate(starts_of(self.block_sizes[order]), line[passes == number])
+            line[passes == number] = self.block_starts[order[place]] + within
+        return line
+
+
+def interleave(quotas: Ids, index: Ids) -> tuple[Ids, Ids]:
+    """Spread `quotas[s]` turns of each source evenly. Return whose turn each index is, and which of its turns.
+
+    >>> [part.tolist() for part in interleave(np.array([1, 3]), np.arange(4))]
+    [[1, 1, 1, 0], [0, 1, 2, 0]]
+    """
+    source, turn = np.zeros_like(index), index.copy()
+    undecided = np.arange(len(index))
+    left = int(quotas.sum())
+    for number, quota in enumerate(quotas.tolist()):
+        if not len(undecided):
+            break
+        scaled = turn[undecided].astype(object) * quota  # the product may pass 63 bits
+        before = (scaled // left).astype(np.int64)
+        mine = ((scaled + quota) // left).astype(np.int64) > before
+        turn[undecided] = np.where(mine, before, turn[undecided] - before)
+        source[undecided[mine]] = number
+        undecided = undecided[~mine]
+        left -= quota
+    return source, turn
+
+
+class Mixture:
+    """An endless sequence in which every `period` draws hold each source's exact share.
+
+    Ids count through the sources in turn. A row of `lanes` consecutive draws comes from one source, so that each
+    node stays in its lane. Rows are shuffled within a global batch, or else ranks that stride over an even
+    interleaving would each see one source alone.
+    """
+
+    def __init__(self, parts: list[Shuffle], weights: ArrayLike, *, period: int, batch_size: int, seed: int) -> None:
+        self.parts = parts
+        self.first_ids = starts_of([part.size for part in parts])
+        self.quotas = apportion(weights, period)
+        self.period = period
+        self.lanes = max(part.lanes for part in parts)
+        self.batch_rows = max(1, batch_size // self.lanes)
+        self.seed = seed
+
+    def ids(self, draws: Ids) -> Ids:
+        epoch, position = np.divmod(draws, self.period)
+        row, lane = np.divmod(position, self.lanes)
+        rows, spare = np.divmod(self.quotas, self.lanes)
+        total_rows = int(rows.sum())
+        source, turn = np.empty_like(draws), np.empty_like(draws)
+
+        whole = row < total_rows
+        first = row[whole] - row[whole] % self.batch_rows
+        keys = hashed(self.seed, Purpose.TURN, epoch[whole], first)
+        shuffled = first + permute(row[whole] - first, np.minimum(self.batch_rows, total_rows - first), keys)
+        source[whole], row_turn = interleave(rows, shuffled)
+        turn[whole] = row_turn * self.lanes + lane[whole]
+        source[~whole], spare_turn = locate(starts_of(spare), position[~whole] - total_rows * self.lanes)
+        turn[~whole] = rows[source[~whole]] * self.lanes + spare_turn
+
+        turn += epoch * self.quotas[source]
+        for number in np.unique(source).tolist():
+            turn[source == number] = self.first_ids[number] + self.parts[number].ids(turn[source == number])
+        return turn
+
+
+class Balanced:
+    """An endless sequence of rounds, in each of which every class gives its next sample."""
+
+    def __init__(self, labels: NDArray[np.integer], *, seed: int) -> None:
+        self.classes = Groups(labels)
+        self.seed = seed
+
+    def ids(self, draws: Ids) -> Ids:
+        count = len(self.classes.sizes)
+        turn, place = np.divmod(draws, count)
+        group = permute(place, count, hashed(self.seed, Purpose.TURN, turn))
+        return self.classes.shuffled(group, turn, hashed(self.seed, turn // self.classes.sizes[group]))

@@ -1,1 +1,0 @@
-"""Shards, folders and tables as numbered, undecoded samples."""

@@ -1,0 +1,16 @@
+"""Bytes to text."""
+
+from __future__ import annotations
+
+import json
+
+from bs4 import UnicodeDammit
+
+LEGACY_NOTE = "Some text is not UTF-8 and is read as Windows-1252. If it looks wrong, save it as UTF-8."
+_LEGACY_ENCODINGS = ("windows-1252", "iso-8859-1")  # the second has the five bytes that the first leaves out
+
+
+def decode_text(data: bytes) -> tuple[str, bool]:
+    """Return the text, and whether a legacy encoding had to be assumed."""
+    decoded = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), *_LEGACY_ENCODINGS])
+    return decoded.unicode_markup or "", decoded.original_encoding in _LEGACY_ENCODINGS

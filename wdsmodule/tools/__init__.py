@@ -1,0 +1,1 @@
+"""`pack`, `index`, `inspect`, `dump` and `bench` as plain functions."""
