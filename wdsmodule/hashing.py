@@ -1,4 +1,4 @@
-"""Seeds and permutations as pure functions.
+"""Seeds, permutations and digests as pure functions.
 
 Checkpoints refer to their results, which are therefore a stored format: they use integer arithmetic of our own, and
 no library's random generator.
@@ -6,9 +6,11 @@ no library's random generator.
 
 from __future__ import annotations
 
+import json
 from enum import IntEnum
 
 import numpy as np
+import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 from wdsmodule.ids import Ids, starts_of
@@ -99,3 +101,8 @@ class Groups:
         """Return a group's member for each turn: all of them in the order that `key` names, and then again."""
         sizes = self.sizes[group]
         return self.members[self.starts[group] + permute(turn % sizes, sizes, hashed(key, Purpose.MEMBER, group))]
+
+
+def digest_of(*parts: object) -> str:
+    """Return 32 hex digits that name some plain data."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Ids = NDArray[np.int64]
+T = TypeVar("T")
 
 
 def starts_of(sizes: ArrayLike) -> Ids:
@@ -29,3 +33,24 @@ def apportion(weights: ArrayLike, total: int) -> Ids:
     shares = np.floor(exact).astype(np.int64)
     shares[np.argsort(shares - exact, kind="stable")[: total - int(shares.sum())]] += 1
     return shares
+
+
+def spread(total: int, most: int) -> Ids:
+    return np.unique(np.linspace(0, total - 1, min(total, most)).astype(np.int64))
+
+
+def chunks(start: int, stop: int, size: int) -> Iterator[Ids]:
+    return (np.arange(first, min(first + size, stop)) for first in range(start, stop, size))
+
+
+def read_by_block(starts: Ids, ids: Ids, read: Callable[[int, list[int]], Iterable[T]]) -> list[T]:
+    """Return what `read(block, numbers)` gives for each id. Each block is read once, and front to back."""
+    blocks, numbers = locate(starts, ids)
+    order = np.argsort(ids, kind="stable")
+    wanted: dict[int, dict[int, int]] = {}
+    for place, block, number in zip(order.tolist(), blocks[order].tolist(), numbers[order].tolist(), strict=True):
+        wanted.setdefault(block, {})[place] = number
+    results: dict[int, T] = {}
+    for block, number_at in wanted.items():
+        results.update(zip(number_at, read(block, list(number_at.values())), strict=True))
+    return [results[place] for place in range(len(ids))]

@@ -172,5 +172,5 @@ def test_decoded_pixels_stay_within_the_limit_and_the_part_that_fits_is_kept(tmp
     decodes.clear()
 
     assert list(map(identities, loader)) == first
-    assert 100 <= len(decodes) < 120
+    assert 200 - 24_000 // (3 * 8 * 8) <= len(decodes) < 100
     assert sum(path.stat().st_size for path in stored(cache / "bounded")) <= 24_000

@@ -31,7 +31,7 @@ class NoRoom(Exception):
 
 
 @dataclass(frozen=True)
-class Spare:
+class Protected:
     """What an optional entry must not push out."""
 
     names: Collection[str] = ()
@@ -115,7 +115,7 @@ class BoundedStore:
         size = min(size, self.limit)
         while True:
             try:
-                return self.try_fill(name, size, write, Spare())
+                return self.try_fill(name, size, write, Protected())
             except NoRoom as short:
                 # The draft is given up before waiting, or growing drafts could block each other for good.
                 if short.size > self.limit or time.monotonic() > deadline:
@@ -132,8 +132,8 @@ class BoundedStore:
                     "cache_gb, or set cache_dir to a local disk."
                 ) from error
 
-    def try_fill(self, name: str, size: int, write: Callable[[Draft], None], spare: Spare) -> None:
-        """Like `fill`, but raise NoRoom rather than wait or evict what `spare` names."""
+    def try_fill(self, name: str, size: int, write: Callable[[Draft], None], protected: Protected) -> None:
+        """Like `fill`, but raise NoRoom rather than wait or evict what `protected` names."""
         self.directory.mkdir(parents=True, exist_ok=True)
         final = self.directory / name
         part = f"{final}.part"
@@ -147,7 +147,7 @@ class BoundedStore:
                         os.unlink(part)
                         return
                     os.ftruncate(descriptor, 0)
-                    draft = Draft(descriptor, lambda wanted: self._reserve(descriptor, wanted, spare), size)
+                    draft = Draft(descriptor, lambda wanted: self._reserve(descriptor, wanted, protected), size)
                     write(draft)
                     os.ftruncate(descriptor, draft.size)
                     os.utime(part, ns=(now := time.time_ns(), now))
@@ -163,7 +163,7 @@ class BoundedStore:
         with _locked(f"{self.directory}/lock", os.O_RDWR | os.O_CREAT, fcntl.LOCK_EX):
             yield
 
-    def _reserve(self, descriptor: int, size: int, spare: Spare) -> None:
+    def _reserve(self, descriptor: int, size: int, protected: Protected) -> None:
         if size > self.limit:
             raise NoRoom(size)
         with self._accounts():
@@ -173,7 +173,7 @@ class BoundedStore:
             for name, status in sorted(entries, key=lambda entry: (len(entry[0]) == 32, entry[1].st_mtime_ns)):
                 if excess <= 0:
                     break
-                if name in spare.names or (len(name) == 32 and status.st_mtime >= spare.used_since):
+                if name in protected.names or (len(name) == 32 and status.st_mtime >= protected.used_since):
                     continue
                 with _locked(f"{self.directory}/{name}", os.O_RDWR, fcntl.LOCK_EX | fcntl.LOCK_NB) as idle:
                     if idle is not None:

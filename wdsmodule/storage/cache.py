@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -12,21 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
-import xxhash
 
+from wdsmodule.config.sections import DEFAULT_CACHE_GB
 from wdsmodule.errors import DataError, warn
 from wdsmodule.sample import GIB
 from wdsmodule.storage.atomic import published
 from wdsmodule.storage.bounded import BoundedStore
 from wdsmodule.storage.location import local_path
 from wdsmodule.storage.records import Damaged, Records, Rows, opened
-
-DEFAULT_CACHE_GB = 50.0
-
-
-def digest_of(*parts: object) -> str:
-    """Return 32 hex digits that name some plain data."""
-    return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
 
 @dataclass

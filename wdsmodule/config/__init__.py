@@ -1,0 +1,1 @@
+"""The arguments, as frozen sections that validate, compare and digest themselves."""

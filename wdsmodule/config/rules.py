@@ -1,0 +1,135 @@
+"""What one argument may be. A rule refuses a wrong value, and returns a right one in its frozen form."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import fields
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+from wdsmodule.errors import ConfigError
+from wdsmodule.sample import Limits
+
+Rule = Callable[[str, Any], Any]  # takes the argument's name and a value that is not None
+
+PathName = str | Path
+DataPaths = PathName | Sequence[PathName]
+
+
+def _impossible(name: str, value: object, remedy: str) -> ConfigError:
+    return ConfigError(f"{name}={value!r:.200} is not possible. {remedy}.")
+
+
+def anything(name: str, value: Any) -> Any:
+    return value
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise _impossible(name, value, "Give True or False")
+    return bool(value)
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise _impossible(name, value, "Give a string")
+    return value
+
+
+def whole_number(least: int) -> Rule:
+    def rule(name: str, value: Any) -> int:
+        if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+            raise _impossible(name, value, f"Give a whole number, {least} or more")
+        return int(value)
+
+    return rule
+
+
+def share(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise _impossible(name, value, "Give a share from 0 to 1")
+    return float(value)
+
+
+def size_in_gib(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or not float(value) > 0:
+        raise _impossible(name, value, "Give a positive size in GiB")
+    return float(value)
+
+
+def one_of(*choices: object) -> Rule:
+    def rule(name: str, value: Any) -> Any:
+        if value not in choices:
+            raise _impossible(name, value, f"Use one of {choices}")
+        return value
+
+    return rule
+
+
+def function(name: str, value: Any) -> Callable[..., Any]:
+    if not callable(value):
+        raise ConfigError(f"{name}={value!r} is not callable. Give a function or object.")
+    return value
+
+
+def _items(name: str, value: Any) -> tuple[Any, ...]:
+    if isinstance(value, str):
+        raise ConfigError(f"{name} is one string. Give a list: [{value!r}].")
+    if not isinstance(value, Iterable):
+        raise _impossible(name, value, "Give a list")
+    return tuple(value)
+
+
+def list_of(rule: Rule) -> Rule:
+    return lambda name, value: tuple(rule(f"{name}[{place}]", item) for place, item in enumerate(_items(name, value)))
+
+
+def class_names(name: str, value: Any) -> tuple[str, ...]:
+    names = tuple(map(str, _items(name, value)))
+    if not names or len(set(names)) < len(names):
+        raise ConfigError(f"{name} is empty or repeats a name. List each class once.")
+    return names
+
+
+def weights(name: str, value: Any) -> tuple[float, ...]:
+    numbers = _items(name, value)
+    if not all(isinstance(number, Real) and 0 <= float(number) < math.inf for number in numbers) or not sum(numbers):
+        raise _impossible(name, list(numbers), "Give numbers of 0 or more, not all 0")
+    return tuple(map(float, numbers))
+
+
+def separator(name: str, value: Any) -> str:
+    if not text(name, value):
+        raise ConfigError(f"{name} is empty. Give the text between captions, such as '\\n'.")
+    return value
+
+
+def limits(name: str, value: Any) -> Limits:
+    if isinstance(value, Limits):
+        return value
+    known = [field.name for field in fields(Limits)]
+    if not isinstance(value, Mapping) or not set(value) <= set(known):
+        raise _impossible(name, value, f"Give a Limits, or a mapping with some of {known}")
+    return Limits(**value)
+
+
+def path(name: str, value: Any) -> PathName:
+    if not isinstance(value, (str, os.PathLike)):
+        raise ConfigError(f"{name} is a {type(value).__name__}. Give a path or URL.")
+    return value if isinstance(value, str) else Path(value)
+
+
+def data_paths(name: str, value: Any) -> tuple[PathName, ...]:
+    if isinstance(value, Mapping):
+        raise ConfigError(f"{name} is a mapping. Give a list, with train_weights to mix.")
+    is_list = isinstance(value, Iterable) and not isinstance(value, (str, os.PathLike))
+    return tuple(path(name, entry) for entry in (value if is_list else [value]))
+
+
+def named_data_paths(name: str, value: Any) -> dict[str | None, tuple[PathName, ...]]:
+    """A set that was given without a name has the name None."""
+    named = value if isinstance(value, Mapping) else {None: value}
+    return {key: data_paths(name, entries) for key, entries in named.items()}

@@ -1,0 +1,227 @@
+"""The sections. Each field is one of the DataModule's arguments, under the same name.
+
+The DataModule's docstring says what they mean. To add one, give it a line here and a place in the constructor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from multiprocessing import get_all_start_methods
+from typing import Any, Literal, TypeVar, get_args
+
+from wdsmodule.config import rules
+from wdsmodule.config.conditions import Condition, conditions
+from wdsmodule.config.rules import PathName, Rule
+from wdsmodule.errors import ConfigError
+from wdsmodule.hashing import digest_of
+from wdsmodule.sample import Limits
+
+DEFAULT_BATCH_SIZE = 128
+DEFAULT_CACHE_GB = 50.0
+SPLITS = ("train", "val", "test", "predict")
+
+TargetType = Literal["c2i", "t2i", "none"]
+NamedSets = Mapping[str | None, tuple[PathName, ...]]
+S = TypeVar("S", bound="Section")
+
+
+def argument(default: Any, rule: Rule, *, in_digest: bool = True) -> Any:
+    """Declare a field. Set `in_digest` to False only if nothing that is cached can depend on it."""
+    return field(default=default, metadata={"rule": rule, "in_digest": in_digest})
+
+
+def refuse(contradiction: object, message: str) -> None:
+    if contradiction:
+        raise ConfigError(message)
+
+
+@dataclass(frozen=True)
+class Section:
+    @classmethod
+    def of(cls: type[S], arguments: Mapping[str, Any]) -> S:
+        """Take this section's own from `arguments`. Those that are absent or None get their defaults."""
+        given = [own for own in fields(cls) if arguments.get(own.name) is not None]
+        return cls(**{own.name: own.metadata["rule"](own.name, arguments[own.name]) for own in given})
+
+    def digest(self) -> str:
+        """Name these settings in a cache key."""
+        return digest_of([repr(getattr(self, own.name)) for own in fields(self) if own.metadata["in_digest"]])
+
+
+@dataclass(frozen=True)
+class Paths(Section):
+    """Which data makes each split."""
+
+    train_dir: tuple[PathName, ...] | None = argument(None, rules.data_paths)
+    val_dir: NamedSets | None = argument(None, rules.named_data_paths)
+    test_dir: NamedSets | None = argument(None, rules.named_data_paths)
+    predict_dir: NamedSets | None = argument(None, rules.named_data_paths)
+    train_weights: tuple[float, ...] | None = argument(None, rules.weights)
+    streaming: bool | None = argument(None, rules.flag)
+
+    def __post_init__(self) -> None:
+        if self.train_weights is not None:
+            weights, sources = len(self.train_weights), len(self.train_dir or ())
+            refuse(
+                weights != sources, f"train_weights has {weights} values, but train_dir lists {sources}. Give one each."
+            )
+
+    def sets(self, split: str) -> NamedSets:
+        """Return the sets that are named for a split. One that was given without a name has the name None."""
+        if split == "train":
+            return {} if self.train_dir is None else {None: self.train_dir}
+        return {"val": self.val_dir, "test": self.test_dir, "predict": self.predict_dir}[split] or {}
+
+    def train_sources(self) -> list[tuple[PathName, ...]]:
+        """Return one list of paths for each weight, or else a single one."""
+        if self.train_dir is None:
+            raise ConfigError("There is no training data. Set train_dir.")
+        return [(entry,) for entry in self.train_dir] if self.train_weights else [self.train_dir]
+
+
+@dataclass(frozen=True)
+class Reading(Section):
+    """How stored samples are understood. Its digest keys all that is learnt by reading them."""
+
+    webdataset: bool | None = argument(None, rules.flag, in_digest=False)
+    target_type: TargetType = argument("c2i", rules.one_of(*get_args(TargetType)))
+    image_key: str | None = argument(None, rules.text)
+    target_key: str | None = argument(None, rules.text)
+    image_root: PathName | None = argument(None, rules.path)
+    extras: tuple[str, ...] = argument((), rules.list_of(rules.text), in_digest=False)
+    caption_separator: str | None = argument(None, rules.separator)
+    exif_transpose: bool = argument(True, rules.flag)
+    limits: Limits = argument(Limits(), rules.limits)
+    on_bad_shard: Literal["warn", "raise"] = argument("raise", rules.one_of("warn", "raise"), in_digest=False)
+
+    @property
+    def has_labels(self) -> bool:
+        return self.target_type == "c2i"
+
+    @property
+    def folders_may_be_classes(self) -> bool:
+        return self.has_labels and self.target_key is None
+
+
+@dataclass(frozen=True)
+class Classes(Section):
+    """What the user has said of the class list."""
+
+    classes: tuple[str, ...] | None = argument(None, rules.class_names)
+    num_classes: int | None = argument(None, rules.whole_number(1))
+
+    def __post_init__(self) -> None:
+        if self.classes is not None:
+            refuse(
+                self.num_classes not in (None, len(self.classes)),
+                f"num_classes={self.num_classes}, but classes has {len(self.classes)} names. Keep one.",
+            )
+
+
+@dataclass(frozen=True)
+class Selection(Section):
+    """Which samples are used."""
+
+    keep_classes: tuple[int | str, ...] | None = argument(None, rules.list_of(rules.anything))
+    train_filter: tuple[Condition, ...] = argument((), conditions)
+    val_filter: tuple[Condition, ...] = argument((), conditions)
+    val_split: float = argument(0.0, rules.share)
+    split_seed: int = argument(0, rules.whole_number(0))
+
+    def __post_init__(self) -> None:
+        refuse(
+            self.val_split and self.val_filter, "val_split holds out part of what train_filter keeps. Unset val_filter."
+        )
+
+
+@dataclass(frozen=True)
+class Ordering(Section):
+    """Which samples come when."""
+
+    batch_size: int | None = argument(None, rules.whole_number(1))
+    per_device_batch_size: int | None = argument(None, rules.whole_number(1))
+    val_batch_size: int | None = argument(None, rules.whole_number(1))
+    train_size: int = argument(0, rules.whole_number(0))
+    val_size: int = argument(0, rules.whole_number(0))
+    ddp_equalize: bool | Literal["drop", "pad"] = argument("drop", rules.one_of("drop", "pad", True))
+    seed: int | None = argument(None, rules.whole_number(0))
+    balance_classes: bool = argument(False, rules.flag)
+    shuffle_window: int | None = argument(None, rules.whole_number(1))
+
+    def __post_init__(self) -> None:
+        refuse(
+            self.batch_size is not None and self.per_device_batch_size is not None,
+            "batch_size, the global batch, and per_device_batch_size are both set. Keep one.",
+        )
+
+    @property
+    def pads(self) -> bool:
+        return self.ddp_equalize == "pad"
+
+    def rank_batch_size(self, ranks: int, *, training: bool) -> int:
+        if not training and self.val_batch_size is not None:
+            return _share_of_batch("val_batch_size", self.val_batch_size, ranks, "")
+        if self.per_device_batch_size is not None:
+            return self.per_device_batch_size
+        total = self.batch_size or DEFAULT_BATCH_SIZE
+        return _share_of_batch("batch_size", total, ranks, ", or set per_device_batch_size instead")
+
+
+def _share_of_batch(name: str, total: int, ranks: int, other_remedy: str) -> int:
+    if total % ranks:
+        lower = total - total % ranks
+        choices = " or ".join(str(size) for size in (lower, lower + ranks) if size)
+        raise ConfigError(
+            f"{name}={total} is the global batch, and {ranks} ranks cannot share it evenly. "
+            f"Use {choices}{other_remedy}."
+        )
+    return total // ranks
+
+
+@dataclass(frozen=True)
+class Images(Section):
+    """What an image becomes."""
+
+    recipe: Any = argument("trivial_augment", rules.anything)  # `transforms` knows the recipes, and checks it
+    image_size: int | None = argument(None, rules.whole_number(1))
+    train_crop_size: int | None = argument(None, rules.whole_number(1))
+    val_resize_size: int | None = argument(None, rules.whole_number(1))
+    val_crop_size: int | None = argument(None, rules.whole_number(1))
+    random_erasing_p: float | None = argument(None, rules.share)
+    train_transform: Callable[[Any], Any] | None = argument(None, rules.function)
+    val_transform: Callable[[Any], Any] | None = argument(None, rules.function)
+    stored_augmentations: bool = argument(False, rules.flag)
+
+    def __post_init__(self) -> None:
+        for name, size in {"train_crop_size": self.train_crop_size, "val_crop_size": self.val_crop_size}.items():
+            refuse(
+                self.image_size and size not in (None, self.image_size),
+                f"image_size={self.image_size} sets both crops, but {name}={size}. Set the two crop sizes instead.",
+            )
+
+
+@dataclass(frozen=True)
+class Batches(Section):
+    """What a batch holds besides its images."""
+
+    output: Literal["tuple", "dict"] = argument("tuple", rules.one_of("tuple", "dict"))
+    target_transform: Callable[[Any], Any] | None = argument(None, rules.function)
+    tokenizer: Callable[[list[str]], Any] | None = argument(None, rules.function)
+    target_dropout: float = argument(0.0, rules.share)
+
+
+@dataclass(frozen=True)
+class Caching(Section):
+    cache_dir: PathName | None = argument(None, rules.path)
+    cache_gb: float = argument(DEFAULT_CACHE_GB, rules.size_in_gib)
+
+
+@dataclass(frozen=True)
+class Loading(Section):
+    """How batches are made. None of it changes a batch."""
+
+    num_workers: int = argument(4, rules.whole_number(0))
+    multiprocessing_context: str | None = argument(None, rules.one_of(None, *get_all_start_methods()))
+    on_bad_sample: Literal["warn", "raise"] = argument("warn", rules.one_of("warn", "raise"))
+    cache_decoded: bool = argument(False, rules.flag)
