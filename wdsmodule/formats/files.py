@@ -6,8 +6,9 @@ import errno
 import os
 import stat
 
-from wdsmodule.errors import DataError, SampleError
+from wdsmodule.errors import ConfigError, DataError, SampleError
 from wdsmodule.sample import Limits
+from wdsmodule.storage.location import Location
 
 _OF_THIS_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG)
 
@@ -36,3 +37,8 @@ def read_file(path: str, most_bytes: int, limits: Limits) -> bytes:
         if error.errno in _OF_THIS_FILE:
             raise SampleError(f"cannot be read at {path}: {error.strerror}") from None
         raise DataError(f"{path} cannot be read: {error.strerror}. Check its disk and the process's limits.") from None
+
+
+def require_local(place: Location) -> None:
+    if place.kind != "local":
+        raise ConfigError(f"{place}: only shards are read remotely. Download it, or publish `wdsmodule pack` output.")

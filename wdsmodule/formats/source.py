@@ -1,22 +1,21 @@
-"""What every backend provides."""
+"""What every container provides once it is open: numbered samples."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Protocol
 
+from wdsmodule.config.sections import Reading
 from wdsmodule.ids import Ids
 from wdsmodule.sample import BadSample, Limits, Sample
+from wdsmodule.storage.bounded import Protected
 from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.listing import File
 
-if TYPE_CHECKING:
-    from wdsmodule.formats.tar.staged import StagedShard
-
 ALL_BYTES = 1 << 62
-Quota = Callable[[str], int]  # how many bytes of a field to read
+Wanted = Callable[[str], int]  # how many bytes of a field to read
 
 
 def everything(field: str) -> int:
@@ -25,44 +24,162 @@ def everything(field: str) -> int:
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The DataModule's arguments that say how data is read."""
-
+    reading: Reading = field(default_factory=Reading)
     cache: Cache = field(default_factory=Cache)
-    limits: Limits = field(default_factory=Limits)
-    webdataset: bool | None = None
-    target_type: Literal["c2i", "t2i", "none"] = "c2i"
-    image_key: str | None = None
-    target_key: str | None = None
-    image_root: str | None = None
-    extras: tuple[str, ...] = ()
-    caption_separator: str | None = None
-    on_bad_shard: Literal["warn", "raise"] = "raise"
+
+    @property
+    def limits(self) -> Limits:
+        return self.reading.limits
+
+    def changed(self, **reading: Any) -> ReadOptions:
+        return replace(self, reading=replace(self.reading, **reading))
 
 
-class Source(ABC):
-    """Numbered samples. A source is picklable and holds no open file."""
+@dataclass(frozen=True)
+class Fingerprints:
+    """What tells this data from other data, wherever it lies. One that cannot be had without a download is empty."""
 
-    backend: str
-    origin: str
-    block_sizes: Ids  # runs that are cheap to read together: samples per shard
-    fingerprint: str  # of relative names and counts, so that data can move
-    content: str = ""  # a finer fingerprint, where it can be had without a download
-    marks: Mapping[str, str] = {}  # further ones, where it has them: of its shards' "sizes" and "packed" bytes
-    classes: Sequence[str] | None = None  # its class folders, or what its numeric labels stand for
-    class_folders: bool = False  # its samples are labelled by the folder that they lie in
+    names: str  # of relative names and counts
+    content: str
+    sizes: str  # of its shards
+    packed: str  # of its shards' bytes, as a manifest gives them
+
+    @classmethod
+    def of_content(cls, digest: str) -> Fingerprints:
+        return cls(digest, digest, digest, digest)
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What is known of a source's samples without reading them."""
+
     field_sets: Sequence[Sequence[str]] = ()  # the combinations of fields that are known to occur
-    files: Sequence[File] = ()  # its shards
-    digests: Sequence[str | None] = ()  # theirs, if a manifest gives them
-    staged: Sequence[StagedShard | None] = ()  # per block, if any block is read through the cache
-    remote: bool = False
-    split_column: bool = False  # a column of that name has several values
+    classes: Sequence[str] | None = None  # its class folders, or what its numeric labels stand for
+    class_folders: bool = False  # samples are labelled by the folder that they lie in
+    tabular: bool = False  # samples are rows: `image_key` has chosen a column, and two rows may name one file
+    has_split_column: bool = False
+
+
+class StagedBlock(Protocol):
+    """A block that is read from a copy in the cache."""
+
+    @property
+    def name(self) -> str:
+        """Of its entry in the cache."""
+
+    @property
+    def cache_bytes(self) -> int: ...
+
+    def prefetch(self, protected: Protected) -> None: ...
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Where a source's bytes lie."""
+
+    kind: str  # for reports only
+    shards: Sequence[File] = ()  # if each block is a file
+    digests: Sequence[str | None] = ()  # of those, where a manifest gives them
+    staged: Sequence[StagedBlock | None] = ()  # for each block, if any is read through the cache
+    tree: str | None = None  # the directory all of whose files belong to the source
+    problems: Sequence[str] = ()  # with shards that are used all the same
+
+    @cached_property
+    def remote(self) -> bool:
+        return any(file.location.kind != "local" for file in self.shards)
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(block.cache_bytes for block in self.staged if block)
+
+
+class Source(Protocol):
+    """A source is picklable, and opens its files in the process that reads."""
+
+    origin: str  # its path, as messages show it
+    block_sizes: Ids  # runs that are cheap to read together, such as the samples of each shard
+    fingerprints: Fingerprints
+    contents: Contents
+    storage: Storage
+
+    def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]: ...
+
+    def revision(self) -> str:
+        """Return a digest that changes when a label, caption or other value does. It keys cached scans."""
 
     def __len__(self) -> int:
         return int(self.block_sizes.sum())
 
-    @abstractmethod
-    def read(self, ids: Ids, quota: Quota = everything) -> list[Sample | BadSample]: ...
 
-    @abstractmethod
-    def revision(self) -> str:
-        """Return a digest that changes when a label, caption or other value does. It keys cached scans."""
+class Stream(Protocol):
+    """Shards that are read front to back, with no index and no count."""
+
+    @property
+    def shards(self) -> Sequence[File]: ...
+
+    @property
+    def contents(self) -> Contents: ...
+
+    def read(self, shard: int, wanted: Wanted) -> Iterator[Sample | BadSample]: ...
+
+
+class Found(Protocol):
+    """A container that has been recognised, and perhaps not opened yet."""
+
+    @property
+    def origin(self) -> str: ...
+
+    @property
+    def kind(self) -> str:
+        """For messages only."""
+
+    @property
+    def shards(self) -> Sequence[File]: ...
+
+    @property
+    def listed_classes(self) -> Sequence[str] | None:
+        """The class names, if they spare opening it."""
+
+    def open(self, *, recount: bool = False) -> Source:
+        """Open it, and download what has to be counted. `recount` distrusts the counts of sidecars."""
+
+    def open_if_counted(self) -> Source | None:
+        """Open it, unless that means downloading it to count its samples."""
+
+    def stream(self, classes: Sequence[str] | None) -> Stream | None:
+        """Return None if it cannot be streamed. `classes` is the user's list."""
+
+    def first_shard(self) -> Found:
+        """Return the part to look at where all would take a download."""
+
+
+@dataclass(frozen=True, eq=False)
+class Opened:
+    """A container that is cheap enough to open as soon as it is found."""
+
+    source: Source
+    listed_classes = None
+
+    @property
+    def origin(self) -> str:
+        return self.source.origin
+
+    @property
+    def kind(self) -> str:
+        return self.source.storage.kind
+
+    @property
+    def shards(self) -> Sequence[File]:
+        return self.source.storage.shards
+
+    def open(self, *, recount: bool = False) -> Source:
+        return self.source
+
+    def open_if_counted(self) -> Source:
+        return self.source
+
+    def stream(self, classes: Sequence[str] | None) -> None:
+        return None
+
+    def first_shard(self) -> Opened:
+        return self

@@ -12,12 +12,12 @@ from wdsmodule.errors import ConfigError
 from wdsmodule.formats.table.spreadsheet import spreadsheet_rows
 from wdsmodule.storage.text import decode_text
 
-Row = dict[str, Any]
+TableRow = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Table:
-    rows: Iterator[Row]
+    rows: Iterator[TableRow]
     has_legacy_encoding: bool = False
 
 
@@ -40,7 +40,7 @@ def read_table(path: str, file_columns: Collection[str]) -> Table:
     return Table(spreadsheet_rows(stream, path, file_columns) if start else iter(()), legacy)
 
 
-def _json_lines(stream: TextIO, path: str) -> Iterator[Row]:
+def _json_lines(stream: TextIO, path: str) -> Iterator[TableRow]:
     for number, line in enumerate(stream, start=1):
         if line := line.strip().removeprefix("\ufeff"):
             try:
@@ -55,7 +55,7 @@ def _json_lines(stream: TextIO, path: str) -> Iterator[Row]:
             yield row
 
 
-def _parquet(path: str) -> Iterator[Row]:
+def _parquet(path: str) -> Iterator[TableRow]:
     try:
         import pyarrow
         import pyarrow.parquet

@@ -7,18 +7,21 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 
+from wdsmodule.config.rules import PathName
 from wdsmodule.errors import ConfigError, SampleError, listed, warn
 from wdsmodule.formats.files import read_file
 from wdsmodule.formats.names import CAPTION_KEYS, LABEL_KEYS, UNNAMED_TARGET, column_name, is_media, suffix
-from wdsmodule.formats.source import Quota, ReadOptions, Source, everything
-from wdsmodule.formats.table.rows import Row, read_table
+from wdsmodule.formats.source import Contents, Fingerprints, ReadOptions, Source, Storage, Wanted, everything
+from wdsmodule.formats.table.rows import TableRow, read_table
+from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids
 from wdsmodule.sample import BadSample, Sample
-from wdsmodule.storage.cache import digest_of
 from wdsmodule.storage.listing import File
+from wdsmodule.storage.location import local_path
 from wdsmodule.storage.records import Rows
 from wdsmodule.storage.text import LEGACY_NOTE
 
@@ -32,7 +35,7 @@ _GUESSED_SUFFIXES = (".jpg", ".JPEG", ".png", ".jpeg", ".webp", ".JPG", ".PNG", 
 _KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
 
 
-def _file_column(path: str, rows: list[Row], asked: Sequence[str]) -> str:
+def _file_column(path: str, rows: list[TableRow], asked: Sequence[str]) -> str:
     columns = list(dict.fromkeys(name for row in rows for name in row))
     by_name = {column_name(name): name for name in columns}
     if asked:
@@ -42,7 +45,8 @@ def _file_column(path: str, rows: list[Row], asked: Sequence[str]) -> str:
     else:
         known = [name for name in columns if column_name(name) in _FILE_COLUMNS]
         filled = [name for name in columns if 2 * sum(is_media(str(row.get(name)).strip()) for row in rows) > len(rows)]
-        choices = [name for name in known if name in filled] or known or filled or columns[:1] * (len(columns) == 2)
+        first_of_two = columns[:1] if len(columns) == 2 else []
+        choices = [name for name in known if name in filled] or known or filled or first_of_two
         if len(filled) == 1 and not set(known) & set(filled) and column_name(filled[0]) not in CAPTION_KEYS:
             choices = filled
     if len(choices) != 1:
@@ -50,6 +54,13 @@ def _file_column(path: str, rows: list[Row], asked: Sequence[str]) -> str:
         finding = f"no column {asked[0]!r}" if asked else finding
         raise ConfigError(f"{path} has {finding}. Set image_key to one of {listed(choices or columns)}.")
     return choices[0]
+
+
+def _cell(row: TableRow, column: str) -> Any:
+    """The rows of JSON Lines may each spell a name in their own way."""
+    if column in row:
+        return row[column]
+    return next((value for name, value in row.items() if column_name(name) == column_name(column)), None)
 
 
 def _rows(path: str, image_key: str | None) -> Rows:
@@ -71,36 +82,34 @@ def _rows(path: str, image_key: str | None) -> Rows:
             row[UNNAMED_TARGET] = str(row[unnamed]).partition(" ")[0] if kaggle else row[unnamed]
         if split_column is not None and len(splits) < 2:
             splits.add(str(row.get(split_column)))
-        name = (
-            row[column]
-            if column in row
-            else next((v for k, v in row.items() if column_name(k) == column_name(column)), None)
-        )
+        name = _cell(row, column)
         name = "" if name is None else str(name).strip().replace("\0", "")
         yield name.encode(errors="backslashreplace") + b"\0" + encode(row).encode()
     return {"legacy": table.has_legacy_encoding, "kaggle": kaggle, "column": column, "splits": len(splits) > 1}
 
 
-class TableSource(Source):
-    backend = "table"
+def _image_root(table: str, given: PathName | None, *, is_kaggle: bool) -> str:
+    if given is not None:
+        return local_path(os.fspath(given))
+    beside = os.path.dirname(table)
+    kaggle_val = f"{beside}/{_KAGGLE_IMAGES}/val"
+    return kaggle_val if is_kaggle and os.path.isdir(kaggle_val) else beside
 
+
+class TableSource(Source):
     def __init__(self, file: File, options: ReadOptions, classes: Sequence[str] | None = None) -> None:
         self.origin = file.location.url
-        self.classes = classes
         self._options = options
-        self._key = digest_of("table", _TABLE_VERSION, file.identity, options.image_key)
+        self._key = digest_of("table", _TABLE_VERSION, file.identity, options.reading.image_key)
         self._table = options.cache.get(self._key, self._build)
         records = self._table.records
         if records.about["legacy"]:
             warn(f"{self.origin}: {LEGACY_NOTE}")
-        self.split_column = records.about["splits"]
-        beside = os.path.dirname(self.origin)
-        kaggle_val = f"{beside}/{_KAGGLE_IMAGES}/val"
-        self._root = options.image_root or (
-            kaggle_val if records.about["kaggle"] and os.path.isdir(kaggle_val) else beside
-        )
+        self.contents = Contents(classes=classes, tabular=True, has_split_column=records.about["splits"])
+        self.storage = Storage("table")
+        self._root = _image_root(self.origin, options.reading.image_root, is_kaggle=records.about["kaggle"])
         self.block_sizes = np.array([records.count], np.int64)
-        self.fingerprint = self.content = records.digest
+        self.fingerprints = Fingerprints.of_content(records.digest)
         names = [name for name, _ in self._entries(np.linspace(0, records.count - 1, 32).astype(np.int64))]
         if not any(name and os.path.isfile(self._find(name)) for name in names):
             raise ConfigError(
@@ -108,14 +117,15 @@ class TableSource(Source):
                 "Set image_root to the directory that the names start from."
             )
         header = records.about["column"]
-        if column_name(header) not in _FILE_COLUMNS and not options.image_key and os.path.isfile(self._find(header)):
+        is_guessed = column_name(header) not in _FILE_COLUMNS and not options.reading.image_key
+        if is_guessed and os.path.isfile(self._find(header)):
             raise ConfigError(
                 f"{self.origin} begins with {header!r}, which is one of its files and not the name of a column. "
                 "Add a header row, such as file,label."
             )
 
     def _build(self) -> Rows:
-        return _rows(self.origin, self._options.image_key)
+        return _rows(self.origin, self._options.reading.image_key)
 
     def _entries(self, ids: Ids) -> Iterator[tuple[str, bytes]]:
         for record in self._table.read(ids.tolist(), self._build, self.origin):
@@ -134,7 +144,7 @@ class TableSource(Source):
         endings = ("",) if is_media(name) else ("", *_GUESSED_SUFFIXES)
         return next((path + end for path in paths for end in endings if os.path.isfile(path + end)), plain)
 
-    def read(self, ids: Ids, quota: Quota = everything) -> list[Sample | BadSample]:
+    def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]:
         samples: list[Sample | BadSample] = []
         for number, (name, row) in zip(ids.tolist(), self._entries(ids), strict=True):
             try:
@@ -142,7 +152,7 @@ class TableSource(Source):
                     raise SampleError("names no file")
                 path = self._find(name)
                 field = suffix(path) if is_media(path) else "img"
-                data = read_file(path, quota(field), self._options.limits)
+                data = read_file(path, wanted(field), self._options.limits)
                 samples.append(Sample(self.origin, name, {field: data, "json": row}))
             except SampleError as error:
                 samples.append(BadSample(self.origin, name or f"row {number + 1}", str(error)))

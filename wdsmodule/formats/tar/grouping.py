@@ -6,7 +6,7 @@ import re
 from functools import lru_cache
 
 from wdsmodule.formats.names import alternatives, field_kind, is_hidden, is_media_field
-from wdsmodule.formats.tar.headers import Contents, Member
+from wdsmodule.formats.tar.headers import Member, Members
 
 Group = tuple[bytes, dict[bytes, Member]]  # a key and its fields
 
@@ -14,13 +14,13 @@ _METADATA = re.compile(rb"__[^/]*__(/|$)")  # what the webdataset library passes
 _MOST_VIEWS = 16  # more images than this under one key are separate files with dots in their names
 
 
-def text(name: bytes) -> str:
+def as_text(name: bytes) -> str:
     return name.decode(errors="surrogateescape")
 
 
 @lru_cache(maxsize=1024)
 def _is_hidden_folder(folder: bytes) -> bool:
-    return any(is_hidden(text(part)) for part in folder.split(b"/")) or bool(_METADATA.match(folder))
+    return any(is_hidden(as_text(part)) for part in folder.split(b"/")) or bool(_METADATA.match(folder))
 
 
 def key_and_field(name: bytes, *, in_hidden_folders: bool = False) -> tuple[bytes, bytes] | None:
@@ -37,7 +37,7 @@ def key_and_field(name: bytes, *, in_hidden_folders: bool = False) -> tuple[byte
 @lru_cache(maxsize=1024)
 def _census(fields: tuple[bytes, ...], image_key: str | None) -> tuple[int, int, bool]:
     """Count the images and the rest, and say whether `image_key` picks a field."""
-    names = [text(field) for field in fields]
+    names = [as_text(field) for field in fields]
     media = sum(map(is_media_field, names))
     picked = image_key is not None and any(field in names for field, _ in alternatives(image_key))
     return media, len(names) - media, picked
@@ -52,11 +52,11 @@ def _at_last_dot(members: dict[bytes, Member]) -> list[Group]:
 
 
 def _has_image_and_target(members: dict[bytes, Member]) -> bool:
-    kinds = {field_kind(text(field)) for field in members}
+    kinds = {field_kind(as_text(field)) for field in members}
     return bool(kinds & {"image", "array"}) and bool(kinds & {"label", "caption", "json"})
 
 
-def regrouped(group: Group, image_key: str | None, *, loose_files: bool = False) -> list[Group]:
+def regrouped(group: Group, image_key: str | None, *, loose_files: bool) -> list[Group]:
     """Split a group whose dots turn out to be part of its files' names."""
     members = group[1]
     media, others, picked = _census(tuple(members), image_key)
@@ -68,7 +68,7 @@ def regrouped(group: Group, image_key: str | None, *, loose_files: bool = False)
     return pieces if sum(_has_image_and_target(fields) for _, fields in pieces) > 1 else [group]
 
 
-def group_members(contents: Contents, image_key: str | None) -> tuple[list[Group], str | None]:
+def group_members(contents: Members, image_key: str | None) -> tuple[list[Group], str | None]:
     """Return the whole samples in stored order, and what is wrong with the shard."""
     groups, repeated = _by_key(contents.members, in_hidden_folders=False)
     if not groups:  # the whole data set may have been packed from under a hidden folder
@@ -81,7 +81,7 @@ def group_members(contents: Contents, image_key: str | None) -> tuple[list[Group
         elif len(groups) > 1 and groups[-1][1].keys() < groups[-2][1].keys():
             groups.pop()
     if repeated:
-        problem = problem or f"has a duplicate key, {text(next(iter(repeated)))!r}"
+        problem = problem or f"has a duplicate key, {as_text(next(iter(repeated)))!r}"
         # Copies with equal fields are whole samples; otherwise there is no telling which member is whose.
         shapes: dict[bytes, set[frozenset[bytes]]] = {}
         for key, members in groups:

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import posixpath
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from zlib import adler32, crc32
 
@@ -16,16 +17,36 @@ _ZEROS = bytes(BLOCK)
 _MAX_EXTENDED_HEADER = 16 << 20
 _MAX_PADDING = 4 << 20  # more zeros than any blocking factor gives are the unwritten rest of a download
 _PLAIN_FILE = ord("0")
-_FILE, _LINK, _WITHOUT_DATA, _EXTENDED = b"0\x007", b"12", b"123456", b"xXLKg"
+_MOST_LINKS_IN_A_ROW = 40
+# Type flags.
+_FILE = b"0\x007"
+_LINK = b"12"
+_SYMLINK = b"2"
+_WITHOUT_DATA = b"123456"
+_EXTENDED = b"xXLKg"
+_GLOBAL = b"g"
+_SPARSE = b"S"
 
 Member = tuple[bytes, int, int, int]  # name, offset of the data, its size, CRC-32 of the header before it
 
 
 @dataclass
-class Contents:
+class Members:
     members: list[Member] = field(default_factory=list)
     problem: str | None = None  # completes a sentence that begins with the shard's name
     cut_member: bytes | None = None
+
+
+class BadTar(Exception):
+    """The message completes a sentence that begins with the shard's name."""
+
+    def __init__(self, problem: str, cut_member: bytes | None = None) -> None:
+        super().__init__(problem)
+        self.cut_member = cut_member
+
+
+def ends_inside(name: bytes) -> BadTar:
+    return BadTar(f"is truncated: it ends inside {_shown(name)}", name)
 
 
 def not_a_tar(head: bytes) -> str:
@@ -83,91 +104,110 @@ def _extended(kind: int, data: bytes) -> dict[bytes, bytes]:
     return values
 
 
-def _skip_zeros(read_at: ReadAt, start: int, size: int) -> int:
-    """Return the first block from `start` that is not all zeros. Tars joined with `cat` go on there."""
-    while start < size and (chunk := read_at(1 << 16, start)):
+def _after_end_marker(read_at: ReadAt, marker: int, size: int) -> int | None:
+    """Return where the next of several tars that were joined with `cat` begins, or None if none follows."""
+    at, following = marker, None
+    while following is None and at < size and (chunk := read_at(1 << 16, at)):
         if chunk.count(0) < len(chunk):
-            return start + (len(chunk) - len(chunk.lstrip(b"\0"))) // BLOCK * BLOCK
-        start += len(chunk)
-    return size
+            following = at = at + (len(chunk) - len(chunk.lstrip(b"\0"))) // BLOCK * BLOCK
+        else:
+            at += len(chunk)
+    if at - marker > _MAX_PADDING:
+        raise BadTar(f"is truncated: it holds only zeros from byte {marker:,}, as an unfinished download does")
+    if following is not None and following - marker < 2 * BLOCK:
+        raise BadTar(f"is damaged: the header at byte {marker:,} is blank")
+    return following
 
 
-def walk(read_at: ReadAt, size: int) -> Contents:
-    """List the files of a tar, with links resolved, up to its end or to the first thing that is wrong."""
-    contents, links = Contents(), {}
-    members, at = contents.members, 0
+def _no_header(block: bytes, at: int, size: int) -> BadTar:
+    if at == 0:
+        return BadTar(not_a_tar(block))
+    if len(block) < BLOCK:
+        return BadTar(f"is truncated: it ends at byte {min(size, at + len(block)):,} without the end-of-archive marker")
+    return BadTar(f"is damaged: there is no valid header at byte {at:,}")
+
+
+def _full_name(header: bytes, extended: dict[bytes, bytes]) -> bytes:
+    name = extended.get(b"path") or header[:100].partition(b"\0")[0]
+    if header[345] and header[257:263] == b"ustar\0" and b"path" not in extended:
+        return header[345:500].partition(b"\0")[0] + b"/" + name
+    return name
+
+
+def read_members(read_at: ReadAt, size: int, link_targets: list[bytes]) -> Iterator[Member]:
+    """Yield the files and links of a tar, reading forwards only. Raise BadTar at the first thing that is wrong.
+
+    A link has the offset -1, and its target is appended to `link_targets`.
+    """
+    at = 0
     extended: dict[bytes, bytes] = {}
     while True:
         header = read_at(BLOCK, at) if at < size else b""
         if header == _ZEROS and not extended:
-            after = _skip_zeros(read_at, at, size)
-            if after - at > _MAX_PADDING:
-                contents.problem = f"is truncated: it holds only zeros from byte {at:,}, as an unfinished download does"
-            elif after < size and after - at < 2 * BLOCK:
-                contents.problem = f"is damaged: the header at byte {at:,} is blank"
-            elif after < size:
-                at = after
-                continue
-            break
+            following = _after_end_marker(read_at, at, size)
+            if following is None:
+                return
+            at = following
+            continue
         length = _size(header) if len(header) == BLOCK else -1
         if length < 0:
-            if at == 0:
-                contents.problem = not_a_tar(header)
-            elif len(header) < BLOCK:
-                contents.problem = f"is truncated: it ends at byte {size:,} without the end-of-archive marker"
-            else:
-                contents.problem = f"is damaged: there is no valid header at byte {at:,}"
-            break
+            raise _no_header(header, at, size)
         kind = header[156]
         at += BLOCK
         if kind == _PLAIN_FILE and not extended and not header[345] and at + length <= size:  # nearly every member
-            members.append((header[:100].partition(b"\0")[0], at, length, crc32(header)))
+            yield header[:100].partition(b"\0")[0], at, length, crc32(header)
             at += length + -length % BLOCK
             continue
         try:
             if kind in _EXTENDED:
                 if length > _MAX_EXTENDED_HEADER:
                     raise ValueError
-                if kind not in b"g" and at + length <= size:
-                    extended.update(_extended(kind, read_at(length, at)))
-                at += -(-length // BLOCK) * BLOCK
+                if kind not in _GLOBAL and at + length <= size and len(data := read_at(length, at)) == length:
+                    extended.update(_extended(kind, data))
+                at += length + -length % BLOCK
                 continue
-            if extended and (length := int(extended.get(b"size", length))) < 0:
+            length = int(extended.get(b"size", length))
+            if length < 0:
                 raise ValueError
         except ValueError:
-            contents.problem = f"is damaged: the extended header before byte {at:,} is malformed"
-            break
-        name = extended.get(b"path") or header[:100].partition(b"\0")[0]
-        if header[345] and header[257:263] == b"ustar\0" and b"path" not in extended:
-            name = header[345:500].partition(b"\0")[0] + b"/" + name
-        if kind in b"S" or (extended and any(key.startswith(b"GNU.sparse") for key in extended)):
-            contents.problem = f"holds {_shown(name)} as a sparse file, which `tar` without --sparse avoids"
-            break
+            raise BadTar(f"is damaged: the extended header before byte {at:,} is malformed") from None
+        name = _full_name(header, extended)
+        if kind in _SPARSE or any(key.startswith(b"GNU.sparse") for key in extended):
+            raise BadTar(f"holds {_shown(name)} as a sparse file, which `tar` without --sparse avoids")
         if kind in _WITHOUT_DATA:
             length = 0
         if at + length > size:
-            contents.problem, contents.cut_member = f"is truncated: it ends inside {_shown(name)}", name
-            break
+            raise ends_inside(name)
         if kind in _FILE:
-            members.append((name, at, length, crc32(header)))
+            yield name, at, length, crc32(header)
         elif kind in _LINK:
             target = extended.get(b"linkpath") or header[157:257].partition(b"\0")[0]
-            links[len(members)] = posixpath.join(posixpath.dirname(name), target) if kind in b"2" else target
-            members.append((name, -1, 0, 0))
-        at += -(-length // BLOCK) * BLOCK
-        if extended:
-            extended = {}
-    if links:
-        _resolve(members, links)
-    return contents
+            link_targets.append(posixpath.join(posixpath.dirname(name), target) if kind in _SYMLINK else target)
+            yield name, -1, 0, 0
+        at += length + -length % BLOCK
+        extended = {}
 
 
-def _resolve(members: list[Member], links: dict[int, bytes]) -> None:
+def walk(read_at: ReadAt, size: int) -> Members:
+    """List the files of a tar, with links resolved, up to its end or to the first thing that is wrong."""
+    found = Members()
+    link_targets: list[bytes] = []
+    try:
+        found.members.extend(read_members(read_at, size, link_targets))
+    except BadTar as error:
+        found.problem, found.cut_member = str(error), error.cut_member
+    if link_targets:
+        _resolve(found.members, link_targets)
+    return found
+
+
+def _resolve(members: list[Member], link_targets: list[bytes]) -> None:
     """Give each link its target's data. One that leads out of the archive keeps the offset -1."""
+    links = dict(zip((place for place, member in enumerate(members) if member[1] < 0), link_targets, strict=True))
     places = {posixpath.normpath(member[0]): place for place, member in enumerate(members)}
     for place in links:
         target: int | None = place
-        for _ in range(40):
+        for _ in range(_MOST_LINKS_IN_A_ROW):
             if target is None or target not in links:
                 break
             target = places.get(posixpath.normpath(links[target]))

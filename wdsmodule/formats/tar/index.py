@@ -13,9 +13,9 @@ from zlib import crc32
 import xxhash
 
 from wdsmodule.errors import SampleError
-from wdsmodule.formats.names import field_kind
-from wdsmodule.formats.source import Quota
-from wdsmodule.formats.tar.grouping import group_members, text
+from wdsmodule.formats.source import Wanted
+from wdsmodule.formats.tar.class_folders import carries_labels
+from wdsmodule.formats.tar.grouping import as_text, group_members
 from wdsmodule.formats.tar.headers import BLOCK, walk
 from wdsmodule.sample import BadSample, Limits, Sample
 from wdsmodule.storage.records import ReadAt, Rows
@@ -53,32 +53,36 @@ def index_rows(read_at: ReadAt, size: int, image_key: str | None, *, copy: bool,
             key += b"\0%b\0%d\0%d\0%d\0%d" % (field, offset, length, check, digest)
         yield key
     distinct = list(dict.fromkeys(tuple(members) for _, members in groups))[:_MOST_FIELD_SETS]
-    field_sets = [[text(field) for field in fields] for fields in distinct]
-    labelled = any(field_kind(field) in ("label", "json") for fields in field_sets for field in fields)
-    folders = [] if labelled else sorted(map(text, {key.rpartition(b"/")[0] for key, _ in groups}))
+    field_sets = [[as_text(field) for field in fields] for fields in distinct]
+    labelled = any(map(carries_labels, field_sets))
+    folders = [] if labelled else sorted(map(as_text, {key.rpartition(b"/")[0] for key, _ in groups}))
     content = xxhash.xxh3_128_hexdigest(array("I", [member[3] for member in contents.members]).tobytes())
     return asdict(Summary(len(groups), size, content, field_sets, folders, problem))
 
 
 def read_samples(
-    read_at: ReadAt, rows: Iterable[bytes], origin: str, quota: Quota, limits: Limits
+    read_at: ReadAt, rows: Iterable[bytes], origin: str, wanted: Wanted, limits: Limits
 ) -> list[Sample | BadSample]:
     samples: list[Sample | BadSample] = []
     for row in rows:
-        parts = text(row).split("\0")
+        parts = as_text(row).split("\0")
         fields = {}
         try:
             for at in range(1, len(parts), 5):
                 name, offset, size = parts[at], int(parts[at + 1]), int(parts[at + 2])
                 data = b""
-                if wanted := quota(name):
+                if most_bytes := wanted(name):
                     if offset < 0:
                         raise SampleError(f"has a link for {name!r} that leads out of the shard")
                     limits.check_member(name, size)
                     if crc32(read_at(BLOCK, offset - BLOCK)) != int(parts[at + 3]):
                         raise Stale
-                    data = _read_all(read_at, min(size, wanted), offset)
-                    if parts[at + 4] != "0" and size <= wanted and xxhash.xxh3_64_intdigest(data) != int(parts[at + 4]):
+                    data = _read_all(read_at, min(size, most_bytes), offset)
+                    if (
+                        parts[at + 4] != "0"
+                        and size <= most_bytes
+                        and xxhash.xxh3_64_intdigest(data) != int(parts[at + 4])
+                    ):
                         raise Stale
                 fields[name] = data
             samples.append(Sample(origin, parts[0], fields))

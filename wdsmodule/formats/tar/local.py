@@ -8,17 +8,18 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from wdsmodule.errors import ShardError
-from wdsmodule.formats.source import Quota, ReadOptions
+from wdsmodule.formats.source import ReadOptions, Wanted
 from wdsmodule.formats.tar.index import INDEX_VERSION, Stale, index_rows, read_samples
+from wdsmodule.hashing import digest_of
 from wdsmodule.sample import BadSample, Sample
-from wdsmodule.storage.cache import StoredRecords, digest_of
+from wdsmodule.storage.cache import StoredRecords
 from wdsmodule.storage.compression import HEAD_BYTES, is_compressed
 from wdsmodule.storage.listing import File, local_file
 from wdsmodule.storage.records import ReadAt, Rows, reader
 
 
 def index_key(file: File, options: ReadOptions) -> str:
-    return digest_of("index", INDEX_VERSION, file.identity, options.image_key)
+    return digest_of("index", INDEX_VERSION, file.identity, options.reading.image_key)
 
 
 @contextmanager
@@ -43,7 +44,7 @@ def _changed(file: File) -> ShardError:
 
 def _rows(file: File, options: ReadOptions) -> Rows:
     with _unchanged(file) as read_at:
-        return (yield from index_rows(read_at, file.size or 0, options.image_key, copy=False))
+        return (yield from index_rows(read_at, file.size or 0, options.reading.image_key, copy=False))
 
 
 def build_index(file: File, options: ReadOptions) -> StoredRecords | None:
@@ -60,12 +61,12 @@ class LocalShard:
     index: StoredRecords
     options: ReadOptions
 
-    def read(self, numbers: list[int], quota: Quota) -> list[Sample | BadSample]:
+    def read(self, numbers: list[int], wanted: Wanted) -> list[Sample | BadSample]:
         origin = self.file.location.url
         rows = self.index.read(numbers, lambda: _rows(self.file, self.options), origin)
         try:
             with _unchanged(self.file) as read_at:
-                return read_samples(read_at, rows, origin, quota, self.options.limits)
+                return read_samples(read_at, rows, origin, wanted, self.options.limits)
         except Stale:
             with suppress(OSError, ValueError):
                 os.unlink(self.index.where)  # the new shard may have the old one's size and time

@@ -9,11 +9,11 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 
 from wdsmodule.errors import ShardError
-from wdsmodule.formats.source import Quota, ReadOptions
+from wdsmodule.formats.source import ReadOptions, Wanted
 from wdsmodule.formats.tar.index import INDEX_VERSION, Stale, Summary, index_rows, read_samples
+from wdsmodule.hashing import digest_of
 from wdsmodule.sample import BadSample, Sample
-from wdsmodule.storage.bounded import Draft, Spare
-from wdsmodule.storage.cache import digest_of
+from wdsmodule.storage.bounded import Draft, Protected
 from wdsmodule.storage.compression import BadCompression, expanded
 from wdsmodule.storage.download import download
 from wdsmodule.storage.listing import File
@@ -38,7 +38,9 @@ class StagedShard:
     @cached_property
     def name(self) -> str:
         options = self.options
-        return digest_of("copy", INDEX_VERSION, self.file.identity, options.image_key, options.limits.max_expanded_gb)
+        return digest_of(
+            "copy", INDEX_VERSION, self.file.identity, options.reading.image_key, options.limits.max_expanded_gb
+        )
 
     @property
     def cache_bytes(self) -> int:
@@ -54,23 +56,25 @@ class StagedShard:
         """Count the shard by fetching it, and keep the result beyond the copy's eviction."""
         with self._open() as (_, records):
             summary = Summary(**records.about)
-        if summary.problem and self.options.on_bad_shard == "raise":
+        if summary.problem and self.options.reading.on_bad_shard == "raise":
             self.options.cache.bounded.discard(self.name)  # the next try may fetch a better copy
         else:
             self.options.cache.remember(self.name, asdict(summary))
         return summary
 
-    def prefetch(self, spare: Spare) -> None:
-        self.options.cache.bounded.try_fill(self.name, self.cache_bytes, self._copy, spare)
+    def prefetch(self, protected: Protected) -> None:
+        self.options.cache.bounded.try_fill(self.name, self.cache_bytes, self._copy, protected)
 
-    def read(self, numbers: list[int], quota: Quota) -> list[Sample | BadSample]:
+    def read(self, numbers: list[int], wanted: Wanted) -> list[Sample | BadSample]:
         origin = str(self.file.location)
         for _ in range(2):
             with suppress(Damaged, Stale), self._open() as (read_at, records):
                 note = self._check(Summary(**records.about))
                 present = [number for number in numbers if number < records.count]
                 rows = records.read(read_at, present)
-                found = dict(zip(present, read_samples(read_at, rows, origin, quota, self.options.limits), strict=True))
+                found = dict(
+                    zip(present, read_samples(read_at, rows, origin, wanted, self.options.limits), strict=True)
+                )
                 for sample in found.values():
                     if isinstance(sample, Sample):
                         sample.note = note
@@ -83,7 +87,7 @@ class StagedShard:
         if summary.samples == self.samples and (self.tar_bytes or not summary.problem):
             return None  # what a survey found has been reported at setup
         problem = summary.problem or f"holds {summary.samples:,} samples, but its count says {self.samples:,}"
-        if self.options.on_bad_shard == "warn":
+        if self.options.reading.on_bad_shard == "warn":
             return f"{self.file.location} {problem}."
         if summary.problem:
             self.options.cache.bounded.discard(self.name)
@@ -116,5 +120,7 @@ class StagedShard:
                     draft.write(chunk)
         except BadCompression as error:
             problem = str(error)
-        rows = index_rows(reader(draft.descriptor), draft.size, self.options.image_key, copy=True, problem=problem)
+        rows = index_rows(
+            reader(draft.descriptor), draft.size, self.options.reading.image_key, copy=True, problem=problem
+        )
         Records.write(rows, draft.write, start=draft.size)

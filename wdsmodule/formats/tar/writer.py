@@ -9,19 +9,22 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+from zlib import adler32
 
 import xxhash
 
-from wdsmodule.errors import ConfigError, listed
+from wdsmodule.errors import ConfigError, SampleError, listed
+from wdsmodule.formats import manifest
 from wdsmodule.formats.names import is_shard
-from wdsmodule.formats.tar import manifest
+from wdsmodule.formats.sidecars import directory_sidecar
 from wdsmodule.formats.tar.headers import BLOCK
-from wdsmodule.formats.tar.sidecars import directory_sidecar
 from wdsmodule.sample import BadSample, Limits
 from wdsmodule.storage.atomic import DRAFT_PATTERN, published
 from wdsmodule.storage.location import literal
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_MODE_AND_OWNER = b"0000444\0" + b"0000000\0" * 2
+_HEADER_END = (b"0" + bytes(100) + b"ustar\x0000").ljust(BLOCK - 156, b"\0")
 _END = bytes(2 * BLOCK)
 
 
@@ -152,3 +155,12 @@ class ShardWriter:
         self._journal_path.unlink()
         if self.directory.name in ("train", "val") and not any(self.directory.iterdir()):
             self.directory.rmdir()  # or it would be taken for a split
+
+
+def member(name: str, data: bytes) -> list[bytes]:
+    """Return a USTAR member with no time or owner. `tarfile` spends more on a header than on copying a photo."""
+    if len(data) >= 8**11:
+        raise SampleError(f"has {len(data):,} bytes in one field, more than a plain tar holds")
+    start = name.encode().ljust(100, b"\0") + _MODE_AND_OWNER + b"%011o\0" % len(data) + b"00000000000\0"
+    checksum = (adler32(start + b" " * 8 + _HEADER_END) & 0xFFFF) - 1  # the sum of these ASCII bytes
+    return [start + b"%06o\0 " % checksum + _HEADER_END, data, bytes(-len(data) % BLOCK)]

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from wdsmodule.errors import ConfigError, DataError, warn
+from wdsmodule.formats import manifest
 from wdsmodule.formats.names import alternatives, field_kind
-from wdsmodule.formats.tar import manifest
 from wdsmodule.parallel import map_threads
 from wdsmodule.sample import Limits
 from wdsmodule.storage.download import read_sidecar

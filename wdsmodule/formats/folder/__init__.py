@@ -1,0 +1,1 @@
+"""Folders of images or arrays: class trees, flat folders, and files with same-stem captions."""

@@ -1,0 +1,102 @@
+"""The samples of a folder, in torchvision's order, cached until one of its directories changes."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence, Set
+from contextlib import suppress
+
+from wdsmodule.formats.names import ARRAY_SUFFIXES, IMAGE_SUFFIXES, alternatives, suffix
+from wdsmodule.formats.source import ReadOptions
+from wdsmodule.formats.walking import Tree, walk_tree
+from wdsmodule.hashing import digest_of
+from wdsmodule.storage.cache import Cache, StoredRecords
+from wdsmodule.storage.records import Records, Rows
+
+_LISTING_VERSION = 2
+_COMPANION_SUFFIXES = frozenset(["txt", "caption", "cls", "json"])
+SETTLED_NS = 2_000_000_000  # a directory changed more recently may change again without a new time stamp
+
+
+def listing_rows(tree: Tree, image_key: str | None, only: frozenset[str] | None) -> Rows:
+    """One record per sample: its relative path, then the suffixes of the files that share its stem."""
+    present = {suffix(name) for names in tree.values() for name in names}
+    media = _media_suffixes(present if only is None else set(map(suffix, only)), image_key)
+    companion_suffixes = present & (_COMPANION_SUFFIXES | (ARRAY_SUFFIXES - media))
+    field_sets: dict[tuple[str, ...], None] = {}
+    sizes: dict[str, int] = {}  # of the top-level folders
+    for folder in sorted(tree, key=lambda folder: (folder.partition("/")[0], folder)):
+        names = sorted(tree[folder])
+        companions = _companions(names, companion_suffixes)
+        top = folder.partition("/")[0]
+        sizes.setdefault(top, 0)
+        for name in names:
+            path = f"{folder}/{name}" if folder else name
+            if suffix(name) in media and (only is None or path in only):
+                endings = companions.get(name.rpartition(".")[0], ())
+                field_sets[(suffix(name), *map(str.lower, endings))] = None
+                sizes[top] += 1
+                yield os.fsencode("\0".join([path, *endings]))
+    return {"sizes": sizes, "field_sets": list(field_sets)}
+
+
+def _media_suffixes(present: set[str], image_key: str | None) -> Set[str]:
+    """Return the suffixes of the files that each make a sample."""
+    asked = {field for field, _ in alternatives(image_key or "")}
+    return asked & present or IMAGE_SUFFIXES & present or ARRAY_SUFFIXES
+
+
+def _companions(names: list[str], suffixes: Set[str]) -> dict[str, list[str]]:
+    by_stem: dict[str, list[str]] = {}
+    if suffixes:
+        for name in names:
+            if suffix(name) in suffixes:
+                stem, _, ending = name.rpartition(".")
+                by_stem.setdefault(stem, []).append(ending)
+    return by_stem
+
+
+class Listing:
+    """Of the files under `root`, or `only` those of them that a pattern matched."""
+
+    def __init__(self, root: str, options: ReadOptions, only: Sequence[str] | None) -> None:
+        self._root = root
+        self._image_key = options.reading.image_key
+        self._only = None if only is None else frozenset(os.path.relpath(path, root) for path in only)
+        key = digest_of("folder", _LISTING_VERSION, root, self._image_key)
+        self._stored = self._unchanged(options.cache, key) or self._made_anew(options.cache, key)
+
+    @property
+    def records(self) -> Records:
+        return self._stored.records
+
+    def entries(self, numbers: list[int]) -> list[list[str]]:
+        """Return each sample's relative path, followed by its companions' suffixes."""
+        rows = self._stored.read(numbers, lambda: listing_rows(self._tree(), self._image_key, self._only), self._root)
+        return [os.fsdecode(row).split("\0") for row in rows]
+
+    def _tree(self, stamps: dict[str, int] | None = None) -> Tree:
+        if self._only is None:
+            return dict(walk_tree(self._root, stamps))
+        folders = {os.path.dirname(path) for path in self._only}
+        return {folder: os.listdir(os.path.join(self._root, folder)) for folder in folders}
+
+    def _unchanged(self, cache: Cache, key: str) -> StoredRecords | None:
+        last = cache.recall(key) if self._only is None else None
+        with suppress(OSError):
+            if last and all(os.stat(f"{self._root}/{name}").st_mtime_ns == ns for name, ns in last["stamps"].items()):
+                return cache.load(last["listing"])
+        return None
+
+    def _made_anew(self, cache: Cache, key: str) -> StoredRecords:
+        """Listings are named by their content, so that runs share them."""
+        began = time.time_ns()
+        stamps: dict[str, int] = {}
+        tree = self._tree(stamps)
+        folders = [digest_of(folder, sorted(tree[folder])) for folder in sorted(tree)]
+        name = digest_of(key, folders, sorted(self._only or ()))
+        stored = cache.get(name, lambda: listing_rows(tree, self._image_key, self._only))
+        if stamps and max(stamps.values()) < began - SETTLED_NS:
+            cache.remember(key, {"stamps": stamps, "listing": name})
+        return stored

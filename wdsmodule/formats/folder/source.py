@@ -1,0 +1,81 @@
+"""A folder as a source."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+import xxhash
+
+from wdsmodule.errors import SampleError, listed, warn
+from wdsmodule.formats.files import read_file
+from wdsmodule.formats.folder.listing import Listing
+from wdsmodule.formats.names import field_kind
+from wdsmodule.formats.source import Contents, Fingerprints, ReadOptions, Source, Storage, Wanted, everything
+from wdsmodule.hashing import digest_of
+from wdsmodule.ids import Ids, chunks
+from wdsmodule.sample import BadSample, Sample
+
+
+class FolderSource(Source):
+    """The files under `root`, or `only` those of them that a pattern matched."""
+
+    def __init__(
+        self, root: str, options: ReadOptions, only: Sequence[str] | None = None, *, keep_loose: bool = False
+    ) -> None:
+        self.origin = root
+        self._limits = options.limits
+        self._listing = Listing(root, options, only)
+        records = self._listing.records
+        class_sizes = dict(records.about["sizes"])
+        loose = class_sizes.pop("", 0)  # they come first in the listing
+        field_sets = records.about["field_sets"]
+        has_label_files = any(field_kind(field) == "label" for fields in field_sets for field in fields)
+        by_folder = options.reading.folders_may_be_classes and not has_label_files and any(class_sizes.values())
+        self._first = loose if by_folder and not keep_loose else 0
+        if self._first:
+            warn(f"{root} has {loose:,} images outside its class folders, which are left out. Move them into one.")
+        if by_folder and (empty := [name for name, size in class_sizes.items() if not size]):
+            warn(f"{root} has class folders without images, which still count as classes: {listed(empty)}.")
+        self.block_sizes = np.array([records.count - self._first], np.int64)
+        self.fingerprints = Fingerprints.of_content(digest_of(records.digest, self._first))
+        self.contents = Contents(field_sets, list(class_sizes) if by_folder else None, class_folders=by_folder)
+        self.storage = Storage("folder", tree=root)
+
+    def _entries(self, ids: Ids) -> list[list[str]]:
+        return self._listing.entries((ids + self._first).tolist())
+
+    def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]:
+        return [self._sample(key, endings, wanted) for key, *endings in self._entries(ids)]
+
+    def _sample(self, key: str, companions: list[str], wanted: Wanted) -> Sample | BadSample:
+        stem, _, own = f"{self.origin}/{key}".rpartition(".")
+        fields = {}
+        try:
+            for ending in (own, *companions):
+                fields[ending.lower()] = read_file(f"{stem}.{ending}", wanted(ending.lower()), self._limits)
+        except SampleError as error:
+            return BadSample(self.origin, key, str(error))
+        for name in fields.keys() & {"txt", "caption"}:
+            fields[name] = without_final_newline(fields[name])
+        folder, inside, _ = key.partition("/")
+        return Sample(self.origin, key, fields, folder if self.contents.class_folders and inside else None)
+
+    def revision(self) -> str:
+        digest = xxhash.xxh3_128(self.fingerprints.content.encode() + os.fsencode(self.origin))
+        if any(len(fields) > 1 for fields in self.contents.field_sets):
+            for ids in chunks(0, len(self), 4096):
+                for key, *endings in self._entries(ids):
+                    for ending in endings:
+                        with suppress(OSError):
+                            status = os.stat(f"{self.origin}/{key.rpartition('.')[0]}.{ending}")
+                            digest.update(b"%d %d " % (status.st_size, status.st_mtime_ns))
+        return digest.hexdigest()
+
+
+def without_final_newline(data: bytes) -> bytes:
+    """Editors end a text file with one; it is no part of the caption."""
+    encoding = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(data[:2], "ascii")
+    return data.removesuffix("\n".encode(encoding)).removesuffix("\r".encode(encoding))

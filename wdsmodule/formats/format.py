@@ -1,0 +1,122 @@
+"""How a kind of container takes part in detection."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from wdsmodule.errors import ConfigError, ShardError, listed
+from wdsmodule.formats.names import is_hidden
+from wdsmodule.formats.sidecars import Sidecar, directory_sidecar
+from wdsmodule.formats.source import Found, ReadOptions
+from wdsmodule.formats.splits import own_split
+from wdsmodule.storage.listing import File, matches, stat_all
+from wdsmodule.storage.location import Location
+from wdsmodule.storage.retry import Missing
+
+_WORTH_A_LISTING = 4  # files
+
+
+@dataclass(frozen=True)
+class Directory:
+    """The visible entries of a local directory, sorted."""
+
+    location: Location
+    files: list[str]
+    folders: list[str]
+
+    @classmethod
+    def listed(cls, location: Location) -> Directory:
+        try:
+            entries = [(entry.name, entry.is_dir()) for entry in os.scandir(location.url) if not is_hidden(entry.name)]
+        except OSError as error:
+            raise ConfigError(f"{location} cannot be listed: {error.strerror}. Check its permissions.") from None
+        files = sorted(name for name, is_dir in entries if not is_dir)
+        return cls(location, files, sorted(name for name, is_dir in entries if is_dir))
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A file or directory, and the format that will open it."""
+
+    format: Format
+    place: Location
+
+
+class Format:
+    """A format claims what it recognises, and then opens each run of neighbouring claims.
+
+    Each way of claiming returns None to leave the place to the later formats. Formats have no state.
+    """
+
+    def claim_file(self, place: Location, context: Context) -> list[Claim] | None:
+        return None
+
+    def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
+        return None
+
+    def claim_among(self, files: list[Location], where: Location, context: Context) -> list[Claim] | None:
+        """Choose from the matches of a pattern, or from a remote listing. The other files are then ignored."""
+        return None
+
+    def open(self, places: list[Location], context: Context) -> Sequence[Found]:
+        raise NotImplementedError
+
+    def claims(self, places: Iterable[Location]) -> list[Claim]:
+        return [Claim(self, place) for place in places]
+
+
+class Context:
+    """One search for one split's data, and what it has learnt so far. With `split` None, every split is taken."""
+
+    def __init__(self, formats: Sequence[Format], options: ReadOptions, split: str | None, origin: str) -> None:
+        self.formats = formats
+        self.options = options
+        self.split = split
+        self.origin = origin  # the user's paths, as messages show them
+        self.counts: dict[Location, int] = {}  # from an index file that the user named
+        self._sidecars: dict[Location, Sidecar] = {}
+        self._listed: dict[Location, File | None] = {}
+
+    def first_claims(self, claim: Callable[[Format], list[Claim] | None]) -> list[Claim] | None:
+        return next((claims for claims in map(claim, self.formats) if claims is not None), None)
+
+    def claim_directory(self, place: Location) -> list[Claim]:
+        directory = Directory.listed(place)
+        claims = self.first_claims(lambda format: format.claim_directory(directory, self))
+        if claims is not None:
+            return claims
+        has = listed(directory.files + directory.folders, 8)
+        if self.options.reading.webdataset:
+            raise ConfigError(
+                f"{place} holds no shards (.tar, .tgz); it has {has}. Check the path, or leave webdataset unset."
+            )
+        raise ConfigError(f"{place} holds no shards, images, arrays or metadata table; it has {has}. Check the path.")
+
+    def own_split(self, places: Iterable[Location], where: Location) -> list[Location]:
+        return own_split(list(places), self.split, where)
+
+    def sidecar(self, directory: Location) -> Sidecar:
+        if directory not in self._sidecars:
+            self._sidecars[directory] = directory_sidecar(directory, self.options.limits)
+        return self._sidecars[directory]
+
+    def matches(self, pattern: Location) -> list[Location]:
+        matched = matches(pattern, self.options.limits)
+        self._listed |= matched
+        return list(matched)
+
+    def stat(self, places: list[Location]) -> list[File]:
+        listable = [place for place in places if place.kind == "fsspec" and place not in self._listed]
+        if len(listable) > _WORTH_A_LISTING:
+            for directory in {place.parent for place in listable}:
+                with suppress(ShardError):  # one listing spares a request per shard, where it is allowed
+                    self.matches(directory.globbed("*"))
+        unlisted = [place for place in places if not self._listed.get(place)]
+        try:
+            self._listed |= zip(unlisted, stat_all(unlisted, self.options.limits), strict=True)
+        except Missing as error:
+            raise ConfigError(str(error)) from None
+        return [file for place in places if (file := self._listed[place])]
