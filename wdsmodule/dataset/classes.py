@@ -1,29 +1,12 @@
-"""From a stored label, a number or a name, to its place in the one class list of all splits."""
+"""The one class list of all splits, and how each source's labels map to it. These functions read no data."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from wdsmodule.errors import SampleError
-
-_INTEGER = re.compile(r"[+-]?[0-9]{1,18}(?=(\.0*)?$)")
-
-
-def label_text(value: Any) -> str:
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    if not isinstance(value, (str, int, float)) or not (text := str(value).strip()):
-        raise SampleError(f"has the label {value!r:.60}, which is neither one number nor a name")
-    return text
-
-
-def as_number(text: str) -> int | None:
-    return int(match[0]) if (match := _INTEGER.match(text)) else None
+from wdsmodule.dataset.labels import Labeler, as_number
+from wdsmodule.errors import ConfigError, listed, warn
 
 
 @dataclass(frozen=True)
@@ -35,30 +18,105 @@ class ClassList:
 
 
 @dataclass(frozen=True)
-class Labeler:
-    """Labels the samples of one source."""
+class Vocabulary:
+    """What one source says of its classes."""
 
-    places: Mapping[str, int]
-    count: int | None
-    by_name: bool  # even a label that looks like a number is a name, as folders are
-    own_names: Sequence[str] | None = None  # what its numbers stand for, where that is not the common list
+    origin: str
+    names: Sequence[str] | None = None
+    by_name: bool = False  # its samples carry names, and not numbers
+    count: int | None = None  # one more than its highest number, or 0 without any; None if its labels were not read
 
-    def name(self, text: str) -> str | None:
-        """Return the class name that a label is or stands for, or None if it is a number in the common list."""
-        number = None if self.by_name else as_number(text)
-        if number is None:
-            return text
-        return self.own_names[number] if self.own_names and 0 <= number < len(self.own_names) else None
+    @classmethod
+    def of_labels(cls, origin: str, tally: Mapping[str, int], names: Collection[str] = ()) -> Vocabulary:
+        """`tally` counts each stored label. Labels that are all among `names` are names, even if they are digits."""
+        numbers = {text: number for text in tally if (number := as_number(text)) is not None}
+        # A stray word among numbers is a bad sample, not a reason to renumber the classes.
+        mostly_words = 2 * sum(tally[text] for text in numbers) < sum(tally.values())
+        by_name = bool(tally) and (mostly_words or tally.keys() <= set(names))
+        count = max([-1, *numbers.values()]) + 1
+        return cls(origin, sorted(tally) if by_name else None, by_name, count)
 
-    def __call__(self, text: str) -> int:
-        if (name := self.name(text)) is not None:
-            if name not in self.places:
-                known = "one of the classes" if self.places else "a number. If labels are names, list them in classes"
-                raise SampleError(f"has the label {name!r:.60}, which is not {known}")
-            return self.places[name]
-        number, count = as_number(text) or 0, len(self.own_names) if self.own_names else self.count
-        if number < 0:
-            raise SampleError(f"has the label {number}, which means unlabelled")
-        if count is not None and number >= count:
-            raise SampleError(f"has the label {number}, out of range for {count} classes")
-        return number
+
+def resolve_classes(given: ClassList, vocabularies: Sequence[Vocabulary]) -> ClassList:
+    """Return the class list that follows from the arguments and the sources of the training data.
+
+    >>> resolve_classes(ClassList(), [Vocabulary("a", ["dog"], True), Vocabulary("b", ["cat"], True)])
+    ClassList(names=['cat', 'dog'], count=2)
+    """
+    if given.names is not None:
+        return ClassList(given.names, len(given.names))
+    lists = [list(vocabulary.names) for vocabulary in vocabularies if vocabulary.names is not None]
+    if not lists:
+        return ClassList(None, given.count or counted_classes(vocabularies))
+    origin = vocabularies[0].origin
+    union = {name for own in lists for name in own}
+    names = next((own for own in lists if union <= set(own)), None) or sorted(union)
+    if len(lists) < len(vocabularies) and any(own != names for own in lists):
+        raise ConfigError(
+            f"{origin} is joined with sources whose class lists differ, and some have only "
+            "numbers. Give the one list that the numbers refer to in classes."
+        )
+    if given.count is not None and len(names) > given.count:
+        raise ConfigError(f"{origin} has {len(names)} classes, but num_classes={given.count}. Leave it unset.")
+    if any(vocabulary.by_name for vocabulary in vocabularies):
+        _warn_of_numeric_names(origin, names)
+    return ClassList(names, given.count or len(names))
+
+
+def counted_classes(vocabularies: Sequence[Vocabulary]) -> int | None:
+    counts = [vocabulary.count for vocabulary in vocabularies if vocabulary.count is not None]
+    if len(counts) < len(vocabularies):
+        return None
+    return max(counts, default=0) or None
+
+
+def labeler_for(vocabulary: Vocabulary, classes: ClassList, given: ClassList) -> Labeler:
+    names, own = classes.names, vocabulary.names
+    places = {name: place for place, name in reversed(list(enumerate(names or ())))}
+    if own is None:
+        return Labeler(places, classes.count, by_name=False)
+    if vocabulary.by_name:
+        named_after_numbers = names is None and all(name.isdecimal() for name in own)
+        return Labeler(places, classes.count, by_name=not named_after_numbers)
+    is_same_list = names is None or list(own) == list(names)
+    is_renamed = given.names is not None and len(own) == len(given.names) and not places.keys() & own
+    return Labeler(places, classes.count, by_name=False, own_names=None if is_same_list or is_renamed else own)
+
+
+def refuse_unknown_classes(
+    vocabulary: Vocabulary, labeler: Labeler, given: ClassList, keep: Collection[str | int] | None
+) -> None:
+    if not labeler.by_name and not labeler.own_names:
+        return
+    unknown = [name for name in vocabulary.names or () if name not in labeler.places]
+    if keep is not None:
+        unknown = [name for name in unknown if name in keep]
+    if unknown:
+        lacking = "the classes argument" if given.names is not None else "the training data"
+        raise ConfigError(
+            f"{vocabulary.origin} has classes that {lacking} lacks: {listed(unknown)}. "
+            "List every class in classes, or choose some with keep_classes."
+        )
+
+
+def _warn_of_numeric_names(origin: str, names: Sequence[str]) -> None:
+    if all(name.isdecimal() for name in names):
+        moved = [(name, place) for place, name in enumerate(names) if int(name) != place]
+        if moved:
+            warn(
+                f"{origin} has numeric class names, which are sorted as text, as torchvision does: {moved[0][0]!r} "
+                f"gets the label {moved[0][1]}. For another order, list the names in classes."
+            )
+
+
+def class_labels(wanted: Collection[str | int], names: Sequence[str] | None, count: int | None) -> list[int]:
+    """Return the labels of classes given by name or, as integers, by label."""
+    labels = []
+    for item in wanted:
+        if isinstance(item, str) and names and item in names:
+            labels.append(list(names).index(item))
+        elif str(item).isdecimal() and (count is None or int(item) < count):
+            labels.append(int(item))
+        else:
+            raise ConfigError(f"There is no class {item!r}. Choose from {listed(names or range(count or 0))}.")
+    return labels

@@ -1,26 +1,19 @@
-"""Finding a sample's image, target and other values among its fields."""
+"""Finding values among a sample's fields."""
 
 from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from wdsmodule.dataset.arrays import load_array
-from wdsmodule.errors import Ambiguous, ConfigError, SampleError, listed
+from wdsmodule.errors import Ambiguous, SampleError, listed
 from wdsmodule.formats.names import (
-    CAPTION_KEYS,
-    LABEL_KEYS,
-    UNNAMED_TARGET,
     alternatives,
     column_name,
     field_kind,
-    is_media_field,
 )
-from wdsmodule.formats.source import ALL_BYTES, Quota, ReadOptions
 from wdsmodule.sample import GIB, Limits, Sample
 from wdsmodule.storage.text import LEGACY_NOTE, decode_text
 
@@ -32,7 +25,8 @@ class MissingField(SampleError):
 
 
 @lru_cache(maxsize=1024)
-def _only(fields: tuple[str, ...], kinds: tuple[str, ...], option: str) -> str | None:
+def only_field(fields: tuple[str, ...], kinds: tuple[str, ...], option: str) -> str | None:
+    """Return the field of the first of `kinds` that occurs. Among several, `option` has to choose."""
     for kind in kinds:
         found = [field for field in fields if field_kind(field) == kind]
         if len(found) > 1:
@@ -120,86 +114,3 @@ class Fields:
             if field_kind(field) == "json" and self.sample.fields[field] and isinstance(self.document(field), dict):
                 names += [f"{field}:{name}" for name in self.document(field)]
         return listed(names, 40)
-
-
-@dataclass(frozen=True)
-class Picker:
-    """Applies `image_key` and `target_key` to each sample, or detects what they would be."""
-
-    options: ReadOptions
-
-    def quota(self, *, media_bytes: int = ALL_BYTES, target: bool = True, keys: Sequence[str] = ()) -> Quota:
-        """Return a quota under which only the image, the target and `keys` are read."""
-        options = self.options
-        images = {field for field, _ in alternatives(options.image_key)} if options.image_key else set()
-        wants_target = target and options.target_type != "none"
-        keys = [*keys, options.target_key] if wants_target and options.target_key else keys
-        named = {field for key in keys for field, _ in alternatives(key)}
-        detected = {"label" if options.target_type == "c2i" else "caption"} if wants_target else set()
-
-        @lru_cache(maxsize=1024)
-        def quota(field: str) -> int:
-            kind = field_kind(field)
-            if field in named or kind in detected or (kind == "json" and (keys or wants_target)):
-                return ALL_BYTES
-            is_image = field in images if images else is_media_field(field)
-            return (ALL_BYTES if media_bytes and field.endswith(".gz") else media_bytes) if is_image else 0
-
-        return quota
-
-    def image_field(self, fields: tuple[str, ...]) -> tuple[str, str] | None:
-        """Return the field that holds the image or array, and the name within it for an `npz`."""
-        if self.options.image_key:
-            return next((option for option in alternatives(self.options.image_key) if option[0] in fields), None)
-        found = _only(fields, ("image", "array"), "image_key")
-        return (found, "") if found else None
-
-    def image(self, fields: Fields) -> tuple[str, str]:
-        if found := self.image_field(tuple(fields.sample.fields)):
-            return found
-        what = repr(self.options.image_key) if self.options.image_key else "image or array"
-        raise MissingField(f"has no {what}. Set image_key to one of {listed(sorted(fields.sample.fields))}")
-
-    def target_key(self, fields: Fields) -> str | None:
-        """Return the key of the sample's label or caption, or None if that is the folder it lies in."""
-        if self.options.target_key or fields.sample.folder is not None:
-            return self.options.target_key
-        kind, keys = ("label", LABEL_KEYS) if self.options.target_type == "c2i" else ("caption", CAPTION_KEYS)
-        names = tuple(fields.sample.fields)
-        if field := _only(names, (kind,), "target_key"):
-            return field
-        if (field := _only(names, ("json",), "target_key")) and isinstance(document := fields.document(field), dict):
-            found = [f"{field}:{name}" for name in _target_keys(tuple(document), keys)]
-            if len(found) > 1:
-                raise Ambiguous(f"has several {kind}s. Set target_key to one of {found}.")
-            if found:
-                return found[0]
-        raise MissingField(f"has no {kind}. Set target_key to one of {fields.choices()}, or change target_type")
-
-    def target(self, fields: Fields) -> Any:
-        """Return the label or caption as it is stored."""
-        key = self.target_key(fields)
-        if key is None:
-            return fields.sample.folder
-        return (
-            fields.text(key)
-            if key in fields.sample.fields and not self.options.target_key
-            else fields.get(key, "target_key")
-        )
-
-    def check_unambiguous(self, origin: str, field_sets: Sequence[Sequence[str]]) -> None:
-        try:
-            for fields in map(tuple, field_sets):
-                self.image_field(fields)
-                if self.options.target_type != "none" and not self.options.target_key:
-                    _only(fields, ("label" if self.options.target_type == "c2i" else "caption",), "target_key")
-        except Ambiguous as error:
-            raise ConfigError(f"{origin}: a sample {error}") from None
-
-
-@lru_cache(maxsize=256)
-def _target_keys(present: tuple[str, ...], known: tuple[str, ...]) -> list[str]:
-    """`label` beside `class_name` is one thing said twice, but `caption` beside `text` may be two."""
-    found = [name for name in present if column_name(name) in known]
-    plain = [name for name in found if column_name(name) not in ("class_name", "synset", "category")]
-    return plain or found or [name for name in present if column_name(name) == UNNAMED_TARGET][:1]

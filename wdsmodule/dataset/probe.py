@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 import numpy as np
 
 from wdsmodule.dataset.arrays import load_array
-from wdsmodule.dataset.fields import Fields, MissingField, Picker
+from wdsmodule.dataset.fields import Fields, MissingField
+from wdsmodule.dataset.reader import Reader
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError
 from wdsmodule.formats.names import field_kind
-from wdsmodule.formats.source import Source
+from wdsmodule.formats.source import ReadOptions, Source
+from wdsmodule.hashing import digest_of
+from wdsmodule.ids import spread
 from wdsmodule.sample import BadSample
-from wdsmodule.storage.cache import digest_of
 
-_PROBE_VERSION = 1
-_SAMPLES = 48
+_PROBE_VERSION = 2
+_MOST_SAMPLES = 48
+_LEAST_SAMPLES = 4  # even if the first has everything, a few more may show an ambiguity
 
 
 @dataclass(frozen=True)
@@ -26,59 +30,66 @@ class Probe:
     no_target: str | None = None
     no_extras: str | None = None
 
+    def refuse_missing(self, *, needs_target: bool) -> None:
+        for reason in (self.no_image, self.no_target if needs_target else None, self.no_extras):
+            if reason:
+                raise ConfigError(reason)
 
-def probe(source: Source, picker: Picker) -> Probe:
+
+def probe(source: Source, options: ReadOptions) -> Probe:
     """The result is cached for shards, so that a warm start opens none. Remote shards are not fetched for it."""
-    options = picker.options
-    picker.check_unambiguous(source.origin, source.field_sets)
-    if not len(source) or (source.remote and not source.content):
+    reader = Reader.of(options, source.contents)
+    reader.check_unambiguous(source.origin, source.contents.field_sets)
+    if not len(source) or (source.storage.remote and not source.fingerprints.content):
         return Probe()
-    if source.backend != "shards":
-        return _look(source, picker)
-    reading = [options.image_key, options.target_key, options.target_type, options.extras]
-    key = digest_of("probe", _PROBE_VERSION, source.revision(), reading)
+    if not source.storage.shards:
+        return _look(source, reader)
+    key = digest_of("probe", _PROBE_VERSION, source.revision(), options.reading.digest(), options.reading.extras)
     if (about := options.cache.recall(key)) is None:
-        options.cache.remember(key, about := asdict(_look(source, picker)))
+        about = asdict(_look(source, reader))
+        options.cache.remember(key, about)
     return Probe(**about)
 
 
-def _look(source: Source, picker: Picker) -> Probe:
-    options = picker.options
-    span = int(source.block_sizes[source.block_sizes > 0][0]) if source.staged else len(source)
-    ids = np.unique(np.linspace(0, span - 1, _SAMPLES).astype(np.int64))
+def _look(source: Source, reader: Reader) -> Probe:
+    extras = reader.options.reading.extras
 
-    def image(fields: Fields) -> None:
-        name, inner = picker.image(fields)
+    def find_image(fields: Fields) -> None:
+        name, inner = reader.image(fields)
         if field_kind(name) == "array":
-            load_array(fields.data(name), inner, options.limits)
+            load_array(fields.data(name), inner, fields.limits)
 
-    checks = [
-        image,
-        lambda fields: options.target_type == "none" or picker.target(fields),
-        lambda fields: [fields.get(key, "extras") for key in options.extras],
-    ]
-    passed, reasons = set[int](), dict[int, str]()
-    quota = picker.quota(keys=("json", *options.extras))
-    for place in range(len(ids)):
-        if len(passed) == len(checks) and place > 3:
+    checks: dict[str, Callable[[Fields], object]] = {
+        "no_image": find_image,
+        "no_target": reader.target.find,
+        "no_extras": lambda fields: [fields.get(key, "extras") for key in extras],
+    }
+    passed: set[str] = set()
+    reasons: dict[str, str] = {}
+    wanted = reader.wanted(keys=("json", *extras))
+    reach = int(source.block_sizes[source.block_sizes > 0][0]) if source.storage.staged else len(source)
+    for looked_at, number in enumerate(spread(reach, _MOST_SAMPLES)):
+        if len(passed) == len(checks) and looked_at >= _LEAST_SAMPLES:
             break
-        (sample,) = source.read(ids[place : place + 1], quota)
+        (sample,) = source.read(np.array([number]), wanted)
         if isinstance(sample, BadSample):
             continue
-        for number, check in enumerate(checks):
-            try:
-                check(Fields(sample, options.limits))
-            except MissingField as error:
-                reasons.setdefault(number, f"{sample.origin}: sample {sample.key!r} {error}.")
-                continue
-            except Ambiguous as error:
-                raise error.at(sample.origin, sample.key) from None
-            except SampleError:
-                pass
-            passed.add(number)
-    return Probe(*(None if number in passed else reasons.get(number) for number in range(len(checks))))
+        for name, check in checks.items():
+            if missing := _missing(check, reader.fields(sample)):
+                reasons.setdefault(name, missing)
+            else:
+                passed.add(name)
+    return Probe(**{name: reason for name, reason in reasons.items() if name not in passed})
 
 
-def refuse_missing(found: Probe, *, needs_target: bool) -> None:
-    if reason := found.no_image or (needs_target and found.no_target) or found.no_extras:
-        raise ConfigError(reason)
+def _missing(check: Callable[[Fields], object], fields: Fields) -> str | None:
+    sample = fields.sample
+    try:
+        check(fields)
+    except MissingField as error:
+        return f"{sample.origin}: sample {sample.key!r} {error}."
+    except Ambiguous as error:
+        raise error.at(sample.origin, sample.key) from None
+    except SampleError:
+        pass  # the field is there, and only this sample is bad
+    return None

@@ -11,62 +11,59 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from wdsmodule.dataset.classes import label_text
-from wdsmodule.dataset.fields import Fields, Picker
+from wdsmodule.dataset.fields import Fields
+from wdsmodule.dataset.labels import label_text
+from wdsmodule.dataset.reader import Reader
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError
-from wdsmodule.formats.source import Quota, Source
+from wdsmodule.formats.source import ReadOptions, Source, Wanted
+from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids
 from wdsmodule.parallel import cores, map_processes, progress
 from wdsmodule.sample import GIB, Sample
-from wdsmodule.storage.cache import digest_of
 from wdsmodule.storage.records import Rows
 
-_SCAN_VERSION = 1
+_SCAN_VERSION = 2
 _CHUNK = 2048
 
-Measure = Callable[[Source, Picker, Ids], list[Any]]  # gives plain data, and None for a bad sample
+Measure = Callable[[Source, Reader, Ids], list[Any]]  # gives plain data, and None for a bad sample
 
 
-def cache_bytes(source: Source) -> int:
-    return sum(shard.cache_bytes for shard in source.staged if shard)
-
-
-def can_scan(source: Source, picker: Picker) -> bool:
+def can_scan(source: Source, options: ReadOptions) -> bool:
     """A scan of remote shards downloads them all, which is only fair if they can then stay."""
-    return not source.remote or cache_bytes(source) <= picker.options.cache.bounded.limit
+    return not source.storage.remote or source.storage.cache_bytes <= options.cache.bounded.limit
 
 
-def measure_fields(source: Source, picker: Picker, ids: Ids, quota: Quota, one: Callable[[Fields], Any]) -> list[Any]:
+def measure_fields(source: Source, reader: Reader, ids: Ids, wanted: Wanted, one: Callable[[Fields], Any]) -> list[Any]:
     def guarded(sample: Sample) -> Any:
         try:
-            return one(Fields(sample, picker.options.limits))
+            return one(reader.fields(sample))
         except SampleError:
             return None
         except Ambiguous as error:
             raise error.at(sample.origin, sample.key) from None
 
-    return [guarded(sample) if isinstance(sample, Sample) else None for sample in source.read(ids, quota)]
+    return [guarded(sample) if isinstance(sample, Sample) else None for sample in source.read(ids, wanted)]
 
 
-def measure_labels(source: Source, picker: Picker, ids: Ids) -> list[Any]:
-    quota = picker.quota(media_bytes=0)
-    return measure_fields(source, picker, ids, quota, lambda fields: label_text(picker.target(fields)))
+def measure_labels(source: Source, reader: Reader, ids: Ids) -> list[Any]:
+    wanted = reader.wanted(image_bytes=0)
+    return measure_fields(source, reader, ids, wanted, lambda fields: label_text(reader.target.find(fields).value))
 
 
 @dataclass(frozen=True)
 class Scan:
     source: Source
-    picker: Picker
+    reader: Reader
     what: str  # names the measure and its settings, in the cache and to the user
     measure: Measure
     tally: bool = False  # keep a count of each distinct value too
 
     def _chunk(self, start: int) -> list[Any]:
-        return self.measure(self.source, self.picker, np.arange(start, min(start + _CHUNK, len(self.source))))
+        return self.measure(self.source, self.reader, np.arange(start, min(start + _CHUNK, len(self.source))))
 
     def _rows(self) -> Rows:
-        if not can_scan(self.source, self.picker):
-            size = cache_bytes(self.source) / GIB
+        if not can_scan(self.source, self.reader.options):
+            size = self.source.storage.cache_bytes / GIB
             raise ConfigError(
                 f"{self.source.origin} cannot give its {self.what} in advance without downloading all {size:.3g} GiB. "
                 f"Raise cache_gb above that, read a local copy, or `wdsmodule pack` the part that you need."
@@ -80,16 +77,14 @@ class Scan:
         return {"tally": list(tally.items())}
 
     def _key(self) -> str:
-        options = self.picker.options
-        reading = [options.image_key, options.target_key, options.target_type, options.limits.max_member_gb]
-        return digest_of("scan", _SCAN_VERSION, self.what, self.source.revision(), reading)
+        return digest_of("scan", _SCAN_VERSION, self.what, self.source.revision(), self.reader.options.reading.digest())
 
     def counts(self) -> dict[Any, int]:
-        about = self.picker.options.cache.get(self._key(), self._rows).records.about
+        about = self.reader.options.cache.get(self._key(), self._rows).records.about
         return {value: count for value, count in about["tally"] if value is not None}
 
     def chunks(self) -> Iterator[list[Any]]:
-        stored = self.picker.options.cache.get(self._key(), self._rows)
+        stored = self.reader.options.cache.get(self._key(), self._rows)
         for number in range(stored.records.count):
             yield json.loads(stored.read([number], self._rows, self.source.origin)[0])
 
@@ -97,5 +92,5 @@ class Scan:
         return np.concatenate([np.asarray(convert(values), dtype) for values in self.chunks()])
 
 
-def label_scan(source: Source, picker: Picker) -> Scan:
-    return Scan(source, picker, "labels", measure_labels, tally=True)
+def label_scan(source: Source, reader: Reader) -> Scan:
+    return Scan(source, reader, "labels", measure_labels, tally=True)

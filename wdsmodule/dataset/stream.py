@@ -1,28 +1,19 @@
-"""Shards read front to back through the webdataset library's pipeline, with no index and no count."""
+"""Streams shared among their readers, and shuffled through a buffer."""
 
 from __future__ import annotations
 
-import io
-import random
-import tarfile
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
-from typing import Any
+from random import Random
 
 import numpy as np
 
-from wdsmodule.dataset.dataset import Example, Reader
-from wdsmodule.errors import ConfigError, SampleError
-from wdsmodule.formats.tar.grouping import key_and_field, regrouped, text
-from wdsmodule.formats.tar.headers import BLOCK, not_a_tar
-from wdsmodule.formats.tar.staged import bad_shard
+from wdsmodule.dataset.reader import Example, Reader
+from wdsmodule.errors import ConfigError
+from wdsmodule.formats.source import Stream
 from wdsmodule.hashing import Purpose, permute, seed_of
-from wdsmodule.sample import BadSample, Sample
-from wdsmodule.storage.compression import BadCompression, expanded
-from wdsmodule.storage.download import ChunkReader, download
-from wdsmodule.storage.listing import File
+from wdsmodule.sample import BadSample
 
 _EMPTY_PASSES = 20  # after which a reader that shares tiny shards takes whole ones
 
@@ -51,104 +42,39 @@ def shares(shards: int, reader: int, readers: int, key: int) -> list[Share]:
     return own
 
 
-class _Header(tarfile.TarInfo):
-    """Makes a missing end marker and a damaged header errors; `tarfile` takes both for the end."""
+class ExampleStream:
+    def __init__(self, origin: str, parts: Sequence[tuple[Stream, Reader]]) -> None:
+        self.origin = origin
+        self.shards = [file for stream, _ in parts for file in stream.shards]
+        self.target = parts[0][1].target
+        self._parts = [(stream, number, reader) for stream, reader in parts for number in range(len(stream.shards))]
 
-    @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
-        try:
-            return super().fromtarfile(archive)
-        except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":
-                raise
-            raise tarfile.ReadError(str(error)) from None
-
-
-@dataclass(frozen=True)
-class ShardStream:
-    origin: str
-    files: Sequence[File]
-    readers: Sequence[Reader]  # one for each file
-
-    def examples(self, *, seed: int, reader: int, readers: int, buffer: int) -> Iterator[Example | BadSample]:
+    def examples(
+        self, *, seed: int, reader: int, readers: int, buffer: int
+    ) -> Generator[Example | BadSample, None, None]:
         """Yield pass after pass, each with its own order of shards and its own shuffle."""
         import webdataset
 
-        empty = 0
+        empty_passes = 0
         for number in count():
             key = seed_of(seed, Purpose.STREAM, number)
-            mine = shares(len(self.files), *((reader, readers) if empty < _EMPTY_PASSES else (0, 1)), key)
-            pipeline = webdataset.DataPipeline(
-                lambda mine=mine: iter(mine),
-                lambda parts: (example for part in parts for example in self._read(part)),
-                webdataset.shuffle(buffer, initial=min(buffer, 1000), rng=random.Random(seed_of(key, reader))),
-            )
-            empty += 1
-            for example in pipeline:
-                empty = 0
+            if empty_passes < _EMPTY_PASSES:
+                mine = shares(len(self.shards), reader, readers, key)
+            else:
+                mine = shares(len(self.shards), reader=0, readers=1, key=key)
+            shuffled = webdataset.shuffle(buffer, initial=min(buffer, 1000), rng=Random(seed_of(key, reader)))
+            empty_passes += 1
+            for example in shuffled(example for share in mine for example in self._read(share)):
+                empty_passes = 0
                 yield example
-            if empty > _EMPTY_PASSES:
+            if empty_passes > _EMPTY_PASSES:
                 raise ConfigError(f"{self.origin} holds no samples. Check the shards with `wdsmodule inspect`.")
 
+    def some_examples(self, most: int) -> list[Example]:
+        """Return the good ones of the first few samples."""
+        return [example for example in islice(self._read(Share(0)), most) if isinstance(example, Example)]
+
     def _read(self, share: Share) -> Iterator[Example | BadSample]:
-        file, reader = self.files[share.shard], self.readers[share.shard]
-        try:
-            yield from map(reader.example, islice(_samples(file, reader), share.first, None, share.readers))
-        except _Unreadable as problem:
-            if reader.picker.options.on_bad_shard == "raise":
-                raise bad_shard(file, str(problem)) from None
-            yield BadSample(str(file.location), "(the rest)", f"is lost: the shard {problem}")
-
-
-class _Unreadable(Exception):
-    """The message completes a sentence that begins with the shard's name."""
-
-
-def _members(file: File, reader: Reader) -> Iterator[dict[str, Any]]:
-    """Yield what `group_by_keys` takes. The library's own reader bounds no size and misses a truncation."""
-    limits, quota = reader.picker.options.limits, reader.quota()
-    chunks = expanded(download(file, limits), limits.max_expanded_gb)
-    started, head = False, b""
-    try:
-        with closing(io.BufferedReader(ChunkReader(chunks), 1 << 20)) as stream:
-            head = stream.peek(BLOCK)[:BLOCK]
-            with tarfile.open(fileobj=stream, mode="r|", tarinfo=_Header, bufsize=1 << 16, encoding="utf-8") as archive:
-                started = True
-                while member := archive.next():
-                    archive.members.clear()  # type: ignore[attr-defined]
-                    name = member.name.encode(errors="surrogateescape")
-                    if (parts := key_and_field(name)) and not member.isdir():
-                        data: bytes | SampleError = b""
-                        try:
-                            if quota(text(parts[1])):
-                                if not member.isreg():
-                                    raise SampleError("has a link, which cannot be followed while streaming")
-                                limits.check_member(member.name, member.size)
-                                data = archive.extractfile(member).read()  # type: ignore[union-attr]
-                        except SampleError as error:
-                            data = error
-                        yield {"fname": member.name, "data": (name, data), "__url__": ""}
-            while stream.read(1 << 20):  # lets a command's status and a checksum be seen
-                pass
-    except tarfile.TarError as error:
-        raise _Unreadable(f"is truncated or damaged: {error}" if started else not_a_tar(head)) from None
-    except BadCompression as error:
-        raise _Unreadable(str(error)) from None
-
-
-def _samples(file: File, reader: Reader) -> Iterator[Sample | BadSample]:
-    from webdataset.tariterators import group_by_keys
-
-    def duplicate(error: Exception) -> bool:
-        raise _Unreadable(f"has a duplicate key, {str(error.args[0]).partition(': duplicate')[0]!r}")
-
-    origin = str(file.location)
-    for grouped in group_by_keys(_members(file, reader), handler=duplicate):
-        found = {f.encode(errors="surrogateescape"): v for f, v in grouped.items() if f not in ("__key__", "__url__")}
-        contents = dict(found.values())
-        members = {field: (name, 0, 0, 0) for field, (name, _) in found.items()}
-        group = (grouped["__key__"].encode(errors="surrogateescape"), members)
-        for key, piece in regrouped(group, reader.picker.options.image_key):
-            fields = {text(field): contents[member[0]] for field, member in piece.items()}
-            error = next((data for data in fields.values() if isinstance(data, SampleError)), None)
-            yield BadSample(origin, text(key), str(error)) if error else Sample(origin, text(key), fields)
+        stream, shard, reader = self._parts[share.shard]
+        samples = stream.read(shard, reader.wanted_for_examples())
+        return map(reader.example, islice(samples, share.first, None, share.readers))
