@@ -28,6 +28,7 @@ from wdsmodule.transforms import geometry, trivial_augment
 from wdsmodule.transforms.decode import Box, Picture
 from wdsmodule.transforms.finishing import Erasure, Finishing, Normalisation
 from wdsmodule.transforms.mixing import Mixing, draw_mix
+from wdsmodule.transforms.seeding import GlobalSeeds
 
 UNLIKELY = 1e-3
 
@@ -231,20 +232,18 @@ def test_cutmix_follows_its_sources_distribution(peer):
 def test_deits_augmentation_is_timms():
     from timm.data import create_transform
 
-    from wdsmodule.transforms.seeding import seed_globals
-
     settings = {"auto_augment": "rand-m9-mstd0.5-inc1", "interpolation": "bicubic", "separate": True}
     _, theirs, _ = create_transform(224, is_training=True, **settings)
     for seed in range(30):
-        seed_globals(Random(seed))
+        GlobalSeeds.draw(Random(seed)).apply()
         expected = theirs(Image.fromarray(pixels := photo(seed, 224, 224)))
 
-        assert np.array_equal(DeiTRecipe().augmented(pixels, Random(seed)), expected)
+        assert np.array_equal(DeiTRecipe().draw_augmentation((224, 224), Random(seed))(pixels), expected)
 
 
 def test_adm_random_crop_draws_every_short_side_and_offset():
-    picture, rng = Picture(flat("red", size=(64, 64)), Limits(), exif_transpose=True), Random(0)
-    tops = Counter(ADMRandomCropRecipe().train_crop(picture, (16, 16), rng)[1].top for _ in range(2000))
+    rng = Random(0)
+    tops = Counter(ADMRandomCropRecipe().train_view((64, 64), (16, 16), rng).crop.top for _ in range(2000))
     sides = range(16, math.ceil(16 / 0.8) + 1)
     expected = [2000 / len(sides) * sum(1 / (side - 15) for side in sides if side - 16 >= top) for top in range(5)]
 

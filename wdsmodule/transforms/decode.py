@@ -14,7 +14,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from wdsmodule.errors import SampleError
-from wdsmodule.sample import Limits
+from wdsmodule.sample import Limits, Shape
 from wdsmodule.transforms import jpeg
 from wdsmodule.transforms.jpeg import Pixels
 
@@ -81,7 +81,9 @@ def _oriented(pixels: Pixels, orientation: int) -> Pixels:
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
         values = np.nan_to_num(np.asarray(image, np.float32))
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+        white = 65535
+        if image.mode == "F":
+            white = 1 if values.max() <= 1 else 255
         grey = np.clip(values * (255 / white) + 0.5, 0, 255).astype(np.uint8)
         if isinstance(clear := image.info.get("transparency"), int):
             grey[values == clear] = 255
@@ -119,6 +121,10 @@ class Picture:
         # Pillow itself turns a TIFF.
         self._orientation = _orientation(exif) if exif_transpose and self.format != "TIFF" else 1
         self.width, self.height = (height, width) if self._orientation > 4 else (width, height)
+
+    @property
+    def size(self) -> Shape:
+        return self.height, self.width
 
     def _open(self) -> Image.Image:
         try:

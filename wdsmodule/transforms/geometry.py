@@ -33,26 +33,20 @@ def resize(pixels: Pixels, shape: Shape, interpolation: Interpolation) -> Pixels
 
 def resized_crop(picture: Picture, box: Box, shape: Shape, interpolation: Interpolation) -> Pixels:
     spare = min(box.height / shape[0], box.width / shape[1]) / _OVERSAMPLING
-    return resize(
-        picture.pixels(box, 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1), shape, interpolation
-    )
+    reduce = next((factor for factor in (8, 4, 2) if spare >= factor), 1)
+    return resize(picture.pixels(box, reduce), shape, interpolation)
 
 
 def resize_then_crop(pixels: Pixels, resized: Shape, crop: Box, interpolation: Interpolation) -> Pixels:
     if resized[0] * resized[1] > max(_MOST_RESIZED_PIXELS, pixels.size):
         # A sliver, such as 1 x 50,000, would be blown up to gigabytes for the sake of its middle.
-        y, x = pixels.shape[0] / resized[0], pixels.shape[1] / resized[1]
-        right, bottom = (
-            min((crop.left + crop.width) * x, pixels.shape[1]),
-            min((crop.top + crop.height) * y, len(pixels)),
-        )
+        y_scale, x_scale = pixels.shape[0] / resized[0], pixels.shape[1] / resized[1]
+        right = min(crop.columns.stop * x_scale, pixels.shape[1])
+        bottom = min(crop.rows.stop * y_scale, pixels.shape[0])
+        region = crop.left * x_scale, crop.top * y_scale, right, bottom
         method = Image.Resampling[interpolation.upper()]
-        return np.array(
-            Image.fromarray(pixels).resize(
-                (crop.width, crop.height), method, (crop.left * x, crop.top * y, right, bottom)
-            )
-        )
-    return resize(pixels, resized, interpolation)[crop.top : crop.top + crop.height, crop.left : crop.left + crop.width]
+        return np.array(Image.fromarray(pixels).resize((crop.width, crop.height), method, region))
+    return resize(pixels, resized, interpolation)[crop.rows, crop.columns]
 
 
 def random_box(height: int, width: int, scale: tuple[float, float], ratio: tuple[float, float], rng: Random) -> Box:
@@ -86,11 +80,11 @@ def placed(shape: Shape, within: Shape, rng: Random | None) -> Box:
     return Box(int(rng.random() * (spare_rows + 1)), int(rng.random() * (spare_columns + 1)), *shape)
 
 
-def halved_while_large(pixels: Pixels, short_side: int) -> Pixels:
-    """Halve with a box filter until the short side is under twice `short_side`."""
-    if min(pixels.shape[:2]) < 2 * short_side:
+def halved(pixels: Pixels, times: int) -> Pixels:
+    """Halve with a box filter, as ADM does."""
+    if not times:
         return pixels
     image = Image.fromarray(pixels)
-    while min(image.size) >= 2 * short_side:
+    for _ in range(times):
         image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
     return np.array(image)

@@ -4,84 +4,21 @@ from __future__ import annotations
 
 import math
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from random import Random
-from typing import ClassVar, Literal
+from typing import Literal
 
-import numpy as np
-from PIL import Image
-
-from wdsmodule.errors import ConfigError
 from wdsmodule.sample import Shape
-from wdsmodule.transforms import geometry
-from wdsmodule.transforms.decode import Box, Picture
+from wdsmodule.transforms import geometry, trivial_augment
+from wdsmodule.transforms.decode import Box
 from wdsmodule.transforms.geometry import Interpolation
-from wdsmodule.transforms.jpeg import Pixels
-from wdsmodule.transforms.seeding import seed_globals
-from wdsmodule.transforms.trivial_augment import trivial_augment
-
-Channels = tuple[float, float, float]
-Crop = tuple[Pixels, Box]  # the pixels, and where they were cut
+from wdsmodule.transforms.rand_augment import RandAugmentation, timm_policy
+from wdsmodule.transforms.recipe import Channels, Recipe
+from wdsmodule.transforms.seeding import GlobalSeeds
+from wdsmodule.transforms.trivial_augment import TrivialAugmentation
+from wdsmodule.transforms.views import Augmentation, View
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
-
-class Recipe(ABC):
-    """The type of the `recipe` argument. Change a recipe by its fields; the methods are internal."""
-
-    default_sizes: ClassVar[tuple[int, int, int]]  # train crop, validation resize, validation crop
-    default_erasing_p: ClassVar[float] = 0.0
-    fixed_train_crop: ClassVar[bool] = False  # training crops as validation does, so its crops can be cached
-
-    mean: Channels
-    std: Channels
-    flip_p: float | None = 0.0  # None: a half, or never for captioned data
-    erasing_value: Literal["random", "zero"] = "random"
-    mixup_alpha: float = 0.0
-    cutmix_alpha: float = 0.0
-    label_smoothing: float = 0.0
-    mix_partner: Literal["previous", "opposite"] = "previous"
-    repeats: int = 1
-
-    @abstractmethod
-    def train_crop(self, picture: Picture, shape: Shape, rng: Random) -> Crop: ...
-
-    @abstractmethod
-    def center_crop(self, picture: Picture, shape: Shape, short_side: int) -> Crop: ...
-
-    def augmented(self, pixels: Pixels, rng: Random) -> Pixels:
-        return pixels
-
-    def bucket_shapes(self, size: int) -> list[Shape] | None:
-        return None
-
-    def _require(self, holds: bool, name: str, remedy: str) -> None:
-        if not holds:
-            raise ConfigError(f"{type(self).__name__}: {name}={getattr(self, name)!r} cannot work. Give {remedy}.")
-
-    def __post_init__(self) -> None:
-        self._require(len(self.mean) == 3, "mean", "one value for each of red, green and blue")
-        self._require(len(self.std) == 3 and min(self.std) > 0, "std", "three positive values")
-        self._require(0 <= (self.flip_p or 0) <= 1, "flip_p", "a probability")
-
-
-@lru_cache(maxsize=4)
-def _rand_augment(policy: str, size: int, mean: Channels, interpolation: str) -> Callable[[Image.Image], Image.Image]:
-    try:
-        from timm.data.auto_augment import rand_augment_transform
-    except ImportError:
-        raise ConfigError(
-            f"augment={policy!r} needs timm. Run `pip install timm` (the extra wdsmodule[timm])."
-        ) from None
-    settings = {
-        "translate_const": int(size * 0.45),
-        "img_mean": tuple(min(255, round(255 * channel)) for channel in mean),
-        "interpolation": Image.Resampling[interpolation.upper()],
-    }
-    return rand_augment_transform(policy, settings)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +59,6 @@ class TorchvisionV1Recipe(Recipe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        mixes = self.mixup_alpha > 0 or self.cutmix_alpha > 0
         self._require(0 < self.scale[0] <= self.scale[1] <= 1, "scale", "a rising pair in (0, 1]")
         self._require(0 < self.ratio[0] <= self.ratio[1], "ratio", "a rising pair of positive numbers")
         self._require(self.interpolation in ("bilinear", "bicubic"), "interpolation", "'bilinear' or 'bicubic'")
@@ -130,32 +66,32 @@ class TorchvisionV1Recipe(Recipe):
         self._require(self.mix_partner in ("previous", "opposite"), "mix_partner", "'previous' or 'opposite'")
         self._require(self.mixup_alpha >= 0, "mixup_alpha", "0 or more")
         self._require(self.cutmix_alpha >= 0, "cutmix_alpha", "0 or more")
-        self._require(0 <= self.label_smoothing < 1 or not mixes, "label_smoothing", "a share below 1")
+        self._require(0 <= self.label_smoothing < 1 or not self.mixes, "label_smoothing", "a share below 1")
         self._require(self.repeats >= 1, "repeats", "1 or more")
         if self.augment not in (None, "trivial_augment"):
             valid = re.fullmatch(r"rand(-(mstd|mmax|inc|m|n|p)[\d.]+|-t\w+)*", str(self.augment))
             self._require(bool(valid), "augment", "'trivial_augment', a policy like 'rand-m9-mstd0.5-inc1', or None")
-            _rand_augment(str(self.augment), self.default_sizes[0], tuple(self.mean), self.interpolation)
+            timm_policy(str(self.augment), self.default_sizes[0], tuple(self.mean), self.interpolation)
 
-    def train_crop(self, picture: Picture, shape: Shape, rng: Random) -> Crop:
-        box = geometry.random_box(picture.height, picture.width, self.scale, self.ratio, rng)
-        return geometry.resized_crop(picture, box, shape, self.interpolation), box
+    def train_view(self, size: Shape, shape: Shape, rng: Random) -> View:
+        return View(shape, self.interpolation, region=geometry.random_box(*size, self.scale, self.ratio, rng))
 
-    def center_crop(self, picture: Picture, shape: Shape, short_side: int) -> Crop:
+    def centre_view(self, size: Shape, shape: Shape, short_side: int) -> View:
         """torchvision's Resize and CenterCrop, with their ways of rounding."""
-        short = min(picture.height, picture.width)
-        resized = short_side * picture.height // short, short_side * picture.width // short
-        box = Box(round((resized[0] - shape[0]) / 2), round((resized[1] - shape[1]) / 2), *shape)
-        return geometry.resize_then_crop(picture.pixels(), resized, box, self.interpolation), box
+        resized = short_side * size[0] // min(size), short_side * size[1] // min(size)
+        return self._centred(resized, shape)
 
-    def augmented(self, pixels: Pixels, rng: Random) -> Pixels:
+    def _centred(self, resized: Shape, shape: Shape) -> View:
+        crop = Box(round((resized[0] - shape[0]) / 2), round((resized[1] - shape[1]) / 2), *shape)
+        return View(resized, self.interpolation, crop=crop)
+
+    def draw_augmentation(self, shape: Shape, rng: Random) -> Augmentation | None:
         if self.augment is None:
-            return pixels
+            return None
         if self.augment == "trivial_augment":
-            return trivial_augment(pixels, rng)
-        seed_globals(rng)
-        policy = _rand_augment(self.augment, len(pixels), tuple(self.mean), self.interpolation)
-        return np.asarray(policy(Image.fromarray(pixels)))
+            return TrivialAugmentation(*trivial_augment.draw(rng))
+        policy = timm_policy(self.augment, shape[0], tuple(self.mean), self.interpolation)
+        return RandAugmentation(policy, GlobalSeeds.draw(rng))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -229,18 +165,20 @@ class ADMRecipe(Recipe):
     mean: Channels = (0.5, 0.5, 0.5)
     std: Channels = (0.5, 0.5, 0.5)
 
-    def _crop(self, picture: Picture, shape: Shape, short_side: int, rng: Random | None) -> Crop:
-        pixels = geometry.halved_while_large(picture.pixels(), short_side)
-        factor = short_side / min(pixels.shape[:2])
-        resized = round(pixels.shape[0] * factor), round(pixels.shape[1] * factor)
-        box = geometry.placed(shape, resized, rng)
-        return geometry.resize_then_crop(pixels, resized, box, "bicubic"), box
+    def _view(self, size: Shape, shape: Shape, short_side: int, rng: Random | None) -> View:
+        halvings = 0
+        while min(size) >= 2 * short_side:
+            size = size[0] // 2, size[1] // 2
+            halvings += 1
+        factor = short_side / min(size)
+        resized = round(size[0] * factor), round(size[1] * factor)
+        return View(resized, "bicubic", halvings=halvings, crop=geometry.placed(shape, resized, rng))
 
-    def train_crop(self, picture: Picture, shape: Shape, rng: Random) -> Crop:
-        return self._crop(picture, shape, shape[0], None)
+    def train_view(self, size: Shape, shape: Shape, rng: Random) -> View:
+        return self._view(size, shape, shape[0], None)
 
-    def center_crop(self, picture: Picture, shape: Shape, short_side: int) -> Crop:
-        return self._crop(picture, shape, short_side, None)
+    def centre_view(self, size: Shape, shape: Shape, short_side: int) -> View:
+        return self._view(size, shape, short_side, None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -259,9 +197,9 @@ class ADMRandomCropRecipe(ADMRecipe):
         super().__post_init__()
         self._require(0 < self.min_crop_fraction <= 1, "min_crop_fraction", "a share in (0, 1]")
 
-    def train_crop(self, picture: Picture, shape: Shape, rng: Random) -> Crop:
+    def train_view(self, size: Shape, shape: Shape, rng: Random) -> View:
         choices = math.ceil(shape[0] / self.min_crop_fraction) - shape[0] + 1
-        return self._crop(picture, shape, shape[0] + int(rng.random() * choices), rng)
+        return self._view(size, shape, shape[0] + int(rng.random() * choices), rng)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -309,20 +247,19 @@ class AspectBucketsRecipe(Recipe):
                 shapes |= {(short, long), (long, short)}
         return sorted(shapes) or [(size // self.step * self.step,) * 2]
 
-    def _cover(self, picture: Picture, shape: Shape, rng: Random | None) -> Crop:
-        factor = max(shape[0] / picture.height, shape[1] / picture.width)
-        resized = max(shape[0], round(picture.height * factor)), max(shape[1], round(picture.width * factor))
-        box = geometry.placed(shape, resized, rng)
-        return geometry.resize_then_crop(picture.pixels(), resized, box, "bicubic"), box
+    def _cover(self, size: Shape, shape: Shape, rng: Random | None) -> View:
+        factor = max(shape[0] / size[0], shape[1] / size[1])
+        resized = max(shape[0], round(size[0] * factor)), max(shape[1], round(size[1] * factor))
+        return View(resized, "bicubic", crop=geometry.placed(shape, resized, rng))
 
-    def train_crop(self, picture: Picture, shape: Shape, rng: Random) -> Crop:
-        return self._cover(picture, shape, rng)
+    def train_view(self, size: Shape, shape: Shape, rng: Random) -> View:
+        return self._cover(size, shape, rng)
 
-    def center_crop(self, picture: Picture, shape: Shape, short_side: int) -> Crop:
-        return self._cover(picture, shape, None)
+    def centre_view(self, size: Shape, shape: Shape, short_side: int) -> View:
+        return self._cover(size, shape, None)
 
 
-RECIPES: dict[str, Callable[[], Recipe]] = {
+RECIPES: dict[str, type[Recipe]] = {
     "trivial_augment": TrivialAugmentRecipe,
     "torchvision_v1": TorchvisionV1Recipe,
     "torchvision_v2": TorchvisionV2Recipe,

@@ -5,15 +5,26 @@ from __future__ import annotations
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 
-def seed_globals(rng: random.Random) -> None:
-    random.seed(rng.getrandbits(64))
-    np.random.seed(rng.getrandbits(32))
-    torch.default_generator.manual_seed(rng.getrandbits(63))
+@dataclass(frozen=True)
+class GlobalSeeds:
+    python: int
+    numpy: int
+    torch: int
+
+    @classmethod
+    def draw(cls, rng: random.Random) -> GlobalSeeds:
+        return cls(rng.getrandbits(64), rng.getrandbits(32), rng.getrandbits(63))
+
+    def apply(self) -> None:
+        random.seed(self.python)
+        np.random.seed(self.numpy)
+        torch.default_generator.manual_seed(self.torch)
 
 
 @contextmanager

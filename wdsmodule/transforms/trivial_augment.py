@@ -6,6 +6,7 @@ The operations take any memory layout, and are fastest on one plane per channel,
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from random import Random
 
 import numpy as np
@@ -125,7 +126,11 @@ def draw(rng: Random) -> tuple[str, float]:
     return name, level / (LEVELS - 1) * (1 if rng.random() < 0.5 else -1)
 
 
-def trivial_augment(pixels: Pixels, rng: Random) -> Pixels:
-    name, strength = draw(rng)
-    planar = np.ascontiguousarray(pixels.transpose(2, 0, 1)).transpose(1, 2, 0)
-    return OPERATIONS[name](planar, strength)
+@dataclass(frozen=True, slots=True)
+class TrivialAugmentation:
+    operation: str
+    strength: float
+
+    def __call__(self, pixels: Pixels) -> Pixels:
+        planar = np.ascontiguousarray(pixels.transpose(2, 0, 1)).transpose(1, 2, 0)
+        return OPERATIONS[self.operation](planar, self.strength)

@@ -1,0 +1,114 @@
+"""What every recipe does: draw a view, apply it, and say how a batch is finished."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from random import Random
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from numpy.typing import NDArray
+
+from wdsmodule.errors import ConfigError
+from wdsmodule.sample import Shape
+from wdsmodule.transforms import geometry
+from wdsmodule.transforms.finishing import Erasure, Finishing, Normalisation
+from wdsmodule.transforms.jpeg import Pixels
+from wdsmodule.transforms.mixing import Mixing, draw_mix
+from wdsmodule.transforms.views import Augmentation, Framing, View
+
+Channels = tuple[float, float, float]
+
+
+class Rendered(NamedTuple):
+    value: Any
+    is_pixels: bool  # channels-first uint8, which is still to be finished
+
+
+class Recipe(ABC):
+    """The type of the `recipe` argument. Change a recipe by its fields; the methods are internal."""
+
+    default_sizes: ClassVar[tuple[int, int, int]]  # train crop, validation resize, validation crop
+    default_erasing_p: ClassVar[float] = 0.0
+    fixed_train_crop: ClassVar[bool] = False  # training crops as validation does, so its crops can be cached
+    is_users_code: ClassVar[bool] = False  # its results have any shape, and it has seeded the global generators
+
+    mean: Channels
+    std: Channels
+    flip_p: float | None = 0.0  # None: a half, or never for captioned data
+    erasing_value: Literal["random", "zero"] = "random"
+    mixup_alpha: float = 0.0
+    cutmix_alpha: float = 0.0
+    label_smoothing: float = 0.0
+    mix_partner: Literal["previous", "opposite"] = "previous"
+    repeats: int = 1
+
+    @abstractmethod
+    def train_view(self, size: Shape, shape: Shape, rng: Random) -> View:
+        """Choose how an image of `size` is cut to `shape` for training."""
+
+    @abstractmethod
+    def centre_view(self, size: Shape, shape: Shape, short_side: int) -> View:
+        """The same for evaluation."""
+
+    def draw_augmentation(self, shape: Shape, rng: Random) -> Augmentation | None:
+        return None
+
+    def bucket_shapes(self, size: int) -> list[Shape] | None:
+        return None
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return self.default_sizes
+
+    @property
+    def mixes(self) -> bool:
+        return self.mixup_alpha > 0 or self.cutmix_alpha > 0
+
+    def draw(self, size: Shape, shape: Shape, framing: Framing, rng: Random) -> View:
+        """The order of these draws is what a seed means, and must not change."""
+        if not framing.training:
+            return self.centre_view(size, shape, framing.resize_size)
+        view = self.train_view(size, shape, rng)
+        view.flipped = rng.random() < self.flip_probability(framing)
+        view.augmentation = self.draw_augmentation(shape, rng)
+        if rng.random() < framing.erasing_p and (box := geometry.erasing_box(*shape, rng)):
+            view.erasure = Erasure(box, rng.getrandbits(63))
+        return view
+
+    def flip_probability(self, framing: Framing) -> float:
+        if self.flip_p is not None:
+            return self.flip_p
+        return 0.5 if framing.flips_by_default else 0.0
+
+    def apply(self, pixels: Pixels, view: View, rng: Random) -> Rendered:
+        """Take what `view.cut` gave through the rest of the view."""
+        if view.flipped:
+            pixels = pixels[:, ::-1]
+        if view.augmentation is not None:
+            pixels = view.augmentation(pixels)
+        return Rendered(pixels.transpose(2, 0, 1), is_pixels=True)
+
+    def apply_to_array(self, array: NDArray[Any], rng: Random) -> Rendered:
+        return Rendered(array, is_pixels=False)
+
+    def finish(self, views: Sequence[View], rng: Random, *, mixed_classes: int | None) -> Finishing:
+        """Draw the last steps of a batch. It is mixed only if the number of its classes is given."""
+        finishing = Finishing(
+            Normalisation(tuple(self.mean), tuple(self.std)),
+            erasures={row: view.erasure for row, view in enumerate(views) if view.erasure},
+            erases_with_noise=self.erasing_value == "random",
+        )
+        if self.mixes and mixed_classes:
+            share, box = draw_mix(self.mixup_alpha, self.cutmix_alpha, views[0].shape, rng)
+            finishing.mixing = Mixing(self.mix_partner, share, box, mixed_classes, self.label_smoothing)
+        return finishing
+
+    def _require(self, holds: bool, name: str, remedy: str) -> None:
+        if not holds:
+            raise ConfigError(f"{type(self).__name__}: {name}={getattr(self, name)!r} cannot work. Give {remedy}.")
+
+    def __post_init__(self) -> None:
+        self._require(len(self.mean) == 3, "mean", "one value for each of red, green and blue")
+        self._require(len(self.std) == 3 and min(self.std) > 0, "std", "three positive values")
+        self._require(0 <= (self.flip_p or 0) <= 1, "flip_p", "a probability")

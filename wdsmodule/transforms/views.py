@@ -1,0 +1,65 @@
+"""Views: where an image is cut, to what size, and what else happens to it.
+
+A view holds every random choice, so applying one to two images treats them alike.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from wdsmodule.sample import Shape
+from wdsmodule.transforms import geometry
+from wdsmodule.transforms.decode import Box, Picture
+from wdsmodule.transforms.finishing import Erasure
+from wdsmodule.transforms.geometry import Interpolation
+from wdsmodule.transforms.jpeg import Pixels
+
+
+class Augmentation(Protocol):
+    def __call__(self, pixels: Pixels) -> Pixels: ...
+
+
+@dataclass(slots=True)
+class View:
+    """The steps come in the order of the fields. A view has a `region` or a `crop`, or neither."""
+
+    resized: Shape
+    interpolation: Interpolation = "bilinear"
+    region: Box | None = None  # the part of the image that is resized
+    halvings: int = 0  # before the resize
+    crop: Box | None = None  # the part of the resized image that is kept
+    flipped: bool = False
+    augmentation: Augmentation | None = None
+    erasure: Erasure | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.resized if self.crop is None else (self.crop.height, self.crop.width)
+
+    @property
+    def crop_top_left(self) -> tuple[int, int]:
+        """The crop's place in the resized image, after that has been flipped."""
+        if self.crop is None:
+            return 0, 0
+        return self.crop.top, self.resized[1] - self.crop.columns.stop if self.flipped else self.crop.left
+
+    def cut(self, picture: Picture) -> Pixels:
+        """Decode, resize and crop. This is the costly part, and the one that can be cached."""
+        if self.region is not None:
+            return geometry.resized_crop(picture, self.region, self.resized, self.interpolation)
+        pixels = geometry.halved(picture.pixels(), self.halvings)
+        if self.crop is None:
+            return geometry.resize(pixels, self.resized, self.interpolation)
+        return geometry.resize_then_crop(pixels, self.resized, self.crop, self.interpolation)
+
+
+@dataclass(frozen=True)
+class Framing:
+    """What the DataModule, and not the recipe, decides about the views of one split."""
+
+    training: bool
+    crop_size: int
+    resize_size: int  # of the short side, before a centre crop
+    erasing_p: float = 0.0
+    flips_by_default: bool = True  # where the recipe leaves it open
