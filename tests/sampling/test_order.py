@@ -7,9 +7,11 @@ from hypothesis import strategies as st
 
 from wdsmodule.hashing import permute
 from wdsmodule.ids import apportion
+from wdsmodule.sampling.evaluation import EvalSchedule
 from wdsmodule.sampling.order import Balanced, Mixture, Shuffle
 from wdsmodule.sampling.ranks import Ranks
-from wdsmodule.sampling.schedules import EvalPlan, Pace, Task
+from wdsmodule.sampling.schedule import Task
+from wdsmodule.sampling.training import GlobalBatches
 
 blocks = st.lists(st.integers(0, 40), min_size=1, max_size=12).filter(sum)
 seeds = st.integers(0, 2**64 - 1)
@@ -108,7 +110,7 @@ def test_balancing_takes_classes_in_turn_and_each_class_in_passes():
 
 @pytest.mark.parametrize(("size", "nodes"), [(1, 1), (2, 1), (3, 3), (8, 2)])
 def test_ranks_split_a_batch_evenly_and_a_node_keeps_to_its_lane(size, nodes):
-    shares = [Pace(0, Ranks(rank, size, nodes), 24 // size, 9).positions(2) for rank in range(size)]
+    shares = [GlobalBatches(0, Ranks(rank, size, nodes), 24 // size, 9).positions(2) for rank in range(size)]
 
     assert sorted(np.concatenate(shares)) == list(range(48, 72))
     assert all(set(share % nodes) == {rank // (size // nodes)} for rank, share in enumerate(shares))
@@ -119,7 +121,7 @@ def test_evaluation_sees_each_sample_once_in_equal_steps(extra, topology, batch_
     size, nodes = topology
     total = size - 1 + extra
     plans = [
-        EvalPlan(total, total, ranks=Ranks(r, size, nodes), batch_size=batch_size, shape=(8, 8), buckets=None)
+        EvalSchedule(total, total, ranks=Ranks(r, size, nodes), batch_size=batch_size, shape=(8, 8), buckets=None)
         for r in range(size)
     ]
     batches = [plan.ids(Task(0, step, plan.steps)) for plan in plans for step in range(plan.steps)]

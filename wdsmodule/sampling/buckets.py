@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from wdsmodule.hashing import digest_of
 from wdsmodule.sample import Shape
 
 
@@ -15,6 +17,10 @@ from wdsmodule.sample import Shape
 class Buckets:
     shapes: Sequence[Shape]
     of_id: NDArray[np.int16]
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of(list(self.shapes), np.bincount(self.of_id).tolist())
 
 
 def nearest(log_ratios: ArrayLike, shapes: Sequence[tuple[int, int]]) -> NDArray[np.intp]:

@@ -1,0 +1,185 @@
+"""From the arguments and the data's counts to a schedule, or to the reason why there is none."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from wdsmodule.config.sections import Ordering
+from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.dataset.selection import all_labels
+from wdsmodule.errors import ConfigError, warn
+from wdsmodule.hashing import Groups, Purpose, seed_of
+from wdsmodule.sample import GIB, Shape
+from wdsmodule.sampling.buckets import Buckets
+from wdsmodule.sampling.evaluation import EvalSchedule
+from wdsmodule.sampling.lanes import Layout, cache_demand, check_cache
+from wdsmodule.sampling.order import Balanced, Mixture
+from wdsmodule.sampling.ranks import Ranks
+from wdsmodule.sampling.schedule import Pacing
+from wdsmodule.sampling.training import BucketSchedule, Draws, Epochs, GlobalBatches, SequenceSchedule, TrainSchedule
+
+log = logging.getLogger("wdsmodule")
+ENDLESS = 1 << 40  # steps
+
+
+@dataclass(frozen=True)
+class TrainOrder:
+    """All that decides a training schedule, apart from the data."""
+
+    ordering: Ordering
+    weights: tuple[float, ...] | None
+    repeats: int
+    seed: int
+    ranks: Ranks
+    shape: Shape
+
+    @property
+    def rank_batch(self) -> int:
+        return self.ordering.rank_batch_size(self.ranks.size, training=True)
+
+    @property
+    def global_batch(self) -> int:
+        return self.rank_batch * self.ranks.size
+
+    def batches(self, steps: int) -> GlobalBatches:
+        return GlobalBatches(self.seed, self.ranks, self.rank_batch, steps)
+
+    def steps_for(self, samples: int, origin: str) -> int:
+        if self.ordering.pads:
+            return math.ceil(samples / self.global_batch)
+        if samples < self.global_batch:
+            finding = f"train_size={samples:,} is" if self.ordering.train_size else f"{origin} has {samples:,} samples,"
+            raise ConfigError(
+                f"{finding} fewer than one global batch of {self.global_batch:,}. "
+                "Lower batch_size, or set ddp_equalize='pad'."
+            )
+        return samples // self.global_batch
+
+    def pacing(self, layouts: Sequence[Layout]) -> Pacing:
+        window = max(layout.window * layout.lanes for layout in layouts)
+        by_shard = any(layout.by_shard for layout in layouts)
+        return Pacing(window * self.repeats // self.global_batch, crosses_passes=not by_shard)
+
+
+def stream_schedule(order: TrainOrder, origin: str) -> TrainSchedule:
+    size = order.ordering.train_size
+    steps = order.steps_for(size, origin) if size else ENDLESS
+    return TrainSchedule(order.batches(steps), [order.shape], Pacing())
+
+
+def sequence_schedule(
+    order: TrainOrder, dataset: Dataset, sources: Sequence[Dataset], layouts: Sequence[Layout]
+) -> TrainSchedule:
+    """`dataset` joins the `sources`, of which there is one for each weight, or else a single one."""
+    total = len(dataset)
+    length = order.ordering.train_size or total
+    batches = order.batches(order.steps_for(length, dataset.origin))
+    lanes = max(layout.lanes for layout in layouts)
+    is_drawn = bool(order.weights) or order.ordering.balance_classes
+    is_one_pass = length == total and not is_drawn
+    if is_drawn or (length != total and not order.ordering.pads):
+        length = batches.steps * batches.global_batch  # an endless sequence has no remainder to drop or pad
+    distinct = length if order.repeats == 1 else math.ceil(length / (lanes * order.repeats)) * lanes
+    draws: Draws
+    if order.weights:
+        draws = _mixture(order, order.weights, sources, layouts, period=distinct)
+    elif order.ordering.balance_classes:
+        draws = _balanced(dataset, order.seed)
+    else:
+        draws = layouts[0].shuffle(dataset, order.seed)
+    epochs = Epochs(
+        length,
+        stride=total if is_one_pass else distinct,
+        repeats=order.repeats,
+        lanes=lanes,
+        nearby=any(layout.by_shard for layout in layouts),
+    )
+    return SequenceSchedule(batches, order.shape, order.pacing(layouts), draws=draws, epochs=epochs)
+
+
+def _mixture(
+    order: TrainOrder, weights: Sequence[float], sources: Sequence[Dataset], layouts: Sequence[Layout], *, period: int
+) -> Mixture:
+    shuffles = [
+        layout.shuffle(source, seed_of(order.seed, Purpose.SOURCE, number))
+        for number, (source, layout) in enumerate(zip(sources, layouts, strict=True))
+    ]
+    distinct_per_batch = max(1, order.global_batch // order.repeats)
+    mixture = Mixture(shuffles, weights, period=period, batch_size=distinct_per_batch, seed=order.seed)
+    for source, weight, quota in zip(sources, weights, mixture.quotas, strict=True):
+        if weight and not quota:
+            raise ConfigError(
+                f"{source.origin} gets no sample of an epoch of {period:,} at the weight {weight}. "
+                "Raise its weight or train_size."
+            )
+    return mixture
+
+
+def _balanced(dataset: Dataset, seed: int) -> Balanced:
+    _require_random_access(dataset, "balance_classes")
+    labels = all_labels(dataset)
+    if labels.max() < 0:
+        raise ConfigError(
+            f"{dataset.origin} has no usable label to balance by. Check target_key and num_classes; if "
+            "the labels are names, list them in classes."
+        )
+    return Balanced(labels, seed=seed)
+
+
+def bucket_schedule(order: TrainOrder, dataset: Dataset, buckets: Buckets, layouts: Sequence[Layout]) -> TrainSchedule:
+    _require_random_access(dataset, "aspect_buckets")
+    groups = Groups(buckets.of_id)
+    steps_of_groups, left_out = np.divmod(groups.sizes, order.global_batch)
+    if order.ordering.pads:
+        steps_of_groups += left_out > 0
+    if not steps_of_groups.any():
+        raise ConfigError(
+            f"{dataset.origin}: the fullest bucket has {groups.sizes.max():,} samples, fewer than one global batch of "
+            f"{order.global_batch:,}. Lower batch_size, use fewer buckets, or set ddp_equalize='pad'."
+        )
+    if not order.ordering.pads and order.ranks.rank == 0 and left_out.any():
+        never = int(groups.sizes[steps_of_groups == 0].sum())
+        always = f", {never:,} of them always, as their buckets hold less than a batch" if never else ""
+        log.warning(
+            f"{dataset.origin}: {len(groups.sizes)} buckets leave out {left_out.sum():,} of {len(dataset):,} samples "
+            f"each epoch{always}."
+        )
+    size = order.ordering.train_size
+    steps = int(steps_of_groups.sum()) if size in (0, len(dataset)) else order.steps_for(size, dataset.origin)
+    return BucketSchedule(
+        order.batches(steps), buckets.shapes, order.pacing(layouts), groups=groups, steps_of_groups=steps_of_groups
+    )
+
+
+def _require_random_access(dataset: Dataset, feature: str) -> None:
+    if (demand := cache_demand(dataset)) > dataset.options.cache.bounded.limit:
+        raise ConfigError(
+            f"{feature} draws from all of {dataset.origin} at once, so its {demand / GIB:.3g} GiB must fit the cache. "
+            "Raise cache_gb, or use plain shards on a local disk."
+        )
+
+
+def eval_schedule(
+    dataset: Dataset, *, size: int, batch_size: int, ranks: Ranks, shape: Shape, buckets: Buckets | None
+) -> EvalSchedule:
+    """`size` is the number of samples to evaluate, or 0 for all. `batch_size` is the rank's."""
+    if size > len(dataset):
+        warn(f"val_size={size:,} is more than the {len(dataset):,} samples of {dataset.origin}; all are used.")
+    wanted = min(size or len(dataset), len(dataset))
+    if wanted < ranks.size:
+        raise ConfigError(
+            f"{dataset.origin} gives {wanted} samples to evaluate, fewer than the {ranks.size} ranks, so some rank "
+            "would have no batch. Use more samples or fewer devices."
+        )
+    check_cache(dataset, dataset.options.cache.bounded.limit)
+    if not dataset.remote:
+        ranks = Ranks(ranks.rank, ranks.size)  # the order of local data does not depend on nodes
+    schedule = EvalSchedule(len(dataset), wanted, ranks=ranks, batch_size=batch_size, shape=shape, buckets=buckets)
+    if shards := len(dataset.staged_blocks):
+        schedule.pacing = Pacing(2 * schedule.steps * ranks.nodes // shards, crosses_passes=False)
+    return schedule

@@ -1,0 +1,90 @@
+"""The schedule of validation, test and prediction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wdsmodule.hashing import Groups, Purpose, hashed
+from wdsmodule.ids import Ids, starts_of
+from wdsmodule.sample import Shape
+from wdsmodule.sampling.buckets import Buckets, nearest
+from wdsmodule.sampling.ranks import Ranks
+from wdsmodule.sampling.schedule import Pacing, Schedule, Step, Task
+
+
+class EvalSchedule(Schedule):
+    """Every sample once, in stored order, in the same number of steps on every rank.
+
+    Each bucket (without buckets, there is one) is cut into `ranks * steps` pieces whose sizes differ by at most
+    one. A node's pieces lie together, so that it downloads only its share.
+    """
+
+    def __init__(
+        self, total: int, wanted: int, *, ranks: Ranks, batch_size: int, shape: Shape, buckets: Buckets | None
+    ) -> None:
+        self.total = total
+        self.wanted = wanted
+        self.ranks = ranks
+        self.pacing = Pacing()
+        self.shapes = [shape]
+        self._members: Ids | None = None
+        sizes = np.array([wanted])
+        if buckets is not None:
+            groups = Groups(_merged(buckets.of_id[self._spread(np.arange(wanted))], buckets.shapes, ranks.size))
+            self.shapes = [buckets.shapes[name] for name in groups.names]
+            self._members = groups.members
+            sizes = groups.sizes
+        self._starts = starts_of(sizes)
+        steps = np.minimum(-(-sizes // (ranks.size * batch_size)), sizes // ranks.size)
+        self._step_starts = starts_of(steps)
+        self.steps = int(steps.sum())
+        self.batch_size = int((-(-sizes // (steps * ranks.size))).max())
+
+    def _spread(self, places: Ids) -> Ids:
+        if self.wanted == self.total:
+            return places
+        return ((2 * places.astype(object) + 1) * self.total // (2 * self.wanted)).astype(np.int64)
+
+    def span(self, step: int) -> tuple[int, int]:
+        group = int(np.searchsorted(self._step_starts, step, side="right")) - 1
+        first_step, next_step = self._step_starts[group : group + 2].tolist()
+        start, end = self._starts[group : group + 2].tolist()
+        node, local_rank = divmod(self.ranks.rank, self.ranks.per_node)
+        piece = (node * (next_step - first_step) + step - first_step) * self.ranks.per_node + local_rank
+        size, larger = divmod(end - start, (next_step - first_step) * self.ranks.size)
+        return start + piece * size + min(piece, larger), start + (piece + 1) * size + min(piece + 1, larger)
+
+    def ids_at(self, places: Ids) -> Ids:
+        return self._spread(places if self._members is None else self._members[places])
+
+    def shape_at(self, place: int) -> Shape:
+        return self.shapes[int(np.searchsorted(self._starts, place, side="right")) - 1]
+
+    def ids(self, task: Task) -> Ids:
+        return self.ids_at(np.arange(*(task.span or self.span(task.step))))
+
+    def step(self, task: Task) -> Step:
+        start, _ = task.span or self.span(task.step)
+        ids = self.ids(task)
+        return Step(ids, hashed(Purpose.AUGMENT, ids).tolist(), self.shape_at(start))
+
+    def stand_ins(self, task: Task, row: int) -> None:
+        return None
+
+    def next_epoch(self, epoch: int) -> int:
+        return epoch
+
+
+def _merged(buckets: NDArray[np.int16], shapes: Sequence[Shape], ranks: int) -> NDArray[np.int16]:
+    """Move each bucket that has fewer samples than there are ranks into the one of nearest ratio."""
+    while True:
+        names, sizes = np.unique(buckets, return_counts=True)
+        if sizes.min() >= ranks:
+            return buckets
+        small = names[sizes.argmin()]
+        others = names[names != small]
+        ratio = np.log(shapes[small][0] / shapes[small][1])
+        buckets = np.where(buckets == small, others[nearest(ratio, [shapes[name] for name in others])], buckets)

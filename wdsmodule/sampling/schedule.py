@@ -1,0 +1,57 @@
+"""What every schedule answers: the ids, seeds and shape of each of this rank's steps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from wdsmodule.ids import Ids
+from wdsmodule.sample import Shape
+
+
+@dataclass(frozen=True)
+class Task:
+    """One batch to make. A pass ends before step `stop`."""
+
+    epoch: int
+    step: int
+    stop: int
+    span: tuple[int, int] | None = None  # replaces an evaluation step's places, once a sample has been borrowed
+
+
+@dataclass(frozen=True)
+class Step:
+    ids: Ids
+    seeds: list[int]  # of each sample's augmentation
+    shape: Shape
+    mix_seed: int = 0
+
+
+@dataclass(frozen=True)
+class Pacing:
+    """How far ahead data may be fetched."""
+
+    window_steps: int = 0  # for how many steps a set of shards lasts
+    crosses_passes: bool = True  # workers may start on the next pass, which remote data would pay for with downloads
+
+
+class Schedule(Protocol):
+    steps: int
+    batch_size: int  # the most samples in one of this rank's batches
+    shapes: Sequence[Shape]
+    pacing: Pacing
+
+    def ids(self, task: Task) -> Ids: ...
+
+    def step(self, task: Task) -> Step: ...
+
+    def stand_ins(self, task: Task, row: int) -> Iterator[int] | None:
+        """Yield ids to try in the place of a bad sample, or return None to leave it out."""
+
+    def next_epoch(self, epoch: int) -> int: ...
+
+    def following(self, task: Task) -> Task | None:
+        if task.step + 1 < task.stop:
+            return Task(task.epoch, task.step + 1, task.stop)
+        return Task(self.next_epoch(task.epoch), 0, task.stop) if self.pacing.crosses_passes else None
