@@ -11,9 +11,10 @@ import torch
 from torchvision.transforms import v2
 
 from wdsmodule import GenericDataModule, ImageDataModule
-from wdsmodule.dataset.catalog import Catalog
+from wdsmodule.config.sections import Reading
+from wdsmodule.formats.detection import find
 from wdsmodule.formats.source import ReadOptions
-from wdsmodule.loading.host import Host
+from wdsmodule.loading.driver import Driver
 from wdsmodule.sampling.ranks import Ranks
 
 
@@ -38,7 +39,7 @@ def identities(batch):
 
 
 @dataclass(frozen=True)
-class FixedHost(Host):
+class FixedDriver(Driver):
     fixed: Ranks
 
     def ranks(self):
@@ -47,7 +48,7 @@ class FixedHost(Host):
 
 def as_rank(dm, rank, size, nodes=1):
     """Make `dm` act as one rank of several, without processes."""
-    dm.plain_host = FixedHost(Ranks(rank, size, nodes))
+    dm.plain_driver = FixedDriver(Ranks(rank, size, nodes))
     return dm
 
 
@@ -81,8 +82,7 @@ def targets(path, target_type="c2i", **options):
 
 
 def samples(path, **options):
-    catalog = Catalog(ReadOptions(target_type="none", **options), [])
-    source = catalog.open(catalog.find(path, None)[0], count=True)
+    source = find(path, ReadOptions(Reading(target_type="none", **options)), None)[0].open()
     return [(sample.key, sample.fields) for sample in source.read(np.arange(len(source)))]
 
 

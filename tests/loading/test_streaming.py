@@ -2,10 +2,11 @@
 
 from collections import Counter
 from itertools import islice
+from pathlib import Path
 
 import pytest
 
-from tests.helpers.making import labelled, write_folders, write_shards
+from tests.helpers.making import CLASSES, key, labelled, png, write_files, write_folders, write_shards, write_tar
 from tests.helpers.reading import global_batches, ids_of, module, numbers, train_loaders
 from tests.helpers.training import Recorder, recorded, records, trainer
 from wdsmodule import ConfigError, DataWarning, ShardError
@@ -97,3 +98,37 @@ def test_a_bad_shard_stops_a_stream_or_is_reported(shards, length):
 def test_folders_cannot_be_streamed(tmp_path):
     with pytest.raises(ConfigError, match="cannot be streamed"):
         module(write_folders(tmp_path, 6), streaming=True).setup("fit")
+
+
+def streamed_targets(path, count, **options):
+    (batch,) = module(path, streaming=True, train_size=count, batch_size=count, **options).train_dataloader()
+    return dict(zip(batch["key"], batch["target"].tolist(), strict=True))
+
+
+@pytest.mark.parametrize("classes", [None, CLASSES])
+def test_a_tar_of_class_folders_streams_with_the_labels_that_its_index_gives(tmp_path, classes):
+    members = {"pets/README.md": "hello", **{f"pets/{CLASSES[n % 3]}/v1.{key(n)}.png": png(n) for n in range(9)}}
+    path = write_tar(tmp_path / "pets.tar", members)
+    (indexed,) = module(None, path, batch_size=9).val_dataloader()
+
+    assert streamed_targets(path, 9, classes=classes) == dict(
+        zip(indexed["key"], indexed["target"].tolist(), strict=True)
+    )
+    assert indexed["target"].tolist() == [number % 3 for number in numbers([indexed])]
+
+
+def test_remote_class_folders_need_their_names_to_stream(tmp_path, server):
+    write_tar(tmp_path / "pets.tar", {f"{CLASSES[n % 3]}/{key(n)}.png": png(n) for n in range(3)})
+    with pytest.raises(ConfigError, match=r"labelled by folders.*List them in classes"):
+        streamed_targets(f"{server.url}/pets.tar", 3)
+
+    assert streamed_targets(f"{server.url}/pets.tar", 3, classes=CLASSES) == {
+        f"{CLASSES[n]}/{key(n)}": n for n in range(3)
+    }
+
+
+def test_tars_joined_with_cat_stream_whole(tmp_path):
+    halves = sorted(write_shards(tmp_path / "halves", [200, 130]).iterdir())
+    joined = write_files(tmp_path, {"joined.tar": b"".join(map(Path.read_bytes, halves))}) / "joined.tar"
+
+    assert streamed_targets(joined, 330) == {key(n): n % 3 for n in range(330)}

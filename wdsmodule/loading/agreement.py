@@ -15,9 +15,9 @@ from contextlib import suppress
 import torch.distributed as dist
 
 from wdsmodule.errors import ConfigError
+from wdsmodule.hashing import digest_of
 from wdsmodule.loading.position import Order
 from wdsmodule.loading.process_group import is_distributed
-from wdsmodule.storage.cache import digest_of
 
 PATIENCE_S = 60.0  # for rank 0 to get from a loader of its own to the one that all ranks share
 _PREFETCHED = 2  # batches by which ranks that break off together may differ

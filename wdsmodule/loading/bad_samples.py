@@ -19,15 +19,14 @@ VERIFY = "`wdsmodule inspect --verify` lists them all"
 class BadSamples:
     """All that this rank has met, each once."""
 
-    def __init__(self, *, stop_at_first: bool) -> None:
-        self.stop_at_first = stop_at_first
+    def __init__(self) -> None:
         self.found: dict[BadSample, None] = {}
         self._notes: set[str] = set()
 
-    def add(self, sample: BadSample) -> None:
+    def add(self, sample: BadSample, *, stop: bool) -> None:
         is_new = sample not in self.found
         self.found[sample] = None
-        if self.stop_at_first:
+        if stop:
             raise SampleError(f"{sample}. Mend it, or set on_bad_sample='warn' to go on without it.")
         if is_new and len(self.found) <= _NAMED_IN_LOG:
             more = " Further ones are only counted; bad_samples lists them." if len(self.found) == _NAMED_IN_LOG else ""
@@ -43,14 +42,18 @@ class BadSamples:
 class Tally:
     """The bad samples of one pass over `expected` samples."""
 
-    def __init__(self, record: BadSamples, what: str, expected: int, *, shuffled: bool) -> None:
-        self._record, self._what, self._expected, self._shuffled = record, what, expected, shuffled
+    def __init__(self, record: BadSamples, what: str, expected: int, *, shuffled: bool, stop_at_first: bool) -> None:
+        self._record = record
+        self._what = what
+        self._expected = expected
+        self._shuffled = shuffled
+        self._stop_at_first = stop_at_first
         self._bad: dict[BadSample, None] = {}
         self._seen = 0
 
     def add(self, bad: Iterable[BadSample], read: int) -> None:
         for sample in bad:
-            self._record.add(sample)
+            self._record.add(sample, stop=self._stop_at_first)
             self._bad[sample] = None
         self._seen += read
         count = len(self._bad)

@@ -6,69 +6,72 @@ damaged slots all fail it and are simply decoded again, so writers need no lock 
 
 from __future__ import annotations
 
+import math
 import os
-import struct
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
-from wdsmodule.storage.bounded import BoundedStore, Draft, NoRoom, Spare
-from wdsmodule.storage.cache import digest_of
+from wdsmodule.hashing import digest_of
+from wdsmodule.storage.bounded import BoundedStore, Draft, NoRoom, Protected
+from wdsmodule.transforms.decode import Picture
+from wdsmodule.transforms.jpeg import Pixels
+from wdsmodule.transforms.views import View
 
-_VERSION = 1
+_VERSION = 2
 _CHUNK_BYTES = 64 << 20
-_HEADER = struct.Struct("<16s4q")  # the checksum; the original height and width; the crop's top and left
-
-Geometry = tuple[int, int, int, int]
-Cropped = tuple[NDArray[np.uint8], Geometry]  # channels first
+_CHECKSUM_BYTES = 16
 
 
 class DecodedCache:
-    def __init__(self, store: BoundedStore, data: str, settings: str, samples: int, most_values: int) -> None:
+    """`settings` must name all that decides a sample's pixels, apart from its bytes and their shape."""
+
+    def __init__(self, store: BoundedStore, *, data: str, settings: str, samples: int, most_values: int) -> None:
         self._store = store
         self._key = digest_of("decoded", _VERSION, data, settings, most_values)
         self._samples = samples
-        self._slot_bytes = _HEADER.size + most_values
+        self._slot_bytes = _CHECKSUM_BYTES + most_values
         self._slots = max(1, min(_CHUNK_BYTES, store.limit // 16) // self._slot_bytes)
         # A set that does not fit keeps the part that does: under a shuffle, evicting it would never give a hit.
-        self._spare = Spare(used_since=time.time() - 1)
+        self._protected = Protected(used_since=time.time() - 1)
         self._full = False
 
-    def get(self, number: int, encoded: bytes, shape: tuple[int, int], crop: Callable[[], Cropped]) -> Cropped:
+    def cut(self, number: int, picture: Picture, view: View) -> Pixels:
+        """Return what `view.cut(picture)` would."""
         chunk, slot = divmod(number, self._slots)
-        name, offset = f"{self._key[:20]}{chunk:012x}", slot * self._slot_bytes
-        source = xxhash.xxh3_128(encoded)
-        source.update(f"{self._key}{shape}".encode())
+        name = f"{self._key[:20]}{chunk:012x}"
+        offset = slot * self._slot_bytes
+        source = xxhash.xxh3_128(picture.data)
+        source.update(f"{self._key}{view.shape}".encode())
 
-        def checksum(body: bytes | memoryview) -> bytes:
+        def checksum(planes: bytes | memoryview) -> bytes:
             digest = source.copy()
-            digest.update(body)
+            digest.update(planes)
             return digest.digest()
 
-        size = _HEADER.size + 3 * shape[0] * shape[1]
+        size = _CHECKSUM_BYTES + 3 * math.prod(view.shape)
         with suppress(OSError), self._store.open(name) as descriptor:
             stored = b"" if descriptor is None else os.pread(descriptor, size, offset)
-            if len(stored) == size and stored[:16] == checksum(memoryview(stored)[16:]):
-                pixels = np.frombuffer(stored, np.uint8, offset=_HEADER.size).reshape(3, *shape)
-                return pixels, _HEADER.unpack_from(stored)[1:]
-        pixels, geometry = crop()
-        body = _HEADER.pack(b"", *geometry)[16:] + (pixels := np.ascontiguousarray(pixels)).tobytes()
+            if len(stored) == size and stored[:_CHECKSUM_BYTES] == checksum(memoryview(stored)[_CHECKSUM_BYTES:]):
+                return (
+                    np.frombuffer(stored, np.uint8, offset=_CHECKSUM_BYTES).reshape(3, *view.shape).transpose(1, 2, 0)
+                )
+        pixels = view.cut(picture)
+        planes = pixels.transpose(2, 0, 1).tobytes()
         try:
             if not self._full:
                 self._create(name, min(self._slots, self._samples - chunk * self._slots) * self._slot_bytes)
             with self._store.open(name, os.O_RDWR) as descriptor:
                 if descriptor is not None:
-                    os.pwrite(descriptor, checksum(body) + body, offset)
+                    os.pwrite(descriptor, checksum(planes) + planes, offset)
         except (NoRoom, OSError):
             self._full = True
-        return pixels, geometry
+        return pixels
 
     def _create(self, name: str, size: int) -> None:
         def leave_empty(draft: Draft) -> None:
             draft.size = size
 
-        self._store.try_fill(name, size, leave_empty, self._spare)
+        self._store.try_fill(name, size, leave_empty, self._protected)

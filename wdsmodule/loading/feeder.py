@@ -20,7 +20,7 @@ from wdsmodule.loading.destinations import Destination
 from wdsmodule.loading.makers import Maker
 from wdsmodule.loading.workers import Workers, cpu_as_default_device, worker_deaths_explained
 from wdsmodule.sample import BadSample
-from wdsmodule.sampling.schedules import Task
+from wdsmodule.sampling.schedule import Task
 from wdsmodule.transforms.seeding import globals_preserved
 
 READY_BATCHES = 2

@@ -1,50 +1,38 @@
 """What the objects that `*_dataloader()` return have in common.
 
-They are not DataLoaders, which Lightning would shard a second time. Each works out its plan when first asked, so
+They are not DataLoaders, which Lightning would shard a second time. Each works out its schedule when first asked, so
 one that was made before the process group existed still finds its rank.
 """
 
 from __future__ import annotations
 
+import math
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.formats.names import field_kind
-from wdsmodule.loading.bad_samples import BadSamples
-from wdsmodule.loading.batch import slot_bytes
-from wdsmodule.loading.decoded_cache import DecodedCache
+from wdsmodule.loading.bad_samples import BadSamples, Tally
+from wdsmodule.loading.collating import slot_bytes
 from wdsmodule.loading.destinations import Destination, Placement
+from wdsmodule.loading.driver import Driver
 from wdsmodule.loading.feeder import BackgroundFeeder, Delivery, Feeder, InlineFeeder
-from wdsmodule.loading.host import Host
-from wdsmodule.loading.makers import IndexedMaker, Maker
-from wdsmodule.loading.planning import OrderSettings
+from wdsmodule.loading.makers import Maker
 from wdsmodule.loading.rendering import Rendering
 from wdsmodule.loading.workers import Workers
-from wdsmodule.sampling.schedules import IndexedPlan, Task
-from wdsmodule.storage.bounded import BoundedStore
+from wdsmodule.sampling.schedule import Schedule, Task
 
 L = TypeVar("L", bound="Loader")
 
 
-@dataclass(frozen=True)
-class LoaderSettings:
-    order: OrderSettings
-    rendering: Rendering
-    num_workers: int = 0
-    multiprocessing_context: str | None = None
-    decoded_store: BoundedStore | None = None
-
-
-class Loader:
-    def __init__(self, settings: LoaderSettings, host: Host, bad_samples: BadSamples) -> None:
-        self.settings = settings
-        self.host = host
+class Loader(ABC):
+    def __init__(self, rendering: Rendering, driver: Driver, bad_samples: BadSamples) -> None:
+        self.rendering = rendering
+        self.driver = driver
         self._bad_samples = bad_samples
         self._device: torch.device | None = None
         self._feeder: Feeder | None = None
@@ -69,16 +57,32 @@ class Loader:
     @property
     def _iterator(self) -> None:
         """Lightning sets this to None when a run ends, also on a loader that was passed without its DataModule."""
+        return None
 
     @_iterator.setter
     def _iterator(self, _: None) -> None:
         self.close()
 
-    def _maker(self, first: Task) -> Maker:
-        raise NotImplementedError
+    @property
+    def batch_size(self) -> int:
+        """This rank's share of the global batch. Evaluation batches may be smaller."""
+        ordering = self.rendering.config.ordering
+        return ordering.rank_batch_size(self.driver.ranks().size, training=self.rendering.training)
+
+    @property
+    @abstractmethod
+    def indexed_data(self) -> Dataset | None:
+        """The samples as they are stored. None for a stream."""
+
+    @abstractmethod
+    def _maker(self, first: Task) -> Maker: ...
+
+    def _tally(self, what: str, expected: int) -> Tally:
+        stop_at_first = self.rendering.config.loading.on_bad_sample == "raise"
+        return Tally(self._bad_samples, what, expected, shuffled=self.rendering.training, stop_at_first=stop_at_first)
 
     def _destination(self) -> Destination:
-        placement = Placement.on(self._device or self.host.device())
+        placement = Placement.on(self._device or self.driver.device())
         if self._placed is None or self._placed[0] != placement:
             self._placed = placement, placement.destination()
         return self._placed[1]
@@ -96,30 +100,23 @@ class Loader:
         return delivery, destination.hand_over(delivery.prepared) if delivery.size else None
 
     def _start_feeder(self, first: Task, destination: Destination) -> Feeder:
-        settings, maker = self.settings, self._maker(first)
-        slot_bytes = self._slot_bytes(maker)
-        if not settings.num_workers:
+        loading = self.rendering.config.loading
+        maker = self._maker(first)
+        slot_bytes = self._slot_bytes(maker.schedule)
+        if not loading.num_workers:
             return InlineFeeder(maker, slot_bytes)
         workers = Workers(
-            maker, processes=settings.num_workers, slot_bytes=slot_bytes, start_method=settings.multiprocessing_context
+            maker, processes=loading.num_workers, slot_bytes=slot_bytes, start_method=loading.multiprocessing_context
         )
         return BackgroundFeeder(workers, first, destination)
 
-    def _slot_bytes(self, maker: Maker) -> int:
-        rendering, plan = self.settings.rendering, maker.plan
-        if rendering.transform is not None or (isinstance(maker, IndexedMaker) and _holds_only_arrays(maker.dataset)):
+    def _slot_bytes(self, schedule: Schedule) -> int:
+        recipe, data = self.rendering.recipe, self.indexed_data
+        if recipe.is_users_code or (data is not None and data.is_known_to_hold_only_arrays):
             return 0
-        pixel_bytes = plan.batch_size * 3 * max(height * width for height, width in plan.shapes)
-        has_noise = rendering.training and rendering.recipe.erasing_value == "random"
-        return slot_bytes(pixel_bytes, rendering.erasing_p if has_noise else 0.0)
-
-    def _indexed_maker(self, dataset: Dataset, plan: IndexedPlan) -> Maker:
-        rendering, store, decoded = self.settings.rendering, self.settings.decoded_store, None
-        if store is not None and rendering.crops_are_fixed:
-            crop = repr((rendering.recipe, list(plan.shapes), rendering.resize_size, rendering.exif_transpose))
-            most_values = 3 * max(height * width for height, width in plan.shapes)
-            decoded = DecodedCache(store, dataset.fingerprints[0], crop, len(dataset), most_values)
-        return IndexedMaker(dataset, plan, rendering, decoded)
+        pixel_bytes = schedule.batch_size * 3 * max(map(math.prod, schedule.shapes))
+        noise_p = self.rendering.framing.erasing_p if recipe.erasing_value == "random" else 0.0
+        return slot_bytes(pixel_bytes, noise_p)
 
     @contextmanager
     def _closing_on_error(self) -> Iterator[None]:
@@ -130,8 +127,3 @@ class Loader:
         except BaseException:
             self.close()
             raise
-
-
-def _holds_only_arrays(dataset: Dataset) -> bool:
-    known = [{field_kind(field) for fields in part.source.field_sets for field in fields} for part in dataset.parts]
-    return all("array" in kinds and "image" not in kinds for kinds in known)

@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import Any
+import math
+from collections.abc import Generator, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
-from wdsmodule.dataset.dataset import Dataset, Example
-from wdsmodule.dataset.stream import ShardStream
+from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.dataset.reader import Example
+from wdsmodule.dataset.stream import ExampleStream
 from wdsmodule.errors import SampleError
-from wdsmodule.formats.tar.staged import StagedShard
-from wdsmodule.hashing import Purpose, hashed, seed_of
+from wdsmodule.hashing import digest_of, seed_of
 from wdsmodule.loading.bad_samples import VERIFY
-from wdsmodule.loading.batch import Batch, Collator
+from wdsmodule.loading.batch import Batch
+from wdsmodule.loading.collating import Collator
 from wdsmodule.loading.decoded_cache import DecodedCache
-from wdsmodule.loading.prefetch import Prefetcher
-from wdsmodule.loading.rendering import Rendering, Row
+from wdsmodule.loading.prefetch import Lookahead
+from wdsmodule.loading.rendering import Rendering, Row, cut_afresh
+from wdsmodule.loading.shared_memory import Slot
 from wdsmodule.sample import BadSample, Shape
-from wdsmodule.sampling.schedules import EvalPlan, IndexedPlan, Task, TrainPlan
-
-Memory = NDArray[np.uint8] | None
+from wdsmodule.sampling.schedule import Schedule, Task
+from wdsmodule.sampling.training import TrainSchedule
 
 _STREAM_BUFFER = 1000
 _BAD_IN_A_ROW = 10_000
-_LOOKAHEAD_GROWTH = 16  # steps added with each batch, so that the first one does not wait for the whole horizon
 
 
 def _worker() -> tuple[int, int]:
@@ -42,63 +43,51 @@ def _nothing_good(first: BadSample) -> SampleError:
     )
 
 
-class Lookahead:
-    """Tells a prefetcher which shards the coming steps read. It lives in a worker, whose threads no fork copies."""
+class Maker(Protocol):
+    @property
+    def schedule(self) -> Schedule: ...
 
-    def __init__(self, dataset: Dataset, plan: IndexedPlan) -> None:
-        self._dataset, self._plan = dataset, plan
-        self._prefetcher = Prefetcher(dataset.staged_shards[0].options.cache.bounded)
-        self._steps: deque[tuple[Task, list[StagedShard]]] = deque()
+    def make(self, task: Task, slot: Slot | None) -> Batch: ...
 
-    def advance(self, task: Task, workers: int) -> None:
-        steps = self._steps
-        if steps and not (steps[0][0].epoch == task.epoch and steps[0][0].step <= task.step <= steps[-1][0].step + 1):
-            steps.clear()
-        while steps and steps[0][0].step < task.step - workers + 1:  # other workers may still be at the later ones
-            steps.popleft()
-        start = steps[-1][0].step + 1 if steps else task.step
-        horizon = task.step + self._plan.window_steps + 2 * workers + 1
-        for step in range(start, min(start + _LOOKAHEAD_GROWTH * workers, horizon, task.stop)):
-            coming = Task(task.epoch, step, task.stop)
-            steps.append((coming, list(self._dataset.shards_for(self._plan.ids(coming)))))
-        self._prefetcher.want(shard for _, shards in steps for shard in shards)
-
-    def stop(self) -> None:
-        self._prefetcher.want(())
+    def close(self) -> None: ...
 
 
 class IndexedMaker:
-    def __init__(self, dataset: Dataset, plan: IndexedPlan, rendering: Rendering, decoded: DecodedCache | None) -> None:
-        self.dataset, self.plan, self.rendering, self.decoded = dataset, plan, rendering, decoded
-        self._staged = bool(dataset.staged_shards)
+    def __init__(self, dataset: Dataset, schedule: Schedule, rendering: Rendering) -> None:
+        self.schedule = schedule
+        self._dataset = dataset
+        self._rendering = rendering
+        self._decoded = _decoded_cache(dataset, schedule, rendering)
         self._lookahead: Lookahead | None = None
 
-    def make(self, task: Task, memory: Memory) -> Batch:
-        plan, (worker, workers) = self.plan, _worker()
-        if self._staged and worker == 0:
-            self._lookahead = self._lookahead or Lookahead(self.dataset, plan)
+    def make(self, task: Task, slot: Slot | None) -> Batch:
+        worker, workers = _worker()
+        if worker == 0 and self._dataset.staged_blocks:
+            self._lookahead = self._lookahead or Lookahead(self._dataset, self.schedule)
             self._lookahead.advance(task, workers)
-        ids, shape = plan.ids(task), plan.shape(task)
-        seeds = hashed(Purpose.AUGMENT, ids).tolist() if isinstance(plan, EvalPlan) else plan.pace.seeds(task)
-        collator, bad = Collator(self.rendering, memory), []
-        for place, (number, example) in enumerate(zip(ids.tolist(), self.dataset.read(ids), strict=True)):
-            row = self._row(number, example, shape, seeds[place])
+        step = self.schedule.step(task)
+        collator = Collator(self._rendering, slot)
+        bad = []
+        for place, (number, example) in enumerate(zip(step.ids.tolist(), self._dataset.read(step.ids), strict=True)):
+            row = self._row(number, example, step.shape, step.seeds[place])
             if isinstance(row, BadSample):
                 bad.append(row)
-                if isinstance(plan, EvalPlan):
+                stand_ins = self.schedule.stand_ins(task, place)
+                if stand_ins is None:
                     continue
-                row = self._stand_in(plan.stand_ins(task, place), row, shape, seeds[place])
+                row = self._stand_in(stand_ins, row, step.shape, step.seeds[place])
             collator.add(row)
-        batch = collator.batch(0 if isinstance(plan, EvalPlan) else plan.pace.mix_seed(task))
+        batch = collator.batch(step.mix_seed)
         batch.bad = bad
         return batch
 
     def _row(self, number: int, example: Example | BadSample, shape: Shape, seed: int) -> Row | BadSample:
-        return self.rendering.row(example, shape, seed, (self.decoded, number) if self.decoded else None)
+        cut = cut_afresh if self._decoded is None else partial(self._decoded.cut, number)
+        return self._rendering.row(example, shape, seed, cut)
 
     def _stand_in(self, candidates: Iterator[int], bad: BadSample, shape: Shape, seed: int) -> Row:
         for number in candidates:
-            row = self._row(number, self.dataset.read(np.array([number]))[0], shape, seed)
+            row = self._row(number, self._dataset.read(np.array([number]))[0], shape, seed)
             if isinstance(row, Row):
                 return row
         raise _nothing_good(bad)
@@ -109,52 +98,74 @@ class IndexedMaker:
         self._lookahead = None
 
 
+def _decoded_cache(dataset: Dataset, schedule: Schedule, rendering: Rendering) -> DecodedCache | None:
+    if not rendering.config.loading.cache_decoded or not rendering.crops_are_fixed:
+        return None
+    sizes = [list(schedule.shapes), rendering.framing.resize_size]
+    return DecodedCache(
+        dataset.options.cache.bounded,
+        data=dataset.fingerprints.names,
+        settings=digest_of(rendering.config.reading.digest(), repr(rendering.recipe), sizes),
+        samples=len(dataset),
+        most_values=3 * max(map(math.prod, schedule.shapes)),
+    )
+
+
 class StreamMaker:
     """Each worker reads on in its own streams, whatever epoch a task belongs to."""
 
     def __init__(
-        self,
-        streams: Sequence[ShardStream],
-        weights: Sequence[float] | None,
-        buffer: int | None,
-        plan: TrainPlan,
-        rendering: Rendering,
-        start: Task,
+        self, streams: Sequence[ExampleStream], schedule: TrainSchedule, rendering: Rendering, first: Task
     ) -> None:
-        self.streams, self.plan, self.rendering = streams, plan, rendering
-        self._shares = np.array(weights or [1.0]) / sum(weights or [1.0])
-        self._buffer = buffer or _STREAM_BUFFER
-        self._seed = seed_of(plan.pace.seed, start.epoch, start.step)  # a resumed run does not replay the start
+        self.schedule = schedule
+        self._streams = streams
+        self._rendering = rendering
+        weights = np.array(rendering.config.paths.train_weights or [1.0])
+        self._shares = weights / weights.sum()
+        self._seed = seed_of(schedule.batches.seed, first.epoch, first.step)  # a resumed run does not replay the start
         self._taken = np.zeros(len(streams))
-        self._open: list[Any] = []
+        self._open: list[Generator[Example | BadSample, None, None]] = []
 
-    def make(self, task: Task, memory: Memory) -> Batch:
-        if not self._open:
-            (worker, workers), ranks = _worker(), self.plan.pace.ranks
-            reader, readers = ranks.rank * workers + worker, ranks.size * workers
-            self._open = [
-                stream.examples(seed=seed_of(self._seed, number), reader=reader, readers=readers, buffer=self._buffer)
-                for number, stream in enumerate(self.streams)
-            ]
-        collator, bad = Collator(self.rendering, memory), []
-        for seed in self.plan.pace.seeds(task):
-            source = int(np.argmax(self._shares * (self._taken.sum() + 1) - self._taken)) if len(self._open) > 1 else 0
-            self._taken[source] += 1
-            for _ in range(_BAD_IN_A_ROW):
-                row = self.rendering.row(next(self._open[source]), self.plan.shapes[0], seed)
-                if isinstance(row, Row):
-                    collator.add(row)
-                    break
-                bad.append(row)
-            else:
-                raise _nothing_good(bad[0])
-        batch = collator.batch(self.plan.pace.mix_seed(task))
+    def make(self, task: Task, slot: Slot | None) -> Batch:
+        self._open = self._open or self._opened()
+        step = self.schedule.step(task)
+        collator = Collator(self._rendering, slot)
+        bad: list[BadSample] = []
+        for seed in step.seeds:
+            collator.add(self._next_good(self._open[self._most_behind()], step.shape, seed, bad))
+        batch = collator.batch(step.mix_seed)
         batch.bad = list(dict.fromkeys(bad))
         return batch
+
+    def _opened(self) -> list[Generator[Example | BadSample, None, None]]:
+        worker, workers = _worker()
+        ranks = self.schedule.batches.ranks
+        return [
+            stream.examples(
+                seed=seed_of(self._seed, number),
+                reader=ranks.rank * workers + worker,
+                readers=ranks.size * workers,
+                buffer=self._rendering.config.ordering.shuffle_window or _STREAM_BUFFER,
+            )
+            for number, stream in enumerate(self._streams)
+        ]
+
+    def _most_behind(self) -> int:
+        """Give a turn to the stream that is furthest below its share."""
+        if len(self._streams) == 1:
+            return 0
+        stream = int(np.argmax(self._shares * (self._taken.sum() + 1) - self._taken))
+        self._taken[stream] += 1
+        return stream
+
+    def _next_good(self, examples: Iterator[Example | BadSample], shape: Shape, seed: int, bad: list[BadSample]) -> Row:
+        for example in islice(examples, _BAD_IN_A_ROW):
+            row = self._rendering.row(example, shape, seed)
+            if isinstance(row, Row):
+                return row
+            bad.append(row)
+        raise _nothing_good(bad[0])
 
     def close(self) -> None:
         while self._open:
             self._open.pop().close()
-
-
-Maker = IndexedMaker | StreamMaker

@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 
-from wdsmodule.formats.tar.staged import StagedShard
-from wdsmodule.storage.bounded import BoundedStore, Spare
+from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.formats.source import StagedBlock
+from wdsmodule.sampling.schedule import Schedule, Task
+from wdsmodule.storage.bounded import BoundedStore, Protected
 
 _DOWNLOADS_AT_ONCE = 4
+_LOOKAHEAD_GROWTH = 16  # steps added with each batch, so that the first one does not wait for the whole horizon
 
 
 class Prefetcher:
     def __init__(self, store: BoundedStore) -> None:
         self._store = store
         self._lock = threading.Lock()
-        self._wanted: dict[str, StagedShard] = {}
-        self._waiting: list[StagedShard] = []
+        self._wanted: dict[str, StagedBlock] = {}
+        self._waiting: list[StagedBlock] = []
         self._tried: set[str] = set()
         self._threads = 0
 
-    def want(self, shards: Iterable[StagedShard]) -> None:
+    def want(self, shards: Iterable[StagedBlock]) -> None:
         """Replace the wish list with as many of `shards`, in order of need, as the cache holds at once."""
-        wanted: dict[str, StagedShard] = {}
+        wanted: dict[str, StagedBlock] = {}
         room = self._store.limit
         for shard in shards:
             if shard.name not in wanted:
@@ -47,9 +51,35 @@ class Prefetcher:
                 if not self._waiting:
                     self._threads -= 1
                     return
-                shard, spare = self._waiting.pop(), Spare(names=set(self._wanted))
+                shard, protected = self._waiting.pop(), Protected(names=set(self._wanted))
                 self._tried.add(shard.name)
             with suppress(Exception):  # the reader that needs the shard meets the same error, and reports it
-                shard.prefetch(spare)
+                shard.prefetch(protected)
             with self._lock:
                 self._tried.discard(shard.name)
+
+
+class Lookahead:
+    """Tells a prefetcher which shards the coming steps read. It lives in a worker, whose threads no fork copies."""
+
+    def __init__(self, dataset: Dataset, schedule: Schedule) -> None:
+        self._dataset = dataset
+        self._schedule = schedule
+        self._prefetcher = Prefetcher(dataset.options.cache.bounded)
+        self._steps: deque[tuple[Task, list[StagedBlock]]] = deque()
+
+    def advance(self, task: Task, workers: int) -> None:
+        steps = self._steps
+        if steps and not (steps[0][0].epoch == task.epoch and steps[0][0].step <= task.step <= steps[-1][0].step + 1):
+            steps.clear()
+        while steps and steps[0][0].step < task.step - workers + 1:  # other workers may still be at the later ones
+            steps.popleft()
+        start = steps[-1][0].step + 1 if steps else task.step
+        horizon = task.step + self._schedule.pacing.window_steps + 2 * workers + 1
+        for step in range(start, min(start + _LOOKAHEAD_GROWTH * workers, horizon, task.stop)):
+            coming = Task(task.epoch, step, task.stop)
+            steps.append((coming, list(self._dataset.staged_blocks_for(self._schedule.ids(coming)))))
+        self._prefetcher.want(shard for _, shards in steps for shard in shards)
+
+    def stop(self) -> None:
+        self._prefetcher.want(())

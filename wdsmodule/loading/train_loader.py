@@ -9,37 +9,41 @@ from dataclasses import asdict
 from types import SimpleNamespace
 from typing import Any
 
+from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.errors import warn
 from wdsmodule.loading.agreement import EpochWatch, agreed
-from wdsmodule.loading.bad_samples import BadSamples, Tally
-from wdsmodule.loading.host import Host
-from wdsmodule.loading.layout import Layout
-from wdsmodule.loading.loader import Loader, LoaderSettings
-from wdsmodule.loading.makers import Maker, StreamMaker
-from wdsmodule.loading.planning import IndexedData, StreamedData
+from wdsmodule.loading.bad_samples import BadSamples
+from wdsmodule.loading.driver import Driver
+from wdsmodule.loading.loader import Loader
+from wdsmodule.loading.makers import Maker
 from wdsmodule.loading.position import Order, Position, differences, same_data
+from wdsmodule.loading.rendering import Rendering
+from wdsmodule.loading.training_data import TrainingData
+from wdsmodule.sampling.building import TrainOrder
+from wdsmodule.sampling.lanes import Layout
 from wdsmodule.sampling.ranks import Ranks
-from wdsmodule.sampling.schedules import BucketPlan, SequencePlan, Task, TrainPlan
+from wdsmodule.sampling.schedule import Task
+from wdsmodule.sampling.training import TrainSchedule
 
 log = logging.getLogger("wdsmodule")
 
 
-class EndlessLoader(Loader):
-    """Training batches. It has no length, which only `streaming=True` without `train_size` leaves it at."""
+class TrainingLoader(Loader):
+    """What training loaders share, whether or not their epochs end."""
 
     def __init__(
-        self,
-        data: IndexedData | StreamedData,
-        settings: LoaderSettings,
-        host: Host,
-        bad_samples: BadSamples,
-        position: Position,
+        self, data: TrainingData, rendering: Rendering, driver: Driver, bad_samples: BadSamples, *, position: Position
     ) -> None:
-        super().__init__(settings, host, bad_samples)
-        self.data = data
+        super().__init__(rendering, driver, bad_samples)
+        self.dataset = data.samples(rendering)
+        self._data = data
         self._position = position
-        self._planned: tuple[Ranks, Order, TrainPlan] | None = None
-        self._agreed: tuple[Ranks, int] | None = None
+        self._scheduled: tuple[Ranks, Order, TrainSchedule] | None = None
+        self._agreed: tuple[Ranks, int] | None = None  # with rank 0, on this seed
+
+    @property
+    def indexed_data(self) -> Dataset | None:
+        return self._data.dataset
 
     @property
     def epoch(self) -> int:
@@ -51,16 +55,16 @@ class EndlessLoader(Loader):
         self._position.set_epoch(epoch)
 
     @property
-    def sampler(self) -> EndlessLoader:
+    def sampler(self) -> TrainingLoader:
         """Lets a loop written for DistributedSampler call `loader.sampler.set_epoch`."""
-        if self.host.sets_epoch:
+        if self.driver.sets_epoch:
             raise AttributeError("sampler")
         return self
 
     @property
     def batch_sampler(self) -> SimpleNamespace:
         """Where Lightning announces an epoch, and where its DeepSpeed strategy looks for the batch size."""
-        return SimpleNamespace(sampler=self.host, batch_size=self.settings.order.rank_batch(self.host.ranks()))
+        return SimpleNamespace(sampler=self.driver if self.driver.sets_epoch else self, batch_size=self.batch_size)
 
     def state_dict(self) -> dict[str, Any]:
         return self._position.state_dict()
@@ -69,57 +73,96 @@ class EndlessLoader(Loader):
         self._position.load_state_dict(state)
         self.close()
 
+    def schedule(self) -> TrainSchedule:
+        return self._order_and_schedule()[1]
+
+    def _order_and_schedule(self) -> tuple[Order, TrainSchedule]:
+        ranks = self.driver.ranks()
+        order = self._order(ranks)
+        if self._scheduled is None or self._scheduled[:2] != (ranks, order):
+            self.close()
+            config = self.rendering.config
+            train_order = TrainOrder(
+                config.ordering,
+                weights=config.paths.train_weights,
+                repeats=order["repeats"],
+                seed=order["seed"],
+                ranks=ranks,
+                shape=self.rendering.shape,
+            )
+            layouts = [Layout(**layout) for layout in order["layouts"]]
+            self._scheduled = ranks, order, self._data.schedule(train_order, layouts)
+        schedule = self._scheduled[2]
+        return {**order, "steps": schedule.steps}, schedule
+
     def _order(self, ranks: Ranks, first_ranks_seed: int | None = None) -> Order:
-        """Describe the order to follow. What the user did not set is taken over from a checkpoint."""
-        settings, before = self.settings.order, self._position.order
-        order = {**self.data.described(), **settings.described(ranks), "seed": self._own_seed()}
-        if settings.seed is None and before is not None:
-            order["seed"] = before["seed"]
-        elif settings.seed is None and first_ranks_seed is not None:
-            order["seed"] = first_ranks_seed
-        elif settings.seed is None and self._agreed:
-            order["seed"] = self._agreed[1]
-        if (
-            before is not None
-            and same_data(before, order)
-            and all(before[name] == order[name] for name in ("shuffle_window", "train_weights"))
-        ):
+        """Describe the order to follow, under the names by which the user is told of a change.
+
+        The keys are a stored format. What the user did not set is taken over from a checkpoint.
+        """
+        ordering, weights = self.rendering.config.ordering, self.rendering.config.paths.train_weights
+        order = {
+            **self._data.description(),
+            "global batch": self.batch_size * ranks.size,
+            "train_size": ordering.train_size,
+            "ddp_equalize": "pad" if ordering.pads else "drop",
+            "train_weights": list(weights) if weights else None,
+            "balance_classes": ordering.balance_classes,
+            "repeats": self._repeats(),
+            "shuffle_window": ordering.shuffle_window,
+            "seed": self._seed(first_ranks_seed),
+        }
+        before = self._position.order
+        if before is not None and _keeps_layouts(before, order):
             return {**order, "layouts": before["layouts"]}
-        return {**order, "layouts": [asdict(layout) for layout in self.data.layouts(settings, ranks)]}
+        return {**order, "layouts": list(map(asdict, self._data.layouts(ordering.shuffle_window, ranks)))}
+
+    def _repeats(self) -> int:
+        """Arrays get no augmentation, so repeating them would only leave others out."""
+        repeats, dataset, position = self.rendering.recipe.repeats, self._data.dataset, self._position
+        if repeats == 1 or dataset is None or not dataset.holds_arrays:
+            return repeats
+        # Release 0.1 did repeat them, and an epoch that it began is finished in its order.
+        is_mid_epoch = position.order is not None and 0 < position.step < position.stop
+        return position.order["repeats"] if position.order and is_mid_epoch else 1
+
+    def _seed(self, first_ranks_seed: int | None) -> int:
+        if self.rendering.config.ordering.seed is not None:
+            return self._own_seed()
+        if self._position.order is not None:
+            return self._position.order["seed"]
+        if first_ranks_seed is not None:
+            return first_ranks_seed
+        return self._agreed[1] if self._agreed else self._own_seed()
 
     def _own_seed(self) -> int:
-        seed = self.settings.order.seed
+        seed = self.rendering.config.ordering.seed
         return int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
 
-    def plan(self) -> tuple[Order, TrainPlan]:
-        ranks = self.host.ranks()
-        order = self._order(ranks)
-        if self._planned is None or self._planned[:2] != (ranks, order):
-            self.close()
-            layouts = [Layout(**layout) for layout in order["layouts"]]
-            plan = self.data.plan(self.settings.order, ranks, order["seed"], layouts, self.settings.rendering.shape)
-            self._planned = ranks, order, plan
-        return {**order, "steps": self._planned[2].steps}, self._planned[2]
-
     def _agree(self) -> None:
-        ranks = self.host.ranks()
+        ranks = self.driver.ranks()
         if self._agreed and self._agreed[0] == ranks:
             return
 
         def changes_from(first: Order) -> list[str]:
             mine = self._order(ranks, first["seed"])
-            return differences(first, mine) or ["cache_gb differs"] * (first["layouts"] != mine["layouts"])
+            changes = differences(first, mine)
+            if not changes and first["layouts"] != mine["layouts"]:
+                changes.append("cache_gb differs")
+            return changes
 
         self._agreed = ranks, agreed("training", self._order(ranks), changes_from)["seed"]
 
     def _tell_of_takeover(self, order: Order, ranks: Ranks) -> None:
-        if ranks.rank == 0 and order["seed"] != self._own_seed() and self._position.restored:
+        if ranks.rank != 0 or not self._position.restored:
+            return
+        if order["seed"] != self._own_seed():
             warn(
                 f"The global seed is now {self._own_seed()}, but the data goes on with the checkpoint's seed, "
                 f"{order['seed']}. To change it, set the DataModule's seed."
             )
         lanes = max((layout["lanes"] for layout in order["layouts"] if layout["by_shard"]), default=0)
-        if ranks.rank == 0 and lanes not in (0, ranks.nodes) and self._position.restored:
+        if lanes not in (0, ranks.nodes):
             log.warning(
                 f"The order was laid out for {lanes} nodes and is kept on {ranks.nodes}, which downloads more. "
                 "Changing shuffle_window at an epoch's end lays it out anew."
@@ -129,23 +172,22 @@ class EndlessLoader(Loader):
         # A generator: Lightning calls iter() to probe a loader, and before it has restored its counters.
         with self._closing_on_error():
             self._agree()
-            order, plan = self.plan()
-            this = self.host.next_pass(self._position, plan.steps)
-            watch = None if self.host.sets_epoch else EpochWatch(order, this.epoch)
+            order, schedule = self._order_and_schedule()
+            ranks = schedule.batches.ranks
+            this = self.driver.next_pass(self._position, schedule.steps)
+            watch = None if self.driver.sets_epoch else EpochWatch(order, this.epoch)
             if watch:
                 watch.begin(self._position.abandoned())
             if this.counts:
                 if not self._position.has_batches(this.start, this.stop, order):
                     return
-                self._tell_of_takeover(order, plan.pace.ranks)
+                self._tell_of_takeover(order, ranks)
                 self._position.begin(this.epoch, this.start, this.stop, order)
-            what = f"Training epoch {this.epoch}, rank {plan.pace.ranks.rank}"
-            tally = Tally(self._bad_samples, what, this.stop * plan.batch_size, shuffled=True)
+            tally = self._tally(f"Training epoch {this.epoch}, rank {ranks.rank}", this.stop * schedule.batch_size)
             for step in range(this.start, this.stop):
                 if watch:
                     watch.check(step, step - this.start)
-                task = Task(0 if this.frozen else this.epoch, step, this.stop)
-                delivery, batch = self._deliver(task)
+                delivery, batch = self._deliver(Task(0 if this.frozen else this.epoch, step, this.stop))
                 tally.add(delivery.bad, delivery.size)
                 if step + 1 == this.stop:  # Lightning does not come back after the last batch
                     tally.summarise("replaced")
@@ -155,15 +197,20 @@ class EndlessLoader(Loader):
                 del delivery, batch
 
     def _maker(self, first: Task) -> Maker:
-        data, order, plan = self.data, self.settings.order, self.plan()[1]
-        if isinstance(data, StreamedData):
-            return StreamMaker(data.streams, order.weights, order.shuffle_window, plan, self.settings.rendering, first)
-        assert isinstance(plan, (SequencePlan, BucketPlan))
-        return self._indexed_maker(data.dataset, plan)
+        assert self._scheduled is not None
+        return self._data.maker(self._scheduled[2], self.rendering, first)
 
 
-class TrainLoader(EndlessLoader):
-    """Training batches; each pass is the next epoch."""
+def _keeps_layouts(before: Order, now: Order) -> bool:
+    return same_data(before, now) and all(before[name] == now[name] for name in ("shuffle_window", "train_weights"))
+
+
+class TrainLoader(TrainingLoader):
+    """Training batches; each pass is the next epoch. A DataModule makes it."""
 
     def __len__(self) -> int:
-        return self.plan()[1].steps
+        return self.schedule().steps
+
+
+class EndlessTrainLoader(TrainingLoader):
+    """The training batches of `streaming=True` without `train_size`. It has no length."""

@@ -23,7 +23,7 @@ from wdsmodule.loading.batch import Batch
 from wdsmodule.loading.makers import Maker
 from wdsmodule.loading.shared_memory import SHARED_MEMORY, Slot, received, sent, shared
 from wdsmodule.parallel import exit_with
-from wdsmodule.sampling.schedules import Task
+from wdsmodule.sampling.schedule import Task
 
 _TASKS_PER_WORKER = 2
 _POLL_S = 0.1
@@ -61,7 +61,7 @@ class _Sampler:
     """Gives out `upcoming` and the tasks that follow it, each with the slot that is free by then."""
 
     def __init__(self, maker: Maker, slots: int, first: Task) -> None:
-        self._plan = maker.plan
+        self._schedule = maker.schedule
         self._slots = slots
         self.upcoming: Task | None = first
         self.running: deque[_Job] = deque()
@@ -70,7 +70,7 @@ class _Sampler:
         for slot in cycle(range(self._slots)):
             job = _Job(slot, self.upcoming)
             if job.task is not None:
-                self.upcoming = self._plan.following(job.task)
+                self.upcoming = self._schedule.following(job.task)
             self.running.append(job)
             yield job
 
@@ -158,7 +158,7 @@ class Workers:
             self._results = iter(loader)
 
     def following(self, task: Task) -> Task | None:
-        return self._maker.plan.following(task)
+        return self._maker.schedule.following(task)
 
     @property
     def has_tasks(self) -> bool:

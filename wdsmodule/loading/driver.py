@@ -21,7 +21,7 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Host:
+class Driver:
     sets_epoch = False
 
     def ranks(self) -> Ranks:

@@ -1,0 +1,62 @@
+"""A split as an ordinary map-style dataset, for looking at single samples."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.errors import SampleError
+from wdsmodule.hashing import Purpose, seed_of
+from wdsmodule.loading.collating import Collator
+from wdsmodule.loading.destinations import HostMemory
+from wdsmodule.loading.rendering import Rendering
+from wdsmodule.loading.workers import cpu_as_default_device
+from wdsmodule.sample import BadSample
+from wdsmodule.sampling.buckets import Buckets
+from wdsmodule.transforms.seeding import globals_preserved
+
+
+class FinishedSamples(torch.utils.data.Dataset[Any]):
+    """Each item is what a batch holds of one sample, on the CPU and without mixing.
+
+    Training samples are augmented anew at each access, by a seed from torch's global generator.
+    """
+
+    def __init__(self, dataset: Dataset, rendering: Rendering, buckets: Buckets | None) -> None:
+        self._dataset = dataset
+        self._rendering = rendering
+        self._buckets = buckets
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        number = range(len(self))[index]
+        if self._rendering.training:
+            seed = int(torch.randint(2**62, (), device="cpu"))
+        else:
+            seed = seed_of(Purpose.AUGMENT, number)
+        shape = self._rendering.shape if self._buckets is None else self._buckets.shapes[self._buckets.of_id[number]]
+        collator = Collator(self._rendering, None)
+        with globals_preserved(), cpu_as_default_device():
+            row = self._rendering.row(self._dataset.read(np.array([number]))[0], shape, seed)
+            if isinstance(row, BadSample):
+                raise SampleError(f"{row}. Mend it, or choose another sample; the loaders go on without it.")
+            collator.add(row)
+            batch = collator.batch()
+        if batch.finishing is not None:
+            batch.finishing.mixing = None
+        return _only_item(HostMemory().prepare(batch))
+
+
+def _only_item(batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return {name: _only_item(column) for name, column in batch.items()}
+    if isinstance(batch, torch.Tensor):
+        return batch[0]
+    is_several_columns = isinstance(batch, tuple) or isinstance(batch[0], torch.Tensor)
+    return type(batch)(map(_only_item, batch)) if is_several_columns else batch[0]

@@ -1,0 +1,115 @@
+"""The two kinds of training data: with counts, and streamed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.dataset.extras import ExtraType, extra_types, scanned_extra_types
+from wdsmodule.dataset.stream import ExampleStream
+from wdsmodule.dataset.targets import Target
+from wdsmodule.hashing import digest_of
+from wdsmodule.loading.finished_samples import FinishedSamples
+from wdsmodule.loading.makers import IndexedMaker, Maker, StreamMaker
+from wdsmodule.loading.rendering import Rendering
+from wdsmodule.sampling.buckets import Buckets
+from wdsmodule.sampling.building import TrainOrder, bucket_schedule, sequence_schedule, stream_schedule
+from wdsmodule.sampling.lanes import Layout, cache_demand, choose_layout
+from wdsmodule.sampling.ranks import Ranks
+from wdsmodule.sampling.schedule import Task
+from wdsmodule.sampling.training import TrainSchedule
+
+
+class TrainingData(Protocol):
+    @property
+    def target(self) -> Target: ...
+
+    @property
+    def dataset(self) -> Dataset | None:
+        """None for a stream."""
+
+    def description(self) -> dict[str, Any]:
+        """What a checkpoint keeps of the data."""
+
+    def extra_types(self, names: Sequence[str]) -> dict[str, ExtraType]: ...
+
+    def with_buckets(self, buckets_for: Callable[[Dataset], Buckets | None]) -> TrainingData: ...
+
+    def layouts(self, window: int | None, ranks: Ranks) -> list[Layout]: ...
+
+    def schedule(self, order: TrainOrder, layouts: Sequence[Layout]) -> TrainSchedule: ...
+
+    def maker(self, schedule: TrainSchedule, rendering: Rendering, first: Task) -> Maker: ...
+
+    def samples(self, rendering: Rendering) -> FinishedSamples | None: ...
+
+
+class IndexedData:
+    """One data set for each weighted source, or a single one."""
+
+    def __init__(self, sources: Sequence[Dataset], buckets: Buckets | None = None) -> None:
+        self.dataset = Dataset([part for source in sources for part in source.parts])
+        self.target = self.dataset.target
+        self._sources = sources
+        self._buckets = buckets
+
+    def description(self) -> dict[str, Any]:
+        return {**self.dataset.description, "buckets": self._buckets and self._buckets.digest}
+
+    def extra_types(self, names: Sequence[str]) -> dict[str, ExtraType]:
+        return scanned_extra_types(names, self.dataset)
+
+    def with_buckets(self, buckets_for: Callable[[Dataset], Buckets | None]) -> IndexedData:
+        buckets = buckets_for(self.dataset)
+        return self if buckets is self._buckets else IndexedData(self._sources, buckets)
+
+    def layouts(self, window: int | None, ranks: Ranks) -> list[Layout]:
+        room = self.dataset.options.cache.bounded.limit
+        if cache_demand(self.dataset) > room:
+            room //= sum(bool(source.staged_blocks) for source in self._sources)
+        return [choose_layout(source, window, ranks.nodes, room) for source in self._sources]
+
+    def schedule(self, order: TrainOrder, layouts: Sequence[Layout]) -> TrainSchedule:
+        if self._buckets is not None:
+            return bucket_schedule(order, self.dataset, self._buckets, layouts)
+        return sequence_schedule(order, self.dataset, self._sources, layouts)
+
+    def maker(self, schedule: TrainSchedule, rendering: Rendering, first: Task) -> Maker:
+        return IndexedMaker(self.dataset, schedule, rendering)
+
+    def samples(self, rendering: Rendering) -> FinishedSamples:
+        return FinishedSamples(self.dataset, rendering, self._buckets)
+
+
+class StreamedData:
+    """One stream for each weighted source, or a single one."""
+
+    dataset = None
+
+    def __init__(self, streams: Sequence[ExampleStream]) -> None:
+        self.target = streams[0].target
+        self._streams = streams
+
+    def description(self) -> dict[str, Any]:
+        names = [[file.location.name for file in stream.shards] for stream in self._streams]
+        return {"samples": None, "data": digest_of("stream", names), "buckets": None}
+
+    def extra_types(self, names: Sequence[str]) -> dict[str, ExtraType]:
+        of_streams = [extra_types(names, stream) for stream in self._streams]
+        return {name: max(types[name] for types in of_streams) for name in names}
+
+    def with_buckets(self, buckets_for: Callable[[Dataset], Buckets | None]) -> StreamedData:
+        return self
+
+    def layouts(self, window: int | None, ranks: Ranks) -> list[Layout]:
+        return []
+
+    def schedule(self, order: TrainOrder, layouts: Sequence[Layout]) -> TrainSchedule:
+        return stream_schedule(order, self._streams[0].origin)
+
+    def maker(self, schedule: TrainSchedule, rendering: Rendering, first: Task) -> Maker:
+        return StreamMaker(self._streams, schedule, rendering, first)
+
+    def samples(self, rendering: Rendering) -> None:
+        return None
