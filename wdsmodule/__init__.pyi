@@ -7,6 +7,9 @@ from .lightning.image import ImageDataModule as ImageDataModule
 from .lightning.presets import GenericDataModule as GenericDataModule
 from .lightning.presets import ImageFolderDataModule as ImageFolderDataModule
 from .lightning.presets import ImageNetDataModule as ImageNetDataModule
+from .loading.eval_loader import EvalLoader as EvalLoader
+from .loading.train_loader import EndlessTrainLoader as EndlessTrainLoader
+from .loading.train_loader import TrainLoader as TrainLoader
 from .sample import BadSample as BadSample
 from .sample import Limits as Limits
 from .tools.benchmarking import bench as bench
@@ -14,12 +17,12 @@ from .tools.dumping import dump as dump
 from .tools.indexing import index as index
 from .tools.inspecting import inspect as inspect
 from .tools.packing import pack as pack
+from .transforms.recipe import Recipe as Recipe
 from .transforms.recipes import ADMRandomCropRecipe as ADMRandomCropRecipe
 from .transforms.recipes import ADMRecipe as ADMRecipe
 from .transforms.recipes import AspectBucketsRecipe as AspectBucketsRecipe
 from .transforms.recipes import CLIPRecipe as CLIPRecipe
 from .transforms.recipes import DeiTRecipe as DeiTRecipe
-from .transforms.recipes import Recipe as Recipe
 from .transforms.recipes import TorchvisionV1Recipe as TorchvisionV1Recipe
 from .transforms.recipes import TorchvisionV2Recipe as TorchvisionV2Recipe
 from .transforms.recipes import TrivialAugmentRecipe as TrivialAugmentRecipe

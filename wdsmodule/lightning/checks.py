@@ -1,194 +1,87 @@
-"""Arguments that are out of range or contradict each other, refused when the DataModule is made."""
+"""Contradictions between the recipe and the other arguments. `config` cannot see them, as it knows no recipe."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from multiprocessing import get_all_start_methods
-from numbers import Integral, Real
-from typing import TYPE_CHECKING
+from typing import Any
 
-from wdsmodule.dataset.selection import conditions
-from wdsmodule.errors import ConfigError, warn
-from wdsmodule.formats.detection import entries_of
-from wdsmodule.loading.batch import RESERVED_NAMES
-from wdsmodule.transforms.recipes import RECIPES, Recipe
-
-if TYPE_CHECKING:
-    from wdsmodule.lightning.image import ImageDataModule
-
-_CHOICES = {
-    "ddp_equalize": ("drop", "pad", True),
-    "target_type": ("c2i", "t2i", "none"),
-    "output": ("tuple", "dict"),
-    "on_bad_sample": ("warn", "raise"),
-    "on_bad_shard": ("warn", "raise"),
-    "multiprocessing_context": (None, *get_all_start_methods()),
-}
-_LEAST = {
-    **dict.fromkeys(("batch_size", "per_device_batch_size", "num_classes", "shuffle_window"), 1),
-    **dict.fromkeys(("image_size", "train_crop_size", "val_resize_size", "val_crop_size"), 1),
-    **dict.fromkeys(("num_workers", "train_size", "val_size", "seed", "split_seed"), 0),
-}
-_ONLY_FOR = {
-    "c2i": ("keep_classes", "balance_classes"),
-    "t2i": ("tokenizer", "caption_separator"),
-}
+from wdsmodule.config.sections import Images, refuse
+from wdsmodule.config.whole import Config
+from wdsmodule.transforms.choosing import framing_for, recipe_for, recipe_of
 
 
-def recipe_of(recipe: str | Recipe) -> Recipe:
-    if isinstance(recipe, Recipe):
-        return recipe
-    if recipe not in RECIPES:
-        raise ConfigError(f"There is no recipe {recipe!r}. Choose one of {list(RECIPES)}, or pass a recipe object.")
-    return RECIPES[recipe]()
+def checked_config(arguments: Mapping[str, Any]) -> Config:
+    config = Config.of(arguments)
+    _check_sizes(config.images)
+    _check_mixing(config)
+    _check_ordering(config)
+    if config.paths.streaming:
+        check_streamable(config, "streaming=True")
+    return config
 
 
-def crop_sizes(dm: ImageDataModule) -> tuple[int, int, int]:
-    """Return the train crop, validation resize and validation crop. An unset resize keeps the recipe's margin."""
-    train_crop, val_resize, val_crop = recipe_of(dm.recipe).default_sizes
-    crop = dm.val_crop_size or dm.image_size or val_crop
-    return (
-        dm.train_crop_size or dm.image_size or train_crop,
-        dm.val_resize_size or round(crop * val_resize / val_crop),
-        crop,
-    )
+def _trains_in_buckets(images: Images) -> bool:
+    return recipe_for(images, training=True).bucket_shapes(framing_for(images, training=True).crop_size) is not None
 
 
-def check_arguments(dm: ImageDataModule) -> None:
-    _check_values(dm)
-    _check_sizes(dm)
-    _check_targets(dm)
-    _check_sampling(dm)
-
-
-def _refuse(contradiction: object, message: str) -> None:
-    if contradiction:
-        raise ConfigError(message)
-
-
-def _check_values(dm: ImageDataModule) -> None:
-    for name, choices in _CHOICES.items():
-        _refuse(
-            getattr(dm, name) not in choices, f"{name}={getattr(dm, name)!r} is not possible. Use one of {choices}."
-        )
-    for name, least in _LEAST.items():
-        value = dm.given_num_classes if name == "num_classes" else getattr(dm, name)
-        wrong = value is not None and (not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least)
-        _refuse(wrong, f"{name}={value!r} is not possible. Give a whole number, {least} or more.")
-    for name in ("random_erasing_p", "target_dropout", "val_split"):
-        value = getattr(dm, name)
-        _refuse(
-            value is not None and not 0 <= value <= 1, f"{name}={value!r} is not possible. Give a share from 0 to 1."
-        )
-    for name in ("train_transform", "val_transform", "target_transform", "tokenizer"):
-        value = getattr(dm, name)
-        _refuse(
-            value is not None and not callable(value), f"{name}={value!r} is not callable. Give a function or object."
-        )
-    for name in ("extras", "keep_classes"):
-        _refuse(isinstance(getattr(dm, name), str), f"{name} is one string. Give a list: [{getattr(dm, name)!r}].")
-    _refuse(not dm.cache_gb > 0, f"cache_gb={dm.cache_gb!r} is not possible. Give a positive size in GiB.")
-    _refuse(
-        dm.batch_size is not None and dm.per_device_batch_size is not None,
-        "batch_size, the global batch, and per_device_batch_size are both set. Keep one.",
-    )
-    _refuse(dm.extras and dm.output != "dict", "extras come only in dict batches. Set output='dict'.")
-    taken = [name for name in dm.extras or () if name in RESERVED_NAMES and (name != "caption" or dm.tokenizer)]
-    _refuse(
-        taken, f"extras names {taken}, which batches have already. Write a JSON value of that name as 'json:<name>'."
-    )
-    _refuse(isinstance(dm.train_dir, Mapping), "train_dir is a mapping. Give a list, with train_weights to mix.")
-
-
-def _check_sizes(dm: ImageDataModule) -> None:
-    for name in ("train_crop_size", "val_crop_size"):
-        _refuse(
-            dm.image_size and getattr(dm, name) not in (None, dm.image_size),
-            f"image_size={dm.image_size} sets both crops, but {name}={getattr(dm, name)}. "
-            "Set the two crop sizes instead.",
-        )
-    train_crop, val_resize, val_crop = crop_sizes(dm)
-    _refuse(
-        val_resize < val_crop,
-        f"val_resize_size={val_resize} is smaller than the validation crop, {val_crop}. Raise it, "
+def _check_sizes(images: Images) -> None:
+    framing = framing_for(images, training=False)
+    refuse(
+        framing.resize_size < framing.crop_size,
+        f"val_resize_size={framing.resize_size} is smaller than the validation crop, {framing.crop_size}. Raise it, "
         "or set val_crop_size.",
     )
-    buckets = recipe_of(dm.recipe).bucket_shapes(train_crop)
-    _refuse(
-        buckets and val_resize != val_crop, "aspect_buckets resizes to cover each bucket. Leave val_resize_size unset."
+    buckets = recipe_of(images.recipe).bucket_shapes(framing_for(images, training=True).crop_size)
+    refuse(
+        buckets and framing.resize_size != framing.crop_size,
+        "aspect_buckets resizes to cover each bucket. Leave val_resize_size unset.",
     )
-    if dm.train_transform is not None and dm.random_erasing_p:
-        warn("train_transform replaces the recipe, so random_erasing_p has no effect. Erase in the transform.")
 
 
-def _check_targets(dm: ImageDataModule) -> None:
-    for target_type, names in _ONLY_FOR.items():
-        for name in names:
-            _refuse(
-                getattr(dm, name) not in (None, False) and dm.target_type != target_type,
-                f"{name} needs target_type={target_type!r}, but it is {dm.target_type!r}. Change one of them.",
-            )
-    for name in ("target_key", "target_dropout"):
-        _refuse(getattr(dm, name) and dm.target_type == "none", f"target_type='none' has no use for {name}. Unset one.")
-    _refuse(dm.caption_separator == "", "caption_separator is empty. Give the text between captions, such as '\\n'.")
-    classes, count = dm.given_classes, dm.given_num_classes
-    if classes is not None:
-        _refuse(
-            not classes or len(set(classes)) < len(classes), "classes is empty or repeats a name. List each class once."
-        )
-        _refuse(
-            count not in (None, len(classes)), f"num_classes={count}, but classes has {len(classes)} names. Keep one."
-        )
-    recipe = recipe_of(dm.recipe)
-    if dm.train_dir is not None and dm.train_transform is None and (recipe.mixup_alpha or recipe.cutmix_alpha):
-        _refuse(
-            dm.target_type != "c2i" or dm.target_dropout or dm.target_transform,
+def _check_mixing(config: Config) -> None:
+    recipe = recipe_for(config.images, training=True)
+    if config.paths.train_dir is not None and recipe.mixes:
+        refuse(
+            not config.reading.has_labels or config.batches.target_dropout or config.batches.target_transform,
             f"{type(recipe).__name__} mixes labels, which needs target_type='c2i' and neither target_dropout nor "
             "target_transform. Choose another recipe, or set its mixup_alpha and cutmix_alpha to 0.",
         )
 
 
-def _check_sampling(dm: ImageDataModule) -> None:
-    recipe = recipe_of(dm.recipe)
-    buckets = dm.train_transform is None and recipe.bucket_shapes(crop_sizes(dm)[0]) is not None
-    orders = {"train_weights": dm.train_weights, "balance_classes": dm.balance_classes, "aspect_buckets": buckets}
-    chosen = [name for name, value in orders.items() if value]
-    _refuse(len(chosen) > 1, f"{' and '.join(chosen)} each decide which samples form a batch. Keep one.")
-    _refuse(
-        dm.shuffle_window and (buckets or dm.balance_classes),
-        f"{''.join(chosen)} draws from all the data at once, so shuffle_window cannot hold. Unset one.",
-    )
-    if (weights := dm.train_weights) is not None:
-        sources = len(entries_of(dm.train_dir or []))
-        _refuse(
-            len(weights) != sources,
-            f"train_weights has {len(weights)} values, but train_dir lists {sources}. Give one each.",
+def _check_ordering(config: Config) -> None:
+    from_all_data = {
+        "balance_classes": config.ordering.balance_classes,
+        "aspect_buckets": _trains_in_buckets(config.images),
+    }
+    chosen = [name for name, is_set in {"train_weights": config.paths.train_weights, **from_all_data}.items() if is_set]
+    refuse(len(chosen) > 1, f"{' and '.join(chosen)} each decide which samples form a batch. Keep one.")
+    for name, is_set in from_all_data.items():
+        refuse(
+            is_set and config.ordering.shuffle_window,
+            f"{name} draws from all the data at once, so shuffle_window cannot hold. Unset one.",
         )
-        valid = all(isinstance(weight, Real) and 0 <= weight < float("inf") for weight in weights) and sum(weights) > 0
-        _refuse(not valid, f"train_weights={list(weights)} is not possible. Give numbers of 0 or more, not all 0.")
-    _refuse(
-        dm.val_split and dm.val_dir is not None, "val_split holds out part of train_dir, but val_dir is set. Keep one."
-    )
-    _refuse(dm.val_split and dm.train_dir is None, "val_split holds out part of train_dir, which is not set. Set it.")
-    _refuse(dm.val_split and dm.val_filter, "val_split holds out part of what train_filter keeps. Unset val_filter.")
-    _refuse(dm.streaming and dm.webdataset is False, "streaming=True reads shards, but webdataset=False. Unset one.")
-    for filters in (dm.train_filter, dm.val_filter):
-        conditions(filters)  # refuses one that is malformed
-    if dm.streaming:
-        check_streamable(dm, "streaming=True")
 
 
-def check_streamable(dm: ImageDataModule, cause: str) -> None:
-    recipe = recipe_of(dm.recipe)
-    by_recipe = dm.train_transform is None
+def check_streamable(config: Config, cause: str) -> None:
     needs_index = {
-        "aspect_buckets (image sizes)": by_recipe and recipe.bucket_shapes(crop_sizes(dm)[0]),
-        "the recipe's repeats": by_recipe and recipe.repeats > 1,
-        **{name: getattr(dm, name) for name in ("keep_classes", "train_filter", "val_split", "balance_classes")},
+        "aspect_buckets (image sizes)": _trains_in_buckets(config.images),
+        "the recipe's repeats": recipe_for(config.images, training=True).repeats > 1,
+        "keep_classes": config.selection.keep_classes,
+        "train_filter": config.selection.train_filter,
+        "val_split": config.selection.val_split,
+        "balance_classes": config.ordering.balance_classes,
     }
     for name, used in needs_index.items():
-        _refuse(
+        refuse(
             used,
             f"{name} must know the samples in advance, which {cause} cannot. Read the shards with counts instead "
             "(leave streaming unset, and run `wdsmodule index` on remote ones), or do without it.",
         )
+
+
+def doubts(config: Config) -> list[str]:
+    """Return warnings about arguments that work, but perhaps not as they were meant."""
+    images, found = config.images, []
+    if images.train_transform is not None and images.random_erasing_p:
+        found.append("train_transform replaces the recipe, so random_erasing_p has no effect. Erase in the transform.")
+    return found

@@ -2,38 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from wdsmodule.errors import ConfigError
+from wdsmodule.config.sections import DEFAULT_CACHE_GB, SPLITS
+from wdsmodule.config.whole import RULES, Config
+from wdsmodule.errors import ConfigError, warn
+from wdsmodule.lightning.arguments import Argument, Arguments
 from wdsmodule.lightning.base import DataModuleBase
-from wdsmodule.lightning.checks import check_arguments
-from wdsmodule.lightning.settings import loader_settings
-from wdsmodule.lightning.splits import Splits, data_arguments
+from wdsmodule.lightning.checks import doubts
+from wdsmodule.lightning.loaders import Loaders, known_num_classes
 from wdsmodule.lightning.trainer import (
-    TrainerHost,
+    TrainerDriver,
     has_trained,
     is_fitting,
+    is_running,
     is_stopping,
     redact_saved_config,
     reopen_epoch,
 )
-from wdsmodule.loading.bad_samples import BadSamples
+from wdsmodule.loading.driver import Driver
 from wdsmodule.loading.eval_loader import EvalLoader
-from wdsmodule.loading.host import Host
-from wdsmodule.loading.planning import StreamedData
-from wdsmodule.loading.position import Position
-from wdsmodule.loading.train_loader import EndlessLoader, TrainLoader
+from wdsmodule.loading.train_loader import EndlessTrainLoader, TrainLoader
 from wdsmodule.sample import BadSample, Limits
-from wdsmodule.storage.cache import DEFAULT_CACHE_GB
 from wdsmodule.storage.location import redact
-from wdsmodule.transforms.recipes import Recipe
+from wdsmodule.transforms.recipe import Recipe
 
-Paths = str | Path | list[str | Path]
-NamedPaths = str | Path | list[str | Path] | dict[str, Paths]
+PathArgument = str | Path | list[str | Path]
+NamedPathArgument = str | Path | list[str | Path] | dict[str, PathArgument]
 
-_SPLITS = ("val", "test", "predict", "train")
 _SPLITS_OF_STAGE = {"fit": ("val", "train"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
@@ -55,6 +53,7 @@ class ImageDataModule(DataModuleBase):
         test_dir: As val_dir.
         predict_dir: As val_dir. Its samples need no target.
         per_device_batch_size: Each rank's batch, instead of batch_size.
+        val_batch_size: The global batch of validation, test and prediction. None follows training.
         ddp_equalize: "drop" the last, partial global batch, or "pad" it from the epoch's start. True is "drop".
         seed: Of the order and the augmentation. None is a checkpoint's, else Lightning's global seed, else 0.
         recipe: A recipe's name or object.
@@ -95,8 +94,8 @@ class ImageDataModule(DataModuleBase):
 
     def __init__(
         self,
-        train_dir: Paths | None = None,
-        val_dir: NamedPaths | None = None,
+        train_dir: PathArgument | None = None,
+        val_dir: NamedPathArgument | None = None,
         batch_size: int | None = None,
         num_workers: int = 4,
         train_crop_size: int | None = None,
@@ -107,9 +106,10 @@ class ImageDataModule(DataModuleBase):
         val_size: int = 0,
         random_erasing_p: float | None = None,
         *,
-        test_dir: NamedPaths | None = None,
-        predict_dir: NamedPaths | None = None,
+        test_dir: NamedPathArgument | None = None,
+        predict_dir: NamedPathArgument | None = None,
         per_device_batch_size: int | None = None,
+        val_batch_size: int | None = None,
         ddp_equalize: bool | Literal["drop", "pad"] = "drop",
         seed: int | None = None,
         # what a sample becomes
@@ -150,194 +150,149 @@ class ImageDataModule(DataModuleBase):
         cache_decoded: bool = False,
         multiprocessing_context: str | None = None,
     ) -> None:
-        # No save_hyperparameters: it would put transforms, paths and any secret in them into checkpoints.
+        given = locals()
         super().__init__()
-        self.train_dir = train_dir
-        self.val_dir = val_dir
-        self.batch_size = batch_size
-        self.num_workers = num_workers
-        self.train_crop_size = train_crop_size
-        self.val_resize_size = val_resize_size
-        self.val_crop_size = val_crop_size
-        self.webdataset = webdataset
-        self.train_size = train_size
-        self.val_size = val_size
-        self.random_erasing_p = random_erasing_p
-        self.test_dir = test_dir
-        self.predict_dir = predict_dir
-        self.per_device_batch_size = per_device_batch_size
-        self.ddp_equalize = ddp_equalize
-        self.seed = seed
+        self._arguments = Arguments({name: given[name] for name in RULES} | {"limits": limits or Limits()})
+        self._loaders = Loaders()
+        self._warned: set[str] = set()
+        self.plain_driver = Driver()  # drives the loaders while no Trainer does
+        self._checked_config()
 
-        self.recipe = recipe
-        self.image_size = image_size
-        self.target_type = target_type
-        self.num_classes = num_classes
-        self.classes = classes
-        self.train_transform = train_transform
-        self.val_transform = val_transform
-        self.target_transform = target_transform
-        self.image_key = image_key
-        self.target_key = target_key
-        self.image_root = image_root
-        self.exif_transpose = exif_transpose
-        self.output = output
-        self.extras = extras
-        self.tokenizer = tokenizer
-        self.caption_separator = caption_separator
-        self.target_dropout = target_dropout
-        self.stored_augmentations = stored_augmentations
+    if TYPE_CHECKING:  # each argument is an attribute too
 
-        self.keep_classes = keep_classes
-        self.train_filter = train_filter
-        self.val_filter = val_filter
-        self.val_split = val_split
-        self.split_seed = split_seed
-        self.balance_classes = balance_classes
-        self.train_weights = train_weights
-        self.shuffle_window = shuffle_window
-        self.streaming = streaming
+        def __getattr__(self, name: str) -> Any: ...
 
-        self.on_bad_sample = on_bad_sample
-        self.on_bad_shard = on_bad_shard
-        self.limits = limits or Limits()
-        self.cache_dir = cache_dir
-        self.cache_gb = cache_gb
-        self.cache_decoded = cache_decoded
-        self.multiprocessing_context = multiprocessing_context
-        check_arguments(self)
-
-        self.plain_host = Host()  # drives the loaders while no Trainer does
-        self._position = Position()
-        self._bad_samples = BadSamples(stop_at_first=on_bad_sample == "raise")
-        self._opened: Splits | None = None
-        self._train_loader: EndlessLoader | None = None
-        self._eval_loaders: dict[tuple[str, str | None], EvalLoader] = {}
+        def __setattr__(self, name: str, value: Any) -> None: ...
 
     def __str__(self) -> str:
         """Lightning's own would open every split, and fails on loaders that are not DataLoaders."""
-        named = {name: path for name in (f"{split}_dir" for split in sorted(_SPLITS)) if (path := getattr(self, name))}
-        return f"{type(self).__name__}({', '.join(f'{name}={redact(str(path))}' for name, path in named.items())})"
+        paths = {f"{split}_dir": self._arguments[f"{split}_dir"] for split in sorted(SPLITS)}
+        shown = [f"{name}={redact(str(path))}" for name, path in paths.items() if path]
+        return f"{type(self).__name__}({', '.join(shown)})"
 
     @property
     def num_classes(self) -> int | None:
         """The number of classes, also before `setup`. None for data without labels."""
-        if self.given_num_classes or self.given_classes or self.target_type != "c2i":
-            return self.given_num_classes or (len(self.given_classes) if self.given_classes else None)
-        return self._splits().catalog.num_classes
+        config = self._checked_config()
+        known = known_num_classes(config)
+        if known or not config.reading.has_labels:
+            return known
+        return self._loaders.splits(config).catalog.num_classes
 
     @num_classes.setter
     def num_classes(self, count: int | None) -> None:
-        self.given_num_classes = count
+        Argument("num_classes").__set__(self, count)
 
     @property
     def classes(self) -> list[str] | None:
         """The class names in label order; for labels without names, their numbers as text."""
-        if self.given_classes or self.target_type != "c2i":
-            return self.given_classes
-        return list(self._splits().catalog.class_list.names or map(str, range(self.num_classes or 0)))
+        config = self._checked_config()
+        if config.classes.classes:
+            return list(config.classes.classes)
+        if not config.reading.has_labels:
+            return None
+        names = self._loaders.splits(config).catalog.class_list.names
+        return list(names or map(str, range(self.num_classes or 0)))
 
     @classes.setter
     def classes(self, names: list[str] | None) -> None:
-        self.given_classes = None if names is None else [str(name) for name in names]
+        Argument("classes").__set__(self, names)
 
     @property
     def bad_samples(self) -> list[BadSample]:
         """The bad samples that this rank has met, each once."""
-        return list(self._bad_samples.found)
+        return list(self._loaders.bad_samples.found)
 
     def prepare_data(self) -> None:
         """Index, count and scan the data into the cache. Lightning runs this once per node, with no time limit."""
         stage = self.trainer.state.fn if self.trainer is not None else None
-        if any(getattr(self, f"{split}_dir") is not None for split in _SPLITS):  # a subclass may name them in `setup`
-            self._load(stage, required=False)
+        for split in _splits_of(stage):
+            if self._is_named(split):  # a subclass may name them in `setup`
+                self._loaders_of(split)
 
     def setup(self, stage: str | None = None) -> None:
+        """Open what a stage needs and schedule it, so that every mistake is refused before the first step."""
         if self.trainer is not None:
             redact_saved_config(self.trainer)
             if is_fitting(self.trainer) and not has_trained(self.trainer):
-                self._position.reset()  # a checkpoint's state is loaded after this
-        self._load(stage, required=stage is not None)
+                self._loaders.position.reset()  # a checkpoint's state is loaded after this
+        for split in _splits_of(stage):
+            if self._is_named(split) or self._is_required(split, stage):
+                for loader in self._loaders_of(split):
+                    loader.schedule()
 
-    def train_dataloader(self) -> EndlessLoader:
+    def train_dataloader(self) -> TrainLoader | EndlessTrainLoader:
         """Return the training loader. It is made anew only if an argument has been changed."""
-        return self._training()
+        return self._loaders.for_training(self._checked_config(), self._driver())
 
-    def val_dataloader(self) -> Any:
+    def val_dataloader(self) -> EvalLoader | dict[str, EvalLoader] | list[EvalLoader]:
         """Return a loader, a dict of them for named sets, or an empty list if there is nothing to validate."""
-        return self._evaluate("val") if self.val_dir is not None or self.val_split else []
+        return self._eval_dataloader("val") if self._is_named("val") else []
 
-    def test_dataloader(self) -> Any:
-        return self._evaluate("test")
+    def test_dataloader(self) -> EvalLoader | dict[str, EvalLoader]:
+        return self._eval_dataloader("test")
 
-    def predict_dataloader(self) -> Any:
-        return self._evaluate("predict")
+    def predict_dataloader(self) -> EvalLoader | dict[str, EvalLoader]:
+        return self._eval_dataloader("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        cut_short = self._position.step < self._position.stop and is_stopping(self.trainer)
-        return {**self._position.state_dict(), "cut_short": cut_short}
+        position = self._loaders.position
+        cut_short = position.step < position.stop and is_stopping(self.trainer)
+        return {**position.state_dict(), "cut_short": cut_short}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.trainer is not None and self.trainer.state.status == "running" and not is_fitting(self.trainer):
+        if is_running(self.trainer) and not is_fitting(self.trainer):
             return  # validating an old checkpoint must not turn training back
-        self._position.load_state_dict(state_dict)
+        self._loaders.position.load_state_dict(state_dict)
         if state_dict.get("cut_short") and is_fitting(self.trainer):
             reopen_epoch(self.trainer)
 
     def teardown(self, stage: str | None = None) -> None:
-        for loader in (self._train_loader, *self._eval_loaders.values()):
-            if loader is not None:
-                loader.close()
+        self._loaders.close()
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown()
 
-    def _splits(self) -> Splits:
-        if self._opened is None or self._opened.arguments != data_arguments(self):
-            check_arguments(self)
-            self._opened = Splits(self)
-        return self._opened
+    def _checked_config(self) -> Config:
+        config = self._arguments.config()
+        for doubt in doubts(config):
+            if doubt not in self._warned:
+                self._warned.add(doubt)
+                warn(doubt)
+        return config
 
-    def _host(self) -> Host:
-        return self.plain_host if self.trainer is None else TrainerHost(self.trainer)
+    def _driver(self) -> Driver:
+        return self.plain_driver if self.trainer is None else TrainerDriver(self.trainer)
 
-    def _training(self) -> EndlessLoader:
-        splits, host = self._splits(), self._host()
-        settings = loader_settings(self, splits, "train")
-        data, loader = splits.training(self, settings.rendering.bucket_shapes), self._train_loader
-        if loader is None or (loader.data, loader.settings, loader.host) != (data, settings, host):
-            if loader is not None:
-                loader.close()
-            kind = EndlessLoader if isinstance(data, StreamedData) and not self.train_size else TrainLoader
-            loader = self._train_loader = kind(data, settings, host, self._bad_samples, self._position)
-        return loader
+    def _is_named(self, split: str) -> bool:
+        return self._arguments[f"{split}_dir"] is not None or (split == "val" and bool(self._arguments["val_split"]))
 
-    def _evaluate(self, split: str) -> EvalLoader | dict[str | None, EvalLoader]:
-        splits, host = self._splits(), self._host()
-        settings, loaders = loader_settings(self, splits, split), {}
-        for name, dataset in splits.evaluation(self, split).items():
-            loader = self._eval_loaders.get((split, name))
-            if loader is None or (loader.data, loader.settings, loader.host) != (dataset, settings, host):
-                if loader is not None:
-                    loader.close()
-                buckets = splits.buckets(self, dataset, settings.rendering.bucket_shapes)
-                loader = self._eval_loaders[split, name] = EvalLoader(
-                    dataset, buckets, settings, host, self._bad_samples
-                )
-            loaders[name] = loader
-        if not loaders:
-            raise ConfigError(f"There is no {split} data. Set {split}_dir.")
-        return loaders.get(None, loaders)
+    def _is_required(self, split: str, stage: str | None) -> bool:
+        """Say whether it is an error that a split is not named."""
+        if split == "train":
+            return is_fitting(self.trainer) or (stage is not None and self._arguments["val_dir"] is None)
+        return stage not in (None, "fit")
 
-    def _load(self, stage: str | None, *, required: bool) -> None:
-        """Open what a stage needs and plan it, so that every mistake is refused before the first step."""
-        if stage is not None and stage not in _SPLITS_OF_STAGE:
-            raise ConfigError(f"There is no stage {stage!r}. Use one of {list(_SPLITS_OF_STAGE)}.")
-        for split in _SPLITS_OF_STAGE[stage] if stage else _SPLITS:
-            named = getattr(self, f"{split}_dir") is not None or (split == "val" and self.val_split)
-            if split == "train" and (named or (required and self.val_dir is None) or is_fitting(self.trainer)):
-                self._training().plan()
-            elif split != "train" and (named or (required and stage != "fit")):
-                loaders = self._evaluate(split)
-                for loader in loaders.values() if isinstance(loaders, Mapping) else [loaders]:
-                    loader.plan()
+    def _loaders_of(self, split: str) -> Sequence[TrainLoader | EndlessTrainLoader | EvalLoader]:
+        if split == "train":
+            return [self._loaders.for_training(self._checked_config(), self._driver())]
+        return list(self._loaders.for_evaluation(self._checked_config(), self._driver(), split).values())
+
+    def _eval_dataloader(self, split: str) -> EvalLoader | dict[str, EvalLoader]:
+        loaders = self._loaders.for_evaluation(self._checked_config(), self._driver(), split)
+        return (
+            loaders[None] if None in loaders else {name: loader for name, loader in loaders.items() if name is not None}
+        )
+
+
+for _name in RULES.keys() - vars(ImageDataModule).keys():
+    setattr(ImageDataModule, _name, Argument(_name))
+
+
+def _splits_of(stage: str | None) -> Sequence[str]:
+    """Training comes last, since counting the others' shards may count its own."""
+    if stage is None:
+        return "val", "test", "predict", "train"
+    if stage not in _SPLITS_OF_STAGE:
+        raise ConfigError(f"There is no stage {stage!r}. Use one of {list(_SPLITS_OF_STAGE)}.")
+    return _SPLITS_OF_STAGE[stage]

@@ -8,10 +8,9 @@ from typing import Any, Literal
 
 from wdsmodule.errors import ConfigError, listed, warn
 from wdsmodule.formats.names import is_shard, is_split_name, split_of
-from wdsmodule.lightning.image import ImageDataModule, NamedPaths, Paths
-from wdsmodule.loading.planning import IndexedData
+from wdsmodule.lightning.image import ImageDataModule, NamedPathArgument, PathArgument
 from wdsmodule.storage.location import parse
-from wdsmodule.transforms.recipes import Recipe
+from wdsmodule.transforms.recipe import Recipe
 
 _IMAGENET_COUNTS = {"train": 1_281_167, "val": 50_000}
 
@@ -21,8 +20,8 @@ class ImageFolderDataModule(ImageDataModule):
 
     def __init__(
         self,
-        train_dir: Paths | None = None,
-        val_dir: NamedPaths | None = None,
+        train_dir: PathArgument | None = None,
+        val_dir: NamedPathArgument | None = None,
         batch_size: int | None = None,
         num_workers: int = 4,
         **kwargs: Any,
@@ -41,8 +40,8 @@ class GenericDataModule(ImageDataModule):
 
     def __init__(
         self,
-        train_dir: Paths | None = None,
-        val_dir: NamedPaths | None = None,
+        train_dir: PathArgument | None = None,
+        val_dir: NamedPathArgument | None = None,
         target_type: Literal["c2i", "t2i", "none"] = "c2i",
         image_size: int = 256,
         *,
@@ -98,10 +97,9 @@ class ImageNetDataModule(ImageDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         super().setup(stage)
-        train = self._train_loader.data if self._train_loader else None
-        val = self._eval_loaders.get(("val", None))
-        datasets = {"train": train.dataset if isinstance(train, IndexedData) else None, "val": val and val.data}
-        for split, dataset in datasets.items():
+        loaders = {"train": self._loaders.training, "val": self._loaders.evaluation.get("val", {}).get(None)}
+        for split, loader in loaders.items():
+            dataset = None if loader is None else loader.indexed_data
             count = sum(len(part.source) for part in dataset.parts) if dataset else None
             if count not in (None, _IMAGENET_COUNTS[split]) and not (split == "val" and self.val_split):
                 warn(

@@ -1,175 +1,129 @@
-"""From a DataModule's paths to its data: opened once, then narrowed as its arguments ask."""
+"""From the paths in a config to the data of each split: opened once, then narrowed as the arguments ask."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
-
+from wdsmodule.config.sections import SPLITS
+from wdsmodule.config.whole import Config
 from wdsmodule.dataset.catalog import Catalog
+from wdsmodule.dataset.classes import ClassList, class_labels
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.selection import class_labels, conditions, select, split_off
-from wdsmodule.dataset.stream import ShardStream
+from wdsmodule.dataset.selection import select, split_off
 from wdsmodule.errors import ConfigError, warn
-from wdsmodule.formats.detection import Spec, entries_of
 from wdsmodule.formats.source import ReadOptions
-from wdsmodule.formats.tar.source import ShardList
 from wdsmodule.lightning.checks import check_streamable
-from wdsmodule.loading.planning import IndexedData, StreamedData
+from wdsmodule.loading.image_sizes import buckets_of
+from wdsmodule.loading.training_data import IndexedData, StreamedData, TrainingData
 from wdsmodule.sample import Shape
 from wdsmodule.sampling.buckets import Buckets
 from wdsmodule.storage.cache import Cache
-from wdsmodule.storage.location import local_path
-from wdsmodule.transforms.sizes import buckets_of
-
-if TYPE_CHECKING:
-    from wdsmodule.lightning.image import ImageDataModule
-
-_READ_ARGUMENTS = (
-    "webdataset",
-    "target_type",
-    "image_key",
-    "target_key",
-    "caption_separator",
-    "on_bad_shard",
-    "limits",
-)
-_DATA_ARGUMENTS = (
-    *_READ_ARGUMENTS,
-    *("train_dir", "val_dir", "test_dir", "predict_dir", "image_root", "extras", "cache_dir", "cache_gb", "streaming"),
-    *("given_classes", "given_num_classes", "keep_classes", "train_filter", "val_filter", "val_split", "split_seed"),
-    *("train_weights", "exif_transpose"),
-)
-
-
-def data_arguments(dm: ImageDataModule) -> str:
-    """Changes whenever the data has to be opened anew."""
-    return repr([getattr(dm, name) for name in _DATA_ARGUMENTS])
-
-
-def _named(spec: Spec | Mapping[str, Spec] | None) -> dict[str | None, Spec]:
-    return {} if spec is None else dict(spec.items()) if isinstance(spec, Mapping) else {None: spec}
 
 
 class Splits:
-    """Holds no reference to the DataModule, which each method takes, so that dropping it stops its workers at once."""
+    """It serves every config that opens the same data as the one that it was made from."""
 
-    def __init__(self, dm: ImageDataModule) -> None:
-        self.arguments = data_arguments(dm)
-        options = ReadOptions(
-            cache=Cache(dm.cache_dir, dm.cache_gb),
-            image_root=None if dm.image_root is None else local_path(os.fspath(dm.image_root)),
-            extras=tuple(dm.extras or ()),
-            **{name: getattr(dm, name) for name in _READ_ARGUMENTS},
-        )
-        self._specs = {split: _named(getattr(dm, f"{split}_dir")) for split in ("train", "val", "test", "predict")}
-        first = next((split for split, specs in self._specs.items() if specs), None)
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        paths = config.paths
+        first = next((split for split in SPLITS if paths.sets(split)), None)
         if first is None:
             raise ConfigError("No data is named. Set train_dir, val_dir, test_dir or predict_dir.")
-        sources = self._train_sources(dm) if first == "train" else self._specs[first].values()
+        defining = paths.train_sources() if first == "train" else paths.sets(first).values()
         self.catalog = Catalog(
-            options,
-            [(spec, first) for spec in sources],
-            dm.given_classes,
-            dm.given_num_classes,
-            dm.keep_classes,
-            unopened=bool(dm.streaming) and first == "train",
+            ReadOptions(config.reading, Cache(config.caching.cache_dir, config.caching.cache_gb)),
+            [(entries, first) for entries in defining],
+            ClassList(config.classes.classes, config.classes.num_classes),
+            keep_classes=config.selection.keep_classes,
+            streamed=bool(paths.streaming) and first == "train",
         )
         self._evaluation: dict[str, dict[str | None, Dataset]] = {}
-        self._selected: list[tuple[Dataset, Dataset | None]] | None = None
-        self._training: IndexedData | StreamedData | None = None
+        self._divided: list[tuple[Dataset, Dataset | None]] | None = None
+        self._training: TrainingData | None = None
         self._buckets: dict[object, Buckets] = {}
 
-    @staticmethod
-    def _train_sources(dm: ImageDataModule) -> Sequence[Spec]:
-        if dm.train_dir is None:
-            raise ConfigError("There is no training data. Set train_dir.")
-        return entries_of(dm.train_dir) if dm.train_weights else [dm.train_dir]
-
-    def _narrowed(self, dm: ImageDataModule, dataset: Dataset, split: str) -> Dataset:
+    def narrowed(self, dataset: Dataset, split: str) -> Dataset:
+        """Apply `keep_classes` and the split's filter."""
         if split == "predict":
             return dataset
-        classes = self.catalog.class_list if dm.keep_classes is not None else None
-        labels = None if classes is None else class_labels(dm.keep_classes or (), classes.names, classes.count)
-        filters = conditions(dm.train_filter if split == "train" else dm.val_filter)
-        by_split = any(condition.key.lower().endswith("split") for condition in filters)
-        for source in (part.source for part in dataset.parts if part.source.split_column and not by_split):
-            warn(
-                f"{source.origin} has a split column, but {split} takes all its rows. Choose them with "
-                "train_filter='split == train' and val_filter='split == val'."
-            )
-        return select(dataset, labels, filters)
+        selection = self.config.selection
+        labels = None
+        if selection.keep_classes is not None:
+            labels = class_labels(selection.keep_classes, self.catalog.class_list.names, self.catalog.class_list.count)
+        conditions = selection.train_filter if split == "train" else selection.val_filter
+        if not any(condition.key.lower().endswith("split") for condition in conditions):
+            for part in dataset.parts:
+                if part.source.contents.has_split_column:
+                    warn(
+                        f"{part.source.origin} has a split column, but {split} takes all its rows. Choose them with "
+                        "train_filter='split == train' and val_filter='split == val'."
+                    )
+        return select(dataset, labels, conditions)
 
-    def _train_and_held_out(self, dm: ImageDataModule) -> list[tuple[Dataset, Dataset | None]] | None:
-        """Return None if some shards have no count."""
-        if self._selected is None:
-            opened = [self.catalog.dataset(spec, "train", count=False) for spec in self._train_sources(dm)]
-            datasets = [self._narrowed(dm, dataset, "train") for dataset in opened if dataset is not None]
-            if len(datasets) == len(opened):
-                self._selected = [
-                    split_off(d, dm.val_split, dm.split_seed) if dm.val_split else (d, None) for d in datasets
-                ]
-        return self._selected
+    def _train_and_held_out(self) -> list[tuple[Dataset, Dataset | None]] | None:
+        """Return a pair for each training source, or None if some shards have no count."""
+        if self._divided is None:
+            opened = [self.catalog.dataset_if_counted(paths, "train") for paths in self.config.paths.train_sources()]
+            if all(dataset is not None for dataset in opened):
+                self._divided = [self._divide(self.narrowed(dataset, "train")) for dataset in opened if dataset]
+        return self._divided
 
-    def evaluation(self, dm: ImageDataModule, split: str) -> dict[str | None, Dataset]:
+    def _divide(self, dataset: Dataset) -> tuple[Dataset, Dataset | None]:
+        selection = self.config.selection
+        return split_off(dataset, selection.val_split, selection.split_seed) if selection.val_split else (dataset, None)
+
+    def evaluation(self, split: str) -> dict[str | None, Dataset]:
         """Return a split's sets by name; a single one has the name None."""
         if split not in self._evaluation:
-            if split == "val" and dm.val_split:
-                if (selected := self._train_and_held_out(dm)) is None:
-                    check_streamable(dm, "a stream of shards without counts")
-                parts = [part for _, held in selected or () if held is not None for part in held.parts]
-                self._evaluation[split] = {None: Dataset(parts)}
-            else:
-                for spec in self._specs[split].values():  # counted first, as training may use the same shards
-                    for found in self.catalog.find(spec, split):
-                        self.catalog.open(found, count=True)
-                opened = {name: self.catalog.dataset(spec, split) for name, spec in self._specs[split].items()}
-                self._evaluation[split] = {n: self._narrowed(dm, d, split) for n, d in opened.items() if d is not None}
+            is_held_out = split == "val" and self.config.selection.val_split
+            self._evaluation[split] = {None: self._held_out()} if is_held_out else self._named_sets(split)
         return self._evaluation[split]
 
-    def training(self, dm: ImageDataModule, shapes: list[Shape] | None) -> IndexedData | StreamedData:
+    def _held_out(self) -> Dataset:
+        divided = self._train_and_held_out()
+        if divided is None:
+            check_streamable(self.config, "a stream of shards without counts")
+        return Dataset([part for _, held in divided or () if held is not None for part in held.parts])
+
+    def _named_sets(self, split: str) -> dict[str | None, Dataset]:
+        self.open_sources(split)  # before the class list, which may come from the same shards
+        sets = self.config.paths.sets(split)
+        return {name: self.narrowed(self.catalog.dataset(paths, split), split) for name, paths in sets.items()}
+
+    def open_sources(self, split: str) -> None:
+        """Index and count a split, without reading its labels."""
+        for paths in self.config.paths.sets(split).values():
+            for found in self.catalog.find(paths, split):
+                found.open()
+
+    def training(self, config: Config) -> TrainingData:
         if self._training is None:
-            selected = None if dm.streaming else self._train_and_held_out(dm)
-            self._training = self._streamed(dm) if selected is None else IndexedData([rest for rest, _ in selected])
-        data = self._training
-        if isinstance(data, IndexedData) and (buckets := self.buckets(dm, data.dataset, shapes)) is not data.buckets:
-            self._training = IndexedData(data.sources, buckets)
+            divided = None if config.paths.streaming else self._train_and_held_out()
+            self._training = self._streamed(config) if divided is None else IndexedData([rest for rest, _ in divided])
         return self._training
 
-    def buckets(self, dm: ImageDataModule, dataset: Dataset, shapes: list[Shape] | None) -> Buckets | None:
+    def buckets(self, dataset: Dataset, shapes: list[Shape] | None) -> Buckets | None:
         if shapes is None:
             return None
         key = (dataset.origin, dataset.fingerprints, tuple(shapes))
         if key not in self._buckets:
-            self._buckets[key] = Buckets(shapes, buckets_of(dataset, shapes, exif_transpose=dm.exif_transpose))
+            self._buckets[key] = Buckets(shapes, buckets_of(dataset, shapes))
         return self._buckets[key]
 
-    def _streamed(self, dm: ImageDataModule) -> StreamedData:
-        found = [self.catalog.find(spec, "train") for spec in self._train_sources(dm)]
-        origin = next((item for items in found for item in items if isinstance(item, ShardList)), found[0][0]).origin
-        if not dm.streaming:
-            if dm.streaming is False or not dm.train_size:
-                raise ConfigError(
-                    f"{origin} has no sample counts. Either run `wdsmodule index` on it once, for exact epochs and "
-                    "resume; or set train_size, to stream that many samples an epoch; or set streaming=True, to "
-                    "stream without end."
-                )
-            check_streamable(dm, f"streaming {origin}, which has no counts,")
-        streams = []
-        for items in found:
-            lists = [item for item in items if isinstance(item, ShardList)]
-            if len(lists) < len(items):
-                loose = next(item for item in items if not isinstance(item, ShardList))
-                raise ConfigError(
-                    f"{loose.origin} is not shards, so it cannot be streamed. Leave streaming unset and run "
-                    "`wdsmodule index` on any remote shards, or `wdsmodule pack` it."
-                )
-            readers = [reader for item in lists for reader in [self.catalog.reader(item, "train")] * len(item.files)]
-            streams.append(ShardStream(lists[0].origin, [file for item in lists for file in item.files], readers))
-        if not dm.streaming:
-            warn(
-                f"{origin} has no sample counts, so it is streamed: an epoch may repeat and miss samples, batches "
-                "depend on the number of ranks, and a resume is not exact. "
-                "Run `wdsmodule index` on it once to get those guarantees."
+    def _streamed(self, config: Config) -> StreamedData:
+        sources = config.paths.train_sources()
+        if config.paths.streaming:
+            return StreamedData([self.catalog.stream(paths) for paths in sources])
+        origin = next(found.origin for paths in sources for found in self.catalog.find(paths, "train") if found.shards)
+        if config.paths.streaming is False or not config.ordering.train_size:
+            raise ConfigError(
+                f"{origin} has no sample counts. Either run `wdsmodule index` on it once, for exact epochs and "
+                "resume; or set train_size, to stream that many samples an epoch; or set streaming=True, to "
+                "stream without end."
             )
-        return StreamedData(streams)
+        check_streamable(config, f"streaming {origin}, which has no counts,")
+        data = StreamedData([self.catalog.stream(paths) for paths in sources])
+        warn(
+            f"{origin} has no sample counts, so it is streamed: an epoch may repeat and miss samples, batches "
+            "depend on the number of ranks, and a resume is not exact. "
+            "Run `wdsmodule index` on it once to get those guarantees."
+        )
+        return data

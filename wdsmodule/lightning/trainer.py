@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from wdsmodule.errors import ConfigError, warn
-from wdsmodule.loading.host import Host, Pass
-from wdsmodule.loading.planning import ENDLESS
+from wdsmodule.loading.driver import Driver, Pass
 from wdsmodule.loading.position import Position
+from wdsmodule.sampling.building import ENDLESS
 from wdsmodule.sampling.ranks import Ranks
 from wdsmodule.storage.location import holds_secret, redact
 
@@ -18,8 +18,12 @@ _HOOKS_BEFORE_TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device"
 _MODULES_OF_DEFAULT_HOOKS = ("pytorch_lightning.core.hooks", "lightning.pytorch.core.hooks")
 
 
+def is_running(trainer: Any) -> bool:
+    return trainer is not None and trainer.state.status == "running"
+
+
 def is_fitting(trainer: Any) -> bool:
-    return trainer is not None and trainer.state.fn == "fit" and trainer.state.status == "running"
+    return is_running(trainer) and trainer.state.fn == "fit"
 
 
 def has_trained(trainer: Any) -> bool:
@@ -52,19 +56,19 @@ def _expects_host_batches(trainer: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class TrainerHost(Host):
+class TrainerDriver(Driver):
     trainer: Any
     sets_epoch = True
 
     def ranks(self) -> Ranks:
-        if self.trainer.state.status != "running":  # after the run, its process group may be gone
+        if not is_running(self.trainer):  # after the run, its process group may be gone
             return super().ranks()
         # Not world_size, which counts the ranks of tensor parallelism too.
         replicas = self.trainer.distributed_sampler_kwargs
         return Ranks.of(replicas["rank"], replicas["num_replicas"], self.trainer.num_nodes) if replicas else Ranks()
 
     def device(self) -> torch.device:
-        if self.trainer.state.status != "running" or _expects_host_batches(self.trainer):
+        if not is_running(self.trainer) or _expects_host_batches(self.trainer):
             return super().device()
         return self.trainer.strategy.root_device
 

@@ -1,0 +1,95 @@
+"""A DataModule's loaders. Each is kept, with its workers, until the arguments or the Trainer change."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from wdsmodule.config.whole import Config
+from wdsmodule.dataset.extras import ExtraType, scanned_extra_types
+from wdsmodule.dataset.targets import Target
+from wdsmodule.errors import ConfigError
+from wdsmodule.lightning.splits import Splits
+from wdsmodule.loading.bad_samples import BadSamples
+from wdsmodule.loading.driver import Driver
+from wdsmodule.loading.eval_loader import EvalLoader
+from wdsmodule.loading.loader import Loader
+from wdsmodule.loading.position import Position
+from wdsmodule.loading.rendering import Rendering
+from wdsmodule.loading.train_loader import EndlessTrainLoader, TrainLoader
+from wdsmodule.transforms.choosing import framing_for, recipe_for
+
+EvalLoaders = dict[str | None, EvalLoader]
+
+
+class Loaders:
+    """Holds no reference to the DataModule, so that dropping that stops the workers at once."""
+
+    def __init__(self) -> None:
+        self.position = Position()
+        self.bad_samples = BadSamples()
+        self.training: TrainLoader | EndlessTrainLoader | None = None
+        self.evaluation: dict[str, EvalLoaders] = {}
+        self._splits: Splits | None = None
+
+    def splits(self, config: Config) -> Splits:
+        if self._splits is None or not self._splits.config.opens_the_same_data(config):
+            self._splits = Splits(config)
+        return self._splits
+
+    def for_training(self, config: Config, driver: Driver) -> TrainLoader | EndlessTrainLoader:
+        if self.training is not None and _is_current(self.training, config, driver):
+            return self.training
+        splits = self.splits(config)
+        data = splits.training(config)
+        rendering = _rendering(config, data.target, data.extra_types(config.reading.extras), training=True)
+        if config.reading.has_labels and (config.batches.target_dropout or rendering.recipe.mixes):
+            rendering = replace(rendering, num_classes=known_num_classes(config) or splits.catalog.num_classes)
+        data = data.with_buckets(lambda dataset: splits.buckets(dataset, rendering.bucket_shapes))
+        kind = EndlessTrainLoader if data.dataset is None and not config.ordering.train_size else TrainLoader
+        if self.training is not None:
+            self.training.close()
+        self.training = kind(data, rendering, driver, self.bad_samples, position=self.position)
+        return self.training
+
+    def for_evaluation(self, config: Config, driver: Driver, split: str) -> EvalLoaders:
+        earlier = self.evaluation.get(split, {})
+        if earlier and all(_is_current(loader, config, driver) for loader in earlier.values()):
+            return earlier
+        splits = self.splits(config)
+        size = config.ordering.val_size if split == "val" else 0
+        loaders = {}
+        for name, data in splits.evaluation(split).items():
+            extras = scanned_extra_types(config.reading.extras, data)
+            rendering = _rendering(config, data.target, extras, training=False)
+            buckets = splits.buckets(data, rendering.bucket_shapes)
+            loaders[name] = EvalLoader(data, rendering, driver, self.bad_samples, buckets=buckets, size=size)
+        if not loaders:
+            raise ConfigError(f"There is no {split} data. Set {split}_dir.")
+        for loader in earlier.values():
+            loader.close()
+        self.evaluation[split] = loaders
+        return loaders
+
+    def close(self) -> None:
+        if self.training is not None:
+            self.training.close()
+        for loaders in self.evaluation.values():
+            for loader in loaders.values():
+                loader.close()
+
+
+def known_num_classes(config: Config) -> int | None:
+    """Return the number of classes as far as the arguments give it."""
+    given = config.classes
+    return len(given.classes) if given.classes else given.num_classes
+
+
+def _is_current(loader: Loader, config: Config, driver: Driver) -> bool:
+    return loader.rendering.config == config and loader.driver == driver
+
+
+def _rendering(config: Config, target: Target, extra_types: Mapping[str, ExtraType], *, training: bool) -> Rendering:
+    recipe = recipe_for(config.images, training=training)
+    framing = framing_for(config.images, training=training, flips_by_default=target.flips_by_default)
+    return Rendering(config, recipe, framing, target, extra_types)
