@@ -156,3 +156,12 @@ def test_bench_measures_both_loaders_and_each_stage(tmp_path, command, write, ba
         "augmenting",
         "transfer",
     ]
+
+
+def test_inspecting_a_config_applies_its_selection(tmp_path, command):
+    shards = write_shards(tmp_path / "shards", [30], rich)
+    section = {"train_dir": str(shards), "keep_classes": [0, 2], "train_filter": "score >= 5", "val_split": 0.2}
+    config = write_files(tmp_path, {"run.yaml": yaml.safe_dump({"data": section})}) / "run.yaml"
+    train, val = (command("inspect", config, "--split", split, "--json") for split in ("train", "val"))
+
+    assert (train["samples"], val["samples"], set(train["class_counts"])) == (8, 2, {"0", "2"})

@@ -64,8 +64,10 @@ INPUTS = {
 def test_pack_then_dump_gives_the_same_bytes_and_targets(tmp_path, kind):
     def stored(path):
         dm = module(None, path, target_type=target_type)
-        dataset = dm.val_dataloader().data
-        return dm.classes, sorted((example.data, example.target) for example in dataset.read(np.arange(len(dataset))))
+        dataset = dm.val_dataloader().indexed_data
+        return dm.classes, sorted(
+            (example.data, example.target.value) for example in dataset.read(np.arange(len(dataset)))
+        )
 
     files, target_type = INPUTS[kind]
     pack(source := write_files(tmp_path / "in", files), tmp_path / "shards", shard_size=4)
@@ -165,8 +167,8 @@ def test_a_killed_pack_continues_and_ends_with_the_same_bytes(tmp_path, survived
     expected, original = pack(source, tmp_path / "whole", **options), Encoder.encode
 
     def killed():
-        Encoder.encode = lambda self, n, e: (
-            os.kill(os.getpid(), signal.SIGKILL) if n > survived else original(self, n, e)
+        Encoder.encode = lambda self, n, *rest: (
+            os.kill(os.getpid(), signal.SIGKILL) if n > survived else original(self, n, *rest)
         )
         pack(source, out, **options)
 
@@ -174,7 +176,7 @@ def test_a_killed_pack_continues_and_ends_with_the_same_bytes(tmp_path, survived
     assert all(len(samples(shutil.copy(shard, tmp_path))) == 4 for shard in out.glob("*.tar"))
     with pytest.raises(ConfigError, match="unfinished" if survived else "holds no"):
         module(out).setup("fit")
-    monkeypatch.setattr(Encoder, "encode", lambda self, n, e: encoded_now.append(n) or original(self, n, e))
+    monkeypatch.setattr(Encoder, "encode", lambda self, n, *rest: encoded_now.append(n) or original(self, n, *rest))
 
     assert pack(source, out, **options) == expected
     assert contents(out) == contents(tmp_path / "whole")
@@ -285,3 +287,60 @@ def test_naming_the_label_field_keeps_the_manifests_classes(tmp_path, field):
     )
 
     assert sorted(targets(tmp_path / "val", train=tmp_path / "train", target_key=field)) == [1, 2]
+
+
+def described(number):
+    about = {"long": f"a long caption {number}", "tags": ["x", "y"]}
+    return {
+        "jpg": flat(number, "JPEG"),
+        "txt": f"short {number}",
+        "json": about,
+        "mask.png": png(number),
+        "bin": b"\xff",
+    }
+
+
+def test_another_target_leaves_every_field_in_the_pack_and_the_dump(tmp_path):
+    shards = write_shards(tmp_path / "in", [1], described)
+    options = {"image_key": "jpg", "target_key": "json:long", "target_type": "t2i"}
+    pack(shards, tmp_path / "packed", **options)
+    dump(shards, tmp_path / "dumped", **options)
+    ((_, stored),) = samples(shards, image_key="jpg")
+    row = json.loads((tmp_path / "dumped/metadata.jsonl").read_text())
+
+    assert samples(tmp_path / "packed", image_key="jpg")[0][1] == {
+        **stored,
+        "txt": b"a long caption 0",
+        "original_txt": b"short 0",
+        "name": b"s00000",
+    }
+    assert (row["caption"], row["fields"]["txt"]) == ("a long caption 0", "short 0")
+    assert targets(tmp_path / "packed", "t2i", image_key="jpg") == ["a long caption 0"]
+
+
+def test_dump_and_then_pack_gives_the_shards_that_pack_alone_does(tmp_path):
+    shards = write_shards(tmp_path / "in", [3], described)
+    pack(shards, tmp_path / "direct", image_key="jpg")
+    dump(shards, tmp_path / "dumped", image_key="jpg")
+    pack(tmp_path / "dumped", tmp_path / "again")
+
+    def by_key(root):
+        return dict(samples(root, image_key="jpg"))
+
+    assert by_key(tmp_path / "again") == by_key(tmp_path / "direct")
+
+
+def test_edits_to_a_dump_reach_the_pack(tmp_path):
+    dump(write_shards(tmp_path / "in", [1], described), dumped := tmp_path / "dumped", image_key="jpg")
+    row = json.loads((dumped / "metadata.jsonl").read_text())
+    write_files(dumped, {"metadata.jsonl": {**row, "caption": "edited", "score": 3}})
+    pack(dumped, tmp_path / "out")
+    ((_, fields),) = samples(tmp_path / "out", image_key="jpg")
+
+    assert (fields["txt"], json.loads(fields["json"])) == (b"edited", {**described(0)["json"], "score": 3})
+
+
+def test_a_dump_into_its_own_input_is_refused(folders):
+    with pytest.raises(ConfigError, match="where the input"):
+        dump(folders, folders / "dumped")
+    assert not (folders / "dumped").exists()

@@ -13,20 +13,23 @@ from PIL import Image
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from wdsmodule.dataset.dataset import Dataset, Example
-from wdsmodule.formats.names import IMAGE_SUFFIXES
+from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.dataset.reader import Example
+from wdsmodule.formats.names import IMAGE_SUFFIXES, is_shard
 from wdsmodule.loading.rendering import Rendering
 from wdsmodule.transforms.recipes import TorchvisionV1Recipe
 
 
 def pil_transform(rendering: Rendering) -> Callable[[Any], Any]:
     """Return torchvision's nearest equivalent of a recipe, without its batch mixing."""
-    if rendering.transform is not None:
-        return rendering.transform
-    recipe, size = rendering.recipe, rendering.crop_size
+    images = rendering.config.images
+    transform = images.train_transform if rendering.training else images.val_transform
+    if transform is not None:
+        return transform
+    recipe, size = rendering.recipe, rendering.framing.crop_size
     crops = recipe if isinstance(recipe, TorchvisionV1Recipe) else None
     mode = transforms.InterpolationMode(crops.interpolation if crops else "bicubic")
-    steps: list[Any] = [transforms.Resize(rendering.resize_size, mode), transforms.CenterCrop(size)]
+    steps: list[Any] = [transforms.Resize(rendering.framing.resize_size, mode), transforms.CenterCrop(size)]
     if rendering.training and crops:
         steps = [transforms.RandomResizedCrop(size, crops.scale, crops.ratio, mode)]
     if rendering.training and recipe.flip_p != 0:
@@ -37,9 +40,11 @@ def pil_transform(rendering: Rendering) -> Callable[[Any], Any]:
     steps.append(transforms.ToTensor())
     if any(recipe.mean):
         steps.append(transforms.Normalize(recipe.mean, recipe.std))
-    if rendering.training and rendering.erasing_p:
+    if rendering.training and rendering.framing.erasing_p:
         steps.append(
-            transforms.RandomErasing(rendering.erasing_p, value="random" if recipe.erasing_value == "random" else 0)
+            transforms.RandomErasing(
+                rendering.framing.erasing_p, value="random" if recipe.erasing_value == "random" else 0
+            )
         )
     return transforms.Compose(steps)
 
@@ -84,22 +89,18 @@ def baseline_loader(
     dataset: Dataset, rendering: Rendering, batch_size: int, workers: int, image_field: str
 ) -> tuple[str, Iterable[Any]]:
     """Return the name of the usual way to read `dataset`, and that loader."""
-    transform, sources = pil_transform(rendering), [part.source for part in dataset.parts]
+    transform = pil_transform(rendering)
+    source, *others = sources = [part.source for part in dataset.parts]
+    places = [file.location for source in sources for file in source.storage.shards if is_shard(file.location.name)]
     # The library hands other URLs to curl, credentials and all, and cuts a path at "::".
-    plain = all(f.location.kind == "local" and "::" not in f.location.url for source in sources for f in source.files)
-    if all(source.files for source in sources) and plain:
-        urls = [file.location.url for source in sources for file in source.files]
+    are_plain = all(place.kind == "local" and "::" not in place.url for place in places)
+    if are_plain and len(places) == len(dataset.block_sizes):
         fields = ";".join([image_field, *sorted(IMAGE_SUFFIXES)])
-        return "webdataset", webdataset_loader(urls, transform, batch_size, workers, fields)
+        return "webdataset", webdataset_loader([place.url for place in places], transform, batch_size, workers, fields)
     files: Any = _Files(dataset, transform)
     name = "DataLoader"
-    if (
-        len(sources) == 1
-        and sources[0].backend == "folder"
-        and sources[0].class_folders
-        and image_field in IMAGE_SUFFIXES
-    ):
-        name, files = "ImageFolder", ImageFolder(sources[0].origin, transform, allow_empty=True)
+    if not others and source.storage.tree and source.contents.class_folders and image_field in IMAGE_SUFFIXES:
+        name, files = "ImageFolder", ImageFolder(source.storage.tree, transform, allow_empty=True)
     return name, torch.utils.data.DataLoader(
         files, batch_size, shuffle=not dataset.remote, num_workers=workers, persistent_workers=workers > 0
     )

@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-
-from wdsmodule.dataset.dataset import Dataset, Example
-from wdsmodule.errors import ConfigError, DataError, SampleError, warn
-from wdsmodule.hashing import permute
+from wdsmodule.errors import ConfigError, DataError, warn
 from wdsmodule.parallel import cores, progress
 from wdsmodule.tools.opening import detect_target_type, read_options
 from wdsmodule.tools.yaml_config import is_config, load_datamodule
 
 if TYPE_CHECKING:
     from wdsmodule.lightning.image import ImageDataModule
-    from wdsmodule.loading.rendering import Rendering
 
 _GOOD_ENOUGH = 0.95  # of the best rate, at which fewer workers are preferred
-_PROFILED = 256
 
 
 def bench(
@@ -57,6 +48,7 @@ def bench(
         `microseconds_per_image` of each stage.
     """
     from wdsmodule.tools.baseline import baseline_loader
+    from wdsmodule.tools.stages import stage_times
 
     counts = list(workers or sorted({0, cores(), *(2**power for power in range(cores().bit_length()))}))
     if min(counts) < 0 or seconds <= 0:
@@ -72,7 +64,7 @@ def bench(
         try:
             for count in counts:
                 dm.num_workers = count
-                loader = dm.train_dataloader() if split == "train" else dm.val_dataloader()
+                loader: Any = dm.train_dataloader() if split == "train" else dm.val_dataloader()
                 loader = next(iter(loader.values())) if isinstance(loader, dict) else loader
                 if loader == []:
                     raise ConfigError(f"{path} sets no {split}_dir. Choose another --split.")
@@ -84,13 +76,12 @@ def bench(
         best = min(
             (row for row in sweep if row["images_per_s"] >= _GOOD_ENOUGH * fastest), key=lambda row: row["workers"]
         )
-        dataset = getattr(loader.data, "dataset", loader.data)
+        dataset = loader.indexed_data
         stages = None
-        if isinstance(dataset, Dataset):  # a stream cannot be taken apart
-            stages, field = _stages(dataset, loader.settings.rendering)
-            size = dm.per_device_batch_size or dm.batch_size or 128
+        if dataset is not None:  # a stream cannot be taken apart
+            stages, field = stage_times(dataset, loader.rendering)
             try:
-                name, plain = baseline_loader(dataset, loader.settings.rendering, size, int(best["workers"]), field)
+                name, plain = baseline_loader(dataset, loader.rendering, loader.batch_size, int(best["workers"]), field)
                 baseline = {"name": name, **_measure(plain, int(best["workers"]), seconds)}
             except (OSError, ValueError, RuntimeError, DataError) as error:
                 warn(f"The hand-written loader cannot read this data: {str(error).strip().splitlines()[-1]}")
@@ -122,7 +113,9 @@ def _datamodule(
         val_dir=path if split == "val" else None,
         batch_size=64,
         ddp_equalize="pad",
-        target_type=detect_target_type(path, read_options(cache_dir, image_key, target_key), split),
+        target_type=detect_target_type(
+            path, read_options(cache_dir, image_key=image_key, target_key=target_key), split
+        ),
         image_key=image_key,
         target_key=target_key,
         cache_dir=cache_dir,
@@ -135,60 +128,3 @@ def _measure(loader: Iterable[Any], workers: int, seconds: float) -> dict[str, A
     sizes = batch_sizes(loader)
     sum(islice(sizes, 2 * workers + 2))
     return rates(sizes, seconds=seconds)
-
-
-def _stages(dataset: Dataset, rendering: Rendering) -> tuple[dict[str, int], str]:
-    """Time each stage in this process."""
-    import torch
-
-    from wdsmodule.loading.batch import Collator
-    from wdsmodule.loading.destinations import Placement
-    from wdsmodule.loading.rendering import Row
-    from wdsmodule.transforms.decode import Picture
-
-    spent = dict.fromkeys(("reading", "decoding", "augmenting", "transfer"), 0.0)
-
-    @contextmanager
-    def timed(stage: str) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            spent[stage] += time.perf_counter() - start
-
-    class Timed(Picture):
-        def pixels(self, *args: Any, **kwargs: Any) -> Any:
-            with timed("decoding"):
-                return super().pixels(*args, **kwargs)
-
-    reach = int(dataset.block_sizes.max()) if dataset.remote else len(dataset)
-    ids = permute(np.arange(min(reach, _PROFILED)), reach, 0)
-    with timed("reading"):
-        examples = [example for example in dataset.read(ids) if isinstance(example, Example)]
-    if not examples:
-        raise SampleError(f"{dataset.origin} has no good sample among {len(ids)}. Check it with `wdsmodule inspect`.")
-    field, shape = examples[0].field, (rendering.bucket_shapes or [rendering.shape])[0]
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    destination = Placement.on(device).destination()
-    threads = torch.get_num_threads()
-    timed_rendering = replace(rendering, open_picture=Timed)
-    torch.set_num_threads(1)
-    try:
-        for start in range(0, len(examples), 32):
-            collator = Collator(rendering, None)
-            with timed("augmenting"):
-                rows = [
-                    timed_rendering.row(e, shape, seed) for seed, e in enumerate(examples[start : start + 32], start)
-                ]
-            with timed("transfer"):
-                for row in rows:
-                    if isinstance(row, Row):
-                        collator.add(row)
-                if collator.rows:
-                    destination.hand_over(destination.prepare(collator.batch()))
-                if device.type == "cuda":
-                    torch.cuda.synchronize()
-    finally:
-        torch.set_num_threads(threads)
-    spent["augmenting"] -= spent["decoding"]
-    return {stage: round(seconds / len(examples) * 1e6) for stage, seconds in spent.items()}, field

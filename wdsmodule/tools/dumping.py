@@ -5,22 +5,25 @@ from __future__ import annotations
 import csv
 import io
 import json
-import re
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from wdsmodule.dataset.dataset import Example
+from wdsmodule.config.sections import TargetType
+from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.dataset.reader import Example
 from wdsmodule.errors import ConfigError, SampleError
-from wdsmodule.formats.names import field_kind, is_media
+from wdsmodule.formats import manifest
+from wdsmodule.formats.names import is_media_field
 from wdsmodule.formats.source import everything
-from wdsmodule.formats.tar import manifest
+from wdsmodule.ids import chunks
 from wdsmodule.parallel import progress
-from wdsmodule.sample import BadSample, Limits
+from wdsmodule.sample import BadSample
 from wdsmodule.storage.atomic import published
+from wdsmodule.tools.dumped import DumpedSample, dumped_stem
 from wdsmodule.tools.encoding import checked, media_suffix, other_fields, safe_field
-from wdsmodule.tools.opening import Split, TargetType, chunks, open_path, read_options
+from wdsmodule.tools.opening import Split, open_catalog, read_options, refuse_overlap, split_name
 
 
 def dump(
@@ -58,67 +61,74 @@ def dump(
         raise ConfigError(f"{out} is not an empty directory. Choose a new one; nothing is ever overwritten.")
     if limit is not None and limit < 1:
         raise ConfigError(f"A limit of {limit} leaves nothing to write. Give 1 or more.")
-    options = read_options(cache_dir, image_key, target_key, image_root, max_pixels)
-    catalog, dataset = open_path(path, options, target_type, split)
-    column = {"c2i": "label", "t2i": "caption", "none": None}[catalog.options.target_type]
-    names = catalog.class_list.names if column == "label" else None
-    wanted, written, skipped = min(limit or len(dataset), len(dataset)), 0, []
-    examples = (
-        example for ids in chunks(0, len(dataset), min(wanted, 64)) for example in dataset.read(ids, everything)
+    options = read_options(
+        cache_dir, image_key=image_key, target_key=target_key, image_root=image_root, max_pixels=max_pixels
     )
+    catalog = open_catalog(path, options, target_type, split)
+    dataset = catalog.dataset(path, split_name(split))
+    refuse_overlap(dataset, out)
+    report = _write_all(dataset, out, min(limit or len(dataset), len(dataset)))
+    if catalog.options.reading.has_labels and catalog.class_list.names:
+        manifest.write_manifest(out / manifest.NAME, [], catalog.class_list.names)
+    return report
+
+
+def _write_all(dataset: Dataset, out: Path, wanted: int) -> dict[str, Any]:
+    written, skipped = 0, []
+    pieces = chunks(0, len(dataset), min(wanted, 64))
     with (
         published(out / "metadata.jsonl") as metadata,
         published(out / "samples.csv") as sheet,
         io.TextIOWrapper(sheet, "utf-8-sig", "backslashreplace", newline="") as text,
         progress("Writing", wanted, "sample") as bar,
     ):
-        rows = csv.writer(text)
-        rows.writerow(["file_name", *([column] if column else []), *(["class_name"] if names else [])])
-        for example in examples:
-            row = _write(example, out, written, options.limits) if isinstance(example, Example) else example
-            if isinstance(row, BadSample):
-                skipped.append(asdict(row))
+        sheet_rows = csv.writer(text)
+        for example in (example for ids in pieces for example in dataset.read(ids, everything)):
+            if isinstance(example, BadSample):
+                skipped.append(asdict(example))
                 continue
-            assert isinstance(example, Example)
-            cells = [row["file_name"]]
-            if isinstance(target := example.target, int):
-                row["label"] = target
-                cells += [target, *([_as_text(names[target])] if names and target < len(names) else [])]
-            elif target:
-                row["caption"] = target[0] if len(target) == 1 else target
-                cells.append(_as_text("\n".join(target)))
-            metadata.write(json.dumps(row).encode() + b"\n")
-            rows.writerow(cells)
+            try:
+                row = _write_files(example, out, written, dataset)
+            except SampleError as error:
+                skipped.append(asdict(BadSample(example.sample.origin, example.sample.key, str(error))))
+                continue
+            metadata.write(json.dumps(row | dataset.target.row(example.target)).encode() + b"\n")
+            cells = {"file_name": row["file_name"], **dataset.target.cells(example.target)}
+            if not written:
+                sheet_rows.writerow(cells)
+            sheet_rows.writerow(map(_as_text, cells.values()))
             bar.update()
-            if (written := written + 1) == wanted:
+            written += 1
+            if written == wanted:
                 break
-    if names:
-        manifest.write_manifest(out / manifest.NAME, [], names)
     return {"samples": written, "skipped": skipped}
 
 
-def _as_text(cell: str) -> str:
+def _as_text(cell: object) -> object:
     """Keep a spreadsheet from running a cell as a formula."""
-    return f"'{cell}" if cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    if isinstance(cell, str) and (cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))):
+        return f"'{cell}"
+    return cell
 
 
-def _write(example: Example, out: Path, number: int, limits: Limits) -> dict[str, Any] | BadSample:
-    """Write a sample's files under names that begin with its number, and return its row of metadata."""
-    sample = example.sample
-    try:
-        ending = media_suffix(example, checked(example, limits, decode=False))
-    except SampleError as error:
-        return BadSample(sample.origin, sample.key, str(error))
-    base = sample.key.rpartition("/")[2]
-    stem = f"{number:06d}_" + re.sub(r"[^\w-]", "_", base.rpartition(".")[0] if is_media(base) else base)[:32]
-    row: dict[str, Any] = {"file_name": f"{stem}.{ending}", "key": sample.key}
+def _write_files(example: Example, out: Path, number: int, dataset: Dataset) -> dict[str, Any]:
+    """Write a sample's files, and return its row of metadata without the target."""
+    limits = dataset.options.limits
+    key, others = example.sample.key, other_fields(example, dataset.target)
+    if dumped := DumpedSample.of(example):
+        key, others = dumped.key, dumped.fields(limits)
+    stem = dumped_stem(number, key)
+    row: dict[str, Any] = {"file_name": f"{stem}.{media_suffix(example, checked(example, limits, decode=False))}"}
+    row["key"] = key
     files = {row["file_name"]: example.data}
-    for place, (field, data) in enumerate(other_fields(example).items()):
-        if field_kind(field) not in ("image", "array"):
+    for place, (field, data) in enumerate(others.items()):
+        if not is_media_field(field):
             with suppress(UnicodeDecodeError):
-                row.setdefault("fields", {})[field] = data.decode()
+                text = data.decode()
+                row.setdefault("fields", {})[field] = text
                 continue
-        row.setdefault("files", {})[field] = name = f"{stem}.{place}.{safe_field(field)}"
+        name = f"{stem}.{place}.{safe_field(field)}"
+        row.setdefault("files", {})[field] = name
         files[name] = data
     for name, data in files.items():
         with open(out / name, "xb") as file:

@@ -5,34 +5,24 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from zlib import adler32
+from dataclasses import dataclass, replace
 
 from PIL import Image
 
 from wdsmodule.dataset.arrays import load_array
-from wdsmodule.dataset.dataset import Example
+from wdsmodule.dataset.reader import Example
+from wdsmodule.dataset.targets import Target
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError
-from wdsmodule.formats.names import field_kind, suffix
-from wdsmodule.formats.tar.headers import BLOCK
+from wdsmodule.formats.names import alternatives, field_kind, suffix
+from wdsmodule.formats.tar.writer import member
 from wdsmodule.sample import BadSample, Limits
+from wdsmodule.tools.dumped import DumpedSample
 from wdsmodule.transforms.decode import Picture
 
 SUFFIXES = {"JPEG": "jpg", "MPO": "jpg", "TIFF": "tif", "JPEG2000": "jp2"}
 _WRITABLE = {"jpg": "JPEG", "jpeg": "JPEG", "png": "PNG", "webp": "WEBP"}
 _FIELD = re.compile(r"[a-z0-9_-]+(\.[a-z0-9_-]+)*")
 _MOST_FIELD_CHARACTERS = 80  # with the key, what a plain tar header holds
-_MODE_AND_OWNER = b"0000444\0" + b"0000000\0" * 2
-_HEADER_END = (b"0" + bytes(100) + b"ustar\x0000").ljust(BLOCK - 156, b"\0")
-
-
-def member(name: str, data: bytes) -> list[bytes]:
-    """Return a USTAR member with no time or owner. `tarfile` spends more on a header than on copying a photo."""
-    if len(data) >= 8**11:
-        raise SampleError(f"has {len(data):,} bytes in one field, more than a plain tar holds")
-    start = name.encode().ljust(100, b"\0") + _MODE_AND_OWNER + b"%011o\0" % len(data) + b"00000000000\0"
-    checksum = (adler32(start + b" " * 8 + _HEADER_END) & 0xFFFF) - 1  # the sum of these ASCII bytes
-    return [start + b"%06o\0 " % checksum + _HEADER_END, data, bytes(-len(data) % BLOCK)]
 
 
 def safe_field(name: str) -> str:
@@ -58,21 +48,22 @@ def checked(example: Example, limits: Limits, *, decode: bool, exif_transpose: b
     return picture
 
 
-def other_fields(example: Example) -> dict[str, bytes]:
-    """Return the fields besides the image and the one that held the target."""
+def other_fields(example: Example, target: Target) -> dict[str, bytes]:
+    """Return the fields besides the image, and besides one that held only the target."""
     fields = {name: data for name, data in example.sample.fields.items() if name != example.field}
-    kind = (
-        "label"
-        if isinstance(example.target, int)
-        else "caption"
-        if example.target and len(example.target) == 1
-        else None
-    )
-    same_kind = [name for name in fields if field_kind(name) == kind]
-    return {name: data for name, data in fields.items() if [name] != same_kind}
+    same_kind = [name for name in fields if field_kind(name) == target.noun]
+    sources = [name for name, _ in alternatives(example.target.key or "")]
+    if len(same_kind) == 1 and same_kind[0] in sources and target.store(example.target) is not None:
+        del fields[same_kind[0]]
+    return fields
 
 
-@dataclass(frozen=True)
+def _set_aside(name: str) -> str:
+    """Return a name under which a field is taken for no image or target."""
+    return f"original_{name.replace('.', '_')}"[:_MOST_FIELD_CHARACTERS]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Encoder:
     limits: Limits
     image_field: str | None
@@ -111,28 +102,44 @@ class Encoder:
     def decodes(self) -> bool:
         return bool(self.resize or self.format or self._named_format or self.verify)
 
-    def encode(self, number: int, example: Example | BadSample) -> list[bytes] | BadSample:
+    def encode(self, number: int, example: Example | BadSample, target: Target) -> list[bytes] | BadSample:
         if isinstance(example, BadSample):
             return example
-        sample = example.sample
         try:
-            ending, data = self._media(example)
-            fields = {self.image_field or ending: data}
-            if isinstance(example.target, int):
-                fields[self.target_field or "cls"] = b"%d" % self.relabel.get(example.target, example.target)
-            elif example.target and len(example.target) == 1:  # several captions stay in their JSON
-                fields[self.target_field or "txt"] = example.target[0].encode(errors="backslashreplace")
-            for name, content in other_fields(example).items():
-                if safe_field(name) in fields and field_kind(name) in ("image", "array"):
-                    raise ConfigError(
-                        f"{sample.origin}: sample {sample.key!r} has another {name!r} beside the image that would get "
-                        "that name. Choose one with --image-field."
-                    )
-                fields.setdefault(safe_field(name), content)
-            fields.setdefault("name", sample.key.encode(errors="backslashreplace"))
+            fields = self._fields(example, target)
             return [piece for name, content in fields.items() for piece in member(f"{number:09d}.{name}", content)]
         except SampleError as error:
-            return BadSample(sample.origin, sample.key, str(error))
+            return BadSample(example.sample.origin, example.sample.key, str(error))
+
+    def _fields(self, example: Example, target: Target) -> dict[str, bytes]:
+        ending, data = self._media(example)
+        fields = {self.image_field or ending: data}
+        stored = example.target
+        if self.relabel:
+            stored = replace(stored, value=self.relabel.get(stored.value, stored.value))
+        if (content := target.store(stored)) is not None:
+            fields[self.target_field or target.field] = content
+        written = dict(fields)
+
+        key, others = example.sample.key, other_fields(example, target)
+        if dumped := DumpedSample.of(example):
+            key, others = dumped.key, dumped.fields(self.limits)
+        rivals = [name for name in others if field_kind(name) == target.noun]
+        for name, other in others.items():
+            own = safe_field(name)
+            if own in written and field_kind(name) in ("image", "array"):
+                raise ConfigError(
+                    f"{example.sample.origin}: sample {example.sample.key!r} has another {name!r} beside the image "
+                    "that would get that name. Choose one with --image-field."
+                )
+            if content is not None and rivals == [name]:  # a reader could not tell it from the target
+                if other == content:
+                    continue
+                own = _set_aside(own)
+            while fields.setdefault(own, other) != other:
+                own = _set_aside(own)
+        fields.setdefault("name", key.encode(errors="backslashreplace"))
+        return fields
 
     def _media(self, example: Example) -> tuple[str, bytes]:
         decode = self.verify and not self.resize

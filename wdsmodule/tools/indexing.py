@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import posixpath
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from wdsmodule.dataset.catalog import Catalog
 from wdsmodule.errors import ConfigError
-from wdsmodule.formats.tar.manifest import NAME, write_manifest
+from wdsmodule.formats.manifest import NAME, write_manifest
+from wdsmodule.formats.source import Source
 from wdsmodule.tools.opening import read_options
 
 
@@ -40,20 +40,22 @@ def index(
         target /= NAME
     if target is not None and target.exists() and not overwrite:
         raise ConfigError(f"{target} exists. Pass --overwrite to replace it.")
-    catalog = Catalog(replace(read_options(cache_dir, image_key), target_type="none"), [])
-    opened = [catalog.open(found, count=True, recount=recount) for found in catalog.find(path, None)]
-    sources = [source for source in opened if source is not None]
-    files = [file for source in sources for file in source.files]
+    catalog = Catalog(read_options(cache_dir, image_key=image_key, target_type="none"))
+    sources = [found.open(recount=recount) for found in catalog.find(path, None)]
     if target is not None:
-        if (
-            len(sources) > 1
-            or not files
-            or len({posixpath.dirname(file.location.path) for file in files if file.location.kind != "pipe"}) > 1
-        ):
-            raise ConfigError(
-                f"A manifest describes the shards of one directory, which {sources[0].origin} is not. Index each apart."
-            )
-        counts = sources[0].block_sizes.tolist()
-        entries = zip(files, counts, sources[0].digests, strict=True)
-        write_manifest(target, [(f.location.name, n, f.size, digest) for f, n, digest in entries], sources[0].classes)
-    return {"samples": sum(map(len, sources)), "shards": len(files), "manifest": target and str(target)}
+        _write_manifest_of(sources, target)
+    shards = sum(len(source.storage.shards) for source in sources)
+    return {"samples": sum(map(len, sources)), "shards": shards, "manifest": target and str(target)}
+
+
+def _write_manifest_of(sources: list[Source], target: Path) -> None:
+    source, *others = sources
+    files = source.storage.shards
+    directories = {posixpath.dirname(file.location.path) for file in files if file.location.kind != "pipe"}
+    if others or not files or len(directories) > 1:
+        raise ConfigError(
+            f"A manifest describes the shards of one directory, which {source.origin} is not. Index each apart."
+        )
+    entries = zip(files, source.block_sizes.tolist(), source.storage.digests, strict=True)
+    shards = [(file.location.name, samples, file.size, digest) for file, samples, digest in entries]
+    write_manifest(target, shards, source.contents.classes)

@@ -2,98 +2,81 @@
 
 from __future__ import annotations
 
-import os
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
+from wdsmodule.config.rules import PathName
+from wdsmodule.config.sections import Reading, TargetType
 from wdsmodule.dataset.catalog import Catalog
-from wdsmodule.dataset.classes import as_number
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.probe import probe
+from wdsmodule.dataset.reader import Reader
 from wdsmodule.dataset.scan import measure_labels
 from wdsmodule.errors import ConfigError, DataWarning
-from wdsmodule.formats.detection import Spec
 from wdsmodule.formats.names import CAPTION_KEYS, column_name
 from wdsmodule.formats.source import ReadOptions, Source
-from wdsmodule.formats.tar.source import ShardList
-from wdsmodule.ids import Ids
+from wdsmodule.ids import spread
 from wdsmodule.sample import Limits
 from wdsmodule.storage.cache import Cache
-from wdsmodule.storage.location import local_path
 
-TargetType = Literal["c2i", "t2i", "none"]
 Split = Literal["train", "val", "test", "all"]
 
 
 def read_options(
-    cache_dir: str | os.PathLike[str] | None,
-    image_key: str | None,
-    target_key: str | None = None,
-    image_root: str | os.PathLike[str] | None = None,
-    max_pixels: int | None = None,
-    webdataset: bool | None = None,
+    cache_dir: PathName | None = None, *, max_pixels: int | None = None, **reading: str | Path | None
 ) -> ReadOptions:
-    return ReadOptions(
-        cache=Cache(cache_dir),
-        limits=Limits() if max_pixels is None else Limits(max_pixels=max_pixels),
-        webdataset=webdataset,
-        image_key=image_key,
-        target_key=target_key,
-        image_root=None if image_root is None else local_path(os.fspath(image_root)),
-    )
+    limits = None if max_pixels is None else Limits(max_pixels=max_pixels)
+    return ReadOptions(Reading.of({**reading, "limits": limits}), Cache(cache_dir))
 
 
 def split_name(split: Split) -> str | None:
     return None if split == "all" else split
 
 
-def open_path(
-    path: Spec, options: ReadOptions, target_type: TargetType | None, split: Split, classes: Sequence[str] | None = None
-) -> tuple[Catalog, Dataset]:
-    options = replace(options, target_type=target_type or detect_target_type(path, options, split))
-    catalog = Catalog(options, [(path, split_name(split))], classes)
-    dataset = catalog.dataset(path, split_name(split))
-    assert dataset is not None  # shards without counts have been counted
-    return catalog, dataset
+def open_catalog(path: PathName, options: ReadOptions, target_type: TargetType | None, split: Split) -> Catalog:
+    options = options.changed(target_type=target_type or detect_target_type(path, options, split))
+    return Catalog(options, [(path, split_name(split))])
 
 
-def first_source(path: Spec, options: ReadOptions, split: Split) -> tuple[Catalog, Source]:
+def _first_source(path: PathName, options: ReadOptions, split: Split) -> Source:
     """Open the first source that `path` names; of remote shards, only the first."""
-    catalog = Catalog(options, [])
-    found = catalog.find(path, split_name(split))[0]
-    if isinstance(found, ShardList) and found.files[0].location.kind != "local":
-        found = replace(found, files=found.files[:1], counts={})
-    source = catalog.open(found, count=True, recount=True)
-    assert source is not None
-    return catalog, source
+    return Catalog(options).find(path, split_name(split))[0].first_shard().open(recount=True)
 
 
-def detect_target_type(path: Spec, options: ReadOptions, split: Split) -> TargetType:
+def detect_target_type(path: PathName, options: ReadOptions, split: Split) -> TargetType:
+    as_labels, as_captions = options.changed(target_type="c2i"), options.changed(target_type="t2i")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DataWarning)  # the reading that is chosen gives its own
-        catalog, source = first_source(path, replace(options, target_type="c2i"), split)
-        labelled = len(source) and not probe(source, catalog.picker(source)).no_target
-        texts = measure_labels(source, catalog.picker(source), spread(len(source), 64)) if labelled else []
-        lone_folder = source.class_folders and len(source.classes or ()) == 1
-        catalog, captions = first_source(path, replace(options, target_type="t2i"), split)
-        captioned = len(source) and not probe(captions, catalog.picker(captions)).no_target
-    if not labelled or (lone_folder and (captioned or source.backend == "shards")):
-        if options.target_key and not captioned:
-            raise ConfigError(probe(captions, catalog.picker(captions)).no_target)
+        source = _first_source(path, as_labels, split)
+        labelled = len(source) > 0 and not probe(source, as_labels).no_target
+        no_caption = probe(_first_source(path, as_captions, split), as_captions).no_target
+    captioned = len(source) > 0 and not no_caption
+    has_lone_folder = source.contents.class_folders and len(source.contents.classes or ()) == 1
+    if not labelled or (has_lone_folder and (captioned or source.storage.shards)):
+        if options.reading.target_key and not captioned:
+            raise ConfigError(no_caption)
         return "t2i" if captioned else "none"
-    named_like_text = column_name((options.target_key or "").rpartition(":")[2]) in CAPTION_KEYS
-    words = [text for text in texts if text and as_number(text) is None]
-    reads_like_text = source.classes is None and 2 * sum(" " in text for text in set(words)) > len(texts)
-    return "t2i" if captioned and (named_like_text or reads_like_text) else "c2i"
+    return "t2i" if captioned and _labels_look_like_text(source, as_labels) else "c2i"
 
 
-def spread(total: int, most: int) -> Ids:
-    return np.unique(np.linspace(0, total - 1, min(total, most)).astype(np.int64))
+def _labels_look_like_text(source: Source, options: ReadOptions) -> bool:
+    if column_name((options.reading.target_key or "").rpartition(":")[2]) in CAPTION_KEYS:
+        return True
+    if source.contents.classes is not None:
+        return False
+    labels = measure_labels(source, Reader.of(options, source.contents), spread(len(source), 64))
+    phrases = {label for label in labels if label and " " in label}
+    return 2 * len(phrases) > len(labels)
 
 
-def chunks(start: int, stop: int, size: int) -> Iterator[Ids]:
-    return (np.arange(first, min(first + size, stop)) for first in range(start, stop, size))
+def refuse_overlap(dataset: Dataset, out: Path) -> None:
+    """Output among the input would become part of it."""
+    target = out.resolve()
+    for source in (part.source for part in dataset.parts):
+        tree = source.storage.tree
+        is_inside_tree = tree is not None and target.is_relative_to(Path(tree).resolve())
+        shards = [Path(file.location.url) for file in source.storage.shards if file.location.kind == "local"]
+        directories = {parent for path in shards for parent in (path.resolve().parent, path.parent.resolve())}
+        if is_inside_tree or directories & {target, target / "train", target / "val"}:
+            raise ConfigError(f"{out} is where the input {source.origin} lies. Choose a directory apart from it.")

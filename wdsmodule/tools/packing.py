@@ -11,22 +11,22 @@ from typing import Any, Literal
 
 import numpy as np
 
-from wdsmodule.dataset.catalog import Catalog, labels_of
+from wdsmodule.config.sections import TargetType
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.selection import class_labels, select, split_off
+from wdsmodule.dataset.selection import split_off
 from wdsmodule.errors import ConfigError, SampleError
+from wdsmodule.formats.manifest import UNFINISHED
 from wdsmodule.formats.names import is_shard
 from wdsmodule.formats.source import everything
-from wdsmodule.formats.tar.manifest import UNFINISHED
 from wdsmodule.formats.tar.writer import ShardSize, ShardWriter
-from wdsmodule.hashing import Groups, Purpose, seed_of
-from wdsmodule.ids import Ids, starts_of
-from wdsmodule.loading.layout import choose_layout
+from wdsmodule.hashing import Purpose, digest_of, seed_of
+from wdsmodule.ids import Ids, chunks
 from wdsmodule.parallel import cores, map_processes, map_threads, progress
 from wdsmodule.sample import BadSample
-from wdsmodule.storage.cache import digest_of
+from wdsmodule.sampling.lanes import choose_layout
 from wdsmodule.tools.encoding import Encoder
-from wdsmodule.tools.opening import Split, TargetType, chunks, open_path, read_options
+from wdsmodule.tools.opening import Split, open_catalog, read_options, refuse_overlap, split_name
+from wdsmodule.tools.subsets import capped, chosen_classes
 
 SAMPLES_PER_JOB = 32
 _READERS = 4
@@ -98,48 +98,47 @@ def pack(
     Returns:
         The numbers of `samples`, `shards` and `bytes`, the same for each of the `splits`, and the `skipped` inputs.
     """
-    size, processes = ShardSize.parse(shard_size), processes or cores()
-    options = read_options(cache_dir, image_key, target_key, image_root, max_pixels)
+    size = ShardSize.parse(shard_size)
+    processes = processes or cores()
+    out = Path(out)
+    options = read_options(
+        cache_dir, image_key=image_key, target_key=target_key, image_root=image_root, max_pixels=max_pixels
+    )
     encoder = Encoder(
-        options.limits,
-        image_field,
-        target_field,
-        {},
-        resize,
-        center_crop,
-        filter,
-        format,
-        quality,
-        not ignore_exif,
-        verify,
+        limits=options.limits,
+        image_field=image_field,
+        target_field=target_field,
+        relabel={},
+        resize=resize,
+        center_crop=center_crop,
+        filter=filter,
+        format=format,
+        quality=quality,
+        exif_transpose=not ignore_exif,
+        verify=verify,
     )
     if not 0 <= val_split < 1 or (max_per_class is not None and max_per_class < 1):
         raise ConfigError("--val-split is a share below 1, and --max-per-class is 1 or more. Correct the one you gave.")
-    catalog, dataset = open_path(src, options, target_type, split)
-    if (classes or labels or max_per_class) and catalog.options.target_type != "c2i":
+    catalog = open_catalog(src, options, target_type, split)
+    dataset = catalog.dataset(src, split_name(split))
+    if (classes or labels or max_per_class) and not catalog.options.reading.has_labels:
         raise ConfigError(f"{dataset.origin} has no class labels to choose by. Drop that option, or set --target-key.")
-    _refuse_overlap(dataset, out := Path(out))
-    dataset, names, relabel = _chosen_classes(catalog, dataset, classes, labels)
-    encoder, skipped = replace(encoder, relabel=relabel), list[dict[str, str]]()
+    refuse_overlap(dataset, out)
+
+    dataset, names, relabel = chosen_classes(catalog, dataset, classes, labels)
+    encoder = replace(encoder, relabel=relabel)
+    skipped: list[dict[str, str]] = []
     if max_per_class:
-        dataset, skipped = _capped(
-            dataset,
-            max_per_class,
-            seed,
-            replace(encoder, resize=None, center_crop=False, format=None, image_field=None, verify=True),
-            processes,
-        )
-    splits = (
-        dict(zip(("train", "val"), split_off(dataset, val_split, seed), strict=True)) if val_split else {"": dataset}
-    )
+        dataset, skipped = capped(dataset, max_per_class, seed=seed, encoder=encoder, processes=processes)
+    splits = {"": dataset}
+    if val_split:
+        splits = dict(zip(("train", "val"), split_off(dataset, val_split, seed), strict=True))
 
     revisions = [part.source.revision() for part in dataset.parts]
-    job = digest_of(
-        repr((encoder, size, pattern, sorted, seed, names, catalog.options.target_type, image_key, target_key)),
-        revisions,
-    )
+    job = digest_of(repr((encoder, size, pattern, sorted, seed, names)), catalog.options.reading.digest(), revisions)
     writers = {
-        name: ShardWriter(out / name, pattern, size, digest_of(job, part.fingerprints)) for name, part in splits.items()
+        name: ShardWriter(out / name, pattern, size, digest_of(job, asdict(part.fingerprints)))
+        for name, part in splits.items()
     }
     # Left beside the new one, an earlier pack with or without splits would be read in its place.
     others = [out] if val_split else [out / "train", out / "val"]
@@ -152,9 +151,10 @@ def pack(
         writer.begin(overwrite=overwrite)
     for writer in stale:
         writer.close()
+
+    shuffle_seed = None if sorted else seed_of(seed, Purpose.PACK)
     for name, writer in writers.items():
-        order = None if sorted else seed_of(seed, Purpose.PACK)
-        writer.write(_encoded(splits[name], writer.journal.done, order, encoder, processes, catalog))
+        writer.write(_encoded(splits[name], encoder, start=writer.journal.done, seed=shuffle_seed, processes=processes))
         skipped += writer.journal.skipped
         if not writer.journal.shards:
             for unfinished in writers.values():
@@ -164,8 +164,9 @@ def pack(
         writer.finish(names, target_field if names else None)
     for writer in writers.values():
         writer.close()
-    report = _totals([shard for writer in writers.values() for shard in writer.journal.shards])
-    return {**report, "splits": {n: _totals(w.journal.shards) for n, w in writers.items() if n}, "skipped": skipped}
+    totals = _totals([shard for writer in writers.values() for shard in writer.journal.shards])
+    of_splits = {name: _totals(writer.journal.shards) for name, writer in writers.items() if name}
+    return {**totals, "splits": of_splits, "skipped": skipped}
 
 
 def _totals(shards: list[Any]) -> dict[str, Any]:
@@ -183,69 +184,14 @@ def _is_pack(directory: Path) -> bool:
 def _rehearse(dataset: Dataset, encoder: Encoder) -> None:
     """Meet options that cannot work before an earlier pack is gone."""
     for example in dataset.read(np.arange(min(len(dataset), SAMPLES_PER_JOB)), everything):
-        if not isinstance(encoder.encode(0, example), BadSample):
+        if not isinstance(encoder.encode(0, example, dataset.target), BadSample):
             return
 
 
-def _refuse_overlap(dataset: Dataset, out: Path) -> None:
-    target = out.resolve()
-    for source in (part.source for part in dataset.parts):
-        inside_folder = source.backend == "folder" and target.is_relative_to(Path(source.origin).resolve())
-        paths = [Path(file.location.url) for file in source.files if file.location.kind == "local"]
-        inputs = {parent for path in paths for parent in (path.resolve().parent, path.parent.resolve())}
-        if inside_folder or inputs & {target, target / "train", target / "val"}:
-            raise ConfigError(f"{out} is where the input {source.origin} lies. Choose a directory apart from it.")
-
-
-def _chosen_classes(
-    catalog: Catalog, dataset: Dataset, classes: Sequence[str | int] | None, labels: Sequence[int] | None
-) -> tuple[Dataset, Sequence[str] | None, dict[int, int]]:
-    """Return the subset, the class list for its manifest, and the labels that change."""
-    known = catalog.class_list if catalog.options.target_type == "c2i" else None
-    if labels and (len(labels) != len(classes or ()) or min(labels) < 0 or len(set(labels)) < len(labels)):
-        raise ConfigError(f"--labels {list(labels)} does not fit --classes. Give each class its own label, 0 or more.")
-    if known is None or not classes:
-        return dataset, known.names if known else None, {}
-    chosen = class_labels(classes, known.names, known.count)
-    subset = select(dataset, chosen, [])
-    if not labels:
-        return subset, known.names, {}
-    named = {new: known.names[old] for old, new in zip(chosen, labels, strict=True)} if known.names else {}
-    names = [named.get(label, f"unused-{label}") for label in range(max(labels) + 1)] if named else None
-    return subset, names, dict(zip(chosen, labels, strict=True))
-
-
-def _capped(
-    dataset: Dataset, most: int, seed: int, checker: Encoder, processes: int
-) -> tuple[Dataset, list[dict[str, str]]]:
-    """Take each class's samples in a seeded order until `most` have proved readable."""
-    groups = Groups(np.concatenate([labels_of(part) for part in dataset.parts if len(part)]))
-
-    def choose(group: int) -> tuple[list[int], list[BadSample]]:
-        good, bad, size = list[int](), list[BadSample](), int(groups.sizes[group])
-        order = groups.shuffled(np.full(size, group), np.arange(size), seed)
-        while len(good) < most and len(ids := order[len(good) + len(bad) :][: min(SAMPLES_PER_JOB, most - len(good))]):
-            for number, example in zip(ids.tolist(), dataset.read(ids), strict=True):
-                result = checker.encode(number, example)
-                bad.append(result) if isinstance(result, BadSample) else good.append(number)
-        return good, bad
-
-    keep, skipped = np.zeros(len(dataset), bool), list[dict[str, str]]()
-    with progress("Choosing", len(groups.sizes), "class") as bar:
-        for good, bad in map_processes(choose, range(len(groups.sizes)), min(processes, len(groups.sizes))):
-            keep[good] = True
-            skipped += map(asdict, bad)
-            bar.update()
-    if not keep.any():
-        raise SampleError(f"{dataset.origin} has no readable sample with a label. Check it with `wdsmodule inspect`.")
-    pieces = np.split(keep, starts_of([len(part) for part in dataset.parts])[1:-1])
-    return Dataset([part.where(piece) for part, piece in zip(dataset.parts, pieces, strict=True)]), skipped
-
-
 def _encoded(
-    dataset: Dataset, start: int, seed: int | None, encoder: Encoder, processes: int, catalog: Catalog
+    dataset: Dataset, encoder: Encoder, *, start: int, seed: int | None, processes: int
 ) -> Iterator[list[bytes] | BadSample]:
-    layout = choose_layout(dataset, None, 1, catalog.options.cache.bounded.limit)
+    layout = choose_layout(dataset, None, 1, dataset.options.cache.bounded.limit)
     shuffle = None if seed is None else layout.shuffle(dataset, seed)
 
     def batches() -> Iterator[tuple[Ids, Ids]]:
@@ -256,7 +202,9 @@ def _encoded(
                 yield places[job], ids[job]
 
     def encode(batch: tuple[Ids, Ids]) -> list[list[bytes] | BadSample]:
-        return list(map(encoder.encode, batch[0].tolist(), dataset.read(batch[1], everything)))
+        places, ids = batch
+        examples = zip(places.tolist(), dataset.read(ids, everything), strict=True)
+        return [encoder.encode(place, example, dataset.target) for place, example in examples]
 
     # A plain copy costs less than sending its bytes from another process.
     results = (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import textwrap
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from wdsmodule.errors import ConfigError
+from wdsmodule.dataset.arrays import load_array
+from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.errors import ConfigError, SampleError
+from wdsmodule.hashing import permute
+from wdsmodule.sample import BadSample
 from wdsmodule.storage.atomic import published
+from wdsmodule.tools.encoding import checked
 
 if TYPE_CHECKING:
     from wdsmodule.lightning.image import ImageDataModule
@@ -54,6 +60,22 @@ def array_picture(array: NDArray[Any]) -> Image.Image:
     return Image.fromarray(((values - values.min()) / (np.ptp(values) or 1) * 255).astype(np.uint8)).convert("RGB")
 
 
+def stored_tiles(dataset: Dataset) -> list[Tile]:
+    limits, reach = dataset.options.limits, dataset.within_reach
+    tiles: list[Tile] = []
+    for example in dataset.read(permute(np.arange(min(reach, 2 * TILES)), reach, 0)):
+        if isinstance(example, BadSample) or len(tiles) == TILES:
+            continue
+        with suppress(SampleError):
+            picture = checked(example, limits, decode=False)
+            image = (
+                picture.pil() if picture else array_picture(load_array(example.data, example.array_name or "", limits))
+            )
+            image.thumbnail((256, 256))
+            tiles.append((image, dataset.target.shown(example.target) or example.sample.key))
+    return tiles
+
+
 def batch_tiles(dm: ImageDataModule, loader: Any) -> list[Tile]:
     import torch
 
@@ -63,11 +85,11 @@ def batch_tiles(dm: ImageDataModule, loader: Any) -> list[Tile]:
     )
     if not isinstance(images, torch.Tensor):
         raise ConfigError(f"The transform gives a {type(images).__name__}, not one tensor, so no sheet can be drawn.")
-    rendering = loader.settings.rendering
+    rendering = loader.rendering
     names = dm.classes if dm.target_type == "c2i" and dm.target_transform is None else None
     tiles = []
     for number, image in enumerate(images[:TILES].numpy()):
-        if rendering.transform is None and image.shape[:1] == (3,) and image.ndim == 3:
+        if not rendering.recipe.is_users_code and image.shape[:1] == (3,) and image.ndim == 3:
             values = image.transpose(1, 2, 0) * rendering.recipe.std + rendering.recipe.mean
             picture = Image.fromarray((values.clip(0, 1) * 255).round().astype(np.uint8))
         else:

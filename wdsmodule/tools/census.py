@@ -1,0 +1,91 @@
+"""What `inspect` learns by looking at samples."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from wdsmodule.dataset.arrays import load_array
+from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.dataset.reader import Example
+from wdsmodule.errors import SampleError, ShardError
+from wdsmodule.ids import Ids, chunks, spread
+from wdsmodule.parallel import cores, map_processes, progress
+from wdsmodule.sample import BadSample
+from wdsmodule.tools.encoding import checked
+
+_EXAMINED = 512
+_CHUNK = 128
+
+
+@dataclass
+class Census:
+    """What has been seen of the samples."""
+
+    counts: dict[str, Counter[Any]] = field(default_factory=dict)
+    ranges: dict[str, Counter[int]] = field(default_factory=dict)  # counts of which only the range is reported
+    bad: list[BadSample] = field(default_factory=list)
+    bad_shards: dict[str, None] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Counter[Any]:
+        return self.counts.setdefault(name, Counter())
+
+    def merge(self, other: Census) -> None:
+        self.bad += other.bad
+        self.bad_shards |= other.bad_shards
+        for name, numbers in other.ranges.items():
+            self.ranges.setdefault(name, Counter()).update(numbers)
+        for name, counts in other.counts.items():
+            self[name].update(counts)
+
+    def add(self, example: Example | BadSample, dataset: Dataset, *, decode: bool) -> None:
+        limits = dataset.options.limits
+        if isinstance(example, BadSample):
+            self.bad.append(example)
+            return
+        try:
+            picture = checked(example, limits, decode=decode)
+        except SampleError as error:
+            self.bad.append(BadSample(example.sample.origin, example.sample.key, str(error)))
+            return
+        self["fields"].update(list(example.sample.fields))
+        self["image_key"][example.field] += 1
+        if picture is None:
+            array = load_array(example.data, example.array_name or "", limits)
+            self["formats"][f"{array.dtype}{list(array.shape)}"] += 1
+        else:
+            self["formats"][picture.format] += 1
+            self.ranges.setdefault("width", Counter())[picture.width] += 1
+            self.ranges.setdefault("height", Counter())[picture.height] += 1
+        self["target_key"][example.target.key or "(folder)"] += 1
+        if dataset.target.labeler is not None:
+            self["labels"][example.target.value] += 1
+        for name, numbers in dataset.target.statistics(example.target).items():
+            self.ranges.setdefault(name, Counter()).update(numbers)
+        note = example.sample.note
+        if note and note.startswith(example.sample.origin):
+            self.bad_shards[note] = None
+
+
+def examine(dataset: Dataset, *, verify: bool) -> Census:
+    """Look at a few hundred samples or, to `verify`, decode all."""
+
+    def look(ids: Ids) -> tuple[Census, int]:
+        census = Census()
+        try:
+            for example in dataset.read(ids):
+                census.add(example, dataset, decode=verify)
+        except ShardError as error:
+            census.bad_shards[str(error)] = None
+        return census, len(ids)
+
+    total = Census()
+    work = chunks(0, len(dataset), _CHUNK) if verify else np.array_split(spread(dataset.within_reach, _EXAMINED), 8)
+    with progress("Examining", len(dataset) if verify else _EXAMINED, "sample") as bar:
+        for census, count in map_processes(look, work, cores() if verify else 1):
+            total.merge(census)
+            bar.update(count)
+    return total
