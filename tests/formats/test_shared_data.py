@@ -11,7 +11,7 @@ import torch
 from PIL import Image, ImageOps
 
 from tests.helpers.reading import module, read, samples
-from tests.helpers.references import REFERENCES, levels_apart, reference
+from tests.helpers.references import REFERENCES, levels_apart
 from wdsmodule import DataError, ImageDataModule, Limits
 from wdsmodule.transforms.decode import Picture
 
@@ -85,12 +85,15 @@ def test_imagenet_pixels_are_within_two_levels_of_the_reference(recipe):
 
 
 @torch.inference_mode()
-def test_a_pretrained_model_scores_as_it_does_through_torchvision():
+def test_a_pretrained_model_scores_as_it_does_through_timms_own_transform():
     import timm
 
     folder, model = DATA / "imagenet-sample", timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    dm = ImageDataModule(None, folder, 25, 0, recipe="torchvision_v1", target_type="none", exif_transpose=False)
-    theirs = torch.stack([reference(path, "torchvision_v1") for path in sorted(folder.glob("*.JPEG"))]).split(25)
+    dm = ImageDataModule(None, folder, 25, 0, recipe="timm:resnet18.a1_in1k", target_type="none", exif_transpose=False)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    theirs = torch.stack([transform(Image.open(path).convert("RGB")) for path in sorted(folder.glob("*.JPEG"))]).split(
+        25
+    )
     correct = [
         int((torch.cat([model(images).argmax(1) for images in batches]) == 4 * torch.arange(250)).sum())
         for batches in ([images for images, _ in dm.val_dataloader()], theirs)

@@ -1,11 +1,13 @@
 """A user's transform is one more recipe."""
 
+import albumentations as A
 import pytest
 import torch
 from torchvision import transforms
 
-from tests.helpers.making import write_shards
-from tests.helpers.reading import module
+from tests.helpers.making import png, write_shards
+from tests.helpers.reading import global_batches, module, noisy, train_loaders
+from wdsmodule import DataWarning
 
 
 @pytest.fixture
@@ -31,3 +33,46 @@ def test_several_pil_images_are_each_scaled_as_a_lone_one_is(shards):
 
 def test_an_empty_sequential_is_a_transform_that_changes_nothing(shards):
     assert images(shards, torch.nn.Sequential()).equal(images(shards, lambda image: image))
+
+
+def pipeline(*last_steps):
+    return A.Compose([A.RandomCrop(8, 8), A.HorizontalFlip(), A.RandomBrightnessContrast(p=1), *last_steps])
+
+
+def test_an_albumentations_pipeline_is_seeded_for_each_sample(tmp_path):
+    shards = write_shards(tmp_path, [12], lambda n: {"png": png(0), "cls": 0})
+    alone, shared = (
+        global_batches(train_loaders(ranks, shards, train_transform=pipeline(), num_workers=workers), epochs=2)
+        for ranks, workers in ((1, 0), (2, 2))
+    )
+
+    assert alone == shared
+    assert len({pixels for step in alone for _, pixels in step}) == 24
+
+
+def test_albumentations_gives_channels_first_with_or_without_its_tensor_step(tmp_path):
+    shards = write_shards(tmp_path, [6])
+    endings = [[], [A.ToTensorV2()], [A.Normalize(0, 1)], [A.Normalize(0, 1), A.ToTensorV2()]]
+    first, *others = (next(iter(module(shards, train_transform=pipeline(*end)).train_dataloader())) for end in endings)
+
+    assert first["image"].shape == (6, 3, 8, 8)
+    for other in others:
+        torch.testing.assert_close(other["image"], first["image"])
+
+
+@pytest.mark.parametrize(
+    ("options", "finding"),
+    [
+        ({"train_transform": noisy}, "train_transform is set and val_transform is not"),
+        ({"val_transform": noisy}, "val_transform is set and train_transform is not"),
+        ({"train_transform": noisy, "val_transform": noisy, "recipe": "aspect_buckets", "image_size": 64}, "no aspect"),
+    ],
+)
+def test_a_transform_that_changes_more_than_was_perhaps_meant_gets_one_warning(tmp_path, options, finding):
+    shards = write_shards(tmp_path, [6])
+    with pytest.warns(DataWarning, match=finding) as caught:
+        dm = module(shards, shards, **options)
+        dm.setup("fit")
+        dm.train_dataloader()
+
+    assert len(caught) == 1

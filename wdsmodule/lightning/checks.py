@@ -84,4 +84,19 @@ def doubts(config: Config) -> list[str]:
     images, found = config.images, []
     if images.train_transform is not None and images.random_erasing_p:
         found.append("train_transform replaces the recipe, so random_erasing_p has no effect. Erase in the transform.")
+    paths = config.paths
+    evaluates = paths.val_dir or paths.test_dir or paths.predict_dir or config.selection.val_split
+    if paths.train_dir and evaluates and (images.train_transform is None) != (images.val_transform is None):
+        given, other = ("val", "train") if images.train_transform is None else ("train", "val")
+        recipe = recipe_of(images.recipe)
+        found.append(
+            f"{given}_transform is set and {other}_transform is not, so that split keeps the recipe's size, mean "
+            f"{tuple(recipe.mean)} and std {tuple(recipe.std)}. Set {other}_transform too, unless yours matches them."
+        )
+    replacing = [name for name in ("train_transform", "val_transform") if getattr(images, name) is not None]
+    if replacing and recipe_of(images.recipe).bucket_shapes(framing_for(images, training=True).crop_size):
+        found.append(
+            f"With {' and '.join(replacing)} in place of the recipe, there are no aspect-ratio buckets. "
+            "Unset the transform to keep them."
+        )
     return found

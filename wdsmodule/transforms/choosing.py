@@ -2,33 +2,66 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
 from wdsmodule.config.sections import Images
 from wdsmodule.errors import ConfigError
+from wdsmodule.transforms import recipe_names, timm_recipe
 from wdsmodule.transforms.recipe import Recipe
 from wdsmodule.transforms.recipes import RECIPES
-from wdsmodule.transforms.user_transform import UserTransform
+from wdsmodule.transforms.user_transform import user_transform
 from wdsmodule.transforms.views import Framing
 
 
 def recipe_of(given: object) -> Recipe:
+    """Take a recipe, its name, or a mapping of its `name` and the fields to change."""
     if isinstance(given, Recipe):
         return given
+    if isinstance(given, Mapping) and "name" in given:
+        changes = {name: _as_field(value) for name, value in given.items() if name != "name"}
+        return _changed(recipe_of(given["name"]), changes)
+    if isinstance(given, str) and given.startswith(timm_recipe.PREFIX):
+        return timm_recipe.timm_recipe(given.removeprefix(timm_recipe.PREFIX))
     if not isinstance(given, str) or given not in RECIPES:
-        raise ConfigError(f"There is no recipe {given!r}. Choose one of {list(RECIPES)}, or pass a recipe object.")
+        raise ConfigError(
+            f"There is no recipe {given!r}. Choose one of {list(RECIPES)} or 'timm:NAME', or pass a recipe object."
+        )
     return RECIPES[given]()
+
+
+def _as_field(value: object) -> object:
+    is_list = isinstance(value, Sequence) and not isinstance(value, str)
+    return tuple(map(_as_field, cast(Sequence[object], value))) if is_list else value
+
+
+def _changed(recipe: Any, changes: dict[str, object]) -> Recipe:
+    known = [field.name for field in dataclasses.fields(recipe)]
+    if unknown := sorted(changes.keys() - set(known)):
+        raise ConfigError(f"{type(recipe).__name__} has no field {unknown[0]!r}. Choose from {known}.")
+    return dataclasses.replace(recipe, **changes)
+
+
+def as_mapping(recipe: Any) -> dict[str, Any] | None:
+    """Return what `recipe_of` makes the recipe from again, or None for a class of the user's."""
+    for name, kind in RECIPES.items():
+        if type(recipe) in (kind, getattr(recipe_names, name)):
+            return {"name": name, **dataclasses.asdict(recipe)}
+    return None
 
 
 def recipe_for(images: Images, *, training: bool) -> Recipe:
     transform = images.train_transform if training else images.val_transform
-    return recipe_of(images.recipe) if transform is None else UserTransform(transform)
+    return recipe_of(images.recipe) if transform is None else user_transform(transform)
 
 
 def framing_for(images: Images, *, training: bool, flips_by_default: bool = True) -> Framing:
     recipe = recipe_of(images.recipe)
-    train_crop, val_resize, val_crop = recipe.sizes
+    train_crop, _, val_crop = recipe.sizes
     if training:
         crop = images.train_crop_size or images.image_size or train_crop
         erasing_p = recipe.default_erasing_p if images.random_erasing_p is None else images.random_erasing_p
         return Framing(training, crop, resize_size=crop, erasing_p=erasing_p, flips_by_default=flips_by_default)
     crop = images.val_crop_size or images.image_size or val_crop
-    return Framing(training, crop, resize_size=images.val_resize_size or round(crop * val_resize / val_crop))
+    return Framing(training, crop, resize_size=images.val_resize_size or recipe.resize_size_for(crop))

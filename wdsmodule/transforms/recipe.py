@@ -1,6 +1,6 @@
 """What every recipe does: draw a view, apply it, and say how a batch is finished."""
 
-from __future__ import annotations
+# Annotations are not postponed here: LightningCLI would look their names up in each subclass's module.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -60,6 +60,11 @@ class Recipe(ABC):
     @property
     def sizes(self) -> tuple[int, int, int]:
         return self.default_sizes
+
+    def resize_size_for(self, crop_size: int) -> int:
+        """Return the short side before an evaluation crop, keeping the recipe's margin."""
+        _, resize, crop = self.sizes
+        return round(crop_size * resize / crop)
 
     @property
     def mixes(self) -> bool:

@@ -1,6 +1,6 @@
 """Published training recipes. A recipe holds what is its own; sizes and erasing odds are the DataModule's to set."""
 
-from __future__ import annotations
+# Annotations are not postponed here: LightningCLI would look their names up in each subclass's module.
 
 import math
 import re

@@ -51,6 +51,25 @@ class UserTransform(Recipe):
         return Finishing()
 
 
+class AlbumentationsTransform(UserTransform):
+    """Such a pipeline takes arrays by keyword, and draws from generators of its own that the global seeds miss."""
+
+    def apply(self, pixels: Pixels, view: View, rng: Random) -> Rendered:
+        pipeline: Any = self.transform
+        seeds = GlobalSeeds.draw(rng)
+        seeds.apply()
+        pipeline.set_random_seed(seeds.numpy)
+        result = pipeline(image=pixels.copy())["image"]
+        if isinstance(result, np.ndarray) and result.dtype != np.uint8:  # normalised, and still channels-last
+            result = torch.from_numpy(np.ascontiguousarray(np.atleast_3d(result).transpose(2, 0, 1)))
+        return rendered(result)
+
+
+def user_transform(transform: Callable[[Any], Any]) -> UserTransform:
+    packages = {kind.__module__.partition(".")[0] for kind in type(transform).__mro__}
+    return AlbumentationsTransform(transform) if "albumentations" in packages else UserTransform(transform)
+
+
 def rendered(result: Any) -> Rendered:
     """Tell uint8 pixels, which are still to be scaled to [0, 1], from results that are left as they are."""
     if isinstance(result, Image.Image):
