@@ -44,7 +44,7 @@ def resolve_classes(given: ClassList, vocabularies: Sequence[Vocabulary]) -> Cla
     ClassList(names=['cat', 'dog'], count=2)
     """
     if given.names is not None:
-        return ClassList(given.names, len(given.names))
+        return ClassList(given.names, given.count or len(given.names))
     lists = [list(vocabulary.names) for vocabulary in vocabularies if vocabulary.names is not None]
     if not lists:
         return ClassList(None, given.count or counted_classes(vocabularies))

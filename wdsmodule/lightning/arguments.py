@@ -5,8 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from wdsmodule.config.sections import DEFAULT_BATCH_SIZE
 from wdsmodule.config.whole import RULES, Config
+from wdsmodule.errors import warn
 from wdsmodule.lightning.checks import checked_config
+from wdsmodule.lightning.saved_values import refuse_unsaved
+from wdsmodule.lightning.trainer import keeps_its_loaders
+from wdsmodule.sample import Limits
 from wdsmodule.transforms.choosing import recipe_of
 
 
@@ -16,22 +21,30 @@ class Arguments:
     """
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values: dict[str, Any] = {}
-        for name, value in values.items():
-            self[name] = value
+        refuse_unsaved(values)
+        self.values = {name: _checked(name, value) for name, value in values.items()}
+        self.assigned: set[str] = set()  # since the constructor
 
     def __getitem__(self, name: str) -> Any:
-        return self._values[name]
+        if name == "batch_size" and self.values[name] is None and self.values["per_device_batch_size"] is None:
+            return DEFAULT_BATCH_SIZE  # Lightning's batch size finder needs a number
+        return self.values[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if value is not None:
-            RULES[name](name, value)
-        if name == "recipe":
-            recipe_of(value)
-        self._values[name] = value
+        self.values[name] = _checked(name, value)
+        self.assigned.add(name)
 
     def config(self) -> Config:
-        return checked_config(self._values)
+        return checked_config(self.values)
+
+
+def _checked(name: str, value: Any) -> Any:
+    frozen = None if value is None else RULES[name](name, value)
+    if name == "recipe":
+        recipe_of(value)
+    if name == "limits":
+        return frozen or Limits()
+    return value
 
 
 class Argument:
@@ -46,6 +59,11 @@ class Argument:
     def __set__(self, datamodule: Any, value: Any) -> None:
         # A subclass may assign before it calls our constructor, which then overwrites the value.
         vars(datamodule).setdefault("_arguments", Arguments({}))[self._name] = value
+        if keeps_its_loaders(getattr(datamodule, "trainer", None)):
+            warn(
+                f"{self._name} was changed during training, but the Trainer keeps the loaders that it has. "
+                "Set its reload_dataloaders_every_n_epochs=1."
+            )
 
 
 def config_of(datamodule: Any) -> Config:

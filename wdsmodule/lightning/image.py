@@ -2,31 +2,41 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import torch
 
 from wdsmodule.config.sections import DEFAULT_CACHE_GB, SPLITS
 from wdsmodule.config.whole import RULES, Config
+from wdsmodule.dataset.catalog import Catalog
 from wdsmodule.errors import ConfigError, warn
 from wdsmodule.lightning.arguments import Argument, Arguments
-from wdsmodule.lightning.base import DataModuleBase
 from wdsmodule.lightning.checks import doubts
+from wdsmodule.lightning.crop_sizes import CropSizes
+from wdsmodule.lightning.hyperparameters import WithHyperparameters
 from wdsmodule.lightning.loaders import Loaders, known_num_classes
 from wdsmodule.lightning.trainer import (
     TrainerDriver,
     has_trained,
+    is_finding_batch_size,
     is_fitting,
+    is_predicting,
     is_running,
     is_stopping,
     redact_saved_config,
     reopen_epoch,
+    settle_counters,
+    warn_of_untested_version,
 )
 from wdsmodule.loading.driver import Driver
 from wdsmodule.loading.eval_loader import EvalLoader
 from wdsmodule.loading.train_loader import EndlessTrainLoader, TrainLoader
 from wdsmodule.sample import BadSample, Limits
 from wdsmodule.storage.location import redact
+from wdsmodule.transforms.choosing import recipe_of
 from wdsmodule.transforms.recipe import Recipe
 
 PathArgument = str | Path | list[str | Path]
@@ -35,7 +45,27 @@ NamedPathArgument = str | Path | list[str | Path] | dict[str, PathArgument]
 _SPLITS_OF_STAGE = {"fit": ("val", "train"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
-class ImageDataModule(DataModuleBase):
+T = TypeVar("T")
+
+
+class SamplesOf:
+    """`train_ds` or `val_ds`. It defines no `__set__`, so a subclass may keep something else under that name."""
+
+    def __init__(self, split: Literal["train", "val"]) -> None:
+        self._split = split
+
+    def __get__(self, datamodule: Any, owner: type) -> Any:
+        if datamodule is None:
+            return self
+        if not datamodule._is_named(self._split):
+            return None
+        if self._split == "train":
+            return datamodule._prepared("train")[0].dataset
+        loaders = datamodule._eval_dataloader("val")
+        return {name: own.dataset for name, own in loaders.items()} if isinstance(loaders, dict) else loaders.dataset
+
+
+class ImageDataModule(WithHyperparameters):
     """Images or arrays from WebDataset shards, folders or tables, exact on any number of ranks.
 
     Args:
@@ -56,7 +86,7 @@ class ImageDataModule(DataModuleBase):
         val_batch_size: The global batch of validation, test and prediction. None follows training.
         ddp_equalize: "drop" the last, partial global batch, or "pad" it from the epoch's start. True is "drop".
         seed: Of the order and the augmentation. None is a checkpoint's, else Lightning's global seed, else 0.
-        recipe: A recipe's name or object.
+        recipe: A recipe's name, "timm:NAME" for the preprocessing of that timm model, or a recipe object.
         image_size: Sets both crops.
         target_type: "c2i" gives labels, "t2i" captions and "none" zeros.
         num_classes: None reads it from the data.
@@ -91,6 +121,11 @@ class ImageDataModule(DataModuleBase):
         cache_decoded: Keep fixed crops as uint8, so that they are decoded once.
         multiprocessing_context: How workers start: "fork", "spawn" or "forkserver". None is Python's default.
     """
+
+    batch_size: int | None
+    per_device_batch_size: int | None
+    train_ds = SamplesOf("train")
+    val_ds = SamplesOf("val")
 
     def __init__(
         self,
@@ -152,7 +187,9 @@ class ImageDataModule(DataModuleBase):
     ) -> None:
         given = locals()
         super().__init__()
-        self._arguments = Arguments({name: given[name] for name in RULES} | {"limits": limits or Limits()})
+        self._arguments = Arguments({name: given[name] for name in RULES})
+        self._begin_hyperparameters(inspect.currentframe())
+        self._crop_sizes = CropSizes(self._arguments)
         self._loaders = Loaders()
         self._warned: set[str] = set()
         self.plain_driver = Driver()  # drives the loaders while no Trainer does
@@ -177,7 +214,7 @@ class ImageDataModule(DataModuleBase):
         known = known_num_classes(config)
         if known or not config.reading.has_labels:
             return known
-        return self._loaders.splits(config).catalog.num_classes
+        return self._from_classes(config, lambda catalog: catalog.num_classes)
 
     @num_classes.setter
     def num_classes(self, count: int | None) -> None:
@@ -191,7 +228,7 @@ class ImageDataModule(DataModuleBase):
             return list(config.classes.classes)
         if not config.reading.has_labels:
             return None
-        names = self._loaders.splits(config).catalog.class_list.names
+        names = self._from_classes(config, lambda catalog: catalog.class_list.names)
         return list(names or map(str, range(self.num_classes or 0)))
 
     @classes.setter
@@ -208,7 +245,7 @@ class ImageDataModule(DataModuleBase):
         stage = self.trainer.state.fn if self.trainer is not None else None
         for split in _splits_of(stage):
             if self._is_named(split):  # a subclass may name them in `setup`
-                self._loaders_of(split)
+                self._prepared(split)
 
     def setup(self, stage: str | None = None) -> None:
         """Open what a stage needs and schedule it, so that every mistake is refused before the first step."""
@@ -216,14 +253,17 @@ class ImageDataModule(DataModuleBase):
             redact_saved_config(self.trainer)
             if is_fitting(self.trainer) and not has_trained(self.trainer):
                 self._loaders.position.reset()  # a checkpoint's state is loaded after this
+                self._crop_sizes.begin_run()
         for split in _splits_of(stage):
             if self._is_named(split) or self._is_required(split, stage):
-                for loader in self._loaders_of(split):
+                for loader in self._prepared(split):
                     loader.schedule()
 
     def train_dataloader(self) -> TrainLoader | EndlessTrainLoader:
         """Return the training loader. It is made anew only if an argument has been changed."""
-        return self._loaders.for_training(self._checked_config(), self._driver())
+        if is_running(self.trainer) and not is_fitting(self.trainer) and not self._is_named("train"):
+            return []  # type: ignore[return-value]  # DeepSpeed asks for it even to validate
+        return self._train_loader()
 
     def val_dataloader(self) -> EvalLoader | dict[str, EvalLoader] | list[EvalLoader]:
         """Return a loader, a dict of them for named sets, or an empty list if there is nothing to validate."""
@@ -235,17 +275,37 @@ class ImageDataModule(DataModuleBase):
     def predict_dataloader(self) -> EvalLoader | dict[str, EvalLoader]:
         return self._eval_dataloader("predict")
 
+    def denormalize(self, images: torch.Tensor) -> torch.Tensor:
+        """Undo the recipe's normalisation of one image or a batch, and return values in [0, 1] to show or save."""
+        settings = self._checked_config().images
+        has_recipe = settings.train_transform is None and self._is_named("train")
+        if settings.val_transform is not None and not has_recipe:
+            raise ConfigError("val_transform replaces the recipe, so its mean and std are unknown. Undo them yourself.")
+        recipe = recipe_of(settings.recipe)
+        mean, std = torch.tensor([recipe.mean, recipe.std], device=images.device)[..., None, None]
+        return (images * std + mean).clamp(0, 1)
+
     def state_dict(self) -> dict[str, Any]:
         position = self._loaders.position
         cut_short = position.step < position.stop and is_stopping(self.trainer)
-        return {**position.state_dict(), "cut_short": cut_short}
+        return {
+            **position.state_dict(),
+            "cut_short": cut_short,
+            "classes": self._loaders.class_state(),
+            "crop sizes": self._crop_sizes.state(),
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaders.restore_classes(state_dict.get("classes"))
         if is_running(self.trainer) and not is_fitting(self.trainer):
             return  # validating an old checkpoint must not turn training back
         self._loaders.position.load_state_dict(state_dict)
-        if state_dict.get("cut_short") and is_fitting(self.trainer):
-            reopen_epoch(self.trainer)
+        self._crop_sizes.restore(state_dict.get("crop sizes"))
+        if is_fitting(self.trainer):
+            warn_of_untested_version(self.trainer)
+            settle_counters(self.trainer, state_dict)
+            if state_dict.get("cut_short"):
+                reopen_epoch(self.trainer)
 
     def teardown(self, stage: str | None = None) -> None:
         self._loaders.close()
@@ -261,6 +321,37 @@ class ImageDataModule(DataModuleBase):
                 warn(doubt)
         return config
 
+    def _from_classes(self, config: Config, ask: Callable[[Catalog], T]) -> T:
+        """Ask the data, or else a checkpoint: where a model only predicts, its training data may be gone."""
+        of_checkpoint = self._loaders.checkpoint_catalog(config)
+        has_labelled_data = any(map(self._is_named, ("train", "val", "test")))
+        if of_checkpoint is not None and (is_predicting(self.trainer) or not has_labelled_data):
+            return ask(of_checkpoint)
+        try:
+            return ask(self._loaders.splits(config).catalog)
+        except ConfigError:
+            if of_checkpoint is None:
+                raise
+            return ask(of_checkpoint)
+
+    def _train_loader(self) -> TrainLoader | EndlessTrainLoader:
+        if is_finding_batch_size(self.trainer):
+            self._keep_batch_within_data()
+        return self._loaders.for_training(self._checked_config(), self._driver())
+
+    def _keep_batch_within_data(self) -> None:
+        """The finder doubles the batch past the data's size before it looks at that size."""
+        loader = self._loaders.for_training(self._checked_config(), self._driver())
+        if loader.dataset is None:
+            return
+        ranks = self._driver().ranks().size
+        most_per_rank = (self.train_size or len(loader.dataset)) // ranks
+        if 0 < most_per_rank < loader.batch_size:
+            if self.per_device_batch_size is None:
+                self.batch_size = most_per_rank * ranks
+            else:
+                self.per_device_batch_size = most_per_rank
+
     def _driver(self) -> Driver:
         return self.plain_driver if self.trainer is None else TrainerDriver(self.trainer)
 
@@ -273,9 +364,13 @@ class ImageDataModule(DataModuleBase):
             return is_fitting(self.trainer) or (stage is not None and self._arguments["val_dir"] is None)
         return stage not in (None, "fit")
 
-    def _loaders_of(self, split: str) -> Sequence[TrainLoader | EndlessTrainLoader | EvalLoader]:
+    def _prepared(self, split: str) -> Sequence[TrainLoader | EndlessTrainLoader | EvalLoader]:
+        """Open a split, and return the loaders that can be made by now."""
+        if split == "predict" and is_predicting(self.trainer) and self._is_named(split):
+            self._loaders.splits(self._checked_config()).open_sources(split)
+            return []  # the class list may yet come from a checkpoint
         if split == "train":
-            return [self._loaders.for_training(self._checked_config(), self._driver())]
+            return [self._train_loader()]
         return list(self._loaders.for_evaluation(self._checked_config(), self._driver(), split).values())
 
     def _eval_dataloader(self, split: str) -> EvalLoader | dict[str, EvalLoader]:

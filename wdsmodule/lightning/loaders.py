@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from wdsmodule.config.whole import Config
+from wdsmodule.dataset.catalog import Catalog
+from wdsmodule.dataset.classes import ClassList
 from wdsmodule.dataset.extras import ExtraType, scanned_extra_types
 from wdsmodule.dataset.targets import Target
 from wdsmodule.errors import ConfigError
@@ -31,11 +34,39 @@ class Loaders:
         self.training: TrainLoader | EndlessTrainLoader | None = None
         self.evaluation: dict[str, EvalLoaders] = {}
         self._splits: Splits | None = None
+        self._checkpoint_classes: ClassList | None = None
+        self._prediction_splits: Splits | None = None  # labelled by those
 
     def splits(self, config: Config) -> Splits:
         if self._splits is None or not self._splits.config.opens_the_same_data(config):
             self._splits = Splits(config)
         return self._splits
+
+    def class_state(self) -> dict[str, Any] | None:
+        """Return the class list for a checkpoint, as far as training knows it."""
+        classes = self._checkpoint_classes
+        if self.training is not None and self._splits is not None and self._splits.config.reading.has_labels:
+            classes = self._splits.catalog.class_list
+        if classes is None or classes.count is None:
+            return None
+        return {"names": None if classes.names is None else list(classes.names), "count": classes.count}
+
+    def restore_classes(self, state: dict[str, Any] | None) -> None:
+        self._checkpoint_classes = ClassList(**state) if state else None
+        self._prediction_splits = None
+        for loader in self.evaluation.pop("predict", {}).values():
+            loader.close()
+
+    def checkpoint_catalog(self, config: Config) -> Catalog | None:
+        splits = self._with_checkpoint_classes(config)
+        return None if splits is None else splits.catalog
+
+    def _with_checkpoint_classes(self, config: Config) -> Splits | None:
+        if self._checkpoint_classes is None or config.classes.classes or not config.reading.has_labels:
+            return None
+        if self._prediction_splits is None or not self._prediction_splits.config.opens_the_same_data(config):
+            self._prediction_splits = Splits(config, self._checkpoint_classes)
+        return self._prediction_splits
 
     def for_training(self, config: Config, driver: Driver) -> TrainLoader | EndlessTrainLoader:
         if self.training is not None and _is_current(self.training, config, driver):
@@ -56,7 +87,8 @@ class Loaders:
         earlier = self.evaluation.get(split, {})
         if earlier and all(_is_current(loader, config, driver) for loader in earlier.values()):
             return earlier
-        splits = self.splits(config)
+        of_checkpoint = self._with_checkpoint_classes(config) if split == "predict" else None
+        splits = of_checkpoint or self.splits(config)
         size = config.ordering.val_size if split == "val" else 0
         loaders = {}
         for name, data in splits.evaluation(split).items():

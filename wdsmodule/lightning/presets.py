@@ -9,6 +9,7 @@ from typing import Any, Literal
 from wdsmodule.errors import ConfigError, listed, warn
 from wdsmodule.formats.names import is_shard, is_split_name, split_of
 from wdsmodule.lightning.image import ImageDataModule, NamedPathArgument, PathArgument
+from wdsmodule.lightning.saved_values import refuse_unsaved
 from wdsmodule.storage.location import parse
 from wdsmodule.transforms.recipe import Recipe
 
@@ -70,6 +71,9 @@ class ImageNetDataModule(ImageDataModule):
         root: The directory or URL that holds the splits.
     """
 
+    _preset_arguments = ("root",)
+    _derived_arguments = ("train_dir", "val_dir")
+
     def __init__(
         self,
         root: str | Path,
@@ -81,7 +85,8 @@ class ImageNetDataModule(ImageDataModule):
         exif_transpose: bool = False,
         **kwargs: Any,
     ) -> None:
-        self.root = root
+        refuse_unsaved({"root": root, **kwargs})
+        self._root = root
         train_dir, val_dir = _imagenet_splits(root)
         val_dir = None if kwargs.get("val_split") else val_dir
         super().__init__(
@@ -94,6 +99,17 @@ class ImageNetDataModule(ImageDataModule):
             exif_transpose=exif_transpose,
             **kwargs,
         )
+
+    @property
+    def root(self) -> str | Path:
+        return self._root
+
+    @root.setter
+    def root(self, root: str | Path) -> None:
+        self._root = root
+        if "_arguments" in vars(self):  # a subclass may assign it before it calls our constructor
+            self.train_dir, val_dir = _imagenet_splits(root)
+            self.val_dir = None if self.val_split else val_dir
 
     def setup(self, stage: str | None = None) -> None:
         super().setup(stage)

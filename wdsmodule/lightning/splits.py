@@ -21,7 +21,8 @@ from wdsmodule.storage.cache import Cache
 class Splits:
     """It serves every config that opens the same data as the one that it was made from."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, settled_classes: ClassList | None = None) -> None:
+        """With `settled_classes`, no data is opened to learn the class list."""
         self.config = config
         paths = config.paths
         first = next((split for split in SPLITS if paths.sets(split)), None)
@@ -30,8 +31,8 @@ class Splits:
         defining = paths.train_sources() if first == "train" else paths.sets(first).values()
         self.catalog = Catalog(
             ReadOptions(config.reading, Cache(config.caching.cache_dir, config.caching.cache_gb)),
-            [(entries, first) for entries in defining],
-            ClassList(config.classes.classes, config.classes.num_classes),
+            [] if settled_classes else [(entries, first) for entries in defining],
+            settled_classes or ClassList(config.classes.classes, config.classes.num_classes),
             keep_classes=config.selection.keep_classes,
             streamed=bool(paths.streaming) and first == "train",
         )

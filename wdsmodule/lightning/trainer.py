@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from wdsmodule.errors import ConfigError, warn
-from wdsmodule.loading.driver import Driver, Pass
-from wdsmodule.loading.position import Position
+from wdsmodule.loading.driver import Driver
+from wdsmodule.loading.position import Pass, Position
 from wdsmodule.sampling.building import ENDLESS
 from wdsmodule.sampling.ranks import Ranks
 from wdsmodule.storage.location import holds_secret, redact
 
+RESUME_TESTED_WITH = ("2.6",)
+BAD_SAMPLES_METRIC = "bad_samples"
 _HOOKS_BEFORE_TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device")
 _MODULES_OF_DEFAULT_HOOKS = ("pytorch_lightning.core.hooks", "lightning.pytorch.core.hooks")
 
@@ -26,8 +29,36 @@ def is_fitting(trainer: Any) -> bool:
     return is_running(trainer) and trainer.state.fn == "fit"
 
 
+def is_predicting(trainer: Any) -> bool:
+    return is_running(trainer) and trainer.state.fn == "predict"
+
+
+def _has_callback(trainer: Any, name: str) -> bool:
+    return any(kind.__name__ == name for callback in trainer.callbacks for kind in type(callback).__mro__)
+
+
+def is_finding_batch_size(trainer: Any) -> bool:
+    return is_fitting(trainer) and _has_callback(trainer, "BatchSizeFinder")
+
+
+def warn_of_untested_version(trainer: Any) -> None:
+    package = next(kind for kind in reversed(type(trainer).__mro__) if kind.__name__ == "Trainer").__module__
+    version = sys.modules[package.removesuffix(".trainer.trainer")].__version__
+    if ".".join(version.split(".")[:2]) not in RESUME_TESTED_WITH:
+        warn(
+            f"Resuming follows Lightning's private counters, and is tested with {', '.join(RESUME_TESTED_WITH)} but "
+            f"not with {version}. Upgrade wdsmodule, or check that the run goes on at the right batch."
+        )
+
+
 def has_trained(trainer: Any) -> bool:
     return bool(trainer.fit_loop.epoch_loop.batch_progress.total.ready)
+
+
+def keeps_its_loaders(trainer: Any) -> bool:
+    if not is_fitting(trainer) or is_finding_batch_size(trainer):
+        return False
+    return trainer.fit_loop._combined_loader is not None and not trainer.reload_dataloaders_every_n_epochs
 
 
 def is_stopping(trainer: Any) -> bool:
@@ -44,6 +75,21 @@ def reopen_epoch(trainer: Any) -> None:
     for tracker in _saved_loop(trainer).get("epoch_progress", {}).values():
         if tracker["processed"] == tracker["ready"]:
             tracker["processed"] = tracker["completed"] = tracker["ready"] - 1
+
+
+def settle_counters(trainer: Any, state: dict[str, Any]) -> None:
+    """Move the counters of a checkpoint that a signal handler saved between two hooks to those of the nearest hook."""
+    loop = _saved_loop(trainer)
+    if state.get("trainer epoch") is None or not loop:
+        return
+    epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
+    epochs["current"].update(epochs["total"])  # each total is raised a line before its current count
+    if batches["total"]["completed"] == batches["total"]["processed"]:
+        batches["current"]["completed"] = max(batches["current"]["completed"], batches["current"]["processed"])
+    epoch = epochs["total"]["processed"]
+    if epochs["total"]["started"] > epoch and state["trainer epoch"] != epoch:
+        # The epoch has begun and its pass has not, so the batch counts may still be the last epoch's.
+        epochs["total"]["started"] = epochs["current"]["started"] = epoch
 
 
 def _expects_host_batches(trainer: Any) -> bool:
@@ -72,6 +118,10 @@ class TrainerDriver(Driver):
             return super().device()
         return self.trainer.strategy.root_device
 
+    def report_bad_samples(self, count: int) -> None:
+        if is_running(self.trainer) and not self.trainer.sanity_checking:
+            self.trainer._logger_connector.log_metrics({BAD_SAMPLES_METRIC: float(count)})
+
     def set_epoch(self, epoch: int) -> None:
         """Some resumes begin an epoch with the last one's batch count, and Lightning would skip it."""
         loop = self.trainer.fit_loop
@@ -89,9 +139,8 @@ class TrainerDriver(Driver):
             return super().next_pass(position, steps)
         loop = trainer.fit_loop
         progress = loop.epoch_loop.batch_progress
-        if steps == ENDLESS:  # Lightning fetches from a loader without length before it has settled its counters
-            saved = _saved_loop(trainer).get("epoch_loop.batch_progress", {}).get("total", {}).get("completed", 0)
-            return Pass(trainer.current_epoch, max(saved, progress.total.completed), steps, counts=False)
+        if steps == ENDLESS:
+            return self._endless_pass()
         hook = trainer.lightning_module._current_fx_name
         in_step = hook == "training_step" and "DataLoaderIter" in type(loop._data_fetcher).__name__
         if hook is not None and not in_step:  # a hook of the user's is looking at the data
@@ -101,24 +150,49 @@ class TrainerDriver(Driver):
                 f"The Trainer's epoch has {trainer.num_training_batches:,} batches, and the DataModule's loader "
                 f"{steps:,}, so its place cannot be told. Mix data with train_weights, or lengthen it with train_size."
             )
-        start, epoch = progress.current.ready, position.epoch
+        start = progress.current.ready
         if in_step:  # `training_step(dataloader_iter)` is under way, and may take several batches each time
             start = position.step if start > 1 else 0
+        epoch, began = self._epoch_and_its_beginning(position, start)
+        self._repair_counters(steps_under_way=1 if in_step else 0)
+        return Pass(
+            epoch,
+            start,
+            stop=int(min(steps, trainer.num_training_batches)),
+            frozen=trainer.overfit_batches > 0,
+            began=began,
+            trainer_epoch=trainer.current_epoch,
+        )
+
+    def _endless_pass(self) -> Pass:
+        """Lightning fetches from a loader without length before it has settled its counters."""
+        saved = _saved_loop(self.trainer).get("epoch_loop.batch_progress", {}).get("total", {}).get("completed", 0)
+        completed = self.trainer.fit_loop.epoch_loop.batch_progress.total.completed
+        return Pass(self.trainer.current_epoch, max(saved, completed), ENDLESS, counts=False)
+
+    def _epoch_and_its_beginning(self, position: Position, start: int) -> tuple[int, int]:
+        """Return the data's epoch, and the number of batches that the Trainer had completed before it."""
+        completed = self.trainer.fit_loop.epoch_loop.batch_progress.total.completed
         if position.began is None:
-            epoch, position.began = trainer.current_epoch, progress.total.completed - start
+            epoch = self.trainer.current_epoch
             if start:
                 warn(
                     f"The checkpoint has no data state, so the rest of epoch {epoch} may repeat samples seen before it."
                 )
-        elif start == 0 and progress.total.completed != position.began:
-            epoch, position.began = epoch + 1, progress.total.completed
-        # A resume leaves some counters one off, and a checkpoint taken after that would resume at the wrong batch.
-        progress.total.reset_on_restart()
-        progress.total.ready = progress.total.started = progress.total.completed + in_step
-        for tracker in (loop.epoch_progress.current, loop.epoch_progress.total):
-            tracker.ready = tracker.started = tracker.processed + 1
-            tracker.completed = tracker.processed
-        return Pass(epoch, start, int(min(steps, trainer.num_training_batches)), frozen=trainer.overfit_batches > 0)
+            return epoch, completed - start
+        if start == 0 and completed != position.began:
+            return position.epoch + 1, completed
+        return position.epoch, position.began
+
+    def _repair_counters(self, steps_under_way: int) -> None:
+        """A resume leaves some counters one off, and a checkpoint taken after that would resume at the wrong batch."""
+        loop = self.trainer.fit_loop
+        batches = loop.epoch_loop.batch_progress.total
+        batches.reset_on_restart()
+        batches.ready = batches.started = batches.completed + steps_under_way
+        for epochs in (loop.epoch_progress.current, loop.epoch_progress.total):
+            epochs.ready = epochs.started = epochs.processed + 1
+            epochs.completed = epochs.processed
 
 
 def redact_saved_config(trainer: Any) -> None:

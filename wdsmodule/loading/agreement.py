@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import torch.distributed as dist
@@ -112,3 +112,14 @@ class EpochWatch:
 
 def _is_zero_or_power_of_two(number: int) -> bool:
     return number.bit_count() <= 1
+
+
+def count_over_ranks(topic: str, new_names: Iterable[str]) -> int | None:
+    """Add to a set that all ranks share, and return its size so far. None if there is no other rank to ask."""
+    store = _store()
+    if store is None:
+        return None
+    with suppress(dist.DistNetworkError):
+        first_seen = sum(store.add(f"wdsmodule/{topic}/{digest_of(name)}", 1) == 1 for name in new_names)
+        return store.add(f"wdsmodule/{topic}", first_seen)
+    return None

@@ -7,12 +7,14 @@ import math
 from collections.abc import Iterable
 
 from wdsmodule.errors import SampleError, warn
+from wdsmodule.loading.agreement import count_over_ranks
 from wdsmodule.sample import BadSample
 
 log = logging.getLogger("wdsmodule")
 
 _TOLERATED_COUNT, _TOLERATED_SHARE = 100, 0.05
 _NAMED_IN_LOG = 5
+_TOPIC = "bad samples"
 VERIFY = "`wdsmodule inspect --verify` lists them all"
 
 
@@ -26,11 +28,17 @@ class BadSamples:
     def add(self, sample: BadSample, *, stop: bool) -> None:
         is_new = sample not in self.found
         self.found[sample] = None
+        if is_new:
+            count_over_ranks(_TOPIC, [f"{sample.origin} {sample.key}"])
         if stop:
             raise SampleError(f"{sample}. Mend it, or set on_bad_sample='warn' to go on without it.")
         if is_new and len(self.found) <= _NAMED_IN_LOG:
             more = " Further ones are only counted; bad_samples lists them." if len(self.found) == _NAMED_IN_LOG else ""
             log.warning(f"{sample}.{more}")
+
+    def count_of_all_ranks(self) -> int:
+        """Ranks do not wait for each other here, so the last batches of a slower one may be counted next time."""
+        return count_over_ranks(_TOPIC, []) or len(self.found)
 
     def note(self, notes: Iterable[str]) -> None:
         for note in notes:

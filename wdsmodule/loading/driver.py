@@ -6,18 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from wdsmodule.loading.position import Position
+from wdsmodule.loading.position import Pass, Position
 from wdsmodule.loading.process_group import ranks_of_process_group
 from wdsmodule.sampling.ranks import Ranks
-
-
-@dataclass(frozen=True)
-class Pass:
-    epoch: int
-    start: int
-    stop: int
-    counts: bool = True  # False for a look at the data that must not move the position
-    frozen: bool = False  # every epoch repeats the first
 
 
 @dataclass(frozen=True)
@@ -29,6 +20,9 @@ class Driver:
 
     def device(self) -> torch.device:
         return torch.device("cpu")
+
+    def report_bad_samples(self, count: int) -> None:
+        """`count` is of all ranks, since the run began."""
 
     def set_epoch(self, epoch: int) -> None:
         """Lightning calls this before each epoch, as `loader.batch_sampler.sampler.set_epoch`."""

@@ -84,7 +84,7 @@ class EvalLoader(Loader):
                             f"The first bad one: {tally.first}. Mend the data or raise the batch size; {VERIFY}."
                         )
                 if step + 1 == schedule.steps:
-                    tally.summarise("left out")
+                    self._end_pass(tally, "left out")
                 yield batch
                 del delivery, batch
 

@@ -81,6 +81,11 @@ class Loader(ABC):
         stop_at_first = self.rendering.config.loading.on_bad_sample == "raise"
         return Tally(self._bad_samples, what, expected, shuffled=self.rendering.training, stop_at_first=stop_at_first)
 
+    def _end_pass(self, tally: Tally, consequence: str) -> None:
+        tally.summarise(consequence)
+        if count := self._bad_samples.count_of_all_ranks():
+            self.driver.report_bad_samples(count)
+
     def _destination(self) -> Destination:
         placement = Placement.on(self._device or self.driver.device())
         if self._placed is None or self._placed[0] != placement:

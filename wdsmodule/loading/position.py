@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any
 
 from wdsmodule.errors import ConfigError, warn
@@ -34,6 +35,17 @@ def differences(before: Order, now: Order) -> list[str]:
     return found
 
 
+@dataclass(frozen=True)
+class Pass:
+    epoch: int
+    start: int
+    stop: int
+    counts: bool = True  # False for a look at the data that must not move the position
+    frozen: bool = False  # every epoch repeats the first
+    began: int | None = None  # see Position
+    trainer_epoch: int | None = None
+
+
 class Position:
     def __init__(self) -> None:
         self.reset()
@@ -44,12 +56,13 @@ class Position:
         self.stop = 0  # batches that it has in all
         self.order: Order | None = None  # that it follows
         self.began: int | None = None  # batches that the Trainer had completed when it began
+        self.trainer_epoch: int | None = None  # the Trainer's own number for it
         self.open = True  # the next pass continues this one
         self.restored = False
 
     def state_dict(self) -> dict[str, Any]:
         state = {"epoch": self.epoch, "step": self.step, "stop": self.stop, "began": self.began, "order": self.order}
-        return deepcopy({"version": STATE_VERSION, **state})
+        return deepcopy({"version": STATE_VERSION, **state, "trainer epoch": self.trainer_epoch})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("version") != STATE_VERSION:
@@ -61,6 +74,7 @@ class Position:
             )
         self.epoch, self.step, self.stop, self.began = (state[name] for name in ("epoch", "step", "stop", "began"))
         self.order = deepcopy(state["order"])
+        self.trainer_epoch = state.get("trainer epoch")
         self.open = self.restored = True
 
     def upcoming(self) -> tuple[int, int]:
@@ -90,8 +104,16 @@ class Position:
                 )
         return start < stop
 
-    def begin(self, epoch: int, start: int, stop: int, order: Order) -> None:
+    def begin(self, this: Pass, order: Order) -> None:
         if self.order is not None and self.restored and (changes := differences(self.order, order)):
-            warn(f"Since the checkpoint, {'; '.join(changes)}. Epoch {epoch} starts afresh with the new order.")
-        self.epoch, self.step, self.stop, self.order = epoch, start, stop, order
+            warn(f"Since the checkpoint, {'; '.join(changes)}. Epoch {this.epoch} starts afresh with the new order.")
+        # One call, since a signal handler may save a checkpoint between any two statements.
+        vars(self).update(
+            epoch=this.epoch,
+            step=this.start,
+            stop=this.stop,
+            order=order,
+            began=self.began if this.began is None else this.began,
+            trainer_epoch=this.trainer_epoch,
+        )
         self.open = self.restored = False

@@ -182,7 +182,7 @@ class TrainingLoader(Loader):
                 if not self._position.has_batches(this.start, this.stop, order):
                     return
                 self._tell_of_takeover(order, ranks)
-                self._position.begin(this.epoch, this.start, this.stop, order)
+                self._position.begin(this, order)
             tally = self._tally(f"Training epoch {this.epoch}, rank {ranks.rank}", this.stop * schedule.batch_size)
             for step in range(this.start, this.stop):
                 if watch:
@@ -190,7 +190,7 @@ class TrainingLoader(Loader):
                 delivery, batch = self._deliver(Task(0 if this.frozen else this.epoch, step, this.stop))
                 tally.add(delivery.bad, delivery.size)
                 if step + 1 == this.stop:  # Lightning does not come back after the last batch
-                    tally.summarise("replaced")
+                    self._end_pass(tally, "replaced")
                 if this.counts:
                     self._position.step = step + 1
                 yield batch

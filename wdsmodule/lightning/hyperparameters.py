@@ -1,0 +1,144 @@
+"""`dm.hparams`: a second way to the DataModule's arguments, and what Lightning saves and logs of them."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, ClassVar
+
+from pytorch_lightning.utilities.parsing import AttributeDict, collect_init_args
+
+from wdsmodule.config.whole import RULES
+from wdsmodule.lightning.base import DataModuleBase
+from wdsmodule.lightning.saved_values import plain
+
+
+@dataclass
+class SubclassArguments:
+    """What the constructor of a subclass takes, which may differ from ours in names and in meaning."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    is_whole: bool = False  # passing ours as well could name an argument twice
+    saved_as_given: set[str] = field(default_factory=set)  # by the subclass's own `save_hyperparameters`
+
+    @classmethod
+    def of(cls, datamodule: object, frame: FrameType | None) -> SubclassArguments:
+        """`frame` is that of our constructor."""
+        constructor = type(datamodule).__init__
+        if frame is None or constructor.__module__.startswith("wdsmodule."):
+            return cls()
+        calls = collect_init_args(frame, [], classes=(DataModuleBase,))
+        return cls(calls[-1], is_whole=inspect.getfullargspec(constructor).varkw is not None)
+
+
+class Hyperparameters(dict[str, Any]):
+    """Reading or assigning a name reaches the DataModule itself.
+
+    Lightning puts `dict(hparams)` into the checkpoint. So the dict's own items are plain values, taken when this
+    object is made: those from which the constructor builds the DataModule again.
+    """
+
+    _datamodule: Any
+
+    def __init__(self, datamodule: Any) -> None:
+        vars(self)["_datamodule"] = datamodule
+        super().__init__(_saved(datamodule))
+
+    def __contains__(self, name: object) -> bool:
+        return name in RULES or super().__contains__(name)
+
+    def __getitem__(self, name: str) -> Any:
+        own = _unchanged_own(self._datamodule)
+        return own[name] if name in own else self._datamodule._arguments[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        datamodule = self._datamodule
+        if name in RULES or name in datamodule._preset_arguments:
+            setattr(datamodule, name, value)
+        else:
+            datamodule._subclass_arguments.values[name] = value
+        super().update(_saved(datamodule))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"There is no hyperparameter {name!r}.")
+        return self[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AttributeDict, (dict(self),)  # a copy must not drag the DataModule along
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def update(self, *others: Any, **values: Any) -> None:
+        for name, value in dict(*others, **values).items():
+            self[name] = value
+
+
+def _unchanged_own(datamodule: Any) -> dict[str, Any]:
+    """Return the arguments of a subclass or preset, without those of our names that have been assigned since."""
+    assigned = datamodule._arguments.assigned
+    own = {name: value for name, value in datamodule._subclass_arguments.values.items() if name not in assigned}
+    return {name: getattr(datamodule, name) for name in datamodule._preset_arguments} | own
+
+
+def _saved(datamodule: Any) -> dict[str, Any]:
+    arguments, subclass = datamodule._arguments, datamodule._subclass_arguments
+    values = {name: value for name, value in arguments.values.items() if name not in datamodule._derived_arguments}
+    values |= _unchanged_own(datamodule)
+    if subclass.is_whole:
+        values = {name: values[name] for name in subclass.values if name in values}
+    return {name: value if name in subclass.saved_as_given else plain(value) for name, value in values.items()}
+
+
+def logged(datamodule: Any) -> AttributeDict:
+    """Lightning refuses a name that the model has with another value, so such a name gets a prefix."""
+    values = plain(datamodule._arguments.values) | _saved(datamodule)
+    model = getattr(datamodule.trainer, "lightning_module", None)
+    of_model = model.hparams_initial if model is not None else {}
+
+    def clashes(name: str) -> bool:
+        return name in of_model and (type(of_model[name]) is not type(values[name]) or of_model[name] != values[name])
+
+    return AttributeDict({f"data/{name}" if clashes(name) else name: value for name, value in values.items()})
+
+
+class WithHyperparameters(DataModuleBase):
+    """Takes the place of Lightning's own bookkeeping, and works beside a subclass's `save_hyperparameters`."""
+
+    _preset_arguments: ClassVar[tuple[str, ...]] = ()  # attributes that a preset's constructor takes besides ours
+    _derived_arguments: ClassVar[tuple[str, ...]] = ()  # of ours, those that it works out from them
+
+    def _begin_hyperparameters(self, constructor_frame: FrameType | None) -> None:
+        self._subclass_arguments = SubclassArguments.of(self, constructor_frame)
+        self._adopt_saved_hyperparameters()
+        self._log_hyperparams = vars(self).pop("_chose_logging", True)
+
+    @property
+    def hparams(self) -> Hyperparameters:
+        """The arguments. Reading or assigning one here is the same as doing so on the DataModule."""
+        return Hyperparameters(self) if "_subclass_arguments" in vars(self) else super().hparams  # type: ignore[return-value]
+
+    @property
+    def hparams_initial(self) -> AttributeDict:
+        """What loggers get: the arguments as plain values, without secrets."""
+        return logged(self)
+
+    def _set_hparams(self, hp: Any) -> None:
+        """A subclass has called `save_hyperparameters`, before or after our constructor."""
+        vars(self).setdefault("_hparams", AttributeDict()).update(self._to_hparams_dict(hp))
+
+    def remove_ignored_hparams(self, ignore_list: list[str]) -> None:
+        super().remove_ignored_hparams(ignore_list)
+        if "_subclass_arguments" in vars(self):
+            self._adopt_saved_hyperparameters()
+        else:
+            self._chose_logging = self._log_hyperparams
+
+    def _adopt_saved_hyperparameters(self) -> None:
+        if saved := vars(self).get("_hparams"):
+            self._subclass_arguments = SubclassArguments(dict(saved), is_whole=True, saved_as_given=set(saved))

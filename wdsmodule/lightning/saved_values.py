@@ -1,0 +1,60 @@
+"""Arguments as the plain values that a checkpoint and a logger keep."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import asdict
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from wdsmodule.errors import ConfigError
+from wdsmodule.sample import Limits
+from wdsmodule.storage.location import holds_secret, redact
+from wdsmodule.transforms.choosing import as_mapping
+from wdsmodule.transforms.recipe import Recipe
+
+_NOT_SAVED = "<not saved: "
+
+
+def plain(value: object) -> Any:
+    """Return what `weights_only=True` loads. Code and secrets become a text that says what stood there."""
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, (str, os.PathLike)):
+        text = str(os.fspath(value))
+        return not_saved(redact(text)) if holds_secret(text) else text
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, Recipe):
+        return plain(as_mapping(value)) or not_saved(type(value).__name__)
+    if isinstance(value, Limits):
+        return plain(asdict(value))
+    if isinstance(value, Mapping):
+        return {plain(name): plain(item) for name, item in value.items()}
+    if isinstance(value, (Sequence, Set, np.ndarray)) and not callable(value):
+        return [plain(item) for item in value]
+    return not_saved(getattr(value, "__name__", type(value).__name__))
+
+
+def not_saved(what: str) -> str:
+    return f"{_NOT_SAVED}{what}>"
+
+
+def _was_not_saved(value: object) -> bool:
+    if isinstance(value, dict):
+        return any(map(_was_not_saved, value.values()))
+    if isinstance(value, list):
+        return any(map(_was_not_saved, value))
+    return isinstance(value, str) and value.startswith(_NOT_SAVED)
+
+
+def refuse_unsaved(arguments: Mapping[str, Any]) -> None:
+    missing = [name for name, value in arguments.items() if _was_not_saved(value)]
+    if missing:
+        raise ConfigError(
+            f"A checkpoint holds neither code nor secrets, so it lacks {' and '.join(missing)}. Pass "
+            f"{', '.join(f'{name}=...' for name in missing)} to load_from_checkpoint."
+        )
