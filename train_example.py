@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import pytorch_lightning as pl
@@ -22,15 +23,31 @@ def small_net(num_classes: int) -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(256, num_classes))
 
 
+def network(arch: str, num_classes: int, *, pretrained: bool) -> nn.Module:
+    if arch.startswith("timm:"):
+        import timm
+
+        return timm.create_model(arch.removeprefix("timm:"), pretrained=pretrained, num_classes=num_classes)
+    if pretrained:
+        raise ValueError(f"Only timm's models start from pretrained weights. Set arch to 'timm:{arch}' or the like.")
+    return small_net(num_classes) if arch == "small" else torchvision.models.get_model(arch, num_classes=num_classes)
+
+
+def set_names(paths: Any) -> list[str]:
+    """Return a suffix for the metrics of each validation or test set. A single set needs none."""
+    return [f"/{name}" for name in paths] if isinstance(paths, dict) else [""]
+
+
 class Classifier(pl.LightningModule):
     """An image classifier, trained with SGD under a warm-up and a cosine decay.
 
     Args:
         num_classes: Linked from the data.
-        arch: "small", or any of torchvision's classification models.
+        arch: "small", any of torchvision's classification models, or "timm:NAME".
         lr: The peak learning rate.
         weight_decay: Of SGD.
         label_smoothing: Of the loss. Leave it at 0 with a recipe that smooths its targets itself.
+        pretrained: Start from the published weights of a timm model.
     """
 
     def __init__(
@@ -40,17 +57,13 @@ class Classifier(pl.LightningModule):
         lr: float = 0.1,
         weight_decay: float = 1e-4,
         label_smoothing: float = 0.0,
+        pretrained: bool = False,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
         self.lr, self.weight_decay = lr, weight_decay
-        self.net = (
-            small_net(num_classes) if arch == "small" else torchvision.models.get_model(arch, num_classes=num_classes)
-        )
+        self.net = network(arch, num_classes, pretrained=pretrained)
         self.loss = nn.CrossEntropyLoss(label_smoothing=label_smoothing)  # takes labels and soft targets alike
-        # Ranks get batches of different sizes, over which torchmetrics is exact and a logged mean is not.
-        self.accuracy = MulticlassAccuracy(num_classes, average="micro")
-        self.samples = SumMetric()
 
     def forward(self, images: Tensor) -> Tensor:
         logits = self.net(images)
@@ -62,20 +75,34 @@ class Classifier(pl.LightningModule):
         self.log("train_loss", loss, prog_bar=True)
         return loss
 
-    def _evaluate(self, batch: Any, split: str) -> None:
+    def setup(self, stage: str) -> None:
+        """Give each validation or test set metrics of its own."""
+        if stage == "predict":
+            return
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        self.set_names = set_names(data.test_dir if stage == "test" else data.val_dir)
+        classes = self.hparams["num_classes"]
+        # Ranks get batches of different sizes, over which torchmetrics is exact and a logged mean is not.
+        self.accuracies = nn.ModuleList(MulticlassAccuracy(classes, average="micro") for _ in self.set_names)
+        self.samples = nn.ModuleList(SumMetric() for _ in self.set_names)
+
+    def _evaluate(self, batch: Any, split: str, set_number: int) -> None:
         images, labels = (batch["image"], batch["target"]) if isinstance(batch, dict) else batch
-        self.accuracy.update(self(images), labels)
-        self.samples.update(len(labels))
-        self.log(f"{split}_accuracy", self.accuracy, prog_bar=True, batch_size=len(labels))
-        self.log(f"{split}_samples", self.samples, batch_size=len(labels))
+        accuracy: Any = self.accuracies[set_number]
+        samples: Any = self.samples[set_number]
+        accuracy.update(self(images), labels)
+        samples.update(len(labels))
+        name = self.set_names[set_number]
+        self.log(f"{split}_accuracy{name}", accuracy, prog_bar=True, batch_size=len(labels), add_dataloader_idx=False)
+        self.log(f"{split}_samples{name}", samples, batch_size=len(labels), add_dataloader_idx=False)
 
-    def validation_step(self, batch: Any) -> None:
-        self._evaluate(batch, "val")
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._evaluate(batch, "val", dataloader_idx)
 
-    def test_step(self, batch: Any) -> None:
-        self._evaluate(batch, "test")
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._evaluate(batch, "test", dataloader_idx)
 
-    def predict_step(self, batch: Any) -> Tensor:
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         return self(batch["image"] if isinstance(batch, dict) else batch[0]).argmax(dim=1)
 
     def configure_optimizers(self) -> Any:
@@ -91,11 +118,14 @@ class CLI(LightningCLI):
 
     def after_fit(self) -> None:
         metrics = self.trainer.callback_metrics
-        if self.trainer.is_global_zero and "val_accuracy" in metrics:
-            print(f"validation accuracy {metrics['val_accuracy']:.4f} over {metrics['val_samples']:.0f} samples")
+        for name in getattr(self.model, "set_names", []):
+            if self.trainer.is_global_zero and f"val_accuracy{name}" in metrics:
+                accuracy, samples = metrics[f"val_accuracy{name}"], metrics[f"val_samples{name}"]
+                print(f"validation{name} accuracy {accuracy:.4f} over {samples:.0f} samples")
 
 
 def main(arguments: list[str] | None = None) -> CLI:
+    warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's own use of a name that torch has deprecated
     return CLI(
         pl.LightningModule, wdsmodule.ImageDataModule, subclass_mode_model=True, subclass_mode_data=True, args=arguments
     )

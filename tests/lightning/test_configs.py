@@ -1,6 +1,8 @@
 """The shipped configs, and those of released versions, under LightningCLI."""
 
 import inspect
+import json
+from dataclasses import asdict
 
 import lightning.pytorch.cli
 import pytest
@@ -9,10 +11,10 @@ import yaml
 
 import train_example
 from examples.digits import write_digits
-from tests.helpers.making import png, write_files, write_shards
+from tests.helpers.making import png, write_files, write_folders, write_shards
 from tests.helpers.processes import REPOSITORY, run
 from tests.helpers.training import UnifiedRecorder, recorded
-from wdsmodule import ConfigError, ImageDataModule, pack
+from wdsmodule import ConfigError, DeiTRecipe, ImageDataModule, pack
 from wdsmodule.tools.yaml_config import load_datamodule
 
 SHIPPED = sorted((REPOSITORY / "configs").glob("*.yaml"))
@@ -45,7 +47,8 @@ def test_every_config_trains_a_step(config, prepared, tmp_path, monkeypatch):
     (tmp_path / "data").symlink_to(prepared / "data")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("IMAGENET", str(prepared / config.stem))
-    cli = train_example.main(["fit", f"--config={config}", *ONE_STEP])
+    without_download = ["--model.pretrained=false", "--trainer.limit_val_batches=1"] * (config.stem == "finetune")
+    cli = train_example.main(["fit", f"--config={config}", *ONE_STEP, *without_download])
 
     assert cli.trainer.global_step == 1
     assert torch.isfinite(cli.trainer.callback_metrics["train_loss"])
@@ -105,7 +108,7 @@ def test_the_demo_counts_each_held_out_digit_once_and_warns_of_nothing(prepared)
     output = run(REPOSITORY / "train_example.py", "fit", "--config", config, "--trainer.max_epochs=1", cwd=prepared)
 
     assert output.splitlines()[-1].endswith("over 360 samples")
-    assert not [line for line in output.splitlines() if "Warning" in line and "LeafSpec" not in line]
+    assert not [line for line in output.splitlines() if "Warning" in line]
 
 
 @pytest.mark.parametrize(
@@ -120,3 +123,29 @@ def test_the_demo_counts_each_held_out_digit_once_and_warns_of_nothing(prepared)
 def test_a_mistake_in_a_config_is_named_with_its_file(data, finding, tmp_path):
     with pytest.raises(ConfigError, match=f"(?s)bad.yaml.*{finding}"):
         load_datamodule(write_files(tmp_path, {"bad.yaml": f"data: {data}"}) / "bad.yaml")
+
+
+def test_a_named_recipes_field_is_overridden_on_the_command_line(prepared, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = f"class_path: wdsmodule.ImageDataModule\ninit_args: {{train_dir: {prepared}/imagenet_shards, recipe: deit}}"
+    write_files(tmp_path, {"data.yaml": data})
+    model = ["--model=Classifier", "--model.arch=small"]
+    cli = train_example.main(["fit", *model, "--data=data.yaml", "--data.recipe.mixup_alpha=0.1", *ONE_STEP])
+
+    for dm in (cli.datamodule, load_datamodule("config.yaml")):
+        assert asdict(dm.recipe) == asdict(DeiTRecipe(mixup_alpha=0.1))
+    assert dict(cli.datamodule.hparams)["recipe"]["name"] == "deit"
+
+
+def test_the_example_scores_each_validation_set_apart(prepared, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sets = {"ants": write_files(tmp_path / "ants", {"ant/1.png": png(1)}), "all": write_folders(tmp_path / "all", 7)}
+    data = ["--data=ImageDataModule", f"--data.train_dir={sets['all']}", "--data.image_size=8"]
+    named = json.dumps({name: str(path) for name, path in sets.items()})
+    cli = train_example.main(
+        ["fit", "--model=Classifier", "--model.arch=small", *data, f"--data.val_dir={named}", *ONE_STEP]
+    )
+    metrics = cli.trainer.callback_metrics
+
+    assert (metrics["val_samples/ants"], metrics["val_samples/all"]) == (1, 7)
+    assert metrics["val_accuracy/ants"] in (0, 1)
