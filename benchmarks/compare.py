@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import statistics
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,10 +15,13 @@ from jsonargparse import auto_cli
 from benchmarks import peers, usual
 from benchmarks.data import SHARDS, Data, tars
 from benchmarks.race import Rates, machine, print_table, race, spread
+from benchmarks.release import RELEASE, released_datamodule, unpack_release
 from wdsmodule import ImageDataModule
 
 OURS, BASELINE, FOLDER = "wdsmodule", "webdataset", "ImageFolder"
 OURS_FOLDER, OURS_PACKED, OURS_CACHED = f"{OURS}, folders", f"{OURS}, packed to 256", f"{OURS}, cache_decoded"
+RELEASED = f"release {RELEASE}"
+EVENTS = ("crop", "train", "val", "adm", "pngs", "arrays", "photos")
 PEERS = {"DALI (CPU)": peers.dali, "litData": peers.litdata, "TurboLoader": peers.turboloader}
 ARGUMENTS: dict[str, dict[str, Any]] = {
     "crop": {"recipe": "torchvision_v1", "train_crop_size": 176},
@@ -34,76 +36,103 @@ class Event:
     title: str
     shape: tuple[int, ...]
     epoch: int
-    loaders: dict[str, Callable[[], Iterable[Any]]]
-    targets: list[tuple[str, list[str], float]] = field(default_factory=list)  # who, against the best of whom, how much
+    loaders: dict[str, Callable[[], Iterable[Any]]] = field(default_factory=dict)
+    comparisons: list[tuple[str, list[str]]] = field(default_factory=list)  # who, against the best of whom
 
 
-def ours(path: Path | str, work: str, batch_size: int, workers: int, **arguments: Any) -> Iterable[Any]:
+def ours(
+    path: Path | str, work: str, batch_size: int, workers: int, release: Path | None = None, **arguments: Any
+) -> Iterable[Any]:
+    kind = ImageDataModule if release is None else released_datamodule(release)
     split = "val" if work == "val" else "train"
     arguments |= {f"{split}_dir": path, **ARGUMENTS.get(work, {})}
-    dm = ImageDataModule(batch_size=batch_size, num_workers=workers, **arguments)
+    dm = kind(batch_size=batch_size, num_workers=workers, **arguments)
     return dm.val_dataloader() if split == "val" else dm.train_dataloader()
 
 
-def events(data: Data, batch_size: int, workers: int, with_peers: bool) -> dict[str, Callable[[], Event]]:
-    def us(path: Path, work: str, size: int = batch_size, **arguments: Any) -> Callable[[], Iterable[Any]]:
-        return partial(ours, path, work, size, workers, cache_dir=data.scratch / "cache", **arguments)
+@dataclass
+class Program:
+    """The events, each made when its turn comes."""
 
-    def pair(title: str, shape: tuple[int, ...], epoch: int, path: Path, work: str, goal: float, size: int) -> Event:
-        baseline = partial(usual.baseline, tars(path), work, size, workers)
-        return Event(title, shape, epoch, {BASELINE: baseline, OURS: us(path, work, size)}, [(OURS, [BASELINE], goal)])
+    data: Data
+    batch_size: int
+    workers: int
+    with_peers: bool
+    with_release: bool
 
-    def field_of(title: str, side: int, work: str, rivals: list[str], lead: float) -> Event:
-        event = pair(title, (3, side, side), data.samples, data.shards(), work, 2.2, batch_size)
-        if with_peers:
-            event.loaders |= {name: partial(PEERS[name], data, work, batch_size, workers) for name in rivals}
-            event.targets.append((OURS, rivals, lead))
-        event.loaders[FOLDER] = partial(usual.image_folder, data.folders(), work, batch_size, workers)
-        event.loaders[OURS_FOLDER] = us(data.folders(), work)
-        event.targets.append((OURS_FOLDER, [FOLDER], 2))
+    def _ours(self, path: Path, work: str, batch_size: int | None = None, **arguments: Any) -> Callable[[], Any]:
+        cache = self.data.scratch / ("released-cache" if "release" in arguments else "cache")
+        return partial(ours, path, work, batch_size or self.batch_size, self.workers, cache_dir=cache, **arguments)
+
+    def _of_shards(self, event: Event, path: Path, work: str, batch_size: int | None = None) -> Event:
+        event.loaders[BASELINE] = partial(usual.baseline, tars(path), work, batch_size or self.batch_size, self.workers)
+        event.loaders[OURS] = self._ours(path, work, batch_size)
+        event.comparisons.append((OURS, [BASELINE]))
+        if self.with_release:
+            release = self.data.made("release", unpack_release)
+            event.loaders[RELEASED] = self._ours(path, work, batch_size, release=release)
+            event.comparisons.append((OURS, [RELEASED]))
         return event
 
-    def train() -> Event:
-        event = field_of("Default train recipe", 176, "train", list(PEERS)[:2], 1.3)
-        event.loaders[OURS_PACKED] = us(data.packed(), "train")
-        event.targets.append((OURS_PACKED, [BASELINE], 3.5))
+    def _whole_field(self, title: str, side: int, work: str, rivals: list[str]) -> Event:
+        data, settings = self.data, (work, self.batch_size, self.workers)
+        event = self._of_shards(Event(title, (3, side, side), data.samples), data.shards(), work)
+        if self.with_peers:
+            event.loaders |= {name: partial(PEERS[name], data, *settings) for name in rivals}
+            event.comparisons.append((OURS, rivals))
+        event.loaders[FOLDER] = partial(usual.image_folder, data.folders(), *settings)
+        event.loaders[OURS_FOLDER] = self._ours(data.folders(), work)
+        event.comparisons.append((OURS_FOLDER, [FOLDER]))
         return event
 
-    def cached(event: Event, work: str) -> Event:
-        event.loaders[OURS_CACHED] = us(data.shards(), work, cache_decoded=True)
-        event.targets.append((OURS_CACHED, [BASELINE], 10))
+    def _with_cached(self, event: Event, work: str) -> Event:
+        event.loaders[OURS_CACHED] = self._ours(self.data.shards(), work, cache_decoded=True)
+        event.comparisons.append((OURS_CACHED, [BASELINE]))
         return event
 
-    def adm() -> Event:
-        event = pair("`adm` at 256", (3, 256, 256), data.samples, data.shards(), "adm", 0, batch_size)
-        event.targets.clear()
-        return cached(event, "adm")
+    def crop(self) -> Event:
+        return self._whole_field("Crop 176 and flip", 176, "crop", list(PEERS))
 
-    many, photos = 10 * data.samples, max(SHARDS, data.samples // 25)
-    return {
-        "crop": lambda: field_of("Crop 176 and flip", 176, "crop", list(PEERS), 1),
-        "train": train,
-        "val": lambda: cached(field_of("Default validation", 224, "val", list(PEERS)[:2], 1.2), "val"),
-        "adm": adm,
-        "pngs": lambda: pair("32-pixel PNGs", (3, 32, 32), many, data.pngs(), "small", 2, batch_size),
-        "arrays": lambda: pair("8 KB arrays", (4, 32, 32), many, data.arrays(), "arrays", 2, batch_size),
-        "photos": lambda: pair("12-megapixel photos", (3, 176, 176), photos, data.photos(), "crop", 3, SHARDS // 2),
-    }
+    def train(self) -> Event:
+        event = self._whole_field("Default train recipe", 176, "train", list(PEERS)[:2])
+        event.loaders[OURS_PACKED] = self._ours(self.data.packed(), "train")
+        event.comparisons.append((OURS_PACKED, [BASELINE]))
+        return event
+
+    def val(self) -> Event:
+        return self._with_cached(self._whole_field("Default validation", 224, "val", list(PEERS)[:2]), "val")
+
+    def adm(self) -> Event:
+        event = Event("`adm` at 256", (3, 256, 256), self.data.samples)
+        return self._with_cached(self._of_shards(event, self.data.shards(), "adm"), "adm")
+
+    def pngs(self) -> Event:
+        return self._of_shards(Event("32-pixel PNGs", (3, 32, 32), 10 * self.data.samples), self.data.pngs(), "small")
+
+    def arrays(self) -> Event:
+        return self._of_shards(Event("8 KB arrays", (4, 32, 32), 10 * self.data.samples), self.data.arrays(), "arrays")
+
+    def photos(self) -> Event:
+        event = Event("12-megapixel photos", (3, 176, 176), max(SHARDS, self.data.samples // 25))
+        return self._of_shards(event, self.data.photos(), "crop", batch_size=SHARDS // 2)
 
 
 def _medians(results: Results, measure: str) -> dict[str, float]:
     return {name: statistics.median(rates[measure] for rates in rounds) for name, rounds in results.items()}
 
 
-def _verdicts(event: Event, results: Results) -> Iterator[list[str]]:
-    for name, rivals, goal in event.targets:
-        rival = max(rivals, key=_medians(results, "images_per_cpu_s").__getitem__)
-        ratios = [
-            [mine[measure] / theirs[measure] for mine, theirs in zip(results[name], results[rival], strict=True)]
-            for measure in ("images_per_cpu_s", "images_per_s")
-        ]
-        met = all(statistics.median(values) >= goal for values in ratios)
-        yield [event.title, name, rival, *map(spread, ratios), f"{goal:g}, " + ("met" if met else "**missed**")]
+def print_results(event: Event, results: Results) -> None:
+    measures = ("images_per_cpu_s", "images_per_s")
+    ratios = []
+    for name, rivals in event.comparisons:
+        rival = max(rivals, key=_medians(results, measures[0]).__getitem__)
+        rounds = list(zip(results[name], results[rival], strict=True))
+        ratios.append([name, rival, *(spread(mine[m] / theirs[m] for mine, theirs in rounds) for m in measures)])
+    figures = [
+        [name, *(spread((rates[m] for rates in rounds), ",.0f") for m in measures)] for name, rounds in results.items()
+    ]
+    print_table([[event.title, "Against", "Ratio per CPU-second", "Ratio per second"], *ratios])
+    print_table([[event.title, "Images per CPU-second", "Images per second"], *figures])
 
 
 def _chart(finished: list[tuple[Event, Results]], path: Path) -> None:
@@ -132,6 +161,7 @@ def compare(
     rounds: int = 7,
     seconds: float = 3.0,
     with_peers: bool = True,
+    with_release: bool = True,
     chart: Path | None = None,
 ) -> None:
     """Print the comparison as Markdown: medians over the rounds, with the least and greatest in brackets.
@@ -145,27 +175,20 @@ def compare(
         rounds: Measurements of each loader.
         seconds: The least length of one.
         with_peers: Whether DALI, litData and TurboLoader take part.
+        with_release: Whether an earlier release takes part. It is read from the git history.
         chart: Where to write a picture of the results.
     """
+    print(f"{machine()}; {samples:,} images, batches of {batch_size}, {workers} workers, {rounds} rounds.\n")
     finished = []
     with TemporaryDirectory(prefix="wdsmodule-compare-") as scratch:
-        program = events(Data(jpegs, Path(scratch), samples), batch_size, workers, with_peers)
-        for name in only or program:
-            event = program[name]()
-            print(f"Measuring: {event.title}", file=sys.stderr)
+        program = Program(Data(jpegs, Path(scratch), samples), batch_size, workers, with_peers, with_release)
+        for name in only or EVENTS:
+            event = getattr(program, name)()
             results = race(
                 event.loaders, shape=event.shape, epoch=event.epoch, workers=workers, rounds=rounds, seconds=seconds
             )
+            print_results(event, results)
             finished.append((event, results))
-    print(f"{machine()}; {samples:,} images, batches of {batch_size}, {workers} workers, {rounds} rounds.\n")
-    verdicts = [row for event, results in finished for row in _verdicts(event, results)]
-    print_table([["Work", "Loader", "Against", "Ratio per CPU-second", "Ratio per second", "Target"], *verdicts])
-    figures = [
-        [event.title, name, *(spread((rates[m] for rates in rounds), ",.0f") for m in sorted(rounds[0]))]
-        for event, results in finished
-        for name, rounds in results.items()
-    ]
-    print_table([["Work", "Loader", "Images per CPU-second", "Images per second"], *figures])
     if chart:
         _chart(finished, chart)
 

@@ -1,4 +1,4 @@
-"""What the training process itself spends on loading, and how long it waits when an epoch begins."""
+"""What the training process itself spends on loading, and how long a slow model waits for a batch."""
 
 from __future__ import annotations
 
@@ -11,70 +11,82 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
 from jsonargparse import auto_cli
 
-from benchmarks.compare import BASELINE, OURS, ours
+from benchmarks.compare import OURS, RELEASED, ours
 from benchmarks.data import Data, tars
-from benchmarks.race import apart, machine, print_table
-from benchmarks.usual import baseline
+from benchmarks.race import apart, machine, print_table, spread
+from benchmarks.release import unpack_release
+from benchmarks.usual import stock
 from wdsmodule.tools.meter import batch_sizes, tree_cpu_s
 
-_EPOCHS = 4
+RECIPES = ("torchvision_v1", "trivial_augment", "deit")
+STOCK = "stock DataLoader"
+_SLOWER_THAN_LOADER = 2.0
 
 
-def _measure(build: Callable[[], Iterable[Any]]) -> list[str]:
+def _measure(build: Callable[[], Iterable[Any]], steps: int) -> tuple[float, float, float]:
+    """Return the CPU seconds per image of all processes and of this one, and a slow model's median wait."""
     torch.set_num_threads(1)
-    loader = build()
-    steps = sum(1 for _ in loader)
-    sizes = batch_sizes(loader)
+    sizes = batch_sizes(build())
     sum(islice(sizes, steps))
     start, own, everyone = time.perf_counter(), time.process_time(), tree_cpu_s()
-    images = sum(islice(sizes, 2 * steps))
+    images = sum(islice(sizes, steps))
     own, everyone = time.process_time() - own, tree_cpu_s() - everyone
-    step_s = 1.5 * (time.perf_counter() - start) / (2 * steps)  # a model that the loader can keep up with
+    step_s = _SLOWER_THAN_LOADER * (time.perf_counter() - start) / steps
 
     waits = []
-    for _ in range(_EPOCHS * steps):
+    for _ in range(steps):
         time.sleep(step_s)
         asked = time.perf_counter()
         next(sizes)
         waits.append(time.perf_counter() - asked)
-    return [
-        f"{own / images * 1e6:,.0f} µs",
-        f"{images / own:,.0f}",
-        f"{(everyone - own) / own:.0f}",
-        f"{statistics.median(waits) * 1e3:,.0f} ms",
-        f"{statistics.median(waits[::steps]) * 1e3:,.0f} ms",
-    ]
+    return everyone / images, own / images, statistics.median(waits)
 
 
-def feeding(jpegs: Path, *, samples: int = 2000, batch_size: int = 125, workers: int = 2) -> None:
-    """Print the figures of the default train recipe as Markdown.
+def feeding(
+    jpegs: Path,
+    *,
+    samples: int = 2000,
+    batch_size: int = 125,
+    workers: int = 2,
+    rounds: int = 3,
+    with_release: bool = True,
+) -> None:
+    """Print the figures as Markdown: medians over the rounds, with the least and greatest in brackets.
 
     Args:
         jpegs: A folder of JPEGs, which is only read.
         samples: The images of an epoch.
-        batch_size: Of both loaders.
-        workers: Of both loaders.
+        batch_size: Of every loader.
+        workers: Of every loader.
+        rounds: Measurements of each loader, taken in turns.
+        with_release: Whether an earlier release takes part. It is read from the git history.
     """
-    with TemporaryDirectory(prefix="wdsmodule-feeding-") as scratch:
-        shards, settings = Data(jpegs, Path(scratch), samples).shards(), ("train", batch_size, workers)
-        loaders = {
-            OURS: partial(ours, shards, *settings, cache_dir=scratch),
-            BASELINE: partial(baseline, tars(shards), *settings),
-        }
-        columns = [[name, *apart(partial(_measure, build))] for name, build in loaders.items()]
-    titles = [
-        "",
-        "CPU time of the training process per image",
-        "Its ceiling, in images per second",
-        "Workers that it can keep up with",
-        "Wait for a batch",
-        "Wait for an epoch's first batch",
-    ]
     print(f"{machine()}; {samples:,} images, batches of {batch_size}, {workers} workers.\n")
-    print_table(list(zip(titles, *columns, strict=True)))
+    rows = []
+    with TemporaryDirectory(prefix="wdsmodule-feeding-") as scratch:
+        data = Data(jpegs, Path(scratch), samples)
+        for recipe in RECIPES:
+            build = partial(ours, data.shards(), "train", batch_size, workers, cache_dir=scratch, recipe=recipe)
+            loaders: dict[str, Callable[[], Iterable[Any]]] = {
+                OURS: build,
+                STOCK: partial(stock, tars(data.shards()), recipe, batch_size, workers),
+            }
+            if with_release:
+                loaders[RELEASED] = partial(build, release=data.made("release", unpack_release))
+            turns = [
+                [apart(partial(_measure, loader, samples // batch_size)) for loader in loaders.values()]
+                for _ in range(rounds)
+            ]
+            for name, measured in zip(loaders, zip(*turns, strict=True), strict=True):
+                everyone, own, waits = np.array(measured).T
+                figures = spread(waits * 1e3), spread(own * 1e6, ",.0f"), spread(everyone * 1e6, ",.0f")
+                rows.append([f"`{recipe}`", name, *figures])
+    titles = ["ms waiting for a batch", "µs per image in the training process", "µs per image in all"]
+    print_table([["Recipe", "Loader", *titles], *rows])
 
 
 if __name__ == "__main__":

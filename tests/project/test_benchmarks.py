@@ -18,16 +18,17 @@ def jpegs(tmp_path):
     return write_files(tmp_path / "jpegs", {f"{n}.jpg": encoded(photo(n), "JPEG") for n in range(4)})
 
 
-def test_the_comparison_prints_a_verdict_for_each_target_and_draws_its_chart(jpegs, tmp_path, capsys):
-    compare(jpegs, only=["val", "arrays"], rounds=1, seconds=0.1, with_peers=False, chart=tmp_path / "c.png", **SMALL)
+def test_the_comparison_prints_its_ratios_and_draws_its_chart(jpegs, tmp_path, capsys):
+    alone = {"with_peers": False, "with_release": False}
+    compare(jpegs, only=["val", "arrays"], rounds=1, seconds=0.1, chart=tmp_path / "c.png", **alone, **SMALL)
     lines = capsys.readouterr().out.splitlines()
 
-    assert sum(line.endswith(("met |", "**missed** |")) for line in lines) == 4
+    assert sum(line.startswith("| wdsmodule") and line.count("|") == 5 for line in lines) == 4
     assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_other_benchmarks_print_their_tables(jpegs, capsys):
-    feeding(jpegs, **SMALL)
+    feeding(jpegs, rounds=1, with_release=False, **SMALL)
     packing(jpegs, samples=16, rounds=1)
     remote(jpegs, rounds=1, **SMALL)
     scale(shards=1, epoch=768)
