@@ -1,5 +1,7 @@
 import os
 
+from tests.helpers.servers import Hub
+
 os.environ["OMP_NUM_THREADS"] = "1"  # ranks are forked from this process, which OpenMP's threads do not survive
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it would ask PyPI for its latest version
@@ -41,4 +43,12 @@ def cache():
 def server(tmp_path):
     """Serves tmp_path over HTTP on loopback."""
     with FileServer(tmp_path) as running:
+        yield running
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """A stand-in for the Hugging Face Hub on loopback, with no commit yet."""
+    with Hub(tmp_path / "hub") as running:
+        os.environ.update(HF_ENDPOINT=running.url, HF_TOKEN=Hub.TOKEN)
         yield running

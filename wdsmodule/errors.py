@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 import warnings
 from collections.abc import Iterable
 
@@ -25,6 +27,10 @@ class ShardError(DataError):
     """A shard is damaged, changed or out of reach."""
 
 
+class Changed(ShardError):
+    """Data is no longer what it was when it was opened. Opening it again mends that."""
+
+
 class SampleError(DataError):
     """One sample cannot be used, or too many cannot."""
 
@@ -41,3 +47,14 @@ def listed(names: Iterable[object], most: int = 20) -> str:
     """Return a list that is short enough for a message."""
     every = list(names)
     return repr(every[:most]) + (f" and {len(every) - most:,} more" if len(every) > most else "")
+
+
+_DECODING_PACKAGES = ("wdsmodule", "PIL", "numpy", "simplejpeg", "pillow_", "pi_heif", "jxlpy", "pyarrow")
+
+
+def reraise_if_foreign(error: BaseException) -> None:
+    """Let an error through that was not raised by a decoder, as one from a signal handler is not."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if not package.startswith(_DECODING_PACKAGES) and package not in sys.stdlib_module_names:
+            raise error

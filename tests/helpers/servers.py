@@ -1,7 +1,10 @@
 """Servers on loopback: files over HTTP with faults on demand, and a stand-in for the Hugging Face Hub."""
 
+import gzip
 import hashlib
 import json
+import math
+import shutil
 import socket
 import struct
 import threading
@@ -42,19 +45,29 @@ class FileHandler(BaseHTTPRequestHandler):
             return self.reply(404)
         faults = server.faults[path.name]
         fault = faults.pop(0) if faults and self.command == "GET" else None
+        if isinstance(fault, dict):
+            return self.reply(429, **fault)
         if isinstance(fault, int):
             return self.reply(fault, Retry_After=0)
         content, status = path.read_bytes(), 200
-        headers["ETag"] = f'"{hashlib.sha1(content).hexdigest()}"'
+        headers["ETag"] = server.etag(hashlib.sha1(content).hexdigest())
+        if server.gzips_json and path.suffix == ".json":
+            content, headers["Content_Encoding"] = gzip.compress(content), "gzip"
+        if fault == "trickle":
+            self.reply(200, Content_Length=len(content), **headers)
+            for byte in content:
+                self.wfile.write(bytes([byte]))
+                time.sleep(0.05)
+            return None
         if "Range" in self.headers and not server.ignores_ranges:
             first, _, last = self.headers["Range"].removeprefix("bytes=").partition("-")
             first, last = int(first), min(int(last or len(content)), len(content) - 1)
             headers["Content_Range"] = f"bytes {first}-{last}/{len(content)}"
             content, status = content[first : last + 1], 206
         body = content if fault is None else content[: len(content) // 3]
-        if self.command == "GET" and path.suffix == ".tar":
+        if self.command == "GET" and path.suffix in (".tar", ".parquet", ".arrow"):
             server.sent[name] += len(body)
-            server.fetches[name] += 1
+            server.fetches[name] += "Range" not in self.headers or path.suffix == ".tar"
         self.reply(status, body, Content_Length=len(content), **headers)
         if fault == "stall":
             time.sleep(1)
@@ -64,10 +77,13 @@ class FileHandler(BaseHTTPRequestHandler):
 
 
 class FileServer(ThreadingHTTPServer):
-    """`faults[name]` lists what its next GETs meet: a status, "short", "reset" or "stall"."""
+    """`faults[name]` has what its next GETs meet: a status, a 429's headers, "short", "reset", "stall", "trickle"."""
 
     request_queue_size = 128
     delay_s, lists, ignores_ranges, refuses_head = 0, True, False, False
+
+    gzips_json = False
+    etag = staticmethod('"{}"'.format)
 
     def __init__(self, root, handler=FileHandler):
         super().__init__(("127.0.0.1", 0), handler)
@@ -87,41 +103,67 @@ class FileServer(ThreadingHTTPServer):
 
 
 class HubHandler(FileHandler):
-    """One private data set, org/name, whose files are the server's root."""
+    """One private data set, org/name. Listings come in pages, and API calls count against a quota."""
 
-    TOKEN, COMMIT = "hf_" + "t" * 34, "c" * 40
-
-    def entry(self, path):
-        name = str(path.relative_to(self.server.root))
+    def entry(self, path, root):
+        name = str(path.relative_to(root))
         if path.is_dir():
             return {"type": "directory", "path": name, "oid": "0" * 40, "size": 0}
-        return {
-            "type": "file",
-            "path": name,
-            "oid": hashlib.sha1(path.read_bytes()).hexdigest(),
-            "size": path.stat().st_size,
-        }
+        oid = hashlib.sha1(path.read_bytes()).hexdigest()
+        return {"type": "file", "path": name, "oid": oid, "size": path.stat().st_size}
 
-    def send_json(self, value):
-        self.reply(200, json.dumps(value).encode(), Content_Type="application/json")
+    def send_json(self, value, **headers):
+        self.reply(200, json.dumps(value).encode(), Content_Type="application/json", **headers)
 
     def do_GET(self):
-        url, root = urlsplit(self.path), self.server.root
-        parts = unquote(url.path).strip("/").split("/")
-        if self.headers.get("Authorization") != f"Bearer {self.TOKEN}":
+        hub, url = self.server, urlsplit(self.path)
+        parts = [unquote(part) for part in url.path.strip("/").split("/")]
+        if self.headers.get("Authorization") != f"Bearer {hub.TOKEN}":
             return self.reply(401, X_Error_Code="RepoNotFound")
         if parts[:4] == ["datasets", "org", "name", "resolve"]:
-            return self.send_file("/".join(parts[5:]), X_Repo_Commit=self.COMMIT)
+            commit = hub.commit_of(parts[4])
+            return self.send_file("/".join([commit, *parts[5:]]), X_Repo_Commit=commit)
         if parts[:4] != ["api", "datasets", "org", "name"]:
             return self.reply(404, X_Error_Code="RepoNotFound")
-        if parts[4:5] == ["tree"]:
-            if not (folder := root.joinpath(*parts[6:])).is_dir():
-                return self.reply(404, X_Error_Code="EntryNotFound")
-            recursive = parse_qs(url.query).get("recursive", [""])[0].lower() == "true"
-            return self.send_json([self.entry(path) for path in sorted(folder.glob("**/*" if recursive else "*"))])
-        if parts[4:5] == ["paths-info"]:
-            names = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
-            return self.send_json([self.entry(root / name) for name in names if (root / name).exists()])
-        return self.send_json({"id": "org/name", "sha": self.COMMIT, "private": True})
+        if (wait_s := hub.spend_api_call(self.path)) is not None:
+            return self.reply(429, RateLimit=f'"api";r=0;t={wait_s}')
+        if not (root := hub.root / hub.commit_of(parts[5])).is_dir():
+            return self.reply(404, X_Error_Code="RevisionNotFound")
+        if parts[4] == "revision":
+            return self.send_json({"id": "org/name", "sha": root.name})
+        if not (folder := root.joinpath(*parts[6:])).is_dir():
+            return self.reply(404, X_Error_Code="EntryNotFound")
+        query = parse_qs(url.query)
+        paths = sorted(folder.glob("**/*" if query["recursive"][0].lower() == "true" else "*"))
+        start = int(query.get("cursor", [0])[0])
+        end = start + hub.page_size
+        following = f'<{hub.url}{url.path}?recursive={query["recursive"][0]}&cursor={end}>; rel="next"'
+        links = {"Link": following} if end < len(paths) else {}
+        return self.send_json([self.entry(path, root) for path in paths[start:end]], **links)
 
-    do_POST = do_GET
+
+class Hub(FileServer):
+    """Each commit is a folder under `root`."""
+
+    TOKEN = "hf_" + "t" * 34
+    page_size, quota, window_s = 1000, 500, 300
+
+    def __init__(self, root):
+        super().__init__(root, HubHandler)
+        self.commits, self.api_calls, self.refusals = [], [], 0
+
+    def push(self, folder):
+        self.commits.append(f"{len(self.commits):040x}")
+        shutil.copytree(folder, self.root / self.commits[-1])
+
+    def commit_of(self, revision):
+        return self.commits[-1] if revision == "main" else revision
+
+    def spend_api_call(self, path):
+        """Return the seconds until the quota is renewed, if it is used up."""
+        recent = [at for at, _ in self.api_calls if at > time.monotonic() - self.window_s]
+        if len(recent) >= self.quota:
+            self.refusals += 1
+            return math.ceil(recent[0] + self.window_s - time.monotonic())
+        self.api_calls.append((time.monotonic(), path))
+        return None

@@ -159,7 +159,7 @@ def test_decoded_pixels_are_never_stale(tmp_path, cache, change):
     validated(data, cache_decoded=True)
     if change == "edited":
         shutil.copy2(data / "ant/s00000.png", data / "bee/s00001.png")
-    for path in (cache / "bounded").glob("?" * 32) if change == "torn" else ():
+    for path in (cache / "bounded").glob("*.pixels") if change == "torn" else ():
         path.write_bytes(path.read_bytes()[:100] + bytes(300))
     options = change if isinstance(change, dict) else {}
 

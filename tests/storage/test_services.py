@@ -1,7 +1,10 @@
-"""S3 through s3fs and the Hub through huggingface_hub, against stand-ins on loopback."""
+"""Object stores through fsspec, against stand-ins on loopback."""
 
 import logging
+import os
+import sys
 from textwrap import dedent
+from types import SimpleNamespace
 
 import boto3
 import fsspec
@@ -11,8 +14,7 @@ from moto.server import ThreadedMotoServer
 from tests.helpers.making import write_shards
 from tests.helpers.processes import run
 from tests.helpers.reading import global_batches, ids_of, module, numbers, train_loaders
-from tests.helpers.servers import FileServer, HubHandler
-from wdsmodule import ConfigError
+from wdsmodule import ConfigError, DataWarning, ShardError
 
 pytestmark = pytest.mark.slow
 
@@ -64,33 +66,6 @@ def test_s3_streams_and_notices_changed_and_absent_objects(s3, tmp_path):
         module("s3://bucket/data/set-train-{0..6}.tar").setup("fit")
 
 
-def test_the_hub_through_its_own_client(shards, tmp_path, monkeypatch):
-    """In a fresh interpreter, as the client reads its endpoint when it is imported."""
-    script = dedent("""
-        from tests.helpers.reading import *
-        from wdsmodule import DataError
-
-        root = "hf://datasets/org/name/data"
-        print(sorted(ids_of(global_batches(train_loaders(2, root + "/*-train-*.tar", num_workers=1)))))
-        print(numbers(module(None, root).val_dataloader()))
-        print(len(numbers(module(root, streaming=True, train_size=12).train_dataloader())))
-        try:
-            module(None, "hf://datasets/org/hidden/0.tar").setup("validate")
-        except DataError as error:
-            print(error)
-    """)
-    with FileServer(tmp_path, HubHandler) as hub:
-        hub.faults["set-train-1.tar"] = [503, "short"]
-        for name, value in {"ENDPOINT": hub.url, "TOKEN": HubHandler.TOKEN, "HOME": tmp_path / "home"}.items():
-            monkeypatch.setenv(f"HF_{name}", str(value))
-        output = run("-c", script)
-
-    assert f"{list(range(24))}\n[24, 25, 26, 27]\n12\n" in output
-    assert "hf auth login" in output
-    assert HubHandler.TOKEN not in output
-    assert hub.faults["set-train-1.tar"] == []
-
-
 def test_a_missing_back_end_is_named_with_its_install_command():
     script = dedent("""
         import sys
@@ -104,3 +79,48 @@ def test_a_missing_back_end_is_named_with_its_install_command():
     """)
 
     assert "refused" in run("-c", script)
+
+
+def test_storage_options_reach_fsspec_and_their_secrets_nothing_else(s3, tmp_path, monkeypatch, cache):
+    endpoint = os.environ.pop("AWS_ENDPOINT_URL")
+    monkeypatch.setenv("MY_KEY", "dummy")
+    options = {"endpoint_url": endpoint, "key": "${MY_KEY}", "secret": "hunter2"}
+    dm = module("s3://bucket/data", storage_options=options, num_workers=1)
+    with pytest.warns(DataWarning, match="storage_options seems to hold a secret in 'secret'"):
+        assert sorted(numbers(dm.train_dataloader())) == list(range(24))
+    written = [path.read_bytes() for path in cache.rglob("*") if path.is_file()]
+
+    assert dict(dm.hparams)["storage_options"]["key"] == "${MY_KEY}"
+    assert "hunter2" not in repr(
+        [dict(dm.hparams), dm.hparams_initial, dm.train_dataloader().rendering.config, written]
+    )
+
+
+def test_a_public_bucket_needs_no_credentials_and_the_error_says_how(s3, monkeypatch):
+    s3.put_object_acl(Bucket="bucket", Key="data/set-validation-0.tar", ACL="public-read")
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    path = "s3://bucket/data/set-validation-0.tar"
+    with pytest.raises(ShardError, match=r"storage_options=\{'anon': True\}"):
+        module(None, path).setup("validate")
+
+    assert numbers(module(None, path, storage_options={"anon": True}).val_dataloader()) == [24, 25, 26, 27]
+
+
+def test_google_storage_is_reached_without_grpc_and_a_refusal_is_not_retried(monkeypatch):
+    asked = []
+
+    class WithoutGrpc:
+        def __init__(self, **options):
+            pass
+
+        def info(self, path):
+            asked.append(path)
+            raise OSError(f"Forbidden: {path}")
+
+    monkeypatch.setitem(sys.modules, "gcsfs", SimpleNamespace())
+    monkeypatch.setitem(sys.modules, "gcsfs.core", SimpleNamespace(GCSFileSystem=WithoutGrpc))
+    with pytest.raises(ShardError, match="refused access"):
+        module(None, "gs://bucket/0.tar").setup("validate")
+
+    assert asked == ["bucket/0.tar"]

@@ -107,6 +107,12 @@ def separator(name: str, value: Any) -> str:
     return value
 
 
+def mapping(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ConfigError(f"{name} is a {type(value).__name__}. Give a mapping.")
+    return dict(value)
+
+
 def limits(name: str, value: Any) -> Limits:
     if isinstance(value, Limits):
         return value

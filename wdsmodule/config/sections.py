@@ -26,9 +26,9 @@ NamedSets = Mapping[str | None, tuple[PathName, ...]]
 S = TypeVar("S", bound="Section")
 
 
-def argument(default: Any, rule: Rule, *, in_digest: bool = True) -> Any:
+def argument(default: Any, rule: Rule, *, in_digest: bool = True, printable: bool = True) -> Any:
     """Declare a field. Set `in_digest` to False only if nothing that is cached can depend on it."""
-    return field(default=default, metadata={"rule": rule, "in_digest": in_digest})
+    return field(default=default, repr=printable, hash=printable, metadata={"rule": rule, "in_digest": in_digest})
 
 
 def refuse(contradiction: object, message: str) -> None:
@@ -94,6 +94,7 @@ class Reading(Section):
     exif_transpose: bool = argument(True, rules.flag)
     limits: Limits = argument(Limits(), rules.limits)
     on_bad_shard: Literal["warn", "raise"] = argument("raise", rules.one_of("warn", "raise"), in_digest=False)
+    storage_options: Mapping[str, Any] | None = argument(None, rules.mapping, in_digest=False, printable=False)
 
     @property
     def has_labels(self) -> bool:

@@ -4,21 +4,41 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import platformdirs
+from numpy.typing import NDArray
 
 from wdsmodule.config.sections import DEFAULT_CACHE_GB
-from wdsmodule.errors import DataError, warn
+from wdsmodule.errors import Changed, warn
 from wdsmodule.sample import GIB
+from wdsmodule.storage.answers import Answers
 from wdsmodule.storage.atomic import published
 from wdsmodule.storage.bounded import BoundedStore
 from wdsmodule.storage.location import local_path
-from wdsmodule.storage.records import Damaged, Records, Rows, opened
+from wdsmodule.storage.open_files import open_file
+from wdsmodule.storage.records import Damaged, ReadAt, Records, Rows, no_rows, opened
+from wdsmodule.storage.reservations import Reservation, reserved
+
+T = TypeVar("T", bound=np.generic)
+
+_IN_USE_S = 30 * 24 * 3600  # for how long a job on another machine is taken to be running
+_WORTH_CACHING_VALUES = 50_000
+_SMALL_BYTES = 1 << 14
+_SMALL_FILES_HELD = 512
+
+
+@lru_cache(maxsize=_SMALL_FILES_HELD)
+def _small_file(path: str, digest: str) -> bytes:
+    with opened(path) as (read_at, size):
+        return read_at(size, 0)
 
 
 @dataclass
@@ -31,14 +51,24 @@ class StoredRecords:
     def read(self, numbers: Iterable[int], rebuild: Callable[[], Rows], origin: str) -> list[bytes]:
         """Read rows. A file that was damaged or removed during the run is made again by `rebuild`."""
         numbers = list(numbers)
-        with suppress(Damaged), opened(self.where) as (read_at, _):
-            return self.records.read(read_at, numbers)
+        with suppress(Damaged, OSError):
+            return self.records.read(self._reader(), numbers)
         fresh = _store(Path(os.fsdecode(self.where)), rebuild)
         if fresh.records.digest != self.records.digest:
-            raise DataError(f"{origin} has changed since this run began. Restore it, or start the run again.")
+            raise Changed(f"{origin} has changed since this run began. Restore it, or start the run again.")
         self.where, self.records = fresh.where, fresh.records
+        _small_file.cache_clear()
         with opened(self.where) as (read_at, _):
             return self.records.read(read_at, numbers)
+
+    def _reader(self) -> ReadAt:
+        content = self.where
+        if isinstance(content, str):
+            if self.records.offsets_at + 8 * self.records.count > _SMALL_BYTES:
+                file = open_file(content)
+                return lambda size, offset: file.read_at(size, offset)  # this keeps the file open
+            content = _small_file(content, self.records.digest)
+        return lambda size, offset: content[offset : offset + size]
 
 
 def _store(path: Path, build: Callable[[], Rows]) -> StoredRecords:
@@ -58,7 +88,14 @@ class Cache:
         self.root = Path(local_path(os.fspath(chosen)))
         self.limit_gb = limit_gb
         self.bounded = BoundedStore(self.root / "bounded", int(limit_gb * GIB))
+        self.answers = Answers(self.root / "answers")
+        self.began = time.time()
         self._warned = False
+        self._in_use: dict[str, None] = {}
+        self._reservation: Reservation | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_reservation": None}
 
     def _path(self, key: str) -> str:
         return f"{self.root}/indexes/{key[:2]}/{key}"
@@ -74,8 +111,47 @@ class Cache:
     def store(self, key: str, build: Callable[[], Rows]) -> StoredRecords:
         return _store(Path(self._path(key)), build)
 
-    def get(self, key: str, build: Callable[[], Rows]) -> StoredRecords:
-        return self.checked(self.load(key) or self.store(key, build))
+    def get(self, key: str, build: Callable[[], Rows], *, slot: str) -> StoredRecords:
+        """Return records that this run relies on. They supersede earlier ones of the same `slot`."""
+        self.use(key)
+        stored = self.load(key)
+        if stored is None:
+            stored = self.store(key, build)
+            self.supersede(slot, key)
+        return self.checked(stored)
+
+    def array(self, key: str, compute: Callable[[], NDArray[T]], *, slot: str, length: int) -> NDArray[T]:
+        """Return `length` values, from the cache if they are enough to be worth it."""
+        if length < _WORTH_CACHING_VALUES:
+            return compute()
+
+        def rows() -> Rows:
+            values = compute()
+            yield values.tobytes()
+            return {"dtype": values.dtype.str}
+
+        stored = self.get(key, rows, slot=slot)
+        return np.frombuffer(stored.read([0], rows, "The data")[0], stored.records.about["dtype"])
+
+    def use(self, key: str) -> None:
+        """Keep other jobs from removing records that could not be made again once their data has changed."""
+        if key not in self._in_use:
+            self._in_use[key] = None
+            self._reservation = self._reservation or Reservation(self.root / "reserved-indexes")
+            self._reservation.name(self._in_use)
+
+    def in_use(self) -> Collection[str]:
+        return reserved(self.root / "reserved-indexes", _IN_USE_S)
+
+    def supersede(self, slot: str, key: str) -> None:
+        """Remove the records that `slot` stood for until now, unless a job still uses them."""
+        earlier = [old for old in (self.recall(slot) or {}).get("keys", []) if old != key]
+        in_use = self.in_use() if earlier else ()
+        for old in earlier:
+            if old not in in_use:
+                with suppress(OSError):
+                    os.unlink(self._path(old))
+        self.store(slot, lambda: no_rows({"keys": [key, *(old for old in earlier if old in in_use)]}))
 
     def checked(self, stored: StoredRecords) -> StoredRecords:
         """Tell the user, once, if `stored` had to stay in memory."""
@@ -92,8 +168,4 @@ class Cache:
         return stored.records.about if stored else None
 
     def remember(self, key: str, about: dict[str, Any]) -> None:
-        def no_rows() -> Rows:
-            yield from ()
-            return about
-
-        self.checked(self.store(key, no_rows))
+        self.checked(self.store(key, lambda: no_rows(about)))

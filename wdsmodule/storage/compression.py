@@ -7,11 +7,12 @@ import gzip
 import io
 import lzma
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any
 
 from wdsmodule.sample import GIB
-from wdsmodule.storage.download import ChunkReader, Chunks
+
+Chunks = Generator[bytes, None, None]
 
 HEAD_BYTES = 512
 _CHUNK_BYTES = 1 << 20
@@ -20,6 +21,27 @@ _OPENERS: dict[bytes, Callable[[Any], Any]] = {
     b"\xfd7zXZ\x00": lzma.open,
     **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
 }
+
+
+class ChunkReader(io.RawIOBase):
+    """Lets code that wants a file read from a generator."""
+
+    def __init__(self, chunks: Chunks) -> None:
+        self._chunks = chunks
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._chunks, b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
+
+    def close(self) -> None:
+        self._chunks.close()
+        super().close()
 
 
 class BadCompression(Exception):

@@ -4,50 +4,25 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import quote, unquote
 
 from braceexpand import braceexpand
 
 from wdsmodule.errors import ConfigError, warn
+from wdsmodule.storage.secrets import holds_secret, is_secret_option, option_entries, redact
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _SCHEME = re.compile(r"([a-zA-Z][\w+.-]*)://")
-_SENSITIVE = r"[\w-]*(?:sig|token|key|secret|credential|passw|auth|hmac)[\w-]*"
-_LITERAL = r"(?!['\"]?\$\{?\w+\}?(?:[\s'\"&@;]|$)|['\"]?\$\()"  # not a reference to a variable or a command
-_VALUE = rf"{_LITERAL}(?:'[^']*'|\"[^\"]*\"|[^\s'\"]+)"
-_SCHEMES = r"(?:bearer|basic|token)\s+"
-_SECRETS = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (
-        rf"(://[^/\s:@]*:)(?!\d+/|//){_LITERAL}[^\s?]+(?=@)",
-        rf"(https?://){_LITERAL}[^/\s:@]+(?=@)",
-        rf"([?&](?:{_SENSITIVE}|code)=){_LITERAL}[^&\s'\"]+",
-        rf"(['\"](?:{_SENSITIVE}|cookie):\s*(?:{_SCHEMES})?)(?!\s|{_SCHEMES}){_LITERAL}[^'\"]+",
-        rf"(\b(?:bearer|basic)\s+|\s--{_SENSITIVE}[= ]|\s(?:-u\s*|--user[= ])['\"]?[^\s:]+:){_VALUE}",
-        rf"((?:^pipe:|[\s'\"]){_SENSITIVE}(?:=|:\s*))(?!\s|{_SCHEMES}){_VALUE}",
-        r"(\bhf_)[A-Za-z0-9]{30,}",
-    )
-]
-_QUERY = re.compile(r"(https?://[^\s?'\"]*\?)[^\s'\"]+")
+_SIGNING = re.compile(
+    r"(x-(amz|goog)-[\w-]+|signature|sig|hmac|(access_)?token|expires|policy|key-pair-id|awsaccesskeyid"
+    r"|googleaccessid|s[tepvr]|spr|sk(oid|tid|t|e|s|v))=",
+    re.IGNORECASE,
+)
 
 Kind = Literal["local", "http", "fsspec", "pipe"]
-
-
-def redact(text: str) -> str:
-    """Hide passwords, tokens and URL queries.
-
-    >>> redact("https://me:pw@host/a.tar?X-Amz-Signature=abc")
-    'https://me:***@host/a.tar?***'
-    """
-    for pattern in (*_SECRETS, _QUERY):
-        text = pattern.sub(r"\1***", text)
-    return text
-
-
-def holds_secret(text: str) -> bool:
-    return ("://" in text or text.startswith("pipe:")) and any(pattern.search(text) for pattern in _SECRETS)
 
 
 def _expand_variables(text: str) -> str:
@@ -70,6 +45,7 @@ class Location:
     kind: Kind
     url: str = field(repr=False)
     variables: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # (value, "${NAME}")
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # `storage_options`
 
     def __str__(self) -> str:
         return self.url if self.kind == "local" else self.scrub(self.url)
@@ -79,6 +55,9 @@ class Location:
         for value, name in self.variables:
             if len(value) > 3:
                 message = message.replace(value, name).replace(quote(value, safe=""), name)
+        for name, value in option_entries(self.options):
+            if is_secret_option(name, value) and len(value) > 3:
+                message = message.replace(value, "***")
         if self.kind == "http" and (query := self.url.partition("?")[2]):
             message = re.sub(r"\?\S+", "?***", message.replace(query, "***"))
         return redact(message)
@@ -87,6 +66,18 @@ class Location:
     def path(self) -> str:
         """The URL without its query."""
         return self.url.partition("?")[0] if self.kind == "http" else self.url
+
+    @property
+    def scheme(self) -> str:
+        return self.url.partition(":")[0]
+
+    @property
+    def unsigned(self) -> str:
+        """The URL without the parts of its query that change when it is signed anew."""
+        path, _, query = self.url.partition("?")
+        if self.kind != "http" or not query:
+            return self.url
+        return "?".join(filter(None, [path, "&".join(part for part in query.split("&") if not _SIGNING.match(part))]))
 
     @property
     def name(self) -> str:
@@ -113,7 +104,7 @@ class Location:
         return self._at(f"{self.path.rstrip('/')}/{pattern}")
 
     def _at(self, path: str) -> Location:
-        return replace(self, url=path + self.url[len(self.path) :])
+        return Location(self.kind, path + self.url[len(self.path) :], self.variables, self.options)
 
 
 def literal(url: str, variables: tuple[tuple[str, str], ...] = ()) -> Location:
@@ -122,6 +113,34 @@ def literal(url: str, variables: tuple[tuple[str, str], ...] = ()) -> Location:
     if scheme in (None, "file"):
         return Location("local", os.path.abspath(url.removeprefix("file://")))
     return Location("http" if scheme in ("http", "https") else "fsspec", url, variables)
+
+
+def endpoints(options: Mapping[str, Any]) -> list[str]:
+    """Return the options that say which server is meant."""
+    return [str(value) for name, value in option_entries(options) if re.search("endpoint|host|account_name", str(name))]
+
+
+def _expanded_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    def expanded(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return _expanded_options(value)
+        return _expand_variables(value) if isinstance(value, str) else value
+
+    return {name: expanded(value) for name, value in options.items()}
+
+
+def with_options(places: list[Location], options: Mapping[str, Any] | None) -> list[Location]:
+    """Give `storage_options` to the URLs among `places`."""
+    if not options or not any(place.kind in ("http", "fsspec") for place in places):
+        return places
+    for name, value in option_entries(options):
+        if is_secret_option(name, value):
+            warn(
+                f"storage_options seems to hold a secret in {name!r}. It is hidden in all that wdsmodule writes, but "
+                "stays in your config. Put it in an environment variable and write ${NAME} in its place."
+            )
+    expanded = _expanded_options(options)
+    return [replace(place, options=expanded) if place.kind in ("http", "fsspec") else place for place in places]
 
 
 def parse(spec: str | os.PathLike[str]) -> list[Location]:

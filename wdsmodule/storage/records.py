@@ -105,3 +105,8 @@ def opened(where: str | bytes) -> Iterator[tuple[ReadAt, int]]:
 
 def reader(descriptor: int) -> ReadAt:
     return partial(os.pread, descriptor)
+
+
+def no_rows(about: dict[str, Any]) -> Rows:
+    yield from ()
+    return about

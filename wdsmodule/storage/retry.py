@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import random
+import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import TypeVar
 
 from wdsmodule.errors import DataError, ShardError
@@ -12,10 +16,17 @@ from wdsmodule.storage.location import Location
 
 R = TypeVar("R")
 
-FIRST_WAIT_S, _LONGEST_WAIT_S = 0.2, 60.0
+log = logging.getLogger("wdsmodule")
+
+FIRST_WAIT_S = 0.2
+_LONGEST_BACKOFF_S = 60.0
+_LONGEST_ASKED_WAIT_S = 3600.0
 _CREDENTIALS = {
     "hf": "Run `hf auth login` or set HF_TOKEN, and accept the data set's terms if it is gated.",
-    "s3": "Check AWS_PROFILE or AWS_ACCESS_KEY_ID, and the bucket's policy.",
+    "s3": (
+        "Check AWS_PROFILE or AWS_ACCESS_KEY_ID, and the bucket's policy. For a public bucket, set "
+        "storage_options={'anon': True} or export FSSPEC_S3_ANON=true."
+    ),
     "http": "Put the credentials in ~/.netrc, or renew the signed URL.",
 }
 _jitter = random.SystemRandom()  # leaves the user's seeded generator alone
@@ -36,9 +47,23 @@ def _status(error: BaseException) -> int | None:
         if isinstance(status, int):
             return status
         cause = cause.__cause__
-    if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+    is_forbidden = str(error).startswith("Forbidden")  # as gcsfs says it, in a plain OSError
+    if isinstance(error, PermissionError) or is_forbidden or "Credentials" in type(error).__name__:
         return 403
     return 404 if isinstance(error, FileNotFoundError) else None
+
+
+def _asked_wait_s(error: Exception) -> float | None:
+    """Return how long the server asks us to stay away, by `Retry-After` or the Hub's `RateLimit`."""
+    headers = getattr(getattr(error, "response", error), "headers", None) or {}
+    waits = []
+    if after := str(headers.get("Retry-After", "")).strip():
+        with suppress(ValueError):
+            is_seconds = after.replace(".", "", 1).isdecimal()
+            waits.append(float(after) if is_seconds else parsedate_to_datetime(after).timestamp() - time.time())
+    if _status(error) == 429:
+        waits += map(float, re.findall(r"\b(?:t|reset)=(\d+)", str(headers.get("RateLimit", ""))))
+    return min(max(0.0, *waits), _LONGEST_ASKED_WAIT_S) if waits else None
 
 
 class Retries:
@@ -67,7 +92,7 @@ class Retries:
     def _judge(self, error: Exception) -> ShardError | float:
         """Return the error to end with, or the seconds to wait."""
         status, place = _status(error), self.location
-        hint = _CREDENTIALS.get("http" if place.kind == "http" else place.url.partition(":")[0], "Check your login.")
+        hint = _CREDENTIALS.get("http" if place.kind == "http" else place.scheme, "Check your login.")
         if status in (404, 410):
             return Missing(
                 f"{place} was not found ({status}). Check the name and the pattern's range. If private: {hint}"
@@ -81,6 +106,9 @@ class Retries:
                 f"{place} failed {self.failures} times in a row, last with {type(error).__name__}: "
                 f"{place.scrub(str(error))}. Check the connection, or raise limits.retries and limits.timeout_s."
             )
-        asked = str(getattr(getattr(error, "response", None), "headers", {}).get("Retry-After", ""))
-        wait = FIRST_WAIT_S * 2 ** (self.failures - 1) * _jitter.uniform(1, 1.5)
-        return min(max(wait, float(asked) if asked.isdecimal() else 0), _LONGEST_WAIT_S)
+        backoff = min(FIRST_WAIT_S * 2 ** (self.failures - 1) * _jitter.uniform(1, 1.5), _LONGEST_BACKOFF_S)
+        asked = _asked_wait_s(error)
+        if not asked:
+            return backoff
+        log.warning(f"{place}: the server limits requests ({status}), so we wait {asked:.0f} s as it asks.")
+        return asked + backoff

@@ -1,0 +1,87 @@
+"""Locks and the identity of processes.
+
+`flock` may hold only within a node, or not at all. So a lock here saves work, and nothing is lost without it.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from wdsmodule.hashing import digest_of
+
+
+def lock(descriptor: int, operation: int) -> bool:
+    """Return False if the file is busy. A file system without locks grants them all."""
+    try:
+        fcntl.flock(descriptor, operation)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+    return True
+
+
+@contextmanager
+def locked(path: str, flags: int, operation: int) -> Iterator[int | None]:
+    """Give the locked file, or None if it is absent, busy (with LOCK_NB), or was renamed while we waited."""
+    try:
+        descriptor = os.open(path, flags, 0o666)
+    except FileNotFoundError:
+        yield None
+        return
+    try:
+        is_current = False
+        with suppress(FileNotFoundError):
+            is_current = lock(descriptor, operation) and os.stat(path).st_ino == os.fstat(descriptor).st_ino
+        yield descriptor if is_current else None
+    finally:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if a fork has copied the descriptor
+        os.close(descriptor)
+
+
+@contextmanager
+def turn_at(path: Path) -> Iterator[None]:
+    """Let one process at a time through. The lock's file is there only meanwhile."""
+    while True:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with locked(str(path), os.O_RDWR | os.O_CREAT, fcntl.LOCK_EX) as descriptor:
+            if descriptor is not None:
+                try:
+                    yield
+                finally:
+                    path.unlink(missing_ok=True)
+                return
+
+
+@cache
+def _machine() -> str:
+    """Name the set of processes whose ids mean the same to us. Containers on one host each have their own."""
+    namespace = Path("/proc/self/ns/pid")
+    return digest_of(socket.gethostname(), os.readlink(namespace) if namespace.is_symlink() else "")[:12]
+
+
+def this_process() -> str:
+    """Return a name that may be part of a file's."""
+    return f"{_machine()}-{os.getpid()}"
+
+
+def is_alive(process: str) -> bool | None:
+    """Return None for a process on another machine."""
+    machine, _, pid = process.partition("-")
+    if machine != _machine():
+        return None
+    try:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

@@ -1,0 +1,90 @@
+"""Describing, listing and reading whatever a location names."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import closing
+from itertools import groupby
+
+from wdsmodule.errors import Changed, ShardError, warn
+from wdsmodule.hashing import digest_of
+from wdsmodule.sample import GIB, Limits
+from wdsmodule.storage.compression import BadCompression, Chunks, expanded
+from wdsmodule.storage.file import File
+from wdsmodule.storage.location import Location
+from wdsmodule.storage.retry import Unreachable
+from wdsmodule.storage.services.command import Command
+from wdsmodule.storage.services.disk import Disk
+from wdsmodule.storage.services.http import Http
+from wdsmodule.storage.services.hub import Hub
+from wdsmodule.storage.services.object_stores import ObjectStore
+from wdsmodule.storage.services.service import Access, Matches, Service
+
+_SIDECAR_GB = 0.25
+_SERVICES: dict[str, Service] = {"local": Disk(), "http": Http(), "pipe": Command(), "fsspec": ObjectStore()}
+_HUB = Hub()
+
+
+def _service(location: Location) -> Service:
+    is_repository = location.url.startswith("hf://") and not location.url.startswith("hf://buckets/")
+    return _HUB if is_repository else _SERVICES[location.kind]
+
+
+def stat_all(locations: Sequence[Location], access: Access) -> list[File]:
+    return [file for service, run in groupby(locations, _service) for file in service.stat(list(run), access)]
+
+
+def stat(location: Location, access: Access) -> File:
+    return stat_all([location], access)[0]
+
+
+def matches(pattern: Location, access: Access) -> Matches:
+    """Return the visible files that a glob matches, sorted."""
+    found = _service(pattern).matches(pattern, access)
+    if pattern.kind == "local":
+        return found
+    return {location: file for location, file in found.items() if not location.name.startswith(".")}
+
+
+def download(file: File, limits: Limits) -> Chunks:
+    """Yield the bytes of `file`, each once, and never those of another version."""
+    return _service(file.location).download(file, limits, 0, None)
+
+
+def download_range(file: File, start: int, stop: int, limits: Limits) -> bytes:
+    content = bytearray()
+    with closing(_service(file.location).download(file, limits, start, stop)) as chunks:
+        while len(content) < stop - start and (chunk := next(chunks, b"")):
+            content += chunk
+    return bytes(content[: stop - start])
+
+
+def read_sidecar(location: Location, access: Access, loss: str) -> bytes | None:
+    """Return a small file's content, or None if it cannot be had. A failing server gets a warning of the `loss`."""
+    try:
+        file = stat(location, access)
+        if location.kind == "local" or not file.version:
+            return read_small_file(file, access.limits)
+
+        def ask() -> str:
+            return read_small_file(file, access.limits).decode("latin-1")  # JSON holds no bytes
+
+        return access.cache.answers.for_good(digest_of("sidecar", file.identity), ask).encode("latin-1")
+    except (Unreachable, Changed) as error:
+        warn(f"{error} If that file exists, this run lacks {loss}.")
+    except (ShardError, BadCompression):
+        pass  # many servers refuse access to a name that is not there
+    return None
+
+
+def read_small_file(file: File, limits: Limits) -> bytes:
+    """A server may keep such a file compressed, or compress it on the way and so change its size."""
+    if file.location.kind == "http":
+        file = File(file.location, None, "")
+    content = bytearray()
+    with closing(expanded(download(file, limits), _SIDECAR_GB)) as chunks:
+        for chunk in chunks:
+            content += chunk
+            if len(content) > _SIDECAR_GB * GIB:
+                raise ShardError(f"{file.location} is over {_SIDECAR_GB} GiB, too large for a list of counts.")
+    return bytes(content)

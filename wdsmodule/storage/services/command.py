@@ -1,0 +1,87 @@
+"""The output of a `pipe:` command."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import closing
+
+import xxhash
+
+from wdsmodule.errors import ShardError
+from wdsmodule.sample import Limits
+from wdsmodule.storage.compression import Chunks, is_compressed
+from wdsmodule.storage.file import File
+from wdsmodule.storage.location import Location
+from wdsmodule.storage.services.service import CHUNK_BYTES, Access, Matches, resumed
+
+_NOT_RUNNABLE = (126, 127)  # the shell's statuses, which no retry changes
+_HEAD_BYTES = 1024
+
+
+class Command:
+    def stat(self, locations: Sequence[Location], access: Access) -> list[File]:
+        return [File(location, None, "") for location in locations]
+
+    def matches(self, pattern: Location, access: Access) -> Matches:
+        return {}
+
+    def download(self, file: File, limits: Limits, start: int, stop: int | None) -> Chunks:
+        attempts = _Attempts(file, limits.retries)
+        return resumed(file, limits, 0, None, attempts.run_from)
+
+
+class _Attempts:
+    """A command cannot seek, so each run passes over what the earlier ones gave, and must repeat it exactly."""
+
+    def __init__(self, file: File, retries: int) -> None:
+        self._file = file
+        self._retries_for_pages = retries
+        self._given = xxhash.xxh3_128()
+
+    def run_from(self, start: int) -> Chunks:
+        passed, position = xxhash.xxh3_128(), 0
+        with closing(self._checked_output()) as chunks:
+            for chunk in chunks:
+                known = chunk[: max(0, start - position)]
+                position += len(chunk)
+                passed.update(known)
+                if known and position >= start and passed.digest() != self._given.digest():
+                    raise self._file.changed()
+                if new := chunk[len(known) :]:
+                    self._given.update(new)
+                    yield new
+        if position < start:
+            raise ConnectionError(f"it gave {position:,} bytes, and {start:,} before")
+
+    def _checked_output(self) -> Chunks:
+        """`curl -s` prints an error page and succeeds. The last try's is passed on, to be named as a bad shard."""
+        with closing(self._output()) as chunks:
+            head = b""
+            while len(head) < _HEAD_BYTES and (chunk := next(chunks, b"")):
+                head += chunk
+            is_page = not is_compressed(head) and b"\0" not in head  # every tar header has zeros
+            if is_page and self._retries_for_pages:
+                self._retries_for_pages -= 1
+                raise ConnectionError(f"it gave {head[:40]!r} in place of a shard")
+            yield head
+            yield from chunks
+
+    def _output(self) -> Chunks:
+        from webdataset.gopen import gopen_pipe
+
+        location = self._file.location
+        pipe = gopen_pipe(location.url, "rb")
+        pipe.ignore_errors = True  # its own error quotes the command, secrets included
+        try:
+            yield from iter(lambda: pipe.stream.read1(CHUNK_BYTES), b"")
+        except GeneratorExit:
+            pipe.proc.terminate()
+            raise
+        finally:
+            pipe.close()
+        finding = f"ended with status {pipe.status}. Run the command by hand to see why"
+        if pipe.status in _NOT_RUNNABLE:
+            raise ShardError(f"{location} {finding}.")
+        if pipe.status:
+            self._retries_for_pages = max(0, self._retries_for_pages - 1)
+            raise ConnectionError(f"it {finding}")

@@ -1,0 +1,162 @@
+"""Files on a web server."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from wdsmodule.hashing import digest_of
+from wdsmodule.parallel import map_threads
+from wdsmodule.sample import Limits
+from wdsmodule.storage.compression import Chunks
+from wdsmodule.storage.file import File, strong_tag
+from wdsmodule.storage.location import Location
+from wdsmodule.storage.retry import Missing
+from wdsmodule.storage.services.service import CHUNK_BYTES, REQUESTS_AT_ONCE, Access, Matches, fixed_directory, resumed
+
+_LEAST_BYTES_PER_S = 2048  # a server that sends less over a whole timeout has stalled
+_GATHERED_BYTES = 1 << 16
+_REPLICA_PROBES = 8
+
+
+class Http:
+    def stat(self, locations: Sequence[Location], access: Access) -> list[File]:
+        key = digest_of("heads", [location.unsigned for location in locations])
+
+        def ask(earlier: list[Any] | None) -> list[Any]:
+            pairs = zip(locations, earlier or [None] * len(locations), strict=True)
+            return list(map_threads(lambda pair: _described(*pair, access), pairs, REQUESTS_AT_ONCE))
+
+        files = []
+        for location, answer in zip(locations, access.cache.answers.for_this_start(key, ask), strict=True):
+            if isinstance(answer, str):
+                raise Missing(answer)
+            files.append(File(location, *answer))
+        return files
+
+    def matches(self, pattern: Location, access: Access) -> Matches:
+        import aiohttp
+        from fsspec.implementations.http import HTTPFileSystem
+
+        def ask(_: object) -> list[str]:
+            timeout = aiohttp.ClientTimeout(access.limits.timeout_s)
+            # Only with trust_env does aiohttp read ~/.netrc and the proxy variables.
+            client = {"timeout": timeout, "trust_env": True, "headers": _headers(pattern)}
+            pages = HTTPFileSystem(client_kwargs=client, skip_instance_cache=True)
+            found = access.retrying(pattern, lambda: pages.glob(pattern.path, detail=True))
+            depth = directory.count("/") + 1
+            return [name.split("/", depth)[-1] for name, info in sorted(found.items()) if info.get("type") == "file"]
+
+        directory = fixed_directory(pattern.path)
+        names = access.cache.answers.for_this_start(digest_of("links", pattern.unsigned), ask)
+        query = pattern.url[len(pattern.path) :]
+        return {replace(pattern, url=f"{directory}/{name}{query}"): None for name in names}
+
+    def download(self, file: File, limits: Limits, start: int, stop: int | None) -> Chunks:
+        def check(headers: Mapping[str, str]) -> None:
+            if file.version and not _is_same(file, _file_of(file.location, headers), limits):
+                raise file.changed()
+
+        request = {"url": file.location.url, "headers": _headers(file.location)}
+        return resumed(file, limits, start, stop, lambda done: body(request, done, stop, limits, check))
+
+
+def _headers(location: Location) -> dict[str, str]:
+    return dict(location.options.get("headers", {}))
+
+
+def _described(location: Location, earlier: list[Any] | str | None, access: Access) -> list[Any] | str:
+    """Return a file's size, version and time, or why it is missing. It keeps its version while it stays the same."""
+    try:
+        file = access.retrying(location, lambda: _head(location, access.limits))
+    except Missing as error:
+        return str(error)
+    if isinstance(earlier, list):
+        known = File(location, *earlier)
+        if known.version and access.retrying(location, lambda: _is_same(known, file, access.limits)) and file.version:
+            return earlier
+    return [file.size, file.version, file.modified]
+
+
+def _head(location: Location, limits: Limits) -> File:
+    import requests
+
+    headers = {**_headers(location), "Accept-Encoding": "identity"}
+    response = requests.head(location.url, headers=headers, timeout=limits.timeout_s, allow_redirects=True)
+    if response.status_code in (400, 403, 405, 501):  # a signed URL is good for GET alone
+        headers["Range"] = "bytes=0-0"
+        response = requests.get(location.url, headers=headers, timeout=limits.timeout_s, stream=True)
+    with response:
+        response.raise_for_status()
+        return _file_of(location, response.headers)
+
+
+def _file_of(location: Location, headers: Mapping[str, str]) -> File:
+    size = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
+    modified = headers.get("Last-Modified", "")
+    version = strong_tag(headers["ETag"]) if headers.get("ETag") else modified
+    is_stated = size.isdecimal() and int(size) > 0
+    return File(location, int(size) if is_stated else None, version, modified)
+
+
+def _is_same(known: File, seen: File, limits: Limits) -> bool:
+    """Each replica behind one name may have an ETag of its own, so another ETag alone proves no change."""
+    if known.size and seen.size and known.size != seen.size:
+        return False
+    if seen.version in ("", known.version):
+        return True
+    has_same_time = bool(known.modified) and known.modified == seen.modified
+    versions = {seen.version}
+    for _ in range(_REPLICA_PROBES):
+        versions.add(_head(known.location, limits).version)
+        if known.version in versions:
+            return True
+    return has_same_time and len(versions) > 1
+
+
+def body(
+    request: dict[str, Any], start: int, stop: int | None, limits: Limits, check: Callable[[Mapping[str, str]], None]
+) -> Chunks:
+    """Make one attempt at a download. `request` holds arguments for `requests.get`."""
+    import requests
+
+    headers = {**request.get("headers", {}), "Accept-Encoding": "identity"}
+    if start or stop:
+        headers["Range"] = f"bytes={start}-{stop - 1 if stop else ''}"
+    with requests.get(**{**request, "headers": headers}, timeout=limits.timeout_s, stream=True) as response:
+        response.raise_for_status()
+        check(response.headers)
+        position = 0  # a server that ignores ranges begins again
+        if response.status_code == 206:
+            position = int(response.headers["Content-Range"].split()[1].partition("-")[0])
+        if position > start:
+            raise ConnectionError(f"asked for byte {start} and got byte {position}")
+        for chunk in _paced(lambda: response.raw.read1(CHUNK_BYTES), limits.timeout_s):
+            if position + len(chunk) > start:
+                yield chunk[max(0, start - position) :]
+            position += len(chunk)
+
+
+def _paced(read: Callable[[], bytes], timeout_s: float) -> Chunks:
+    """Gather small reads, so that a trickle counts as a stall and never as progress."""
+    gathered, since = b"", time.monotonic()
+    while True:
+        try:
+            chunk = read()
+        except Exception:
+            if gathered:
+                yield gathered
+            raise
+        gathered += chunk
+        elapsed_s = time.monotonic() - since
+        is_overdue = elapsed_s > timeout_s
+        if chunk and is_overdue and len(gathered) < _LEAST_BYTES_PER_S * elapsed_s:
+            raise TimeoutError(f"the server has stalled, with {len(gathered):,} bytes in {elapsed_s:.1f} s")
+        if not chunk or is_overdue or len(gathered) >= _GATHERED_BYTES:
+            if gathered:
+                yield gathered
+            gathered, since = b"", time.monotonic()
+        if not chunk:
+            return
