@@ -94,6 +94,8 @@ class Groups:
 
     def __init__(self, group_of_id: NDArray[np.integer]) -> None:
         self.names, self.sizes = np.unique(group_of_id[group_of_id >= 0], return_counts=True)
+        if len(group_of_id) and group_of_id.min() >= -(2**15) and group_of_id.max() < 2**15:
+            group_of_id = group_of_id.astype(np.int16)  # which numpy sorts in linear time
         self.starts = starts_of(self.sizes)
         self.members = np.argsort(group_of_id, kind="stable")[len(group_of_id) - self.starts[-1] :]
 

@@ -1,6 +1,7 @@
 """Buckets, selection, balancing and captions."""
 
 from collections import Counter
+from itertools import islice
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from PIL import Image
 from tests.helpers.making import (
     CLASSES,
     encoded,
+    key,
     noise,
     png,
     rich,
@@ -17,7 +19,7 @@ from tests.helpers.making import (
     write_shards,
     write_table,
 )
-from tests.helpers.reading import as_rank, global_batches, ids_of, module, numbers, train_loaders
+from tests.helpers.reading import as_rank, global_batches, ids_of, module, number, numbers, train_loaders
 from wdsmodule import AspectBucketsRecipe, ConfigError, DataWarning, HuggingFaceTokenizer
 
 BUCKETS = AspectBucketsRecipe(buckets=[(8, 8), (6, 10), (10, 6)])
@@ -224,3 +226,35 @@ def test_balancing_without_a_usable_label_is_refused(tmp_path):
 
     with pytest.raises(ConfigError, match="no usable label"):
         module(named, num_classes=3, balance_classes=True).setup("fit")
+
+
+@pytest.mark.parametrize("backend", ["folder", "table"])
+def test_buckets_follow_an_image_that_was_overwritten_or_absent(tmp_path, backend):
+    def shapes():
+        dm = module(None, tmp_path, recipe="aspect_buckets", image_size=128, batch_size=1)
+        return {number(batch["key"][0]): tuple(batch["image"].shape[2:]) for batch in dm.val_dataloader()}
+
+    write_folders(tmp_path, 2) if backend == "folder" else write_table(tmp_path, 2)
+    first, second = sorted(tmp_path.rglob("*.png"))
+    first.write_bytes(png(0, 16, 16))
+    second.unlink() if backend == "table" else second.write_bytes(b"")
+    assert shapes() == {0: (128, 128)}
+    first.write_bytes(png(0, 8, 32))
+    second.write_bytes(png(1, 32, 8))
+
+    assert shapes() == {0: (64, 256), 1: (256, 64)}
+
+
+@pytest.mark.slow
+def test_a_large_selection_is_the_same_from_the_cache_and_follows_its_arguments(tmp_path):
+    write_files(tmp_path, {f"{key(n)}.png": png(n) for n in range(100)})
+    rows = "".join(f"{key(n % 100)}.png,{n % 3},{n % 7}\n" for n in range(120_000))
+    table = write_files(tmp_path, {"rows.csv": "file,label,score\n" + rows}) / "rows.csv"
+
+    def chosen(**options):
+        dm = module(table, **{"train_filter": "score > 1", "val_split": 0.1, "balance_classes": True, **options})
+        return len(dm.train_ds), len(dm.val_ds), numbers(islice(dm.train_dataloader(), 3))
+
+    assert chosen() == chosen()
+    for change in ({"train_filter": "score > 2"}, {"split_seed": 1}, {"keep_classes": [0, 1]}):
+        assert chosen(**change) == chosen(**change, cache_dir=tmp_path / repr(change)) != chosen()

@@ -13,8 +13,8 @@ from tests.helpers.reading import module
 from tests.helpers.training import Recorder, trainer
 from wdsmodule.formats.source import ReadOptions
 from wdsmodule.formats.tar.local import index_key
-from wdsmodule.storage.listing import stat
 from wdsmodule.storage.location import literal
+from wdsmodule.storage.reaching import stat
 
 
 def promised(name):
@@ -102,7 +102,7 @@ def test_released_shards_open_whole(tmp_path):
 def test_a_released_index_is_read_as_it_is(cache):
     shard = SHARDS / "shard-000000.tar"
     options = ReadOptions()
-    name = index_key(stat(literal(str(shard)), options.limits), options)
+    name = index_key(stat(literal(str(shard)), options.access), options)
     (place := cache / "indexes" / name[:2] / name).parent.mkdir(parents=True)
     inode = shutil.copy(PROMISED / "shard-000000-v1.index", place).stat().st_ino
     batch = next(iter(module(None, shard, batch_size=64, extras=["png"]).val_dataloader()))

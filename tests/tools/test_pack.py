@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tarfile
 from collections import Counter
 
@@ -32,6 +33,7 @@ from tests.helpers.making import (
 from tests.helpers.processes import exit_codes
 from tests.helpers.reading import module, samples, targets
 from wdsmodule import ConfigError, SampleError, dump, index, pack
+from wdsmodule.formats.tar.writer import ShardWriter
 from wdsmodule.tools.encoding import Encoder
 
 
@@ -344,3 +346,18 @@ def test_a_dump_into_its_own_input_is_refused(folders):
     with pytest.raises(ConfigError, match="where the input"):
         dump(folders, folders / "dumped")
     assert not (folders / "dumped").exists()
+
+
+def test_a_pack_that_is_continued_after_images_were_overwritten_never_mixes_them(tmp_path, monkeypatch):
+    source, out = write_folders(tmp_path / "source", 6), tmp_path / "out"
+    with monkeypatch.context() as patch:
+        patch.setattr(ShardWriter, "finish", lambda *_: sys.exit("killed"))
+        with pytest.raises(SystemExit, match="killed"):
+            pack(source, out, shard_size=2)
+    for path in source.rglob("*.png"):
+        path.write_bytes(flat("red"))
+    with pytest.raises(ConfigError, match="--overwrite"):
+        pack(source, out, shard_size=2)
+    pack(source, out, shard_size=2, overwrite=True)
+
+    assert {fields["png"] for _, fields in samples(out)} == {flat("red")}

@@ -10,7 +10,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from wdsmodule.errors import Ambiguous, DataError, SampleError, listed
+from wdsmodule.errors import Ambiguous, DataError, SampleError, listed, reraise_if_foreign
 from wdsmodule.sample import Limits
 
 _NPY = b"\x93NUMPY"
@@ -34,6 +34,7 @@ def load_array(data: bytes, name: str, limits: Limits) -> NDArray[np.generic]:
     except DataError:
         raise
     except Exception as error:  # numpy, zipfile and the codecs each have their own
+        reraise_if_foreign(error)
         raise SampleError(f"is a damaged array: {error}") from None
     return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
 

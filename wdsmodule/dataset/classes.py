@@ -70,9 +70,14 @@ def counted_classes(vocabularies: Sequence[Vocabulary]) -> int | None:
     return max(counts, default=0) or None
 
 
+def _places(names: Sequence[str]) -> dict[str, int]:
+    """A name that is listed twice gets its first place."""
+    return {name: place for place, name in reversed(list(enumerate(names)))}
+
+
 def labeler_for(vocabulary: Vocabulary, classes: ClassList, given: ClassList) -> Labeler:
     names, own = classes.names, vocabulary.names
-    places = {name: place for place, name in reversed(list(enumerate(names or ())))}
+    places = _places(names or ())
     if own is None:
         return Labeler(places, classes.count, by_name=False)
     if vocabulary.by_name:
@@ -90,7 +95,8 @@ def refuse_unknown_classes(
         return
     unknown = [name for name in vocabulary.names or () if name not in labeler.places]
     if keep is not None:
-        unknown = [name for name in unknown if name in keep]
+        kept = set(keep)
+        unknown = [name for name in unknown if name in kept]
     if unknown:
         lacking = "the classes argument" if given.names is not None else "the training data"
         raise ConfigError(
@@ -111,10 +117,11 @@ def _warn_of_numeric_names(origin: str, names: Sequence[str]) -> None:
 
 def class_labels(wanted: Collection[str | int], names: Sequence[str] | None, count: int | None) -> list[int]:
     """Return the labels of classes given by name or, as integers, by label."""
+    places = _places(names or ())
     labels = []
     for item in wanted:
-        if isinstance(item, str) and names and item in names:
-            labels.append(list(names).index(item))
+        if isinstance(item, str) and item in places:
+            labels.append(places[item])
         elif str(item).isdecimal() and (count is None or int(item) < count):
             labels.append(int(item))
         else:

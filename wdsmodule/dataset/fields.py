@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from wdsmodule.dataset.arrays import load_array
-from wdsmodule.errors import Ambiguous, SampleError, listed
+from wdsmodule.errors import Ambiguous, SampleError, listed, reraise_if_foreign
 from wdsmodule.formats.names import (
     alternatives,
     column_name,
@@ -17,6 +17,7 @@ from wdsmodule.formats.names import (
 from wdsmodule.sample import GIB, Limits, Sample
 from wdsmodule.storage.text import LEGACY_NOTE, decode_text
 
+MOST_JSON_LEVELS = 100  # deeper values could not be passed between processes
 _ABSENT = object()
 
 
@@ -47,6 +48,14 @@ def _lookup(document: Any, path: str) -> Any:
             return value
     head, dot, rest = path.partition(".")
     return _lookup(_lookup(document, head), rest) if dot else _ABSENT
+
+
+def _depth(document: Any) -> int:
+    depth, level = 0, [document]
+    while containers := [value for value in level if isinstance(value, (dict, list))]:
+        depth += 1
+        level = [item for one in containers for item in (one.values() if isinstance(one, dict) else one)]
+    return depth
 
 
 class Fields:
@@ -82,9 +91,13 @@ class Fields:
     def document(self, field: str) -> Any:
         if field not in self._documents:
             try:
-                self._documents[field] = json.loads(self.text(field))
+                document = json.loads(text := self.text(field))
             except (ValueError, RecursionError) as error:
+                reraise_if_foreign(error)
                 raise SampleError(f"has invalid JSON in {field!r}: {error}") from None
+            if text.count("[") + text.count("{") > MOST_JSON_LEVELS and _depth(document) > MOST_JSON_LEVELS:
+                raise SampleError(f"has JSON in {field!r} that is nested deeper than the limit of {MOST_JSON_LEVELS}")
+            self._documents[field] = document
         return self._documents[field]
 
     def _field_value(self, field: str, path: str) -> Any:

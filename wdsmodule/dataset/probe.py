@@ -48,6 +48,9 @@ def probe(source: Source, options: ReadOptions) -> Probe:
     if (about := options.cache.recall(key)) is None:
         about = asdict(_look(source, reader))
         options.cache.remember(key, about)
+        options.cache.supersede(
+            digest_of("latest probe", source.origin, options.reading.digest(), options.reading.extras), key
+        )
     return Probe(**about)
 
 

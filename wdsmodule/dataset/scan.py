@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from wdsmodule.dataset.fields import Fields
 from wdsmodule.dataset.labels import label_text
@@ -20,6 +21,7 @@ from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids
 from wdsmodule.parallel import cores, map_processes, progress
 from wdsmodule.sample import GIB, Sample
+from wdsmodule.storage.cache import StoredRecords
 from wdsmodule.storage.records import Rows
 
 _SCAN_VERSION = 2
@@ -57,6 +59,7 @@ class Scan:
     what: str  # names the measure and its settings, in the cache and to the user
     measure: Measure
     tally: bool = False  # keep a count of each distinct value too
+    of_images: bool = False  # it looks into the images, so it is stale once one is overwritten
 
     def _chunk(self, start: int) -> list[Any]:
         return self.measure(self.source, self.reader, np.arange(start, min(start + _CHUNK, len(self.source))))
@@ -76,20 +79,35 @@ class Scan:
                 yield json.dumps(values).encode()
         return {"tally": list(tally.items())}
 
-    def _key(self) -> str:
-        return digest_of("scan", _SCAN_VERSION, self.what, self.source.revision(), self.reader.options.reading.digest())
+    @cached_property
+    def key(self) -> str:
+        revision = self.source.revision(of_images=self.of_images)
+        return digest_of("scan", _SCAN_VERSION, self.what, revision, self.reader.options.reading.digest())
+
+    def _slot(self, *more: object) -> str:
+        """Name what a later scan of the same data supersedes."""
+        return digest_of("latest scan", self.what, self.source.origin, self.reader.options.reading.digest(), *more)
+
+    def _stored(self) -> StoredRecords:
+        return self.reader.options.cache.get(self.key, self._rows, slot=self._slot())
 
     def counts(self) -> dict[Any, int]:
-        about = self.reader.options.cache.get(self._key(), self._rows).records.about
+        about = self._stored().records.about
         return {value: count for value, count in about["tally"] if value is not None}
 
     def chunks(self) -> Iterator[list[Any]]:
-        stored = self.reader.options.cache.get(self._key(), self._rows)
+        stored = self._stored()
         for number in range(stored.records.count):
             yield json.loads(stored.read([number], self._rows, self.source.origin)[0])
 
-    def column(self, convert: Callable[[list[Any]], Sequence[Any] | NDArray[Any]], dtype: DTypeLike) -> NDArray[Any]:
-        return np.concatenate([np.asarray(convert(values), dtype) for values in self.chunks()])
+    def column(self, convert: Callable[[list[Any]], ArrayLike], dtype: DTypeLike, *, meaning: object) -> NDArray[Any]:
+        """Return the converted values. `meaning` is plain data that says what `convert` does."""
+
+        def compute() -> NDArray[Any]:
+            return np.concatenate([np.asarray(convert(values), dtype) for values in self.chunks()])
+
+        key = digest_of("column", self.key, meaning)
+        return self.reader.options.cache.array(key, compute, slot=self._slot(meaning), length=len(self.source))
 
 
 def label_scan(source: Source, reader: Reader) -> Scan:

@@ -18,7 +18,7 @@ from wdsmodule.dataset.reader import Reader
 from wdsmodule.dataset.scan import Scan, label_scan, measure_fields
 from wdsmodule.errors import ConfigError, SampleError, warn
 from wdsmodule.formats.source import Source
-from wdsmodule.hashing import Groups, Purpose, hashed
+from wdsmodule.hashing import Groups, Purpose, digest_of, hashed
 from wdsmodule.ids import Ids, apportion
 from wdsmodule.sample import Sample
 
@@ -32,7 +32,7 @@ def labels_of(part: Part) -> NDArray[np.int32]:
     for text in scan.counts():
         with suppress(SampleError):
             labels[text] = min(labeler(text), np.iinfo(np.int32).max)
-    return part.chosen_of(scan.column(lambda texts: [labels.get(text, -1) for text in texts], np.int32))
+    return part.chosen_of(scan.column(lambda texts: [labels.get(text, -1) for text in texts], np.int32, meaning=labels))
 
 
 def all_labels(dataset: Dataset) -> NDArray[np.int32]:
@@ -51,7 +51,9 @@ def _passing(part: Part, condition: Condition) -> NDArray[np.bool_]:
     source, reader = part.source, part.reader
     scan = Scan(source, reader, f"values of {condition.key!r}", partial(_measure_scalars, key=condition.key))
     codes = {True: 1, False: 0, None: -1}
-    results = scan.column(lambda values: [codes[condition.test(value)] for value in values], np.int8)
+    results = scan.column(
+        lambda values: [codes[condition.test(value)] for value in values], np.int8, meaning=repr(condition)
+    )
     if (unknown := int((results < 0).sum())) == len(results):
         (first,) = source.read(np.zeros(1, np.int64))
         choices = reader.fields(first).choices() if isinstance(first, Sample) else "its fields"
@@ -96,21 +98,32 @@ def _files(part: Part) -> Ids:
     def measure(source: Source, _: Reader, ids: Ids) -> list[Any]:
         return [xxhash.xxh3_64_intdigest(sample.key.encode()) >> 1 for sample in source.read(ids, lambda _: 0)]
 
-    return Scan(part.source, part.reader, "file names", measure).column(list, np.int64)
+    return Scan(part.source, part.reader, "file names", measure).column(list, np.int64, meaning="numbers")
+
+
+def _held_out_of(part: Part, fraction: float, seed: int) -> NDArray[np.bool_]:
+    source = part.source
+    stratified = part.reader.target.labeler is not None and not source.storage.remote
+    strata = labels_of(part) if stratified else np.zeros(len(part), np.int8)
+    ids = part.source_ids(np.arange(len(part)))
+
+    def compute() -> NDArray[np.bool_]:
+        if not source.contents.tabular:
+            return held_out(strata, ids, fraction, seed)
+        # Several rows may name one file, which must stay in one split.
+        _, first, file_of_row = np.unique(_files(part)[ids], return_index=True, return_inverse=True)
+        return held_out(strata[first], ids[first], fraction, seed)[file_of_row]
+
+    slot = digest_of("held out", source.origin, fraction, seed)
+    inputs = xxhash.xxh3_128_hexdigest(strata.tobytes()), part.choice_digest(), source.fingerprints.names
+    return part.reader.options.cache.array(digest_of(slot, inputs), compute, slot=slot, length=len(part))
 
 
 def split_off(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
     """Return the rest and the held-out part, stratified by class where the labels are at hand."""
     rest, held = [], []
     for part in dataset.filled_parts:
-        stratified = part.reader.target.labeler is not None and not part.source.storage.remote
-        strata = labels_of(part) if stratified else np.zeros(len(part), np.int8)
-        ids = part.source_ids(np.arange(len(part)))
-        if part.source.contents.tabular:  # several rows may name one file, which must stay in one split
-            _, first, file_of_row = np.unique(_files(part)[ids], return_index=True, return_inverse=True)
-            marked = held_out(strata[first], ids[first], fraction, seed)[file_of_row]
-        else:
-            marked = held_out(strata, ids, fraction, seed)
+        marked = _held_out_of(part, fraction, seed)
         rest.append(part.where(~marked))
         held.append(part.where(marked))
     if not any(map(len, held)) or not any(map(len, rest)):

@@ -13,7 +13,7 @@ from wdsmodule.formats.format import Claim, Context
 from wdsmodule.formats.source import Found, ReadOptions
 from wdsmodule.formats.table.format import Tables
 from wdsmodule.formats.tar.format import NestedShards, ShardIndexes, Shards
-from wdsmodule.storage.location import Location, parse
+from wdsmodule.storage.location import Location, parse, with_options
 from wdsmodule.storage.retry import Missing
 
 _SHARDS = Shards()
@@ -33,6 +33,7 @@ def find(paths: DataPaths, options: ReadOptions, split: str | None) -> list[Foun
     places = [place for entry in data_paths("A data path", paths) for place in parse(entry)]
     if not places:
         raise ConfigError("A list of data paths is empty. Give a directory, file, pattern or URL.")
+    places = with_options(places, options.reading.storage_options)
     origin = str(places[0]) + (f" and {len(places) - 1:,} more" if len(places) > 1 else "")
     context = Context(FORMATS, options, split, origin)
     claims = [claim for place in places for claim in _claim(place, context, alone=len(places) == 1)]

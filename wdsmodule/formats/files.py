@@ -6,7 +6,7 @@ import errno
 import os
 import stat
 
-from wdsmodule.errors import ConfigError, DataError, SampleError
+from wdsmodule.errors import ConfigError, DataError, SampleError, reraise_if_foreign
 from wdsmodule.sample import Limits
 from wdsmodule.storage.location import Location
 
@@ -31,9 +31,11 @@ def read_file(path: str, most_bytes: int, limits: Limits) -> bytes:
             return data
         finally:
             os.close(descriptor)
-    except ValueError:
+    except ValueError as error:
+        reraise_if_foreign(error)
         raise SampleError("has a name that no file can have") from None
     except OSError as error:
+        reraise_if_foreign(error)
         if error.errno in _OF_THIS_FILE:
             raise SampleError(f"cannot be read at {path}: {error.strerror}") from None
         raise DataError(f"{path} cannot be read: {error.strerror}. Check its disk and the process's limits.") from None

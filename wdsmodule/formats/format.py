@@ -2,39 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
-from wdsmodule.errors import ConfigError, ShardError, listed
-from wdsmodule.formats.names import is_hidden
+from wdsmodule.errors import ConfigError, listed
+from wdsmodule.formats.directory import Directory
 from wdsmodule.formats.sidecars import Sidecar, directory_sidecar
 from wdsmodule.formats.source import Found, ReadOptions
 from wdsmodule.formats.splits import own_split
-from wdsmodule.storage.listing import File, matches, stat_all
+from wdsmodule.storage.file import File
 from wdsmodule.storage.location import Location
+from wdsmodule.storage.reaching import matches, stat_all
 from wdsmodule.storage.retry import Missing
-
-_WORTH_A_LISTING = 4  # files
-
-
-@dataclass(frozen=True)
-class Directory:
-    """The visible entries of a local directory, sorted."""
-
-    location: Location
-    files: list[str]
-    folders: list[str]
-
-    @classmethod
-    def listed(cls, location: Location) -> Directory:
-        try:
-            entries = [(entry.name, entry.is_dir()) for entry in os.scandir(location.url) if not is_hidden(entry.name)]
-        except OSError as error:
-            raise ConfigError(f"{location} cannot be listed: {error.strerror}. Check its permissions.") from None
-        files = sorted(name for name, is_dir in entries if not is_dir)
-        return cls(location, files, sorted(name for name, is_dir in entries if is_dir))
 
 
 @dataclass(frozen=True)
@@ -84,7 +63,7 @@ class Context:
         return next((claims for claims in map(claim, self.formats) if claims is not None), None)
 
     def claim_directory(self, place: Location) -> list[Claim]:
-        directory = Directory.listed(place)
+        directory = Directory.listed(place, self.options.cache)
         claims = self.first_claims(lambda format: format.claim_directory(directory, self))
         if claims is not None:
             return claims
@@ -100,23 +79,18 @@ class Context:
 
     def sidecar(self, directory: Location) -> Sidecar:
         if directory not in self._sidecars:
-            self._sidecars[directory] = directory_sidecar(directory, self.options.limits)
+            self._sidecars[directory] = directory_sidecar(directory, self.options.access)
         return self._sidecars[directory]
 
     def matches(self, pattern: Location) -> list[Location]:
-        matched = matches(pattern, self.options.limits)
+        matched = matches(pattern, self.options.access)
         self._listed |= matched
         return list(matched)
 
     def stat(self, places: list[Location]) -> list[File]:
-        listable = [place for place in places if place.kind == "fsspec" and place not in self._listed]
-        if len(listable) > _WORTH_A_LISTING:
-            for directory in {place.parent for place in listable}:
-                with suppress(ShardError):  # one listing spares a request per shard, where it is allowed
-                    self.matches(directory.globbed("*"))
         unlisted = [place for place in places if not self._listed.get(place)]
         try:
-            self._listed |= zip(unlisted, stat_all(unlisted, self.options.limits), strict=True)
+            self._listed |= zip(unlisted, stat_all(unlisted, self.options.access), strict=True)
         except Missing as error:
             raise ConfigError(str(error)) from None
         return [file for place in places if (file := self._listed[place])]

@@ -11,6 +11,7 @@ IMAGE_SUFFIXES = frozenset(
     ["jpg", "jpeg", "jpe", "jfif", "mpo", "png", "webp", "avif", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "jp2"]
 )
 ARRAY_SUFFIXES = frozenset(["npy", "npz"])
+COMPANION_SUFFIXES = frozenset(["txt", "caption", "cls", "json"])  # of a file that belongs to an image
 TABLE_SUFFIXES = frozenset(["csv", "tsv", "jsonl", "ndjson", "parquet"])
 LABEL_KEYS = ("label", "labels", "cls", "class", "class_id", "class_name", "category", "synset")
 CAPTION_KEYS = ("caption", "captions", "text", "txt", "prompt", "title")

@@ -8,14 +8,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from wdsmodule.errors import ConfigError, DataError, warn
+from wdsmodule.errors import ConfigError, DataError, ShardError, warn
 from wdsmodule.formats import manifest
 from wdsmodule.formats.names import alternatives, field_kind
+from wdsmodule.hashing import digest_of
 from wdsmodule.parallel import map_threads
-from wdsmodule.sample import Limits
-from wdsmodule.storage.download import read_sidecar
-from wdsmodule.storage.listing import File, matches
+from wdsmodule.storage.cache import Cache
+from wdsmodule.storage.compression import BadCompression
+from wdsmodule.storage.file import File, service_of
 from wdsmodule.storage.location import Location
+from wdsmodule.storage.reaching import matches, read_sidecar, read_small_file, stat
+from wdsmodule.storage.retry import Unreachable
+from wdsmodule.storage.services.service import REQUESTS_AT_ONCE, Access
 from wdsmodule.storage.text import decode_text
 
 _NAMES = (manifest.NAME, "_info.json", "info.json", "sizes.json", "shardindex.json")
@@ -91,52 +95,83 @@ def _our_own(location: Location, document: dict[str, Any]) -> Sidecar:
     )
 
 
-def _load(location: Location, limits: Limits) -> Sidecar | None:
-    loss = "the class names that its labels stand for" if location.name == manifest.NAME else None
-    return parse_sidecar(location, read_sidecar(location, limits, loss))
+def _load(location: Location, access: Access) -> Sidecar | None:
+    loss = "the class names that its labels stand for" if location.name == manifest.NAME else "its counts"
+    return parse_sidecar(location, read_sidecar(location, access, loss))
 
 
-def directory_sidecar(directory: Location, limits: Limits) -> Sidecar:
+def directory_sidecar(directory: Location, access: Access) -> Sidecar:
     """Merge the sidecars that a directory has under their usual names; our manifest has the last word."""
     merged = Sidecar()
     if directory.kind == "pipe":
         return merged
     names = _NAMES[:1] if directory.kind == "local" else _NAMES  # local shards are counted by their indexes
-    for sidecar in reversed(list(map_threads(lambda name: _load(directory.child(name), limits), names, len(names)))):
+    for sidecar in reversed(list(map_threads(lambda name: _load(directory.child(name), access), names, len(names)))):
         if sidecar:
             counts = {name.rpartition("/")[2]: count for name, count in sidecar.counts.items()}
             merged = replace(sidecar, counts=merged.counts | counts)
     if not merged.ours:
-        merged.classes = _class_names(directory, limits)
+        merged.classes = _class_names(directory, access)
     return merged
 
 
-def _class_names(directory: Location, limits: Limits) -> list[str] | None:
+def _class_names(directory: Location, access: Access) -> list[str] | None:
     """clip-benchmark lists them one level above each split."""
     inside_host = directory.kind == "local" or directory.parent.path.count("/") >= 2
     for place in (directory, directory.parent) if inside_host else (directory,):
-        content = read_sidecar(place.child("classnames.txt"), limits)
+        content = read_sidecar(place.child("classnames.txt"), access, "its class names")
         if content and not content.lstrip().startswith(b"<"):
             return [line.strip() for line in decode_text(content)[0].strip().splitlines()]
     return None
 
 
-def scattered_counts(files: Sequence[File], limits: Limits) -> dict[File, int]:
-    """Look further for the counts of some shards of one directory: img2dataset's statistics, then any wids index."""
+def _counts_key(directory: Location) -> str:
+    return digest_of("counts", directory.unsigned, service_of(directory))
 
+
+def forget_counts(file: File, cache: Cache) -> None:
+    """Have the next start read the statistics beside `file` again."""
+    cache.answers.forget(_counts_key(file.location.parent))
+
+
+def scattered_counts(files: Sequence[File], access: Access) -> dict[File, int]:
+    """Look further for the counts of some shards of one directory: img2dataset's statistics, then any wids index."""
+    names = {file: digest_of(file.identity) for file in files}
+
+    def ask(earlier: dict[str, int] | None) -> dict[str, int]:
+        known = earlier or {}
+        fetched = _from_statistics([file for file in files if names[file] not in known or not file.version], access)
+        return known | {names[file]: count for file, count in fetched.items()}
+
+    key = _counts_key(files[0].location.parent)
+    known = access.cache.answers.for_this_start(key, ask, suffices=lambda counts: set(names.values()) <= counts.keys())
+    return {file: known[name] for file, name in names.items() if name in known} or _from_any_index(files, access)
+
+
+def _from_statistics(files: Sequence[File], access: Access) -> dict[File, int]:
     def successes(file: File) -> int | None:
-        stats = file.location.parent.child(file.location.name.partition(".")[0] + "_stats.json")
-        with suppress(*_MALFORMED):
-            return _count(json.loads(read_sidecar(stats, limits) or b"")["successes"])
+        location = file.location.parent.child(file.location.name.partition(".")[0] + "_stats.json")
+        try:
+            statistics = File(location, None, "") if location.kind == "http" else stat(location, access)
+            return _count(json.loads(read_small_file(statistics, access.limits))["successes"])
+        except Unreachable as error:
+            warn(f"{error} If that file exists, this run lacks its count.")
+        except (ShardError, BadCompression, *_MALFORMED):
+            pass
         return None
 
-    if successes(files[0]) is not None:
-        counts = zip(files, map_threads(successes, files, 32), strict=True)
-        return {file: count for file, count in counts if count is not None}
+    if not files or (first := successes(files[0])) is None:
+        return {}
+    counts = zip(files, [first, *map_threads(successes, files[1:], REQUESTS_AT_ONCE)], strict=True)
+    return {file: count for file, count in counts if count is not None}
+
+
+def _from_any_index(files: Sequence[File], access: Access) -> dict[File, int]:
+    impatient = replace(access, limits=replace(access.limits, retries=1))  # many servers cannot list at all
     with suppress(DataError):
-        candidates = matches(files[0].location.parent.globbed("*.json"), Limits(retries=1))
+        candidates = matches(files[0].location.parent.globbed("*.json"), impatient)
         for location in [place for place in candidates if place.name not in _NAMES][:8]:
-            if sidecar := _load(location, limits):
+            if sidecar := _load(location, access):
                 named = {name.rpartition("/")[2]: count for name, count in sidecar.counts.items()}
                 if found := {file: named[file.location.name] for file in files if file.location.name in named}:
                     return found

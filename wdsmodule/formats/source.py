@@ -10,9 +10,10 @@ from typing import Any, Protocol
 from wdsmodule.config.sections import Reading
 from wdsmodule.ids import Ids
 from wdsmodule.sample import BadSample, Limits, Sample
-from wdsmodule.storage.bounded import Protected
+from wdsmodule.storage.accounts import Protected
 from wdsmodule.storage.cache import Cache
-from wdsmodule.storage.listing import File
+from wdsmodule.storage.file import File
+from wdsmodule.storage.services.service import Access
 
 ALL_BYTES = 1 << 62
 Wanted = Callable[[str], int]  # how many bytes of a field to read
@@ -30,6 +31,10 @@ class ReadOptions:
     @property
     def limits(self) -> Limits:
         return self.reading.limits
+
+    @property
+    def access(self) -> Access:
+        return Access(self.limits, self.cache)
 
     def changed(self, **reading: Any) -> ReadOptions:
         return replace(self, reading=replace(self.reading, **reading))
@@ -104,8 +109,8 @@ class Source(Protocol):
 
     def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]: ...
 
-    def revision(self) -> str:
-        """Return a digest that changes when a label, caption or other value does. It keys cached scans."""
+    def revision(self, *, of_images: bool = False) -> str:
+        """Return a digest that changes when a label, caption or other value does, and if asked when an image does."""
 
     def __len__(self) -> int:
         return int(self.block_sizes.sum())

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+
+import xxhash
 
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.names import is_hidden, is_media
@@ -33,3 +35,21 @@ def walk_tree(root: str, stamps: dict[str, int] | None = None) -> Iterator[tuple
 
 def holds_media(root: str) -> bool:
     return any(is_media(name) for _, names in walk_tree(root) for name in names)
+
+
+def has_settled(modified_ns: int, now_ns: int) -> bool:
+    """A directory that changed more recently than its clock ticks may change again without a new time stamp."""
+    counts_whole_seconds = modified_ns % 1_000_000_000 == 0
+    return now_ns - modified_ns > (2_000_000_000 if counts_whole_seconds else 100_000_000)
+
+
+def files_digest(paths: Iterable[str]) -> str:
+    """Return a digest that changes when one of the files is written, appears or goes."""
+    digest = xxhash.xxh3_128()
+    for path in paths:
+        try:
+            status = os.stat(path)
+            digest.update(b"%d %d " % (status.st_size, status.st_mtime_ns))
+        except (OSError, ValueError):
+            digest.update(b"absent ")
+    return digest.hexdigest()

@@ -63,13 +63,18 @@ class EvalSchedule(Schedule):
     def shape_at(self, place: int) -> Shape:
         return self.shapes[int(np.searchsorted(self._starts, place, side="right")) - 1]
 
+    def places(self, task: Task) -> Ids:
+        if task.step in task.replanned:
+            return np.array(task.replanned[task.step], np.int64)
+        return np.arange(*self.span(task.step))
+
     def ids(self, task: Task) -> Ids:
-        return self.ids_at(np.arange(*(task.span or self.span(task.step))))
+        return self.ids_at(self.places(task))
 
     def step(self, task: Task) -> Step:
-        start, _ = task.span or self.span(task.step)
-        ids = self.ids(task)
-        return Step(ids, hashed(Purpose.AUGMENT, ids).tolist(), self.shape_at(start))
+        places = self.places(task)
+        ids = self.ids_at(places)
+        return Step(ids, hashed(Purpose.AUGMENT, ids).tolist(), self.shape_at(int(places[0]) if len(places) else 0))
 
     def stand_ins(self, task: Task, row: int) -> None:
         return None

@@ -5,18 +5,13 @@ Checkpoints refer to the results, so they are a stored format and must never cha
 
 from __future__ import annotations
 
-from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from wdsmodule.hashing import Groups, Purpose, hashed, permute, seed_of
 from wdsmodule.ids import Ids, apportion, locate, starts_of
-
-
-@lru_cache(maxsize=8)
-def _block_order(blocks: int, key: int) -> Ids:
-    return permute(np.arange(blocks), blocks, key)
 
 
 class Shuffle:
@@ -33,23 +28,42 @@ class Shuffle:
         self.seed = seed
         self.lanes = lanes
         self.window = min(window or self.size, self.size)
+        self._lines: dict[int, tuple[Ids, Ids]] = {}  # of the last two passes
 
     def ids(self, draws: Ids) -> Ids:
         """Return the id at each place of the endless sequence."""
-        passes, positions = np.divmod(draws, self.size)
-        offset, lane = np.divmod(positions, self.lanes)
-        short, longer = divmod(self.size, self.lanes)
-        first = offset - offset % self.window
-        width = np.minimum(self.window, short + (lane < longer) - first)
-        keys = hashed(self.seed, Purpose.WINDOW, passes, lane, first)
-        line = lane * short + np.minimum(lane, longer) + first + permute(offset - first, width, keys)
+        passes, line = _lines(draws, size=self.size, lanes=self.lanes, window=self.window, seed=self.seed)
+        return self.ids_in_line(passes, line)
+
+    def ids_in_line(self, passes: Ids, line: Ids) -> Ids:
         if self.lanes == 1 and self.window == self.size:
             return line  # ignoring the blocks makes the order the same for every backend
-        for number in np.unique(passes).tolist():
-            order = _block_order(len(self.block_sizes), seed_of(self.seed, Purpose.BLOCKS, number))
-            place, within = locate(starts_of(self.block_sizes[order]), line[passes == number])
-            line[passes == number] = self.block_starts[order[place]] + within
+        for number in set(passes.tolist()):
+            order, starts = self._line_of(number)
+            in_pass = passes == number
+            place, within = locate(starts, line[in_pass])
+            line[in_pass] = self.block_starts[order[place]] + within
         return line
+
+    def _line_of(self, pass_number: int) -> tuple[Ids, Ids]:
+        """Return the order of the blocks in a pass, and where each begins in its line."""
+        if pass_number not in self._lines:
+            blocks = len(self.block_sizes)
+            order = permute(np.arange(blocks), blocks, seed_of(self.seed, Purpose.BLOCKS, pass_number))
+            latest = list(self._lines.items())[-1:]
+            self._lines = dict([*latest, (pass_number, (order, starts_of(self.block_sizes[order])))])
+        return self._lines[pass_number]
+
+
+def _lines(draws: Ids, *, size: Any, lanes: Any, window: Any, seed: Any) -> tuple[Ids, Ids]:
+    """Return each draw's pass, and its place in that pass's line. The settings may differ from draw to draw."""
+    passes, positions = np.divmod(draws, size)
+    offset, lane = np.divmod(positions, lanes)
+    short, longer = np.divmod(size, lanes)
+    first = offset - offset % window
+    width = np.minimum(window, short + (lane < longer) - first)
+    keys = hashed(seed, Purpose.WINDOW, passes, lane, first)
+    return passes, lane * short + np.minimum(lane, longer) + first + permute(offset - first, width, keys)
 
 
 def interleave(quotas: Ids, index: Ids) -> tuple[Ids, Ids]:
@@ -61,10 +75,11 @@ def interleave(quotas: Ids, index: Ids) -> tuple[Ids, Ids]:
     source, turn = np.zeros_like(index), index.copy()
     undecided = np.arange(len(index))
     left = int(quotas.sum())
+    exact = object if left * left >= 2**62 else np.int64  # a product below may pass 63 bits
     for number, quota in enumerate(quotas.tolist()):
         if not len(undecided):
             break
-        scaled = turn[undecided].astype(object) * quota  # the product may pass 63 bits
+        scaled = turn[undecided].astype(exact) * quota
         before = (scaled // left).astype(np.int64)
         mine = ((scaled + quota) // left).astype(np.int64) > before
         turn[undecided] = np.where(mine, before, turn[undecided] - before)
@@ -90,6 +105,11 @@ class Mixture:
         self.lanes = max(part.lanes for part in parts)
         self.batch_rows = max(1, batch_size // self.lanes)
         self.seed = seed
+        # Of every source, so that one call shuffles the draws of all.
+        self._settings = {
+            name: np.array([getattr(part, name) for part in parts]) for name in ("size", "lanes", "window")
+        }
+        self._settings["seed"] = np.array([part.seed % 2**64 for part in parts], np.uint64)
 
     def ids(self, draws: Ids) -> Ids:
         epoch, position = np.divmod(draws, self.period)
@@ -108,9 +128,11 @@ class Mixture:
         turn[~whole] = rows[source[~whole]] * self.lanes + spare_turn
 
         turn += epoch * self.quotas[source]
+        passes, line = _lines(turn, **{name: values[source] for name, values in self._settings.items()})
         for number in np.unique(source).tolist():
-            turn[source == number] = self.first_ids[number] + self.parts[number].ids(turn[source == number])
-        return turn
+            own = source == number
+            line[own] = self.parts[number].ids_in_line(passes[own], line[own])
+        return self.first_ids[source] + line
 
 
 class Balanced:

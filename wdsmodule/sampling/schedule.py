@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from wdsmodule.ids import Ids
@@ -17,7 +17,7 @@ class Task:
     epoch: int
     step: int
     stop: int
-    span: tuple[int, int] | None = None  # replaces an evaluation step's places, once a sample has been borrowed
+    replanned: Mapping[int, tuple[int, ...]] = field(default_factory=dict)  # evaluation steps with other places
 
 
 @dataclass(frozen=True)
@@ -53,5 +53,5 @@ class Schedule(Protocol):
 
     def following(self, task: Task) -> Task | None:
         if task.step + 1 < task.stop:
-            return Task(task.epoch, task.step + 1, task.stop)
-        return Task(self.next_epoch(task.epoch), 0, task.stop) if self.pacing.crosses_passes else None
+            return replace(task, step=task.step + 1)
+        return replace(task, epoch=self.next_epoch(task.epoch), step=0) if self.pacing.crosses_passes else None

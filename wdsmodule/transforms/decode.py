@@ -13,7 +13,7 @@ from functools import cache
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from wdsmodule.errors import SampleError
+from wdsmodule.errors import SampleError, reraise_if_foreign
 from wdsmodule.sample import Limits, Shape
 from wdsmodule.transforms import jpeg
 from wdsmodule.transforms.jpeg import Pixels
@@ -65,7 +65,8 @@ def _orientation(exif: bytes | None) -> int:
             tags = Image.Exif()
             tags.load(exif)
             value = tags.get(ExifTags.Base.Orientation)
-    except Exception:  # unreadable EXIF is common, and no reason to lose the picture
+    except Exception as error:  # unreadable EXIF is common, and no reason to lose the picture
+        reraise_if_foreign(error)
         return 1
     return value if isinstance(value, int) and 1 <= value <= 8 else 1
 
@@ -94,6 +95,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _undecodable(error: Exception, data: bytes) -> SampleError:
+    reraise_if_foreign(error)
     if isinstance(error, UnidentifiedImageError):
         return SampleError(f"is not an image (it begins with {data[:12]!r})" if data else "is an empty file")
     return SampleError(f"cannot be decoded: {error or type(error).__name__}")

@@ -8,7 +8,7 @@ import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 
-from wdsmodule.errors import SampleError
+from wdsmodule.errors import SampleError, reraise_if_foreign
 
 Pixels = NDArray[np.uint8]  # height, width, RGB
 
@@ -66,6 +66,7 @@ def decode(data: bytes, frame: Frame, rows: int, reduce: int) -> Pixels | None:
             source, min_width=pixels.shape[1] * (reduce > 1), buffer=pixels, strict=True
         ).shape
     except ValueError as error:
+        reraise_if_foreign(error)
         message = str(error).lower()
         if source is not data and message.endswith("extraneous bytes before marker 0xd9"):
             return pixels  # those are the rows that we left out, and libjpeg says so after the last one we asked for

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
+from wdsmodule.formats.directory import Directory
 from wdsmodule.formats.files import require_local
 from wdsmodule.formats.folder.source import FolderSource
-from wdsmodule.formats.format import Claim, Context, Directory, Format
+from wdsmodule.formats.format import Claim, Context, Format
 from wdsmodule.formats.names import is_media, split_folders
 from wdsmodule.formats.source import Found, Opened
 from wdsmodule.formats.walking import holds_media
@@ -29,7 +30,7 @@ class Folders(Format):
     def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
         if context.options.reading.webdataset:
             return None
-        has_media = any(map(is_media, directory.files)) or holds_media(directory.location.url)
+        has_media = directory.images or holds_media(directory.location.url)
         return self.claims([directory.location]) if has_media else None
 
     def open(self, places: list[Location], context: Context) -> Sequence[Found]:

@@ -7,23 +7,21 @@ import time
 from collections.abc import Sequence, Set
 from contextlib import suppress
 
-from wdsmodule.formats.names import ARRAY_SUFFIXES, IMAGE_SUFFIXES, alternatives, suffix
+from wdsmodule.formats.names import ARRAY_SUFFIXES, COMPANION_SUFFIXES, IMAGE_SUFFIXES, alternatives, suffix
 from wdsmodule.formats.source import ReadOptions
-from wdsmodule.formats.walking import Tree, walk_tree
+from wdsmodule.formats.walking import Tree, has_settled, walk_tree
 from wdsmodule.hashing import digest_of
 from wdsmodule.storage.cache import Cache, StoredRecords
 from wdsmodule.storage.records import Records, Rows
 
 _LISTING_VERSION = 2
-_COMPANION_SUFFIXES = frozenset(["txt", "caption", "cls", "json"])
-SETTLED_NS = 2_000_000_000  # a directory changed more recently may change again without a new time stamp
 
 
 def listing_rows(tree: Tree, image_key: str | None, only: frozenset[str] | None) -> Rows:
     """One record per sample: its relative path, then the suffixes of the files that share its stem."""
     present = {suffix(name) for names in tree.values() for name in names}
     media = _media_suffixes(present if only is None else set(map(suffix, only)), image_key)
-    companion_suffixes = present & (_COMPANION_SUFFIXES | (ARRAY_SUFFIXES - media))
+    companion_suffixes = present & (COMPANION_SUFFIXES | (ARRAY_SUFFIXES - media))
     field_sets: dict[tuple[str, ...], None] = {}
     sizes: dict[str, int] = {}  # of the top-level folders
     for folder in sorted(tree, key=lambda folder: (folder.partition("/")[0], folder)):
@@ -86,6 +84,7 @@ class Listing:
         last = cache.recall(key) if self._only is None else None
         with suppress(OSError):
             if last and all(os.stat(f"{self._root}/{name}").st_mtime_ns == ns for name, ns in last["stamps"].items()):
+                cache.use(last["listing"])
                 return cache.load(last["listing"])
         return None
 
@@ -96,7 +95,8 @@ class Listing:
         tree = self._tree(stamps)
         folders = [digest_of(folder, sorted(tree[folder])) for folder in sorted(tree)]
         name = digest_of(key, folders, sorted(self._only or ()))
-        stored = cache.get(name, lambda: listing_rows(tree, self._image_key, self._only))
-        if stamps and max(stamps.values()) < began - SETTLED_NS:
+        slot = digest_of("latest", key, sorted(self._only or ()))
+        stored = cache.get(name, lambda: listing_rows(tree, self._image_key, self._only), slot=slot)
+        if stamps and all(has_settled(stamp, began) for stamp in stamps.values()):
             cache.remember(key, {"stamps": stamps, "listing": name})
         return stored

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-import xxhash
 
 from wdsmodule.errors import SampleError, listed, warn
 from wdsmodule.formats.files import read_file
 from wdsmodule.formats.folder.listing import Listing
 from wdsmodule.formats.names import field_kind
 from wdsmodule.formats.source import Contents, Fingerprints, ReadOptions, Source, Storage, Wanted, everything
+from wdsmodule.formats.walking import files_digest
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, chunks
 from wdsmodule.sample import BadSample, Sample
@@ -27,6 +25,7 @@ class FolderSource(Source):
     ) -> None:
         self.origin = root
         self._limits = options.limits
+        self._answers = options.cache.answers
         self._listing = Listing(root, options, only)
         records = self._listing.records
         class_sizes = dict(records.about["sizes"])
@@ -63,16 +62,18 @@ class FolderSource(Source):
         folder, inside, _ = key.partition("/")
         return Sample(self.origin, key, fields, folder if self.contents.class_folders and inside else None)
 
-    def revision(self) -> str:
-        digest = xxhash.xxh3_128(self.fingerprints.content.encode() + os.fsencode(self.origin))
-        if any(len(fields) > 1 for fields in self.contents.field_sets):
-            for ids in chunks(0, len(self), 4096):
-                for key, *endings in self._entries(ids):
-                    for ending in endings:
-                        with suppress(OSError):
-                            status = os.stat(f"{self.origin}/{key.rpartition('.')[0]}.{ending}")
-                            digest.update(b"%d %d " % (status.st_size, status.st_mtime_ns))
-        return digest.hexdigest()
+    def revision(self, *, of_images: bool = False) -> str:
+        key = digest_of("revision", self.fingerprints.content, self.origin, of_images)
+        if not of_images and all(len(fields) == 1 for fields in self.contents.field_sets):
+            return key
+        return self._answers.for_this_start(key, lambda _: digest_of(key, files_digest(self._paths(of_images))))
+
+    def _paths(self, with_images: bool) -> Iterator[str]:
+        for ids in chunks(0, len(self), 4096):
+            for key, *endings in self._entries(ids):
+                if with_images:
+                    yield f"{self.origin}/{key}"
+                yield from (f"{self.origin}/{key.rpartition('.')[0]}.{ending}" for ending in endings)
 
 
 def without_final_newline(data: bytes) -> bytes:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from wdsmodule.errors import ConfigError, listed
+from wdsmodule.formats.directory import Directory
 from wdsmodule.formats.files import require_local
-from wdsmodule.formats.format import Claim, Context, Directory, Format
+from wdsmodule.formats.format import Claim, Context, Format
 from wdsmodule.formats.names import TABLE_SUFFIXES, suffix
 from wdsmodule.formats.source import Found, Opened
 from wdsmodule.formats.table.source import TableSource

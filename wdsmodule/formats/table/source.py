@@ -17,10 +17,11 @@ from wdsmodule.formats.files import read_file
 from wdsmodule.formats.names import CAPTION_KEYS, LABEL_KEYS, UNNAMED_TARGET, column_name, is_media, suffix
 from wdsmodule.formats.source import Contents, Fingerprints, ReadOptions, Source, Storage, Wanted, everything
 from wdsmodule.formats.table.rows import TableRow, read_table
+from wdsmodule.formats.walking import files_digest
 from wdsmodule.hashing import digest_of
-from wdsmodule.ids import Ids
+from wdsmodule.ids import Ids, chunks
 from wdsmodule.sample import BadSample, Sample
-from wdsmodule.storage.listing import File
+from wdsmodule.storage.file import File
 from wdsmodule.storage.location import local_path
 from wdsmodule.storage.records import Rows
 from wdsmodule.storage.text import LEGACY_NOTE
@@ -101,7 +102,9 @@ class TableSource(Source):
         self.origin = file.location.url
         self._options = options
         self._key = digest_of("table", _TABLE_VERSION, file.identity, options.reading.image_key)
-        self._table = options.cache.get(self._key, self._build)
+        self._table = options.cache.get(
+            self._key, self._build, slot=digest_of("latest table", self.origin, options.reading.image_key)
+        )
         records = self._table.records
         if records.about["legacy"]:
             warn(f"{self.origin}: {LEGACY_NOTE}")
@@ -158,5 +161,9 @@ class TableSource(Source):
                 samples.append(BadSample(self.origin, name or f"row {number + 1}", str(error)))
         return samples
 
-    def revision(self) -> str:
-        return digest_of(self._key, self._root)
+    def revision(self, *, of_images: bool = False) -> str:
+        key = digest_of(self._key, self._root)
+        if not of_images:
+            return key
+        paths = (self._find(name) for ids in chunks(0, len(self), 4096) for name, _ in self._entries(ids))
+        return self._options.cache.answers.for_this_start(key, lambda _: digest_of(key, files_digest(paths)))

@@ -5,20 +5,21 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from wdsmodule.errors import ConfigError, listed, warn
 from wdsmodule.formats import manifest
-from wdsmodule.formats.format import Claim, Context, Directory, Format
-from wdsmodule.formats.names import is_media, is_shard, suffix
-from wdsmodule.formats.sidecars import parse_sidecar
+from wdsmodule.formats.directory import Directory
+from wdsmodule.formats.format import Claim, Context, Format
+from wdsmodule.formats.names import is_shard, suffix
+from wdsmodule.formats.sidecars import Sidecar, parse_sidecar
 from wdsmodule.formats.source import Found
 from wdsmodule.formats.tar.shard_list import ShardList
 from wdsmodule.formats.walking import holds_media, walk_tree
-from wdsmodule.storage.download import read_sidecar
-from wdsmodule.storage.listing import stat
+from wdsmodule.storage.file import File
 from wdsmodule.storage.location import Location, literal
+from wdsmodule.storage.reaching import read_sidecar, stat
 
 _SCHEMES_IN_AN_INDEX = ("http", "https", "s3", "gs", "hf")
 
@@ -49,26 +50,29 @@ class Shards(Format):
     def open(self, places: list[Location], context: Context) -> Sequence[Found]:
         """Shards stay apart only if their labels stand for different class lists."""
         files = context.stat(places)
-        for directory in {place.parent for place in places if place.kind == "local"}:
-            _refuse_unfinished(directory)
         _refuse_repeated(places)
-        sidecars = {file: context.sidecar(file.location.parent) for file in files}
-        target_key = context.options.reading.target_key
-        found = []
-        for classes, group in groupby(files, lambda file: sidecars[file].classes_for(target_key)):
-            shards = list(group)
-            counts = {file: context.counts.get(file.location, sidecars[file].count(file)) for file in shards}
-            found.append(
-                ShardList(
-                    context.origin,
-                    shards,
-                    context.options,
-                    counts={file: count for file, count in counts.items() if count is not None},
-                    listed_classes=classes,
-                    digests={file: sidecars[file].digest(file) for file in shards},
-                )
-            )
+        found: list[ShardList] = []
+        for _, neighbours in groupby(files, lambda file: file.location.path.rpartition("/")[0]):
+            shards = list(neighbours)
+            directory = shards[0].location.parent
+            if directory.kind == "local":
+                _refuse_unfinished(directory)
+            sidecar = context.sidecar(directory)
+            classes = sidecar.classes_for(context.options.reading.target_key)
+            if not found or found[-1].listed_classes != classes:
+                found.append(ShardList(context.origin, [], context.options, listed_classes=classes))
+            _add_shards(found[-1], shards, sidecar, context)
         return found
+
+
+def _add_shards(found: ShardList, shards: list[File], sidecar: Sidecar, context: Context) -> None:
+    found.shards += shards
+    if not sidecar.counts and not context.counts:
+        return
+    for file in shards:
+        if (count := context.counts.get(file.location, sidecar.count(file))) is not None:
+            found.counts[file] = count
+        found.digests[file] = sidecar.digest(file)
 
 
 @dataclass(frozen=True)
@@ -92,8 +96,8 @@ class ShardIndexes(Format):
     def claim_file(self, place: Location, context: Context) -> list[Claim] | None:
         if suffix(place.name) != "json":
             return None
-        stat(place, context.options.limits)
-        sidecar = parse_sidecar(place, read_sidecar(place, context.options.limits))
+        stat(place, context.options.access)
+        sidecar = parse_sidecar(place, read_sidecar(place, context.options.access, "its shards"))
         if not sidecar or not sidecar.counts:
             raise ConfigError(f"{place} is no list of shards. Give a wids index, a manifest, or a JSON Lines table.")
         counts = {_listed_shard(name, place): count for name, count in sidecar.counts.items()}
@@ -108,12 +112,15 @@ def _listed_shard(name: str, index: Location) -> Location:
             f"{index} lists a command or an unusual URL, which is never opened from a file. Name the shards yourself."
         )
     is_absolute = is_url or (index.kind == "local" and os.path.isabs(name))
-    return literal(name) if is_absolute else index.parent.child(name)
+    if not is_absolute:
+        return index.parent.child(name)
+    is_same_store = index.kind == "fsspec" and scheme == index.scheme  # no other server gets the user's credentials
+    return replace(literal(name), options=index.options if is_same_store else {})
 
 
 def _holds_images_too(directory: Directory, shards: int) -> bool:
     """A preview picture beside the shards does not count."""
-    if sum(map(is_media, directory.files)) > shards:
+    if directory.images > shards:
         return True
     return any(holds_media(f"{directory.location.url}/{folder}") for folder in directory.folders)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from typing import NamedTuple
 from zlib import crc32
 
 import xxhash
@@ -22,6 +23,7 @@ from wdsmodule.storage.records import ReadAt, Rows
 
 INDEX_VERSION = 1
 _MOST_FIELD_SETS = 64
+_MOST_SKIPPED_BYTES = 1 << 14
 _MOST_HASHED_BYTES = 64 << 20
 
 
@@ -60,35 +62,68 @@ def index_rows(read_at: ReadAt, size: int, image_key: str | None, *, copy: bool,
     return asdict(Summary(len(groups), size, content, field_sets, folders, problem))
 
 
+class _Place(NamedTuple):
+    """Where a field's wanted bytes lie, and what vouches for them."""
+
+    offset: int
+    size: int
+    field: str
+    header_crc: int
+    data_hash: int  # 0 if there is none to check
+
+
 def read_samples(
     read_at: ReadAt, rows: Iterable[bytes], origin: str, wanted: Wanted, limits: Limits
 ) -> list[Sample | BadSample]:
     samples: list[Sample | BadSample] = []
     for row in rows:
-        parts = as_text(row).split("\0")
-        fields = {}
+        key, *parts = as_text(row).split("\0")
         try:
-            for at in range(1, len(parts), 5):
-                name, offset, size = parts[at], int(parts[at + 1]), int(parts[at + 2])
-                data = b""
-                if most_bytes := wanted(name):
-                    if offset < 0:
-                        raise SampleError(f"has a link for {name!r} that leads out of the shard")
-                    limits.check_member(name, size)
-                    if crc32(read_at(BLOCK, offset - BLOCK)) != int(parts[at + 3]):
-                        raise Stale
-                    data = _read_all(read_at, min(size, most_bytes), offset)
-                    if (
-                        parts[at + 4] != "0"
-                        and size <= most_bytes
-                        and xxhash.xxh3_64_intdigest(data) != int(parts[at + 4])
-                    ):
-                        raise Stale
-                fields[name] = data
-            samples.append(Sample(origin, parts[0], fields))
+            fields = dict.fromkeys(parts[::5], b"")
+            for run in _runs(_wanted_places(parts, wanted, limits)):
+                _read_run(read_at, run, fields)
+            samples.append(Sample(origin, key, fields))
         except SampleError as error:
-            samples.append(BadSample(origin, parts[0], str(error)))
+            samples.append(BadSample(origin, key, str(error)))
     return samples
+
+
+def _wanted_places(parts: list[str], wanted: Wanted, limits: Limits) -> list[_Place]:
+    places = []
+    for at in range(0, len(parts), 5):
+        field = parts[at]
+        if most_bytes := wanted(field):
+            offset, size, header_crc, data_hash = map(int, parts[at + 1 : at + 5])
+            if offset < 0:
+                raise SampleError(f"has a link for {field!r} that leads out of the shard")
+            limits.check_member(field, size)
+            places.append(
+                _Place(offset, min(size, most_bytes), field, header_crc, data_hash if size <= most_bytes else 0)
+            )
+    return sorted(places)
+
+
+def _runs(places: list[_Place]) -> list[list[_Place]]:
+    """Group the members that lie close enough to take in one read."""
+    runs: list[list[_Place]] = []
+    end = -_MOST_SKIPPED_BYTES
+    for place in places:
+        if not end <= place.offset < end + _MOST_SKIPPED_BYTES:
+            runs.append([])
+        runs[-1].append(place)
+        end = place.offset + place.size
+    return runs
+
+
+def _read_run(read_at: ReadAt, run: list[_Place], fields: dict[str, bytes]) -> None:
+    start = run[0].offset - BLOCK
+    content = _read_all(read_at, run[-1].offset + run[-1].size - start, start)
+    for offset, size, field, header_crc, data_hash in run:
+        at = offset - start
+        data = content[at : at + size]
+        if crc32(content[at - BLOCK : at]) != header_crc or (data_hash and xxhash.xxh3_64_intdigest(data) != data_hash):
+            raise Stale
+        fields[field] = data
 
 
 def _read_all(read_at: ReadAt, size: int, offset: int) -> bytes:

@@ -7,15 +7,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from wdsmodule.errors import ShardError
+from wdsmodule.errors import Changed, ShardError
 from wdsmodule.formats.source import ReadOptions, Wanted
 from wdsmodule.formats.tar.index import INDEX_VERSION, Stale, index_rows, read_samples
 from wdsmodule.hashing import digest_of
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.cache import StoredRecords
 from wdsmodule.storage.compression import HEAD_BYTES, is_compressed
-from wdsmodule.storage.listing import File, local_file
-from wdsmodule.storage.records import ReadAt, Rows, reader
+from wdsmodule.storage.file import File
+from wdsmodule.storage.open_files import open_file
+from wdsmodule.storage.records import ReadAt, Rows
+from wdsmodule.storage.services.disk import local_file
 
 
 def index_key(file: File, options: ReadOptions) -> str:
@@ -26,20 +28,17 @@ def index_key(file: File, options: ReadOptions) -> str:
 def _unchanged(file: File) -> Iterator[ReadAt]:
     """Open `file`, and fail at the end of the block if it is no longer the file that was listed."""
     try:
-        descriptor = os.open(file.location.url, os.O_RDONLY)
-        try:
-            yield reader(descriptor)
-            now = local_file(file.location, os.fstat(descriptor))
-        finally:
-            os.close(descriptor)
+        shard = open_file(file.location.url)
+        yield shard.read_at
+        now = local_file(file.location, os.fstat(shard.descriptor))
     except OSError as error:
         raise ShardError(f"{file.location} cannot be read: {error.strerror}. Check the file and its disk.") from None
     if now != file:
         raise _changed(file)
 
 
-def _changed(file: File) -> ShardError:
-    return ShardError(f"{file.location} has changed since it was indexed. Start the run again to index it anew.")
+def _changed(file: File) -> Changed:
+    return Changed(f"{file.location} has changed since it was indexed. Start the run again to index it anew.")
 
 
 def _rows(file: File, options: ReadOptions) -> Rows:
@@ -52,7 +51,10 @@ def build_index(file: File, options: ReadOptions) -> StoredRecords | None:
     with _unchanged(file) as read_at:
         if is_compressed(read_at(HEAD_BYTES, 0)):
             return None
-    return options.cache.store(index_key(file, options), lambda: _rows(file, options))
+    key = index_key(file, options)
+    index = options.cache.store(key, lambda: _rows(file, options))
+    options.cache.supersede(digest_of("latest index", file.location.url, options.reading.image_key), key)
+    return index
 
 
 @dataclass

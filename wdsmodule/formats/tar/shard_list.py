@@ -16,7 +16,7 @@ from wdsmodule.formats.tar.staged import StagedShard
 from wdsmodule.formats.tar.stream import TarStream
 from wdsmodule.parallel import cores, map_processes, map_threads, progress
 from wdsmodule.storage.cache import StoredRecords
-from wdsmodule.storage.listing import File
+from wdsmodule.storage.file import File
 from wdsmodule.storage.location import Location
 
 _DOWNLOADS_AT_ONCE = 4
@@ -87,7 +87,7 @@ class ShardList:
             if file.location.kind != "pipe":
                 by_directory.setdefault(file.location.parent, []).append(file)
         for files in by_directory.values():
-            self.counts |= scattered_counts(files, self.options.limits)
+            self.counts |= scattered_counts(files, self.options.access)
 
     def _opened(self, indexed: dict[File, StoredRecords | Summary], counts: dict[File, int]) -> ShardSource:
         def can_wait(file: File) -> bool:

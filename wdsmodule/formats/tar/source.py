@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, read_by_block, starts_of
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.cache import StoredRecords
-from wdsmodule.storage.listing import File
+from wdsmodule.storage.file import File
 
 Knowledge = StoredRecords | Summary | int  # of a shard: its index, what fetching it showed, or a sidecar's count
 
@@ -81,7 +82,11 @@ class ShardSource(Source):
                 self.class_folders.label(sample)
         return samples
 
-    def revision(self) -> str:
+    def revision(self, *, of_images: bool = False) -> str:
+        return self._revision
+
+    @cached_property
+    def _revision(self) -> str:
         return digest_of([file.identity for file in self.storage.shards], self.block_sizes.tolist())
 
 

@@ -3,23 +3,41 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
 from wdsmodule.errors import ShardError
+from wdsmodule.formats.sidecars import forget_counts
 from wdsmodule.formats.source import ReadOptions, Wanted
 from wdsmodule.formats.tar.index import INDEX_VERSION, Stale, Summary, index_rows, read_samples
 from wdsmodule.hashing import digest_of
 from wdsmodule.sample import BadSample, Sample
-from wdsmodule.storage.bounded import Draft, Protected
+from wdsmodule.storage.accounts import Protected
+from wdsmodule.storage.bounded import Draft
+from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.compression import BadCompression, expanded
-from wdsmodule.storage.download import download
-from wdsmodule.storage.listing import File
-from wdsmodule.storage.records import Damaged, ReadAt, Records, reader
+from wdsmodule.storage.file import File
+from wdsmodule.storage.open_files import OpenFile
+from wdsmodule.storage.reaching import download
+from wdsmodule.storage.records import Damaged, ReadAt, Records, Rows, reader
 
 _INDEX_BYTES_PER_SAMPLE = 160  # about what three fields take
+
+
+_READS_TRIED = 5  # another node, which our locks may not reach, can evict a copy in the middle of a read
+_CROWDED_EVICTIONS = 2
+
+
+def crowding_note(cache: Cache) -> str | None:
+    if cache.bounded.accounts.evictions_of_reserved < _CROWDED_EVICTIONS:
+        return None
+    return (
+        f"The cache {cache.root} is too small for all that is read through it at once, perhaps by another job too, so "
+        "shards are evicted before their use and downloaded again. Raise cache_gb, or give each job its own cache_dir."
+    )
 
 
 def bad_shard(file: File, problem: str) -> ShardError:
@@ -50,15 +68,22 @@ class StagedShard:
 
     def recall(self) -> Summary | None:
         about = self.options.cache.recall(self.name)
-        return Summary(**about) if about else None
+        summary = Summary(**about) if about else None
+        return None if summary is None or self._may_be_passing(summary) else summary
+
+    def _may_be_passing(self, summary: Summary) -> bool:
+        """Say whether what is wrong with a copy may be the download's fault: an error page, or a cut command."""
+        if summary.problem is None or self.file.location.kind == "local":
+            return False
+        return not summary.samples or not self.file.version or self.file.size is None
 
     def survey(self) -> Summary:
         """Count the shard by fetching it, and keep the result beyond the copy's eviction."""
-        with self._open() as (_, records):
-            summary = Summary(**records.about)
+        with self._open() as (_, _, summary):
+            pass
         if summary.problem and self.options.reading.on_bad_shard == "raise":
             self.options.cache.bounded.discard(self.name)  # the next try may fetch a better copy
-        else:
+        elif not self._may_be_passing(summary):
             self.options.cache.remember(self.name, asdict(summary))
         return summary
 
@@ -67,9 +92,9 @@ class StagedShard:
 
     def read(self, numbers: list[int], wanted: Wanted) -> list[Sample | BadSample]:
         origin = str(self.file.location)
-        for _ in range(2):
-            with suppress(Damaged, Stale), self._open() as (read_at, records):
-                note = self._check(Summary(**records.about))
+        for _ in range(_READS_TRIED):
+            with suppress(Damaged, Stale, OSError), self._open() as (read_at, records, summary):
+                note = self._check(summary)
                 present = [number for number in numbers if number < records.count]
                 rows = records.read(read_at, present)
                 found = dict(
@@ -77,7 +102,7 @@ class StagedShard:
                 )
                 for sample in found.values():
                     if isinstance(sample, Sample):
-                        sample.note = note
+                        sample.note = note or crowding_note(self.options.cache)
                 return [found.get(n) or BadSample(origin, f"#{n}", f"is not there: {note}") for n in numbers]
             self.options.cache.bounded.discard(self.name)
         raise ShardError(f"The cached copy of {origin} does not read back as written. Check the disk of cache_dir.")
@@ -87,6 +112,7 @@ class StagedShard:
         if summary.samples == self.samples and (self.tar_bytes or not summary.problem):
             return None  # what a survey found has been reported at setup
         problem = summary.problem or f"holds {summary.samples:,} samples, but its count says {self.samples:,}"
+        forget_counts(self.file, self.options.cache)
         if self.options.reading.on_bad_shard == "warn":
             return f"{self.file.location} {problem}."
         if summary.problem:
@@ -98,19 +124,29 @@ class StagedShard:
         )
 
     @contextmanager
-    def _open(self) -> Iterator[tuple[ReadAt, Records]]:
+    def _open(self) -> Iterator[tuple[ReadAt, Records, Summary]]:
         store = self.options.cache.bounded
         while True:
-            with store.open(self.name) as descriptor:
-                if descriptor is not None:
-                    try:
-                        records = Records.load(reader(descriptor), os.fstat(descriptor).st_size)
-                    except Damaged:
-                        store.discard(self.name)
-                    else:
-                        yield reader(descriptor), records
+            with store.reading(self.name) as copy:
+                if copy is not None:
+                    copy.memo = copy.memo or self._index_of(copy)
+                    if copy.memo and not self._is_an_earlier_runs_failure(*copy.memo[1:]):
+                        records, summary, _ = copy.memo
+                        yield copy.read_at, records, summary
                         return
+                    store.discard(self.name)
             store.fill(self.name, self.cache_bytes, self._copy, str(self.file.location))
+
+    def _index_of(self, copy: OpenFile) -> tuple[Records, Summary, float] | None:
+        try:
+            records = Records.load(copy.read_at, os.fstat(copy.descriptor).st_size)
+        except (Damaged, OSError):
+            return None
+        fetched = records.about.pop("fetched", 0.0)
+        return records, Summary(**records.about), fetched
+
+    def _is_an_earlier_runs_failure(self, summary: Summary, fetched: float) -> bool:
+        return self._may_be_passing(summary) and fetched < self.options.cache.began
 
     def _copy(self, draft: Draft) -> None:
         limits, problem = self.options.limits, None
@@ -123,4 +159,9 @@ class StagedShard:
         rows = index_rows(
             reader(draft.descriptor), draft.size, self.options.reading.image_key, copy=True, problem=problem
         )
-        Records.write(rows, draft.write, start=draft.size)
+        Records.write(_dated(rows), draft.write, start=draft.size)
+
+
+def _dated(rows: Rows) -> Rows:
+    about = yield from rows
+    return {**about, "fetched": time.time()} if about["problem"] else about

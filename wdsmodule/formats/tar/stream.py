@@ -13,9 +13,9 @@ from wdsmodule.formats.tar.grouping import Group, as_text, group_members, key_an
 from wdsmodule.formats.tar.headers import BadTar, Member, Members, ends_inside, read_members
 from wdsmodule.formats.tar.staged import bad_shard
 from wdsmodule.sample import BadSample, Sample
-from wdsmodule.storage.compression import BadCompression, expanded
-from wdsmodule.storage.download import Chunks, download
-from wdsmodule.storage.listing import File
+from wdsmodule.storage.compression import BadCompression, Chunks, expanded
+from wdsmodule.storage.file import File
+from wdsmodule.storage.reaching import download
 from wdsmodule.storage.records import ReadAt
 
 _WINDOW_MEMBERS = 256

@@ -18,9 +18,10 @@ from wdsmodule.formats import manifest
 from wdsmodule.formats.names import is_shard
 from wdsmodule.formats.sidecars import directory_sidecar
 from wdsmodule.formats.tar.headers import BLOCK
-from wdsmodule.sample import BadSample, Limits
+from wdsmodule.sample import BadSample
 from wdsmodule.storage.atomic import DRAFT_PATTERN, published
 from wdsmodule.storage.location import literal
+from wdsmodule.storage.services.service import Access
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _MODE_AND_OWNER = b"0000444\0" + b"0000000\0" * 2
@@ -57,10 +58,20 @@ class Journal:
     skipped: list[dict[str, str]] = field(default_factory=list)
     claimed: list[str] = field(default_factory=list)  # other shards of ours: the one being written, or an old pack's
 
+    def advance(self, shard: list[Any], done: int, skipped: list[dict[str, str]], upcoming: str) -> None:
+        self.shards.append(shard)
+        self.skipped += skipped
+        self.done = done
+        self.claimed = [upcoming]
+
 
 def _journal(directory: Path) -> Journal | None:
     with suppress(OSError, ValueError, TypeError):
-        return Journal(**json.loads((directory / manifest.UNFINISHED).read_bytes()))
+        first, *later = (directory / manifest.UNFINISHED).read_bytes().split(b"\n")
+        journal = Journal(**json.loads(first))
+        for line in later[:-1]:  # what follows the last newline is nothing, or was cut by a kill
+            journal.advance(**json.loads(line))
+        return journal
     return None
 
 
@@ -72,7 +83,7 @@ def earlier_pack(directory: Path, *, overwrite: bool) -> list[Path]:
     present = sorted(path for path in directory.iterdir() if is_shard(path.name) or path.name in ours)
     if journal := _journal(directory):
         ours |= {*journal.claimed, *(shard[0] for shard in journal.shards)}
-    listing = directory_sidecar(literal(str(directory)), Limits())
+    listing = directory_sidecar(literal(str(directory)), Access())
     ours |= {p.name for p in present if p.name in listing.digests and listing.sizes.get(p.name) == p.stat().st_size}
     foreign = [path.name for path in present if path.name not in ours]
     if present and (foreign or not overwrite):
@@ -116,17 +127,18 @@ class ShardWriter:
 
     def _save(self, journal: Journal) -> None:
         with published(self._journal_path) as file:
-            file.write(json.dumps(vars(journal)).encode())
+            file.write(json.dumps(vars(journal)).encode() + b"\n")
 
     def write(self, samples: Iterator[list[bytes] | BadSample]) -> None:
         """Write what follows `journal.done`."""
         journal = self.journal
+        skipped: list[dict[str, str]] = []  # since the last finished shard
 
         def next_good() -> list[bytes] | None:
             for sample in samples:
                 if not isinstance(sample, BadSample):
                     return sample
-                journal.skipped.append(asdict(sample))
+                skipped.append(asdict(sample))
                 journal.done += 1
             return None
 
@@ -144,9 +156,16 @@ class ShardWriter:
                     count, size, journal.done = count + 1, size + length, journal.done + 1
                     pieces = next_good()
                 file.write(_END)
-            journal.shards.append([name, count, size, digest.hexdigest()])
-            journal.claimed = [self._pattern % len(journal.shards)]
-            self._save(journal)
+            self._note_finished([name, count, size, digest.hexdigest()], skipped)
+            skipped.clear()
+        journal.skipped += skipped
+
+    def _note_finished(self, shard: list[Any], skipped: list[dict[str, str]]) -> None:
+        upcoming = self._pattern % (len(self.journal.shards) + 1)
+        step: dict[str, Any] = {"shard": shard, "done": self.journal.done, "skipped": skipped, "upcoming": upcoming}
+        self.journal.advance(**step)
+        with open(self._journal_path, "ab") as file:
+            file.write(json.dumps(step).encode() + b"\n")
 
     def finish(self, classes: Sequence[str] | None, label_field: str | None) -> None:
         manifest.write_manifest(self.directory / manifest.NAME, self.journal.shards, classes, label_field)

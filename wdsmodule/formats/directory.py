@@ -1,0 +1,54 @@
+"""What detection needs to know of a local directory."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from wdsmodule.errors import ConfigError
+from wdsmodule.formats.names import COMPANION_SUFFIXES, is_hidden, is_media, suffix
+from wdsmodule.formats.walking import has_settled
+from wdsmodule.hashing import digest_of
+from wdsmodule.storage.cache import Cache
+from wdsmodule.storage.location import Location
+
+_WORTH_CACHING_ENTRIES = 5_000
+
+
+@dataclass(frozen=True)
+class Directory:
+    """Its visible entries, sorted."""
+
+    location: Location
+    files: list[str]  # without the images and arrays, and the files that share a stem with one
+    folders: list[str]
+    images: int  # or arrays
+
+    @classmethod
+    def listed(cls, location: Location, cache: Cache) -> Directory:
+        key, began = digest_of("directory", location.url), time.time_ns()
+        try:
+            stamp = os.stat(location.url).st_mtime_ns
+            if (last := cache.recall(key)) and last["stamp"] == stamp:
+                return cls(location, **last["entries"])
+            entries = [(entry.name, entry.is_dir()) for entry in os.scandir(location.url) if not is_hidden(entry.name)]
+        except OSError as error:
+            raise ConfigError(f"{location} cannot be listed: {error.strerror}. Check its permissions.") from None
+        files = [name for name, is_dir in entries if not is_dir]
+        stems = [name.rpartition(".")[0] for name in files if is_media(name)]
+        summary: dict[str, Any] = {
+            "files": sorted(filter(partial(_stands_alone, set(stems)), files)),
+            "folders": sorted(name for name, is_dir in entries if is_dir),
+            "images": len(stems),
+        }
+        if len(entries) >= _WORTH_CACHING_ENTRIES and has_settled(stamp, began):
+            cache.remember(key, {"stamp": stamp, "entries": summary})
+        return cls(location, **summary)
+
+
+def _stands_alone(image_stems: set[str], name: str) -> bool:
+    is_companion = suffix(name) in COMPANION_SUFFIXES and name.rpartition(".")[0] in image_stems
+    return not is_media(name) and not is_companion
