@@ -1,14 +1,17 @@
 """Ranks that do not read the same thing are told so, and rank 0 may look at data on its own."""
 
 import json
+import os
 from datetime import timedelta
+from functools import partial
 from itertools import chain, islice
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from tests.helpers.making import write_folders, write_shards
-from tests.helpers.processes import FORK, free_port
+from tests.helpers.processes import FORK, exit_codes, free_port
 from tests.helpers.reading import module, numbers
 from wdsmodule import ConfigError
 
@@ -133,3 +136,23 @@ def test_a_rank_goes_on_reading_after_rank_0_has_exited(tmp_path, shards, gone_a
 
     assert (first.exitcode, second.exitcode) == (0, 0)
     assert sorted(seen[0] + seen[1]) == sorted(3 * list(range(48)))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("variable", ["NODE_RANK", "SLURM_NODEID"])
+def test_nodes_are_told_apart_without_local_world_size(tmp_path, server, variable):
+    write_shards(tmp_path / "set", [6] * 16, manifest=True)
+
+    def run(rank):
+        os.environ[variable] = str(rank // 2)
+        torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=4)
+        dm = module(f"{server.url}/set", batch_size=8, cache_dir=tmp_path / f"node{rank // 2}")
+        (tmp_path / f"{rank}.json").write_text(json.dumps(numbers(dm.train_dataloader())))
+        torch.distributed.barrier()
+
+    assert exit_codes(*(partial(run, rank) for rank in range(4))) == [0] * 4
+    assert sorted(n for rank in range(4) for n in json.loads((tmp_path / f"{rank}.json").read_text())) == list(
+        range(96)
+    )
+    assert server.fetches.total() == 16

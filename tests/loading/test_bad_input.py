@@ -1,12 +1,19 @@
 """A bad sample is named and counted and changes no step count; a bad shard is refused before training."""
 
 import gzip
+import signal
+import threading
+from functools import partial
 
 import pytest
+from PIL import PngImagePlugin
 
-from tests.helpers.making import key, labelled, png, write_folders, write_shards, write_tar
-from tests.helpers.reading import global_batches, ids_of, module, numbers, read, train_loaders
-from wdsmodule import ConfigError, DataWarning, Limits, SampleError, ShardError
+from tests.helpers.making import key, labelled, png, rich, write_folders, write_shards, write_tar
+from tests.helpers.processes import FORK
+from tests.helpers.reading import as_rank, global_batches, ids_of, module, number, numbers, read, train_loaders
+from tests.helpers.training import Recorder, recorded, trainer
+from wdsmodule import ConfigError, DataError, DataWarning, Limits, SampleError, ShardError
+from wdsmodule.formats.tar.source import ShardSource
 
 FAULTS = {
     "not an image": {"png": b"<html>", "cls": 0},
@@ -65,9 +72,109 @@ def test_a_wholly_bad_validation_batch_borrows_a_later_sample(tmp_path, workers)
         assert sorted(n for batch in batches for n in batch) == list(range(4, 12))
 
 
-def test_with_nothing_to_borrow_the_run_stops_and_says_why(tmp_path):
-    with pytest.raises(SampleError, match=r"batch 1 has no good sample.*s00003"):
-        list(module(None, spoiled(tmp_path, 6, {3, 4, 5}), batch_size=3).val_dataloader())
+def validated_by_ranks(shards, ranks, **options):
+    """Return each rank's batches of sample numbers, and the bad samples that they met."""
+    dms = [as_rank(module(None, shards, num_classes=3, **options), rank, ranks) for rank in range(ranks)]
+    batches = [[numbers([batch]) for batch in dm.val_dataloader()] for dm in dms]
+    return batches, sorted(number(bad.key) for dm in dms for bad in dm.bad_samples)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("samples", "bad", "ranks", "batch_size"),
+    [
+        (2000, range(1992, 2000), 8, 32),
+        (400, range(340, 400), 2, 8),
+        (400, range(100, 160), 2, 8),
+        (400, [*range(300, 390), 399], 2, 8),
+        (13, [12], 2, 4),
+        (13, [11], 2, 2),
+        (6, [3, 4, 5], 1, 3),
+    ],
+)
+def test_bad_validation_samples_are_left_out_wherever_they_lie(tmp_path, samples, bad, ranks, batch_size):
+    shards = spoiled(tmp_path, samples, set(bad))
+    batches, reported = validated_by_ranks(shards, ranks, batch_size=batch_size)
+    steps = len(as_rank(module(None, shards, batch_size=batch_size), 0, ranks).val_dataloader())
+
+    assert {len(own) for own in batches} == {steps}
+    assert sorted(n for own in batches for batch in own for n in batch) == sorted(set(range(samples)) - set(bad))
+    assert reported == sorted(bad)
+
+
+def test_a_lone_rank_with_fewer_good_samples_than_steps_ends_early(tmp_path):
+    shards = spoiled(tmp_path / "shards", 10, {4, 9})
+    trainer().validate(Recorder(tmp_path), module(None, shards, batch_size=1), verbose=False)
+
+    assert ids_of(recorded(tmp_path, "val")) == [0, 1, 2, 3, 5, 6, 7, 8]
+
+
+def test_one_of_several_ranks_with_fewer_good_samples_than_steps_stops_and_says_why(tmp_path):
+    with pytest.raises(SampleError, match=r"too few good samples to give each of 3 batches one.*s00005"):
+        validated_by_ranks(spoiled(tmp_path, 6, {5}), 2, batch_size=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_bad_stretch_in_the_middle_costs_few_reads(tmp_path, workers, monkeypatch):
+    reads, original = FORK.Value("i"), ShardSource.read
+
+    def counted(source, ids, *rest):
+        with reads.get_lock():
+            reads.value += len(ids)
+        return original(source, ids, *rest)
+
+    loader = module(None, spoiled(tmp_path, 2000, set(range(900, 1000))), batch_size=8, num_workers=workers)
+    loader = loader.val_dataloader()
+    monkeypatch.setattr(ShardSource, "read", counted)
+
+    assert len(numbers(loader)) == 1900
+    assert reads.value < 1.2 * 2000
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_json_that_is_nested_too_deeply_is_a_bad_sample(tmp_path, workers):
+    shards = write_shards(tmp_path, [3], lambda n: {**labelled(n), "json": "[" * (1 + 300 * n) + "]" * (1 + 300 * n)})
+    dm = module(None, shards, extras=["json"], num_workers=workers)
+
+    assert numbers(dm.val_dataloader()) == [0]
+    assert ["deeper than the limit of 100" in bad.reason for bad in dm.bad_samples] == [True, True]
+
+
+@pytest.mark.timeout(60)
+def test_what_cannot_cross_between_processes_is_an_error_and_no_hang(tmp_path):
+    class Local(Exception):
+        pass
+
+    def raising(_):
+        raise Local("my own words")
+
+    shards = write_shards(tmp_path, [6])
+    with pytest.raises(RuntimeError, match="my own words"):
+        list(module(shards, num_workers=1, train_transform=raising).train_dataloader())
+    captioned = write_shards(tmp_path / "captioned", [6], rich)
+    with pytest.raises(DataError, match="cannot be passed from its worker"):
+        list(
+            module(captioned, num_workers=1, target_type="t2i", tokenizer=lambda _: threading.Lock()).train_dataloader()
+        )
+
+
+@pytest.mark.parametrize("error", [RuntimeError, ValueError, TimeoutError])
+def test_a_signal_handlers_exception_inside_the_decoder_is_no_bad_sample(tmp_path, monkeypatch, error):
+    def handler(*_):
+        raise error("preempted")
+
+    dm = module(None, write_shards(tmp_path, [3]))
+    loader = dm.val_dataloader()
+    before = signal.signal(signal.SIGUSR1, handler)
+    monkeypatch.setattr(PngImagePlugin.PngImageFile, "load_prepare", partial(signal.raise_signal, signal.SIGUSR1))
+    try:
+        with pytest.raises(error, match="preempted"):
+            list(loader)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+    assert not dm.bad_samples
 
 
 @pytest.mark.slow

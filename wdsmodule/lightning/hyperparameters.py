@@ -11,7 +11,7 @@ from pytorch_lightning.utilities.parsing import AttributeDict, collect_init_args
 
 from wdsmodule.config.whole import RULES
 from wdsmodule.lightning.base import DataModuleBase
-from wdsmodule.lightning.saved_values import plain
+from wdsmodule.lightning.saved_values import plain_argument
 
 
 @dataclass
@@ -92,12 +92,16 @@ def _saved(datamodule: Any) -> dict[str, Any]:
     values |= _unchanged_own(datamodule)
     if subclass.is_whole:
         values = {name: values[name] for name in subclass.values if name in values}
-    return {name: value if name in subclass.saved_as_given else plain(value) for name, value in values.items()}
+    return {
+        name: value if name in subclass.saved_as_given else plain_argument(name, value)
+        for name, value in values.items()
+    }
 
 
 def logged(datamodule: Any) -> AttributeDict:
     """Lightning refuses a name that the model has with another value, so such a name gets a prefix."""
-    values = plain(datamodule._arguments.values) | _saved(datamodule)
+    values = {name: plain_argument(name, value) for name, value in datamodule._arguments.values.items()}
+    values |= _saved(datamodule)
     model = getattr(datamodule.trainer, "lightning_module", None)
     of_model = model.hparams_initial if model is not None else {}
 

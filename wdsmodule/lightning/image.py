@@ -12,7 +12,7 @@ import torch
 from wdsmodule.config.sections import DEFAULT_CACHE_GB, SPLITS
 from wdsmodule.config.whole import RULES, Config
 from wdsmodule.dataset.catalog import Catalog
-from wdsmodule.errors import ConfigError, warn
+from wdsmodule.errors import Changed, ConfigError, warn
 from wdsmodule.lightning.arguments import Argument, Arguments
 from wdsmodule.lightning.checks import doubts
 from wdsmodule.lightning.crop_sizes import CropSizes
@@ -35,7 +35,8 @@ from wdsmodule.loading.driver import Driver
 from wdsmodule.loading.eval_loader import EvalLoader
 from wdsmodule.loading.train_loader import EndlessTrainLoader, TrainLoader
 from wdsmodule.sample import BadSample, Limits
-from wdsmodule.storage.location import redact
+from wdsmodule.storage import open_files
+from wdsmodule.storage.secrets import redact
 from wdsmodule.transforms.choosing import recipe_of
 from wdsmodule.transforms.recipe import Recipe
 
@@ -116,6 +117,7 @@ class ImageDataModule(WithHyperparameters):
         on_bad_sample: "warn" replaces or leaves out a bad sample; "raise" stops.
         on_bad_shard: "raise" stops at a bad shard; "warn" keeps its whole samples.
         limits: Bounds on the size of images, members and compressed shards, and on waiting for a server.
+        storage_options: Passed to fsspec, such as {"anon": True}. Write a secret as "${NAME}".
         cache_dir: None is WDSMODULE_CACHE_DIR, else the user's cache directory.
         cache_gb: The most GiB of downloaded shards and decoded pixels to keep.
         cache_decoded: Keep fixed crops as uint8, so that they are decoded once.
@@ -180,6 +182,7 @@ class ImageDataModule(WithHyperparameters):
         on_bad_sample: Literal["warn", "raise"] = "warn",
         on_bad_shard: Literal["warn", "raise"] = "raise",
         limits: Limits | None = None,
+        storage_options: dict[str, Any] | None = None,
         cache_dir: str | Path | None = None,
         cache_gb: float = DEFAULT_CACHE_GB,
         cache_decoded: bool = False,
@@ -258,6 +261,7 @@ class ImageDataModule(WithHyperparameters):
             if self._is_named(split) or self._is_required(split, stage):
                 for loader in self._prepared(split):
                     loader.schedule()
+        open_files.close_all()
 
     def train_dataloader(self) -> TrainLoader | EndlessTrainLoader:
         """Return the training loader. It is made anew only if an argument has been changed."""
@@ -312,6 +316,8 @@ class ImageDataModule(WithHyperparameters):
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown()
+        if isinstance(exception, Changed):
+            self._loaders.forget_data()
 
     def _checked_config(self) -> Config:
         config = self._arguments.config()

@@ -37,6 +37,20 @@ class Loaders:
         self._checkpoint_classes: ClassList | None = None
         self._prediction_splits: Splits | None = None  # labelled by those
 
+    def forget_data(self) -> None:
+        """Have the next loaders open the data anew."""
+        self.close()
+        self.training = self._splits = self._prediction_splits = None
+        self.evaluation = {}
+
+    def _all(self) -> list[Loader]:
+        evaluating: list[Loader] = [loader for loaders in self.evaluation.values() for loader in loaders.values()]
+        return evaluating if self.training is None else [self.training, *evaluating]
+
+    def _forget_changed_data(self) -> None:
+        if any(loader.has_met_changed_data for loader in self._all()):
+            self.forget_data()
+
     def splits(self, config: Config) -> Splits:
         if self._splits is None or not self._splits.config.opens_the_same_data(config):
             self._splits = Splits(config)
@@ -69,6 +83,7 @@ class Loaders:
         return self._prediction_splits
 
     def for_training(self, config: Config, driver: Driver) -> TrainLoader | EndlessTrainLoader:
+        self._forget_changed_data()
         if self.training is not None and _is_current(self.training, config, driver):
             return self.training
         splits = self.splits(config)
@@ -84,6 +99,7 @@ class Loaders:
         return self.training
 
     def for_evaluation(self, config: Config, driver: Driver, split: str) -> EvalLoaders:
+        self._forget_changed_data()
         earlier = self.evaluation.get(split, {})
         if earlier and all(_is_current(loader, config, driver) for loader in earlier.values()):
             return earlier
@@ -104,11 +120,8 @@ class Loaders:
         return loaders
 
     def close(self) -> None:
-        if self.training is not None:
-            self.training.close()
-        for loaders in self.evaluation.values():
-            for loader in loaders.values():
-                loader.close()
+        for loader in self._all():
+            loader.close()
 
 
 def known_num_classes(config: Config) -> int | None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from wdsmodule.errors import ConfigError
 from wdsmodule.sample import Limits
-from wdsmodule.storage.location import holds_secret, redact
+from wdsmodule.storage.secrets import holds_secret, redact, with_secrets_replaced
 from wdsmodule.transforms.choosing import as_mapping
 from wdsmodule.transforms.recipe import Recipe
 
@@ -37,6 +37,12 @@ def plain(value: object) -> Any:
     if isinstance(value, (Sequence, Set, np.ndarray)) and not callable(value):
         return [plain(item) for item in value]
     return not_saved(getattr(value, "__name__", type(value).__name__))
+
+
+def plain_argument(name: str, value: object) -> Any:
+    if name == "storage_options" and isinstance(value, Mapping):
+        value = with_secrets_replaced(value, not_saved("a secret"))
+    return plain(value)
 
 
 def not_saved(what: str) -> str:

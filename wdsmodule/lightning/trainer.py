@@ -13,7 +13,7 @@ from wdsmodule.loading.driver import Driver
 from wdsmodule.loading.position import Pass, Position
 from wdsmodule.sampling.building import ENDLESS
 from wdsmodule.sampling.ranks import Ranks
-from wdsmodule.storage.location import holds_secret, redact
+from wdsmodule.storage.secrets import holds_secret, redact, with_secrets_replaced
 
 RESUME_TESTED_WITH = ("2.6",)
 BAD_SAMPLES_METRIC = "bad_samples"
@@ -113,6 +113,9 @@ class TrainerDriver(Driver):
         replicas = self.trainer.distributed_sampler_kwargs
         return Ranks.of(replicas["rank"], replicas["num_replicas"], self.trainer.num_nodes) if replicas else Ranks()
 
+    def ranks_on_nodes(self) -> Ranks:
+        return self.ranks() if is_running(self.trainer) else super().ranks_on_nodes()
+
     def device(self) -> torch.device:
         if not is_running(self.trainer) or _expects_host_batches(self.trainer):
             return super().device()
@@ -208,5 +211,7 @@ def redact_saved_config(trainer: Any) -> None:
     for callback in trainer.callbacks:
         if any(kind.__name__ == "SaveConfigCallback" for kind in type(callback).__mro__):
             for name, value in list(callback.config.items()):
-                if name.startswith("data.") and (clean := cleaned(value)) != value:
+                is_options = name.endswith(".storage_options") and isinstance(value, dict)
+                clean = with_secrets_replaced(value, "***") if is_options else cleaned(value)
+                if name.startswith("data.") and clean != value:
                     callback.config[name] = clean

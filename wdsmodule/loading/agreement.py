@@ -42,7 +42,7 @@ def agreed(topic: str, mine: Order, changes_from: Changes) -> Order:
     changes: list[str] = []
     with suppress(dist.DistNetworkError):
         key = _next_key(store, topic)
-        while not changes or _appears_in_time(store, key):
+        while not changes or _appears_in_time(store, [key]):
             first_ranks = json.loads(store.get(key))
             changes = changes_from(first_ranks)
             if not changes:
@@ -61,13 +61,27 @@ def _next_key(store: dist.Store, topic: str) -> str:
     return f"wdsmodule/{topic}/{number}"
 
 
-def _appears_in_time(store: dist.Store, key: str) -> bool:
+def _appears_in_time(store: dist.Store, keys: list[str]) -> bool:
     deadline = time.monotonic() + PATIENCE_S
-    while not store.check([key]):
+    while not store.check(keys):
         if time.monotonic() > deadline:
             return False
         time.sleep(0.05)
     return True
+
+
+def gathered(topic: str, mine: str) -> list[str] | None:
+    """Return every rank's value, or None if some rank gives none in time, as when rank 0 looks at data on its own."""
+    store = _store()
+    if store is None:
+        return None
+    keys = [f"wdsmodule/{topic}/{rank}" for rank in range(dist.get_world_size())]
+    with suppress(dist.DistNetworkError):
+        has_waited = store.check([keys[dist.get_rank()]])
+        store.set(keys[dist.get_rank()], mine)
+        if store.check(keys) if has_waited else _appears_in_time(store, keys):
+            return [value.decode() for value in store.multi_get(keys)]
+    return None
 
 
 class EpochWatch:

@@ -18,6 +18,11 @@ _TOPIC = "bad samples"
 VERIFY = "`wdsmodule inspect --verify` lists them all"
 
 
+def tolerated(samples: int) -> int:
+    """Return how many of a pass's samples may be bad."""
+    return max(_TOLERATED_COUNT, int(_TOLERATED_SHARE * samples))
+
+
 class BadSamples:
     """All that this rank has met, each once."""
 

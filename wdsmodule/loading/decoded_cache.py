@@ -7,7 +7,6 @@ damaged slots all fail it and are simply decoded again, so writers need no lock 
 from __future__ import annotations
 
 import math
-import os
 import time
 from contextlib import suppress
 
@@ -15,7 +14,8 @@ import numpy as np
 import xxhash
 
 from wdsmodule.hashing import digest_of
-from wdsmodule.storage.bounded import BoundedStore, Draft, NoRoom, Protected
+from wdsmodule.storage.accounts import PIXELS, NoRoom, Protected
+from wdsmodule.storage.bounded import BoundedStore, Draft
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.views import View
@@ -41,7 +41,7 @@ class DecodedCache:
     def cut(self, number: int, picture: Picture, view: View) -> Pixels:
         """Return what `view.cut(picture)` would."""
         chunk, slot = divmod(number, self._slots)
-        name = f"{self._key[:20]}{chunk:012x}"
+        name = f"{self._key[:20]}{chunk:012x}{PIXELS}"
         offset = slot * self._slot_bytes
         source = xxhash.xxh3_128(picture.data)
         source.update(f"{self._key}{view.shape}".encode())
@@ -52,8 +52,8 @@ class DecodedCache:
             return digest.digest()
 
         size = _CHECKSUM_BYTES + 3 * math.prod(view.shape)
-        with suppress(OSError), self._store.open(name) as descriptor:
-            stored = b"" if descriptor is None else os.pread(descriptor, size, offset)
+        with suppress(OSError), self._store.reading(name) as file:
+            stored = b"" if file is None else file.read_at(size, offset)
             if len(stored) == size and stored[:_CHECKSUM_BYTES] == checksum(memoryview(stored)[_CHECKSUM_BYTES:]):
                 return (
                     np.frombuffer(stored, np.uint8, offset=_CHECKSUM_BYTES).reshape(3, *view.shape).transpose(1, 2, 0)
@@ -63,9 +63,7 @@ class DecodedCache:
         try:
             if not self._full:
                 self._create(name, min(self._slots, self._samples - chunk * self._slots) * self._slot_bytes)
-            with self._store.open(name, os.O_RDWR) as descriptor:
-                if descriptor is not None:
-                    os.pwrite(descriptor, checksum(planes) + planes, offset)
+            self._store.write_into(name, checksum(planes) + planes, offset)
         except (NoRoom, OSError):
             self._full = True
         return pixels

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from wdsmodule.loading.nodes import with_nodes
 from wdsmodule.loading.position import Pass, Position
 from wdsmodule.loading.process_group import ranks_of_process_group
 from wdsmodule.sampling.ranks import Ranks
@@ -17,6 +18,9 @@ class Driver:
 
     def ranks(self) -> Ranks:
         return ranks_of_process_group()
+
+    def ranks_on_nodes(self) -> Ranks:
+        return with_nodes(self.ranks())
 
     def device(self) -> torch.device:
         return torch.device("cpu")

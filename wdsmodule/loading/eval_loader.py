@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+import numpy as np
+
 from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.dataset.extracts import with_extracts
 from wdsmodule.errors import SampleError
 from wdsmodule.loading.agreement import agreed
-from wdsmodule.loading.bad_samples import VERIFY, BadSamples
+from wdsmodule.loading.bad_samples import VERIFY, BadSamples, Tally
 from wdsmodule.loading.driver import Driver
 from wdsmodule.loading.finished_samples import FinishedSamples
+from wdsmodule.loading.lending import Lending
 from wdsmodule.loading.loader import Loader
 from wdsmodule.loading.makers import IndexedMaker, Maker
 from wdsmodule.loading.position import differences
 from wdsmodule.loading.rendering import Rendering
+from wdsmodule.sample import BadSample
 from wdsmodule.sampling.buckets import Buckets
 from wdsmodule.sampling.building import eval_schedule
 from wdsmodule.sampling.evaluation import EvalSchedule
@@ -38,6 +44,8 @@ class EvalLoader(Loader):
         super().__init__(rendering, driver, bad_samples)
         self.dataset = FinishedSamples(data, rendering, buckets)
         self._data = data
+        self._read_data = data  # the same samples, perhaps from extracts of their shards
+        self._lending: Lending | None = None
         self._buckets = buckets
         self._size = size
         self._scheduled: tuple[Ranks, EvalSchedule] | None = None
@@ -48,7 +56,7 @@ class EvalLoader(Loader):
         return self._data
 
     def schedule(self) -> EvalSchedule:
-        ranks = self.driver.ranks()
+        ranks = self._ranks()
         if self._scheduled is None or self._scheduled[0] != ranks:
             self.close()
             schedule = eval_schedule(
@@ -60,7 +68,12 @@ class EvalLoader(Loader):
                 buckets=self._buckets,
             )
             self._scheduled = ranks, schedule
+            self._read_data = with_extracts(self._data, lambda: schedule.ids_at(np.arange(schedule.wanted)))
         return self._scheduled[1]
+
+    def close(self) -> None:
+        super().close()
+        self._lending = None  # the bad samples may be mended by the next run
 
     def __len__(self) -> int:
         return self.schedule().steps
@@ -71,22 +84,39 @@ class EvalLoader(Loader):
             self._agree(schedule)
             what = f"{self._data.origin}, rank {schedule.ranks.rank}"
             tally = self._tally(what, schedule.wanted // schedule.ranks.size)
-            spans: dict[int, tuple[int, int]] = {}  # of the steps that have borrowed or lent a sample
+            lending = self._lending_for(schedule)
+            delivered = 0
             for step in range(schedule.steps):
-                while True:
-                    delivery, batch = self._deliver(Task(0, step, schedule.steps, spans.get(step)))
-                    tally.add(delivery.bad, delivery.size + len(delivery.bad))
-                    if delivery.size:
-                        break
-                    if not _borrow(schedule, step, spans):
-                        raise SampleError(
-                            f"{what}: batch {step} has no good sample, and no later batch has one to spare. "
-                            f"The first bad one: {tally.first}. Mend the data or raise the batch size; {VERIFY}."
-                        )
+                batch = self._good_batch(step, lending, tally)
+                delivered += batch is not None
+                # A rank that is alone keeps nobody waiting when it takes fewer steps.
+                if batch is None and (schedule.ranks.size > 1 or (step + 1 == schedule.steps and not delivered)):
+                    raise SampleError(
+                        f"{what}: there are too few good samples to give each of {schedule.steps:,} batches one. "
+                        f"The first bad one: {tally.first}. Mend the data or raise the batch size; {VERIFY}."
+                    )
                 if step + 1 == schedule.steps:
                     self._end_pass(tally, "left out")
-                yield batch
-                del delivery, batch
+                if batch is not None:
+                    yield batch
+                del batch
+
+    def _good_batch(self, step: int, lending: Lending, tally: Tally) -> Any:
+        """Return None if no good sample can be found for the step."""
+        if step == lending.end_stretch and self.rendering.config.loading.on_bad_sample != "raise":
+            lending.secure_end()
+        left_out = lending.left_out.get(step, [])
+        tally.add(left_out, len(left_out))
+        while True:
+            delivery, batch = self._deliver(Task(0, step, self.schedule().steps, lending.replanned))
+            tally.add(delivery.bad, delivery.size + len(delivery.bad))
+            if delivery.size or not lending.refill(step, delivery.bad):
+                return batch
+
+    def _lending_for(self, schedule: EvalSchedule) -> Lending:
+        if self._lending is None:
+            self._lending = Lending(schedule, partial(_fault_at, self._read_data, schedule, self.rendering))
+        return self._lending
 
     def _agree(self, schedule: EvalSchedule) -> None:
         if self._agreed is not schedule:
@@ -96,14 +126,9 @@ class EvalLoader(Loader):
             self._agreed = schedule
 
     def _maker(self, first: Task) -> Maker:
-        return IndexedMaker(self._data, self.schedule(), self.rendering)
+        return IndexedMaker(self._read_data, self.schedule(), self.rendering)
 
 
-def _borrow(schedule: EvalSchedule, step: int, spans: dict[int, tuple[int, int]]) -> bool:
-    """Give `step` the first sample of the nearest later step that has several."""
-    for later in range(step + 1, schedule.steps):
-        start, end = spans.get(later) or schedule.span(later)
-        if end - start > 1:
-            spans[step], spans[later] = (start, start + 1), (start + 1, end)
-            return True
-    return False
+def _fault_at(data: Dataset, schedule: EvalSchedule, rendering: Rendering, place: int) -> BadSample | None:
+    (example,) = data.read(schedule.ids_at(np.array([place])))
+    return rendering.fault(example, schedule.shape_at(place))

@@ -20,6 +20,7 @@ from wdsmodule.sampling.buckets import nearest
 from wdsmodule.transforms.decode import Picture
 
 _HEADER_BYTES = 1 << 14
+_UNREADABLE = -1
 
 
 def _measure(source: Source, reader: Reader, ids: Ids) -> list[Any]:
@@ -39,16 +40,16 @@ def _measure(source: Source, reader: Reader, ids: Ids) -> list[Any]:
 
 def buckets_of(dataset: Dataset, shapes: Sequence[Shape]) -> NDArray[np.int16]:
     """Return each sample's bucket. An unreadable one counts as square, and is reported when its turn comes."""
-    columns, readable = [], False
 
     def assign(sizes: list[Any]) -> NDArray[np.intp]:
-        nonlocal readable
-        readable = readable or any(sizes)
-        return nearest(np.log([size[0] / size[1] if size else 1.0 for size in sizes]), shapes)
+        buckets = nearest(np.log([size[0] / size[1] if size else 1.0 for size in sizes]), shapes)
+        return np.where([size is None for size in sizes], _UNREADABLE, buckets)
 
-    for part in dataset.filled_parts:
-        scan = Scan(part.source, part.reader, "image sizes", _measure)
-        columns.append(part.chosen_of(scan.column(assign, np.int16)))
-    if not readable:
+    scans = [
+        (part, Scan(part.source, part.reader, "image sizes", _measure, of_images=True)) for part in dataset.filled_parts
+    ]
+    buckets = np.concatenate([part.chosen_of(scan.column(assign, np.int16, meaning=shapes)) for part, scan in scans])
+    if (buckets == _UNREADABLE).all():
         raise ConfigError(f"{dataset.origin} has no images whose size can be read. For arrays, choose another recipe.")
-    return np.concatenate(columns)
+    buckets[buckets == _UNREADABLE] = nearest(0.0, shapes)
+    return buckets

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 
 from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.errors import Changed
 from wdsmodule.loading.bad_samples import BadSamples, Tally
 from wdsmodule.loading.collating import slot_bytes
 from wdsmodule.loading.destinations import Destination, Placement
@@ -24,7 +25,9 @@ from wdsmodule.loading.feeder import BackgroundFeeder, Delivery, Feeder, InlineF
 from wdsmodule.loading.makers import Maker
 from wdsmodule.loading.rendering import Rendering
 from wdsmodule.loading.workers import Workers
+from wdsmodule.sampling.ranks import Ranks
 from wdsmodule.sampling.schedule import Schedule, Task
+from wdsmodule.storage import open_files
 
 L = TypeVar("L", bound="Loader")
 
@@ -33,6 +36,7 @@ class Loader(ABC):
     def __init__(self, rendering: Rendering, driver: Driver, bad_samples: BadSamples) -> None:
         self.rendering = rendering
         self.driver = driver
+        self.has_met_changed_data = False
         self._bad_samples = bad_samples
         self._device: torch.device | None = None
         self._feeder: Feeder | None = None
@@ -53,6 +57,7 @@ class Loader(ABC):
             self._feeder.close()
         self._feeder = None
         self._placed = None
+        open_files.close_all()
 
     @property
     def _iterator(self) -> None:
@@ -77,6 +82,11 @@ class Loader(ABC):
     @abstractmethod
     def _maker(self, first: Task) -> Maker: ...
 
+    def _ranks(self) -> Ranks:
+        """Nodes matter only to remote data, and telling them apart may take a word with the other ranks."""
+        data = self.indexed_data
+        return self.driver.ranks_on_nodes() if data is not None and data.remote else self.driver.ranks()
+
     def _tally(self, what: str, expected: int) -> Tally:
         stop_at_first = self.rendering.config.loading.on_bad_sample == "raise"
         return Tally(self._bad_samples, what, expected, shuffled=self.rendering.training, stop_at_first=stop_at_first)
@@ -94,8 +104,9 @@ class Loader(ABC):
 
     def _deliver(self, task: Task) -> tuple[Delivery, Any]:
         """Return what is known of the batch for `task`, and the batch itself."""
-        if self._feeder_pid != os.getpid():  # a fork has copied the feeder without its thread
-            self.close()
+        if self._feeder is not None and self._feeder_pid != os.getpid():  # a fork has copied it without its thread
+            self._feeder.close()
+            self._feeder = self._placed = None
         destination = self._destination()
         if self._feeder is None:
             self._feeder = self._start_feeder(task, destination)
@@ -129,6 +140,7 @@ class Loader(ABC):
             yield
         except GeneratorExit:
             raise
-        except BaseException:
+        except BaseException as error:
+            self.has_met_changed_data |= isinstance(error, Changed)
             self.close()
             raise

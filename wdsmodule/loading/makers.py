@@ -63,7 +63,9 @@ class IndexedMaker:
     def make(self, task: Task, slot: Slot | None) -> Batch:
         worker, workers = _worker()
         if worker == 0 and self._dataset.staged_blocks:
-            self._lookahead = self._lookahead or Lookahead(self._dataset, self.schedule)
+            self._lookahead = self._lookahead or Lookahead(
+                self._dataset, self.schedule, reserves=self._rendering.training
+            )
             self._lookahead.advance(task, workers)
         step = self.schedule.step(task)
         collator = Collator(self._rendering, slot)

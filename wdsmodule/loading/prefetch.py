@@ -6,19 +6,26 @@ import threading
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.formats.source import StagedBlock
 from wdsmodule.sampling.schedule import Schedule, Task
-from wdsmodule.storage.bounded import BoundedStore, Protected
+from wdsmodule.storage.accounts import Protected
+from wdsmodule.storage.bounded import BoundedStore
+from wdsmodule.storage.reservations import Reservation
 
 _DOWNLOADS_AT_ONCE = 4
 _LOOKAHEAD_GROWTH = 16  # steps added with each batch, so that the first one does not wait for the whole horizon
 
 
 class Prefetcher:
-    def __init__(self, store: BoundedStore) -> None:
+    """Training `reserves` its shards, so that neither validation nor another job evicts them before their use."""
+
+    def __init__(self, store: BoundedStore, room: int, *, reserves: bool) -> None:
         self._store = store
+        self._room = room
+        self._reservation = Reservation(store.accounts.reservations) if reserves else None
         self._lock = threading.Lock()
         self._wanted: dict[str, StagedBlock] = {}
         self._waiting: list[StagedBlock] = []
@@ -28,7 +35,7 @@ class Prefetcher:
     def want(self, shards: Iterable[StagedBlock]) -> None:
         """Replace the wish list with as many of `shards`, in order of need, as the cache holds at once."""
         wanted: dict[str, StagedBlock] = {}
-        room = self._store.limit
+        room = self._room
         for shard in shards:
             if shard.name not in wanted:
                 if (room := room - shard.cache_bytes) < 0:
@@ -36,6 +43,8 @@ class Prefetcher:
                 wanted[shard.name] = shard
         if wanted.keys() == self._wanted.keys():
             return
+        if self._reservation is not None:
+            self._reservation.name(wanted)
         # Touching them keeps other processes, which evict the least recently used, off these shards too.
         absent = [shard for shard in reversed(wanted.values()) if not self._store.touch(shard.name)]
         with self._lock:
@@ -59,13 +68,22 @@ class Prefetcher:
                 self._tried.discard(shard.name)
 
 
+def _room(dataset: Dataset) -> int:
+    """Return the bytes to plan with. Data that does not fit leaves a shard or two to validation."""
+    limit = dataset.options.cache.bounded.limit
+    sizes = [block.cache_bytes for block in dataset.staged_blocks]
+    if sum(sizes) <= limit:
+        return limit
+    return limit - max(sizes) * min(2, limit // max(sizes) // 4)
+
+
 class Lookahead:
     """Tells a prefetcher which shards the coming steps read. It lives in a worker, whose threads no fork copies."""
 
-    def __init__(self, dataset: Dataset, schedule: Schedule) -> None:
+    def __init__(self, dataset: Dataset, schedule: Schedule, *, reserves: bool) -> None:
         self._dataset = dataset
         self._schedule = schedule
-        self._prefetcher = Prefetcher(dataset.options.cache.bounded)
+        self._prefetcher = Prefetcher(dataset.options.cache.bounded, _room(dataset), reserves=reserves)
         self._steps: deque[tuple[Task, list[StagedBlock]]] = deque()
 
     def advance(self, task: Task, workers: int) -> None:
@@ -77,7 +95,7 @@ class Lookahead:
         start = steps[-1][0].step + 1 if steps else task.step
         horizon = task.step + self._schedule.pacing.window_steps + 2 * workers + 1
         for step in range(start, min(start + _LOOKAHEAD_GROWTH * workers, horizon, task.stop)):
-            coming = Task(task.epoch, step, task.stop)
+            coming = replace(task, step=step)
             steps.append((coming, list(self._dataset.staged_blocks_for(self._schedule.ids(coming)))))
         self._prefetcher.want(shard for _, shards in steps for shard in shards)
 

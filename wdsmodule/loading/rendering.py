@@ -103,6 +103,22 @@ class Rendering:
             row.target = target_transform(row.target)
         return row
 
+    def fault(self, example: Example | BadSample, shape: Shape) -> BadSample | None:
+        """Say whether `row` would find an evaluation sample bad, without running any code of the user's."""
+        if isinstance(example, BadSample):
+            return example
+        try:
+            if example.array_name is None:
+                picture = self._picture(example)
+                self.recipe.draw(picture.size, shape, self.framing, Random(0)).cut(picture)
+            else:
+                self._array(example, example.array_name, 0.0)
+        except SampleError as error:
+            return BadSample(example.sample.origin, example.sample.key, str(error))
+        except Ambiguous as error:
+            raise error.at(example.sample.origin, example.sample.key) from None
+        return None
+
     def _picture(self, example: Example) -> Picture:
         if self.config.images.stored_augmentations and not self.recipe.is_users_code:
             raise ConfigError(

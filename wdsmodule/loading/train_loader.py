@@ -77,7 +77,7 @@ class TrainingLoader(Loader):
         return self._order_and_schedule()[1]
 
     def _order_and_schedule(self) -> tuple[Order, TrainSchedule]:
-        ranks = self.driver.ranks()
+        ranks = self._ranks()
         order = self._order(ranks)
         if self._scheduled is None or self._scheduled[:2] != (ranks, order):
             self.close()
@@ -140,7 +140,7 @@ class TrainingLoader(Loader):
         return int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
 
     def _agree(self) -> None:
-        ranks = self.driver.ranks()
+        ranks = self._ranks()
         if self._agreed and self._agreed[0] == ranks:
             return
 

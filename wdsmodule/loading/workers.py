@@ -7,15 +7,18 @@ from __future__ import annotations
 
 import gc
 import os
+import pickle
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import cycle
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 import torch
+from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, Dataset
 
 from wdsmodule.errors import DataError
@@ -24,6 +27,7 @@ from wdsmodule.loading.makers import Maker
 from wdsmodule.loading.shared_memory import SHARED_MEMORY, Slot, received, sent, shared
 from wdsmodule.parallel import exit_with
 from wdsmodule.sampling.schedule import Task
+from wdsmodule.storage.open_files import allow_more_files
 
 _TASKS_PER_WORKER = 2
 _POLL_S = 0.1
@@ -44,17 +48,49 @@ class _Jobs(Dataset[Any]):
         self._maker = maker
         self._ring = ring
 
-    def __getitem__(self, job: _Job) -> Batch | DataError | None:
+    def __getitem__(self, job: _Job) -> bytes | None:
+        """The result is pickled here. The queue would do it in a thread, where a failure ends in a hang."""
         if job.task is None:
             return None
-        slot = _slot_of(self._ring, job)
         try:
-            batch = self._maker.make(job.task, slot)
-            batch.images = sent(batch.images, slot)
-            batch.noise = sent(batch.noise, slot)
-        except DataError as error:
-            return error  # raised as it is, where torch would bury the message in a traceback
+            return _pickled(self._batch(job.task, _slot_of(self._ring, job)))
+        except Exception as error:
+            return _pickled_error(error)
+
+    def _batch(self, task: Task, slot: Slot | None) -> Batch:
+        batch = self._maker.make(task, slot)
+        batch.images = sent(batch.images, slot)
+        batch.noise = sent(batch.noise, slot)
         return batch
+
+
+def _pickled(batch: Batch) -> bytes:
+    try:
+        return bytes(ForkingPickler.dumps(batch))
+    except Exception as error:
+        raise DataError(
+            f"A batch cannot be passed from its worker to the training process: {error!r}. Have your transforms "
+            "return tensors, arrays and plain values, or set num_workers=0."
+        ) from None
+
+
+def _pickled_error(error: Exception) -> bytes:
+    """Our own errors are raised as they are, where torch would bury the message in a traceback."""
+    wrapped = ExceptionWrapper(where="in a loading worker")
+    try:
+        return pickle.dumps(error if isinstance(error, DataError) else wrapped)
+    except Exception:  # its class is local to a function
+        return pickle.dumps(RuntimeError(wrapped.exc_msg))
+
+
+def _unpickled(result: bytes) -> Batch | Exception:
+    try:
+        value = pickle.loads(result)
+        if isinstance(value, ExceptionWrapper):
+            value.reraise()
+    except Exception as error:
+        return error
+    return value
 
 
 class _Sampler:
@@ -82,6 +118,7 @@ def _as_it_is(batch: Any) -> Any:
 def _start_worker(_: int) -> None:
     gc.freeze()  # inherited garbage may hold CUDA tensors, which a forked process cannot free
     gc.enable()
+    allow_more_files()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     exit_with(os.getppid())
 
@@ -173,17 +210,14 @@ class Workers:
         """Return the next batch, or None if it takes longer. Its pixels are valid until the next call."""
         if self._broken is not None:
             raise self._broken
-        given_out = len(self._sampler.running)
         try:
-            result = next(self._results)
+            pickled = next(self._results)
         except Exception as error:
-            if len(self._sampler.running) > given_out:  # a new job has taken this one's place: the error is its result
-                result = error
-            elif _is_timeout(error):
+            if _is_timeout(error):
                 return None
-            else:
-                self._broken = error
-                raise
+            self._broken = error
+            raise
+        result = None if pickled is None else _unpickled(pickled)  # also if unwanted, to free what it shares
         job = self._sampler.running.popleft()
         if self._unwanted:
             self._unwanted -= 1
