@@ -13,6 +13,7 @@ from .loading.train_loader import TrainLoader as TrainLoader
 from .sample import BadSample as BadSample
 from .sample import Limits as Limits
 from .tools.benchmarking import bench as bench
+from .tools.caching import cache as cache
 from .tools.dumping import dump as dump
 from .tools.indexing import index as index
 from .tools.inspecting import inspect as inspect

@@ -7,6 +7,7 @@ import json
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import version
 from inspect import Parameter, getdoc, signature
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -15,14 +16,15 @@ from jsonargparse import ArgumentError, ArgumentParser
 
 from wdsmodule.errors import DataError
 from wdsmodule.sample import BadSample
-from wdsmodule.storage.location import redact
+from wdsmodule.storage.secrets import redact
 from wdsmodule.tools.benchmarking import bench
+from wdsmodule.tools.caching import cache
 from wdsmodule.tools.dumping import dump
 from wdsmodule.tools.indexing import index
 from wdsmodule.tools.inspecting import inspect
 from wdsmodule.tools.packing import pack
 
-COMMANDS: dict[str, Callable[..., dict[str, Any]]] = {f.__name__: f for f in (pack, index, inspect, dump, bench)}
+COMMANDS: dict[str, Callable[..., dict[str, Any]]] = {f.__name__: f for f in (pack, index, inspect, dump, bench, cache)}
 _MOST_SHOWN = 12  # entries of a mapping, outside --json
 
 
@@ -56,6 +58,7 @@ def command_parser(function: Callable[..., Any]) -> ArgumentParser:
 
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(prog="wdsmodule", description="Make, check and time image data sets.", exit_on_error=False)
+    parser.add_argument("--version", action="version", version=f"wdsmodule {version('wdsmodule')}")
     commands = parser.add_subcommands(dest="command")
     for name, function in COMMANDS.items():
         own = command_parser(function)
@@ -67,7 +70,9 @@ def _inline(value: Any) -> str:
     if isinstance(value, dict):
         shown = [f"{name} {_inline(item)}" for name, item in list(value.items())[:_MOST_SHOWN]]
         return ", ".join(shown) + (f", and {len(value) - _MOST_SHOWN:,} more" if len(value) > _MOST_SHOWN else "")
-    return f"{value:,}" if isinstance(value, (int, float)) else "unknown" if value is None else str(value)
+    if value is None:
+        return "unknown"
+    return f"{value:,}" if isinstance(value, (int, float)) else str(value)
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:

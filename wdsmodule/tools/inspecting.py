@@ -18,7 +18,7 @@ from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.selection import all_labels, split_off
 from wdsmodule.errors import ConfigError, DataWarning
 from wdsmodule.formats.source import Found
-from wdsmodule.storage.location import holds_secret, redact
+from wdsmodule.storage.secrets import holds_secret, redact
 from wdsmodule.tools.census import examine
 from wdsmodule.tools.opening import Split, open_catalog, read_options, split_name
 from wdsmodule.tools.sheet import batch_tiles, draw_sheet, stored_tiles

@@ -134,7 +134,7 @@ def pack(
     if val_split:
         splits = dict(zip(("train", "val"), split_off(dataset, val_split, seed), strict=True))
 
-    revisions = [part.source.revision() for part in dataset.parts]
+    revisions = [part.source.revision(of_images=True) for part in dataset.parts]
     job = digest_of(repr((encoder, size, pattern, sorted, seed, names)), catalog.options.reading.digest(), revisions)
     writers = {
         name: ShardWriter(out / name, pattern, size, digest_of(job, asdict(part.fingerprints)))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from wdsmodule.errors import ConfigError
-from wdsmodule.storage.location import redact
+from wdsmodule.storage.secrets import redact
 from wdsmodule.storage.text import decode_text
 
 if TYPE_CHECKING:

@@ -1,0 +1,62 @@
+"""`wdsmodule cache`."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from wdsmodule.storage.accounts import KEPT, PIXELS
+from wdsmodule.storage.cache import Cache
+
+_KINDS_OF_SUFFIXES = {"": "shards", KEPT: "validation samples", PIXELS: "decoded pixels", ".part": "unfinished"}
+_KEY = re.compile(r"[0-9a-f]{32}")
+
+
+def cache(*, clear: bool = False, cache_dir: str | Path | None = None) -> dict[str, Any]:
+    """Show where the cache is and what it holds.
+
+    Args:
+        clear: Remove everything that no running job is using.
+        cache_dir: By default WDSMODULE_CACHE_DIR, or else the user's cache directory.
+
+    Returns:
+        The cache's `directory`, its `bytes` in all and `by_kind`, and with `clear` the `removed_bytes`.
+    """
+    store = Cache(cache_dir)
+    before = _bytes_by_kind(store)
+    if clear:
+        _clear(store)
+    sizes = _bytes_by_kind(store) if clear else before
+    report = {"directory": str(store.root), "bytes": sizes.total(), "by_kind": dict(sizes)}
+    return {**report, "removed_bytes": max(0, before.total() - sizes.total())} if clear else report
+
+
+def _small_files(store: Cache) -> list[Path]:
+    """Only names of our own making count, since the user may keep other files in the same directory."""
+    paths = [*store.root.glob("indexes/??/*"), *store.root.glob("answers/*")]
+    return [path for path in paths if _KEY.fullmatch(path.name)]
+
+
+def _bytes_by_kind(store: Cache) -> Counter[str]:
+    sizes = Counter({"shards": 0, "indexes": 0})
+    for entry in store.bounded.accounts.entries():
+        sizes[_KINDS_OF_SUFFIXES.get(Path(entry.name).suffix, "other")] += entry.size
+    for path in _small_files(store):
+        with suppress(FileNotFoundError):
+            sizes["indexes"] += path.stat().st_size
+    return sizes
+
+
+def _clear(store: Cache) -> None:
+    accounts = store.bounded.accounts
+    awaited = accounts.reserved()
+    for entry in accounts.entries():
+        if entry.is_abandoned or not (entry.is_draft or entry.name in awaited):
+            accounts.remove_if_idle(entry.name)
+    in_use = store.in_use()
+    for path in _small_files(store):
+        if path.name not in in_use:
+            path.unlink(missing_ok=True)
