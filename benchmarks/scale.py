@@ -20,6 +20,7 @@ import psutil
 from jsonargparse import auto_cli
 from PIL import Image
 
+from benchmarks.bookkeeping import bookkeeping_rows
 from benchmarks.data import encoded, tars, write_shards
 from benchmarks.race import apart, machine, print_table, spread
 from wdsmodule import ImageDataModule, index
@@ -130,6 +131,7 @@ def scale(shards: int = 1024, epoch: int = 25_600) -> None:
     print_table([[name, small[name], large[name]] for name in small])
     rows = [[f"{count * 10_000:,} in {count:,} shards", apart(partial(_ordering, count))] for count in (10**4, 10**5)]
     print_table([["Samples to order, from counts alone", "Until the first 4,096 ids"], *rows])
+    print_table(list(bookkeeping_rows(share=shards / 1024)))
 
 
 if __name__ == "__main__":

@@ -33,4 +33,4 @@ def test_the_other_benchmarks_print_their_tables(jpegs, capsys):
     remote(jpegs, rounds=1, **SMALL)
     scale(shards=1, epoch=768)
 
-    assert capsys.readouterr().out.count("\n|---") == 5
+    assert capsys.readouterr().out.count("\n|---") == 6
