@@ -4,6 +4,7 @@ from tests.helpers.servers import Hub
 
 os.environ["OMP_NUM_THREADS"] = "1"  # ranks are forked from this process, which OpenMP's threads do not survive
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it would ask PyPI for its latest version
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 

@@ -23,6 +23,10 @@ class Ambiguous(ConfigError):
         return ConfigError(f"{origin}: sample {key!r} {self}")
 
 
+class NoLabels(ConfigError):
+    """The data says itself that it has none."""
+
+
 class ShardError(DataError):
     """A shard is damaged, changed or out of reach."""
 
@@ -49,7 +53,7 @@ def listed(names: Iterable[object], most: int = 20) -> str:
     return repr(every[:most]) + (f" and {len(every) - most:,} more" if len(every) > most else "")
 
 
-_DECODING_PACKAGES = ("wdsmodule", "PIL", "numpy", "simplejpeg", "pillow_", "pi_heif", "jxlpy", "pyarrow")
+_DECODING_PACKAGES = ("wdsmodule", "PIL", "numpy", "simplejpeg", "pillow_", "pi_heif", "jxlpy", "pyarrow", "scipy")
 
 
 def reraise_if_foreign(error: BaseException) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields
+from numbers import Real
 
 from wdsmodule.errors import ConfigError, SampleError
 
@@ -55,8 +56,8 @@ class Limits:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if value < 0 or (value == 0 and field.name != "retries"):
-                raise ConfigError(f"limits.{field.name} is {value}. Give a positive number.")
+            if not isinstance(value, Real) or float(value) < 0 or (not value and field.name != "retries"):
+                raise ConfigError(f"limits.{field.name} is {value!r}. Give a positive number.")
 
     def check_member(self, name: str, size: int) -> None:
         if size > self.max_member_gb * GIB:

@@ -115,7 +115,7 @@ def test_keys_may_repeat_across_shards_and_a_shard_may_be_empty(tmp_path):
         ({"a.png": R, "a.txt": "x", "a.caption": "1"}, "t2i", "txt.*caption", {"target_key": "caption"}),
         ({"a.png": R, "a.json": {"text": "x", "caption": "1"}}, "t2i", "json:text", {"target_key": "json:caption"}),
         ({"a.png": R, "a.json": {"m": {"y": 1}}}, "c2i", "json:m", {"target_key": "cls;json:m.y"}),
-        ({"a.bin": R, "a.cls": 1}, "c2i", "bin.*cls", {"image_key": "jpg;bin"}),
+        ({"a.bin": R, "a.cls": 1}, "c2i", "bin", {"image_key": "jpg;bin"}),
     ],
 )
 def test_two_readings_or_none_are_refused_with_the_choices(tmp_path, members, target_type, choices, chosen):
@@ -336,10 +336,9 @@ def test_splits_are_not_taken_for_classes(tmp_path, splits):
     write_files(tmp_path, dict.fromkeys([*names, "pets/predict/0.png"], png(0)))
     tar = write_tar(tmp_path / "pets.tar", dict.fromkeys(names, png(0)))
 
-    assert module(tmp_path / "pets").classes == CLASSES
-    for together in (tar, tmp_path / "pets/**/*.png"):
-        with pytest.raises(ConfigError, match="splits and not classes"):
-            module(together).setup("fit")
+    assert module(tmp_path / "pets").classes == module(tar).classes == CLASSES
+    with pytest.raises(ConfigError, match="splits and not classes"):
+        module(tmp_path / "pets/**/*.png").setup("fit")
 
 
 def test_prediction_takes_images_beside_and_within_subfolders(tmp_path):

@@ -10,6 +10,7 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
+import wdsmodule
 from tests.helpers.reading import module, read, samples
 from tests.helpers.references import REFERENCES, levels_apart
 from wdsmodule import DataError, ImageDataModule, Limits
@@ -34,8 +35,7 @@ def test_every_case_gives_what_it_expects(case):
         "target_key": f"json:{expected['json_field']}" if "json_field" in expected else None,
     }
     if "error" in expected:
-        every_word = "(?is)" + "".join(f"(?=.*{re.escape(word)})" for word in expected["error"])
-        with pytest.raises(DataError, match=every_word):
+        with pytest.raises(DataError, match=every_word(expected["error"])):
             read(val, **options)
         return
     results, dm = read(val, **options)
@@ -52,7 +52,7 @@ IMAGES = [name for name in found("public/**/*.*") if not re.search(r"\.(md|tar|t
 
 
 @pytest.mark.parametrize("name", IMAGES)
-def test_every_public_image_decodes_to_what_a_viewer_shows(name):
+def test_every_public_image_decodes_to_the_right_colours(name):
     with Image.open(DATA / name) as image:
         if image.mode == "I;16":
             values = np.asarray(image)
@@ -101,3 +101,35 @@ def test_a_pretrained_model_scores_as_it_does_through_timms_own_transform():
 
     assert correct[1] > 150
     assert abs(correct[0] - correct[1]) <= 1
+
+
+def every_word(words):
+    return "(?is)" + "".join(f"(?=.*{re.escape(word)})" for word in words)
+
+
+@pytest.mark.parametrize("case", found("layouts/*/expected.json"))
+def test_every_layout_gives_what_it_expects(case, monkeypatch, recwarn):
+    root, expected = (DATA / case).parent, json.loads((DATA / case).read_text())
+    monkeypatch.chdir(root)
+    paths = {"val_dir": "val/data.csv" if Path("val/data.csv").exists() else "val"}
+    paths |= {"train_dir": "train"} if Path("train").exists() else {}
+    arguments = {**({} if "module" in expected else paths), **expected.get("arguments", {})}
+    kind = getattr(wdsmodule, expected.get("module", "GenericDataModule"))
+    results = []
+    try:
+        dm = kind(target_type="c2i" if expected["target"] == "class" else "t2i", num_workers=0, **arguments)
+        dm.setup("validate")
+        for images, targets in dm.val_dataloader():
+            colours = (255 * dm.denormalize(images).mean(dim=(2, 3))).tolist()
+            results += zip(targets.tolist() if torch.is_tensor(targets) else targets, colours, strict=True)
+    except DataError as error:
+        assert re.search(every_word(expected.get("error") or expected.get("or_error") or ["no error"]), str(error))
+        return
+    warned = [str(warning.message) for warning in recwarn]
+    if "or_warning" in expected and any(re.search(every_word(expected["or_warning"]), text) for text in warned):
+        return
+
+    assert "error" not in expected
+    assert len(dm.bad_samples) == expected.get("skipped", 0)
+    assert results == [(sample["target"], pytest.approx(sample["rgb"], abs=4)) for sample in expected["samples"]]
+    assert "num_classes" not in expected or dm.num_classes == expected["num_classes"]

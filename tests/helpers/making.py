@@ -3,9 +3,11 @@
 import io
 import json
 import tarfile
-from itertools import count
+import zipfile
+from itertools import accumulate, count, pairwise
 
 import numpy as np
+import torch
 from PIL import Image
 
 CLASSES = ["ant", "bee", "cat"]
@@ -99,3 +101,72 @@ def write_table(root, samples, sample=rich, first=0):
     rows = [f"{key(n)}.png,{n % 3},caption {n},{n % 10}\n" for n in numbers]
     (root / "metadata.csv").write_text("file_name,label,caption,score\n" + "".join(rows))
     return root
+
+
+def write_zip(path, files, method=zipfile.ZIP_STORED, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "w", method) as archive:
+        for name, value in files.items():
+            with archive.open(name, "w", **options) as member:
+                member.write(as_bytes(value))
+    return path
+
+
+def hub_table(numbers, sample=rich):
+    """As `datasets` lays it out, with class names in the schema."""
+    import pyarrow
+
+    rows = [
+        {
+            "__key__": key(n),
+            "image": {"bytes": sample(n)["png"], "path": None},
+            "label": n % 3,
+            "text": f"caption {n}",
+            "score": n % 10,
+        }
+        for n in numbers
+    ]
+    features = {"image": {"_type": "Image"}, "label": {"_type": "ClassLabel", "names": CLASSES}}
+    return pyarrow.Table.from_pylist(rows, metadata={"huggingface": json.dumps({"info": {"features": features}})})
+
+
+def write_parquet(root, sizes, sample=rich, first=0, name="part-{:05d}.parquet", compression="snappy"):
+    import pyarrow.parquet
+
+    root.mkdir(parents=True, exist_ok=True)
+    for shard, (start, stop) in enumerate(pairwise(accumulate([first, *sizes]))):
+        table = hub_table(range(start, stop), sample)
+        pyarrow.parquet.write_table(table, root / name.format(shard), row_group_size=4, compression=compression)
+    return root
+
+
+def write_arrow(root, sizes, sample=rich, first=0, name="data-{:05d}.arrow", compression=None):
+    import pyarrow.ipc
+
+    root.mkdir(parents=True, exist_ok=True)
+    for shard, (start, stop) in enumerate(pairwise(accumulate([first, *sizes]))):
+        table, options = hub_table(range(start, stop), sample), pyarrow.ipc.IpcWriteOptions(compression=compression)
+        with pyarrow.ipc.new_stream(root / name.format(shard), table.schema, options=options) as writer:
+            writer.write_table(table, max_chunksize=4)
+    return root
+
+
+def write_zipped_table(root, samples, sample=rich, first=0, method=zipfile.ZIP_STORED):
+    table = write_table(root / "unpacked", samples, sample, first)
+    return write_zip(root / "set.zip", {path.name: path.read_bytes() for path in sorted(table.iterdir())}, method)
+
+
+class Pictures(torch.utils.data.Dataset):
+    """A user's map-style Dataset of the same samples."""
+
+    classes = CLASSES
+
+    def __init__(self, samples: int):
+        self.samples = samples
+
+    def __len__(self):
+        return self.samples
+
+    def __getitem__(self, n):
+        image = Image.open(io.BytesIO(rich(n)["png"]))
+        return {"__key__": key(n), "image": image, "label": n % 3, "text": f"caption {n}", "score": n % 10}

@@ -11,8 +11,8 @@ from tests.helpers.making import CLASSES, key, rich
 from tests.helpers.promises import PROMISED, SHARDS, flags, orders, second_node, shown, signatures
 from tests.helpers.reading import module
 from tests.helpers.training import Recorder, trainer
+from wdsmodule.formats.shards.local import index_key
 from wdsmodule.formats.source import ReadOptions
-from wdsmodule.formats.tar.local import index_key
 from wdsmodule.storage.location import literal
 from wdsmodule.storage.reaching import stat
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import operator
 import re
+import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from wdsmodule.config import rules
-from wdsmodule.errors import ConfigError
+from wdsmodule.errors import Ambiguous, ConfigError
 
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "==": operator.eq,
@@ -21,6 +23,8 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "<": operator.lt,
 }
 _CONDITION = re.compile(r"\s*([^<>=!]+?)\s*(==|!=|>=|<=|>|<)\s*([^<>=\s].*?)\s*")
+_EITHER_COMMA = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?P<separator>[\s.,'])\d{3}((?P=separator)\d{3})*((?!(?P=separator))[.,]\d+)?")
 
 
 @dataclass(frozen=True)
@@ -59,13 +63,31 @@ class Condition:
         if isinstance(self.value, bool):
             stored = {"true": True, "1": True, "false": False, "0": False}.get(str(stored).strip().lower())
         elif isinstance(self.value, str):
-            stored = str(stored)
+            return _COMPARISONS[self.comparison](*(unicodedata.normalize("NFC", str(s)) for s in (stored, self.value)))
         else:
-            try:
-                stored = float(stored)
-            except ValueError:
-                return None
+            stored = parse_number(stored)
         return None if stored is None or stored != stored else _COMPARISONS[self.comparison](stored, self.value)
+
+
+def parse_number(stored: Any) -> float | None:
+    """Read a number as spreadsheets write it. Raise Ambiguous where its comma could mean two things.
+
+    >>> [parse_number(text) for text in ("5,5", "1,234.5", "1.234,5", "1 234", "1,234,567", "n/a")]
+    [5.5, 1234.5, 1234.5, 1234.0, 1234567.0, None]
+    """
+    with suppress(ValueError, TypeError):
+        return float(stored)
+    text = str(stored).strip()
+    if _EITHER_COMMA.fullmatch(text):
+        raise Ambiguous(
+            f"has the value {text!r}, whose comma may mark decimals or thousands. "
+            "Save the column with a decimal point and without thousands separators."
+        )
+    if grouped := _GROUPED.fullmatch(text):
+        text = text.replace(grouped["separator"], "")
+    with suppress(ValueError):
+        return float(text.replace(",", "."))
+    return None
 
 
 def conditions(name: str, value: Any) -> tuple[Condition, ...]:

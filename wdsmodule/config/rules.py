@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,23 @@ from wdsmodule.sample import Limits
 Rule = Callable[[str, Any], Any]  # takes the argument's name and a value that is not None
 
 PathName = str | Path
-DataPaths = PathName | Sequence[PathName]
+
+
+@dataclass(frozen=True, eq=False)
+class DatasetObject:
+    """A user's map-style Dataset, given in the place of a path. It is compared by identity."""
+
+    dataset: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DatasetObject) and other.dataset is self.dataset
+
+    def __hash__(self) -> int:
+        return id(self.dataset)
+
+
+DataEntry = PathName | DatasetObject
+DataPaths = DataEntry | Sequence[DataEntry]
 
 
 def _impossible(name: str, value: object, remedy: str) -> ConfigError:
@@ -87,6 +103,12 @@ def list_of(rule: Rule) -> Rule:
     return lambda name, value: tuple(rule(f"{name}[{place}]", item) for place, item in enumerate(_items(name, value)))
 
 
+def class_name_or_label(name: str, value: Any) -> Any:
+    if not isinstance(value, (str, Integral)):
+        raise _impossible(name, value, "Give a class's name or label")
+    return value
+
+
 def class_names(name: str, value: Any) -> tuple[str, ...]:
     names = tuple(map(str, _items(name, value)))
     if not names or len(set(names)) < len(names):
@@ -128,14 +150,43 @@ def path(name: str, value: Any) -> PathName:
     return value if isinstance(value, str) else Path(value)
 
 
-def data_paths(name: str, value: Any) -> tuple[PathName, ...]:
+def path_of_splits(splits: Sequence[str]) -> Rule:
+    def rule(name: str, value: Any) -> PathName | dict[str, PathName]:
+        if not isinstance(value, Mapping):
+            return path(name, value)
+        if not set(value) <= set(splits):
+            raise _impossible(name, dict(value), f"Give a path, or a mapping from some of {list(splits)} to paths")
+        return {split: path(f"{name}[{split!r}]", own) for split, own in value.items()}
+
+    return rule
+
+
+def _is_dataset(value: object) -> bool:
+    is_indexed = hasattr(value, "__getitem__") and hasattr(value, "__len__")
+    is_list_of_paths = isinstance(value, (str, bytes, Sequence, Mapping)) or hasattr(value, "dtype")
+    return is_indexed and not is_list_of_paths
+
+
+def _data_entry(name: str, value: Any) -> DataEntry:
+    if isinstance(value, DatasetObject):
+        return value
+    if _is_dataset(value):
+        return DatasetObject(value)
+    if not isinstance(value, (str, os.PathLike)):
+        raise ConfigError(f"{name} is a {type(value).__name__}. Give a path, a URL, or a Dataset that has a length.")
+    return path(name, value)
+
+
+def data_paths(name: str, value: Any) -> tuple[DataEntry, ...]:
     if isinstance(value, Mapping):
         raise ConfigError(f"{name} is a mapping. Give a list, with train_weights to mix.")
-    is_list = isinstance(value, Iterable) and not isinstance(value, (str, os.PathLike))
-    return tuple(path(name, entry) for entry in (value if is_list else [value]))
+    is_list = isinstance(value, (Sequence, Set, ValuesView)) or hasattr(value, "dtype")
+    if isinstance(value, Iterator):
+        raise ConfigError(f"{name} is an iterator, which can be read only once. Give a list.")
+    return tuple(_data_entry(name, entry) for entry in (value if is_list and not isinstance(value, str) else [value]))
 
 
-def named_data_paths(name: str, value: Any) -> dict[str | None, tuple[PathName, ...]]:
+def named_data_paths(name: str, value: Any) -> dict[str | None, tuple[DataEntry, ...]]:
     """A set that was given without a name has the name None."""
     named = value if isinstance(value, Mapping) else {None: value}
     return {key: data_paths(name, entries) for key, entries in named.items()}

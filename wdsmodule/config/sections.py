@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar, get_args
 
 from wdsmodule.config import rules
 from wdsmodule.config.conditions import Condition, conditions
-from wdsmodule.config.rules import PathName, Rule
+from wdsmodule.config.rules import DataEntry, PathName, Rule
 from wdsmodule.errors import ConfigError
 from wdsmodule.hashing import digest_of
 from wdsmodule.sample import Limits
@@ -22,13 +22,13 @@ DEFAULT_CACHE_GB = 50.0
 SPLITS = ("train", "val", "test", "predict")
 
 TargetType = Literal["c2i", "t2i", "none"]
-NamedSets = Mapping[str | None, tuple[PathName, ...]]
+NamedSets = Mapping[str | None, tuple[DataEntry, ...]]
 S = TypeVar("S", bound="Section")
 
 
 def argument(default: Any, rule: Rule, *, in_digest: bool = True, printable: bool = True) -> Any:
     """Declare a field. Set `in_digest` to False only if nothing that is cached can depend on it."""
-    return field(default=default, repr=printable, hash=printable, metadata={"rule": rule, "in_digest": in_digest})
+    return field(default=default, repr=printable, hash=False, metadata={"rule": rule, "in_digest": in_digest})
 
 
 def refuse(contradiction: object, message: str) -> None:
@@ -53,7 +53,7 @@ class Section:
 class Paths(Section):
     """Which data makes each split."""
 
-    train_dir: tuple[PathName, ...] | None = argument(None, rules.data_paths)
+    train_dir: tuple[DataEntry, ...] | None = argument(None, rules.data_paths)
     val_dir: NamedSets | None = argument(None, rules.named_data_paths)
     test_dir: NamedSets | None = argument(None, rules.named_data_paths)
     predict_dir: NamedSets | None = argument(None, rules.named_data_paths)
@@ -73,7 +73,7 @@ class Paths(Section):
             return {} if self.train_dir is None else {None: self.train_dir}
         return {"val": self.val_dir, "test": self.test_dir, "predict": self.predict_dir}[split] or {}
 
-    def train_sources(self) -> list[tuple[PathName, ...]]:
+    def train_sources(self) -> list[tuple[DataEntry, ...]]:
         """Return one list of paths for each weight, or else a single one."""
         if self.train_dir is None:
             raise ConfigError("There is no training data. Set train_dir.")
@@ -88,13 +88,16 @@ class Reading(Section):
     target_type: TargetType = argument("c2i", rules.one_of(*get_args(TargetType)))
     image_key: str | None = argument(None, rules.text)
     target_key: str | None = argument(None, rules.text)
-    image_root: PathName | None = argument(None, rules.path)
+    image_root: PathName | Mapping[str, PathName] | None = argument(None, rules.path_of_splits(SPLITS))
     extras: tuple[str, ...] = argument((), rules.list_of(rules.text), in_digest=False)
     caption_separator: str | None = argument(None, rules.separator)
     exif_transpose: bool = argument(True, rules.flag)
     limits: Limits = argument(Limits(), rules.limits)
     on_bad_shard: Literal["warn", "raise"] = argument("raise", rules.one_of("warn", "raise"), in_digest=False)
     storage_options: Mapping[str, Any] | None = argument(None, rules.mapping, in_digest=False, printable=False)
+
+    def image_root_for(self, split: str | None) -> PathName | None:
+        return self.image_root.get(split or "train") if isinstance(self.image_root, Mapping) else self.image_root
 
     @property
     def has_labels(self) -> bool:
@@ -124,7 +127,7 @@ class Classes(Section):
 class Selection(Section):
     """Which samples are used."""
 
-    keep_classes: tuple[int | str, ...] | None = argument(None, rules.list_of(rules.anything))
+    keep_classes: tuple[int | str, ...] | None = argument(None, rules.list_of(rules.class_name_or_label))
     train_filter: tuple[Condition, ...] = argument((), conditions)
     val_filter: tuple[Condition, ...] = argument((), conditions)
     val_split: float = argument(0.0, rules.share)

@@ -2,40 +2,60 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import suppress
 from itertools import groupby
+from typing import cast
 
-from wdsmodule.config.rules import DataPaths, data_paths
+from wdsmodule.config.rules import DataPaths, DatasetObject, PathName, data_paths
 from wdsmodule.errors import ConfigError
-from wdsmodule.formats.folder.format import Folders, LooseFiles, SplitFolders
+from wdsmodule.formats.arrow.format import ArrowFiles, NestedArrowFiles
+from wdsmodule.formats.folder.format import Folders, LooseFiles, SplitFolders, ZipWrappers
 from wdsmodule.formats.format import Claim, Context
-from wdsmodule.formats.source import Found, ReadOptions
+from wdsmodule.formats.names import suffix
+from wdsmodule.formats.source import Found, Opened, ReadOptions
 from wdsmodule.formats.table.format import Tables
 from wdsmodule.formats.tar.format import NestedShards, ShardIndexes, Shards
+from wdsmodule.formats.user_dataset import ObjectSource
+from wdsmodule.formats.volumes.choosing import require_local
 from wdsmodule.storage.location import Location, parse, with_options
 from wdsmodule.storage.retry import Missing
 
 _SHARDS = Shards()
+_ARROW = ArrowFiles()
 FORMATS = (
     _SHARDS,
     ShardIndexes(_SHARDS),
+    _ARROW,
     Tables(),
     SplitFolders(),
+    ZipWrappers(),
     Folders(),
     LooseFiles(),
     NestedShards(_SHARDS),
+    NestedArrowFiles(_ARROW),
 )
 
 
-def find(paths: DataPaths, options: ReadOptions, split: str | None) -> list[Found]:
-    """Return what `paths` name, in order, with neighbouring shards joined."""
-    places = [place for entry in data_paths("A data path", paths) for place in parse(entry)]
-    if not places:
+def find(paths: DataPaths, options: ReadOptions, split: str | None, seen_splits: set[str] | None = None) -> list[Found]:
+    """Return what `paths` name, in order, with neighbouring shards joined. `seen_splits` gets all that were met."""
+    entries = data_paths("A data path", paths)
+    if not entries:
         raise ConfigError("A list of data paths is empty. Give a directory, file, pattern or URL.")
-    places = with_options(places, options.reading.storage_options)
+    found: list[Found] = []
+    for are_objects, run in groupby(entries, lambda entry: isinstance(entry, DatasetObject)):
+        if are_objects:
+            found += [Opened(ObjectSource(cast(DatasetObject, entry), options)) for entry in run]
+        else:
+            places = [place for entry in run for place in parse(cast(PathName, entry))]
+            found += _find_at(with_options(places, options.reading.storage_options), options, split, seen_splits)
+    return found
+
+
+def _find_at(places: list[Location], options: ReadOptions, split: str | None, seen: set[str] | None) -> list[Found]:
     origin = str(places[0]) + (f" and {len(places) - 1:,} more" if len(places) > 1 else "")
     context = Context(FORMATS, options, split, origin)
+    if seen is not None:
+        context.seen_splits = seen
     claims = [claim for place in places for claim in _claim(place, context, alone=len(places) == 1)]
     found: list[Found] = []
     for format, run in groupby(claims, lambda claim: claim.format):
@@ -69,8 +89,10 @@ def _claim_among(files: list[Location], where: Location, context: Context) -> li
 
 
 def _claim_one(place: Location, context: Context, *, alone: bool) -> list[Claim]:
-    if place.kind == "local" and os.path.isdir(place.url):
+    if place.kind == "local" and context.volume(place).is_directory(place.url):
         return context.claim_directory(place)
+    if place.kind in ("http", "fsspec") and suffix(place.name) == "zip":
+        require_local(place)
     claims = context.first_claims(lambda format: format.claim_file(place, context))
     if claims is None and place.kind != "local":
         claims = _claim_remote_directory(place, context, alone=alone)
@@ -86,8 +108,11 @@ def _claim_remote_directory(place: Location, context: Context, *, alone: bool) -
             files = context.matches(place.globbed("*"))
             if claims := _claim_among(files, place, context):
                 return claims
-            if context.split and place.kind != "http":
+            if place.kind != "http":
                 files = context.matches(place.globbed("*/*"))
+                if claims := _claim_among(files, place, context):
+                    return claims
+                files = context.matches(place.globbed("*/*/*")) or files
     claims = _claim_among(files, place, context)
     if claims is None and alone and (files or place.path.endswith("/")):
         raise ConfigError(f"{place} lists no shards and has no manifest. Name the shards with a brace pattern.")

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import time
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from wdsmodule.errors import ConfigError
-from wdsmodule.formats.names import COMPANION_SUFFIXES, is_hidden, is_media, suffix
-from wdsmodule.formats.walking import has_settled
+from wdsmodule.formats.names import COMPANION_SUFFIXES, is_media, suffix
+from wdsmodule.formats.source import ReadOptions
+from wdsmodule.formats.volumes.choosing import volume_of
+from wdsmodule.formats.volumes.volume import has_settled
 from wdsmodule.hashing import digest_of
-from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.location import Location
 
 _WORTH_CACHING_ENTRIES = 5_000
@@ -28,13 +28,14 @@ class Directory:
     images: int  # or arrays
 
     @classmethod
-    def listed(cls, location: Location, cache: Cache) -> Directory:
+    def listed(cls, location: Location, options: ReadOptions) -> Directory:
+        cache, volume = options.cache, volume_of(location.url, options)
         key, began = digest_of("directory", location.url), time.time_ns()
         try:
-            stamp = os.stat(location.url).st_mtime_ns
+            stamp = volume.stamp(location.url)
             if (last := cache.recall(key)) and last["stamp"] == stamp:
                 return cls(location, **last["entries"])
-            entries = [(entry.name, entry.is_dir()) for entry in os.scandir(location.url) if not is_hidden(entry.name)]
+            entries = volume.entries(location.url)
         except OSError as error:
             raise ConfigError(f"{location} cannot be listed: {error.strerror}. Check its permissions.") from None
         files = [name for name, is_dir in entries if not is_dir]

@@ -9,7 +9,9 @@ from wdsmodule.errors import ConfigError, listed
 from wdsmodule.formats.directory import Directory
 from wdsmodule.formats.sidecars import Sidecar, directory_sidecar
 from wdsmodule.formats.source import Found, ReadOptions
-from wdsmodule.formats.splits import own_split
+from wdsmodule.formats.splits import own_split, splits_among
+from wdsmodule.formats.volumes.choosing import volume_of
+from wdsmodule.formats.volumes.volume import Volume
 from wdsmodule.storage.file import File
 from wdsmodule.storage.location import Location
 from wdsmodule.storage.reaching import matches, stat_all
@@ -55,6 +57,7 @@ class Context:
         self.options = options
         self.split = split
         self.origin = origin  # the user's paths, as messages show them
+        self.seen_splits: set[str] = set()
         self.counts: dict[Location, int] = {}  # from an index file that the user named
         self._sidecars: dict[Location, Sidecar] = {}
         self._listed: dict[Location, File | None] = {}
@@ -63,7 +66,7 @@ class Context:
         return next((claims for claims in map(claim, self.formats) if claims is not None), None)
 
     def claim_directory(self, place: Location) -> list[Claim]:
-        directory = Directory.listed(place, self.options.cache)
+        directory = Directory.listed(place, self.options)
         claims = self.first_claims(lambda format: format.claim_directory(directory, self))
         if claims is not None:
             return claims
@@ -72,10 +75,18 @@ class Context:
             raise ConfigError(
                 f"{place} holds no shards (.tar, .tgz); it has {has}. Check the path, or leave webdataset unset."
             )
-        raise ConfigError(f"{place} holds no shards, images, arrays or metadata table; it has {has}. Check the path.")
+        raise ConfigError(
+            f"{place} holds no shards, images, arrays, Parquet or Arrow files, or metadata table; "
+            f"it has {has}. Check the path."
+        )
+
+    def volume(self, place: Location) -> Volume:
+        return volume_of(place.url, self.options)
 
     def own_split(self, places: Iterable[Location], where: Location) -> list[Location]:
-        return own_split(list(places), self.split, where)
+        places = list(places)
+        self.seen_splits |= splits_among(places)
+        return own_split(places, self.split, where)
 
     def sidecar(self, directory: Location) -> Sidecar:
         if directory not in self._sidecars:

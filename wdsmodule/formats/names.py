@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Collection
 from functools import lru_cache
 from typing import Literal
@@ -10,11 +11,17 @@ from typing import Literal
 IMAGE_SUFFIXES = frozenset(
     ["jpg", "jpeg", "jpe", "jfif", "mpo", "png", "webp", "avif", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "jp2"]
 )
+PLUGIN_SUFFIXES = frozenset(["heic", "heif", "jxl"])  # images that Pillow decodes only with a plugin
+PICKLE_SUFFIXES = frozenset(["pyd", "pkl", "pickle", "pth", "pt"])
 ARRAY_SUFFIXES = frozenset(["npy", "npz"])
 COMPANION_SUFFIXES = frozenset(["txt", "caption", "cls", "json"])  # of a file that belongs to an image
 TABLE_SUFFIXES = frozenset(["csv", "tsv", "jsonl", "ndjson", "parquet"])
 LABEL_KEYS = ("label", "labels", "cls", "class", "class_id", "class_name", "category", "synset")
 CAPTION_KEYS = ("caption", "captions", "text", "txt", "prompt", "title")
+FILE_COLUMNS = (
+    *("file_name", "file", "image", "filename", "filepath", "file_path", "path", "image_path", "image_file"),
+    *("image_name", "img", "img_path", "img_name", "imageid", "image_id", "name"),
+)
 UNNAMED_TARGET = "target"  # what a table of two columns calls its second, if its own name says nothing
 
 _SHARD = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz)$", re.IGNORECASE)
@@ -23,7 +30,8 @@ _SPLIT = re.compile(
 )
 _LITTER = frozenset(["__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"])
 
-FieldKind = Literal["image", "array", "label", "caption", "json", "other"]
+FieldKind = Literal["image", "array", "plugin image", "label", "caption", "json", "other"]
+MEDIA_KINDS: tuple[FieldKind, ...] = ("image", "array", "plugin image")
 
 
 def suffix(name: str) -> str:
@@ -32,17 +40,27 @@ def suffix(name: str) -> str:
 
 
 def is_media(name: str) -> bool:
-    return (last := suffix(name)) in IMAGE_SUFFIXES or last in ARRAY_SUFFIXES
+    return (last := suffix(name)) in IMAGE_SUFFIXES or last in ARRAY_SUFFIXES or last in PLUGIN_SUFFIXES
 
 
 def is_shard(name: str) -> bool:
     return bool(_SHARD.search(name))
 
 
+def shard_stem(name: str) -> str:
+    return _SHARD.sub("", name)
+
+
+def composed(text: str) -> str:
+    """Spell accents in one way. macOS writes them apart from their letters."""
+    return unicodedata.normalize("NFC", text)
+
+
 def is_hidden(name: str) -> bool:
     return (name.startswith(".") and name not in (".", "..")) or name.lower() in _LITTER
 
 
+@lru_cache(maxsize=1 << 16)
 def split_of(name: str) -> str | None:
     """Return the split that a file name mentions last.
 
@@ -83,6 +101,8 @@ def field_kind(field: str) -> FieldKind:
         return "image"
     if last in ARRAY_SUFFIXES:
         return "array"
+    if last in PLUGIN_SUFFIXES:
+        return "plugin image"
     if (before[-1] if before and last == "txt" else last) in ("cls", "class", "label"):
         return "label"
     if last in ("txt", "text", "caption"):
@@ -91,7 +111,7 @@ def field_kind(field: str) -> FieldKind:
 
 
 def is_media_field(field: str) -> bool:
-    return field_kind(field) in ("image", "array")
+    return field_kind(field) in MEDIA_KINDS
 
 
 @lru_cache(maxsize=4096)

@@ -27,6 +27,7 @@ def everything(field: str) -> int:
 class ReadOptions:
     reading: Reading = field(default_factory=Reading)
     cache: Cache = field(default_factory=Cache)
+    named_classes: Sequence[str] = ()  # by the user, which settles what a folder's or tar's name means
 
     @property
     def limits(self) -> Limits:
@@ -63,6 +64,9 @@ class Contents:
     class_folders: bool = False  # samples are labelled by the folder that they lie in
     tabular: bool = False  # samples are rows: `image_key` has chosen a column, and two rows may name one file
     has_split_column: bool = False
+    image_field: str | None = None  # where the container itself says which field is the image
+    is_costly_to_scan: bool = False  # reading a label means reading its image too
+    file_root: str | None = None  # the directory that a table's file names start from
 
 
 class StagedBlock(Protocol):

@@ -9,7 +9,11 @@ from wdsmodule.storage.location import Location
 
 def own_split(places: list[Location], split: str | None, where: Location) -> list[Location]:
     """Keep the places of `split`, if their names, or else their folders, tell several splits apart."""
-    tags = _tags(places)
+    return own_split_by(_tags(places), places, split, where)
+
+
+def own_split_by(tags: list[str | None], places: list[Location], split: str | None, where: Location) -> list[Location]:
+    """`tags` has each place's split, if it has one."""
     present = sorted({tag for tag in tags if tag})
     if split is None:
         return places
@@ -27,6 +31,10 @@ def own_split(places: list[Location], split: str | None, where: Location) -> lis
     if untagged := [place.name for place, tag in zip(places, tags, strict=True) if tag is None]:
         warn(f"{where} has shards of several splits, and these belong to none and are left out: {listed(untagged, 5)}.")
     return [place for place, tag in zip(places, tags, strict=True) if tag == split]
+
+
+def splits_among(places: list[Location]) -> set[str]:
+    return set(filter(None, _tags(places)))
 
 
 def _tags(places: list[Location]) -> list[str | None]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
+from torch.utils.data import Dataset as TorchDataset
 
 from wdsmodule.config.sections import DEFAULT_CACHE_GB, SPLITS
 from wdsmodule.config.whole import RULES, Config
@@ -40,8 +41,8 @@ from wdsmodule.storage.secrets import redact
 from wdsmodule.transforms.choosing import recipe_of
 from wdsmodule.transforms.recipe import Recipe
 
-PathArgument = str | Path | list[str | Path]
-NamedPathArgument = str | Path | list[str | Path] | dict[str, PathArgument]
+PathArgument = str | Path | TorchDataset | list[str | Path | TorchDataset]
+NamedPathArgument = PathArgument | dict[str, PathArgument]
 
 _SPLITS_OF_STAGE = {"fit": ("val", "train"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
@@ -70,7 +71,7 @@ class ImageDataModule(WithHyperparameters):
     """Images or arrays from WebDataset shards, folders or tables, exact on any number of ranks.
 
     Args:
-        train_dir: A directory, file, glob, brace pattern or URL, or a list of them.
+        train_dir: A directory, file, glob, brace pattern, URL or map-style Dataset, or a list of them.
         val_dir: The same, or a mapping from names to several validation sets.
         batch_size: The global batch, divided among the data-parallel ranks. None is 128.
         num_workers: Loading processes per rank; 0 loads in the training process.
@@ -160,7 +161,7 @@ class ImageDataModule(WithHyperparameters):
         target_transform: Callable[[Any], Any] | None = None,
         image_key: str | None = None,
         target_key: str | None = None,
-        image_root: str | Path | None = None,
+        image_root: str | Path | dict[str, str | Path] | None = None,
         exif_transpose: bool = True,
         output: Literal["tuple", "dict"] = "tuple",
         extras: list[str] | None = None,
@@ -207,7 +208,7 @@ class ImageDataModule(WithHyperparameters):
     def __str__(self) -> str:
         """Lightning's own would open every split, and fails on loaders that are not DataLoaders."""
         paths = {f"{split}_dir": self._arguments[f"{split}_dir"] for split in sorted(SPLITS)}
-        shown = [f"{name}={redact(str(path))}" for name, path in paths.items() if path]
+        shown = [f"{name}={redact(str(path))}" for name, path in paths.items() if path is not None]
         return f"{type(self).__name__}({', '.join(shown)})"
 
     @property

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Any, Literal
 
+from wdsmodule.config import rules
 from wdsmodule.errors import ConfigError, listed, warn
-from wdsmodule.formats.names import is_shard, is_split_name, split_of
+from wdsmodule.formats.directory import Directory
+from wdsmodule.formats.names import is_shard, is_split_name, split_of, suffix
+from wdsmodule.formats.source import ReadOptions
+from wdsmodule.formats.tar.imagenet import TRAIN_TAR, VAL_TAR
+from wdsmodule.formats.volumes.choosing import volume_of
 from wdsmodule.lightning.image import ImageDataModule, NamedPathArgument, PathArgument
 from wdsmodule.lightning.saved_values import refuse_unsaved
+from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.location import parse
 from wdsmodule.transforms.recipe import Recipe
 
@@ -65,7 +70,9 @@ class GenericDataModule(ImageDataModule):
 
 
 class ImageNetDataModule(ImageDataModule):
-    """ImageNet-1k as shards, class folders or Kaggle's download. EXIF is ignored, as in published results.
+    """ImageNet-1k as the Hub's Parquet, the original tars, shards, class folders or Kaggle's download.
+
+    EXIF is ignored, as in published results.
 
     Args:
         root: The directory or URL that holds the splits.
@@ -87,7 +94,7 @@ class ImageNetDataModule(ImageDataModule):
     ) -> None:
         refuse_unsaved({"root": root, **kwargs})
         self._root = root
-        train_dir, val_dir = _imagenet_splits(root)
+        train_dir, val_dir = _imagenet_splits(rules.path("root", root), kwargs.get("cache_dir"))
         val_dir = None if kwargs.get("val_split") else val_dir
         super().__init__(
             train_dir,
@@ -108,7 +115,7 @@ class ImageNetDataModule(ImageDataModule):
     def root(self, root: str | Path) -> None:
         self._root = root
         if "_arguments" in vars(self):  # a subclass may assign it before it calls our constructor
-            self.train_dir, val_dir = _imagenet_splits(root)
+            self.train_dir, val_dir = _imagenet_splits(root, self.cache_dir)
             self.val_dir = None if self.val_split else val_dir
 
     def setup(self, stage: str | None = None) -> None:
@@ -124,19 +131,26 @@ class ImageNetDataModule(ImageDataModule):
                 )
 
 
-def _imagenet_splits(root: str | Path) -> tuple[str | Path | None, str | Path | None]:
+def _imagenet_splits(root: str | Path, cache_dir: str | Path | None) -> tuple[str | Path | None, str | Path | None]:
     place, *others = parse(root)
     if others or place.kind != "local" or place.is_glob:
         return root, root  # each split takes its own shards
-    if not os.path.isdir(place.url):
+    options = ReadOptions(cache=Cache(cache_dir))
+    volume = volume_of(place.url, options)
+    if not volume.is_directory(place.url):
         raise ConfigError(f"{place} is not a directory. Set root to the one that holds ImageNet's splits.")
-    top = Path(place.url)
-    if (kaggle := top / "ILSVRC/Data/CLS-LOC").is_dir():
+    top, directory = Path(place.url), Directory.listed(place, options)
+    if volume.is_directory(str(kaggle := top / "ILSVRC/Data/CLS-LOC")):
         solution = top / "LOC_val_solution.csv"
-        return kaggle / "train", solution if solution.exists() else kaggle / "val"
-    entries = sorted(top.iterdir())
-    folders = [entry for entry in entries if entry.is_dir() and split_of(entry.name)]
-    found = {split_of(entry.name): top for entry in entries if is_shard(entry.name)} if not folders else {}
+        return kaggle / "train", solution if solution.name in directory.files else kaggle / "val"
+    entries = sorted(top / name for name in directory.files + directory.folders)
+    folders = [top / name for name in directory.folders if split_of(name)]
+    originals = {"train": top / TRAIN_TAR, "val": top / VAL_TAR}
+    found: dict[str | None, Path] = {split: path for split, path in originals.items() if path.name in directory.files}
+    if not folders and not found:
+        beside = [entry for entry in entries if is_shard(entry.name) or suffix(entry.name) in ("parquet", "arrow")]
+        in_repository = sorted(top.glob("data/*.parquet"))
+        found = {split_of(entry.name): top for entry in beside or in_repository}
     found |= {split_of(entry.name): entry for entry in sorted(folders, key=lambda entry: is_split_name(entry.name))}
     if not found.keys() & {"train", "val"}:
         raise ConfigError(

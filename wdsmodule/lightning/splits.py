@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from wdsmodule.config.sections import SPLITS
 from wdsmodule.config.whole import Config
 from wdsmodule.dataset.catalog import Catalog
 from wdsmodule.dataset.classes import ClassList, class_labels
-from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.selection import select, split_off
+from wdsmodule.dataset.dataset import Dataset, Part
+from wdsmodule.dataset.selection import select, shared_files, split_off
 from wdsmodule.errors import ConfigError, warn
 from wdsmodule.formats.source import ReadOptions
 from wdsmodule.lightning.checks import check_streamable
@@ -30,7 +32,9 @@ class Splits:
             raise ConfigError("No data is named. Set train_dir, val_dir, test_dir or predict_dir.")
         defining = paths.train_sources() if first == "train" else paths.sets(first).values()
         self.catalog = Catalog(
-            ReadOptions(config.reading, Cache(config.caching.cache_dir, config.caching.cache_gb)),
+            ReadOptions(
+                config.reading, Cache(config.caching.cache_dir, config.caching.cache_gb), config.classes.classes or ()
+            ),
             [] if settled_classes else [(entries, first) for entries in defining],
             settled_classes or ClassList(config.classes.classes, config.classes.num_classes),
             keep_classes=config.selection.keep_classes,
@@ -87,7 +91,23 @@ class Splits:
     def _named_sets(self, split: str) -> dict[str | None, Dataset]:
         self.open_sources(split)  # before the class list, which may come from the same shards
         sets = self.config.paths.sets(split)
-        return {name: self.narrowed(self.catalog.dataset(paths, split), split) for name, paths in sets.items()}
+        named = {name: self.narrowed(self.catalog.dataset(paths, split), split) for name, paths in sets.items()}
+        if split != "predict":
+            for part in (part for dataset in named.values() for part in dataset.parts if part.source.contents.tabular):
+                self._doubt_shared_files(part, split)
+        return named
+
+    def _doubt_shared_files(self, part: Part, split: str) -> None:
+        training = None
+        with suppress(ConfigError):  # validation alone needs no training data
+            training = self._train_and_held_out() if not self.config.paths.streaming else None
+        for own in (own for dataset, _ in training or () for own in dataset.parts):
+            if shared := shared_files(part, own):
+                warn(
+                    f"{part.source.origin} names {shared:,} of the files that {own.source.origin} trains on, in "
+                    f"{own.source.contents.file_root}. If each table has its own folder of images, set "
+                    f"image_root={{'train': ..., '{split}': ...}}."
+                )
 
     def open_sources(self, split: str) -> None:
         """Index and count a split, without reading its labels."""

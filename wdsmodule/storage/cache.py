@@ -149,8 +149,7 @@ class Cache:
         in_use = self.in_use() if earlier else ()
         for old in earlier:
             if old not in in_use:
-                with suppress(OSError):
-                    os.unlink(self._path(old))
+                self.forget(old)
         self.store(slot, lambda: no_rows({"keys": [key, *(old for old in earlier if old in in_use)]}))
 
     def checked(self, stored: StoredRecords) -> StoredRecords:
@@ -162,6 +161,10 @@ class Cache:
                 "start. Free some space, or set cache_dir or WDSMODULE_CACHE_DIR."
             )
         return stored
+
+    def forget(self, key: str) -> None:
+        with suppress(OSError):
+            os.unlink(self._path(key))
 
     def recall(self, key: str) -> dict[str, Any] | None:
         stored = self.load(key)

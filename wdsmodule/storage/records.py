@@ -110,3 +110,17 @@ def reader(descriptor: int) -> ReadAt:
 def no_rows(about: dict[str, Any]) -> Rows:
     yield from ()
     return about
+
+
+def gathered_rows(rows: Rows) -> Rows:
+    """Run `rows` to its end now, and return a generator that gives the same."""
+    about: dict[str, Any] = {}
+
+    def noting_its_result() -> Iterator[bytes]:
+        about.update((yield from rows))
+
+    def replayed(kept: list[bytes]) -> Rows:
+        yield from kept
+        return about
+
+    return replayed(list(noting_its_result()))

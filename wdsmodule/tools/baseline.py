@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -99,7 +100,13 @@ def baseline_loader(
         return "webdataset", webdataset_loader([place.url for place in places], transform, batch_size, workers, fields)
     files: Any = _Files(dataset, transform)
     name = "DataLoader"
-    if not others and source.storage.tree and source.contents.class_folders and image_field in IMAGE_SUFFIXES:
+    if (
+        not others
+        and source.storage.tree
+        and source.contents.class_folders
+        and image_field in IMAGE_SUFFIXES
+        and os.path.isdir(source.storage.tree)
+    ):
         name, files = "ImageFolder", ImageFolder(source.storage.tree, transform, allow_empty=True)
     return name, torch.utils.data.DataLoader(
         files, batch_size, shuffle=not dataset.remote, num_workers=workers, persistent_workers=workers > 0

@@ -52,7 +52,7 @@ def _write_manifest_of(sources: list[Source], target: Path) -> None:
     source, *others = sources
     files = source.storage.shards
     directories = {posixpath.dirname(file.location.path) for file in files if file.location.kind != "pipe"}
-    if others or not files or len(directories) > 1:
+    if others or source.storage.kind != "shards" or len(directories) > 1:
         raise ConfigError(
             f"A manifest describes the shards of one directory, which {source.origin} is not. Index each apart."
         )

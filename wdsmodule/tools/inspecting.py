@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from wdsmodule.config.rules import DataPaths, PathName
-from wdsmodule.config.sections import TargetType
+from wdsmodule.config.sections import SPLITS, TargetType
 from wdsmodule.dataset.catalog import Catalog
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.selection import all_labels, split_off
@@ -68,7 +68,8 @@ def inspect(
         catalog = open_catalog(path, options, target_type, split)
         dataset, is_whole = _opened(catalog, path, split_name(split), verify=verify)
         report = _report(catalog, dataset, catalog.find(path, split_name(split)), is_whole=is_whole, verify=verify)
-    report["yaml"] = _yaml(path, split, catalog.options.reading.target_type, given)
+    if isinstance(path, (str, os.PathLike)):
+        report["yaml"] = _yaml(path, split, catalog, given)
     if grid is not None:
         draw_sheet(stored_tiles(dataset), Path(grid))
     return report
@@ -123,6 +124,7 @@ def _report(catalog: Catalog, dataset: Dataset, found: list[Found], *, is_whole:
         "backend": ", ".join(dict.fromkeys(storage.kind for storage in storages)),
         "shards": sum(len(item.shards) for item in found),
         "samples": len(dataset) if is_whole else None,
+        "splits_seen": ", ".join(split for split in SPLITS if split in catalog.seen_splits) or None,
         "examined": sum(census["formats"].values()) + len(census.bad),
         "fields": dict(census["fields"].most_common(32)),
         "image_key": ";".join(census["image_key"]),
@@ -149,12 +151,16 @@ def _range(counts: Counter[int]) -> dict[str, int]:
     return {"min": values[0], "median": values[int(np.searchsorted(running, running[-1] / 2))], "max": values[-1]}
 
 
-def _yaml(path: str | Path, split: str, target_type: str, given: dict[str, Any]) -> str:
+def _yaml(path: str | Path, split: str, catalog: Catalog, given: dict[str, Any]) -> str:
     import yaml
 
     text = os.fspath(path)
+    target_type = catalog.options.reading.target_type
+    splits = ["train" if split == "all" else split]
+    if splits == ["train"] and {"train", "val"} <= catalog.seen_splits:
+        splits.append("val")
     arguments = {
-        f"{'train' if split == 'all' else split}_dir": redact(text) if holds_secret(text) else text,
+        **{f"{own}_dir": redact(text) if holds_secret(text) else text for own in splits},
         "target_type": target_type,
         **{name: value for name, value in given.items() if value},
     }

@@ -13,7 +13,7 @@ from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.probe import probe
 from wdsmodule.dataset.reader import Reader
 from wdsmodule.dataset.scan import measure_labels
-from wdsmodule.errors import ConfigError, DataWarning
+from wdsmodule.errors import ConfigError, DataWarning, NoLabels
 from wdsmodule.formats.names import CAPTION_KEYS, column_name
 from wdsmodule.formats.source import ReadOptions, Source
 from wdsmodule.ids import spread
@@ -48,7 +48,10 @@ def detect_target_type(path: PathName, options: ReadOptions, split: Split) -> Ta
     as_labels, as_captions = options.changed(target_type="c2i"), options.changed(target_type="t2i")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DataWarning)  # the reading that is chosen gives its own
-        source = _first_source(path, as_labels, split)
+        try:
+            source = _first_source(path, as_labels, split)
+        except NoLabels:
+            return "none"
         labelled = len(source) > 0 and not probe(source, as_labels).no_target
         no_caption = probe(_first_source(path, as_captions, split), as_captions).no_target
     captioned = len(source) > 0 and not no_caption

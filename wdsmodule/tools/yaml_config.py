@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def is_config(path: str | Path) -> bool:
-    return os.fspath(path).lower().endswith((".yaml", ".yml"))
+    return isinstance(path, (str, os.PathLike)) and os.fspath(path).lower().endswith((".yaml", ".yml"))
 
 
 def load_datamodule(path: str | Path) -> ImageDataModule:

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 
+from wdsmodule.errors import listed, warn
 from wdsmodule.formats.directory import Directory
-from wdsmodule.formats.files import require_local
 from wdsmodule.formats.folder.source import FolderSource
 from wdsmodule.formats.format import Claim, Context, Format
-from wdsmodule.formats.names import is_media, split_folders
+from wdsmodule.formats.names import TABLE_SUFFIXES, is_media, split_folders, suffix
 from wdsmodule.formats.source import Found, Opened
-from wdsmodule.formats.walking import holds_media
+from wdsmodule.formats.table.format import EDM_LABELS
+from wdsmodule.formats.volumes.choosing import is_in_zip, require_local
+from wdsmodule.formats.volumes.volume import holds_media
 from wdsmodule.storage.location import Location
+
+_LABEL_FILE = re.compile(r".*(label|annot|ground_?truth|(?<![a-z])(train|val|test)).*\.(txt|json|xlsx?)", re.IGNORECASE)
 
 
 class SplitFolders(Format):
@@ -30,19 +35,57 @@ class Folders(Format):
     def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
         if context.options.reading.webdataset:
             return None
-        has_media = directory.images or holds_media(directory.location.url)
+        has_media = directory.images or holds_media(context.volume(directory.location), directory.location.url)
         return self.claims([directory.location]) if has_media else None
 
     def open(self, places: list[Location], context: Context) -> Sequence[Found]:
         keep_loose = context.split == "predict"
-        return [Opened(FolderSource(place.url, context.options, keep_loose=keep_loose)) for place in places]
+        sources = [FolderSource(place.url, context.options, keep_loose=keep_loose) for place in places]
+        for place, source in zip(places, sources, strict=True):
+            if source.contents.class_folders and not context.options.named_classes and not keep_loose:
+                _doubt_the_classes(place, source, context)
+        return list(map(Opened, sources))
+
+
+def _doubt_the_classes(place: Location, source: FolderSource, context: Context) -> None:
+    classes = source.contents.classes or ()
+    if len(classes) == 1:
+        inner = Directory.listed(place.child(classes[0]), context.options)
+        if inner.folders:
+            warn(
+                f"{place} has one folder, so every image gets the class {classes[0]!r}. If the classes are "
+                f"{listed(inner.folders, 3)}, give {inner.location} instead. Otherwise list that one in classes."
+            )
+    files = Directory.listed(place, context.options).files
+    if tables := [name for name in files if suffix(name) in TABLE_SUFFIXES or _LABEL_FILE.fullmatch(name)]:
+        warn(
+            f"{place} is labelled by its folders, {listed(classes, 3)}, but also holds {tables[0]!r}. If the labels "
+            "are in that file, give its path instead. Otherwise list the folders in classes."
+        )
+
+
+class ZipWrappers(Format):
+    """The one folder that a zip keeps everything in, as zipping a directory gives."""
+
+    def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
+        if not is_in_zip(directory.location) or directory.images or len(directory.folders) != 1:
+            return None
+        (name,) = directory.folders
+        inner = Directory.listed(directory.location.child(name), context.options)
+        has_table = any(suffix(file) in TABLE_SUFFIXES or file == EDM_LABELS for file in inner.files)
+        is_wrapper = has_table or (inner.folders and not inner.images)
+        return (
+            context.claim_directory(inner.location)
+            if is_wrapper and name not in context.options.named_classes
+            else None
+        )
 
 
 class LooseFiles(Format):
     """Images or arrays that are named one by one, or by a pattern."""
 
     def claim_file(self, place: Location, context: Context) -> list[Claim] | None:
-        if not is_media(place.name):
+        if not is_media(place.name) or is_in_zip(place):
             return None
         require_local(place)
         return self.claims([place])

@@ -4,23 +4,35 @@ from __future__ import annotations
 
 import os
 import time
+from collections import Counter
 from collections.abc import Sequence, Set
 from contextlib import suppress
 
-from wdsmodule.formats.names import ARRAY_SUFFIXES, COMPANION_SUFFIXES, IMAGE_SUFFIXES, alternatives, suffix
+from wdsmodule.formats.names import (
+    ARRAY_SUFFIXES,
+    COMPANION_SUFFIXES,
+    IMAGE_SUFFIXES,
+    PLUGIN_SUFFIXES,
+    alternatives,
+    composed,
+    suffix,
+)
+from wdsmodule.formats.plugins import plugin_suffixes
 from wdsmodule.formats.source import ReadOptions
-from wdsmodule.formats.walking import Tree, has_settled, walk_tree
+from wdsmodule.formats.volumes.choosing import volume_of
+from wdsmodule.formats.volumes.volume import Tree, has_settled
 from wdsmodule.hashing import digest_of
 from wdsmodule.storage.cache import Cache, StoredRecords
 from wdsmodule.storage.records import Records, Rows
 
-_LISTING_VERSION = 2
+_LISTING_VERSION = 3
 
 
 def listing_rows(tree: Tree, image_key: str | None, only: frozenset[str] | None) -> Rows:
     """One record per sample: its relative path, then the suffixes of the files that share its stem."""
     present = {suffix(name) for names in tree.values() for name in names}
     media = _media_suffixes(present if only is None else set(map(suffix, only)), image_key)
+    lacking = PLUGIN_SUFFIXES - media if media & (IMAGE_SUFFIXES | PLUGIN_SUFFIXES) or not media & present else set()
     companion_suffixes = present & (COMPANION_SUFFIXES | (ARRAY_SUFFIXES - media))
     field_sets: dict[tuple[str, ...], None] = {}
     sizes: dict[str, int] = {}  # of the top-level folders
@@ -32,17 +44,18 @@ def listing_rows(tree: Tree, image_key: str | None, only: frozenset[str] | None)
         for name in names:
             path = f"{folder}/{name}" if folder else name
             if suffix(name) in media and (only is None or path in only):
-                endings = companions.get(name.rpartition(".")[0], ())
+                endings = companions.get(composed(name.rpartition(".")[0]), ())
                 field_sets[(suffix(name), *map(str.lower, endings))] = None
                 sizes[top] += 1
                 yield os.fsencode("\0".join([path, *endings]))
-    return {"sizes": sizes, "field_sets": list(field_sets)}
+    undecodable = Counter(ending for names in tree.values() for ending in map(suffix, names) if ending in lacking)
+    return {"sizes": sizes, "field_sets": list(field_sets), "undecodable": undecodable}
 
 
 def _media_suffixes(present: set[str], image_key: str | None) -> Set[str]:
     """Return the suffixes of the files that each make a sample."""
     asked = {field for field, _ in alternatives(image_key or "")}
-    return asked & present or IMAGE_SUFFIXES & present or ARRAY_SUFFIXES
+    return asked & present or (IMAGE_SUFFIXES | plugin_suffixes()) & present or ARRAY_SUFFIXES
 
 
 def _companions(names: list[str], suffixes: Set[str]) -> dict[str, list[str]]:
@@ -51,7 +64,7 @@ def _companions(names: list[str], suffixes: Set[str]) -> dict[str, list[str]]:
         for name in names:
             if suffix(name) in suffixes:
                 stem, _, ending = name.rpartition(".")
-                by_stem.setdefault(stem, []).append(ending)
+                by_stem.setdefault(composed(stem), []).append(ending)
     return by_stem
 
 
@@ -60,9 +73,10 @@ class Listing:
 
     def __init__(self, root: str, options: ReadOptions, only: Sequence[str] | None) -> None:
         self._root = root
+        self._volume = volume_of(root, options)
         self._image_key = options.reading.image_key
         self._only = None if only is None else frozenset(os.path.relpath(path, root) for path in only)
-        key = digest_of("folder", _LISTING_VERSION, root, self._image_key)
+        key = digest_of("folder", _LISTING_VERSION, root, self._image_key, sorted(plugin_suffixes()))
         self._stored = self._unchanged(options.cache, key) or self._made_anew(options.cache, key)
 
     @property
@@ -76,14 +90,17 @@ class Listing:
 
     def _tree(self, stamps: dict[str, int] | None = None) -> Tree:
         if self._only is None:
-            return dict(walk_tree(self._root, stamps))
+            tree: Tree = {}
+            for folder, names in self._volume.walk(self._root, stamps):
+                tree.setdefault(folder, []).extend(names)
+            return tree
         folders = {os.path.dirname(path) for path in self._only}
         return {folder: os.listdir(os.path.join(self._root, folder)) for folder in folders}
 
     def _unchanged(self, cache: Cache, key: str) -> StoredRecords | None:
         last = cache.recall(key) if self._only is None else None
         with suppress(OSError):
-            if last and all(os.stat(f"{self._root}/{name}").st_mtime_ns == ns for name, ns in last["stamps"].items()):
+            if last and all(self._volume.stamp(f"{self._root}/{name}") == ns for name, ns in last["stamps"].items()):
                 cache.use(last["listing"])
                 return cache.load(last["listing"])
         return None

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from wdsmodule.errors import SampleError, listed, warn
-from wdsmodule.formats.files import read_file
 from wdsmodule.formats.folder.listing import Listing
 from wdsmodule.formats.names import field_kind
+from wdsmodule.formats.plugins import INSTALL_PLUGINS
 from wdsmodule.formats.source import Contents, Fingerprints, ReadOptions, Source, Storage, Wanted, everything
-from wdsmodule.formats.walking import files_digest
+from wdsmodule.formats.volumes.choosing import volume_of, zip_of
+from wdsmodule.formats.volumes.volume import as_spelt_on
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, chunks
 from wdsmodule.sample import BadSample, Sample
@@ -25,6 +26,7 @@ class FolderSource(Source):
     ) -> None:
         self.origin = root
         self._limits = options.limits
+        self._volume = volume_of(root, options)
         self._answers = options.cache.answers
         self._listing = Listing(root, options, only)
         records = self._listing.records
@@ -38,10 +40,13 @@ class FolderSource(Source):
             warn(f"{root} has {loose:,} images outside its class folders, which are left out. Move them into one.")
         if by_folder and (empty := [name for name, size in class_sizes.items() if not size]):
             warn(f"{root} has class folders without images, which still count as classes: {listed(empty)}.")
+        if undecodable := records.about["undecodable"]:
+            counts = " and ".join(f"{count:,} .{ending}" for ending, count in undecodable.items())
+            warn(f"{root} has {counts} images, which cannot be decoded and are left out. {INSTALL_PLUGINS}.")
         self.block_sizes = np.array([records.count - self._first], np.int64)
         self.fingerprints = Fingerprints.of_content(digest_of(records.digest, self._first))
         self.contents = Contents(field_sets, list(class_sizes) if by_folder else None, class_folders=by_folder)
-        self.storage = Storage("folder", tree=root)
+        self.storage = Storage("zip" if zip_of(root) else "folder", tree=root)
 
     def _entries(self, ids: Ids) -> list[list[str]]:
         return self._listing.entries((ids + self._first).tolist())
@@ -50,11 +55,12 @@ class FolderSource(Source):
         return [self._sample(key, endings, wanted) for key, *endings in self._entries(ids)]
 
     def _sample(self, key: str, companions: list[str], wanted: Wanted) -> Sample | BadSample:
-        stem, _, own = f"{self.origin}/{key}".rpartition(".")
+        stem, _, own = key.rpartition(".")
         fields = {}
         try:
             for ending in (own, *companions):
-                fields[ending.lower()] = read_file(f"{stem}.{ending}", wanted(ending.lower()), self._limits)
+                path = as_spelt_on(self._volume, self.origin, f"{stem}.{ending}")
+                fields[ending.lower()] = self._volume.read(path, wanted(ending.lower()), self._limits)
         except SampleError as error:
             return BadSample(self.origin, key, str(error))
         for name in fields.keys() & {"txt", "caption"}:
@@ -66,7 +72,7 @@ class FolderSource(Source):
         key = digest_of("revision", self.fingerprints.content, self.origin, of_images)
         if not of_images and all(len(fields) == 1 for fields in self.contents.field_sets):
             return key
-        return self._answers.for_this_start(key, lambda _: digest_of(key, files_digest(self._paths(of_images))))
+        return self._answers.for_this_start(key, lambda _: digest_of(key, self._volume.digest(self._paths(of_images))))
 
     def _paths(self, with_images: bool) -> Iterator[str]:
         for ids in chunks(0, len(self), 4096):

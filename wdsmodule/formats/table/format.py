@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
-from wdsmodule.errors import ConfigError, listed
+from wdsmodule.errors import ConfigError, NoLabels, listed
 from wdsmodule.formats.directory import Directory
-from wdsmodule.formats.files import require_local
 from wdsmodule.formats.format import Claim, Context, Format
 from wdsmodule.formats.names import TABLE_SUFFIXES, suffix
 from wdsmodule.formats.source import Found, Opened
 from wdsmodule.formats.table.source import TableSource
+from wdsmodule.formats.volumes.choosing import require_local
+from wdsmodule.storage.file import File
 from wdsmodule.storage.location import Location
 
-_SUFFIXES_WHEN_NAMED = TABLE_SUFFIXES | {"txt", "tab", "xlsx", "xls"}
+_SUFFIXES_WHEN_NAMED = TABLE_SUFFIXES | {"txt", "tab", "xlsx", "xls", "json", "lst", "list"}
+EDM_LABELS = "dataset.json"
 
 
 class Tables(Format):
@@ -31,12 +34,34 @@ class Tables(Format):
             raise ConfigError(
                 f"{directory.location} has several tables, {listed(tables)}. Give the path of the one to read."
             )
+        if not tables and EDM_LABELS in directory.files and _has_edm_labels(directory.location, context):
+            tables = [EDM_LABELS]
         return self.claims(map(directory.location.child, tables)) or None
 
     def open(self, places: list[Location], context: Context) -> Sequence[Found]:
         found = []
-        for file in context.stat(places):
+        for file in (_described(place, context) for place in places):
             sidecar = context.sidecar(file.location.parent)
             classes = sidecar.classes_for(context.options.reading.target_key) if sidecar.ours else None
-            found.append(Opened(TableSource(file, context.options, classes)))
+            found.append(Opened(TableSource(file, context.options, classes, context.split)))
         return found
+
+
+def _described(place: Location, context: Context) -> File:
+    volume = context.volume(place)
+    try:
+        return File(place, volume.size(place.url), str(volume.stamp(place.url)))
+    except OSError as error:
+        raise ConfigError(f"{place} does not exist or cannot be read ({error.strerror}). Check the name.") from None
+
+
+def _has_edm_labels(directory: Location, context: Context) -> bool:
+    """EDM's and StyleGAN's folders only number batches of files, so they must never be taken for classes."""
+    reading = context.options.reading
+    if reading.target_type in ("none", "t2i"):
+        return False
+    with context.volume(directory).open(directory.child(EDM_LABELS).url, reading.limits) as file:
+        start = re.match(rb'\s*\{\s*"labels"\s*:\s*(\[\s*\[|null)', file.read(256))
+    if start and start[1] == b"null" and context.split != "predict" and not context.options.named_classes:
+        raise NoLabels(f"{directory} has no labels, as its {EDM_LABELS} says. Set target_type='none'.")
+    return bool(start and start[1] != b"null")

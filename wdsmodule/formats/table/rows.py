@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import io
 import json
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from wdsmodule.errors import ConfigError
+from wdsmodule.formats.table.spaced_list import is_spaced_list, spaced_rows
 from wdsmodule.formats.table.spreadsheet import spreadsheet_rows
 from wdsmodule.storage.text import decode_text
 
@@ -21,23 +23,50 @@ class Table:
     has_legacy_encoding: bool = False
 
 
-def read_table(path: str, file_columns: Collection[str]) -> Table:
+def read_table(file: BinaryIO, path: str, file_columns: Collection[str]) -> Table:
     """`file_columns` are the headers by which the header row of a CSV is known."""
-    try:
-        with open(path, "rb") as file:
-            head = file.read(8)
-            if head.startswith(b"PAR1"):
-                return Table(_parquet(path))
-            if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-                raise ConfigError(f"{path} is a workbook or zip archive. Save the sheet as CSV.")
-            text, legacy = decode_text(head + file.read())
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
-    stream = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")  # StringIO takes four bytes a letter
+    head = file.read(8)
+    if head.startswith(b"PAR1"):
+        return Table(_parquet(file, path))
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise ConfigError(f"{path} is a workbook or zip archive. Save the sheet as CSV.")
+    text, legacy = decode_text(head + file.read())
     start = text[:4096].lstrip()
+    if path.lower().endswith(".json") and (records := _json_records(text, path)) is not None:
+        return Table(iter(records), legacy)
+    stream = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")  # StringIO takes four bytes a letter
     if start.startswith("{") or path.lower().endswith((".jsonl", ".ndjson")):
         return Table(_json_lines(stream, path), legacy)
+    if is_spaced_list(start.splitlines()[:-1] or start.splitlines()):
+        return Table(spaced_rows(stream, path), legacy)
     return Table(spreadsheet_rows(stream, path, file_columns) if start else iter(()), legacy)
+
+
+def holds_records(path: str) -> bool:
+    """Say whether a `.json` file begins as a table does."""
+    with open(path, "rb") as file:
+        start = decode_text(file.read(4096))[0]
+    return bool(re.match(r'\s*(\[|\{\s*"labels"|\{.*\}\s*\n\s*\{)', start))
+
+
+def _json_records(text: str, path: str) -> list[TableRow] | None:
+    """Read an array of objects, or the pairs of EDM's dataset.json. None means JSON Lines under this suffix."""
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if getattr(error, "msg", None) == "Extra data":
+            return None
+        raise ConfigError(f"{path} is no valid JSON: {error}. Write it again.") from None
+    if isinstance(document, dict) and isinstance(pairs := document.get("labels"), list):
+        document = [{"file_name": pair[0], "label": pair[1]} if _is_pair(pair) else pair for pair in pairs]
+    for number, record in enumerate(document if isinstance(document, list) else [None], start=1):
+        if not isinstance(record, dict):
+            raise ConfigError(f"{path}: entry {number} is no object. Write an array with one object for each sample.")
+    return document
+
+
+def _is_pair(value: object) -> bool:
+    return isinstance(value, list) and len(value) == 2
 
 
 def _json_lines(stream: TextIO, path: str) -> Iterator[TableRow]:
@@ -55,17 +84,16 @@ def _json_lines(stream: TextIO, path: str) -> Iterator[TableRow]:
             yield row
 
 
-def _parquet(path: str) -> Iterator[TableRow]:
+def _parquet(file: BinaryIO, path: str) -> Iterator[TableRow]:
     try:
         import pyarrow
         import pyarrow.parquet
     except ImportError:
         raise ConfigError(f"{path} needs pyarrow. Run `pip install pyarrow` (the extra wdsmodule[parquet]).") from None
     try:
-        with open(path, "rb") as file:
-            table = pyarrow.parquet.ParquetFile(file)
-            columns = [field.name for field in table.schema_arrow if "binary" not in str(field.type)]
-            for batch in table.iter_batches(8192, columns=columns, use_threads=False):
-                yield from batch.to_pylist()
+        table = pyarrow.parquet.ParquetFile(file)
+        columns = [field.name for field in table.schema_arrow if "binary" not in str(field.type)]
+        for batch in table.iter_batches(8192, columns=columns, use_threads=False):
+            yield from batch.to_pylist()
     except (pyarrow.ArrowException, OSError) as error:
         raise ConfigError(f"{path} is a damaged Parquet file ({error}). Fetch or write it again.") from None

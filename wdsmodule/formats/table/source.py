@@ -7,17 +7,25 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from wdsmodule.config.rules import PathName
 from wdsmodule.errors import ConfigError, SampleError, listed, warn
-from wdsmodule.formats.files import read_file
-from wdsmodule.formats.names import CAPTION_KEYS, LABEL_KEYS, UNNAMED_TARGET, column_name, is_media, suffix
+from wdsmodule.formats.names import (
+    CAPTION_KEYS,
+    FILE_COLUMNS,
+    LABEL_KEYS,
+    UNNAMED_TARGET,
+    column_name,
+    is_media,
+    suffix,
+)
 from wdsmodule.formats.source import Contents, Fingerprints, ReadOptions, Source, Storage, Wanted, everything
+from wdsmodule.formats.table.implied_labels import implied_labels
 from wdsmodule.formats.table.rows import TableRow, read_table
-from wdsmodule.formats.walking import files_digest
+from wdsmodule.formats.volumes.choosing import volume_of
+from wdsmodule.formats.volumes.volume import as_spelt_on
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, chunks
 from wdsmodule.sample import BadSample, Sample
@@ -27,10 +35,6 @@ from wdsmodule.storage.records import Rows
 from wdsmodule.storage.text import LEGACY_NOTE
 
 _TABLE_VERSION = 1
-_FILE_COLUMNS = (
-    *("file_name", "file", "image", "filename", "filepath", "file_path", "path", "image_path", "image_file"),
-    *("image_name", "img", "img_path", "img_name", "imageid", "image_id", "name"),
-)
 _NAMED_COLUMNS = (*LABEL_KEYS, *CAPTION_KEYS, "id", "index", "idx", "unnamed:_0", "split")
 _GUESSED_SUFFIXES = (".jpg", ".JPEG", ".png", ".jpeg", ".webp", ".JPG", ".PNG", ".tif", ".npy")
 _KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
@@ -44,8 +48,8 @@ def _file_column(path: str, rows: list[TableRow], asked: Sequence[str]) -> str:
     elif "file_name" in by_name:
         choices = [by_name["file_name"]]
     else:
-        known = [name for name in columns if column_name(name) in _FILE_COLUMNS]
-        filled = [name for name in columns if 2 * sum(is_media(str(row.get(name)).strip()) for row in rows) > len(rows)]
+        known = [name for name in columns if column_name(name) in FILE_COLUMNS]
+        filled = _naming_files(columns, rows)
         first_of_two = columns[:1] if len(columns) == 2 else []
         choices = [name for name in known if name in filled] or known or filled or first_of_two
         if len(filled) == 1 and not set(known) & set(filled) and column_name(filled[0]) not in CAPTION_KEYS:
@@ -53,8 +57,13 @@ def _file_column(path: str, rows: list[TableRow], asked: Sequence[str]) -> str:
     if len(choices) != 1:
         finding = f"several columns of file names, {listed(choices)}" if choices else "no column of file names"
         finding = f"no column {asked[0]!r}" if asked else finding
-        raise ConfigError(f"{path} has {finding}. Set image_key to one of {listed(choices or columns)}.")
+        offered = choices or _naming_files(columns, rows) or columns
+        raise ConfigError(f"{path} has {finding}. Set image_key to one of {listed(offered)}.")
     return choices[0]
+
+
+def _naming_files(columns: list[str], rows: list[TableRow]) -> list[str]:
+    return [name for name in columns if 2 * sum(is_media(str(row.get(name)).strip()) for row in rows) > len(rows)]
 
 
 def _cell(row: TableRow, column: str) -> Any:
@@ -64,10 +73,10 @@ def _cell(row: TableRow, column: str) -> Any:
     return next((value for name, value in row.items() if column_name(name) == column_name(column)), None)
 
 
-def _rows(path: str, image_key: str | None) -> Rows:
+def _rows(file: BinaryIO, path: str, image_key: str | None) -> Rows:
     """One record per row: the file's name, a NUL, and the row as JSON."""
     asked = [column_name(name) for name in image_key.split(";")] if image_key else []
-    table = read_table(path, asked or _FILE_COLUMNS)
+    table = read_table(file, path, asked or FILE_COLUMNS)
     rows = table.rows
     head = list(islice(rows, 100))
     if not head:
@@ -89,16 +98,17 @@ def _rows(path: str, image_key: str | None) -> Rows:
     return {"legacy": table.has_legacy_encoding, "kaggle": kaggle, "column": column, "splits": len(splits) > 1}
 
 
-def _image_root(table: str, given: PathName | None, *, is_kaggle: bool) -> str:
+def _image_root(table: str, options: ReadOptions, split: str | None, *, is_kaggle: bool) -> str:
+    given = options.reading.image_root_for(split)
     if given is not None:
         return local_path(os.fspath(given))
     beside = os.path.dirname(table)
     kaggle_val = f"{beside}/{_KAGGLE_IMAGES}/val"
-    return kaggle_val if is_kaggle and os.path.isdir(kaggle_val) else beside
+    return kaggle_val if is_kaggle and volume_of(table, options).is_directory(kaggle_val) else beside
 
 
 class TableSource(Source):
-    def __init__(self, file: File, options: ReadOptions, classes: Sequence[str] | None = None) -> None:
+    def __init__(self, file: File, options: ReadOptions, classes: Sequence[str] | None, split: str | None) -> None:
         self.origin = file.location.url
         self._options = options
         self._key = digest_of("table", _TABLE_VERSION, file.identity, options.reading.image_key)
@@ -108,27 +118,42 @@ class TableSource(Source):
         records = self._table.records
         if records.about["legacy"]:
             warn(f"{self.origin}: {LEGACY_NOTE}")
-        self.contents = Contents(classes=classes, tabular=True, has_split_column=records.about["splits"])
         self.storage = Storage("table")
-        self._root = _image_root(self.origin, options.reading.image_root, is_kaggle=records.about["kaggle"])
+        self._root = _image_root(self.origin, options, split, is_kaggle=records.about["kaggle"])
+        self._volume = volume_of(self._root, options)
+        self._implied = None
+        if options.reading.folders_may_be_classes and split != "predict":
+            head = [json.loads(row) for _, row in self._entries(np.arange(min(records.count, 100)))]
+            self._implied = implied_labels(head, records.about["column"], self.origin)
+        self.contents = Contents(
+            classes=classes if self._implied is None else self._implied.classes,
+            tabular=True,
+            has_split_column=records.about["splits"],
+            file_root=self._root,
+        )
         self.block_sizes = np.array([records.count], np.int64)
         self.fingerprints = Fingerprints.of_content(records.digest)
         names = [name for name, _ in self._entries(np.linspace(0, records.count - 1, 32).astype(np.int64))]
-        if not any(name and os.path.isfile(self._find(name)) for name in names):
+        if not any(name and self._volume.is_file(self._find(name)) for name in names):
             raise ConfigError(
                 f"{self.origin} names files such as {names[0]!r} that are not in {self._root}. "
                 "Set image_root to the directory that the names start from."
             )
         header = records.about["column"]
-        is_guessed = column_name(header) not in _FILE_COLUMNS and not options.reading.image_key
-        if is_guessed and os.path.isfile(self._find(header)):
+        is_guessed = column_name(header) not in FILE_COLUMNS and not options.reading.image_key
+        if is_guessed and self._volume.is_file(self._find(header)):
             raise ConfigError(
                 f"{self.origin} begins with {header!r}, which is one of its files and not the name of a column. "
                 "Add a header row, such as file,label."
             )
 
     def _build(self) -> Rows:
-        return _rows(self.origin, self._options.reading.image_key)
+        try:
+            file = volume_of(self.origin, self._options).open(self.origin, self._options.limits)
+        except OSError as error:
+            raise ConfigError(f"{self.origin} cannot be read: {error.strerror}. Check its permissions.") from None
+        with file:
+            return (yield from _rows(file, self.origin, self._options.reading.image_key))
 
     def _entries(self, ids: Ids) -> Iterator[tuple[str, bytes]]:
         for record in self._table.read(ids.tolist(), self._build, self.origin):
@@ -137,15 +162,15 @@ class TableSource(Source):
 
     def _find(self, name: str) -> str:
         """Return the file that a cell means, which may be a Windows path or lack its suffix."""
-        plain = os.path.join(self._root, name)
+        plain = as_spelt_on(self._volume, self._root, name)
         if is_media(name) and "\\" not in name and ":" not in name:
             return plain
         parts = name.replace("\\", "/").split("/")
         from_another_machine = re.match(r"[A-Za-z]:[\\/]|\\\\", name)
         tails = ["/".join(parts[start:]) for start in range(len(parts) if from_another_machine else 1)]
-        paths = [plain, *(os.path.join(self._root, tail) for tail in tails)]
+        paths = [plain, *(as_spelt_on(self._volume, self._root, tail) for tail in tails)]
         endings = ("",) if is_media(name) else ("", *_GUESSED_SUFFIXES)
-        return next((path + end for path in paths for end in endings if os.path.isfile(path + end)), plain)
+        return next((path + end for path in paths for end in endings if self._volume.is_file(path + end)), plain)
 
     def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]:
         samples: list[Sample | BadSample] = []
@@ -155,8 +180,10 @@ class TableSource(Source):
                     raise SampleError("names no file")
                 path = self._find(name)
                 field = suffix(path) if is_media(path) else "img"
-                data = read_file(path, wanted(field), self._options.limits)
-                samples.append(Sample(self.origin, name, {field: data, "json": row}))
+                fields = {field: self._volume.read(path, wanted(field), self._options.limits), "json": row}
+                if self._implied is not None:
+                    fields["cls"] = self._implied.label(json.loads(row)).encode()
+                samples.append(Sample(self.origin, name, fields))
             except SampleError as error:
                 samples.append(BadSample(self.origin, name or f"row {number + 1}", str(error)))
         return samples
@@ -166,4 +193,4 @@ class TableSource(Source):
         if not of_images:
             return key
         paths = (self._find(name) for ids in chunks(0, len(self), 4096) for name, _ in self._entries(ids))
-        return self._options.cache.answers.for_this_start(key, lambda _: digest_of(key, files_digest(paths)))
+        return self._options.cache.answers.for_this_start(key, lambda _: digest_of(key, self._volume.digest(paths)))

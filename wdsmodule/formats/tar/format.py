@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 
 from wdsmodule.errors import ConfigError, listed, warn
@@ -13,10 +13,15 @@ from wdsmodule.formats import manifest
 from wdsmodule.formats.directory import Directory
 from wdsmodule.formats.format import Claim, Context, Format
 from wdsmodule.formats.names import is_shard, suffix
+from wdsmodule.formats.shards.shard_list import ShardList, refuse_repeated
 from wdsmodule.formats.sidecars import Sidecar, parse_sidecar
 from wdsmodule.formats.source import Found
-from wdsmodule.formats.tar.shard_list import ShardList
-from wdsmodule.formats.walking import holds_media, walk_tree
+from wdsmodule.formats.table.rows import holds_records
+from wdsmodule.formats.tar.container import Tar
+from wdsmodule.formats.tar.layouts import arranged
+from wdsmodule.formats.volumes.choosing import is_in_zip
+from wdsmodule.formats.volumes.local_disk import LocalDisk
+from wdsmodule.formats.volumes.volume import holds_media
 from wdsmodule.storage.file import File
 from wdsmodule.storage.location import Location, literal
 from wdsmodule.storage.reaching import read_sidecar, stat
@@ -35,7 +40,7 @@ class Shards(Format):
     def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
         place, webdataset = directory.location, context.options.reading.webdataset
         names = [name for name in directory.files if is_shard(name)]
-        if not names or webdataset is False:
+        if not names or webdataset is False or is_in_zip(place):
             return None
         if webdataset is None and _holds_images_too(directory, len(names)):
             raise ConfigError(
@@ -50,7 +55,8 @@ class Shards(Format):
     def open(self, places: list[Location], context: Context) -> Sequence[Found]:
         """Shards stay apart only if their labels stand for different class lists."""
         files = context.stat(places)
-        _refuse_repeated(places)
+        refuse_repeated(places)
+        arrange = partial(arranged, context=context)
         found: list[ShardList] = []
         for _, neighbours in groupby(files, lambda file: file.location.path.rpartition("/")[0]):
             shards = list(neighbours)
@@ -60,7 +66,9 @@ class Shards(Format):
             sidecar = context.sidecar(directory)
             classes = sidecar.classes_for(context.options.reading.target_key)
             if not found or found[-1].listed_classes != classes:
-                found.append(ShardList(context.origin, [], context.options, listed_classes=classes))
+                found.append(
+                    ShardList(context.origin, [], Tar(), context.options, listed_classes=classes, arrange=arrange)
+                )
             _add_shards(found[-1], shards, sidecar, context)
         return found
 
@@ -83,7 +91,9 @@ class NestedShards(Format):
 
     def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
         place = directory.location
-        paths = sorted(os.path.join(folder, name) for folder, names in walk_tree(place.url) for name in names)
+        if is_in_zip(place):
+            return None
+        paths = sorted(os.path.join(folder, name) for folder, names in LocalDisk().walk(place.url) for name in names)
         return self.shards.claim_among(list(map(place.child, paths)), place, context)
 
 
@@ -94,12 +104,14 @@ class ShardIndexes(Format):
     shards: Shards
 
     def claim_file(self, place: Location, context: Context) -> list[Claim] | None:
-        if suffix(place.name) != "json":
+        if suffix(place.name) != "json" or is_in_zip(place):
             return None
         stat(place, context.options.access)
         sidecar = parse_sidecar(place, read_sidecar(place, context.options.access, "its shards"))
+        if not (sidecar and sidecar.counts) and place.kind == "local" and holds_records(place.url):
+            return None
         if not sidecar or not sidecar.counts:
-            raise ConfigError(f"{place} is no list of shards. Give a wids index, a manifest, or a JSON Lines table.")
+            raise ConfigError(f"{place} is no list of shards. Give a wids index, a manifest, or an array of records.")
         counts = {_listed_shard(name, place): count for name, count in sidecar.counts.items()}
         context.counts |= counts
         return self.shards.claims(context.own_split(counts, place))
@@ -122,15 +134,9 @@ def _holds_images_too(directory: Directory, shards: int) -> bool:
     """A preview picture beside the shards does not count."""
     if directory.images > shards:
         return True
-    return any(holds_media(f"{directory.location.url}/{folder}") for folder in directory.folders)
+    return any(holds_media(LocalDisk(), f"{directory.location.url}/{folder}") for folder in directory.folders)
 
 
 def _refuse_unfinished(directory: Location) -> None:
     if os.path.exists(f"{directory.url}/{manifest.UNFINISHED}"):
         raise ConfigError(f"{directory} is an unfinished `wdsmodule pack`. Run the same command again to finish it.")
-
-
-def _refuse_repeated(places: list[Location]) -> None:
-    if len(set(places)) < len(places):
-        ((twice, _),) = Counter(places).most_common(1)
-        raise ConfigError(f"{twice} is named twice, which would repeat its samples. To repeat data, use train_weights.")

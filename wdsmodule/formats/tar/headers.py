@@ -5,11 +5,14 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from zlib import adler32, crc32
 
+from wdsmodule.formats.names import is_media
 from wdsmodule.storage.records import ReadAt
 
 BLOCK = 512
@@ -217,3 +220,24 @@ def _resolve(members: list[Member], link_targets: list[bytes]) -> None:
 
 def _shown(name: bytes) -> str:
     return repr(name.decode(errors="replace"))
+
+
+def with_inner_tars(outer: Members, read_at: ReadAt) -> Members:
+    """Read a tar that holds only tars as if each were a folder, as ImageNet's original training set is."""
+    visible = [member for member in outer.members if not posixpath.basename(member[0]).startswith(b".")]
+    tars = [member for member in visible if member[0].lower().endswith(b".tar") and member[1] >= 0]
+    if not tars or any(is_media(os.fsdecode(member[0])) for member in visible):
+        return outer
+    found = Members(problem=outer.problem)
+    for name, start, size, _ in tars:
+        inner = walk(partial(_read_within, read_at, start, size), size)
+        if inner.problem:
+            found.problem = found.problem or f"holds {_shown(name)}, which {inner.problem}"
+        for own_name, offset, length, check in inner.members:
+            path = name[: -len(b".tar")] + b"/" + own_name.removeprefix(b"./")
+            found.members.append((path, offset if offset < 0 else start + offset, length, check))
+    return found
+
+
+def _read_within(read_at: ReadAt, start: int, length: int, size: int, offset: int) -> bytes:
+    return read_at(max(0, min(size, length - offset)), start + offset)

@@ -7,45 +7,29 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import NamedTuple
 from zlib import crc32
 
 import xxhash
 
 from wdsmodule.errors import SampleError
+from wdsmodule.formats.shards.class_folders import carries_labels
+from wdsmodule.formats.shards.container import Stale, Summary
 from wdsmodule.formats.source import Wanted
-from wdsmodule.formats.tar.class_folders import carries_labels
 from wdsmodule.formats.tar.grouping import as_text, group_members
-from wdsmodule.formats.tar.headers import BLOCK, walk
+from wdsmodule.formats.tar.headers import BLOCK, walk, with_inner_tars
 from wdsmodule.sample import BadSample, Limits, Sample
 from wdsmodule.storage.records import ReadAt, Rows
 
-INDEX_VERSION = 1
 _MOST_FIELD_SETS = 64
 _MOST_SKIPPED_BYTES = 1 << 14
 _MOST_HASHED_BYTES = 64 << 20
 
 
-class Stale(Exception):
-    """The bytes at an indexed offset are not the ones that were indexed."""
-
-
-@dataclass(frozen=True)
-class Summary:
-    """What is worth knowing of a shard without opening it."""
-
-    samples: int
-    tar_bytes: int
-    content: str  # a digest of its members' headers
-    field_sets: list[list[str]]
-    folders: list[str]  # of its samples, if they carry no label of their own
-    problem: str | None
-
-
 def index_rows(read_at: ReadAt, size: int, image_key: str | None, *, copy: bool, problem: str | None = None) -> Rows:
     """Index a tar. For a `copy` in our cache the data is hashed too, since nothing else vouches for it."""
-    contents = walk(read_at, size)
+    contents = with_inner_tars(walk(read_at, size), read_at)
     contents.problem = problem or contents.problem
     groups, problem = group_members(contents, image_key)
     for key, members in groups:

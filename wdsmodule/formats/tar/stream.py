@@ -7,11 +7,11 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from wdsmodule.errors import SampleError, ShardError
+from wdsmodule.formats.shards.class_folders import ClassFolders
+from wdsmodule.formats.shards.container import bad_shard
 from wdsmodule.formats.source import ALL_BYTES, Contents, ReadOptions, Wanted
-from wdsmodule.formats.tar.class_folders import ClassFolders
 from wdsmodule.formats.tar.grouping import Group, as_text, group_members, key_and_field
 from wdsmodule.formats.tar.headers import BadTar, Member, Members, ends_inside, read_members
-from wdsmodule.formats.tar.staged import bad_shard
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.compression import BadCompression, Chunks, expanded
 from wdsmodule.storage.file import File

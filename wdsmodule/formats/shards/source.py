@@ -1,8 +1,8 @@
-"""WebDataset shards as one source."""
+"""Shards as one source."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -10,36 +10,35 @@ from typing import Any
 import numpy as np
 
 from wdsmodule.errors import listed, warn
-from wdsmodule.formats.source import Contents, Fingerprints, ReadOptions, Source, Storage, Wanted, everything
-from wdsmodule.formats.tar.class_folders import ClassFolders, carries_labels
-from wdsmodule.formats.tar.index import Summary
-from wdsmodule.formats.tar.local import LocalShard
-from wdsmodule.formats.tar.staged import StagedShard, bad_shard
+from wdsmodule.formats.shards.class_folders import ClassFolders, carries_labels
+from wdsmodule.formats.shards.container import Summary, bad_shard
+from wdsmodule.formats.shards.local import LocalShard
+from wdsmodule.formats.shards.staged import StagedShard
+from wdsmodule.formats.source import Fingerprints, ReadOptions, Source, Storage, Wanted, everything
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, read_by_block, starts_of
 from wdsmodule.sample import BadSample, Sample
-from wdsmodule.storage.cache import StoredRecords
 from wdsmodule.storage.file import File
 
-Knowledge = StoredRecords | Summary | int  # of a shard: its index, what fetching it showed, or a sidecar's count
+Shard = LocalShard | StagedShard
 
 
 class ShardSource(Source):
     def __init__(
         self,
         origin: str,
-        shards: Mapping[File, Knowledge],
+        shards: Sequence[Shard],
         options: ReadOptions,
         *,
         classes: Sequence[str] | None,
         digests: Sequence[str | None],
     ) -> None:
         self.origin = origin
-        files = list(shards)
-        opened = [_open_shard(file, known, options) for file, known in shards.items()]
-        self._shards = [shard for shard, _, _ in opened]
-        counts = [count for _, count, _ in opened]
-        summaries = {file: summary for file, (_, _, summary) in zip(files, opened, strict=True) if summary}
+        self._shards = shards
+        container = shards[0].container
+        files = [shard.file for shard in shards]
+        counts = [shard.samples or 0 for shard in shards]
+        summaries = {shard.file: shard.summary for shard in shards if shard.summary}
         all_seen = len(summaries) == len(files)
 
         self.block_sizes = np.array(counts, np.int64)
@@ -50,24 +49,26 @@ class ShardSource(Source):
             sizes=_digest_if_whole([file.size for file in files]),
             packed=_digest_if_whole(list(digests)),
         )
-        staged = [shard if isinstance(shard, StagedShard) else None for shard in self._shards]
+        staged = [shard if isinstance(shard, StagedShard) else None for shard in shards]
         self.storage = Storage(
-            "shards",
+            container.kind,
             shards=files,
             digests=digests,
             staged=staged if any(staged) else (),
             problems=_tolerated_problems(summaries, options),
         )
-        field_sets = list(dict.fromkeys(tuple(names) for summary in summaries.values() for names in summary.field_sets))
+        self.contents = container.contents(summaries, classes)
+        self.folders = {folder for summary in summaries.values() for folder in summary.folders}
+        self.has_no_labels = all_seen and not any(map(carries_labels, self.contents.field_sets))
         self.class_folders: ClassFolders | None = None
-        if options.reading.folders_may_be_classes and all_seen and not any(map(carries_labels, field_sets)):
-            self.class_folders = self._find_class_folders(summaries.values())
-        if self.class_folders is not None:
-            classes = self.class_folders.names
-        self.contents = Contents(field_sets, classes, class_folders=self.class_folders is not None)
 
-    def _find_class_folders(self, summaries: Iterable[Summary]) -> ClassFolders | None:
-        found = ClassFolders.among({folder for summary in summaries for folder in summary.folders})
+    def label_by_folders(self) -> None:
+        self.class_folders = self._find_class_folders()
+        if self.class_folders is not None:
+            self.contents = replace(self.contents, classes=self.class_folders.names, class_folders=True)
+
+    def _find_class_folders(self) -> ClassFolders | None:
+        found = ClassFolders.among(self.folders)
         if found is not None and len(found.names) == 1:
             warn(
                 f"{self.origin} has no labels and one folder, so every sample gets the class "
@@ -88,18 +89,6 @@ class ShardSource(Source):
     @cached_property
     def _revision(self) -> str:
         return digest_of([file.identity for file in self.storage.shards], self.block_sizes.tolist())
-
-
-def _open_shard(
-    file: File, known: Knowledge, options: ReadOptions
-) -> tuple[LocalShard | StagedShard, int, Summary | None]:
-    if isinstance(known, int):
-        return StagedShard(file, options, known), known, None
-    if isinstance(known, Summary):
-        return StagedShard(file, options, known.samples, known.tar_bytes), known.samples, known
-    summary = Summary(**known.records.about)
-    without_summary = replace(known, records=replace(known.records, about={}))  # every worker holds a copy
-    return LocalShard(file, without_summary, options), summary.samples, summary
 
 
 def _digest_if_whole(values: list[Any]) -> str:

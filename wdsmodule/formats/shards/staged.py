@@ -5,24 +5,22 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
 from wdsmodule.errors import ShardError
+from wdsmodule.formats.shards.container import INDEX_VERSION, Container, Stale, Summary, bad_shard
 from wdsmodule.formats.sidecars import forget_counts
 from wdsmodule.formats.source import ReadOptions, Wanted
-from wdsmodule.formats.tar.index import INDEX_VERSION, Stale, Summary, index_rows, read_samples
 from wdsmodule.hashing import digest_of
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.accounts import Protected
 from wdsmodule.storage.bounded import Draft
 from wdsmodule.storage.cache import Cache
-from wdsmodule.storage.compression import BadCompression, expanded
 from wdsmodule.storage.file import File
 from wdsmodule.storage.open_files import OpenFile
-from wdsmodule.storage.reaching import download
-from wdsmodule.storage.records import Damaged, ReadAt, Records, Rows, reader
+from wdsmodule.storage.records import Damaged, ReadAt, Records, Rows
 
 _INDEX_BYTES_PER_SAMPLE = 160  # about what three fields take
 
@@ -40,36 +38,33 @@ def crowding_note(cache: Cache) -> str | None:
     )
 
 
-def bad_shard(file: File, problem: str) -> ShardError:
-    return ShardError(
-        f"{file.location} {problem}. Fetch or write it again, or set on_bad_shard='warn' to use its whole samples."
-    )
-
-
 @dataclass
 class StagedShard:
     file: File
+    container: Container
     options: ReadOptions
     samples: int | None = None  # as promised by a sidecar or an earlier count
-    tar_bytes: int = 0
+    summary: Summary | None = None  # what fetching it has shown
 
     @cached_property
     def name(self) -> str:
         options = self.options
-        return digest_of(
-            "copy", INDEX_VERSION, self.file.identity, options.reading.image_key, options.limits.max_expanded_gb
-        )
+        settings = options.reading.image_key, options.limits.max_expanded_gb, *self.container.settings
+        return digest_of("copy", INDEX_VERSION, self.file.identity, *settings)
 
     @property
     def cache_bytes(self) -> int:
         """Roughly the room that it takes."""
-        size = self.tar_bytes or self.file.size or 0
+        size = self.summary.tar_bytes if self.summary else self.container.expanded_bytes(self.file)
         return size + 1024 + (size // 32 if self.samples is None else self.samples * _INDEX_BYTES_PER_SAMPLE)
 
-    def recall(self) -> Summary | None:
+    def recall(self) -> StagedShard | None:
         about = self.options.cache.recall(self.name)
         summary = Summary(**about) if about else None
-        return None if summary is None or self._may_be_passing(summary) else summary
+        return None if summary is None or self._may_be_passing(summary) else self._with(summary)
+
+    def _with(self, summary: Summary) -> StagedShard:
+        return replace(self, samples=summary.samples, summary=summary)
 
     def _may_be_passing(self, summary: Summary) -> bool:
         """Say whether what is wrong with a copy may be the download's fault: an error page, or a cut command."""
@@ -77,7 +72,7 @@ class StagedShard:
             return False
         return not summary.samples or not self.file.version or self.file.size is None
 
-    def survey(self) -> Summary:
+    def surveyed(self) -> StagedShard:
         """Count the shard by fetching it, and keep the result beyond the copy's eviction."""
         with self._open() as (_, _, summary):
             pass
@@ -85,7 +80,7 @@ class StagedShard:
             self.options.cache.bounded.discard(self.name)  # the next try may fetch a better copy
         elif not self._may_be_passing(summary):
             self.options.cache.remember(self.name, asdict(summary))
-        return summary
+        return self._with(summary)
 
     def prefetch(self, protected: Protected) -> None:
         self.options.cache.bounded.try_fill(self.name, self.cache_bytes, self._copy, protected)
@@ -97,9 +92,8 @@ class StagedShard:
                 note = self._check(summary)
                 present = [number for number in numbers if number < records.count]
                 rows = records.read(read_at, present)
-                found = dict(
-                    zip(present, read_samples(read_at, rows, origin, wanted, self.options.limits), strict=True)
-                )
+                samples = self.container.read(read_at, rows, self.file, wanted, self.options)
+                found = dict(zip(present, samples, strict=True))
                 for sample in found.values():
                     if isinstance(sample, Sample):
                         sample.note = note or crowding_note(self.options.cache)
@@ -109,7 +103,7 @@ class StagedShard:
 
     def _check(self, summary: Summary) -> str | None:
         """Raise, or return what to tell the user, if the shard is not what was promised."""
-        if summary.samples == self.samples and (self.tar_bytes or not summary.problem):
+        if summary.samples == self.samples and ((self.summary and self.summary.tar_bytes) or not summary.problem):
             return None  # what a survey found has been reported at setup
         problem = summary.problem or f"holds {summary.samples:,} samples, but its count says {self.samples:,}"
         forget_counts(self.file, self.options.cache)
@@ -149,16 +143,7 @@ class StagedShard:
         return self._may_be_passing(summary) and fetched < self.options.cache.began
 
     def _copy(self, draft: Draft) -> None:
-        limits, problem = self.options.limits, None
-        try:
-            with closing(expanded(download(self.file, limits), limits.max_expanded_gb)) as chunks:
-                for chunk in chunks:
-                    draft.write(chunk)
-        except BadCompression as error:
-            problem = str(error)
-        rows = index_rows(
-            reader(draft.descriptor), draft.size, self.options.reading.image_key, copy=True, problem=problem
-        )
+        rows = self.container.copy(self.file, draft, self.options)
         Records.write(_dated(rows), draft.write, start=draft.size)
 
 

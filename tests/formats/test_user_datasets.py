@@ -1,0 +1,92 @@
+"""A map-style Dataset in the place of a path."""
+
+import os
+from itertools import islice
+
+import pytest
+import torch
+import torchvision
+from PIL import Image
+from torch.utils.data import TensorDataset
+
+from tests.helpers.making import CLASSES, Pictures, noise, png, write_files, write_folders, write_shards
+from tests.helpers.reading import module, numbers, read, targets
+from wdsmodule import ConfigError
+from wdsmodule.tools.yaml_config import load_datamodule
+
+
+class Items(torch.utils.data.Dataset):
+    def __init__(self, item, samples=3):
+        self.item, self.samples = item, samples
+
+    def __len__(self):
+        return self.samples
+
+    def __getitem__(self, n):
+        return self.item(n)
+
+
+FORMS = {
+    "PIL": lambda n: Image.fromarray(noise(n)),
+    "array": noise,
+    "tensor": lambda n: torch.from_numpy(noise(n)).permute(2, 0, 1),
+    "bytes": png,
+    "undecoded": lambda n: {"bytes": png(n), "path": None},
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_of_an_image_gets_the_recipe(tmp_path, form):
+    (batch,) = module(None, Items(lambda n: (FORMS[form](n), torch.tensor(n)))).val_dataloader()
+    (expected,) = module(None, write_shards(tmp_path, [3])).val_dataloader()
+
+    assert batch["image"].equal(expected["image"])
+    assert batch["target"].tolist() == [0, 1, 2]
+
+
+def test_float_tensors_pass_as_arrays():
+    latents = torch.randn(3, 4, 2, 2)
+
+    assert next(iter(module(None, TensorDataset(latents, torch.arange(3))).val_dataloader()))["image"].equal(latents)
+
+
+def test_torchvisions_own_gives_its_classes_and_a_corrupt_file_is_a_bad_sample(tmp_path):
+    write_files(write_folders(tmp_path, 6), {"bee/s00001.png": b"not an image"})
+    found, dm = read(torchvision.datasets.ImageFolder(tmp_path))
+
+    assert (dm.classes, [label for label, _ in found], len(dm.bad_samples)) == (CLASSES, [0, 0, 1, 2, 2], 1)
+
+
+def test_an_error_of_the_datasets_own_stops_the_run():
+    with pytest.raises(FileNotFoundError, match="my own"):
+        targets(Items(lambda n: open("/my own")))  # noqa: SIM115
+
+
+class OpensLazily(Pictures):
+    handle = None
+
+    def __getitem__(self, n):
+        self.handle = self.handle or os.getpid()
+        assert self.handle == os.getpid(), "the handle was opened before the fork"
+        return super().__getitem__(n)
+
+
+def test_a_file_that_is_opened_on_first_use_is_opened_in_each_worker():
+    assert sorted(numbers(module(OpensLazily(12), num_workers=2).train_dataloader())) == list(range(12))
+
+
+def test_a_resume_notices_another_length():
+    list(islice(first := module(Pictures(24)).train_dataloader(), 1))
+    (second := module(Pictures(30)).train_dataloader()).load_state_dict(first.state_dict())
+
+    with pytest.raises(ConfigError, match="24 samples before, 30 samples now"):
+        list(second)
+
+
+def test_by_class_path(tmp_path):
+    pictures = {"class_path": "tests.helpers.making.Pictures", "init_args": {"samples": 7}}
+    folder = str(write_folders(tmp_path / "folder", 3))
+    data = {"train_dir": pictures, "val_dir": {"object": pictures, "folder": folder}, "num_workers": 0}
+    dm = load_datamodule(write_files(tmp_path, {"config.yaml": {"data": data}}) / "config.yaml")
+
+    assert (len(dm.train_ds), {name: len(own) for name, own in dm.val_ds.items()}) == (7, {"object": 7, "folder": 3})

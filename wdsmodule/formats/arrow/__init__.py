@@ -1,0 +1,1 @@
+"""Parquet and Arrow files that hold their images, as the `datasets` library writes them."""

@@ -1,0 +1,174 @@
+"""Parquet and Arrow files as a kind of shard.
+
+pyarrow decodes a whole row group to give one row. So each file is passed over once, and its index then has every
+image's offset: in the file itself if the bytes lie there as they are, and else in a plain copy in the cache.
+A record is a line of JSON with the key and those offsets, followed by the row's other columns as JSON.
+"""
+
+from __future__ import annotations
+
+import json
+import mmap
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import xxhash
+
+from wdsmodule.errors import SampleError
+from wdsmodule.formats.arrow.batches import record_batches
+from wdsmodule.formats.arrow.columns import Columns
+from wdsmodule.formats.arrow.footers import BadFile, Footer, damage_named, footer_of
+from wdsmodule.formats.names import LABEL_KEYS, UNNAMED_TARGET, column_name, split_of
+from wdsmodule.formats.shards.container import NotInPlace, Stale, Summary
+from wdsmodule.formats.source import Contents, ReadOptions, Wanted
+from wdsmodule.formats.volumes.local_disk import read_file
+from wdsmodule.sample import BadSample, Sample
+from wdsmodule.storage.bounded import Draft
+from wdsmodule.storage.file import File
+from wdsmodule.storage.location import local_path
+from wdsmodule.storage.records import ReadAt, Rows, gathered_rows
+
+_KEY_COLUMN = "__key__"
+Place = Callable[[str, bytes], int]  # gives the offset of a column's next value
+
+
+@dataclass(frozen=True)
+class ArrowContainer:
+    kind: str
+    footers: Mapping[File, Footer] = field(compare=False)  # of the files that have one
+    columns: Columns
+    image_field: str | None
+    label_column: str | None  # which becomes the target, whatever its name
+
+    @property
+    def settings(self) -> list[object]:
+        return ["arrow"]
+
+    def is_never_in_place(self, file: File) -> bool:
+        return file in self.footers and self.footers[file].is_compressed
+
+    def expanded_bytes(self, file: File) -> int:
+        return self.footers[file].content_bytes if file in self.footers else 0
+
+    def contents(self, summaries: Mapping[File, Summary], classes: Sequence[str] | None) -> Contents:
+        return Contents([self.columns.fields], classes, image_field=self.image_field)
+
+    def stream(self, shards: Sequence[File], options: ReadOptions, classes: Sequence[str] | None) -> None:
+        return None
+
+    def index_in_place(self, file: File, read_at: ReadAt, options: ReadOptions) -> Rows:
+        if file not in self.footers or self.is_never_in_place(file):
+            raise NotInPlace
+        with open(file.location.url, "rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as content:
+            return (yield from self._rows(file, options, _Finder(content).place))
+
+    def copy(self, file: File, draft: Draft, options: ReadOptions) -> Rows:
+        def append(column: str, data: bytes) -> int:
+            draft.write(data)
+            return draft.size - len(data)
+
+        return gathered_rows(self._rows(file, options, append))
+
+    def _rows(self, file: File, options: ReadOptions, place: Place) -> Rows:
+        count, problem, content_bytes = 0, None, 0
+        digest, stem = xxhash.xxh3_128(), file.location.name.rpartition(".")[0]
+        encode = json.JSONEncoder(default=str, separators=(",", ":")).encode
+        try:
+            columns = footer_of(file, options.access).columns
+            with closing(record_batches(file, options.limits)) as batches:
+                for row in (row for batch in batches for row in _as_rows(batch, columns)):
+                    places: dict[str, Any] = {}
+                    for column, data in _take_files(row, columns):
+                        if isinstance(data, bytes):
+                            places[columns.field_of(column)] = [place(column, data), len(data), _hash(data)]
+                            content_bytes += len(data)
+                            digest.update(b"%d " % _hash(data))
+                        else:
+                            places[columns.field_of(column)] = data
+                    values = encode(row).encode()
+                    digest.update(values)
+                    yield encode([str(row.get(_KEY_COLUMN) or f"{stem}/{count}"), places]).encode() + b"\n" + values
+                    count += 1
+        except BadFile as error:
+            problem = str(error)
+        return asdict(Summary(count, content_bytes, digest.hexdigest(), [self.columns.fields], [], problem))
+
+    def read(
+        self, read_at: ReadAt, rows: list[bytes], file: File, wanted: Wanted, options: ReadOptions
+    ) -> list[Sample | BadSample]:
+        origin = str(file.location)
+        samples: list[Sample | BadSample] = []
+        for row in rows:
+            head, _, values = row.partition(b"\n")
+            key, places = json.loads(head)
+            try:
+                fields = {name: _read(read_at, name, where, file, wanted, options) for name, where in places.items()}
+                samples.append(Sample(origin, key, {**fields, "json": self._with_target(values)}))
+            except SampleError as error:
+                samples.append(BadSample(origin, key, str(error)))
+        return samples
+
+    def _with_target(self, values: bytes) -> bytes:
+        if self.label_column is None or column_name(self.label_column) in LABEL_KEYS:
+            return values
+        row = json.loads(values)
+        return json.dumps({**row, UNNAMED_TARGET: row.get(self.label_column)}).encode()
+
+
+def _as_rows(batch: Any, columns: Columns) -> list[dict[str, Any]]:
+    with damage_named():
+        return batch.select([*columns.images, *columns.binaries, *columns.others]).to_pylist()
+
+
+def _take_files(row: dict[str, Any], columns: Columns) -> Iterator[tuple[str, bytes | str]]:
+    """Take the bytes out of a row. An image without any has only its path, and a null one is left out."""
+    for column in columns.binaries:
+        if (data := row.pop(column)) is not None:
+            yield column, data
+    for column in columns.images:
+        image = row[column] or {}
+        row[column] = {"path": image.get("path")}
+        if (data := image.get("bytes") or image.get("path")) is not None:
+            yield column, data
+
+
+def _hash(data: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(data)
+
+
+def _read(read_at: ReadAt, name: str, where: Any, file: File, wanted: Wanted, options: ReadOptions) -> bytes:
+    most_bytes = wanted(name)
+    if not most_bytes:
+        return b""
+    if isinstance(where, str):
+        if file.location.kind != "local":
+            raise SampleError(f"has only the path {where!r} in {name!r}, which remote data cannot follow")
+        root = options.reading.image_root_for(split_of(file.location.name)) or file.location.parent.url
+        return read_file(os.path.join(local_path(os.fspath(root)), where), most_bytes, options.limits)
+    offset, size, digest = where
+    options.limits.check_member(name, size)
+    data = read_at(min(size, most_bytes), offset)
+    if len(data) < min(size, most_bytes) or (len(data) == size and _hash(data) != digest):
+        raise Stale
+    return data
+
+
+class _Finder:
+    """Finds values in an uncompressed file. A column's lie in order, so each search ends at once."""
+
+    def __init__(self, content: mmap.mmap) -> None:
+        self._content = content
+        self._ends: dict[str, int] = {}  # of each column's last value
+        self._seen: dict[bytes, int] = {}  # a dictionary page holds a repeated value once
+
+    def place(self, column: str, data: bytes) -> int:
+        digest = xxhash.xxh3_128_digest(data)
+        if digest not in self._seen:
+            offset = self._content.find(data, self._ends.get(column, 0))
+            if offset < 0:
+                raise NotInPlace
+            self._seen[digest], self._ends[column] = offset, offset + len(data)
+        return self._seen[digest]

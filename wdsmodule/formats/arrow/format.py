@@ -1,0 +1,176 @@
+"""Recognising Parquet and Arrow files that hold images, and the splits of a Hub repository."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from itertools import groupby, takewhile
+
+from wdsmodule.errors import ConfigError, ShardError, listed, warn
+from wdsmodule.formats.arrow.container import ArrowContainer
+from wdsmodule.formats.arrow.footers import BadFile, Footer, footer_of
+from wdsmodule.formats.directory import Directory
+from wdsmodule.formats.format import Claim, Context, Format
+from wdsmodule.formats.names import is_split_name, split_of, suffix
+from wdsmodule.formats.shards.container import bad_shard
+from wdsmodule.formats.shards.shard_list import ShardList, refuse_repeated
+from wdsmodule.formats.source import Found
+from wdsmodule.formats.splits import own_split_by
+from wdsmodule.formats.volumes.choosing import is_in_zip
+from wdsmodule.formats.volumes.local_disk import LocalDisk
+from wdsmodule.parallel import map_threads
+from wdsmodule.storage.file import File
+from wdsmodule.storage.location import Location
+from wdsmodule.storage.services.service import REQUESTS_AT_ONCE
+
+_KINDS = {"parquet": "Parquet", "arrow": "Arrow", "feather": "Arrow"}
+_SIGNS_OF_A_REPOSITORY = ("README.md", "dataset_dict.json", "dataset_infos.json")
+_MOST_FOLDERS_TRIED = 4
+_EVALUATION = re.compile(r"(?<![a-z])eval(uation)?(?![a-z])")  # which the Hub takes for the test split
+
+
+def _is_data_file(name: str) -> bool:
+    """`datasets` leaves the results of `map` and `shuffle` beside the data."""
+    return suffix(name) in _KINDS and not name.lower().startswith(("cache-", "indices.", "metadata."))
+
+
+class ArrowFiles(Format):
+    def claim_file(self, place: Location, context: Context) -> list[Claim] | None:
+        if suffix(place.name) not in _KINDS or is_in_zip(place):
+            return None
+        if suffix(place.name) != "parquet":
+            return self.claims([place])
+        may_be_a_table = place.kind == "local" and context.options.reading.on_bad_shard == "raise"
+        return self.claims([place]) if _holds_images([place], context, if_damaged=not may_be_a_table) else None
+
+    def claim_among(self, files: list[Location], where: Location, context: Context) -> list[Claim] | None:
+        own = [file for file in files if _is_data_file(file.name)]
+        if not own or not _holds_images(own, context):
+            return None
+        if not where.is_glob:
+            _refuse_several_configurations(own, where)
+        return self.claims(_own_split(own, where, context))
+
+    def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
+        place = directory.location
+        names = list(filter(_is_data_file, directory.files))
+        if is_in_zip(place) or context.options.reading.webdataset is not None or directory.images > len(names) + 1:
+            return None
+        if names:
+            return self.claim_among(list(map(place.child, names)), place, context)
+        is_repository = "data" in directory.folders or set(directory.files) & set(_SIGNS_OF_A_REPOSITORY)
+        tried = (
+            sorted(directory.folders, key=lambda name: name != "data")[:_MOST_FOLDERS_TRIED] if is_repository else []
+        )
+        inner = (Directory.listed(place.child(name), context.options) for name in tried)
+        if any(_is_data_file(name) for folder in inner for name in folder.files):
+            return self.claim_below(place, context)
+        return None
+
+    def claim_below(self, place: Location, context: Context) -> list[Claim] | None:
+        paths = sorted(os.path.join(folder, name) for folder, names in LocalDisk().walk(place.url) for name in names)
+        return self.claim_among([place.child(path) for path in paths if suffix(path) in _KINDS], place, context)
+
+    def open(self, places: list[Location], context: Context) -> Sequence[Found]:
+        """Files stay apart only if their columns or class lists differ."""
+        refuse_repeated(places)
+        files, reading = context.stat(places), context.options.reading
+        results = map_threads(partial(_footer, context=context), files, REQUESTS_AT_ONCE)
+        footers = {file: footer for file, footer in zip(files, results, strict=True) if footer is not None}
+        if not footers:
+            raise ShardError(f"{context.origin} has no file that can be read. Fetch or write it again.")
+        first = next(iter(footers.values()))
+        found = []
+        for columns, run in groupby(files, lambda file: footers.get(file, first).columns):
+            shards = list(run)
+            own = {file: footers[file] for file in shards if file in footers}
+            label_column = columns.label_column(reading.target_key)
+            container = ArrowContainer(
+                _KINDS.get(suffix(shards[0].location.name), "Arrow"),
+                {file: replace(footer, columns=columns) for file, footer in own.items()},  # one copy of the names
+                columns,
+                image_field=columns.image_field(reading.image_key),
+                label_column=label_column if reading.target_type != "t2i" and not reading.target_key else None,
+            )
+            found.append(
+                ShardList(
+                    context.origin,
+                    shards,
+                    container,
+                    context.options,
+                    counts={file: own[file].rows if file in own else 0 for file in shards},
+                    listed_classes=columns.class_names.get(label_column or ""),
+                    digests={file: footer.digest for file, footer in own.items()},
+                )
+            )
+        return found
+
+
+@dataclass(frozen=True)
+class NestedArrowFiles(Format):
+    """Such files anywhere below a directory that holds nothing else to read."""
+
+    files: ArrowFiles
+
+    def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
+        return None if is_in_zip(directory.location) else self.files.claim_below(directory.location, context)
+
+
+def _footer(file: File, context: Context) -> Footer | None:
+    try:
+        return footer_of(file, context.options.access)
+    except BadFile as error:
+        if context.options.reading.on_bad_shard == "raise":
+            raise bad_shard(file, str(error)) from None
+        return None
+
+
+def _holds_images(places: list[Location], context: Context, *, if_damaged: bool = True) -> bool:
+    """Judge by the first file that can be read. If none can, opening them will say why."""
+    if places[0].kind == "local" and suffix(places[0].name) == "parquet" and find_spec("pyarrow") is None:
+        return False  # a folder of images may well have a table beside them
+    for place in places:
+        with suppress(BadFile):
+            (file,) = context.stat([place])
+            return footer_of(file, context.options.access).columns.holds_images(context.options.reading.image_key)
+    return if_damaged
+
+
+def _split_of(place: Location, where: Location) -> str | None:
+    """Take the file's name, or else the nearest folder below `where` that is named as a split."""
+    name, *folders = reversed(_EVALUATION.sub("test", place.path.removeprefix(_fixed_part(where)).lower()).split("/"))
+    return split_of(name) or next((split_of(folder) for folder in folders if is_split_name(folder)), None)
+
+
+def _fixed_part(where: Location) -> str:
+    return os.path.dirname(re.split(r"[*?\[]", where.path)[0]) if where.is_glob else where.path
+
+
+def _own_split(places: list[Location], where: Location, context: Context) -> list[Location]:
+    tags = [_split_of(place, where) for place in places]
+    present = set(filter(None, tags))
+    context.seen_splits |= present
+    if present == {"train"} and context.split in ("val", "test") and not where.is_glob:
+        warn(
+            f"{where} has only a train split, and {context.split} takes it. If it is the training data too, "
+            "hold part of it out with val_split. Otherwise name its files with a pattern."
+        )
+    return own_split_by(tags, places, context.split, where)
+
+
+def _refuse_several_configurations(places: list[Location], where: Location) -> None:
+    def configuration(place: Location) -> str:
+        folders = place.path.removeprefix(where.path).strip("/").split("/")[:-1]
+        return "/".join(takewhile(lambda name: not is_split_name(_EVALUATION.sub("test", name)), folders))
+
+    names = sorted(set(map(configuration, places)))
+    if len(names) > 1:
+        raise ConfigError(
+            f"{where} holds several configurations, {listed(names)}. "
+            f"Add one to the path, as in {where.child(names[-1])}."
+        )

@@ -1,0 +1,185 @@
+"""Shards that have been found, and the ways to open them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from wdsmodule.errors import ConfigError
+from wdsmodule.formats.shards.class_folders import ClassFolders, carries_labels
+from wdsmodule.formats.shards.container import INDEX_VERSION, Container, NotInPlace, Summary
+from wdsmodule.formats.shards.local import LocalShard
+from wdsmodule.formats.shards.source import Shard, ShardSource
+from wdsmodule.formats.shards.staged import StagedShard
+from wdsmodule.formats.sidecars import scattered_counts
+from wdsmodule.formats.source import ReadOptions, Source, Stream
+from wdsmodule.hashing import digest_of
+from wdsmodule.parallel import cores, map_processes, map_threads, progress
+from wdsmodule.storage.cache import StoredRecords
+from wdsmodule.storage.file import File
+from wdsmodule.storage.location import Location
+
+_DOWNLOADS_AT_ONCE = 4
+_EMPTY_TAR_BYTES = 10240
+_WORTH_PROCESSES_BYTES = 16 << 20
+_WORTH_ONE_LIST = 64  # shards, whose summaries are then cached together
+
+
+@dataclass(eq=False)
+class ShardList:
+    """`counts`, `listed_classes` and `digests` are what sidecars or footers say."""
+
+    origin: str
+    shards: list[File]
+    container: Container
+    options: ReadOptions
+    counts: dict[File, int] = field(default_factory=dict)
+    listed_classes: list[str] | None = None
+    digests: dict[File, str | None] = field(default_factory=dict)
+    arrange: Callable[[ShardSource], Source] | None = None  # gives it the splits and labels of its layout
+    _source: Source | None = field(default=None, init=False)
+    _has_searched: bool = field(default=False, init=False)  # for counts beyond the directory's own sidecars
+
+    @property
+    def kind(self) -> str:
+        return self.container.kind
+
+    def open(self, *, recount: bool = False) -> Source:
+        if recount:
+            return self._opened(self._known(), {})
+        source = self.open_if_counted()
+        return self._opened(self._known(), self.counts) if source is None else source
+
+    def open_if_counted(self) -> Source | None:
+        if self._source is not None:
+            return self._source
+        known = self._known()
+        if not self._has_searched:
+            self._has_searched = True
+            self._search_for_counts(self._uncounted(known))
+        return None if self._uncounted(known) else self._opened(known, self.counts)
+
+    def first_shard(self) -> ShardList:
+        if self.shards[0].location.kind == "local" and not self.container.is_never_in_place(self.shards[0]):
+            return self
+        return replace(self, shards=self.shards[:1], counts={})
+
+    def stream(self, classes: Sequence[str] | None) -> Stream | None:
+        stream = self.container.stream(self.shards, self.options, self.listed_classes)
+        if stream is None or self.listed_classes or not self.options.reading.folders_may_be_classes:
+            return stream
+        first = stream.first_sample()
+        if first is None or carries_labels(first.fields) or "/" not in first.key.lstrip("./"):
+            return stream
+        class_folders = ClassFolders.named(classes or (), first.key)
+        if class_folders is None and (source := self.open_if_counted()) is not None:
+            if not isinstance(source, ShardSource):
+                return None  # it is one of several splits in the tar
+            class_folders = source.class_folders
+        if class_folders is None:
+            raise ConfigError(
+                f"{self.origin} is labelled by folders, as in {first.key!r}, and a stream cannot list them in advance. "
+                "List them in classes, or run `wdsmodule index --recount` on the shards once."
+            )
+        return replace(stream, class_folders=class_folders)
+
+    @cached_property
+    def _list_key(self) -> str:
+        identities = [file.identity for file in self.shards]
+        return digest_of(
+            "summaries", INDEX_VERSION, identities, self.options.reading.image_key, self.container.settings
+        )
+
+    def _known(self) -> list[Shard | None]:
+        """Return the shards that the cache knows, without opening any."""
+        listed = self.options.cache.recall(self._list_key) if len(self.shards) >= _WORTH_ONE_LIST else None
+        if listed is None:
+            return list(map(self._recall, self.shards))
+        return [
+            LocalShard(file, self.container, self.options, Summary(*summary), list_key=self._list_key)
+            for file, summary in zip(self.shards, listed["summaries"], strict=True)
+        ]
+
+    def _recall(self, file: File) -> Shard | None:
+        local = LocalShard(file, self.container, self.options).recall() if file.location.kind == "local" else None
+        return local or StagedShard(file, self.container, self.options).recall()
+
+    def _remember_as_list(self, shards: list[Shard]) -> None:
+        """One file then spares a warm start the opening of every index."""
+        stored = [shard for shard in shards if isinstance(shard, LocalShard) and shard.index and shard.summary]
+        if len(stored) == len(shards) >= _WORTH_ONE_LIST:
+            cache = self.options.cache
+            cache.remember(self._list_key, {"summaries": [list(vars(shard.summary).values()) for shard in stored]})
+            cache.supersede(digest_of("latest summaries", self.origin, self.options.reading.image_key), self._list_key)
+            for shard in stored:
+                shard.list_key = self._list_key
+
+    def _uncounted(self, known: list[Shard | None]) -> list[File]:
+        unknown = (file for file, shard in zip(self.shards, known, strict=True) if shard is None)
+        return [file for file in unknown if file.location.kind != "local" and file not in self.counts]
+
+    def _search_for_counts(self, uncounted: list[File]) -> None:
+        by_directory: dict[Location, list[File]] = {}
+        for file in uncounted:
+            if file.location.kind != "pipe":
+                by_directory.setdefault(file.location.parent, []).append(file)
+        for files in by_directory.values():
+            self.counts |= scattered_counts(files, self.options.access)
+
+    def _opened(self, known: list[Shard | None], counts: dict[File, int]) -> Source:
+        def can_wait(file: File) -> bool:
+            is_copied = file.location.kind != "local" or self.container.is_never_in_place(file)
+            if not is_copied or file not in counts:
+                return False
+            # A shard that is said to be empty is never read, so nothing else would show that to be wrong.
+            return counts[file] > 0 or (file.size or 0) <= _EMPTY_TAR_BYTES
+
+        pairs = list(zip(self.shards, known, strict=True))
+        surveyed = self._surveyed([file for file, shard in pairs if shard is None and not can_wait(file)])
+        shards = [
+            shard or surveyed.get(file) or StagedShard(file, self.container, self.options, counts[file])
+            for file, shard in pairs
+        ]
+        self._remember_as_list(shards)
+        digests = [self.digests.get(file) for file in self.shards] if self.digests else [None] * len(shards)
+        source = ShardSource(self.origin, shards, self.options, classes=self.listed_classes, digests=digests)
+        self._source = source if self.arrange is None else self.arrange(source)
+        return self._source
+
+    def _look_at(self, file: File) -> tuple[Summary | None, StoredRecords | None]:
+        """Return the summary, and the index unless the shard is read from a copy."""
+        if file.location.kind == "local":
+            with suppress(NotInPlace):
+                shard = LocalShard(file, self.container, self.options).indexed()
+                return shard.summary, shard.index
+        return StagedShard(file, self.container, self.options).surveyed().summary, None
+
+    def _surveyed(self, files: Sequence[File]) -> dict[File, Shard]:
+        """Index local shards on all cores, and count the others by fetching them."""
+        local = [file for file in files if file.location.kind == "local"]
+        remote = [file for file in files if file.location.kind != "local"]
+        worthwhile = sum(file.size or 0 for file in local) > _WORTH_PROCESSES_BYTES
+        found: dict[File, Shard] = {}
+        with progress("Indexing", len(files), "shard") as bar:
+            for group, results in (
+                (local, map_processes(self._look_at, local, min(cores(), len(local)) if worthwhile else 1)),
+                (remote, map_threads(self._look_at, remote, _DOWNLOADS_AT_ONCE)),
+            ):
+                for file, (summary, index) in zip(group, results, strict=True):
+                    assert summary is not None
+                    if index is None:
+                        found[file] = StagedShard(file, self.container, self.options, summary.samples, summary)
+                    else:
+                        checked = self.options.cache.checked(index)
+                        found[file] = LocalShard(file, self.container, self.options, summary, checked)
+                    bar.update()
+        return found
+
+
+def refuse_repeated(places: list[Location]) -> None:
+    if len(set(places)) < len(places):
+        ((twice, _),) = Counter(places).most_common(1)
+        raise ConfigError(f"{twice} is named twice, which would repeat its samples. To repeat data, use train_weights.")

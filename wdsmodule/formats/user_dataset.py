@@ -1,0 +1,164 @@
+"""A user's map-style Dataset as a source. Its items are encoded as a shard would hold them."""
+
+from __future__ import annotations
+
+import copy
+import io
+import json
+import multiprocessing
+import os
+import traceback
+from collections.abc import Mapping
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from wdsmodule.config.rules import DatasetObject
+from wdsmodule.errors import ConfigError, SampleError, listed
+from wdsmodule.formats.names import LABEL_KEYS, UNNAMED_TARGET, column_name, is_media_field
+from wdsmodule.formats.source import ALL_BYTES, Contents, Fingerprints, ReadOptions, Source, Storage, Wanted, everything
+from wdsmodule.formats.volumes.local_disk import read_file
+from wdsmodule.hashing import digest_of
+from wdsmodule.ids import Ids
+from wdsmodule.sample import BadSample, Sample
+
+_IMAGE_NAMES = ("image", "img", "pixel_values")
+
+
+class ObjectSource(Source):
+    """Only its class, length and class names are known, so nothing else about it can be noticed or cached."""
+
+    def __init__(self, entry: DatasetObject, options: ReadOptions) -> None:
+        self._dataset = dataset = entry.dataset
+        self._options = options
+        self._revision = uuid4().hex
+        self.origin = f"{type(dataset).__name__} of {len(dataset):,} samples"
+        self.block_sizes = np.array([len(dataset)], np.int64)
+        self.fingerprints = Fingerprints.of_content(digest_of(type(dataset).__name__, len(dataset)))
+        self.contents = Contents(classes=_class_names(dataset, options.reading.target_key), is_costly_to_scan=True)
+        self.storage = Storage("Dataset")
+
+    def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]:
+        # A Dataset that opens its file on first use must not do so before the workers are forked.
+        is_worker = multiprocessing.current_process().daemon
+        dataset = self._dataset if is_worker else copy.copy(self._dataset)
+        return [self._sample(dataset, number, wanted) for number in ids.tolist()]
+
+    def _sample(self, dataset: Any, number: int, wanted: Wanted) -> Sample | BadSample:
+        try:
+            values = _named(dataset[number])
+            return Sample(self.origin, str(values.pop("__key__", number)), self._fields(values, wanted))
+        except SampleError as error:
+            return BadSample(self.origin, str(number), str(error))
+        except OSError as error:
+            *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+            if not str(innermost.f_globals.get("__name__")).startswith("PIL."):
+                raise  # the Dataset's own code has failed
+            return BadSample(self.origin, str(number), f"cannot be decoded: {error}")
+
+    def _fields(self, values: dict[str, Any], wanted: Wanted) -> dict[str, bytes]:
+        fields, plain = {}, {}
+        image_name = self._image_name(values)
+        for name, value in values.items():
+            if name == image_name:
+                field = name.lower() if self._options.reading.image_key else "image"
+                field = "npy" if field == "image" and _is_array(value) and _as_picture(value) is None else field
+                fields[field] = self._encoded(value, wanted) if wanted(field) else b""
+            elif isinstance(value, (Image.Image, bytes)):
+                fields[name.lower()] = self._encoded(value, wanted) if wanted(name.lower()) else b""
+            else:
+                plain[name] = value
+        return {**fields, "json": json.dumps(plain, default=_as_plain).encode()}
+
+    def _image_name(self, values: dict[str, Any]) -> str | None:
+        if image_key := self._options.reading.image_key:
+            return next((name for name in values if name.lower() == image_key.lower()), None)
+        named = [name for name in values if name.lower() in _IMAGE_NAMES or is_media_field(name.lower())]
+        pictures = [name for name, value in values.items() if isinstance(value, Image.Image)]
+        candidates = named or pictures or [name for name, value in values.items() if _is_array(value)]
+        if len(candidates) != 1:
+            choices = listed(candidates or values)
+            raise ConfigError(
+                f"{self.origin} does not say which value is its image. Set image_key to one of {choices}."
+            )
+        return candidates[0]
+
+    def _encoded(self, value: Any, wanted: Wanted) -> bytes:
+        if isinstance(value, Mapping):  # an image that `datasets` has not decoded
+            value = value.get("bytes") or value.get("path")
+        if isinstance(value, (bytes, bytearray, memoryview)):
+            return bytes(value)
+        if isinstance(value, (str, os.PathLike)):
+            return read_file(os.fspath(value), ALL_BYTES, self._options.limits)
+        if not isinstance(value, Image.Image) and not _is_array(value):
+            raise SampleError(f"has a {type(value).__name__} where an image or array should be")
+        buffer = io.BytesIO()
+        picture = _as_picture(value)
+        if picture is None:
+            np.save(buffer, _as_array(value), allow_pickle=False)
+            return buffer.getvalue()
+        if self._options.reading.exif_transpose and "exif" in picture.info:
+            picture = ImageOps.exif_transpose(picture)
+        is_stored = wanted is everything  # by `pack` or `dump`; for loading, the quickest form serves
+        if picture.mode in ("RGB", "L") and not is_stored:
+            picture.save(buffer, "PPM")
+        elif picture.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16"):
+            picture.save(buffer, "PNG", compress_level=6 if is_stored else 0)
+        else:
+            picture.save(buffer, "TIFF")
+        return buffer.getvalue()
+
+    def revision(self, *, of_images: bool = False) -> str:
+        return self._revision
+
+
+def _named(item: Any) -> dict[str, Any]:
+    if isinstance(item, Mapping) and not item.keys() <= {"bytes", "path"}:
+        return {str(name): value for name, value in item.items()}
+    image, *rest = item if isinstance(item, (tuple, list)) else [item]
+    return {"image": image, **dict(zip([UNNAMED_TARGET, *map(str, range(2, len(rest) + 1))], rest, strict=False))}
+
+
+def _is_array(value: Any) -> bool:
+    return getattr(value, "ndim", 0) > 0
+
+
+def _as_array(value: Any) -> np.ndarray:
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if "bfloat16" in str(value.dtype) else value
+    return np.asarray(value)
+
+
+def _as_picture(value: Any) -> Image.Image | None:
+    """uint8 pixels are an image: channels last in an array, and first in a tensor. Other arrays get no recipe."""
+    if isinstance(value, Image.Image):
+        return value
+    pixels = _as_array(value)
+    if pixels.dtype != np.uint8 or pixels.ndim not in (2, 3):
+        return None
+    pixels = np.atleast_3d(pixels)
+    if pixels.shape[0] in (1, 3, 4) and (
+        pixels.shape[2] not in (1, 3, 4) or (hasattr(value, "detach") and value.ndim == 3)
+    ):
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.shape[2] not in (1, 3, 4):
+        return None
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def _as_plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _class_names(dataset: Any, target_key: str | None) -> list[str] | None:
+    """torchvision lists them in `classes`, and `datasets` in the feature of the label's column."""
+    features = getattr(dataset, "features", None)
+    if isinstance(features, Mapping):
+        columns = [target_key] if target_key else [name for name in features if column_name(name) in LABEL_KEYS]
+        return next((list(features[name].names) for name in columns if hasattr(features.get(name), "names")), None)
+    names = getattr(dataset, "classes", None)
+    is_numbered_so = target_key is None and getattr(dataset, "target_transform", None) is None
+    return list(map(str, names)) if isinstance(names, (list, tuple)) and names and is_numbered_so else None
