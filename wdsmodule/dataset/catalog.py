@@ -16,6 +16,7 @@ from wdsmodule.dataset.classes import (
     resolve_classes,
 )
 from wdsmodule.dataset.dataset import Dataset, Part
+from wdsmodule.dataset.doubts import doubt_labels
 from wdsmodule.dataset.labels import Labeler
 from wdsmodule.dataset.probe import probe
 from wdsmodule.dataset.reader import Reader
@@ -47,13 +48,15 @@ class Catalog:
         self._given = given or ClassList()
         self._keep_classes = keep_classes
         self._streamed = streamed
+        self.seen_splits: set[str] = set()  # wherever a path held several
         self._found: dict[object, list[Found]] = {}
+        self._doubted: set[str] = set()
         self._streams: dict[Found, Stream | None] = {}
 
     def find(self, paths: DataPaths, split: str | None) -> list[Found]:
         key = (data_paths("A data path", paths), split)
         if key not in self._found:
-            self._found[key] = detection.find(paths, self.options, split)
+            self._found[key] = detection.find(paths, self.options, split, self.seen_splits)
         return self._found[key]
 
     def dataset(self, paths: DataPaths, split: str | None) -> Dataset:
@@ -79,8 +82,8 @@ class Catalog:
             stream = self._stream(found)
             if stream is None:
                 raise ConfigError(
-                    f"{found.origin} is not shards, so it cannot be streamed. Leave streaming unset and run "
-                    "`wdsmodule index` on any remote shards, or `wdsmodule pack` it."
+                    f"{found.origin} is not shards, or holds several splits in one, so it cannot be streamed. "
+                    "Leave streaming unset and run `wdsmodule index` on any remote shards, or `wdsmodule pack` it."
                 )
             reader = Reader.of(self.options, stream.contents)
             if self.options.reading.has_labels:
@@ -159,10 +162,19 @@ class Catalog:
     def _vocabulary(self, source: Source, known_names: Sequence[str] = ()) -> Vocabulary:
         contents, storage = source.contents, source.storage
         # Labels in fields of their own can be taken for numbers unseen; those in JSON are often names.
-        are_numbers = storage.shards and self._given.count and self.options.reading.target_key is None
+        has_label_fields = bool(storage.shards) and self.options.reading.target_key is None
+        are_numbers = self._given.count is not None and (has_label_fields or contents.is_costly_to_scan)
         if contents.classes is not None or storage.remote or are_numbers:
             return self._listed_vocabulary(source.origin, contents)
-        return Vocabulary.of_labels(source.origin, self._tally(source), known_names if contents.tabular else ())
+        tally = self._tally(source)
+        vocabulary = Vocabulary.of_labels(source.origin, tally, known_names if contents.tabular else ())
+        if source.origin not in self._doubted:
+            self._doubted.add(source.origin)
+            doubt_labels(vocabulary, tally, self._given, defines_classes=self._is_defining(source))
+        return vocabulary
+
+    def _is_defining(self, source: Source) -> bool:
+        return any(found.origin == source.origin for found, _ in self._defining_data())
 
     def _listed_vocabulary(self, origin: str, contents: Contents) -> Vocabulary:
         splits = split_folders(contents.classes or ()) if contents.class_folders else []

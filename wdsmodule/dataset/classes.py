@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from wdsmodule.dataset.labels import Labeler, as_number
 from wdsmodule.errors import ConfigError, listed, warn
+from wdsmodule.formats.names import composed
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Vocabulary:
         mostly_words = 2 * sum(tally[text] for text in numbers) < sum(tally.values())
         by_name = bool(tally) and (mostly_words or tally.keys() <= set(names))
         count = max([-1, *numbers.values()]) + 1
-        return cls(origin, sorted(tally) if by_name else None, by_name, count)
+        return cls(origin, _distinct(tally) if by_name else None, by_name, count)
 
 
 def resolve_classes(given: ClassList, vocabularies: Sequence[Vocabulary]) -> ClassList:
@@ -50,7 +51,9 @@ def resolve_classes(given: ClassList, vocabularies: Sequence[Vocabulary]) -> Cla
         return ClassList(None, given.count or counted_classes(vocabularies))
     origin = vocabularies[0].origin
     union = {name for own in lists for name in own}
-    names = next((own for own in lists if union <= set(own)), None) or sorted(union)
+    names = next((own for own in lists if set(map(composed, union)) <= set(map(composed, own))), None) or _distinct(
+        union
+    )
     if len(lists) < len(vocabularies) and any(own != names for own in lists):
         raise ConfigError(
             f"{origin} is joined with sources whose class lists differ, and some have only "
@@ -68,6 +71,11 @@ def counted_classes(vocabularies: Sequence[Vocabulary]) -> int | None:
     if len(counts) < len(vocabularies):
         return None
     return max(counts, default=0) or None
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    """Sort names, and keep one of those that differ only in how their accents are spelt."""
+    return sorted({composed(name): name for name in sorted(names)}.values())
 
 
 def _places(names: Sequence[str]) -> dict[str, int]:
@@ -93,7 +101,7 @@ def refuse_unknown_classes(
 ) -> None:
     if not labeler.by_name and not labeler.own_names:
         return
-    unknown = [name for name in vocabulary.names or () if name not in labeler.places]
+    unknown = [name for name in vocabulary.names or () if labeler.spelt(name) not in labeler.places]
     if keep is not None:
         kept = set(keep)
         unknown = [name for name in unknown if name in kept]
@@ -117,11 +125,11 @@ def _warn_of_numeric_names(origin: str, names: Sequence[str]) -> None:
 
 def class_labels(wanted: Collection[str | int], names: Sequence[str] | None, count: int | None) -> list[int]:
     """Return the labels of classes given by name or, as integers, by label."""
-    places = _places(names or ())
+    places = _places(list(map(composed, names or ())))
     labels = []
     for item in wanted:
-        if isinstance(item, str) and item in places:
-            labels.append(places[item])
+        if isinstance(item, str) and composed(item) in places:
+            labels.append(places[composed(item)])
         elif str(item).isdecimal() and (count is None or int(item) < count):
             labels.append(int(item))
         else:

@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import json
+import re
 import zlib
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
 from wdsmodule.dataset.arrays import load_array
 from wdsmodule.errors import Ambiguous, SampleError, listed, reraise_if_foreign
 from wdsmodule.formats.names import (
+    MEDIA_KINDS,
+    PICKLE_SUFFIXES,
     alternatives,
     column_name,
     field_kind,
+    is_media,
+    suffix,
 )
 from wdsmodule.sample import GIB, Limits, Sample
 from wdsmodule.storage.text import LEGACY_NOTE, decode_text
 
 MOST_JSON_LEVELS = 100  # deeper values could not be passed between processes
 _ABSENT = object()
+_PICKLE = re.compile(rb"\x80[\x02-\x05]")
 
 
 class MissingField(SampleError):
@@ -83,6 +90,8 @@ class Fields:
         return data
 
     def text(self, field: str) -> str:
+        if suffix(f".{field}") in PICKLE_SUFFIXES or _PICKLE.match(self.sample.fields[field]):
+            raise Ambiguous(f"has a pickle in {field!r}, which is never loaded. Store its value as text, JSON or npy.")
         text, legacy = decode_text(self.data(field))
         if legacy:
             self.sample.note = LEGACY_NOTE
@@ -104,7 +113,7 @@ class Fields:
         kind = field_kind(field)
         if kind == "array":
             return load_array(self.data(field), path, self.limits)
-        if kind == "image":
+        if kind in ("image", "plugin image"):
             return self.data(field)
         if path or kind == "json":
             return _lookup(self.document(field), path) if path else self.document(field)
@@ -119,11 +128,32 @@ class Fields:
                 value = _lookup(self.document("json"), typed.strip()) if "json" in self.sample.fields else _ABSENT
             if value is not _ABSENT and value is not None:
                 return value
-        raise MissingField(f"has no {key!r}. Set {option} to one of {self.choices()}")
+        choices = self.choices(values_only=option != "extras")
+        remedy = f"It has no value that {option} could name" if choices == "[]" else f"Set {option} to one of {choices}"
+        raise MissingField(f"has no {key!r}. {remedy}")
 
-    def choices(self) -> str:
-        names = sorted(self.sample.fields)
-        for field in names[:]:
-            if field_kind(field) == "json" and self.sample.fields[field] and isinstance(self.document(field), dict):
-                names += [f"{field}:{name}" for name in self.document(field)]
-        return listed(names, 40)
+    def choices(self, *, values_only: bool = True) -> str:
+        """List the keys that would work. With `values_only`, that is those of a label, caption or number."""
+        names, within = [], []
+        for field in sorted(self.sample.fields):
+            kind = field_kind(field)
+            if kind == "json" and self.sample.fields[field] and isinstance(document := self.document(field), dict):
+                usable = _value_paths(document) if values_only else document
+                within += [f"{field}:{name}" for name in usable]
+            is_value = kind not in (*MEDIA_KINDS, "json")
+            if suffix(f".{field}") not in PICKLE_SUFFIXES and (is_value or not values_only):
+                names.append(field)
+        return listed(names + within, 40)
+
+
+def _value_paths(document: dict[str, Any]) -> Iterator[str]:
+    for name, value in document.items():
+        if isinstance(value, dict):
+            yield from (f"{name}.{path}" for path in _value_paths(value))
+        elif _is_value(value):
+            yield name
+
+
+def _is_value(value: Any) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return bool(items) and all(isinstance(item, (str, int, float)) and not is_media(str(item)) for item in items)

@@ -9,8 +9,12 @@ from functools import cached_property
 from typing import Any
 
 from wdsmodule.errors import SampleError
+from wdsmodule.formats.names import composed
 
-_INTEGER = re.compile(r"[+-]?[0-9]{1,18}(?=(\.0*)?$)")
+_WRAPPED = re.compile(r"(?:tensor|array|(?:np|numpy)\.u?int\d*)?[(\[]{1,2}\s*([^(),\[\]]+?)\s*[)\]]{1,2}|b'(.*)'")
+_INTEGER = re.compile(r"([+-]?\d{1,18})(?:\.0*|,0{1,2})?")
+_SCIENTIFIC = re.compile(r"[+-]?\d\.\d+[eE][+-]?\d{1,2}")  # as numpy's savetxt writes a label
+_BINARY = re.compile(r"[\x00-\x08\x0e-\x1f]")
 
 
 def label_text(value: Any) -> str:
@@ -19,12 +23,25 @@ def label_text(value: Any) -> str:
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if not isinstance(value, (str, int, float)) or not (text := str(value).strip()):
-        raise SampleError(f"has the label {value!r:.60}, which is neither one number nor a name")
+        hint = ". For several, set target_type to 'multilabel' or 'value'" if isinstance(value, list) else ""
+        raise SampleError(f"has the label {value!r:.60}, which is neither one number nor a name{hint}")
+    if _BINARY.search(text):
+        raise SampleError(f"has the label {text!r:.40}, which is binary data. Store labels as text")
     return text
 
 
 def as_number(text: str) -> int | None:
-    return int(match[0]) if (match := _INTEGER.match(text)) else None
+    """Return the whole number that `text` spells, in any of the ways that programs print one.
+
+    >>> [as_number(text) for text in ("3", "3.0", "3,0", "3.000e+00", "tensor(3)", "[3]", "3.5", "3e1")]
+    [3, 3, 3, 3, 3, 3, None, None]
+    """
+    if wrapped := _WRAPPED.fullmatch(text):
+        text = wrapped[1] or wrapped[2]
+    if integer := _INTEGER.fullmatch(text):
+        return int(integer[1])
+    is_whole = _SCIENTIFIC.fullmatch(text) and float(text).is_integer() and abs(float(text)) < 1e18
+    return int(float(text)) if is_whole else None
 
 
 @dataclass(frozen=True)
@@ -38,10 +55,19 @@ class Labeler:
 
     def name(self, text: str) -> str | None:
         """Return the class name that a label is or stands for, or None if it is a number in the common list."""
-        number = None if self.by_name else as_number(text)
+        is_name = self.by_name or (text in self.places and not text.lstrip("+-").replace(".", "").isdecimal())
+        number = None if is_name else as_number(text)
         if number is None:
-            return text
-        return self.own_names[number] if self.own_names and 0 <= number < len(self.own_names) else None
+            return self.spelt(text)
+        return self.spelt(self.own_names[number]) if self.own_names and 0 <= number < len(self.own_names) else None
+
+    def spelt(self, name: str) -> str:
+        """Return a name with its accents as the class list has them."""
+        return name if name in self.places or name.isascii() else self._by_composed.get(composed(name), name)
+
+    @cached_property
+    def _by_composed(self) -> dict[str, str]:
+        return {composed(name): name for name in self.places}
 
     @cached_property
     def _names(self) -> dict[int, str]:
@@ -61,5 +87,6 @@ class Labeler:
         if number < 0:
             raise SampleError(f"has the label {number}, which means unlabelled")
         if count is not None and number >= count:
-            raise SampleError(f"has the label {number}, out of range for {count} classes")
+            hint = ". If labels count from 1, add a class for 0" if number == count else ""
+            raise SampleError(f"has the label {number}, out of range for {count} classes{hint}")
         return number

@@ -17,7 +17,7 @@ from wdsmodule.hashing import digest_of
 from wdsmodule.ids import spread
 from wdsmodule.sample import BadSample
 
-_PROBE_VERSION = 2
+_PROBE_VERSION = 3
 _MOST_SAMPLES = 48
 _LEAST_SAMPLES = 4  # even if the first has everything, a few more may show an ambiguity
 

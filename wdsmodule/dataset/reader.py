@@ -11,11 +11,15 @@ from wdsmodule.dataset.fields import Fields, MissingField, only_field
 from wdsmodule.dataset.labels import Labeler
 from wdsmodule.dataset.targets import TARGETS, Stored, Target
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError, listed
-from wdsmodule.formats.names import alternatives, field_kind, is_media_field
+from wdsmodule.formats.names import MEDIA_KINDS, PICKLE_SUFFIXES, alternatives, field_kind, is_media_field, suffix
 from wdsmodule.formats.source import ALL_BYTES, Contents, ReadOptions, Wanted
 from wdsmodule.sample import BadSample, Sample
 
 _ARRAY_MAGIC = (b"\x93NUMPY", b"PK\x03\x04")
+
+
+def _may_be_an_image(field: str) -> bool:
+    return field_kind(field) == "other" and suffix(f".{field}") not in PICKLE_SUFFIXES
 
 
 @dataclass(slots=True)
@@ -44,6 +48,7 @@ class Reader:
         """Return a reader that finds labels, but cannot number them before it is given a labeler."""
         reading = options.reading
         image_key = None if contents.tabular else reading.image_key  # there it has chosen a column already
+        image_key = contents.image_field or image_key
         return cls(options, image_key, TARGETS[reading.target_type](reading))
 
     def labelling(self, labeler: Labeler) -> Reader:
@@ -76,12 +81,16 @@ class Reader:
         if found := self._image_among(tuple(fields.sample.fields)):
             return found
         what = repr(self.image_key) if self.image_key else "image or array"
-        raise MissingField(f"has no {what}. Set image_key to one of {listed(sorted(fields.sample.fields))}")
+        names = sorted(fields.sample.fields)
+        choices = list(filter(is_media_field, names)) or list(filter(_may_be_an_image, names))
+        if not choices:
+            raise MissingField(f"has no {what}, only {listed(names)}. Check the path; pickles are never loaded")
+        raise MissingField(f"has no {what}. Set image_key to one of {listed(choices)}")
 
     def _image_among(self, fields: tuple[str, ...]) -> tuple[str, str] | None:
         if self.image_key:
             return next((option for option in alternatives(self.image_key) if option[0] in fields), None)
-        found = only_field(fields, ("image", "array"), "image_key")
+        found = only_field(fields, MEDIA_KINDS, "image_key")
         return (found, "") if found else None
 
     def check_unambiguous(self, origin: str, field_sets: Sequence[Sequence[str]]) -> None:
@@ -100,7 +109,7 @@ class Reader:
             name, inner = self.image(fields)
             data = fields.data(name)
             kind = field_kind(name)
-            is_array = kind == "array" or (kind != "image" and data.startswith(_ARRAY_MAGIC))
+            is_array = kind == "array" or ((kind != "image" or name == "image") and data.startswith(_ARRAY_MAGIC))
             extras = {key: fields.get(key, "extras") for key in self.options.reading.extras}
             return Example(sample, name, data, inner if is_array else None, self._target(fields), extras)
         except SampleError as error:

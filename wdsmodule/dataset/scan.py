@@ -24,7 +24,7 @@ from wdsmodule.sample import GIB, Sample
 from wdsmodule.storage.cache import StoredRecords
 from wdsmodule.storage.records import Rows
 
-_SCAN_VERSION = 2
+_SCAN_VERSION = 3
 _CHUNK = 2048
 
 Measure = Callable[[Source, Reader, Ids], list[Any]]  # gives plain data, and None for a bad sample

@@ -16,7 +16,7 @@ from wdsmodule.dataset.dataset import Dataset, Part
 from wdsmodule.dataset.fields import Fields
 from wdsmodule.dataset.reader import Reader
 from wdsmodule.dataset.scan import Scan, label_scan, measure_fields
-from wdsmodule.errors import ConfigError, SampleError, warn
+from wdsmodule.errors import Ambiguous, ConfigError, SampleError, warn
 from wdsmodule.formats.source import Source
 from wdsmodule.hashing import Groups, Purpose, digest_of, hashed
 from wdsmodule.ids import Ids, apportion
@@ -51,9 +51,12 @@ def _passing(part: Part, condition: Condition) -> NDArray[np.bool_]:
     source, reader = part.source, part.reader
     scan = Scan(source, reader, f"values of {condition.key!r}", partial(_measure_scalars, key=condition.key))
     codes = {True: 1, False: 0, None: -1}
-    results = scan.column(
-        lambda values: [codes[condition.test(value)] for value in values], np.int8, meaning=repr(condition)
-    )
+    try:
+        results = scan.column(
+            lambda values: [codes[condition.test(v)] for v in values], np.int8, meaning=repr(condition)
+        )
+    except Ambiguous as error:
+        raise ConfigError(f"{source.origin}: {condition.key!r} {error}") from None
     if (unknown := int((results < 0).sum())) == len(results):
         (first,) = source.read(np.zeros(1, np.int64))
         choices = reader.fields(first).choices() if isinstance(first, Sample) else "its fields"
@@ -131,3 +134,11 @@ def split_off(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Da
             f"val_split={fraction} of the {len(dataset):,} samples of {dataset.origin} leaves a split empty. Change it."
         )
     return Dataset(rest), Dataset(held)
+
+
+def shared_files(one: Part, other: Part) -> int:
+    """Count the files that two different tables both name."""
+    roots = one.source.contents.file_root, other.source.contents.file_root
+    if roots[0] is None or roots[0] != roots[1] or one.source.origin == other.source.origin:
+        return 0
+    return int(np.isin(np.unique(one.chosen_of(_files(one))), _files(other)).sum())

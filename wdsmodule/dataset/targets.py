@@ -95,7 +95,13 @@ class Target(ABC):
                 raise Ambiguous(f"has several {self.noun}s. Set target_key to one of {keys}.")
             if keys:
                 return Stored(fields.get(keys[0], "target_key"), keys[0])
-        raise MissingField(f"has no {self.noun}. Set target_key to one of {fields.choices()}, or change target_type")
+        choices = fields.choices()
+        remedy = (
+            "Set target_type='none'"
+            if choices == "[]"
+            else f"Set target_key to one of {choices}, or change target_type"
+        )
+        raise MissingField(f"has no {self.noun}. {remedy}")
 
     def check_unambiguous(self, fields: tuple[str, ...]) -> None:
         if not self.reading.target_key:

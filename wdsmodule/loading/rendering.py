@@ -83,6 +83,7 @@ class Rendering:
                 picture = self._picture(example)
                 view = self.recipe.draw(picture.size, shape, self.framing, rng)
                 pixels = cut(picture, view)
+                example.sample.note = example.sample.note or picture.note
             else:
                 array, choice = self._array(example, example.array_name, choice)
         except SampleError as error:

@@ -1,12 +1,13 @@
-"""Encoded images to RGB pixels, as a viewer would show them."""
+"""Encoded images to RGB pixels. Colour profiles are ignored, as torchvision ignores them."""
 
 from __future__ import annotations
 
 import io
+import re
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -14,11 +15,21 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from wdsmodule.errors import SampleError, reraise_if_foreign
+from wdsmodule.formats.plugins import INSTALL_PLUGINS, register_plugins
 from wdsmodule.sample import Limits, Shape
 from wdsmodule.transforms import jpeg
 from wdsmodule.transforms.jpeg import Pixels
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM", "JPEG2000")  # none starts another program
+_PLUGIN_FORMATS = ("HEIF", "JXL")
+_HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
+_JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
+_TIFF = (b"II*\0", b"MM\0*")
+_MOST_UNIT_FLOAT = 2.0  # reflectances and renders pass 1 a little
+FLOAT_NOTE = (
+    "Some float images have values above 1. Those that stay below 2 are clipped to [0, 1], and the others are taken "
+    "to run from 0 to 255. To keep the values as they are, store them as npy arrays."
+)
 _SETTINGS_LOCK = threading.RLock()
 
 
@@ -84,7 +95,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
         values = np.nan_to_num(np.asarray(image, np.float32))
         white = 65535
         if image.mode == "F":
-            white = 1 if values.max() <= 1 else 255
+            white = 1 if values.max() < _MOST_UNIT_FLOAT else 255
         grey = np.clip(values * (255 / white) + 0.5, 0, 255).astype(np.uint8)
         if isinstance(clear := image.info.get("transparency"), int):
             grey[values == clear] = 255
@@ -94,8 +105,31 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
+def _needs_plugin(data: bytes) -> bool:
+    return bool(_HEIC.match(data)) or data.startswith(_JPEG_XL)
+
+
+def _tiff_bands(data: bytes) -> str:
+    with suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        tags = Image.Exif()
+        tags.load(data)
+        return f"with {tags[ExifTags.Base.SamplesPerPixel]} bands of {np.max(tags[ExifTags.Base.BitsPerSample])} bits"
+    return "of a kind"
+
+
+@cache
+def _formats_with_plugins() -> tuple[str, ...]:
+    register_plugins()
+    return _formats() + tuple(name for name in _PLUGIN_FORMATS if name in Image.OPEN)
+
+
 def _undecodable(error: Exception, data: bytes) -> SampleError:
     reraise_if_foreign(error)
+    if isinstance(error, UnidentifiedImageError) and _needs_plugin(data):
+        return SampleError(f"is a HEIC or JPEG XL image that cannot be decoded. {INSTALL_PLUGINS}")
+    if isinstance(error, UnidentifiedImageError) and data.startswith(_TIFF):
+        return SampleError(f"is a TIFF {_tiff_bands(data)} that Pillow cannot decode. Store it as an npy array")
     if isinstance(error, UnidentifiedImageError):
         return SampleError(f"is not an image (it begins with {data[:12]!r})" if data else "is an empty file")
     return SampleError(f"cannot be decoded: {error or type(error).__name__}")
@@ -104,10 +138,11 @@ def _undecodable(error: Exception, data: bytes) -> SampleError:
 class Picture:
     """An image whose header has been read. `width` and `height` are those after EXIF rotation."""
 
-    __slots__ = ("_frame", "_image", "_orientation", "data", "format", "height", "width")
+    __slots__ = ("_frame", "_image", "_orientation", "data", "format", "height", "note", "width")
 
     def __init__(self, data: bytes, limits: Limits, *, exif_transpose: bool) -> None:
         self.data = data
+        self.note: str | None = None  # something to tell the user once
         self._image: Image.Image | None = None
         self._frame = jpeg.read_frame(data) if data.startswith(jpeg.MAGIC) else None
         if self._frame:
@@ -130,8 +165,9 @@ class Picture:
 
     def _open(self) -> Image.Image:
         try:
+            formats = _formats_with_plugins() if _needs_plugin(self.data) else _formats()
             with _under_our_rules():
-                return Image.open(io.BytesIO(self.data), formats=_formats())
+                return Image.open(io.BytesIO(self.data), formats=formats)
         except Exception as error:
             raise _undecodable(error, self.data) from None
 
@@ -142,6 +178,8 @@ class Picture:
         try:
             with _under_our_rules() if ImageFile.LOAD_TRUNCATED_IMAGES or self.format != "PNG" else nullcontext():
                 image.load()
+            if image.mode == "F" and np.nanmax(np.asarray(image)) > 1:
+                self.note = FLOAT_NOTE
             return np.array(_to_rgb(image))
         except MemoryError:
             raise

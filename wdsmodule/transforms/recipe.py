@@ -2,10 +2,12 @@
 
 # Annotations are not postponed here: LightningCLI would look their names up in each subclass's module.
 
+import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
+from numbers import Real
 from random import Random
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, SupportsFloat, cast
 
 from numpy.typing import NDArray
 
@@ -113,7 +115,20 @@ class Recipe(ABC):
         if not holds:
             raise ConfigError(f"{type(self).__name__}: {name}={getattr(self, name)!r} cannot work. Give {remedy}.")
 
+    def _check_types(self) -> None:
+        """Each field must be of the kind that its default is, so that the checks of its value can run."""
+        for field in dataclasses.fields(cast(Any, self)):
+            value, default = getattr(self, field.name), field.default
+            if isinstance(default, tuple):
+                is_list = isinstance(value, Sized) and not isinstance(value, str) and len(value) == len(default)
+                holds_numbers = is_list and all(isinstance(item, SupportsFloat) for item in value)
+                self._require(holds_numbers, field.name, f"{len(default)} numbers")
+            elif isinstance(default, Real) or field.name == "flip_p":
+                self._require(
+                    isinstance(value, Real) or (value is None and field.name == "flip_p"), field.name, "a number"
+                )
+
     def __post_init__(self) -> None:
-        self._require(len(self.mean) == 3, "mean", "one value for each of red, green and blue")
+        self._check_types()
         self._require(len(self.std) == 3 and min(self.std) > 0, "std", "three positive values")
         self._require(0 <= (self.flip_p or 0) <= 1, "flip_p", "a probability")

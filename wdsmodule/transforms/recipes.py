@@ -4,9 +4,11 @@
 
 import math
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from random import Random
-from typing import Literal
+from typing import Any, Literal
 
 from wdsmodule.sample import Shape
 from wdsmodule.transforms import geometry, trivial_augment
@@ -229,7 +231,7 @@ class AspectBucketsRecipe(Recipe):
         self._require(self.step >= 1, "step", "1 or more")
         self._require(self.max_ratio >= 1, "max_ratio", "1 or more")
         if self.buckets is not None:
-            valid = bool(self.buckets) and all(len(shape) == 2 and min(shape) > 0 for shape in self.buckets)
+            valid = isinstance(self.buckets, Sequence) and bool(self.buckets) and all(map(_is_shape, self.buckets))
             self._require(valid, "buckets", "a list of (height, width) pairs")
 
     def bucket_shapes(self, size: int) -> list[Shape]:
@@ -257,6 +259,14 @@ class AspectBucketsRecipe(Recipe):
 
     def centre_view(self, size: Shape, shape: Shape, short_side: int) -> View:
         return self._cover(size, shape, None)
+
+
+def _is_shape(value: Any) -> bool:
+    return (
+        isinstance(value, Collection)
+        and len(value) == 2
+        and all(isinstance(side, Real) and float(side) > 0 for side in value)
+    )
 
 
 RECIPES: dict[str, type[Recipe]] = {
