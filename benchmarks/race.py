@@ -34,7 +34,8 @@ def _wait_until_idle() -> None:
 
 
 def _checked(loader: Iterable[Any], shape: Sequence[int]) -> Iterator[int]:
-    images = next(iter(loader))[0]
+    first = next(iter(loader))
+    images = first["image"] if isinstance(first, dict) else first[0]
     if tuple(images.shape[1:]) != tuple(shape) or (len(shape) == 3 == shape[0] and images.dtype != torch.float32):
         raise ValueError(f"The loader gives {images.dtype} {tuple(images.shape)}, not float32 images of {shape}.")
     return batch_sizes(loader)
@@ -47,7 +48,7 @@ def _serve(
     os.dup2(2, 1)  # the table alone goes to standard output
     torch.set_num_threads(1)
     sizes = _checked(build(), shape)
-    result = rates(sizes, images=epoch)  # fills caches
+    result = rates(sizes, images=2 * epoch)  # fills caches
     while True:
         _wait_until_idle()
         pipe.send(result)
