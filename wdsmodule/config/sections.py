@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields
 from multiprocessing import get_all_start_methods
 from typing import Any, Literal, TypeVar, get_args
 
-from wdsmodule.config import rules
+from wdsmodule.config import keys, rules
 from wdsmodule.config.conditions import Condition, conditions
 from wdsmodule.config.rules import DataEntry, PathName, Rule
 from wdsmodule.errors import ConfigError
@@ -21,7 +21,7 @@ DEFAULT_BATCH_SIZE = 128
 DEFAULT_CACHE_GB = 50.0
 SPLITS = ("train", "val", "test", "predict")
 
-TargetType = Literal["c2i", "t2i", "none"]
+TargetType = Literal["c2i", "t2i", "none", "multilabel", "value"]
 NamedSets = Mapping[str | None, tuple[DataEntry, ...]]
 S = TypeVar("S", bound="Section")
 
@@ -86,10 +86,13 @@ class Reading(Section):
 
     webdataset: bool | None = argument(None, rules.flag, in_digest=False)
     target_type: TargetType = argument("c2i", rules.one_of(*get_args(TargetType)))
-    image_key: str | None = argument(None, rules.text)
-    target_key: str | None = argument(None, rules.text)
+    image_key: str | None = argument(None, keys.key_or_draw)
+    target_key: str | None = argument(None, keys.key_draw_or_columns)
     image_root: PathName | Mapping[str, PathName] | None = argument(None, rules.path_of_splits(SPLITS))
     extras: tuple[str, ...] = argument((), rules.list_of(rules.text), in_digest=False)
+    paired_images: Mapping[str, str] | None = argument(None, keys.named_keys)
+    paired_masks: Mapping[str, str] | None = argument(None, keys.named_keys)
+    join: tuple[keys.Join, ...] = argument((), keys.joins, in_digest=False)  # a joined source has its own revision
     caption_separator: str | None = argument(None, rules.separator)
     exif_transpose: bool = argument(True, rules.flag)
     limits: Limits = argument(Limits(), rules.limits)
@@ -102,6 +105,15 @@ class Reading(Section):
     @property
     def has_labels(self) -> bool:
         return self.target_type == "c2i"
+
+    @property
+    def has_classes(self) -> bool:
+        return self.target_type in ("c2i", "multilabel")
+
+    @property
+    def pairs(self) -> dict[str, str]:
+        """The keys of all that shares the image's view, by its name in the batch."""
+        return {**(self.paired_images or {}), **(self.paired_masks or {})}
 
     @property
     def folders_may_be_classes(self) -> bool:
@@ -213,6 +225,17 @@ class Batches(Section):
     target_transform: Callable[[Any], Any] | None = argument(None, rules.function)
     tokenizer: Callable[[list[str]], Any] | None = argument(None, rules.function)
     target_dropout: float = argument(0.0, rules.share)
+    sample_transform: Callable[[Any], Any] | None = argument(None, rules.function)
+    collate_fn: Callable[[Any], Any] | None = argument(None, rules.function)
+
+    @property
+    def runs_users_code(self) -> bool:
+        """Samples are then finished one by one in the workers, and pass through that code as dicts."""
+        return self.sample_transform is not None or self.collate_fn is not None
+
+    @property
+    def has_names(self) -> bool:
+        return self.output == "dict" or self.runs_users_code
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, get_type_hints
 
+from wdsmodule.config.keys import drawn_from, taken_together
 from wdsmodule.config.rules import Rule
 from wdsmodule.config.sections import (
     Batches,
@@ -43,6 +45,7 @@ class Config:
 
     def __post_init__(self) -> None:
         self._check_extras()
+        self._check_pairs()
         self._check_target_type()
         self._check_splits()
 
@@ -54,15 +57,33 @@ class Config:
 
     def _check_extras(self) -> None:
         extras = self.reading.extras
-        refuse(extras and self.batches.output != "dict", "extras come only in dict batches. Set output='dict'.")
+        refuse(extras and not self.batches.has_names, "extras come only in dict batches. Set output='dict'.")
         taken = [name for name in extras if name in RESERVED_NAMES and (name != "caption" or self.batches.tokenizer)]
         refuse(
             taken,
             f"extras names {taken}, which batches have already. Write a JSON value of that name as 'json:<name>'.",
         )
 
+    def _check_pairs(self) -> None:
+        reading = self.reading
+        refuse(reading.pairs and not self.batches.has_names, "Pairs come only in dict batches. Set output='dict'.")
+        names = Counter(
+            [*RESERVED_NAMES, *reading.extras, *(reading.paired_images or ()), *(reading.paired_masks or ())]
+        )
+        taken = [name for name in reading.pairs if names[name] > 1]
+        refuse(taken, f"Pairs are named {taken}, which batches have already. Choose other names.")
+
     def _check_target_type(self) -> None:
         target_type = self.reading.target_type
+        refuse(
+            taken_together(self.reading.target_key) and target_type not in ("multilabel", "value"),
+            f"A list in target_key needs target_type 'multilabel' or 'value', but it is {target_type!r}. To draw one "
+            "of several keys, give a mapping from each to its weight.",
+        )
+        refuse(
+            drawn_from(self.reading.target_key) and self.reading.has_classes and self.classes == Classes(),
+            "A draw among labels needs the one class list of them all. Set classes or num_classes.",
+        )
         only_for = [
             ("c2i", "keep_classes", self.selection.keep_classes is not None),
             ("c2i", "balance_classes", self.ordering.balance_classes),

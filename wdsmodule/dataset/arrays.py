@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import math
 import zipfile
+from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
@@ -37,6 +38,14 @@ def load_array(data: bytes, name: str, limits: Limits) -> NDArray[np.generic]:
         reraise_if_foreign(error)
         raise SampleError(f"is a damaged array: {error}") from None
     return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
+
+
+def array_shape(start: bytes, name: str, limits: Limits) -> tuple[int, ...]:
+    """The beginning of an `npy` is enough, while an `npz` must be whole."""
+    if start.startswith(_NPY + b"\x01"):
+        with suppress(ValueError):
+            return _header(start[: 10 + int.from_bytes(start[8:10], "little")])[0]
+    return load_array(start, name, limits).shape
 
 
 @lru_cache(maxsize=64)  # parsing it costs more than all the rest, and a data set has few distinct headers

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from wdsmodule.config.keys import Join, taken_together
 from wdsmodule.config.rules import DataPaths, data_paths
 from wdsmodule.dataset.classes import (
     ClassList,
@@ -17,6 +18,8 @@ from wdsmodule.dataset.classes import (
 )
 from wdsmodule.dataset.dataset import Dataset, Part
 from wdsmodule.dataset.doubts import doubt_labels
+from wdsmodule.dataset.join_side import JoinSide
+from wdsmodule.dataset.joining import FoundWithJoins, primary_options
 from wdsmodule.dataset.labels import Labeler
 from wdsmodule.dataset.probe import probe
 from wdsmodule.dataset.reader import Reader
@@ -51,13 +54,21 @@ class Catalog:
         self.seen_splits: set[str] = set()  # wherever a path held several
         self._found: dict[object, list[Found]] = {}
         self._doubted: set[str] = set()
+        self._join_sides: dict[tuple[Join, str | None], JoinSide] = {}
         self._streams: dict[Found, Stream | None] = {}
 
     def find(self, paths: DataPaths, split: str | None) -> list[Found]:
         key = (data_paths("A data path", paths), split)
         if key not in self._found:
-            self._found[key] = detection.find(paths, self.options, split, self.seen_splits)
+            joins = [self._join_side(join, split) for join in self.options.reading.join]
+            found = detection.find(paths, primary_options(self.options, joins), split, self.seen_splits)
+            self._found[key] = [FoundWithJoins(one, joins, self.options) for one in found] if joins else found
         return self._found[key]
+
+    def _join_side(self, join: Join, split: str | None) -> JoinSide:
+        if (join, split) not in self._join_sides:
+            self._join_sides[join, split] = JoinSide(join, self.options, split)
+        return self._join_sides[join, split]
 
     def dataset(self, paths: DataPaths, split: str | None) -> Dataset:
         """Remote shards without counts are downloaded to count them."""
@@ -86,7 +97,7 @@ class Catalog:
                     "Leave streaming unset and run `wdsmodule index` on any remote shards, or `wdsmodule pack` it."
                 )
             reader = Reader.of(self.options, stream.contents)
-            if self.options.reading.has_labels:
+            if self.options.reading.has_classes:
                 reader = reader.labelling(self._checked_labeler(self._unopened_vocabulary(found)))
             parts.append((stream, reader))
         return ExampleStream(self.find(paths, "train")[0].origin, parts)
@@ -140,10 +151,11 @@ class Catalog:
     def _reader(self, source: Source, split: str | None) -> Reader:
         predicting = split == "predict"
         reader = replace(Reader.of(self.options, source.contents), target_optional=predicting)
-        if not self.options.reading.has_labels:
+        if not self.options.reading.has_classes:
             return reader
         if predicting and probe(source, self.options).no_target:
-            return reader.labelling(Labeler({}, None, by_name=False))
+            count = None if self.options.reading.has_labels else self.class_list.count
+            return reader.labelling(Labeler({}, count, by_name=False))
         vocabulary = self._vocabulary(source, self.class_list.names or ())
         if predicting:
             return reader.labelling(labeler_for(vocabulary, self.class_list, self._given))
@@ -155,12 +167,16 @@ class Catalog:
         return labeler
 
     def _unopened_vocabulary(self, found: Found) -> Vocabulary:
+        if columns := taken_together(self.options.reading.target_key):
+            return Vocabulary(found.origin, columns)
         stream = self._stream(found)
         contents = stream.contents if stream else Contents(classes=found.listed_classes)
         return self._listed_vocabulary(found.origin, contents)
 
     def _vocabulary(self, source: Source, known_names: Sequence[str] = ()) -> Vocabulary:
         contents, storage = source.contents, source.storage
+        if columns := taken_together(self.options.reading.target_key):
+            return Vocabulary(source.origin, columns)
         # Labels in fields of their own can be taken for numbers unseen; those in JSON are often names.
         has_label_fields = bool(storage.shards) and self.options.reading.target_key is None
         are_numbers = self._given.count is not None and (has_label_fields or contents.is_costly_to_scan)
@@ -168,7 +184,7 @@ class Catalog:
             return self._listed_vocabulary(source.origin, contents)
         tally = self._tally(source)
         vocabulary = Vocabulary.of_labels(source.origin, tally, known_names if contents.tabular else ())
-        if source.origin not in self._doubted:
+        if source.origin not in self._doubted and self.options.reading.has_labels:
             self._doubted.add(source.origin)
             doubt_labels(vocabulary, tally, self._given, defines_classes=self._is_defining(source))
         return vocabulary
@@ -185,5 +201,6 @@ class Catalog:
             )
         return Vocabulary(origin, contents.classes, by_name=contents.class_folders)
 
-    def _tally(self, source: Source) -> dict[str, int]:
-        return label_scan(source, Reader.of(self.options, source.contents)).counts()
+    def _tally(self, source: Source) -> Mapping[str, int]:
+        reader = Reader.of(self.options, source.contents)
+        return reader.target.class_tally(label_scan(source, reader).counts())

@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from wdsmodule.dataset.reader import Example, Reader
-from wdsmodule.dataset.targets import Target
+from wdsmodule.dataset.target import Target
 from wdsmodule.formats.names import field_kind
 from wdsmodule.formats.source import Fingerprints, ReadOptions, Source, StagedBlock, Wanted
 from wdsmodule.hashing import digest_of
@@ -129,6 +129,10 @@ class Dataset:
         numbers, _ = locate(self._block_starts, ids)
         return (block for number in dict.fromkeys(numbers.tolist()) if (block := self._staged[number]))
 
+    def where(self, keep: NDArray[np.bool_]) -> Dataset:
+        pieces = np.split(keep, self._starts[1:-1])
+        return Dataset([part.where(piece) for part, piece in zip(self.parts, pieces, strict=True)])
+
     def read(self, ids: Ids, wanted: Wanted | None = None) -> list[Example | BadSample]:
         numbers, within = locate(self._starts, ids)
         examples: dict[int, Example | BadSample] = {}
@@ -143,7 +147,7 @@ class Dataset:
         """Judge by the names of the fields, without reading."""
         for part in self.parts:
             kinds = {field_kind(field) for fields in part.source.contents.field_sets for field in fields}
-            if "array" not in kinds or "image" in kinds:
+            if "array" not in kinds or "image" in kinds or "plugin image" in kinds:
                 return False
         return True
 

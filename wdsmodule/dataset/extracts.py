@@ -107,7 +107,10 @@ class Extracts(Source):
             if shard is None or not len(chosen):
                 self._extracts.append(None)
                 continue
-            name = digest_of("extract", shard.name, chosen.tolist(), reading.digest(), reading.extras) + KEPT
+            name = (
+                digest_of("extract", shard.name, chosen.tolist(), reading.digest(), reading.extras, source.revision())
+                + KEPT
+            )
             self._extracts.append(_Extract(source, reader, chosen, name, int(shard.cache_bytes * len(chosen) // size)))
         self.storage = replace(source.storage, staged=self._extracts)
 

@@ -18,6 +18,7 @@ from wdsmodule.formats.names import (
     column_name,
     field_kind,
     is_media,
+    spellings,
     suffix,
 )
 from wdsmodule.sample import GIB, Limits, Sample
@@ -109,6 +110,11 @@ class Fields:
             self._documents[field] = document
         return self._documents[field]
 
+    def present(self, name: str) -> str | None:
+        """Return the field that a name means, if the sample has it."""
+        fields = self.sample.fields
+        return name if name in fields else next((field for field in spellings(name) if field in fields), None)
+
     def _field_value(self, field: str, path: str) -> Any:
         kind = field_kind(field)
         if kind == "array":
@@ -122,8 +128,8 @@ class Fields:
     def get(self, key: str, option: str) -> Any:
         """Return a field, a `json:path` within one, or a top-level JSON value such as a table's column."""
         for (field, path), typed in zip(alternatives(key), key.split(";"), strict=True):
-            if field in self.sample.fields:
-                value = self._field_value(field, path)
+            if present := self.present(field):
+                value = self._field_value(present, path)
             else:
                 value = _lookup(self.document("json"), typed.strip()) if "json" in self.sample.fields else _ABSENT
             if value is not _ABSENT and value is not None:

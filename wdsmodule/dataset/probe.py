@@ -7,9 +7,10 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
+from wdsmodule.config.keys import drawn_from
 from wdsmodule.dataset.arrays import load_array
 from wdsmodule.dataset.fields import Fields, MissingField
-from wdsmodule.dataset.reader import Reader
+from wdsmodule.dataset.reader import Reader, media_of
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError
 from wdsmodule.formats.names import field_kind
 from wdsmodule.formats.source import ReadOptions, Source
@@ -55,17 +56,30 @@ def probe(source: Source, options: ReadOptions) -> Probe:
 
 
 def _look(source: Source, reader: Reader) -> Probe:
-    extras = reader.options.reading.extras
+    reading = reader.options.reading
+    extras = reading.extras
 
     def find_image(fields: Fields) -> None:
         name, inner = reader.image(fields)
         if field_kind(name) == "array":
             load_array(fields.data(name), inner, fields.limits)
 
+    def find_others(fields: Fields) -> None:
+        """A sample may lack a key that is drawn from, but one that none has is misspelt."""
+        for key in extras:
+            fields.get(key, "extras")
+        for key in (*reading.pairs.values(), *drawn_from(reader.image_key)):
+            media_of(fields, key)
+
+    def find_target(fields: Fields) -> None:
+        reader.target.find(fields)
+        for key in drawn_from(reading.target_key):
+            fields.get(key, "target_key")
+
     checks: dict[str, Callable[[Fields], object]] = {
         "no_image": find_image,
-        "no_target": reader.target.find,
-        "no_extras": lambda fields: [fields.get(key, "extras") for key in extras],
+        "no_target": find_target,
+        "no_extras": find_others,
     }
     passed: set[str] = set()
     reasons: dict[str, str] = {}

@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from wdsmodule.dataset.fields import Fields
-from wdsmodule.dataset.labels import label_text
 from wdsmodule.dataset.reader import Reader
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError
 from wdsmodule.formats.source import ReadOptions, Source, Wanted
@@ -49,7 +48,7 @@ def measure_fields(source: Source, reader: Reader, ids: Ids, wanted: Wanted, one
 
 def measure_labels(source: Source, reader: Reader, ids: Ids) -> list[Any]:
     wanted = reader.wanted(image_bytes=0)
-    return measure_fields(source, reader, ids, wanted, lambda fields: label_text(reader.target.find(fields).value))
+    return measure_fields(source, reader, ids, wanted, reader.target.tallied)
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,7 @@ def _files(part: Part) -> Ids:
 
 def _held_out_of(part: Part, fraction: float, seed: int) -> NDArray[np.bool_]:
     source = part.source
-    stratified = part.reader.target.labeler is not None and not source.storage.remote
+    stratified = part.reader.options.reading.has_labels and not source.storage.remote
     strata = labels_of(part) if stratified else np.zeros(len(part), np.int8)
     ids = part.source_ids(np.arange(len(part)))
 

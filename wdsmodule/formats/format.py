@@ -12,6 +12,7 @@ from wdsmodule.formats.source import Found, ReadOptions
 from wdsmodule.formats.splits import own_split, splits_among
 from wdsmodule.formats.volumes.choosing import volume_of
 from wdsmodule.formats.volumes.volume import Volume
+from wdsmodule.formats.written import refuse_unfinished_output
 from wdsmodule.storage.file import File
 from wdsmodule.storage.location import Location
 from wdsmodule.storage.reaching import matches, stat_all
@@ -66,6 +67,7 @@ class Context:
         return next((claims for claims in map(claim, self.formats) if claims is not None), None)
 
     def claim_directory(self, place: Location) -> list[Claim]:
+        refuse_unfinished_output(place)
         directory = Directory.listed(place, self.options)
         claims = self.first_claims(lambda format: format.claim_directory(directory, self))
         if claims is not None:

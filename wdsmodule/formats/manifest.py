@@ -15,7 +15,11 @@ UNFINISHED = ".wdsmodule-packing"  # stands beside the shards until `pack` has w
 
 
 def write_manifest(
-    path: Path, shards: Iterable[Sequence[object]], classes: Sequence[str] | None, label_field: str | None = None
+    path: Path,
+    shards: Iterable[Sequence[object]],
+    classes: Sequence[str] | None,
+    label_field: str | None = None,
+    made_from: Sequence[object] | None = None,
 ) -> None:
     """Write a manifest of (name, samples, bytes, digest) entries. The last two may be None."""
     document = {
@@ -25,5 +29,7 @@ def write_manifest(
         "label_field": label_field,
         "shards": [dict(zip(("name", "samples", "bytes", "digest"), shard, strict=True)) for shard in shards],
     }
+    if made_from:
+        document["made_from"] = made_from
     with published(path) as file:
         file.write(json.dumps(document, indent=1).encode() + b"\n")

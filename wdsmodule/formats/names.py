@@ -22,6 +22,8 @@ FILE_COLUMNS = (
     *("file_name", "file", "image", "filename", "filepath", "file_path", "path", "image_path", "image_file"),
     *("image_name", "img", "img_path", "img_name", "imageid", "image_id", "name"),
 )
+IMAGE_COLUMN_SUFFIX = ".img"  # marks the field of an image column whose own name does not
+STORED_TARGET = "stored_target"  # where SampleWriter keeps a target that is no plain label or caption
 UNNAMED_TARGET = "target"  # what a table of two columns calls its second, if its own name says nothing
 
 _SHARD = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz)$", re.IGNORECASE)
@@ -129,3 +131,26 @@ def alternatives(key: str) -> tuple[tuple[str, str], ...]:
     """
     pairs = (option.strip().partition(":") for option in key.split(";"))
     return tuple((field.lower().lstrip("."), path) for field, _, path in pairs)
+
+
+@lru_cache(maxsize=256)
+def fields_named(*keys: str | None) -> frozenset[str]:
+    """Return every field that the keys may mean. An array's or a column's field may be named without its suffix."""
+    names = (name for key in keys if key for name, _ in alternatives(key))
+    return frozenset(field for name in names for field in spellings(name))
+
+
+def spellings(name: str) -> tuple[str, ...]:
+    return name, f"{name}.npy", name + IMAGE_COLUMN_SUFFIX
+
+
+def without_media_suffix(key: str) -> str:
+    """Return a key in the form that is the same for a file, a member of a shard and a table's row.
+
+    >>> [without_media_suffix(key) for key in ("./cat/1.png", "cat/1", "cat/v1.2")]
+    ['cat/1', 'cat/1', 'cat/v1.2']
+    """
+    key = key.replace("\\", "/").removeprefix("./")
+    stem, _, ending = key.rpartition(".")
+    has_suffix = stem and (is_media(key) or ending.lower() in COMPANION_SUFFIXES)
+    return composed(stem if has_suffix else key)

@@ -21,7 +21,7 @@ class Rearranged(Source):
     def __init__(
         self, source: Source, *, ids: Ids | None = None, classes: Sequence[str] | None = None, labels: Any = None
     ) -> None:
-        self._source = source
+        self.whole = source
         self._ids = ids
         self._labels = labels
         self.origin = source.origin
@@ -40,7 +40,7 @@ class Rearranged(Source):
         )
 
     def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]:
-        samples = self._source.read(ids if self._ids is None else self._ids[ids], wanted)
+        samples = self.whole.read(ids if self._ids is None else self._ids[ids], wanted)
         if self._labels is not None and self.contents.classes is not None:
             for sample, label in zip(samples, self._labels[ids].tolist(), strict=True):
                 if isinstance(sample, Sample) and label >= 0:
@@ -48,7 +48,7 @@ class Rearranged(Source):
         return samples
 
     def revision(self, *, of_images: bool = False) -> str:
-        return digest_of(self._source.revision(of_images=of_images), self._digest)
+        return digest_of(self.whole.revision(of_images=of_images), self._digest)
 
 
 def keys_of(source: Source) -> Iterator[str]:

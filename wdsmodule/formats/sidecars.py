@@ -34,6 +34,7 @@ class Sidecar:
     ours: bool = False
     digests: dict[str, str] = field(default_factory=dict)
     label_field: str | None = None  # where its name is an unusual one
+    made_from: list[dict[str, Any]] | None = None  # for the output of SampleWriter
 
     def _holds_for(self, file: File) -> bool:
         return file.size is None or self.sizes.get(file.location.name, file.size) == file.size
@@ -92,6 +93,7 @@ def _our_own(location: Location, document: dict[str, Any]) -> Sidecar:
         ours=True,
         digests={entry["name"]: str(entry["digest"]) for entry in shards if entry.get("digest")},
         label_field=document.get("label_field"),
+        made_from=document.get("made_from"),
     )
 
 

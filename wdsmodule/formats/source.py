@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -27,6 +27,8 @@ def everything(field: str) -> int:
 class ReadOptions:
     reading: Reading = field(default_factory=Reading)
     cache: Cache = field(default_factory=Cache)
+    joined_on: str | None = None  # set for the other side of a join: its field, or "" for the key
+    file_keys: Sequence[str] = ()  # that a table's further columns of file names are read for
     named_classes: Sequence[str] = ()  # by the user, which settles what a folder's or tar's name means
 
     @property
@@ -55,6 +57,13 @@ class Fingerprints:
         return cls(digest, digest, digest, digest)
 
 
+def same_data(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Compare the fingerprints that both have. Content outranks names, so that renamed shards are the same."""
+    shared = [name for name in ("content", "packed", "data", "sizes") if before.get(name) and now.get(name)]
+    deciding = {"content", "packed"} & set(shared) if "content" in shared else shared
+    return all(before[name] == now[name] for name in deciding)
+
+
 @dataclass(frozen=True)
 class Contents:
     """What is known of a source's samples without reading them."""
@@ -66,6 +75,7 @@ class Contents:
     has_split_column: bool = False
     image_field: str | None = None  # where the container itself says which field is the image
     is_costly_to_scan: bool = False  # reading a label means reading its image too
+    provenance: Sequence[Mapping[str, Any]] = ()  # of the data that SampleWriter made it from
     file_root: str | None = None  # the directory that a table's file names start from
 
 

@@ -1,4 +1,4 @@
-"""Bytes to text."""
+"""Bytes to text, and text to a spreadsheet's cell."""
 
 from __future__ import annotations
 
@@ -14,3 +14,10 @@ def decode_text(data: bytes) -> tuple[str, bool]:
     """Return the text, and whether a legacy encoding had to be assumed."""
     decoded = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), *_LEGACY_ENCODINGS])
     return decoded.unicode_markup or "", decoded.original_encoding in _LEGACY_ENCODINGS
+
+
+def never_a_formula(cell: object) -> object:
+    """Keep a spreadsheet from running a cell as a formula."""
+    if isinstance(cell, str) and (cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))):
+        return f"'{cell}"
+    return cell

@@ -9,9 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from wdsmodule.errors import ConfigError
-from wdsmodule.formats.names import FILE_COLUMNS, LABEL_KEYS, alternatives, column_name, field_kind, is_media_field
-
-BYTES_FIELD_SUFFIX = ".img"  # marks an image column whose own name does not
+from wdsmodule.formats.names import (
+    FILE_COLUMNS,
+    IMAGE_COLUMN_SUFFIX,
+    LABEL_KEYS,
+    alternatives,
+    column_name,
+    field_kind,
+    is_media_field,
+)
 
 
 def import_pyarrow(origin: object) -> Any:
@@ -54,7 +60,7 @@ class Columns:
 
     def field_of(self, column: str) -> str:
         name = column.lower()
-        return name + BYTES_FIELD_SUFFIX if column in self.images and field_kind(name) != "image" else name
+        return name + IMAGE_COLUMN_SUFFIX if column in self.images and field_kind(name) != "image" else name
 
     @property
     def fields(self) -> list[str]:

@@ -10,7 +10,7 @@ from wdsmodule.errors import listed, warn
 from wdsmodule.formats.directory import Directory
 from wdsmodule.formats.folder.source import FolderSource
 from wdsmodule.formats.format import Claim, Context, Format
-from wdsmodule.formats.names import TABLE_SUFFIXES, is_media, split_folders, suffix
+from wdsmodule.formats.names import TABLE_SUFFIXES, is_media, is_shard, split_folders, suffix
 from wdsmodule.formats.source import Found, Opened
 from wdsmodule.formats.table.format import EDM_LABELS
 from wdsmodule.formats.volumes.choosing import is_in_zip, require_local
@@ -36,7 +36,8 @@ class Folders(Format):
         if context.options.reading.webdataset:
             return None
         has_media = directory.images or holds_media(context.volume(directory.location), directory.location.url)
-        return self.claims([directory.location]) if has_media else None
+        may_hold_only_text = context.options.joined_on is not None and not any(map(is_shard, directory.files))
+        return self.claims([directory.location]) if has_media or may_hold_only_text else None
 
     def open(self, places: list[Location], context: Context) -> Sequence[Found]:
         keep_loose = context.split == "predict"

@@ -20,12 +20,13 @@ from wdsmodule.formats.names import (
 from wdsmodule.formats.plugins import plugin_suffixes
 from wdsmodule.formats.source import ReadOptions
 from wdsmodule.formats.volumes.choosing import volume_of
-from wdsmodule.formats.volumes.volume import Tree, has_settled
+from wdsmodule.formats.volumes.volume import Tree, has_settled, holds_media
 from wdsmodule.hashing import digest_of
 from wdsmodule.storage.cache import Cache, StoredRecords
 from wdsmodule.storage.records import Records, Rows
 
 _LISTING_VERSION = 3
+_TEXT_ORDER = ("txt", "caption", "cls", "json")
 
 
 def listing_rows(tree: Tree, image_key: str | None, only: frozenset[str] | None) -> Rows:
@@ -33,7 +34,7 @@ def listing_rows(tree: Tree, image_key: str | None, only: frozenset[str] | None)
     present = {suffix(name) for names in tree.values() for name in names}
     media = _media_suffixes(present if only is None else set(map(suffix, only)), image_key)
     lacking = PLUGIN_SUFFIXES - media if media & (IMAGE_SUFFIXES | PLUGIN_SUFFIXES) or not media & present else set()
-    companion_suffixes = present & (COMPANION_SUFFIXES | (ARRAY_SUFFIXES - media))
+    companion_suffixes = present & ((COMPANION_SUFFIXES | ARRAY_SUFFIXES) - media)
     field_sets: dict[tuple[str, ...], None] = {}
     sizes: dict[str, int] = {}  # of the top-level folders
     for folder in sorted(tree, key=lambda folder: (folder.partition("/")[0], folder)):
@@ -55,6 +56,8 @@ def listing_rows(tree: Tree, image_key: str | None, only: frozenset[str] | None)
 def _media_suffixes(present: set[str], image_key: str | None) -> Set[str]:
     """Return the suffixes of the files that each make a sample."""
     asked = {field for field, _ in alternatives(image_key or "")}
+    if texts := [ending for ending in _TEXT_ORDER if ending in asked & present]:
+        return {texts[0]}
     return asked & present or (IMAGE_SUFFIXES | plugin_suffixes()) & present or ARRAY_SUFFIXES
 
 
@@ -75,6 +78,8 @@ class Listing:
         self._root = root
         self._volume = volume_of(root, options)
         self._image_key = options.reading.image_key
+        if options.joined_on is not None and not holds_media(self._volume, root):
+            self._image_key = ";".join(_TEXT_ORDER)  # a joined folder may hold only these
         self._only = None if only is None else frozenset(os.path.relpath(path, root) for path in only)
         key = digest_of("folder", _LISTING_VERSION, root, self._image_key, sorted(plugin_suffixes()))
         self._stored = self._unchanged(options.cache, key) or self._made_anew(options.cache, key)

@@ -22,6 +22,7 @@ from wdsmodule.formats.tar.layouts import arranged
 from wdsmodule.formats.volumes.choosing import is_in_zip
 from wdsmodule.formats.volumes.local_disk import LocalDisk
 from wdsmodule.formats.volumes.volume import holds_media
+from wdsmodule.formats.written import Written, refuse_unfinished_output
 from wdsmodule.storage.file import File
 from wdsmodule.storage.location import Location, literal
 from wdsmodule.storage.reaching import read_sidecar, stat
@@ -56,8 +57,8 @@ class Shards(Format):
         """Shards stay apart only if their labels stand for different class lists."""
         files = context.stat(places)
         refuse_repeated(places)
-        arrange = partial(arranged, context=context)
         found: list[ShardList] = []
+        made_from = None
         for _, neighbours in groupby(files, lambda file: file.location.path.rpartition("/")[0]):
             shards = list(neighbours)
             directory = shards[0].location.parent
@@ -65,7 +66,9 @@ class Shards(Format):
                 _refuse_unfinished(directory)
             sidecar = context.sidecar(directory)
             classes = sidecar.classes_for(context.options.reading.target_key)
-            if not found or found[-1].listed_classes != classes:
+            if not found or found[-1].listed_classes != classes or sidecar.made_from != made_from:
+                made_from = sidecar.made_from
+                arrange = partial(Written, provenance=made_from) if made_from else partial(arranged, context=context)
                 found.append(
                     ShardList(context.origin, [], Tar(), context.options, listed_classes=classes, arrange=arrange)
                 )
@@ -138,5 +141,6 @@ def _holds_images_too(directory: Directory, shards: int) -> bool:
 
 
 def _refuse_unfinished(directory: Location) -> None:
+    refuse_unfinished_output(directory)
     if os.path.exists(f"{directory.url}/{manifest.UNFINISHED}"):
         raise ConfigError(f"{directory} is an unfinished `wdsmodule pack`. Run the same command again to finish it.")

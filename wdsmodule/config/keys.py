@@ -1,0 +1,109 @@
+"""Arguments that name fields: several keys in one, and joins."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from wdsmodule.config import rules
+from wdsmodule.errors import ConfigError
+
+UNMATCHED = ("raise", "skip", "keep")
+
+
+class SeveralKeys(str):
+    """Keys to draw from by their `weights`, or without weights to take together.
+
+    As text it lists them as alternatives, so code that only asks which fields are needed treats it as any key.
+    """
+
+    weights: tuple[float, ...] | None = None
+
+    @classmethod
+    def of(cls, names: Iterable[str], weights: tuple[float, ...] | None) -> SeveralKeys:
+        keys = cls(";".join(names))
+        keys.weights = weights
+        return keys
+
+    @property
+    def names(self) -> list[str]:
+        return self.split(";")
+
+    def __eq__(self, other: object) -> bool:
+        return str.__eq__(self, other) is True and self.weights == getattr(other, "weights", None)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+    def __repr__(self) -> str:
+        return repr(self.names if self.weights is None else dict(zip(self.names, self.weights, strict=True)))
+
+
+def drawn_from(key: str | None) -> dict[str, float]:
+    """Return the weights by key, if `key` asks for a draw."""
+    if isinstance(key, SeveralKeys) and key.weights:
+        return dict(zip(key.names, key.weights, strict=True))
+    return {}
+
+
+def taken_together(key: str | None) -> list[str]:
+    return key.names if isinstance(key, SeveralKeys) and key.weights is None else []
+
+
+def _one_key(name: str, value: Any) -> str:
+    if ";" in rules.text(name, value):
+        raise ConfigError(f"{name}={value!r} has alternatives, which one of several keys cannot. Give one field.")
+    return value
+
+
+def key_or_draw(name: str, value: Any) -> str:
+    if isinstance(value, Mapping):
+        return SeveralKeys.of(rules.list_of(_one_key)(name, value.keys()), rules.weights(name, value.values()))
+    return rules.text(name, value)
+
+
+def key_draw_or_columns(name: str, value: Any) -> str:
+    if isinstance(value, Sequence) and not isinstance(value, str) and value:
+        return SeveralKeys.of(rules.list_of(_one_key)(name, value), None)
+    return key_or_draw(name, value)
+
+
+def named_keys(name: str, value: Any) -> dict[str, str]:
+    return {rules.text(name, own): rules.text(name, key) for own, key in rules.mapping(name, value).items()}
+
+
+@dataclass(frozen=True)
+class Join:
+    """More fields for each sample, from other data that has the same keys.
+
+    Args:
+        path: A table, shards or a folder.
+        on: A field or column that both sides have. By default, the sample's key without its file suffix.
+        unmatched: For a sample that has no match, "raise" stops, "skip" leaves it out, and "keep" uses it as it is.
+    """
+
+    path: str | Path
+    on: str | None = None
+    unmatched: Literal["raise", "skip", "keep"] = "raise"
+
+    def __post_init__(self) -> None:
+        rules.path("join", self.path)
+        rules.one_of(*UNMATCHED)("unmatched", self.unmatched)
+        if self.on is not None:
+            rules.text("on", self.on)
+
+
+def joins(name: str, value: Any) -> tuple[Join, ...]:
+    def one(entry: Any) -> Join:
+        if not isinstance(entry, Mapping):
+            return entry if isinstance(entry, Join) else Join(entry)
+        given = {"on" if own is True else own: item for own, item in entry.items()}  # YAML reads a bare `on` as true
+        if "path" not in given or not given.keys() <= {"path", "on", "unmatched"}:
+            raise ConfigError(f"{name} has the keys {list(given)}. Give path, and if need be on and unmatched.")
+        return Join(**given)
+
+    return tuple(map(one, value if isinstance(value, Sequence) and not isinstance(value, str) else [value]))

@@ -1,0 +1,91 @@
+"""A table's rows as cached records, each under the name of its file."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from itertools import chain, islice
+from typing import Any, BinaryIO
+
+from wdsmodule.errors import ConfigError, listed
+from wdsmodule.formats.names import CAPTION_KEYS, FILE_COLUMNS, LABEL_KEYS, UNNAMED_TARGET, column_name, is_media
+from wdsmodule.formats.table.rows import TableRow, read_table
+from wdsmodule.storage.records import Rows
+
+_NAMED_COLUMNS = (*LABEL_KEYS, *CAPTION_KEYS, "id", "index", "idx", "unnamed:_0", "split")
+_KEY_COLUMNS = ("key", "__key__", "sample_key", *FILE_COLUMNS, "id")
+
+
+def _key_column(path: str, rows: list[TableRow], on: str) -> str:
+    """Choose the column by which a joined table is matched."""
+    by_name = {column_name(name): name for row in rows for name in row}
+    asked = [column_name(on.removeprefix("json:"))] if on else []
+    candidates = [*asked, *(_KEY_COLUMNS if on in ("", "name") else ())]
+    found = [by_name[name] for name in candidates if name in by_name] or (
+        [] if on else _naming_files(list(by_name.values()), rows)
+    )
+    if not found:
+        finding = f"no column {on!r}" if on else "no column of keys or file names"
+        raise ConfigError(f"{path} has {finding} to join by. Set the Join's on to one of {listed(by_name.values())}.")
+    return found[0]
+
+
+def _file_column(path: str, rows: list[TableRow], asked: Sequence[str]) -> str:
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    by_name = {column_name(name): name for name in columns}
+    if asked:
+        choices = [by_name[name] for name in asked if name in by_name][:1]
+    elif "file_name" in by_name:
+        choices = [by_name["file_name"]]
+    else:
+        known = [name for name in columns if column_name(name) in FILE_COLUMNS]
+        filled = _naming_files(columns, rows)
+        first_of_two = columns[:1] if len(columns) == 2 else []
+        choices = [name for name in known if name in filled] or known or filled or first_of_two
+        if len(filled) == 1 and not set(known) & set(filled) and column_name(filled[0]) not in CAPTION_KEYS:
+            choices = filled
+    if len(choices) != 1:
+        finding = f"several columns of file names, {listed(choices)}" if choices else "no column of file names"
+        finding = f"no column {asked[0]!r}" if asked else finding
+        offered = choices or _naming_files(columns, rows) or columns
+        raise ConfigError(f"{path} has {finding}. Set image_key to one of {listed(offered)}.")
+    return choices[0]
+
+
+def _naming_files(columns: list[str], rows: list[TableRow]) -> list[str]:
+    return [name for name in columns if 2 * sum(is_media(str(row.get(name)).strip()) for row in rows) > len(rows)]
+
+
+def cell_of(row: TableRow, column: str) -> Any:
+    """The rows of JSON Lines may each spell a name in their own way."""
+    if column in row:
+        return row[column]
+    return next((value for name, value in row.items() if column_name(name) == column_name(column)), None)
+
+
+def table_records(file: BinaryIO, path: str, image_key: str | None, joined_on: str | None) -> Rows:
+    """One record per row: the file's name, a NUL, and the row as JSON."""
+    asked = [column_name(name) for name in image_key.split(";")] if image_key else []
+    table = read_table(
+        file, path, asked or (FILE_COLUMNS if joined_on is None else (column_name(joined_on), *_KEY_COLUMNS))
+    )
+    rows = table.rows
+    head = list(islice(rows, 100))
+    if not head:
+        raise ConfigError(f"{path} has no rows. It needs a column of file names and one row per sample.")
+    column = _file_column(path, head, asked) if joined_on is None else _key_column(path, head, joined_on)
+    others = list(dict.fromkeys(name for row in head for name in row if name != column))
+    kaggle = others == ["PredictionString"]
+    unnamed = others[0] if len(others) == 1 and column_name(others[0]) not in _NAMED_COLUMNS else None
+    unnamed = unnamed if joined_on is None else None
+    split_column, splits = next((name for name in others if column_name(name) == "split"), None), set[str]()
+    encode = json.JSONEncoder(default=str, separators=(",", ":")).encode
+    for row in chain(head, rows):
+        if unnamed is not None and unnamed in row:
+            row[UNNAMED_TARGET] = str(row[unnamed]).partition(" ")[0] if kaggle else row[unnamed]
+        if split_column is not None and len(splits) < 2:
+            splits.add(str(row.get(split_column)))
+        name = cell_of(row, column)
+        name = "" if name is None else str(name).strip().replace("\0", "")
+        yield name.encode(errors="backslashreplace") + b"\0" + encode(row).encode()
+    return {"legacy": table.has_legacy_encoding, "kaggle": kaggle, "column": column, "splits": len(splits) > 1}
