@@ -9,7 +9,19 @@ import pytest
 from tests.helpers.processes import REPOSITORY
 
 ROOMS = [
-    *("cli", "tools", "lightning", "loading", "sampling", "transforms", "dataset", "formats", "storage", "config"),
+    *(
+        "cli",
+        "tools",
+        "lightning",
+        "writing",
+        "loading",
+        "sampling",
+        "transforms",
+        "dataset",
+        "formats",
+        "storage",
+        "config",
+    ),
     *("parallel", "hashing", "ids", "sample", "errors"),
 ]
 PACKAGE = REPOSITORY / "wdsmodule"

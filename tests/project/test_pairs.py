@@ -5,14 +5,19 @@ from itertools import combinations, islice
 
 import pytest
 import torch
+from torch.utils.data import default_collate
 
-from tests.helpers.making import rich, write_shards, write_table
+from tests.helpers.making import key, rich, write_files, write_parquet, write_shards, write_table, write_zipped_table
 from tests.helpers.reading import as_rank, global_batches, ids_of, module, numbers
 from wdsmodule import AspectBucketsRecipe, ConfigError
 
 
 def pooled(image):
     return torch.rand(1) + torch.tensor(image.resize((4, 4)).getpixel((1, 1)))[:, None, None]
+
+
+def jittered(sample):
+    return {**sample, "image": sample["image"] + torch.rand(1)}
 
 
 def lengths(captions):
@@ -40,12 +45,39 @@ FEATURES = {
     "epoch length": {"train_size": 30},
     "padding": {"ddp_equalize": "pad"},
     "workers": {"num_workers": 1},
+    "parquet": {"source": "parquet"},
+    "zip": {"source": "zip"},
+    "join": {"join": True, "extras": ["rank"]},
+    "pairs": {"paired_images": {"control": "cond"}, "paired_masks": {"mask": "cond"}, "join": True},
+    "draw": {"target_key": {"kind": 1, "rank": 1}, "num_classes": 3, "join": True},
+    "multilabel": {"target_type": "multilabel", "target_key": "kind", "num_classes": 3, "join": True},
+    "value": {"target_type": "value", "target_key": "score"},
+    "sample transform": {"sample_transform": jittered},
+    "collate": {"collate_fn": default_collate},
 }
 REFUSED = {  # with the words of the refusal
     ("table", "streaming"): "cannot be streamed",
+    ("streaming", "parquet"): "cannot be streamed",
+    ("streaming", "zip"): "cannot be streamed",
+    **{("mixing", other): "mixes labels" for other in ("multilabel", "value")},
+    **{(one, other): "needs target_type='c2i'" for one in ("classes", "balance") for other in ("multilabel", "value")},
+    ("mixing", "pairs"): "pairs cannot follow",
+    ("mixing", "collate"): "collate_fn makes itself",
+    ("transform", "pairs"): "Use sample_transform",
     **{
         ("streaming", other): "must know the samples in advance"
-        for other in ("buckets", "mixing", "classes", "filter", "held out", "balance")
+        for other in (
+            "buckets",
+            "mixing",
+            "classes",
+            "filter",
+            "held out",
+            "balance",
+            "join",
+            "pairs",
+            "draw",
+            "multilabel",
+        )
     },
     ("mixture", "buckets"): "each decide which samples form a batch",
     ("mixture", "balance"): "each decide which samples form a batch",
@@ -57,7 +89,9 @@ REFUSED = {  # with the words of the refusal
     ("tokens", "classes"): "needs target_type='c2i'",
     ("tokens", "balance"): "needs target_type='c2i'",
 }
-PAIRS = [pair for pair in combinations(FEATURES, 2) if not FEATURES[pair[0]].keys() & FEATURES[pair[1]].keys()]
+PAIRS = [
+    pair for pair in combinations(FEATURES, 2) if not FEATURES[pair[0]].keys() & FEATURES[pair[1]].keys() - {"join"}
+]
 
 
 @pytest.mark.slow
@@ -72,11 +106,23 @@ def test_a_pair_of_features(tmp_path, server, one, other):
     for name, first in {"a": 0, "b": 30}.items():
         if source == "table":
             write_table(tmp_path / name, 30, sample, first)
+        elif source == "parquet":
+            write_parquet(tmp_path / name, [7, 14, 9], sample, first)
+        elif source == "zip":
+            write_zipped_table(tmp_path / name, 30, sample, first)
         else:
             write_shards(
                 tmp_path / name, [7, 14, 9], sample, first, mode="w:gz" * (source == "compressed") or "w", manifest=True
             )
     paths = [f"{server.url}/{name}" if source == "remote" else tmp_path / name for name in "ab"]
+    if source == "zip":
+        paths = [path / "set.zip" for path in paths]
+    if "join" in options:
+        rows = "".join(f"{key(n)},{n % 3},{n % 3},{n}.png\n" for n in range(60))
+        files = {f"{n}.png": rich(n)["png"] for n in range(60)} if "paired_images" in options else {}
+        options["join"] = (
+            write_files(tmp_path / "more", {"more.csv": "key,kind,rank,cond\n" + rows, **files}) / "more.csv"
+        )
 
     def modules(ranks):
         val = None if "val_split" in options else paths

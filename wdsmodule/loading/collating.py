@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from random import Random
 from typing import Any
 
@@ -10,9 +11,9 @@ import torch
 from torch.utils.data import default_collate
 
 from wdsmodule.dataset.extras import extra_column
-from wdsmodule.errors import ConfigError
+from wdsmodule.errors import ConfigError, listed
 from wdsmodule.loading.batch import Batch
-from wdsmodule.loading.rendering import Rendering, Row
+from wdsmodule.loading.rendering import GEOMETRY, Rendering, Row
 from wdsmodule.loading.shared_memory import Slot
 from wdsmodule.transforms.finishing import Finishing, Floats
 from wdsmodule.transforms.tokenizer import tokenize
@@ -20,21 +21,22 @@ from wdsmodule.transforms.tokenizer import tokenize
 _ALIGNMENT = 64
 
 
-def slot_bytes(pixel_bytes: int, noise_p: float) -> int:
-    """Return the room for a batch's pixels, and for noise in a share `noise_p` of its images.
+def slot_bytes(pixel_bytes: int, noise_p: float, paired_images: int) -> int:
+    """Return the room for a batch's pixels and those of its pairs, and for noise in a share `noise_p` of its images.
 
     A box covers at most a third of an image, and about half of that on average.
     """
-    size = pixel_bytes + round(4 * pixel_bytes * noise_p / 3)
+    size = (1 + paired_images) * pixel_bytes + round(4 * pixel_bytes * noise_p / 3)
     return size + -size % _ALIGNMENT
 
 
 class Collator:
     """Takes rows one at a time, and copies a recipe's pixels into `slot` while they are still in the CPU's cache."""
 
-    def __init__(self, rendering: Rendering, slot: Slot | None) -> None:
+    def __init__(self, rendering: Rendering, slot: Slot | None = None, most_rows: int = 0) -> None:
         self._rendering = rendering
         self._slot = slot
+        self._most_rows = most_rows
         self.rows: list[Row] = []
 
     def add(self, row: Row) -> None:
@@ -45,13 +47,22 @@ class Collator:
                 "that returns one shape, or use a batch of 1 (to evaluate, on a count that the ranks divide)."
             )
         if self._slot is not None and row.is_pixels:
-            size = row.value.size
-            place = self._slot[len(self.rows) * size :][:size].reshape(row.value.shape)
-            place[...] = row.value
-            row.value = place
+            for number, pixels in enumerate([row.value, *row.paired_images.values()]):
+                self._in_slot(number, pixels.shape)[len(self.rows)] = pixels
+            # The rows now refer to the slot, so that the decoded pictures can be freed.
+            row.value = self._in_slot(0, row.value.shape)[len(self.rows)]
+            row.paired_images = dict.fromkeys(row.paired_images, row.value)
         row.example.data = b""
+        row.example.pairs = {}
+        row.example.weighted = ()
         row.example.sample.fields = {}
         self.rows.append(row)
+
+    def _in_slot(self, number: int, shape: tuple[int, ...]) -> Slot:
+        """Return the room for the images, which have the number 0, or for one of their pairs."""
+        assert self._slot is not None
+        size = self._most_rows * math.prod(shape)
+        return self._slot[number * size :][:size].reshape(self._most_rows, *shape)
 
     def batch(self, mix_seed: int = 0) -> Batch:
         rows, rendering = self.rows, self._rendering
@@ -62,7 +73,10 @@ class Collator:
         if rows[0].is_pixels:
             views = [row.view for row in rows if row.view]
             batch.finishing = rendering.recipe.finish(views, Random(mix_seed), mixed_classes=rendering.num_classes)
-            batch.noise = self._noise(batch.finishing, after=batch.images.nbytes)
+            for number, name in enumerate(rows[0].paired_images, start=1):
+                batch.paired_images[name] = self._stacked(number, [row.paired_images[name] for row in rows])
+            pixel_bytes = (1 + len(batch.paired_images)) * self._most_rows * rows[0].value.size
+            batch.noise = self._noise(batch.finishing, after=pixel_bytes)
         batch.columns = self._target_columns()
         if batch.as_dict:
             batch.columns |= self._further_columns(batch.notes)
@@ -70,11 +84,15 @@ class Collator:
 
     def _images(self) -> Any:
         rows, first = self.rows, self.rows[0].value
-        if self._slot is not None and rows[0].is_pixels:
-            return self._slot[: len(rows) * first.size].reshape(len(rows), *first.shape)
         if isinstance(first, np.ndarray):
-            return np.stack([row.value for row in rows], out=np.empty((len(rows), *first.shape), first.dtype))
+            return self._stacked(0, [row.value for row in rows])
         return default_collate([_plain(row.value) for row in rows])
+
+    def _stacked(self, number: int, values: list[Any]) -> Any:
+        first = values[0]
+        if self._slot is not None and self.rows[0].is_pixels:
+            return self._in_slot(number, first.shape)[: len(values)]
+        return np.stack(values, out=np.empty((len(values), *first.shape), first.dtype))
 
     def _noise(self, finishing: Finishing, after: int) -> Floats | None:
         """Draw the noise into the slot, behind the pixels, if there is room."""
@@ -103,11 +121,19 @@ class Collator:
         columns: dict[str, Any] = {"key": [row.example.sample.key for row in rows]}
         if rendering.config.batches.target_dropout:
             columns["dropped"] = np.array([row.dropped for row in rows])
-        if rendering.bucket_shapes:
-            views = [row.view for row in rows if row.view]
-            columns["original_size"] = np.array([row.original_size for row in rows], np.int64)
-            columns["crop_top_left"] = np.array([view.crop_top_left for view in views], np.int64)
-            columns["target_size"] = np.array([view.shape for view in views], np.int64)
+        if geometries := [row.geometry for row in rows if row.geometry]:
+            if len(geometries) < len(rows):
+                raise ConfigError(
+                    f"Only some arrays of {rows[0].example.sample.origin} have {GEOMETRY}. Store it for all."
+                )
+            columns |= {name: np.array([own[name] for own in geometries], np.int64) for name in GEOMETRY}
+        for name in rows[0].paired_masks:
+            masks = [row.paired_masks[name] for row in rows]
+            if len(shapes := {mask.shape for mask in masks}) > 1:
+                raise ConfigError(
+                    f"The masks {name!r} of one batch have the shapes {listed(shapes)}. Store all in one mode."
+                )
+            columns[name] = np.stack(masks)
         for name, settled in rendering.extra_types.items():
             columns[name], note = extra_column(name, [row.example.extras[name] for row in rows], settled)
             if note:

@@ -17,9 +17,9 @@ import numpy as np
 import torch
 
 from wdsmodule.loading.batch import Batch
-from wdsmodule.transforms.finishing import Floats, Normalisation
+from wdsmodule.transforms.finishing import Finishing, Floats, Normalisation
 
-_SPARE_BUFFERS = 3
+_SPARE_BUFFERS = 4
 _STEPS_AHEAD_OF_DEVICE = 1
 
 
@@ -54,7 +54,7 @@ class Placement:
 
 
 def map_tensors(value: Any, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """Apply `move` to each tensor in nested lists and mappings. Numeric arrays become tensors first."""
+    """Apply `move` to each tensor in nested lists, tuples and mappings. Numeric arrays become tensors first."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return move(torch.from_numpy(value))
     if isinstance(value, torch.Tensor):
@@ -63,6 +63,9 @@ def map_tensors(value: Any, move: Callable[[torch.Tensor], torch.Tensor]) -> Any
         return {name: map_tensors(item, move) for name, item in value.items()}
     if isinstance(value, list):
         return [map_tensors(item, move) for item in value]
+    if isinstance(value, tuple):
+        items = [map_tensors(item, move) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     return value
 
 
@@ -88,11 +91,12 @@ class HostMemory:
         self._spare: deque[Floats] = deque(maxlen=_SPARE_BUFFERS)
 
     def prepare(self, batch: Batch) -> Any:
-        images = batch.images
-        if batch.finishing is not None:
-            images = self._buffer(tuple(batch.images.shape))
-            batch.finishing.apply_on_host(np.asarray(batch.images), batch.noise, images)
-        return batch.assembled(map_tensors(batch.values(images), lambda tensor: tensor))
+        return batch.assembled(map_tensors(batch.values(self._finished), lambda tensor: tensor))
+
+    def _finished(self, pixels: Any, finishing: Finishing, noise: Floats | None) -> Floats:
+        images = self._buffer(tuple(pixels.shape))
+        finishing.apply_on_host(np.asarray(pixels), noise, images)
+        return images
 
     def hand_over(self, prepared: Any) -> Any:
         return prepared
@@ -119,8 +123,6 @@ class OtherDevice:
         return self._host.prepare(batch)
 
     def hand_over(self, prepared: Any) -> Any:
-        if isinstance(prepared, tuple):
-            return tuple(map_tensors(list(prepared), self._moved))
         return map_tensors(prepared, self._moved)
 
     def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -134,12 +136,18 @@ class PinnedMemory:
         self._device = device
 
     def prepare(self, batch: Batch) -> Any:
+        finished: list[torch.Tensor] = []
+
+        def finish(pixels: Any, finishing: Finishing, noise: Floats | None) -> torch.Tensor:
+            finished.append(pinned_empty(tuple(pixels.shape), torch.float32))
+            finishing.apply_on_host(np.asarray(pixels), noise, finished[-1].numpy())
+            return finished[-1]
+
+        def pin(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor if any(tensor is images for images in finished) else _pinned(tensor)
+
         with torch.cuda.device(self._device):  # or pinning would create a context on GPU 0
-            if batch.finishing is None:
-                return batch.assembled(map_tensors(batch.values(batch.images), _pinned))
-            images = pinned_empty(tuple(batch.images.shape), torch.float32)
-            batch.finishing.apply_on_host(np.asarray(batch.images), batch.noise, images.numpy())
-            return batch.assembled({**map_tensors(batch.values(None), _pinned), "image": images})
+            return batch.assembled(map_tensors(batch.values(finish), pin))
 
     def hand_over(self, prepared: Any) -> Any:
         return prepared
@@ -170,8 +178,7 @@ class CudaDevice:
             return tensors[-1]
 
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            images = batch.images if batch.finishing is None else self._finished_images(batch)
-            values = map_tensors(batch.values(images), upload)
+            values = map_tensors(batch.values(self._finished), upload)
             return _OnSideStream(batch.assembled(values), tensors, self._stream.record_event())
 
     def hand_over(self, prepared: _OnSideStream) -> Any:
@@ -190,10 +197,9 @@ class CudaDevice:
     def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
         return _pinned(tensor).to(self._device, non_blocking=True)
 
-    def _finished_images(self, batch: Batch) -> torch.Tensor:
-        assert batch.finishing is not None
-        normalisation = batch.finishing.normalisation
+    def _finished(self, pixels: Any, finishing: Finishing, noise: Floats | None) -> torch.Tensor:
+        normalisation = finishing.normalisation
         if normalisation not in self._coefficients:
             self._coefficients[normalisation] = map_tensors(normalisation.coefficients(), self._upload)
-        pixels, noise = map_tensors([batch.images, batch.noise], self._upload)
-        return batch.finishing.apply_on_device(pixels, noise, self._coefficients[normalisation])
+        on_device = map_tensors([pixels, noise], self._upload)
+        return finishing.apply_on_device(on_device[0], on_device[1], self._coefficients[normalisation])

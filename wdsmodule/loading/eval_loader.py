@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,8 +12,10 @@ import numpy as np
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.extracts import with_extracts
 from wdsmodule.errors import SampleError
+from wdsmodule.ids import Ids
 from wdsmodule.loading.agreement import agreed
 from wdsmodule.loading.bad_samples import VERIFY, BadSamples, Tally
+from wdsmodule.loading.batch import SampleRecord
 from wdsmodule.loading.driver import Driver
 from wdsmodule.loading.finished_samples import FinishedSamples
 from wdsmodule.loading.lending import Lending
@@ -47,7 +50,10 @@ class EvalLoader(Loader):
         self._read_data = data  # the same samples, perhaps from extracts of their shards
         self._lending: Lending | None = None
         self._buckets = buckets
+        self.class_names: Sequence[str] | None = None  # for prediction
+        self._whole = data, buckets
         self._size = size
+        self.latest_records: list[SampleRecord] = []  # of the batch handed over last, for prediction
         self._scheduled: tuple[Ranks, EvalSchedule] | None = None
         self._agreed: EvalSchedule | None = None
 
@@ -74,6 +80,16 @@ class EvalLoader(Loader):
     def close(self) -> None:
         super().close()
         self._lending = None  # the bad samples may be mended by the next run
+
+    def restrict(self, ids: Ids | None) -> None:
+        """Deliver only these samples, which then have the ids from 0 on. None brings all back."""
+        self._data, self._buckets = self._whole
+        if ids is not None:
+            keep = np.zeros(len(self._data), bool)
+            keep[ids] = True
+            self._data = self._data.where(keep)
+            self._buckets = self._buckets and replace(self._buckets, of_id=self._buckets.of_id[keep])
+        self._scheduled = None
 
     def __len__(self) -> int:
         return self.schedule().steps
@@ -111,6 +127,7 @@ class EvalLoader(Loader):
             delivery, batch = self._deliver(Task(0, step, self.schedule().steps, lending.replanned))
             tally.add(delivery.bad, delivery.size + len(delivery.bad))
             if delivery.size or not lending.refill(step, delivery.bad):
+                self.latest_records = delivery.records
                 return batch
 
     def _lending_for(self, schedule: EvalSchedule) -> Lending:

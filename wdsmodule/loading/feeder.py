@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from wdsmodule.loading.batch import Batch
+from wdsmodule.loading.batch import Batch, SampleRecord
 from wdsmodule.loading.destinations import Destination
 from wdsmodule.loading.makers import Maker
 from wdsmodule.loading.workers import Workers, cpu_as_default_device, worker_deaths_explained
@@ -38,11 +38,12 @@ class Delivery:
     size: int
     bad: list[BadSample]
     notes: set[str]
+    records: list[SampleRecord]
 
     @classmethod
     def of(cls, batch: Batch, destination: Destination) -> Delivery:
         prepared = destination.prepare(batch) if batch.size else None
-        return cls(prepared, batch.size, batch.bad, batch.notes)
+        return cls(prepared, batch.size, batch.bad, batch.notes, batch.records)
 
 
 class Feeder(Protocol):

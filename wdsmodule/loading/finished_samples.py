@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,9 @@ import torch
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.errors import SampleError
 from wdsmodule.hashing import Purpose, seed_of
-from wdsmodule.loading.collating import Collator
 from wdsmodule.loading.destinations import HostMemory
 from wdsmodule.loading.rendering import Rendering
+from wdsmodule.loading.users_collating import collator_for
 from wdsmodule.loading.workers import cpu_as_default_device
 from wdsmodule.sample import BadSample
 from wdsmodule.sampling.buckets import Buckets
@@ -28,7 +29,14 @@ class FinishedSamples(torch.utils.data.Dataset[Any]):
 
     def __init__(self, dataset: Dataset, rendering: Rendering, buckets: Buckets | None) -> None:
         self._dataset = dataset
-        self._rendering = rendering
+        # One sample needs no collating and has no partner to mix with.
+        batches = rendering.config.batches
+        alone = replace(batches, collate_fn=None, output="dict") if batches.collate_fn else batches
+        if alone is not batches and alone.sample_transform is None:
+            alone = replace(alone, sample_transform=dict)
+        self._rendering = replace(rendering, config=replace(rendering.config, batches=alone))
+        if rendering.recipe.mixes:
+            self._rendering = replace(self._rendering, num_classes=None)
         self._buckets = buckets
 
     def __len__(self) -> int:
@@ -41,15 +49,13 @@ class FinishedSamples(torch.utils.data.Dataset[Any]):
         else:
             seed = seed_of(Purpose.AUGMENT, number)
         shape = self._rendering.shape if self._buckets is None else self._buckets.shapes[self._buckets.of_id[number]]
-        collator = Collator(self._rendering, None)
+        collator = collator_for(self._rendering)
         with globals_preserved(), cpu_as_default_device():
             row = self._rendering.row(self._dataset.read(np.array([number]))[0], shape, seed)
             if isinstance(row, BadSample):
                 raise SampleError(f"{row}. Mend it, or choose another sample; the loaders go on without it.")
             collator.add(row)
             batch = collator.batch()
-        if batch.finishing is not None:
-            batch.finishing.mixing = None
         return _only_item(HostMemory().prepare(batch))
 
 

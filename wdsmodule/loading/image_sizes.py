@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import json
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from wdsmodule.dataset.arrays import array_shape
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.fields import Fields
 from wdsmodule.dataset.reader import Reader
@@ -16,7 +19,7 @@ from wdsmodule.errors import ConfigError
 from wdsmodule.formats.source import Source
 from wdsmodule.ids import Ids
 from wdsmodule.sample import Shape
-from wdsmodule.sampling.buckets import nearest
+from wdsmodule.sampling.buckets import Buckets, nearest
 from wdsmodule.transforms.decode import Picture
 
 _HEADER_BYTES = 1 << 14
@@ -38,7 +41,45 @@ def _measure(source: Source, reader: Reader, ids: Ids) -> list[Any]:
     return [found or measure_fields(source, reader, ids[n : n + 1], whole, size)[0] for n, found in enumerate(sizes)]
 
 
-def buckets_of(dataset: Dataset, shapes: Sequence[Shape]) -> NDArray[np.int16]:
+def _measure_arrays(source: Source, reader: Reader, ids: Ids) -> list[Any]:
+    def shape(fields: Fields) -> str:
+        field, inner = reader.image(fields)
+        return json.dumps(array_shape(fields.data(field), inner, fields.limits))
+
+    shapes = measure_fields(source, reader, ids, reader.wanted(image_bytes=_HEADER_BYTES, target=False), shape)
+    whole = reader.wanted(target=False)
+    return [found or measure_fields(source, reader, ids[n : n + 1], whole, shape)[0] for n, found in enumerate(shapes)]
+
+
+def _stored_buckets(dataset: Dataset) -> Buckets:
+    """Each stored shape is a bucket. An unreadable array goes into the fullest, and is reported when its turn comes."""
+    scans = [
+        (part, Scan(part.source, part.reader, "array shapes", _measure_arrays, tally=True, of_images=True))
+        for part in dataset.filled_parts
+    ]
+    tally = sum((Counter(scan.counts()) for _, scan in scans), Counter[str]())
+    shapes = sorted(tally, key=json.loads)
+    if len(shapes) > np.iinfo(np.int16).max:
+        raise ConfigError(
+            f"{dataset.origin} has {len(shapes):,} shapes, too many for buckets. Pad them in a collate_fn."
+        )
+    places = {shape: place for place, shape in enumerate(shapes)}
+    fullest = places[max(shapes, key=tally.__getitem__)]
+    columns = [
+        part.chosen_of(
+            scan.column(lambda own: [places.get(s, fullest) for s in own], np.int16, meaning=[shapes, fullest])
+        )
+        for part, scan in scans
+    ]
+    planes = [(1, 1, *json.loads(shape))[-2:] for shape in shapes]
+    return Buckets([(height, width) for height, width in planes], np.concatenate(columns), are_stored=True)
+
+
+def buckets_for(dataset: Dataset, shapes: Sequence[Shape]) -> Buckets:
+    return _stored_buckets(dataset) if dataset.holds_arrays else Buckets(shapes, _nearest_buckets(dataset, shapes))
+
+
+def _nearest_buckets(dataset: Dataset, shapes: Sequence[Shape]) -> NDArray[np.int16]:
     """Return each sample's bucket. An unreadable one counts as square, and is reported when its turn comes."""
 
     def assign(sizes: list[Any]) -> NDArray[np.intp]:
@@ -50,6 +91,6 @@ def buckets_of(dataset: Dataset, shapes: Sequence[Shape]) -> NDArray[np.int16]:
     ]
     buckets = np.concatenate([part.chosen_of(scan.column(assign, np.int16, meaning=shapes)) for part, scan in scans])
     if (buckets == _UNREADABLE).all():
-        raise ConfigError(f"{dataset.origin} has no images whose size can be read. For arrays, choose another recipe.")
+        raise ConfigError(f"{dataset.origin} has no images whose size can be read. Check it with `wdsmodule inspect`.")
     buckets[buckets == _UNREADABLE] = nearest(0.0, shapes)
     return buckets

@@ -128,11 +128,12 @@ class Loader(ABC):
 
     def _slot_bytes(self, schedule: Schedule) -> int:
         recipe, data = self.rendering.recipe, self.indexed_data
-        if recipe.is_users_code or (data is not None and data.is_known_to_hold_only_arrays):
+        is_finished_in_workers = recipe.is_users_code or self.rendering.config.batches.runs_users_code
+        if is_finished_in_workers or (data is not None and data.is_known_to_hold_only_arrays):
             return 0
         pixel_bytes = schedule.batch_size * 3 * max(map(math.prod, schedule.shapes))
         noise_p = self.rendering.framing.erasing_p if recipe.erasing_value == "random" else 0.0
-        return slot_bytes(pixel_bytes, noise_p)
+        return slot_bytes(pixel_bytes, noise_p, len(self.rendering.config.reading.paired_images or ()))
 
     @contextmanager
     def _closing_on_error(self) -> Iterator[None]:

@@ -17,12 +17,12 @@ from wdsmodule.dataset.stream import ExampleStream
 from wdsmodule.errors import SampleError
 from wdsmodule.hashing import digest_of, seed_of
 from wdsmodule.loading.bad_samples import VERIFY
-from wdsmodule.loading.batch import Batch
-from wdsmodule.loading.collating import Collator
+from wdsmodule.loading.batch import Batch, SampleRecord
 from wdsmodule.loading.decoded_cache import DecodedCache
 from wdsmodule.loading.prefetch import Lookahead
 from wdsmodule.loading.rendering import Rendering, Row, cut_afresh
 from wdsmodule.loading.shared_memory import Slot
+from wdsmodule.loading.users_collating import collator_for
 from wdsmodule.sample import BadSample, Shape
 from wdsmodule.sampling.schedule import Schedule, Task
 from wdsmodule.sampling.training import TrainSchedule
@@ -68,8 +68,8 @@ class IndexedMaker:
             )
             self._lookahead.advance(task, workers)
         step = self.schedule.step(task)
-        collator = Collator(self._rendering, slot)
-        bad = []
+        collator = collator_for(self._rendering, slot, self.schedule.batch_size)
+        bad, records = [], []
         for place, (number, example) in enumerate(zip(step.ids.tolist(), self._dataset.read(step.ids), strict=True)):
             row = self._row(number, example, step.shape, step.seeds[place])
             if isinstance(row, BadSample):
@@ -78,9 +78,12 @@ class IndexedMaker:
                 if stand_ins is None:
                     continue
                 row = self._stand_in(stand_ins, row, step.shape, step.seeds[place])
+            if self._rendering.keeps_records:
+                target = row.example.target if row.example.has_target else None
+                records.append(SampleRecord(number, row.example.sample.key, target, row.geometry))
             collator.add(row)
         batch = collator.batch(step.mix_seed)
-        batch.bad = bad
+        batch.bad, batch.records = bad, records
         return batch
 
     def _row(self, number: int, example: Example | BadSample, shape: Shape, seed: int) -> Row | BadSample:
@@ -131,7 +134,7 @@ class StreamMaker:
     def make(self, task: Task, slot: Slot | None) -> Batch:
         self._open = self._open or self._opened()
         step = self.schedule.step(task)
-        collator = Collator(self._rendering, slot)
+        collator = collator_for(self._rendering, slot, self.schedule.batch_size)
         bad: list[BadSample] = []
         for seed in step.seeds:
             collator.add(self._next_good(self._open[self._most_behind()], step.shape, seed, bad))

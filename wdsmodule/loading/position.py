@@ -7,18 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from wdsmodule.errors import ConfigError, warn
+from wdsmodule.formats.source import same_data
 
 STATE_VERSION = 1
 _NOT_SETTINGS = ("data", "content", "sizes", "packed", "samples", "layouts", "steps")
 
 Order = dict[str, Any]  # all that decides which batch comes when, as plain data
-
-
-def same_data(before: Order, now: Order) -> bool:
-    """Compare the fingerprints that both have. Content outranks names, so that renamed shards are the same."""
-    shared = [name for name in ("content", "packed", "data", "sizes") if before.get(name) and now.get(name)]
-    deciding = {"content", "packed"} & set(shared) if "content" in shared else shared
-    return all(before[name] == now[name] for name in deciding)
 
 
 def differences(before: Order, now: Order) -> list[str]:

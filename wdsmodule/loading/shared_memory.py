@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from wdsmodule.errors import DataError
 
 SHARED_MEMORY = "/dev/shm"
+_LARGE_COLUMN_BYTES = 1 << 20
 _PIPE_BYTES = 1 << 16  # smaller arrays travel through the pipe
 
 Slot = NDArray[np.uint8]
@@ -56,6 +57,11 @@ def sent(value: Any, slot: Slot | None) -> Any:
     if slot is not None and np.may_share_memory(value, slot):
         return _InSlot(value.ctypes.data - slot.ctypes.data, value.shape, value.dtype)
     return shared(torch.from_numpy(value)) if value.nbytes > _PIPE_BYTES else value
+
+
+def sent_if_large(column: Any) -> Any:
+    is_large = isinstance(column, np.ndarray) and column.dtype.kind in "biufc" and column.nbytes > _LARGE_COLUMN_BYTES
+    return shared(torch.from_numpy(column)) if is_large else column
 
 
 def received(value: Any, slot: Slot | None) -> Any:

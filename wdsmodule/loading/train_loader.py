@@ -11,12 +11,13 @@ from typing import Any
 
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.errors import warn
+from wdsmodule.formats.source import same_data
 from wdsmodule.loading.agreement import EpochWatch, agreed
 from wdsmodule.loading.bad_samples import BadSamples
 from wdsmodule.loading.driver import Driver
 from wdsmodule.loading.loader import Loader
 from wdsmodule.loading.makers import Maker
-from wdsmodule.loading.position import Order, Position, differences, same_data
+from wdsmodule.loading.position import Order, Position, differences
 from wdsmodule.loading.rendering import Rendering
 from wdsmodule.loading.training_data import TrainingData
 from wdsmodule.sampling.building import TrainOrder

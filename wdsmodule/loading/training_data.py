@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.extras import ExtraType, extra_types, scanned_extra_types
 from wdsmodule.dataset.stream import ExampleStream
-from wdsmodule.dataset.targets import Target
+from wdsmodule.dataset.target import Target
 from wdsmodule.hashing import digest_of
 from wdsmodule.loading.finished_samples import FinishedSamples
 from wdsmodule.loading.makers import IndexedMaker, Maker, StreamMaker

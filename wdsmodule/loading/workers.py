@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset
 from wdsmodule.errors import DataError
 from wdsmodule.loading.batch import Batch
 from wdsmodule.loading.makers import Maker
-from wdsmodule.loading.shared_memory import SHARED_MEMORY, Slot, received, sent, shared
+from wdsmodule.loading.shared_memory import SHARED_MEMORY, Slot, received, sent, sent_if_large, shared
 from wdsmodule.parallel import exit_with
 from wdsmodule.sampling.schedule import Task
 from wdsmodule.storage.open_files import allow_more_files
@@ -61,6 +61,8 @@ class _Jobs(Dataset[Any]):
         batch = self._maker.make(task, slot)
         batch.images = sent(batch.images, slot)
         batch.noise = sent(batch.noise, slot)
+        batch.paired_images = {name: sent(pixels, slot) for name, pixels in batch.paired_images.items()}
+        batch.columns = {name: sent_if_large(column) for name, column in batch.columns.items()}
         return batch
 
 
@@ -227,6 +229,7 @@ class Workers:
         if result is not None:
             slot = _slot_of(self._ring, job)
             result.images = received(result.images, slot)
+            result.paired_images = {name: received(pixels, slot) for name, pixels in result.paired_images.items()}
             noise = received(result.noise, slot)
             result.noise = None if noise is None else np.asarray(noise)
         return result

@@ -17,6 +17,7 @@ from wdsmodule.sample import Shape
 class Buckets:
     shapes: Sequence[Shape]
     of_id: NDArray[np.int16]
+    are_stored: bool = False  # the shapes of arrays, which cannot be cut to another
 
     @cached_property
     def digest(self) -> str:

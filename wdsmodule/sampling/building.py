@@ -16,7 +16,7 @@ from wdsmodule.errors import ConfigError, warn
 from wdsmodule.hashing import Groups, Purpose, seed_of
 from wdsmodule.sample import GIB, Shape
 from wdsmodule.sampling.buckets import Buckets
-from wdsmodule.sampling.evaluation import EvalSchedule
+from wdsmodule.sampling.evaluation import EvalSchedule, StoredShapeSchedule
 from wdsmodule.sampling.lanes import Layout, cache_demand, check_cache
 from wdsmodule.sampling.order import Balanced, Mixture
 from wdsmodule.sampling.ranks import Ranks
@@ -179,7 +179,11 @@ def eval_schedule(
     check_cache(dataset, dataset.options.cache.bounded.limit)
     if not dataset.remote:
         ranks = Ranks(ranks.rank, ranks.size)  # the order of local data does not depend on nodes
-    schedule = EvalSchedule(len(dataset), wanted, ranks=ranks, batch_size=batch_size, shape=shape, buckets=buckets)
+    schedule: EvalSchedule
+    if buckets is not None and buckets.are_stored:
+        schedule = StoredShapeSchedule(len(dataset), wanted, ranks=ranks, batch_size=batch_size, buckets=buckets)
+    else:
+        schedule = EvalSchedule(len(dataset), wanted, ranks=ranks, batch_size=batch_size, shape=shape, buckets=buckets)
     if shards := len(dataset.staged_blocks):
         schedule.pacing = Pacing(2 * schedule.steps * ranks.nodes // shards, crosses_passes=False)
     return schedule

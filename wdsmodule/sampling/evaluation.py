@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from wdsmodule.errors import ConfigError
 from wdsmodule.hashing import Groups, Purpose, hashed
-from wdsmodule.ids import Ids, starts_of
+from wdsmodule.ids import Ids, apportion, starts_of
 from wdsmodule.sample import Shape
 from wdsmodule.sampling.buckets import Buckets, nearest
 from wdsmodule.sampling.ranks import Ranks
@@ -93,3 +94,34 @@ def _merged(buckets: NDArray[np.int16], shapes: Sequence[Shape], ranks: int) -> 
         others = names[names != small]
         ratio = np.log(shapes[small][0] / shapes[small][1])
         buckets = np.where(buckets == small, others[nearest(ratio, [shapes[name] for name in others])], buckets)
+
+
+class StoredShapeSchedule(EvalSchedule):
+    """For arrays, whose small buckets cannot be merged. The ranks of one step may then get different shapes.
+
+    Each bucket is cut into pieces of at most a batch, and the largest are cut further until the ranks divide them.
+    """
+
+    def __init__(self, total: int, wanted: int, *, ranks: Ranks, batch_size: int, buckets: Buckets) -> None:
+        super().__init__(total, wanted, ranks=ranks, batch_size=batch_size, shape=buckets.shapes[0], buckets=None)
+        groups = Groups(buckets.of_id[self._spread(np.arange(wanted))])
+        self.shapes = [buckets.shapes[name] for name in groups.names]
+        self._members, self._starts = groups.members, groups.starts
+        pieces = -(-groups.sizes // batch_size)
+        while pieces.sum() > wanted - wanted % ranks.size and pieces.max() > 1:  # a batch of 1 may have to hold 2
+            pieces[pieces.argmax()] -= 1
+        for _ in range(-int(pieces.sum()) % ranks.size):
+            pieces[(groups.sizes / pieces).argmax()] += 1
+        if (pieces > groups.sizes).any():
+            finding = f"{wanted} arrays of {len(pieces)} shapes cannot give {ranks.size} ranks equal steps"
+            raise ConfigError(f"{finding}. Use fewer devices.")
+        sizes = np.concatenate(
+            [apportion(np.ones(count), size) for count, size in zip(pieces, groups.sizes, strict=True)]
+        )
+        self._piece_starts = starts_of(sizes)
+        self.steps = len(sizes) // ranks.size
+        self.batch_size = int(sizes.max())
+
+    def span(self, step: int) -> tuple[int, int]:
+        piece = step * self.ranks.size + self.ranks.rank
+        return int(self._piece_starts[piece]), int(self._piece_starts[piece + 1])

@@ -61,7 +61,7 @@ class Census:
             self.ranges.setdefault("width", Counter())[picture.width] += 1
             self.ranges.setdefault("height", Counter())[picture.height] += 1
         self["target_key"][example.target.key or "(folder)"] += 1
-        if dataset.target.labeler is not None:
+        if dataset.options.reading.has_labels:
             self["labels"][example.target.value] += 1
         for name, numbers in dataset.target.statistics(example.target).items():
             self.ranges.setdefault(name, Counter()).update(numbers)

@@ -21,6 +21,7 @@ from wdsmodule.ids import chunks
 from wdsmodule.parallel import progress
 from wdsmodule.sample import BadSample
 from wdsmodule.storage.atomic import published
+from wdsmodule.storage.text import never_a_formula
 from wdsmodule.tools.dumped import DumpedSample, dumped_stem
 from wdsmodule.tools.encoding import checked, media_suffix, other_fields, safe_field
 from wdsmodule.tools.opening import Split, open_catalog, read_options, refuse_overlap, split_name
@@ -68,7 +69,7 @@ def dump(
     dataset = catalog.dataset(path, split_name(split))
     refuse_overlap(dataset, out)
     report = _write_all(dataset, out, min(limit or len(dataset), len(dataset)))
-    if catalog.options.reading.has_labels and catalog.class_list.names:
+    if catalog.options.reading.has_classes and catalog.class_list.names:
         manifest.write_manifest(out / manifest.NAME, [], catalog.class_list.names)
     return report
 
@@ -96,19 +97,12 @@ def _write_all(dataset: Dataset, out: Path, wanted: int) -> dict[str, Any]:
             cells = {"file_name": row["file_name"], **dataset.target.cells(example.target)}
             if not written:
                 sheet_rows.writerow(cells)
-            sheet_rows.writerow(map(_as_text, cells.values()))
+            sheet_rows.writerow(map(never_a_formula, cells.values()))
             bar.update()
             written += 1
             if written == wanted:
                 break
     return {"samples": written, "skipped": skipped}
-
-
-def _as_text(cell: object) -> object:
-    """Keep a spreadsheet from running a cell as a formula."""
-    if isinstance(cell, str) and (cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))):
-        return f"'{cell}"
-    return cell
 
 
 def _write_files(example: Example, out: Path, number: int, dataset: Dataset) -> dict[str, Any]:

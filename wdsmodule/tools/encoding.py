@@ -6,21 +6,25 @@ import io
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
-from PIL import Image
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
 
 from wdsmodule.dataset.arrays import load_array
 from wdsmodule.dataset.reader import Example
-from wdsmodule.dataset.targets import Target
+from wdsmodule.dataset.target import Target
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError
-from wdsmodule.formats.names import alternatives, field_kind, suffix
+from wdsmodule.formats.names import alternatives, field_kind, fields_named, suffix
 from wdsmodule.formats.tar.writer import member
-from wdsmodule.sample import BadSample, Limits
+from wdsmodule.sample import BadSample, Limits, Shape
 from wdsmodule.tools.dumped import DumpedSample
-from wdsmodule.transforms.decode import Picture
+from wdsmodule.transforms.decode import Picture, check_scale
 
 SUFFIXES = {"JPEG": "jpg", "MPO": "jpg", "TIFF": "tif", "JPEG2000": "jp2"}
 _WRITABLE = {"jpg": "JPEG", "jpeg": "JPEG", "png": "PNG", "webp": "WEBP"}
+_MASK_NAME = re.compile(r"mask|seg|label|annot")
 _FIELD = re.compile(r"[a-z0-9_-]+(\.[a-z0-9_-]+)*")
 _MOST_FIELD_CHARACTERS = 80  # with the key, what a plain tar header holds
 
@@ -76,6 +80,8 @@ class Encoder:
     quality: int
     exif_transpose: bool
     verify: bool
+    image_pairs: tuple[str, ...] = ()
+    mask_pairs: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name in (self.image_field, self.target_field):
@@ -124,6 +130,8 @@ class Encoder:
         key, others = example.sample.key, other_fields(example, target)
         if dumped := DumpedSample.of(example):
             key, others = dumped.key, dumped.fields(self.limits)
+        if self.resize:
+            others |= self._resized_pairs(example, others)
         rivals = [name for name in others if field_kind(name) == target.noun]
         for name, other in others.items():
             own = safe_field(name)
@@ -159,13 +167,59 @@ class Encoder:
             raise SampleError(f"cannot be written as {wanted}: {error}") from None
         return SUFFIXES.get(wanted, wanted.lower()), encoded.getvalue()
 
-    def _resized(self, image: Image.Image) -> Image.Image:
-        """As torchvision's Resize and CenterCrop."""
+    def _resized_pairs(self, example: Example, others: Mapping[str, bytes]) -> dict[str, bytes]:
+        """Resize every other image that shows the same area to the very size that the sample's own gets."""
+        size = Picture(example.data, self.limits, exif_transpose=self.exif_transpose).size
+        resized = {}
+        for name, data in others.items():
+            is_named = name in fields_named(*self.image_pairs, *self.mask_pairs)
+            if field_kind(name) != "image" and not is_named:
+                continue
+            try:
+                resized[name] = self._resized_pair(name, data, size)
+            except SampleError:
+                if is_named:
+                    raise
+        return resized
+
+    def _resized_pair(self, name: str, data: bytes, size: Shape) -> bytes:
+        buffer = io.BytesIO()
+        if field_kind(name) == "array":
+            values = load_array(data, "", self.limits)
+            if values.ndim not in (2, 3):
+                raise SampleError(f"has an array of {values.shape} for the mask {name!r}")
+            check_scale(name, (values.shape[-2], values.shape[-1]), size)
+            np.save(buffer, self._resized_values(values, size))
+            return buffer.getvalue()
+        picture = Picture(data, self.limits, exif_transpose=self.exif_transpose)
+        check_scale(name, picture.size, size)
+        with Image.open(io.BytesIO(data)) as stored:
+            has_labels_as_values = stored.mode != "RGB" or bool(_MASK_NAME.search(name))
+            is_named_image = name in fields_named(*self.image_pairs)
+            if name in fields_named(*self.mask_pairs) or (has_labels_as_values and not is_named_image):
+                turned = ImageOps.exif_transpose(stored) if self.exif_transpose else stored
+                format = "TIFF" if stored.mode in ("F", "I", "CMYK") else "PNG"
+                self._resized(turned, size, Image.Resampling.NEAREST).save(buffer, format)
+            else:
+                format = picture.format if picture.format in _WRITABLE.values() else "PNG"
+                self._resized(picture.pil(), size).save(buffer, format, quality=self.quality)
+        return buffer.getvalue()
+
+    def _resized_values(self, values: NDArray[Any], size: Shape) -> NDArray[Any]:
+        height, width = values.shape[-2:]
+        places = Image.fromarray(np.arange(height * width, dtype=np.int32).reshape(height, width))
+        return values.reshape(*values.shape[:-2], -1)[
+            ..., np.asarray(self._resized(places, size, Image.Resampling.NEAREST))
+        ]
+
+    def _resized(self, image: Image.Image, size: Shape | None = None, filter: int | None = None) -> Image.Image:
+        """As torchvision's Resize and CenterCrop would treat an image of `size`, by default its own."""
         if not (side := self.resize):
             return image
-        width, height = (side * length // min(image.size) for length in image.size)
+        size = size or (image.height, image.width)
+        height, width = (side * length // min(size) for length in size)
         if width * height > self.limits.max_pixels:
             raise SampleError(f"would have {width:,} x {height:,} pixels after resizing")
-        image = image.resize((width, height), Image.Resampling[self.filter.upper()])
+        image = image.resize((width, height), Image.Resampling[self.filter.upper()] if filter is None else filter)
         left, top = round((width - side) / 2), round((height - side) / 2)
         return image.crop((left, top, left + side, top + side)) if self.center_crop else image

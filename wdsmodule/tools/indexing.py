@@ -58,4 +58,4 @@ def _write_manifest_of(sources: list[Source], target: Path) -> None:
         )
     entries = zip(files, source.block_sizes.tolist(), source.storage.digests, strict=True)
     shards = [(file.location.name, samples, file.size, digest) for file, samples, digest in entries]
-    write_manifest(target, shards, source.contents.classes)
+    write_manifest(target, shards, source.contents.classes, made_from=source.contents.provenance)

@@ -133,10 +133,11 @@ def _report(catalog: Catalog, dataset: Dataset, found: list[Found], *, is_whole:
         "formats": dict(census["formats"].most_common(32)),
         **{name: _range(counts) for name, counts in census.ranges.items()},
     }
-    if (labeler := dataset.target.labeler) is not None:
+    if reading.has_classes:
+        report["classes"] = catalog.class_list.count
+    if reading.has_labels and (labeler := dataset.target.labeler) is not None:
         labels = census["labels"] if dataset.remote else Counter(all_labels(dataset).tolist())
         labels.pop(-1, None)
-        report["classes"] = catalog.class_list.count
         report["samples_per_class"] = _range(Counter(labels.values())) if labels else None
         report["class_counts"] = {labeler.shown(label): count for label, count in sorted(labels.items())}
     problems = [problem for storage in storages for problem in storage.problems]

@@ -59,6 +59,8 @@ def pack(
     image_key: str | None = None,
     target_key: str | None = None,
     image_root: str | Path | None = None,
+    paired_images: Sequence[str] | None = None,
+    paired_masks: Sequence[str] | None = None,
     split: Split = "train",
     max_pixels: int | None = None,
     cache_dir: str | Path | None = None,
@@ -91,6 +93,8 @@ def pack(
         image_key: The field or column of the image.
         target_key: The field or column of the label or caption.
         image_root: The directory that a table's file names start from.
+        paired_images: Fields or file columns to keep as images that are resized with the sample's own.
+        paired_masks: The same for masks, which are resized by the nearest neighbour.
         split: The split to take, where SRC holds several.
         max_pixels: Larger images are skipped.
         cache_dir: Where indexes and downloads go.
@@ -104,7 +108,13 @@ def pack(
     options = read_options(
         cache_dir, image_key=image_key, target_key=target_key, image_root=image_root, max_pixels=max_pixels
     )
+    options = options.changed(
+        paired_images={key: key for key in paired_images or ()} or None,
+        paired_masks={key: key for key in paired_masks or ()} or None,
+    )
     encoder = Encoder(
+        image_pairs=tuple(paired_images or ()),
+        mask_pairs=tuple(paired_masks or ()),
         limits=options.limits,
         image_field=image_field,
         target_field=target_field,

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +16,13 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from wdsmodule.dataset.arrays import load_array
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.errors import ConfigError, SampleError
+from wdsmodule.formats.names import field_kind
+from wdsmodule.formats.source import everything
 from wdsmodule.hashing import permute
 from wdsmodule.sample import BadSample
 from wdsmodule.storage.atomic import published
 from wdsmodule.tools.encoding import checked
+from wdsmodule.transforms.decode import Picture
 
 if TYPE_CHECKING:
     from wdsmodule.lightning.image import ImageDataModule
@@ -60,11 +63,17 @@ def array_picture(array: NDArray[Any]) -> Image.Image:
     return Image.fromarray(((values - values.min()) / (np.ptp(values) or 1) * 255).astype(np.uint8)).convert("RGB")
 
 
+def _pair_picture(values: NDArray[Any]) -> Image.Image:
+    """A mask's few small numbers are stretched, or it would look black."""
+    is_colour = values.dtype == np.uint8 and values.ndim == 3 and len(values) >= 3
+    return Image.fromarray(values[:3].transpose(1, 2, 0)) if is_colour else array_picture(values)
+
+
 def stored_tiles(dataset: Dataset) -> list[Tile]:
     limits, reach = dataset.options.limits, dataset.within_reach
     tiles: list[Tile] = []
-    for example in dataset.read(permute(np.arange(min(reach, 2 * TILES)), reach, 0)):
-        if isinstance(example, BadSample) or len(tiles) == TILES:
+    for example in dataset.read(permute(np.arange(min(reach, 2 * TILES)), reach, 0), everything):
+        if isinstance(example, BadSample) or len(tiles) >= TILES:
             continue
         with suppress(SampleError):
             picture = checked(example, limits, decode=False)
@@ -73,6 +82,10 @@ def stored_tiles(dataset: Dataset) -> list[Tile]:
             )
             image.thumbnail((256, 256))
             tiles.append((image, dataset.target.shown(example.target) or example.sample.key))
+            for name, data in example.sample.fields.items():
+                if name != example.field and field_kind(name) == "image":
+                    values = Picture(data, limits, exif_transpose=True).stored_values()
+                    tiles.append((_pair_picture(values), name))
     return tiles
 
 
@@ -80,21 +93,29 @@ def batch_tiles(dm: ImageDataModule, loader: Any) -> list[Tile]:
     import torch
 
     batch = next(iter(loader))
-    images, targets = (
-        (batch["image"], batch["caption" if dm.tokenizer else "target"]) if isinstance(batch, dict) else batch
-    )
+    if not isinstance(batch, (dict, tuple)):
+        raise ConfigError(f"collate_fn gives a {type(batch).__name__}, so no sheet can be drawn. Unset it to look.")
+    columns = batch if isinstance(batch, dict) else dict(zip(("image", "target"), batch, strict=False))
+    images, targets = columns.get("image"), columns.get("caption", columns.get("target"))
     if not isinstance(images, torch.Tensor):
         raise ConfigError(f"The transform gives a {type(images).__name__}, not one tensor, so no sheet can be drawn.")
-    rendering = loader.rendering
-    names = dm.classes if dm.target_type == "c2i" and dm.target_transform is None else None
+    recipe, reading = loader.rendering.recipe, loader.rendering.config.reading
+
+    def picture_of(image: NDArray[Any]) -> Image.Image:
+        if recipe.is_users_code or image.shape[:1] != (3,) or image.ndim != 3:
+            return array_picture(image)
+        values = image.transpose(1, 2, 0) * recipe.std + recipe.mean
+        return Image.fromarray((values.clip(0, 1) * 255).round().astype(np.uint8))
+
+    names = dm.classes if dm.target_type in ("c2i", "multilabel") and dm.target_transform is None else None
+    pairs = [name for name in reading.pairs if name in columns]
     tiles = []
-    for number, image in enumerate(images[:TILES].numpy()):
-        if not rendering.recipe.is_users_code and image.shape[:1] == (3,) and image.ndim == 3:
-            values = image.transpose(1, 2, 0) * rendering.recipe.std + rendering.recipe.mean
-            picture = Image.fromarray((values.clip(0, 1) * 255).round().astype(np.uint8))
-        else:
-            picture = array_picture(image)
-        tiles.append((picture, "" if isinstance(targets, dict) else _target_text(targets[number], names)))
+    for number, image in enumerate(images[: TILES // (1 + len(pairs))].numpy()):
+        has_text = targets is not None and not isinstance(targets, dict)
+        tiles.append((picture_of(image), _target_text(cast(Any, targets)[number], names) if has_text else ""))
+        for name in pairs:
+            draw = array_picture if name in (reading.paired_masks or ()) else picture_of
+            tiles.append((draw(columns[name][number].numpy()), name))
     return tiles
 
 

@@ -15,9 +15,9 @@ from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.reader import Example
 from wdsmodule.errors import SampleError
 from wdsmodule.hashing import permute
-from wdsmodule.loading.collating import Collator
 from wdsmodule.loading.destinations import Placement
 from wdsmodule.loading.rendering import Rendering, Row
+from wdsmodule.loading.users_collating import collator_for
 from wdsmodule.transforms.decode import Picture
 
 _PROFILED = 256
@@ -54,7 +54,7 @@ def stage_times(dataset: Dataset, rendering: Rendering) -> tuple[dict[str, int],
     torch.set_num_threads(1)
     try:
         for start in range(0, len(examples), 32):
-            collator = Collator(rendering, None)
+            collator = collator_for(rendering)
             with timed("augmenting"):
                 rows = [
                     timed_rendering.row(e, shape, seed) for seed, e in enumerate(examples[start : start + 32], start)

@@ -13,7 +13,6 @@ from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.selection import all_labels, select
 from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.hashing import Groups
-from wdsmodule.ids import starts_of
 from wdsmodule.parallel import map_processes, progress
 from wdsmodule.sample import BadSample
 from wdsmodule.tools.encoding import Encoder
@@ -25,7 +24,7 @@ def chosen_classes(
     catalog: Catalog, dataset: Dataset, classes: Sequence[str | int] | None, labels: Sequence[int] | None
 ) -> tuple[Dataset, Sequence[str] | None, dict[int, int]]:
     """Return the subset, the class list for its manifest, and the labels that change."""
-    known = catalog.class_list if catalog.options.reading.has_labels else None
+    known = catalog.class_list if catalog.options.reading.has_classes else None
     if labels and (len(labels) != len(classes or ()) or min(labels) < 0 or len(set(labels)) < len(labels)):
         raise ConfigError(f"--labels {list(labels)} does not fit --classes. Give each class its own label, 0 or more.")
     if known is None or not classes:
@@ -67,5 +66,4 @@ def capped(
             bar.update()
     if not keep.any():
         raise SampleError(f"{dataset.origin} has no readable sample with a label. Check it with `wdsmodule inspect`.")
-    pieces = np.split(keep, starts_of([len(part) for part in dataset.parts])[1:-1])
-    return Dataset([part.where(piece) for part, piece in zip(dataset.parts, pieces, strict=True)]), skipped
+    return dataset.where(keep), skipped

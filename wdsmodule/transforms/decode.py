@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import re
 import threading
 import warnings
@@ -10,8 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from wdsmodule.errors import SampleError, reraise_if_foreign
@@ -201,6 +204,16 @@ class Picture:
         top, left = round(box.top / reduce), round(box.left / reduce)
         return pixels[top : round((box.top + box.height) / reduce), left : round((box.left + box.width) / reduce)]
 
+    def stored_values(self) -> NDArray[Any]:
+        """Return a mask as it is stored: a palette's indices and 16 bits stay, and any channels come first."""
+        image = self._image or self._open()
+        try:
+            with _under_our_rules():
+                values = _oriented(np.atleast_3d(np.asarray(image)), self._orientation).transpose(2, 0, 1)
+        except Exception as error:
+            raise _undecodable(error, self.data) from None
+        return values[0] if len(values) == 1 else values
+
     def pil(self) -> Image.Image:
         return Image.fromarray(self.pixels())
 
@@ -214,3 +227,13 @@ class Picture:
         }
         if not whole.get(self.format):
             self.pixels()
+
+
+def check_scale(name: str, size: Shape, image_size: Shape) -> None:
+    """A pair must show the same area. Rounding may have cost the smaller one a pixel."""
+    (small_height, small_width), (height, width) = sorted([size, image_size], key=math.prod)
+    if abs(small_height * width - small_width * height) > max(height, width):
+        raise SampleError(
+            f"has {name!r} of {size[1]} x {size[0]} pixels, which is no scale of its image's "
+            f"{image_size[1]} x {image_size[0]}"
+        )

@@ -62,6 +62,10 @@ class Finishing:
     def noise_size(self) -> int:
         return sum(erasure.size for erasure in self.erasures.values()) if self.erases_with_noise else 0
 
+    def for_pairs(self) -> Finishing:
+        """A paired image is only normalised."""
+        return Finishing(self.normalisation)
+
     def draw_noise(self, noise: Floats) -> None:
         """Fill `noise` with the values of all erased boxes, one box after the other."""
         start = 0

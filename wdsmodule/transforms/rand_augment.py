@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from wdsmodule.errors import ConfigError
@@ -42,3 +45,23 @@ class RandAugmentation:
     def __call__(self, pixels: Pixels) -> Pixels:
         self.seeds.apply()
         return np.asarray(self.policy(Image.fromarray(pixels)))
+
+    def moved(self, pixels: Pixels) -> Pixels:
+        self.seeds.apply()
+        return np.asarray(_moves_only(self.policy, nearest=False)(Image.fromarray(pixels)))
+
+    def moved_places(self, places: NDArray[np.int32]) -> NDArray[np.int32]:
+        self.seeds.apply()
+        return np.asarray(_moves_only(self.policy, nearest=True)(Image.fromarray(places)))
+
+
+@lru_cache(maxsize=8)
+def _moves_only(policy: Any, *, nearest: bool) -> Callable[[Image.Image], Image.Image]:
+    """Return a twin of `policy` that makes the same draws, and whose colour operations do nothing."""
+    twin = copy.deepcopy(policy)
+    for operation in twin.ops:
+        if not operation.name.startswith(("Rotate", "Shear", "Translate")):
+            operation.aug_fn = lambda image, *_, **__: image
+        elif nearest:
+            operation.kwargs = {"fillcolor": 0, "resample": Image.Resampling.NEAREST}
+    return twin

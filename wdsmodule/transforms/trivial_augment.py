@@ -121,6 +121,19 @@ OPERATIONS: dict[str, Operation] = {
 _NAMES = list(OPERATIONS)
 
 
+def _affine(image: Image.Image, *coefficients: float) -> Image.Image:
+    return image.transform(image.size, Image.Transform.AFFINE, coefficients, Image.Resampling.NEAREST)
+
+
+_MOVES_OF_PLACES: dict[str, Callable[[Image.Image, float], Image.Image]] = {
+    "ShearX": lambda image, s: _affine(image, 1, 0.99 * s, 0, 0, 1, 0),
+    "ShearY": lambda image, s: _affine(image, 1, 0, 0, 0.99 * s, 1, 0),
+    "TranslateX": lambda image, s: _affine(image, 1, 0, -int(32 * s), 0, 1, 0),
+    "TranslateY": lambda image, s: _affine(image, 1, 0, 0, 0, 1, -int(32 * s)),
+    "Rotate": lambda image, s: image.rotate(135 * s, Image.Resampling.NEAREST),
+}
+
+
 def draw(rng: Random) -> tuple[str, float]:
     name, level = _NAMES[int(rng.random() * len(_NAMES))], int(rng.random() * LEVELS)
     return name, level / (LEVELS - 1) * (1 if rng.random() < 0.5 else -1)
@@ -134,3 +147,11 @@ class TrivialAugmentation:
     def __call__(self, pixels: Pixels) -> Pixels:
         planar = np.ascontiguousarray(pixels.transpose(2, 0, 1)).transpose(1, 2, 0)
         return OPERATIONS[self.operation](planar, self.strength)
+
+    def moved(self, pixels: Pixels) -> Pixels:
+        return self(pixels) if self.operation in _MOVES_OF_PLACES else pixels
+
+    def moved_places(self, places: NDArray[np.int32]) -> NDArray[np.int32]:
+        if self.operation not in _MOVES_OF_PLACES:
+            return places
+        return np.asarray(_MOVES_OF_PLACES[self.operation](Image.fromarray(places), self.strength))

@@ -8,6 +8,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from wdsmodule.sample import Shape
 from wdsmodule.transforms import geometry
 from wdsmodule.transforms.decode import Box, Picture
@@ -18,6 +21,12 @@ from wdsmodule.transforms.jpeg import Pixels
 
 class Augmentation(Protocol):
     def __call__(self, pixels: Pixels) -> Pixels: ...
+
+    def moved(self, pixels: Pixels) -> Pixels:
+        """Apply only what moves pixels, and nothing that changes colours."""
+
+    def moved_places(self, places: NDArray[np.int32]) -> NDArray[np.int32]:
+        """The same for a plane of numbers, by the nearest neighbour and with zeros coming in."""
 
 
 @dataclass(slots=True)
