@@ -1,3 +1,4 @@
+from .config.keys import Join as Join
 from .errors import ConfigError as ConfigError
 from .errors import DataError as DataError
 from .errors import DataWarning as DataWarning
@@ -7,6 +8,7 @@ from .lightning.image import ImageDataModule as ImageDataModule
 from .lightning.presets import GenericDataModule as GenericDataModule
 from .lightning.presets import ImageFolderDataModule as ImageFolderDataModule
 from .lightning.presets import ImageNetDataModule as ImageNetDataModule
+from .lightning.sample_writer import SampleWriter as SampleWriter
 from .loading.eval_loader import EvalLoader as EvalLoader
 from .loading.train_loader import EndlessTrainLoader as EndlessTrainLoader
 from .loading.train_loader import TrainLoader as TrainLoader

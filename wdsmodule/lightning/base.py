@@ -1,4 +1,4 @@
-"""One base class that is a DataModule to both `pytorch_lightning` and `lightning.pytorch`."""
+"""Base classes that serve both `pytorch_lightning` and `lightning.pytorch`."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ class _UntouchedHook:
 
 if TYPE_CHECKING or find_spec("lightning") is None or find_spec("lightning.pytorch") is None:
     DataModuleBase = pytorch_lightning.LightningDataModule
+    CallbackBase = pytorch_lightning.Callback
 else:
     import lightning.pytorch
 
@@ -32,3 +33,6 @@ else:
         transfer_batch_to_device = _UntouchedHook()
         on_before_batch_transfer = _UntouchedHook()
         on_after_batch_transfer = _UntouchedHook()
+
+    class CallbackBase(pytorch_lightning.Callback, lightning.pytorch.Callback):
+        pass

@@ -14,6 +14,7 @@ def checked_config(arguments: Mapping[str, Any]) -> Config:
     config = Config.of(arguments)
     _check_sizes(config.images)
     _check_mixing(config)
+    _check_pairs(config)
     _check_ordering(config)
     if config.paths.streaming:
         check_streamable(config, "streaming=True")
@@ -48,6 +49,19 @@ def _check_mixing(config: Config) -> None:
         )
 
 
+def _check_pairs(config: Config) -> None:
+    images = config.images
+    mixes = config.paths.train_dir is not None and recipe_for(images, training=True).mixes
+    remedy = "Choose another recipe, or set its mixup_alpha and cutmix_alpha to 0."
+    refuse(mixes and config.reading.pairs, f"The recipe mixes images, which pairs cannot follow. {remedy}")
+    refuse(mixes and config.batches.collate_fn, f"The recipe mixes batches, which collate_fn makes itself. {remedy}")
+    refuse(
+        config.reading.pairs and (images.train_transform is not None or images.val_transform is not None),
+        "Pairs share the recipe's view, and train_transform or val_transform would replace it. "
+        "Use sample_transform instead, which gets the image and its pairs together.",
+    )
+
+
 def _check_ordering(config: Config) -> None:
     from_all_data = {
         "balance_classes": config.ordering.balance_classes,
@@ -66,6 +80,7 @@ def check_streamable(config: Config, cause: str) -> None:
     needs_index = {
         "aspect_buckets (image sizes)": _trains_in_buckets(config.images),
         "the recipe's repeats": recipe_for(config.images, training=True).repeats > 1,
+        "join": config.reading.join,
         "keep_classes": config.selection.keep_classes,
         "train_filter": config.selection.train_filter,
         "val_split": config.selection.val_split,

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import torch
 from torch.utils.data import Dataset as TorchDataset
 
-from wdsmodule.config.sections import DEFAULT_CACHE_GB, SPLITS
+from wdsmodule.config.keys import Join
+from wdsmodule.config.sections import DEFAULT_CACHE_GB, SPLITS, TargetType
 from wdsmodule.config.whole import RULES, Config
 from wdsmodule.dataset.catalog import Catalog
 from wdsmodule.errors import Changed, ConfigError, warn
@@ -43,6 +44,8 @@ from wdsmodule.transforms.recipe import Recipe
 
 PathArgument = str | Path | TorchDataset | list[str | Path | TorchDataset]
 NamedPathArgument = PathArgument | dict[str, PathArgument]
+
+JoinArgument = str | Path | Join | dict[Any, str | None]  # a mapping, since YAML reads a bare `on` as true
 
 _SPLITS_OF_STAGE = {"fit": ("val", "train"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
@@ -102,6 +105,11 @@ class ImageDataModule(WithHyperparameters):
         exif_transpose: Turn images as their EXIF orientation says.
         output: "tuple" gives (images, targets); "dict" gives "image", "target", "key" and the extras.
         extras: Further fields, JSON values or columns for dict batches.
+        paired_images: Further images that get the image's view and normalisation, as {"control": "cond.png"}.
+        paired_masks: Masks that get the image's view and keep their stored values, as {"mask": "mask.png"}.
+        join: A path or a Join, or a list of them, that gives each sample more fields by its key.
+        sample_transform: Maps one sample's dict to another, in the workers.
+        collate_fn: Makes a batch from a list of those dicts, in the workers.
         tokenizer: Turns a batch's list of captions into its target, in the workers.
         caption_separator: Splits a text into several captions, of which training draws one.
         target_dropout: The odds of training on the null label, num_classes, or the empty caption.
@@ -153,18 +161,23 @@ class ImageDataModule(WithHyperparameters):
         # what a sample becomes
         recipe: str | Recipe = "trivial_augment",
         image_size: int | None = None,
-        target_type: Literal["c2i", "t2i", "none"] = "c2i",
+        target_type: TargetType = "c2i",
         num_classes: int | None = None,
         classes: list[str] | None = None,
         train_transform: Callable[[Any], Any] | None = None,
         val_transform: Callable[[Any], Any] | None = None,
         target_transform: Callable[[Any], Any] | None = None,
-        image_key: str | None = None,
-        target_key: str | None = None,
+        image_key: str | dict[str, float] | None = None,
+        target_key: str | list[str] | dict[str, float] | None = None,
         image_root: str | Path | dict[str, str | Path] | None = None,
         exif_transpose: bool = True,
         output: Literal["tuple", "dict"] = "tuple",
         extras: list[str] | None = None,
+        paired_images: dict[str, str] | None = None,
+        paired_masks: dict[str, str] | None = None,
+        join: JoinArgument | list[JoinArgument] | None = None,
+        sample_transform: Callable[[Any], Any] | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
         tokenizer: Callable[[list[str]], Any] | None = None,
         caption_separator: str | None = None,
         target_dropout: float = 0.0,
@@ -216,7 +229,7 @@ class ImageDataModule(WithHyperparameters):
         """The number of classes, also before `setup`. None for data without labels."""
         config = self._checked_config()
         known = known_num_classes(config)
-        if known or not config.reading.has_labels:
+        if known or not config.reading.has_classes:
             return known
         return self._from_classes(config, lambda catalog: catalog.num_classes)
 
@@ -230,7 +243,7 @@ class ImageDataModule(WithHyperparameters):
         config = self._checked_config()
         if config.classes.classes:
             return list(config.classes.classes)
-        if not config.reading.has_labels:
+        if not config.reading.has_classes:
             return None
         names = self._from_classes(config, lambda catalog: catalog.class_list.names)
         return list(names or map(str, range(self.num_classes or 0)))

@@ -9,8 +9,9 @@ from typing import Any
 from wdsmodule.config.whole import Config
 from wdsmodule.dataset.catalog import Catalog
 from wdsmodule.dataset.classes import ClassList
+from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.extras import ExtraType, scanned_extra_types
-from wdsmodule.dataset.targets import Target
+from wdsmodule.dataset.target import Target
 from wdsmodule.errors import ConfigError
 from wdsmodule.lightning.splits import Splits
 from wdsmodule.loading.bad_samples import BadSamples
@@ -21,6 +22,9 @@ from wdsmodule.loading.position import Position
 from wdsmodule.loading.rendering import Rendering
 from wdsmodule.loading.train_loader import EndlessTrainLoader, TrainLoader
 from wdsmodule.transforms.choosing import framing_for, recipe_for
+from wdsmodule.transforms.seeding import globals_preserved
+
+_PAIRS_LOOKED_AT = 8
 
 EvalLoaders = dict[str | None, EvalLoader]
 
@@ -59,7 +63,7 @@ class Loaders:
     def class_state(self) -> dict[str, Any] | None:
         """Return the class list for a checkpoint, as far as training knows it."""
         classes = self._checkpoint_classes
-        if self.training is not None and self._splits is not None and self._splits.config.reading.has_labels:
+        if self.training is not None and self._splits is not None and self._splits.config.reading.has_classes:
             classes = self._splits.catalog.class_list
         if classes is None or classes.count is None:
             return None
@@ -76,7 +80,7 @@ class Loaders:
         return None if splits is None else splits.catalog
 
     def _with_checkpoint_classes(self, config: Config) -> Splits | None:
-        if self._checkpoint_classes is None or config.classes.classes or not config.reading.has_labels:
+        if self._checkpoint_classes is None or config.classes.classes or not config.reading.has_classes:
             return None
         if self._prediction_splits is None or not self._prediction_splits.config.opens_the_same_data(config):
             self._prediction_splits = Splits(config, self._checkpoint_classes)
@@ -89,8 +93,9 @@ class Loaders:
         splits = self.splits(config)
         data = splits.training(config)
         rendering = _rendering(config, data.target, data.extra_types(config.reading.extras), training=True)
-        if config.reading.has_labels and (config.batches.target_dropout or rendering.recipe.mixes):
+        if config.reading.has_classes and (config.batches.target_dropout or rendering.recipe.mixes):
             rendering = replace(rendering, num_classes=known_num_classes(config) or splits.catalog.num_classes)
+        _refuse_unmatched_pairs(data.dataset, rendering)
         data = data.with_buckets(lambda dataset: splits.buckets(dataset, rendering.bucket_shapes))
         kind = EndlessTrainLoader if data.dataset is None and not config.ordering.train_size else TrainLoader
         if self.training is not None:
@@ -110,8 +115,12 @@ class Loaders:
         for name, data in splits.evaluation(split).items():
             extras = scanned_extra_types(config.reading.extras, data)
             rendering = _rendering(config, data.target, extras, training=False)
+            rendering = replace(rendering, keeps_records=split == "predict")
+            _refuse_unmatched_pairs(data, rendering)
             buckets = splits.buckets(data, rendering.bucket_shapes)
             loaders[name] = EvalLoader(data, rendering, driver, self.bad_samples, buckets=buckets, size=size)
+            if split == "predict":
+                loaders[name].class_names = splits.class_names_if_known()
         if not loaders:
             raise ConfigError(f"There is no {split} data. Set {split}_dir.")
         for loader in earlier.values():
@@ -128,6 +137,16 @@ def known_num_classes(config: Config) -> int | None:
     """Return the number of classes as far as the arguments give it."""
     given = config.classes
     return len(given.classes) if given.classes else given.num_classes
+
+
+def _refuse_unmatched_pairs(data: Dataset | None, rendering: Rendering) -> None:
+    if data is None or not rendering.config.reading.pairs:
+        return
+    shape = (rendering.bucket_shapes or [rendering.shape])[0]
+    with globals_preserved():
+        faults = [rendering.fault(example, shape) for example in data.some_examples(_PAIRS_LOOKED_AT)]
+    if faults and all(faults):
+        raise ConfigError(f"{faults[0]}. Store each pair at its image's aspect ratio, or unset it.")
 
 
 def _is_current(loader: Loader, config: Config, driver: Driver) -> bool:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from wdsmodule.config import rules
+from wdsmodule.config.sections import TargetType
 from wdsmodule.errors import ConfigError, listed, warn
 from wdsmodule.formats.directory import Directory
 from wdsmodule.formats.names import is_shard, is_split_name, split_of, suffix
@@ -48,7 +49,7 @@ class GenericDataModule(ImageDataModule):
         self,
         train_dir: PathArgument | None = None,
         val_dir: NamedPathArgument | None = None,
-        target_type: Literal["c2i", "t2i", "none"] = "c2i",
+        target_type: TargetType = "c2i",
         image_size: int = 256,
         *,
         recipe: str | Recipe = "adm",

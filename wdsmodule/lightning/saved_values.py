@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from wdsmodule.config.keys import Join
 from wdsmodule.errors import ConfigError
 from wdsmodule.sample import Limits
 from wdsmodule.storage.secrets import holds_secret, redact, with_secrets_replaced
@@ -30,7 +31,7 @@ def plain(value: object) -> Any:
         return int(value) if isinstance(value, Integral) else float(value)
     if isinstance(value, Recipe):
         return plain(as_mapping(value)) or not_saved(type(value).__name__)
-    if isinstance(value, Limits):
+    if isinstance(value, (Limits, Join)):
         return plain(asdict(value))
     if isinstance(value, Mapping):
         return {plain(name): plain(item) for name, item in value.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from wdsmodule.config.sections import SPLITS
@@ -13,7 +14,7 @@ from wdsmodule.dataset.selection import select, shared_files, split_off
 from wdsmodule.errors import ConfigError, warn
 from wdsmodule.formats.source import ReadOptions
 from wdsmodule.lightning.checks import check_streamable
-from wdsmodule.loading.image_sizes import buckets_of
+from wdsmodule.loading.image_sizes import buckets_for
 from wdsmodule.loading.training_data import IndexedData, StreamedData, TrainingData
 from wdsmodule.sample import Shape
 from wdsmodule.sampling.buckets import Buckets
@@ -33,7 +34,9 @@ class Splits:
         defining = paths.train_sources() if first == "train" else paths.sets(first).values()
         self.catalog = Catalog(
             ReadOptions(
-                config.reading, Cache(config.caching.cache_dir, config.caching.cache_gb), config.classes.classes or ()
+                config.reading,
+                Cache(config.caching.cache_dir, config.caching.cache_gb),
+                named_classes=config.classes.classes or (),
             ),
             [] if settled_classes else [(entries, first) for entries in defining],
             settled_classes or ClassList(config.classes.classes, config.classes.num_classes),
@@ -109,6 +112,12 @@ class Splits:
                     f"image_root={{'train': ..., '{split}': ...}}."
                 )
 
+    def class_names_if_known(self) -> Sequence[str] | None:
+        """Data to predict on may have no labels, and the training data may be gone by then."""
+        with suppress(ConfigError):
+            return self.catalog.class_list.names if self.config.reading.has_classes else None
+        return None
+
     def open_sources(self, split: str) -> None:
         """Index and count a split, without reading its labels."""
         for paths in self.config.paths.sets(split).values():
@@ -126,7 +135,7 @@ class Splits:
             return None
         key = (dataset.origin, dataset.fingerprints, tuple(shapes))
         if key not in self._buckets:
-            self._buckets[key] = Buckets(shapes, buckets_of(dataset, shapes))
+            self._buckets[key] = buckets_for(dataset, shapes)
         return self._buckets[key]
 
     def _streamed(self, config: Config) -> StreamedData:

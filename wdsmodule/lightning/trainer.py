@@ -51,6 +51,13 @@ def warn_of_untested_version(trainer: Any) -> None:
         )
 
 
+def recount_prediction_batches(trainer: Any) -> None:
+    """The loader has just become shorter, after the loop had measured it and taken its iterator."""
+    loop = trainer.predict_loop
+    loop.setup_data()
+    loop.reset()
+
+
 def has_trained(trainer: Any) -> bool:
     return bool(trainer.fit_loop.epoch_loop.batch_progress.total.ready)
 
