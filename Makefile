@@ -50,7 +50,7 @@ PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 	.venv-peers/bin/pip install --quiet -r benchmarks/peers.txt
 	touch $@
 
-data/digits/captions.csv: | .venv/with-demo
+data/digits/captions.csv: examples/digits.py | .venv/with-demo
 	$(BIN)/python examples/digits.py data/digits
 
 data/shards/%/wdsmodule.json: data/digits/captions.csv

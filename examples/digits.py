@@ -1,4 +1,4 @@
-"""Write scikit-learn's handwritten digits as class folders, with a caption table for the training part.
+"""Write scikit-learn's handwritten digits as class folders, with tables of captions and of coarse copies for training.
 
 The data is the test part of UCI's Optical Recognition of Handwritten Digits, by E. Alpaydin and C. Kaynak.
 """
@@ -16,20 +16,32 @@ from sklearn.datasets import load_digits
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 
+def _save(image: Image.Image, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path)
+
+
+def _write_table(path: Path, rows: list[tuple[str, str]]) -> None:
+    with open(path, "w", newline="") as file:
+        csv.writer(file).writerows(rows)
+
+
 def write_digits(root: Path) -> None:
-    digits, captions = load_digits(), [("file_name", "caption")]
+    digits = load_digits()
+    captions, pairs = [("file_name", "caption")], [("file_name", "coarse")]
     for number, (values, label) in enumerate(zip(digits.images, digits.target, strict=True)):
         split = "val" if number % 5 == 0 else "train"
         name = f"{split}/{label}/{number:04d}.png"
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray((values * 255 / 16).round().astype(np.uint8)).save(root / name)
+        image = Image.fromarray((values * 255 / 16).round().astype(np.uint8))
+        _save(image, root / name)
         if split == "train":
+            _save(image.reduce(2), root / f"coarse/{number:04d}.png")
             captions.append((name, f"a handwritten {WORDS[label]}"))
-    with open(root / "captions.csv", "w", newline="") as file:
-        csv.writer(file).writerows(captions)
-    print(
-        f"wrote {len(captions) - 1} training and {len(digits.images) - len(captions) + 1} validation images to {root}"
-    )
+            pairs.append((name, f"coarse/{number:04d}.png"))
+    _write_table(root / "pairs.csv", pairs)
+    _write_table(root / "captions.csv", captions)
+    training = len(captions) - 1
+    print(f"wrote {training} training and {len(digits.images) - training} validation images to {root}")
 
 
 if __name__ == "__main__":

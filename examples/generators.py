@@ -1,4 +1,4 @@
-"""Two small generators, trained by flow matching with classifier-free guidance: one on labels, one on captions."""
+"""Small generators, trained by flow matching with classifier-free guidance: on labels, captions or an image."""
 
 from __future__ import annotations
 
@@ -32,16 +32,24 @@ class Block(nn.Module):
 class Generator(pl.LightningModule):
     """Learns the velocity from noise to images in [-1, 1], and draws a picture of samples when training ends."""
 
-    def __init__(self, embed: nn.Module, shown: Tensor, null: Tensor, width: int, lr: float, picture: str) -> None:
+    def __init__(
+        self, embed: nn.Module, shown: Tensor, null: Tensor, width: int, lr: float, picture: str, channels: int = 3
+    ) -> None:
         super().__init__()
         self.embed, self.shown, self.null, self.lr, self.picture = embed, shown, null, lr, Path(picture)
         self.time = nn.Sequential(nn.Linear(1, width), nn.SiLU(), nn.Linear(width, width))
-        self.enter, self.leave = nn.Conv2d(3, width, 3, padding=1), nn.Conv2d(width, 3, 3, padding=1)
+        self.enter, self.leave = nn.Conv2d(channels, width, 3, padding=1), nn.Conv2d(width, channels, 3, padding=1)
         self.blocks = nn.ModuleList(Block(width, dilation) for dilation in (1, 2, 1))
         self.shape: tuple[int, ...] = ()
 
     def forward(self, noisy: Tensor, time: Tensor, condition: Tensor) -> Tensor:
-        context, features = F.silu(self.time(time[:, None]) + self.embed(condition)), self.enter(noisy)
+        context, features = self.time(time[:, None]), self.enter(noisy)
+        embedded = self.embed(condition)
+        if embedded.ndim == features.ndim:  # a conditioning image says something of each place
+            features = features + embedded
+        else:
+            context = context + embedded
+        context = F.silu(context)
         for block in self.blocks:
             features = block(features, context)
         return self.leave(features)
@@ -63,9 +71,13 @@ class Generator(pl.LightningModule):
             images += self(images, time, null).lerp(self(images, time, condition), _GUIDANCE) / _SAMPLING_STEPS
         return images
 
+    def pictures(self) -> Tensor:
+        """Return the images to draw, row by row, with a column for each condition in `shown`."""
+        return self.sample(torch.cat([self.shown] * _SAMPLES_PER_CONDITION).to(self.device))
+
     def on_train_end(self) -> None:
         if self.trainer.is_global_zero and self.shape:
-            images = self.sample(torch.cat([self.shown] * _SAMPLES_PER_CONDITION).to(self.device))
+            images = self.pictures()
             enlarged = F.interpolate(images, scale_factor=max(1, 48 // images.shape[-1]))
             self.picture.parent.mkdir(parents=True, exist_ok=True)
             save_image(enlarged, self.picture, nrow=len(self.shown), normalize=True, value_range=(-1, 1))
@@ -98,3 +110,22 @@ class TextToImage(Generator):
     def __init__(self, prompts: list[str], width: int = 48, lr: float = 3e-3, picture: str = "samples/t2i.png") -> None:
         embed = nn.EmbeddingBag(_WORDS, width, mode="sum", padding_idx=0)
         super().__init__(embed, tokenize(prompts), tokenize([""])[0], width, lr, picture)
+
+
+class ImageToImage(Generator):
+    """Draws a column for each of the last batch's first conditioning images, which form the top row.
+
+    The data's `paired_images` must name one `control`.
+    """
+
+    def __init__(self, width: int = 48, lr: float = 3e-3, picture: str = "samples/control.png") -> None:
+        super().__init__(nn.Conv2d(3, width, 3, padding=1), torch.empty(0), torch.tensor(0.0), width, lr, picture)
+
+    def training_step(self, batch: Any) -> Tensor:
+        control = batch["control"]
+        self.shown = control[:10]
+        is_kept = torch.rand(len(control), 1, 1, 1, device=self.device) > 0.1  # guidance needs some without
+        return super().training_step((batch["image"], control * is_kept))
+
+    def pictures(self) -> Tensor:
+        return torch.cat([self.shown.to(self.device), super().pictures()])

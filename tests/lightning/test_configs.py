@@ -11,7 +11,7 @@ import yaml
 
 import train_example
 from examples.digits import write_digits
-from tests.helpers.making import png, write_files, write_folders, write_shards
+from tests.helpers.making import png, rich, write_files, write_folders, write_shards
 from tests.helpers.processes import REPOSITORY, run
 from tests.helpers.training import UnifiedRecorder, recorded
 from wdsmodule import ConfigError, DeiTRecipe, ImageDataModule, pack
@@ -54,7 +54,7 @@ def test_every_config_trains_a_step(config, prepared, tmp_path, monkeypatch):
     assert torch.isfinite(cli.trainer.callback_metrics["train_loss"])
     default_lr = inspect.signature(type(cli.model)).parameters["lr"].default
     assert cli.model.lr == yaml.safe_load(config.read_text())["model"].get("init_args", {}).get("lr", default_lr)
-    assert (tmp_path / f"samples/{config.stem}.png").exists() == (config.stem in ("c2i", "t2i"))
+    assert (tmp_path / f"samples/{config.stem}.png").exists() == (config.stem in ("c2i", "t2i", "control"))
 
 
 def test_another_data_file_swaps_the_experiment_and_soft_targets_train(prepared, tmp_path, monkeypatch):
@@ -149,3 +149,36 @@ def test_the_example_scores_each_validation_set_apart(prepared, tmp_path, monkey
 
     assert (metrics["val_samples/ants"], metrics["val_samples/all"]) == (1, 7)
     assert metrics["val_accuracy/ants"] in (0, 1)
+
+
+def test_the_latent_example_encodes_on_two_ranks_and_trains_from_the_result(prepared, tmp_path, monkeypatch):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/digits").symlink_to(prepared / "data/digits")
+    monkeypatch.chdir(tmp_path)
+    run(REPOSITORY / "train_example.py", "predict", "--config", REPOSITORY / "configs/latents/encode.yaml")
+    cli = train_example.main(["fit", f"--config={REPOSITORY}/configs/latents/train.yaml", *ONE_STEP])
+    latent, text = cli.datamodule.train_ds[0]
+
+    assert (len(cli.datamodule.train_ds), latent.shape, text.shape) == (1437, (4, 4, 4), (32,))
+    assert torch.isfinite(cli.trainer.callback_metrics["train_loss"])
+    assert (tmp_path / "samples/latent.png").exists()
+
+
+def test_the_generative_arguments_in_yaml(tmp_path):
+    shards = write_shards(tmp_path / "shards", [6], rich)
+    table = write_files(tmp_path, {"new.csv": "score,long\n" + "".join(f"{n},new {n}\n" for n in range(6))}) / "new.csv"
+    text = f"""
+        train_dir: {shards}
+        batch_size: 6
+        num_workers: 0
+        image_key: png
+        target_type: t2i
+        target_key: {{long: 1, txt: 0}}
+        join:
+          - {{path: {table}, on: score}}
+          - {{class_path: wdsmodule.Join, init_args: {{path: {shards}, unmatched: keep}}}}
+          - {shards}
+    """
+    dm = load_datamodule(write_files(tmp_path, {"data.yaml": text}) / "data.yaml")
+
+    assert sorted(next(iter(dm.train_dataloader()))[1]) == [f"new {n}" for n in range(6)]
