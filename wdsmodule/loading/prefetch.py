@@ -27,6 +27,7 @@ class Prefetcher:
         self._room = room
         self._reservation = Reservation(store.accounts.reservations) if reserves else None
         self._lock = threading.Lock()
+        self._last_wish: set[str] = set()
         self._wanted: dict[str, StagedBlock] = {}
         self._waiting: list[StagedBlock] = []
         self._tried: set[str] = set()
@@ -34,17 +35,16 @@ class Prefetcher:
 
     def want(self, shards: Iterable[StagedBlock]) -> None:
         """Replace the wish list with as many of `shards`, in order of need, as the cache holds at once."""
-        wanted: dict[str, StagedBlock] = {}
-        room = self._room
-        for shard in shards:
-            if shard.name not in wanted:
-                if (room := room - shard.cache_bytes) < 0:
-                    break
-                wanted[shard.name] = shard
-        if wanted.keys() == self._wanted.keys():
+        wanted = _first_that_fit(shards, self._room)
+        if wanted.keys() == self._last_wish:
             return
+        self._last_wish = set(wanted)
         if self._reservation is not None:
             self._reservation.name(wanted)
+        else:
+            # Otherwise later shards could take all the free room, and the one needed now would evict a reserved one.
+            free_room = self._store.limit - self._store.accounts.reserved_bytes(besides=wanted)
+            wanted = _first_that_fit(wanted.values(), free_room)
         # Touching them keeps other processes, which evict the least recently used, off these shards too.
         absent = [shard for shard in reversed(wanted.values()) if not self._store.touch(shard.name)]
         with self._lock:
@@ -66,6 +66,18 @@ class Prefetcher:
                 shard.prefetch(protected)
             with self._lock:
                 self._tried.discard(shard.name)
+
+
+def _first_that_fit(shards: Iterable[StagedBlock], room: int) -> dict[str, StagedBlock]:
+    fitting: dict[str, StagedBlock] = {}
+    for shard in shards:
+        if shard.name in fitting:
+            continue
+        room -= shard.cache_bytes
+        if room < 0:
+            break
+        fitting[shard.name] = shard
+    return fitting
 
 
 def _room(dataset: Dataset) -> int:

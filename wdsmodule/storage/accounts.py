@@ -19,6 +19,7 @@ from wdsmodule.storage.reservations import reserved
 # An entry's suffix says what it holds. A shard has none.
 KEPT = ".kept"  # a few samples of a shard, which cost many times their size to fetch again
 PIXELS = ".pixels"
+ENTRY_POINTS = ".entries"  # which save no download, and so are the first to go
 
 _ENTRY = re.compile(r"[0-9a-f]{32}(\.[a-z]+)?")
 _DRAFT = re.compile(r"[0-9a-f]{32}(?:\.[a-z]+)?(?:\.([0-9a-f]{12}-\d+)\.[0-9a-f]{8})?\.part")
@@ -91,6 +92,12 @@ class Accounts:
     def reserved(self) -> dict[str, int]:
         return reserved(self.reservations, _ABANDONED_S)
 
+    def reserved_bytes(self, besides: Collection[str]) -> int:
+        names = self.reserved().keys() - besides
+        if not names:
+            return 0
+        return sum(entry.size for entry in self.entries() if entry.name in names)
+
     @contextmanager
     def locked(self) -> Iterator[int | None]:
         with locked(f"{self.directory}/lock", os.O_RDWR | os.O_CREAT, fcntl.LOCK_EX) as ledger:
@@ -142,6 +149,7 @@ class Accounts:
         """First what has been unused for longest, then what is reserved for latest, and last what is kept."""
         entries = self._candidates.values()
         spare = [entry for entry in entries if entry.name not in places and not entry.is_kept]
+        spare.sort(key=lambda entry: not entry.name.endswith(ENTRY_POINTS))
         if protected is not None:
             old = (entry for entry in spare if entry.used_ns / 1e9 < protected.used_since)
             return [entry for entry in old if entry.name not in protected.names]
