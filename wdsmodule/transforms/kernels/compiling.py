@@ -1,0 +1,44 @@
+"""How kernels are compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Numba's types, which also cast. An unsigned index spares the check for a negative one.
+_types: Any = numba.types
+uint8, int32, int64, uint64 = _types.uint8, _types.int32, _types.int64, _types.uint64
+float32, float64 = _types.float32, _types.float64
+
+BYTES = numba.types.Array(numba.uint8, 1, "C", readonly=True)
+
+
+_njit: Any = numba.njit
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def kernel(signature: Any) -> Callable[[F], F]:
+    """Compile a function that Python calls, now and once for the machine."""
+
+    def compiled(function: F) -> F:
+        checks_bounds = cast(Any, numba.config).BOUNDSCHECK  # the cache would not tell such code from the usual
+        try:
+            return _njit(signature, cache=not checks_bounds, nogil=True, **_OPTIONS)(function)
+        except (RuntimeError, OSError):  # no directory takes Numba's cache
+            return _njit(signature, nogil=True, **_OPTIONS)(function)
+
+    return compiled
+
+
+def allocating_step(function: F) -> F:
+    """Compile a function that only kernels call."""
+    return _njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+def step(function: F) -> F:
+    """The same for one that makes no array. It counts no references, which would cost more than its work."""
+    return _njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function)
