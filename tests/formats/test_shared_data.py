@@ -133,3 +133,8 @@ def test_every_layout_gives_what_it_expects(case, monkeypatch, recwarn):
     assert len(dm.bad_samples) == expected.get("skipped", 0)
     assert results == [(sample["target"], pytest.approx(sample["rgb"], abs=4)) for sample in expected["samples"]]
     assert "num_classes" not in expected or dm.num_classes == expected["num_classes"]
+
+
+@pytest.mark.parametrize("name", found("sharp-edges/*.JPEG"))
+def test_bicubic_is_within_two_levels_on_sharp_edges(name):
+    assert max(max(levels_apart((DATA / name).parent, recipe)) for recipe in ("deit", "clip", "adm")) <= 2

@@ -25,7 +25,8 @@ from wdsmodule import (
     TorchvisionV2Recipe,
 )
 from wdsmodule.transforms import geometry, trivial_augment
-from wdsmodule.transforms.decode import Box, Picture
+from wdsmodule.transforms.box import Box
+from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.finishing import Erasure, Finishing, Normalisation
 from wdsmodule.transforms.mixing import Mixing, draw_mix
 from wdsmodule.transforms.seeding import GlobalSeeds

@@ -28,6 +28,7 @@ from wdsmodule.loading.workers import Workers
 from wdsmodule.sampling.ranks import Ranks
 from wdsmodule.sampling.schedule import Schedule, Task
 from wdsmodule.storage import open_files
+from wdsmodule.transforms.compiled import load_kernels
 
 L = TypeVar("L", bound="Loader")
 
@@ -118,6 +119,8 @@ class Loader(ABC):
     def _start_feeder(self, first: Task, destination: Destination) -> Feeder:
         loading = self.rendering.config.loading
         maker = self._maker(first)
+        if maker.uses_kernels:
+            load_kernels()
         slot_bytes = self._slot_bytes(maker.schedule)
         if not loading.num_workers:
             return InlineFeeder(maker, slot_bytes)

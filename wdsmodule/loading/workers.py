@@ -28,6 +28,7 @@ from wdsmodule.loading.shared_memory import SHARED_MEMORY, Slot, received, sent,
 from wdsmodule.parallel import exit_with
 from wdsmodule.sampling.schedule import Task
 from wdsmodule.storage.open_files import allow_more_files
+from wdsmodule.transforms.compiled import load_kernels
 
 _TASKS_PER_WORKER = 2
 _POLL_S = 0.1
@@ -53,6 +54,8 @@ class _Jobs(Dataset[Any]):
         if job.task is None:
             return None
         try:
+            if self._maker.uses_kernels:
+                load_kernels()  # a worker that was not forked reads them from Numba's cache
             return _pickled(self._batch(job.task, _slot_of(self._ring, job)))
         except Exception as error:
             return _pickled_error(error)

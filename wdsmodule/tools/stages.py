@@ -18,6 +18,7 @@ from wdsmodule.hashing import permute
 from wdsmodule.loading.destinations import Placement
 from wdsmodule.loading.rendering import Rendering, Row
 from wdsmodule.loading.users_collating import collator_for
+from wdsmodule.transforms.compiled import load_kernels
 from wdsmodule.transforms.decode import Picture
 
 _PROFILED = 256
@@ -40,6 +41,7 @@ def stage_times(dataset: Dataset, rendering: Rendering) -> tuple[dict[str, int],
             with timed("decoding"):
                 return super().pixels(*args, **kwargs)
 
+    load_kernels()
     reach = int(dataset.block_sizes.max()) if dataset.remote else len(dataset)
     ids = permute(np.arange(min(reach, _PROFILED)), reach, 0)
     with timed("reading"):

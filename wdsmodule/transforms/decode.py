@@ -7,9 +7,8 @@ import math
 import re
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -21,6 +20,9 @@ from wdsmodule.errors import SampleError, reraise_if_foreign
 from wdsmodule.formats.plugins import INSTALL_PLUGINS, register_plugins
 from wdsmodule.sample import Limits, Shape
 from wdsmodule.transforms import jpeg
+from wdsmodule.transforms.box import Box
+from wdsmodule.transforms.compiled import kernels
+from wdsmodule.transforms.entry_points import EntryPoints, decode_part
 from wdsmodule.transforms.jpeg import Pixels
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM", "JPEG2000")  # none starts another program
@@ -34,22 +36,6 @@ FLOAT_NOTE = (
     "to run from 0 to 255. To keep the values as they are, store them as npy arrays."
 )
 _SETTINGS_LOCK = threading.RLock()
-
-
-@dataclass(frozen=True, slots=True)
-class Box:
-    top: int
-    left: int
-    height: int
-    width: int
-
-    @property
-    def rows(self) -> slice:
-        return slice(self.top, self.top + self.height)
-
-    @property
-    def columns(self) -> slice:
-        return slice(self.left, self.left + self.width)
 
 
 @cache
@@ -141,10 +127,11 @@ def _undecodable(error: Exception, data: bytes) -> SampleError:
 class Picture:
     """An image whose header has been read. `width` and `height` are those after EXIF rotation."""
 
-    __slots__ = ("_frame", "_image", "_orientation", "data", "format", "height", "note", "width")
+    __slots__ = ("_frame", "_image", "_orientation", "data", "entry_points", "format", "height", "note", "width")
 
     def __init__(self, data: bytes, limits: Limits, *, exif_transpose: bool) -> None:
         self.data = data
+        self.entry_points: Callable[[bytes], EntryPoints | None] | None = None  # looks up those of a JPEG
         self.note: str | None = None  # something to tell the user once
         self._image: Image.Image | None = None
         self._frame = jpeg.read_frame(data) if data.startswith(jpeg.MAGIC) else None
@@ -193,16 +180,27 @@ class Picture:
         """Decode `box`, or all. A JPEG may come at 1/`reduce` of its size, the box moving by under a pixel of that."""
         pixels = None
         if self._frame:
+            if box is not None and (part := self._by_entry_points(box, reduce)) is not None:
+                return _oriented(part, self._orientation)
             rows = box.top + box.height if box and self._orientation <= 2 else self._frame.height
             pixels = jpeg.decode(self.data, self._frame, rows, reduce)
         if pixels is None:
             pixels, reduce = self._decode_with_pillow(), 1
-        if self._orientation > 1:
-            pixels = _oriented(pixels, self._orientation)
+        pixels = _oriented(pixels, self._orientation)
         if box is None:
             return pixels
-        top, left = round(box.top / reduce), round(box.left / reduce)
-        return pixels[top : round((box.top + box.height) / reduce), left : round((box.left + box.width) / reduce)]
+        box = box.reduced(reduce)
+        return pixels[box.rows, box.columns]
+
+    def _by_entry_points(self, box: Box, reduce: int) -> Pixels | None:
+        compiled, frame = kernels(), self._frame
+        points = self.entry_points(self.data) if self.entry_points and compiled else None
+        if points is None or compiled is None or frame is None:
+            return None
+        stored = box.reduced(reduce).as_stored(
+            self._orientation, (-(-frame.height // reduce), -(-frame.width // reduce))
+        )
+        return decode_part(self.data, points, stored, reduce, compiled.jpeg_cutting)
 
     def stored_values(self) -> NDArray[Any]:
         """Return a mask as it is stored: a palette's indices and 16 bits stay, and any channels come first."""

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from wdsmodule.transforms.decode import Box
+from wdsmodule.transforms.box import Box
+from wdsmodule.transforms.compiled import kernels
 from wdsmodule.transforms.mixing import Mixing
 
 Floats = NDArray[np.float32]
@@ -33,6 +34,21 @@ class Normalisation:
         """Return a divisor and an offset for each channel, such that a value is `pixel / divisor - offset`."""
         mean, std = np.array([self.mean, self.std]).reshape(2, -1, 1, 1)
         return np.array([255 * std, mean / std], np.float32)
+
+    def apply_on_host(self, pixels: NDArray[np.uint8], images: Floats) -> None:
+        divisor, offset = self.coefficients()
+        if (compiled := kernels()) and pixels.flags.c_contiguous and pixels.size:
+            planes = len(pixels) * pixels.shape[1], -1
+            compiled.operations.normalise(
+                pixels.reshape(planes), divisor.ravel(), offset.ravel(), images.reshape(planes)
+            )
+            return
+        rows_at_once = max(1, _CACHE_FRIENDLY_VALUES // pixels[0].size)
+        for start in range(0, len(pixels), rows_at_once):
+            piece = images[start : start + rows_at_once]
+            piece[...] = pixels[start : start + rows_at_once]
+            piece /= divisor
+            piece -= offset
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,15 +92,7 @@ class Finishing:
 
     def apply_on_host(self, pixels: NDArray[np.uint8], noise: Floats | None, images: Floats) -> None:
         """Write the result to `images`. Torch would wake a thread pool that then spins on the workers' cores."""
-        divisor, offset = self.normalisation.coefficients()
-        has_offset = offset.any()
-        rows_at_once = max(1, _CACHE_FRIENDLY_VALUES // pixels[0].size)
-        for start in range(0, len(pixels), rows_at_once):
-            piece = images[start : start + rows_at_once]
-            piece[...] = pixels[start : start + rows_at_once]
-            piece /= divisor
-            if has_offset:
-                piece -= offset
+        self.normalisation.apply_on_host(pixels, images)
         for place, values in self._erased(noise):
             images[place] = values
         if self.mixing is not None:

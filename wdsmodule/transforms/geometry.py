@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from random import Random
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
-import torch
+from numpy.lib.stride_tricks import as_strided
 from PIL import Image
 
 from wdsmodule.sample import Shape
-from wdsmodule.transforms.decode import Box, Picture
+from wdsmodule.transforms.box import Box
+from wdsmodule.transforms.compiled import kernels
+from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.jpeg import Pixels
 
 Interpolation = Literal["bilinear", "bicubic"]
@@ -20,15 +22,58 @@ _OVERSAMPLING = 3  # decoded pixels per output pixel, each way, that a reduced d
 _MOST_RESIZED_PIXELS = 1 << 24
 
 
-def resize(pixels: Pixels, shape: Shape, interpolation: Interpolation) -> Pixels:
-    if pixels.shape[:2] == shape:
-        return pixels
-    if min(pixels.strides) < 0 or pixels.strides[0] < pixels.strides[1]:  # turned by EXIF
+_SUPPORT = {"bilinear": 1, "bicubic": 2}  # how far a filter reaches, in pixels of the larger image
+_MOST_KERNEL_PIXELS = 1 << 26  # the kernel holds two further copies
+
+
+class Window(NamedTuple):
+    """A part of an image."""
+
+    box: Box
+    size: Shape  # of the whole
+
+
+def resize(
+    pixels: Pixels, shape: Shape, interpolation: Interpolation, *, crop: Box | None = None, within: Window | None = None
+) -> Pixels:
+    """Return `crop` of an image resized to `shape`. `pixels` may be only a window of that image."""
+    window = within or Window(Box(0, 0, *pixels.shape[:2]), (pixels.shape[0], pixels.shape[1]))
+    crop = crop or Box(0, 0, *shape)
+    if window.size == shape:
+        return pixels[crop.top - window.box.top :, crop.left - window.box.left :][: crop.height, : crop.width]
+    if (compiled := kernels()) is None or pixels.size > 3 * _MOST_KERNEL_PIXELS:
+        return _resized_by_pillow(pixels, shape, interpolation, crop, window)
+    if pixels.strides[1:] != (3, 1) or pixels.strides[0] < 3 * pixels.shape[1]:  # turned by EXIF
         pixels = pixels.copy()
-    # Channels-last uint8 is the layout for which torch has vectorised kernels.
-    batch = torch.from_numpy(pixels[None].transpose(0, 3, 1, 2))
-    resized = torch.nn.functional.interpolate(batch, shape, mode=interpolation, antialias=True)
-    return resized.numpy()[0].transpose(1, 2, 0)
+    row_bytes = pixels.strides[0]
+    flat = as_strided(pixels, [(len(pixels) - 1) * row_bytes + 3 * pixels.shape[1]], [1])
+    down = window.size[0], shape[0], crop.top, crop.height, window.box.top, pixels.shape[0]
+    across = window.size[1], shape[1], crop.left, crop.width, window.box.left, pixels.shape[1]
+    planes = np.empty((3, crop.height, crop.width), np.uint8)
+    is_bicubic = interpolation == "bicubic"
+    down_first = _filters_down_first(window.size, shape, interpolation)
+    if not compiled.resizing.resize(flat, row_bytes, down, across, is_bicubic, down_first, planes.reshape(-1)):
+        return _resized_by_pillow(pixels, shape, interpolation, crop, window)
+    return planes.transpose(1, 2, 0)
+
+
+def _filters_down_first(size: Shape, shape: Shape, interpolation: Interpolation) -> bool:
+    """Down first is faster. Bicubic takes Pillow 13's order instead, since overshoot is clipped between the passes."""
+    rows_lost, columns_lost = size[0] - shape[0], size[1] - shape[1]
+    return interpolation == "bilinear" or rows_lost > max(0, 2 * columns_lost)
+
+
+def _resized_by_pillow(pixels: Pixels, shape: Shape, interpolation: Interpolation, crop: Box, window: Window) -> Pixels:
+    """The passes come in the kernel's order. What lies outside the window does not reach the crop."""
+    image = Image.fromarray(pixels)
+    if pixels.shape[:2] != window.size:
+        whole = Image.new("RGB", window.size[::-1])
+        whole.paste(image, (window.box.left, window.box.top))
+        image = whole
+    down_first = _filters_down_first(window.size, shape, interpolation)
+    between = (image.width, shape[0]) if down_first else (shape[1], image.height)
+    method = Image.Resampling[interpolation.upper()]
+    return np.array(image.resize(between, method).resize(shape[::-1], method))[crop.rows, crop.columns]
 
 
 def resized_crop(picture: Picture, box: Box, shape: Shape, interpolation: Interpolation) -> Pixels:
@@ -37,16 +82,38 @@ def resized_crop(picture: Picture, box: Box, shape: Shape, interpolation: Interp
     return resize(picture.pixels(box, reduce), shape, interpolation)
 
 
+def _reach(kept: slice, size: int, resized: int, interpolation: Interpolation) -> tuple[int, int]:
+    """Return the first and the number of the pixels that some of the resized ones are made from."""
+    scale = size / resized
+    support = _SUPPORT[interpolation] * max(scale, 1) + 1
+    start = max(0, math.floor(kept.start * scale - support))
+    return start, min(size, math.ceil(kept.stop * scale + support)) - start
+
+
+def crop_of_resized(picture: Picture, resized: Shape, crop: Box, interpolation: Interpolation) -> Pixels:
+    """Decode only what reaches the crop."""
+    if _is_blown_up(picture.size, resized):
+        return resize_then_crop(picture.pixels(), resized, crop, interpolation)
+    top, height = _reach(crop.rows, picture.height, resized[0], interpolation)
+    left, width = _reach(crop.columns, picture.width, resized[1], interpolation)
+    window = Window(Box(top, left, height, width), picture.size)
+    return resize(picture.pixels(window.box), resized, interpolation, crop=crop, within=window)
+
+
+def _is_blown_up(size: Shape, resized: Shape) -> bool:
+    """A sliver, such as 1 x 50,000, would grow to gigabytes for the sake of its middle."""
+    return resized[0] * resized[1] > max(_MOST_RESIZED_PIXELS, 3 * size[0] * size[1])
+
+
 def resize_then_crop(pixels: Pixels, resized: Shape, crop: Box, interpolation: Interpolation) -> Pixels:
-    if resized[0] * resized[1] > max(_MOST_RESIZED_PIXELS, pixels.size):
-        # A sliver, such as 1 x 50,000, would be blown up to gigabytes for the sake of its middle.
-        y_scale, x_scale = pixels.shape[0] / resized[0], pixels.shape[1] / resized[1]
-        right = min(crop.columns.stop * x_scale, pixels.shape[1])
-        bottom = min(crop.rows.stop * y_scale, pixels.shape[0])
-        region = crop.left * x_scale, crop.top * y_scale, right, bottom
-        method = Image.Resampling[interpolation.upper()]
-        return np.array(Image.fromarray(pixels).resize((crop.width, crop.height), method, region))
-    return resize(pixels, resized, interpolation)[crop.rows, crop.columns]
+    if not _is_blown_up((pixels.shape[0], pixels.shape[1]), resized):
+        return resize(pixels, resized, interpolation, crop=crop)
+    y_scale, x_scale = pixels.shape[0] / resized[0], pixels.shape[1] / resized[1]
+    right = min(crop.columns.stop * x_scale, pixels.shape[1])
+    bottom = min(crop.rows.stop * y_scale, pixels.shape[0])
+    region = crop.left * x_scale, crop.top * y_scale, right, bottom
+    method = Image.Resampling[interpolation.upper()]
+    return np.array(Image.fromarray(pixels).resize((crop.width, crop.height), method, region))
 
 
 def random_box(height: int, width: int, scale: tuple[float, float], ratio: tuple[float, float], rng: Random) -> Box:
@@ -88,3 +155,14 @@ def halved(pixels: Pixels, times: int) -> Pixels:
     for _ in range(times):
         image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
     return np.array(image)
+
+
+def planes_of(pixels: Pixels) -> Pixels:
+    return np.ascontiguousarray(pixels.transpose(2, 0, 1))
+
+
+def mirrored(pixels: Pixels) -> Pixels:
+    """numpy copies backwards one byte at a time."""
+    if (compiled := kernels()) is None:
+        return pixels[:, ::-1]
+    return compiled.operations.mirror(planes_of(pixels)).transpose(1, 2, 0)

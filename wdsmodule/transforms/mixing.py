@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from wdsmodule.sample import Shape
-from wdsmodule.transforms.decode import Box
+from wdsmodule.transforms.box import Box
 
 Partner = Literal["previous", "opposite"]
 

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from wdsmodule.sample import Shape
-from wdsmodule.transforms.decode import Box, Picture
+from wdsmodule.transforms.box import Box
+from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.views import View
 

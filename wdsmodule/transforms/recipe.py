@@ -15,6 +15,7 @@ from wdsmodule.errors import ConfigError
 from wdsmodule.sample import Shape
 from wdsmodule.transforms import geometry
 from wdsmodule.transforms.finishing import Erasure, Finishing, Normalisation
+from wdsmodule.transforms.geometry import mirrored
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.mixing import Mixing, draw_mix
 from wdsmodule.transforms.views import Augmentation, Framing, View
@@ -91,7 +92,7 @@ class Recipe(ABC):
     def apply(self, pixels: Pixels, view: View, rng: Random) -> Rendered:
         """Take what `view.cut` gave through the rest of the view."""
         if view.flipped:
-            pixels = pixels[:, ::-1]
+            pixels = mirrored(pixels)
         if view.augmentation is not None:
             pixels = view.augmentation(pixels)
         return Rendered(pixels.transpose(2, 0, 1), is_pixels=True)

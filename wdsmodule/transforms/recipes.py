@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from wdsmodule.sample import Shape
 from wdsmodule.transforms import geometry, trivial_augment
-from wdsmodule.transforms.decode import Box
+from wdsmodule.transforms.box import Box
 from wdsmodule.transforms.geometry import Interpolation
 from wdsmodule.transforms.rand_augment import RandAugmentation, timm_policy
 from wdsmodule.transforms.recipe import Channels, Recipe

@@ -5,6 +5,7 @@ The operations take any memory layout, and are fastest on one plane per channel,
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
@@ -14,6 +15,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from PIL import Image, ImageEnhance
 
+from wdsmodule.transforms.compiled import kernels
+from wdsmodule.transforms.geometry import planes_of
 from wdsmodule.transforms.jpeg import Pixels
 
 LEVELS = 31
@@ -25,8 +28,23 @@ def _image(pixels: Pixels) -> Image.Image:
     return Image.merge("RGB", [Image.fromarray(plane) for plane in pixels.transpose(2, 0, 1)])
 
 
-def _with_pillow(operation: Callable[[Image.Image, float], Image.Image]) -> Operation:
-    return lambda pixels, strength: np.asarray(operation(_image(pixels), strength))
+def _rotate(pixels: Pixels, degrees: float) -> Pixels:
+    height, width, _ = pixels.shape
+    angle = -math.radians(degrees % 360)
+    cos, sin = round(math.cos(angle), 15), round(math.sin(angle), 15)
+    x, y = width / 2, height / 2
+    matrix = cos, sin, cos * -x + sin * -y + x, -sin, cos, -sin * -x + cos * -y + y
+    if compiled := kernels():
+        return compiled.operations.affine(planes_of(pixels), matrix).transpose(1, 2, 0)
+    return np.asarray(
+        _image(pixels).transform((width, height), Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
+    )
+
+
+def _saturate(pixels: Pixels, factor: float) -> Pixels:
+    if compiled := kernels():
+        return compiled.operations.saturation(planes_of(pixels), factor).transpose(1, 2, 0)
+    return np.asarray(ImageEnhance.Color(_image(pixels)).enhance(factor))
 
 
 def _looked_up(pixels: Pixels, table_for: Callable[[Pixels], NDArray[np.number]]) -> Pixels:
@@ -59,6 +77,8 @@ def _equalizing(plane: Pixels) -> NDArray[np.number]:
 
 def _shear(pixels: Pixels, slope: float) -> Pixels:
     """Slide each row by its own fraction of a pixel. Pillow's general transform takes three times as long."""
+    if compiled := kernels():
+        return compiled.operations.shear(planes_of(pixels), slope).transpose(1, 2, 0)
     height, width, _ = pixels.shape
     shifts = np.clip(slope * (np.arange(height) + 0.5), -width, width)[:, None]
     whole = np.floor(shifts).astype(np.intp)
@@ -108,9 +128,9 @@ OPERATIONS: dict[str, Operation] = {
     "ShearY": lambda pixels, s: _shear(pixels.swapaxes(0, 1), 0.99 * s).swapaxes(0, 1),
     "TranslateX": lambda pixels, s: _translate(pixels, int(32 * s), axis=1),
     "TranslateY": lambda pixels, s: _translate(pixels, int(32 * s), axis=0),
-    "Rotate": _with_pillow(lambda image, s: image.rotate(135 * s, Image.Resampling.BILINEAR)),
+    "Rotate": lambda pixels, s: _rotate(pixels, 135 * s),
     "Brightness": lambda pixels, s: _away_from(0, pixels, s),
-    "Color": _with_pillow(lambda image, s: ImageEnhance.Color(image).enhance(1 + 0.99 * s)),
+    "Color": lambda pixels, s: _saturate(pixels, 1 + 0.99 * s),
     "Contrast": _contrast,
     "Sharpness": _sharpness,
     "Posterize": _posterize,
@@ -145,7 +165,7 @@ class TrivialAugmentation:
     strength: float
 
     def __call__(self, pixels: Pixels) -> Pixels:
-        planar = np.ascontiguousarray(pixels.transpose(2, 0, 1)).transpose(1, 2, 0)
+        planar = planes_of(pixels).transpose(1, 2, 0)
         return OPERATIONS[self.operation](planar, self.strength)
 
     def moved(self, pixels: Pixels) -> Pixels:

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from wdsmodule.sample import Shape
 from wdsmodule.transforms import geometry
-from wdsmodule.transforms.decode import Box, Picture
+from wdsmodule.transforms.box import Box
+from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.finishing import Erasure
 from wdsmodule.transforms.geometry import Interpolation
 from wdsmodule.transforms.jpeg import Pixels
@@ -57,6 +58,8 @@ class View:
         """Decode, resize and crop. This is the costly part, and the one that can be cached."""
         if self.region is not None:
             return geometry.resized_crop(picture, self.region, self.resized, self.interpolation)
+        if self.crop is not None and not self.halvings:
+            return geometry.crop_of_resized(picture, self.resized, self.crop, self.interpolation)
         pixels = geometry.halved(picture.pixels(), self.halvings)
         if self.crop is None:
             return geometry.resize(pixels, self.resized, self.interpolation)
