@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo data test test-install gpu-test quick lint reference compare
+.PHONY: demo data test test-install gpu-test quick fuzz lint reference compare
 
 demo: data
 	@$(BIN)/python train_example.py fit --config configs/demo.yaml
@@ -23,6 +23,9 @@ GPU_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-test:
 	$(GPU_PYTHON) -m pytest -m cuda tests/loading/test_cuda.py
 	$(GPU_PYTHON) -m benchmarks.gpu $${JPEGS:+--jpegs "$$JPEGS"} $(FLAGS)
+
+fuzz: .venv/with-dev
+	NUMBA_BOUNDSCHECK=1 $(BIN)/python -m tests.helpers.jpegs $${TRIALS:-100000}
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .

@@ -15,7 +15,7 @@ import xxhash
 
 from wdsmodule.hashing import digest_of
 from wdsmodule.storage.accounts import PIXELS, NoRoom, Protected
-from wdsmodule.storage.bounded import BoundedStore, Draft
+from wdsmodule.storage.bounded import BoundedStore
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.views import View
@@ -62,14 +62,9 @@ class DecodedCache:
         planes = pixels.transpose(2, 0, 1).tobytes()
         try:
             if not self._full:
-                self._create(name, min(self._slots, self._samples - chunk * self._slots) * self._slot_bytes)
+                slots = min(self._slots, self._samples - chunk * self._slots)
+                self._store.create_empty(name, slots * self._slot_bytes, self._protected)
             self._store.write_into(name, checksum(planes) + planes, offset)
         except (NoRoom, OSError):
             self._full = True
         return pixels
-
-    def _create(self, name: str, size: int) -> None:
-        def leave_empty(draft: Draft) -> None:
-            draft.size = size
-
-        self._store.try_fill(name, size, leave_empty, self._protected)

@@ -11,6 +11,7 @@ from typing import Protocol
 import numpy as np
 from torch.utils.data import get_worker_info
 
+from wdsmodule.config.keys import drawn_from
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.reader import Example
 from wdsmodule.dataset.stream import ExampleStream
@@ -19,13 +20,17 @@ from wdsmodule.hashing import digest_of, seed_of
 from wdsmodule.loading.bad_samples import VERIFY
 from wdsmodule.loading.batch import Batch, SampleRecord
 from wdsmodule.loading.decoded_cache import DecodedCache
+from wdsmodule.loading.entry_point_cache import DatasetEntryPoints, is_worth_kernels
 from wdsmodule.loading.prefetch import Lookahead
-from wdsmodule.loading.rendering import Rendering, Row, cut_afresh
+from wdsmodule.loading.rendering import Rendering, Row
 from wdsmodule.loading.shared_memory import Slot
 from wdsmodule.loading.users_collating import collator_for
 from wdsmodule.sample import BadSample, Shape
 from wdsmodule.sampling.schedule import Schedule, Task
 from wdsmodule.sampling.training import TrainSchedule
+from wdsmodule.transforms.decode import Picture
+from wdsmodule.transforms.jpeg import Pixels
+from wdsmodule.transforms.views import View
 
 _STREAM_BUFFER = 1000
 _BAD_IN_A_ROW = 10_000
@@ -44,6 +49,8 @@ def _nothing_good(first: BadSample) -> SampleError:
 
 
 class Maker(Protocol):
+    uses_kernels: bool
+
     @property
     def schedule(self) -> Schedule: ...
 
@@ -59,6 +66,10 @@ class IndexedMaker:
         self._rendering = rendering
         self._decoded = _decoded_cache(dataset, schedule, rendering)
         self._lookahead: Lookahead | None = None
+        self.uses_kernels = not rendering.recipe.is_users_code and is_worth_kernels(dataset)
+        # A slot holds one image's entry points, and a decoded crop needs none.
+        has_one_jpeg_each = self.uses_kernels and not drawn_from(rendering.config.reading.image_key)
+        self._entry_points = DatasetEntryPoints(dataset) if has_one_jpeg_each and self._decoded is None else None
 
     def make(self, task: Task, slot: Slot | None) -> Batch:
         worker, workers = _worker()
@@ -87,8 +98,14 @@ class IndexedMaker:
         return batch
 
     def _row(self, number: int, example: Example | BadSample, shape: Shape, seed: int) -> Row | BadSample:
-        cut = cut_afresh if self._decoded is None else partial(self._decoded.cut, number)
-        return self._rendering.row(example, shape, seed, cut)
+        return self._rendering.row(example, shape, seed, partial(self._cut, number))
+
+    def _cut(self, number: int, picture: Picture, view: View) -> Pixels:
+        if self._decoded is not None:
+            return self._decoded.cut(number, picture, view)
+        if self._entry_points is not None:
+            picture.entry_points = partial(self._entry_points.look_up, number)
+        return view.cut(picture)
 
     def _stand_in(self, candidates: Iterator[int], bad: BadSample, shape: Shape, seed: int) -> Row:
         for number in candidates:
@@ -123,6 +140,7 @@ class StreamMaker:
         self, streams: Sequence[ExampleStream], schedule: TrainSchedule, rendering: Rendering, first: Task
     ) -> None:
         self.schedule = schedule
+        self.uses_kernels = not rendering.recipe.is_users_code
         self._streams = streams
         self._rendering = rendering
         weights = np.array(rendering.config.paths.train_weights or [1.0])

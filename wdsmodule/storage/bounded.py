@@ -70,6 +70,21 @@ class BoundedStore:
         finally:
             lock(file.descriptor, fcntl.LOCK_UN)
 
+    def unguarded(self, name: str) -> OpenFile | None:
+        """Open an entry to read and write without a lock. It may be emptied at any time, so its user checks all."""
+        try:
+            return open_file(f"{self.directory}/{name}", _is_linked, os.O_RDWR)
+        except OSError:
+            return None
+
+    def create_empty(self, name: str, size: int, protected: Protected) -> None:
+        """Set room aside for an entry that is filled bit by bit."""
+
+        def leave_empty(draft: Draft) -> None:
+            draft.size = size
+
+        self.try_fill(name, size, leave_empty, protected)
+
     def write_into(self, name: str, data: bytes, offset: int) -> None:
         """Change a part of an entry, if it is there."""
         with locked(f"{self.directory}/{name}", os.O_RDWR, fcntl.LOCK_SH) as descriptor:

@@ -23,8 +23,8 @@ class OpenFile:
 
     descriptor = -1
 
-    def __init__(self, path: str) -> None:
-        self.descriptor = os.open(path, os.O_RDONLY)
+    def __init__(self, path: str, flags: int) -> None:
+        self.descriptor = os.open(path, flags)
         self.read_at = reader(self.descriptor)
         self.memo: Any = None  # what its reader has learnt of it
         self._path = path
@@ -57,10 +57,12 @@ def _capacity() -> int:
     return _MOST_OPEN if limit == resource.RLIM_INFINITY else min(_MOST_OPEN, (limit - _LEFT_TO_OTHERS) * 2 // 3)
 
 
-def open_file(path: str, is_usable: Callable[[OpenFile], bool] = OpenFile.is_still_at_its_path) -> OpenFile:
+def open_file(
+    path: str, is_usable: Callable[[OpenFile], bool] = OpenFile.is_still_at_its_path, flags: int = os.O_RDONLY
+) -> OpenFile:
     file = _pool.pop(path, None)
     if file is None or not is_usable(file):
-        file = _opened(path)
+        file = _opened(path, flags)
     _pool[path] = file
     with suppress(KeyError):
         while len(_pool) > _capacity():
@@ -68,14 +70,14 @@ def open_file(path: str, is_usable: Callable[[OpenFile], bool] = OpenFile.is_sti
     return file
 
 
-def _opened(path: str) -> OpenFile:
+def _opened(path: str, flags: int) -> OpenFile:
     try:
-        return OpenFile(path)
+        return OpenFile(path, flags)
     except OSError as error:
         if error.errno not in (errno.EMFILE, errno.ENFILE):
             raise
         _pool.clear()
-        return OpenFile(path)
+        return OpenFile(path, flags)
 
 
 def forget(path: str) -> None:

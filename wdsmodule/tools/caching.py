@@ -8,10 +8,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from wdsmodule.storage.accounts import KEPT, PIXELS
+from wdsmodule.storage.accounts import ENTRY_POINTS, KEPT, PIXELS
 from wdsmodule.storage.cache import Cache
 
-_KINDS_OF_SUFFIXES = {"": "shards", KEPT: "validation samples", PIXELS: "decoded pixels", ".part": "unfinished"}
+_KINDS_OF_SUFFIXES = {
+    "": "shards",
+    KEPT: "validation samples",
+    PIXELS: "decoded pixels",
+    ENTRY_POINTS: "JPEG entry points",
+    ".part": "unfinished",
+}
 _KEY = re.compile(r"[0-9a-f]{32}")
 
 

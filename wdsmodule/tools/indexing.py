@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import posixpath
+import warnings
 from pathlib import Path
 from typing import Any
 
 from wdsmodule.dataset.catalog import Catalog
-from wdsmodule.errors import ConfigError
+from wdsmodule.dataset.dataset import Part
+from wdsmodule.dataset.reader import Reader
+from wdsmodule.errors import ConfigError, DataWarning
 from wdsmodule.formats.manifest import NAME, write_manifest
 from wdsmodule.formats.source import Source
+from wdsmodule.loading.entry_point_cache import store_entry_points
 from wdsmodule.tools.opening import read_options
 
 
@@ -18,16 +22,18 @@ def index(
     *,
     manifest: str | Path | None = None,
     recount: bool = False,
+    counts_only: bool = False,
     overwrite: bool = False,
     image_key: str | None = None,
     cache_dir: str | Path | None = None,
 ) -> dict[str, Any]:
-    """Index and count shards ahead of time, into the cache.
+    """Index and count data ahead of time, and find the entry points of its JPEGs, into the cache.
 
     Args:
         path: A directory, pattern or URL. Shards of every split are taken.
         manifest: Also write the counts to this file or directory, to be published beside the shards.
         recount: Download remote shards to count them even if a sidecar gives counts.
+        counts_only: Leave the entry points of local JPEGs for training to find. Finding them reads every image.
         overwrite: Replace an existing manifest.
         image_key: The one that training will use, if any: it decides where keys with several dots end.
         cache_dir: Where indexes and downloads go.
@@ -44,8 +50,20 @@ def index(
     sources = [found.open(recount=recount) for found in catalog.find(path, None)]
     if target is not None:
         _write_manifest_of(sources, target)
+    if not counts_only:
+        _find_entry_points(catalog, path)
     shards = sum(len(source.storage.shards) for source in sources)
     return {"samples": sum(map(len, sources)), "shards": shards, "manifest": target and str(target)}
+
+
+def _find_entry_points(catalog: Catalog, path: str | Path) -> None:
+    """Each split is opened as training opens it, so that training finds what is stored here."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DataWarning)
+        found = [one for split in sorted(catalog.seen_splits) or ["train"] for one in catalog.find(path, split)]
+        local = [one.open() for one in found if all(file.location.kind == "local" for file in one.shards)]
+    for source in local:
+        store_entry_points(Part(source, Reader.of(catalog.options, source.contents)))
 
 
 def _write_manifest_of(sources: list[Source], target: Path) -> None:

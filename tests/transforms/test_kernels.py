@@ -1,0 +1,204 @@
+"""The compiled kernels give the very pixels that the code without them gives, and stay within their arrays."""
+
+from collections import Counter
+from random import Random
+from textwrap import dedent
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import wdsmodule
+from tests.helpers.jpegs import decoded, some_box, some_jpeg
+from tests.helpers.making import (
+    encoded,
+    key,
+    noise,
+    photo,
+    write_parquet,
+    write_shards,
+    write_table,
+    write_zipped_table,
+)
+from tests.helpers.processes import run
+from tests.helpers.reading import global_batches, module, train_loaders
+from wdsmodule import Limits
+from wdsmodule.sample import GIB
+from wdsmodule.transforms import geometry
+from wdsmodule.transforms.compiled import kernels, load_kernels, without_kernels
+from wdsmodule.transforms.decode import Picture
+from wdsmodule.transforms.entry_points import decode_part, scanned_entry_points
+from wdsmodule.transforms.kernels.compiling import kernel
+from wdsmodule.transforms.trivial_augment import OPERATIONS
+
+
+@pytest.fixture(autouse=True)
+def _kernels():
+    load_kernels()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_cut_jpeg_gives_the_pixels_of_the_whole(seed, monkeypatch):
+    cuts = []
+    monkeypatch.setattr(
+        "wdsmodule.transforms.decode.decode_part", lambda *rest: cuts.append(decode_part(*rest)) or cuts[-1]
+    )
+    rng = Random(seed)
+    for _ in range(60):
+        data = some_jpeg(rng)
+        points = scanned_entry_points(data, rng.choice([60, 5000]), kernels().jpeg_cutting)
+        size = Picture(data, Limits(), exif_transpose=True).size
+        for reduce in (1, 1, 1, 2, 4, 8):
+            if min(size) >= 3 * reduce - 2:
+                box = some_box(rng, *size, least=3 * reduce - 2)
+                assert decoded(data, box, reduce, points) == decoded(data, box, reduce), (size, box, reduce)
+
+    assert sum(cut is not None for cut in cuts) > 60
+
+
+@pytest.mark.parametrize(
+    ("options", "can_be_cut"),
+    [
+        ({}, True),
+        ({"optimize": True, "subsampling": 0}, True),
+        ({"restart_marker_rows": 2}, True),
+        ({"restart_marker_blocks": 5}, False),
+        ({"progressive": True}, False),
+    ],
+)
+def test_which_files_can_be_cut(options, can_be_cut):
+    data = encoded(photo(0), "JPEG", **options)
+
+    assert bool(scanned_entry_points(data, 500, kernels().jpeg_cutting).stride) == can_be_cut
+    assert not scanned_entry_points(data[:-40], 500, kernels().jpeg_cutting).stride
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_resizing_equals_pillows_also_from_only_the_pixels_that_reach_the_crop(interpolation):
+    rng = Random(0)
+    for trial in range(150):
+        pixels = noise(trial, rng.randint(1, 200), rng.randint(1, 200)) // 128 * 255  # the sharpest of edges
+        shape = rng.randint(1, 150), rng.randint(1, 150)
+        crop, picture = some_box(rng, *shape), Picture(encoded(pixels), Limits(), exif_transpose=True)
+        found = geometry.crop_of_resized(picture, shape, crop, interpolation)
+        with without_kernels():
+            assert np.array_equal(found, geometry.crop_of_resized(picture, shape, crop, interpolation))
+        pillows = np.asarray(Image.fromarray(pixels).resize(shape[::-1], Image.Resampling[interpolation.upper()]))
+
+        assert np.abs(found.astype(int) - pillows[crop.rows, crop.columns]).max() <= (interpolation == "bilinear")
+
+
+@pytest.mark.parametrize("name", ["Rotate", "ShearX", "ShearY", "Color"])
+def test_operations_are_the_same_without_kernels(name):
+    for level in range(-30, 31):
+        pixels = noise(level + 30, 37, 50)
+        found = OPERATIONS[name](pixels, level / 30)
+        with without_kernels():
+            assert np.array_equal(found, OPERATIONS[name](pixels, level / 30)), level
+
+
+@pytest.mark.slow
+def test_damaged_files_and_entries_stay_in_bounds(monkeypatch):
+    monkeypatch.setenv("NUMBA_BOUNDSCHECK", "1")
+
+    assert int(run("-m", "tests.helpers.jpegs", 1500).split()[-6]) > 20
+
+
+def photos(n):
+    return {"png": encoded(photo(n, 192, 256), "JPEG", quality=95, subsampling=n % 3), "cls": n % 3}
+
+
+CONTAINERS = {
+    "shards": lambda root: write_shards(root, [5, 7], photos),
+    "table": lambda root: write_table(root, 12, photos),
+    "parquet": lambda root: write_parquet(root, [5, 7], photos),
+    "zip": lambda root: write_zipped_table(root, 12, photos),
+}
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Counts the scans and the cuts."""
+    counts, cutting = Counter(), kernels().jpeg_cutting
+    for name in ("find_entry_points", "cut"):
+        original = getattr(cutting, name)
+        monkeypatch.setattr(cutting, name, lambda *rest, name=name, call=original: counts.update([name]) or call(*rest))
+    return counts
+
+
+def epochs(data, count=1, **options):
+    return global_batches(train_loaders(1, data, image_size=32, **options), epochs=count)
+
+
+@pytest.mark.parametrize("kind", CONTAINERS)
+def test_entry_points_are_found_at_the_second_reading_and_serve_later_runs(tmp_path, kind, calls):
+    data = CONTAINERS[kind](tmp_path)
+    first = epochs(data)
+    assert not calls
+    assert epochs(data) == first
+    assert calls["find_entry_points"] == 12
+    calls.clear()
+
+    assert epochs(data, num_workers=2) == epochs(data) == first
+    assert (calls["find_entry_points"], calls["cut"] > 6) == (0, True)
+    assert 0 < wdsmodule.cache()["by_kind"]["JPEG entry points"] <= 0.05 * sum(len(photos(n)["png"]) for n in range(12))
+
+
+@pytest.mark.parametrize("kind", CONTAINERS)
+def test_index_finds_them_ahead(tmp_path, kind, calls):
+    wdsmodule.index(data := CONTAINERS[kind](tmp_path))
+    calls.clear()
+    epochs(data)
+
+    assert (calls["find_entry_points"], calls["cut"] > 6) == (0, True)
+
+
+@pytest.mark.parametrize("harm", ["torn", "emptied", "other images"])
+def test_entries_that_are_torn_or_stale_are_never_used(tmp_path, cache, harm):
+    data = CONTAINERS["table"](tmp_path / "data")
+    epochs(data, 2)
+    (stored,) = cache.glob("bounded/*.entries")
+    content = stored.read_bytes()
+    if harm == "other images":
+        for n in range(12):
+            (data / f"{key(n)}.png").write_bytes(photos(n + 3)["png"])
+    else:
+        stored.write_bytes(bytes(b ^ (at % 97 == 0) for at, b in enumerate(content)) if harm == "torn" else b"")
+
+    assert epochs(data, 2) == epochs(data, 2, cache_dir=tmp_path / "fresh")
+
+
+def test_entry_points_push_out_no_shard(tmp_path, server):
+    write_shards(tmp_path / "set", [4] * 6, photos, manifest=True)
+    size = sum(path.stat().st_size for path in (tmp_path / "set").iterdir())
+    epochs(f"{server.url}/set", 3, cache_gb=1.02 * size / GIB)
+
+    assert set(server.fetches.values()) == {1}
+
+
+@pytest.mark.slow
+def test_without_numba_the_batches_are_the_same_and_importing_needs_none(tmp_path):
+    data = CONTAINERS["shards"](tmp_path)
+    script = f"""
+        import sys
+        from tests.helpers.reading import *
+
+        assert "numba" not in sys.modules
+        sys.modules["numba"] = None
+        for recipe in ("trivial_augment", "clip", "adm"):
+            dm = module({str(data)!r}, {str(data)!r}, image_size=32, recipe=recipe)
+            print(global_batches([dm.train_dataloader()], 3), global_batches([dm.val_dataloader()], 3))
+    """
+    output = run("-c", dedent(script))
+
+    assert "Numba cannot be imported" in output
+    for recipe in ("trivial_augment", "clip", "adm"):
+        dm = module(data, data, image_size=32, recipe=recipe)
+        assert f"{global_batches([dm.train_dataloader()], 3)} {global_batches([dm.val_dataloader()], 3)}" in output
+
+
+def test_a_kernel_is_compiled_though_no_directory_takes_numbas_cache():
+    namespace = {}
+    exec("def doubled(number): return 2 * number", namespace)  # Numba has no place for code without a file
+
+    assert kernel("int64(int64)")(namespace["doubled"])(21) == 42
