@@ -52,7 +52,7 @@ def _index_cpu_s(root: Path) -> float:
     _keep_to_one_core()
     with TemporaryDirectory(dir=root) as cache:
         start = tree_cpu_s()
-        index(root / "shards", cache_dir=cache)
+        index(root / "shards", counts_only=True, cache_dir=cache)
         return tree_cpu_s() - start
 
 

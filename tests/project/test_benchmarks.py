@@ -3,7 +3,9 @@
 import pytest
 
 from benchmarks.compare import compare
+from benchmarks.containers import containers
 from benchmarks.feeding import feeding
+from benchmarks.generative import generative
 from benchmarks.packing import packing
 from benchmarks.remote import remote
 from benchmarks.scale import scale
@@ -29,8 +31,10 @@ def test_the_comparison_prints_its_ratios_and_draws_its_chart(jpegs, tmp_path, c
 
 def test_the_other_benchmarks_print_their_tables(jpegs, capsys):
     feeding(jpegs, rounds=1, with_release=False, **SMALL)
+    generative(jpegs, samples=32, rows=100, workers=1, rounds=1, seconds=0.05)
+    containers(jpegs, rounds=1, seconds=0.05, **SMALL)
     packing(jpegs, samples=16, rounds=1)
     remote(jpegs, rounds=1, **SMALL)
     scale(shards=1, epoch=768)
 
-    assert capsys.readouterr().out.count("\n|---") == 6
+    assert capsys.readouterr().out.count("\n|---") == 14
