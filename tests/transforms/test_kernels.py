@@ -83,9 +83,11 @@ def test_resizing_equals_pillows_also_from_only_the_pixels_that_reach_the_crop(i
         found = geometry.crop_of_resized(picture, shape, crop, interpolation)
         with without_kernels():
             assert np.array_equal(found, geometry.crop_of_resized(picture, shape, crop, interpolation))
-        pillows = np.asarray(Image.fromarray(pixels).resize(shape[::-1], Image.Resampling[interpolation.upper()]))
+        image, method = Image.fromarray(pixels), Image.Resampling[interpolation.upper()]
+        first_passes = image.resize((shape[1], image.height), method), image.resize((image.width, shape[0]), method)
+        pillows = [np.asarray(half_done.resize(shape[::-1], method)) for half_done in first_passes]
 
-        assert np.abs(found.astype(int) - pillows[crop.rows, crop.columns]).max() <= (interpolation == "bilinear")
+        assert any(np.array_equal(found, own[crop.rows, crop.columns]) for own in pillows)
 
 
 @pytest.mark.parametrize("name", ["Rotate", "ShearX", "ShearY", "Color"])

@@ -58,9 +58,15 @@ def resize(
 
 
 def _filters_down_first(size: Shape, shape: Shape, interpolation: Interpolation) -> bool:
-    """Down first is faster. Bicubic takes Pillow 13's order instead, since overshoot is clipped between the passes."""
+    """Down first is faster, but bicubic overshoot is clipped between the passes, so there the order shows.
+
+    Pillow filters across first, except that from version 13 it shortens a tall image first.
+    """
+    if interpolation == "bilinear":
+        return True
     rows_lost, columns_lost = size[0] - shape[0], size[1] - shape[1]
-    return interpolation == "bilinear" or rows_lost > max(0, 2 * columns_lost)
+    is_tall = size[0] > 2 * size[1]
+    return is_tall and rows_lost > max(0, 2 * columns_lost)
 
 
 def _resized_by_pillow(pixels: Pixels, shape: Shape, interpolation: Interpolation, crop: Box, window: Window) -> Pixels:
