@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
+from pytorch_lightning.utilities import rank_zero_info
 from torch.utils.data import Dataset as TorchDataset
 
 from wdsmodule.config.keys import Join
@@ -20,6 +21,7 @@ from wdsmodule.lightning.checks import doubts
 from wdsmodule.lightning.crop_sizes import CropSizes
 from wdsmodule.lightning.hyperparameters import WithHyperparameters
 from wdsmodule.lightning.loaders import Loaders, known_num_classes
+from wdsmodule.lightning.summary import summary
 from wdsmodule.lightning.trainer import (
     TrainerDriver,
     has_trained,
@@ -71,66 +73,66 @@ class SamplesOf:
 
 
 class ImageDataModule(WithHyperparameters):
-    """Images or arrays from WebDataset shards, folders or tables, exact on any number of ranks.
+    """Loads images or arrays from shards, folders, tables and archives, exactly on any number of GPUs.
 
     Args:
-        train_dir: A directory, file, glob, brace pattern, URL or map-style Dataset, or a list of them.
-        val_dir: The same, or a mapping from names to several validation sets.
-        batch_size: The global batch, divided among the data-parallel ranks. None is 128.
-        num_workers: Loading processes per rank; 0 loads in the training process.
-        train_crop_size: The side of a training image. None is the recipe's.
-        val_resize_size: The short side before the validation crop. None keeps the recipe's margin.
-        val_crop_size: The side of a validation image. None is the recipe's.
-        webdataset: True insists on shards and False on files. None detects.
-        train_size: Samples per epoch, cut from an endless sequence of shuffled passes. 0 is all.
-        val_size: Validate on a fixed subset of this size, spread over the set. 0 is all.
-        random_erasing_p: The odds of erasing a box from a training image. None is the recipe's.
-        test_dir: As val_dir.
-        predict_dir: As val_dir. Its samples need no target.
-        per_device_batch_size: Each rank's batch, instead of batch_size.
-        val_batch_size: The global batch of validation, test and prediction. None follows training.
-        ddp_equalize: "drop" the last, partial global batch, or "pad" it from the epoch's start. True is "drop".
-        seed: Of the order and the augmentation. None is a checkpoint's, else Lightning's global seed, else 0.
-        recipe: A recipe's name, "timm:NAME" for the preprocessing of that timm model, or a recipe object.
-        image_size: Sets both crops.
-        target_type: "c2i" gives labels, "t2i" captions and "none" zeros.
-        num_classes: None reads it from the data.
-        classes: The class names in label order. None reads them from the data.
-        train_transform: Replaces the recipe in training. It gets an RGB PIL image, or an array as a tensor.
-        val_transform: The same for validation, test and prediction.
-        target_transform: Applied to each label or caption.
-        image_key: The field or column of the image: "jpg", "jpg;png" or "npz:latents". None detects.
-        target_key: That of the target: "cls", "json:label" or a column. None detects.
-        image_root: The directory that a table's file names start from. None is the table's own.
-        exif_transpose: Turn images as their EXIF orientation says.
-        output: "tuple" gives (images, targets); "dict" gives "image", "target", "key" and the extras.
-        extras: Further fields, JSON values or columns for dict batches.
-        paired_images: Further images that get the image's view and normalisation, as {"control": "cond.png"}.
-        paired_masks: Masks that get the image's view and keep their stored values, as {"mask": "mask.png"}.
-        join: A path or a Join, or a list of them, that gives each sample more fields by its key.
-        sample_transform: Maps one sample's dict to another, in the workers.
-        collate_fn: Makes a batch from a list of those dicts, in the workers.
-        tokenizer: Turns a batch's list of captions into its target, in the workers.
+        train_dir: The training data: a directory, file, pattern, URL or map-style Dataset, or a list of them.
+        val_dir: The validation data, in the same forms. A mapping from names gives several sets.
+        batch_size: The batch size over all GPUs together. The default is 128.
+        num_workers: The number of loading processes for each GPU. With 0, the training process loads.
+        train_crop_size: The side of a training image. The default is the recipe's.
+        val_resize_size: The short side before the validation crop. By default the recipe's margin is kept.
+        val_crop_size: The side of a validation image. The default is the recipe's.
+        webdataset: True accepts only shards, and False only loose files. By default both are detected.
+        train_size: The samples in an epoch, over all GPUs. Each epoch goes on where the last stopped. 0 takes all.
+        val_size: Validate on a fixed subset of this size, spread over the whole set. 0 takes all.
+        random_erasing_p: The probability of erasing a box from a training image. The default is the recipe's.
+        test_dir: The test data, in the same forms as val_dir.
+        predict_dir: The data to predict on, in the same forms as val_dir. It needs no labels or captions.
+        per_device_batch_size: The batch size on each GPU. Give this or batch_size.
+        val_batch_size: The batch size over all GPUs in validation, test and prediction. The default is training's.
+        ddp_equalize: "drop" or True leaves out the last partial batch. "pad" fills it from the epoch's start.
+        seed: Seeds the order and the augmentation. The default is the checkpoint's, Lightning's global seed, or 0.
+        recipe: How an image becomes a tensor: a recipe's name, "timm:NAME" for a timm model's, or a recipe object.
+        image_size: The side of both training and validation images. The default is the recipe's.
+        target_type: "c2i" gives labels, "t2i" captions, "multilabel" several labels, "value" numbers, "none" zeros.
+        num_classes: The number of classes. By default it is read from the data.
+        classes: The class names, in the order of their labels. By default they are read from the data.
+        train_transform: Replaces the recipe in training. It gets an RGB PIL image, or a stored array as a tensor.
+        val_transform: Replaces the recipe in validation, test and prediction.
+        target_transform: A function that is applied to each label or caption.
+        image_key: The image's field or column, such as "jpg;png" or "npz:latents". A mapping to weights draws one.
+        target_key: The target's field or column, such as "json:label". It may be a list, or a mapping to weights.
+        image_root: The directory that a table's file names start from, or a mapping from splits to directories.
+        exif_transpose: Whether to turn images as their EXIF orientation says.
+        output: "tuple" gives (images, targets). "dict" gives "image", "target", "key" and the extras.
+        extras: Further fields, JSON values or columns to put in dict batches.
+        paired_images: Further images that get the same crop and normalisation, such as {"control": "cond.png"}.
+        paired_masks: Masks that get the same crop and keep their stored values, such as {"mask": "mask.png"}.
+        join: Other data that gives each sample more fields by its key: a path or a Join, or a list of them.
+        sample_transform: A function that changes each sample's dict, in the workers.
+        collate_fn: A function that makes a batch from a list of sample dicts, in the workers.
+        tokenizer: A function that turns a batch's list of captions into its target, in the workers.
         caption_separator: Splits a text into several captions, of which training draws one.
-        target_dropout: The odds of training on the null label, num_classes, or the empty caption.
-        stored_augmentations: Arrays have a leading axis of augmentations, of which training draws one.
-        keep_classes: Use only these classes, by name or label. They keep their labels.
+        target_dropout: The probability of training on the empty caption, or on the extra label num_classes.
+        stored_augmentations: Whether each array's first axis holds augmented copies, of which training draws one.
+        keep_classes: Use only these classes, given by name or label. They keep their labels.
         train_filter: Conditions that training samples must meet, such as "json:aesthetic >= 5".
-        val_filter: The same for validation and test.
-        val_split: Hold out this share of train_dir for validation.
-        split_seed: Of that split. It is apart from seed, so that runs share their validation set.
-        balance_classes: Train on every class equally often.
+        val_filter: Conditions that validation and test samples must meet.
+        val_split: The share of train_dir to hold out for validation.
+        split_seed: Seeds val_split. It is separate from seed, so that runs share their validation set.
+        balance_classes: Whether to train on every class equally often.
         train_weights: Mix the entries of train_dir in these proportions.
-        shuffle_window: Shuffle within this many samples; also the streaming buffer. None is all local data.
-        streaming: True reads training shards front to back, with no index. None does so only if it must.
-        on_bad_sample: "warn" replaces or leaves out a bad sample; "raise" stops.
-        on_bad_shard: "raise" stops at a bad shard; "warn" keeps its whole samples.
-        limits: Bounds on the size of images, members and compressed shards, and on waiting for a server.
-        storage_options: Passed to fsspec, such as {"anon": True}. Write a secret as "${NAME}".
-        cache_dir: None is WDSMODULE_CACHE_DIR, else the user's cache directory.
-        cache_gb: The most GiB of downloaded shards and decoded pixels to keep.
-        cache_decoded: Keep fixed crops as uint8, so that they are decoded once.
-        multiprocessing_context: How workers start: "fork", "spawn" or "forkserver". None is Python's default.
+        shuffle_window: Shuffle within this many samples. By default local data is shuffled as a whole.
+        streaming: True reads training shards front to back, without an index. By default that is a last resort.
+        on_bad_sample: "warn" replaces or leaves out a sample that cannot be read. "raise" stops.
+        on_bad_shard: "raise" stops at a damaged shard. "warn" uses the samples that are whole.
+        limits: Bounds on the size of images, files and compressed shards, and on waiting for a server.
+        storage_options: Options for fsspec, such as {"anon": True}. Write a secret as "${NAME}".
+        cache_dir: Where indexes and downloads go. The default is WDSMODULE_CACHE_DIR, or the user's cache directory.
+        cache_gb: How many GiB of downloaded shards, decoded pixels and JPEG entry points to keep.
+        cache_decoded: Whether to keep crops that never change in the cache, so that they are decoded only once.
+        multiprocessing_context: How workers start: "fork", "spawn" or "forkserver". The default is Python's.
     """
 
     batch_size: int | None
@@ -271,10 +273,14 @@ class ImageDataModule(WithHyperparameters):
             if is_fitting(self.trainer) and not has_trained(self.trainer):
                 self._loaders.position.reset()  # a checkpoint's state is loaded after this
                 self._crop_sizes.begin_run()
+        summaries = []
         for split in _splits_of(stage):
             if self._is_named(split) or self._is_required(split, stage):
                 for loader in self._prepared(split):
                     loader.schedule()
+                    summaries.append(summary(split, loader, self._loaders.settled_num_classes()))
+        if summaries:
+            rank_zero_info(f"wdsmodule: {'; '.join(reversed(summaries))}")
         open_files.close_all()
 
     def train_dataloader(self) -> TrainLoader | EndlessTrainLoader:

@@ -60,6 +60,12 @@ class Loaders:
             self._splits = Splits(config)
         return self._splits
 
+    def settled_num_classes(self) -> int | None:
+        """Return the number of classes as far as it is known without reading any more."""
+        if self._splits is None or not self._splits.config.reading.has_classes:
+            return None
+        return known_num_classes(self._splits.config) or self._splits.catalog.class_list.count
+
     def class_state(self) -> dict[str, Any] | None:
         """Return the class list for a checkpoint, as far as training knows it."""
         classes = self._checkpoint_classes
