@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections.abc
 import json
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -44,10 +45,12 @@ def _reading(hint: Any) -> dict[str, Any]:
 
 def command_parser(function: Callable[..., Any]) -> ArgumentParser:
     docs, hints = docstring_parser.parse(getdoc(function) or ""), get_type_hints(function)
-    helps = {parameter.arg_name: (parameter.description or "").replace("%", "%%") for parameter in docs.params}
+    helps = {own.arg_name.lstrip("*"): (own.description or "").replace("%", "%%") for own in docs.params}
     parser = ArgumentParser(description=docs.short_description, exit_on_error=False)
     for name, parameter in signature(function).parameters.items():
-        if parameter.default is Parameter.empty:
+        if parameter.kind is Parameter.VAR_POSITIONAL:
+            parser.add_argument(name, metavar=name.upper(), nargs="*", default=[], help=helps[name])
+        elif parameter.default is Parameter.empty:
             parser.add_argument(name, metavar=name.upper(), help=helps[name])
         else:
             flag = "--" + name.replace("_", "-")
@@ -104,6 +107,12 @@ def _dashed(word: str) -> str:
     return flag.replace("_", "-") + equals + value if word.startswith("--") else word
 
 
+def _call(function: Callable[..., dict[str, Any]], options: dict[str, Any]) -> dict[str, Any]:
+    call = signature(function).bind_partial()
+    call.arguments.update(options)
+    return function(*call.args, **call.kwargs)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     words = [_dashed(word) for word in (sys.argv[1:] if arguments is None else arguments)]
     try:
@@ -118,12 +127,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _printable(f"wdsmodule: warning: {message}"), file=sys.stderr
         )
         try:
-            report = COMMANDS[parsed.command](**options)
+            report = _call(COMMANDS[parsed.command], options)
         except (DataError, OSError) as error:
             _fail(error)
             return 1
         except KeyboardInterrupt:
             _fail("interrupted")
             return 130
-    print(json.dumps(report, indent=2) if as_json else "\n".join(map(_printable, _lines(report))))
+    try:
+        print(json.dumps(report, indent=2) if as_json else "\n".join(map(_printable, _lines(report))), flush=True)
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at its exit
     return 1 if report.get("bad_shards") or (options.get("verify") and report.get("bad_samples")) else 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -81,9 +82,26 @@ class _Files(torch.utils.data.Dataset[Any]):
         return len(self.dataset)
 
     def __getitem__(self, number: int) -> Any:
-        while not isinstance(example := self.dataset.read(np.array([number % len(self)]))[0], Example):
-            number += 1
+        example = self.dataset.read(np.array([number]))[0]
+        if not isinstance(example, Example):
+            raise OSError(str(example))
         return _decoded(example.data, self.transform), 0
+
+
+class _SkippingBadFiles(torch.utils.data.Dataset[Any]):
+    """Takes the next sample in place of one that cannot be read, so that a bad file does not end the comparison."""
+
+    def __init__(self, files: Any) -> None:
+        self.files = files
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, number: int) -> Any:
+        for offset in range(len(self) - 1):
+            with suppress(OSError, SyntaxError, ValueError):  # Pillow raises all three
+                return self.files[(number + offset) % len(self)]
+        return self.files[number - 1]
 
 
 def baseline_loader(
@@ -109,5 +127,9 @@ def baseline_loader(
     ):
         name, files = "ImageFolder", ImageFolder(source.storage.tree, transform, allow_empty=True)
     return name, torch.utils.data.DataLoader(
-        files, batch_size, shuffle=not dataset.remote, num_workers=workers, persistent_workers=workers > 0
+        _SkippingBadFiles(files),
+        batch_size,
+        shuffle=not dataset.remote,
+        num_workers=workers,
+        persistent_workers=workers > 0,
     )

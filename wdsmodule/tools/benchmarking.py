@@ -36,8 +36,8 @@ def bench(
         path: A folder, table, pattern or URL, or a LightningCLI config.
         workers: The numbers of workers to try. By default 0, then powers of two up to the number of cores.
         seconds: How long each measurement runs.
-        batch_size: By default the config's, or 64.
-        recipe: By default the config's, or trivial_augment.
+        batch_size: The batch size. The default is the config's, or 64.
+        recipe: The recipe's name. The default is the config's, or trivial_augment.
         split: The loader to measure.
         image_key: The field or column of the image.
         target_key: The field or column of the label or caption.

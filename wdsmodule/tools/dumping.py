@@ -45,8 +45,8 @@ def dump(
     Args:
         path: A folder, table, pattern or URL.
         out: An empty or new directory.
-        limit: Write only the first this many.
-        target_type: Labels, captions or neither. By default it is detected.
+        limit: The most samples to write.
+        target_type: The kind of target, as in the DataModule. By default it is detected.
         image_key: The field or column of the image.
         target_key: The field or column of the label or caption.
         image_root: The directory that a table's file names start from.
@@ -95,6 +95,7 @@ def _write_all(dataset: Dataset, out: Path, wanted: int) -> dict[str, Any]:
                 continue
             metadata.write(json.dumps(row | dataset.target.row(example.target)).encode() + b"\n")
             cells = {"file_name": row["file_name"], **dataset.target.cells(example.target)}
+            cells["original_name"] = row.get("fields", {}).get("name", row["key"])  # `pack` keeps it in that field
             if not written:
                 sheet_rows.writerow(cells)
             sheet_rows.writerow(map(never_a_formula, cells.values()))

@@ -18,16 +18,16 @@ from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.selection import all_labels, split_off
 from wdsmodule.errors import ConfigError, DataWarning
 from wdsmodule.formats.source import Found
-from wdsmodule.storage.secrets import holds_secret, redact
 from wdsmodule.tools.census import examine
 from wdsmodule.tools.opening import Split, open_catalog, read_options, split_name
 from wdsmodule.tools.sheet import batch_tiles, draw_sheet, stored_tiles
+from wdsmodule.tools.suggesting import suggested_yaml
 from wdsmodule.tools.yaml_config import is_config, load_datamodule
 
 
 def inspect(
     path: str | Path,
-    *,
+    *overlays: str | Path,
     verify: bool = False,
     grid: str | Path | None = None,
     overwrite: bool = False,
@@ -43,10 +43,11 @@ def inspect(
 
     Args:
         path: A folder, table, pattern or URL, or a LightningCLI config.
+        overlays: Further configs that change the first, in order.
         verify: Decode everything, and list each bad sample and shard.
         grid: Draw a contact sheet to this PNG file. For a config it shows a batch as the model gets it.
         overwrite: Replace an existing contact sheet.
-        target_type: Labels, captions or neither. By default it is detected.
+        target_type: The kind of target, as in the DataModule. By default it is detected.
         image_key: The field or column of the image.
         target_key: The field or column of the label or caption.
         image_root: The directory that a table's file names start from.
@@ -59,29 +60,31 @@ def inspect(
     """
     if grid is not None and os.path.lexists(grid) and not overwrite:
         raise ConfigError(f"{grid} exists. Pass --overwrite to replace it.")
+    if overlays and not all(map(is_config, (path, *overlays))):
+        raise ConfigError("Several paths must all be YAML configs. To inspect several shards, put a pattern in quotes.")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*whole samples are used", DataWarning)  # the report lists those shards
         if is_config(path):
-            return _inspect_config(path, split, verify=verify, grid=grid, cache_dir=cache_dir)
+            return _inspect_config([path, *overlays], split, verify=verify, grid=grid, cache_dir=cache_dir)
         given = {"image_key": image_key, "target_key": target_key, "image_root": image_root and str(image_root)}
         options = read_options(cache_dir, max_pixels=max_pixels, on_bad_shard="warn", **given)
         catalog = open_catalog(path, options, target_type, split)
         dataset, is_whole = _opened(catalog, path, split_name(split), verify=verify)
         report = _report(catalog, dataset, catalog.find(path, split_name(split)), is_whole=is_whole, verify=verify)
     if isinstance(path, (str, os.PathLike)):
-        report["yaml"] = _yaml(path, split, catalog, given)
+        report["yaml"] = suggested_yaml(path, split, catalog, given, report["formats"])
     if grid is not None:
         draw_sheet(stored_tiles(dataset), Path(grid))
     return report
 
 
 def _inspect_config(
-    path: PathName, split: Split, *, verify: bool, grid: PathName | None, cache_dir: PathName | None
+    files: list[str | Path], split: Split, *, verify: bool, grid: PathName | None, cache_dir: PathName | None
 ) -> dict[str, Any]:
     from wdsmodule.lightning.arguments import config_of
     from wdsmodule.lightning.splits import Splits
 
-    dm = load_datamodule(path)
+    dm = load_datamodule(*files)
     dm.cache_dir = cache_dir or dm.cache_dir
     dm.num_workers = 0
     config = config_of(dm)
@@ -90,7 +93,7 @@ def _inspect_config(
     is_held_out = split == "val" and config.selection.val_split > 0
     stored_as = "train" if is_held_out else split
     if split == "all" or not config.paths.sets(stored_as):
-        raise ConfigError(f"{path} sets no {split}_dir. Choose another --split.")
+        raise ConfigError(f"{files[0]} sets no {split}_dir. Choose another --split.")
     paths = [entry for entries in config.paths.sets(stored_as).values() for entry in entries]
 
     splits = Splits(replace(config, reading=replace(config.reading, on_bad_shard="warn")))
@@ -150,21 +153,3 @@ def _range(counts: Counter[int]) -> dict[str, int]:
     values = sorted(counts)
     running = np.cumsum([counts[value] for value in values])
     return {"min": values[0], "median": values[int(np.searchsorted(running, running[-1] / 2))], "max": values[-1]}
-
-
-def _yaml(path: str | Path, split: str, catalog: Catalog, given: dict[str, Any]) -> str:
-    import yaml
-
-    text = os.fspath(path)
-    target_type = catalog.options.reading.target_type
-    splits = ["train" if split == "all" else split]
-    if splits == ["train"] and {"train", "val"} <= catalog.seen_splits:
-        splits.append("val")
-    arguments = {
-        **{f"{own}_dir": redact(text) if holds_secret(text) else text for own in splits},
-        "target_type": target_type,
-        **{name: value for name, value in given.items() if value},
-    }
-    kind = "ImageDataModule" if target_type == "c2i" else "GenericDataModule"
-    document = {"data": {"class_path": f"wdsmodule.{kind}", "init_args": arguments}}
-    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=1000)
