@@ -26,7 +26,7 @@ def cache(*, clear: bool = False, cache_dir: str | Path | None = None) -> dict[s
 
     Args:
         clear: Remove everything that no running job is using.
-        cache_dir: By default WDSMODULE_CACHE_DIR, or else the user's cache directory.
+        cache_dir: The cache. The default is WDSMODULE_CACHE_DIR, or the user's cache directory.
 
     Returns:
         The cache's `directory`, its `bytes` in all and `by_kind`, and with `clear` the `removed_bytes`.

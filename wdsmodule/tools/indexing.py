@@ -35,7 +35,7 @@ def index(
         recount: Download remote shards to count them even if a sidecar gives counts.
         counts_only: Leave the entry points of local JPEGs for training to find. Finding them reads every image.
         overwrite: Replace an existing manifest.
-        image_key: The one that training will use, if any: it decides where keys with several dots end.
+        image_key: The image_key that training will use. It decides where keys with several dots end.
         cache_dir: Where indexes and downloads go.
 
     Returns:

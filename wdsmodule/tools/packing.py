@@ -73,28 +73,28 @@ def pack(
         shard_size: Samples per shard, such as 5000, or the most bytes, such as 500MB.
         pattern: The shards' names.
         sorted: Keep the source's order instead of shuffling.
-        seed: Of the shuffle, the per-class choice and the validation split.
+        seed: Seeds the shuffle, the choice within each class and the validation split.
         image_field: The image's field, such as img.png. Images are converted to the format that it names.
         target_field: The label's or caption's field, such as cls.txt.
         classes: Pack only these, by name or label. They keep their labels.
         labels: New labels for those classes, in the same order.
         max_per_class: Pack this many readable samples of each class, or all of a smaller class.
         val_split: Write this share, stratified by class, to OUT/val, and the rest to OUT/train.
-        resize: The short side to resize to.
+        resize: Resize each image so that its short side has this many pixels.
         center_crop: Cut the resized image to a square.
         filter: The filter of the resize.
         format: Convert images to this. By default a resized JPEG, PNG or WebP stays what it is.
-        quality: Of JPEG and WebP encoding.
+        quality: The quality of JPEG and WebP encoding.
         ignore_exif: Do not turn images by their EXIF orientation when they are encoded anew.
         verify: Decode every image. Without it, copied images are checked by their header and last bytes.
         overwrite: Replace an earlier pack in OUT.
-        processes: By default, one per core.
-        target_type: Labels, captions or neither. By default it is detected.
+        processes: How many processes pack. The default is one for each core.
+        target_type: The kind of target, as in the DataModule. By default it is detected.
         image_key: The field or column of the image.
         target_key: The field or column of the label or caption.
         image_root: The directory that a table's file names start from.
         paired_images: Fields or file columns to keep as images that are resized with the sample's own.
-        paired_masks: The same for masks, which are resized by the nearest neighbour.
+        paired_masks: Fields or file columns to keep as masks, which are resized by the nearest neighbour.
         split: The split to take, where SRC holds several.
         max_pixels: Larger images are skipped.
         cache_dir: Where indexes and downloads go.

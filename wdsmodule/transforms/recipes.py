@@ -1,4 +1,4 @@
-"""Published training recipes. A recipe holds what is its own; sizes and erasing odds are the DataModule's to set."""
+"""Published training recipes. The DataModule can change their sizes and their probability of erasing."""
 
 # Annotations are not postponed here: LightningCLI would look their names up in each subclass's module.
 
@@ -31,16 +31,16 @@ class TorchvisionV1Recipe(Recipe):
         scale: The least and greatest share of the area that a training crop takes.
         ratio: The least and greatest ratio of its width to its height.
         interpolation: The filter of all resizing, which is always antialiased.
-        flip_p: The odds of a horizontal flip.
+        flip_p: The probability of a horizontal flip.
         augment: "trivial_augment", one of timm's RandAugment policies such as "rand-m9-mstd0.5-inc1", or None.
         erasing_value: What random erasing writes, after normalising.
-        mean: Subtracted from values in [0, 1].
-        std: Divides the result.
-        mixup_alpha: The Beta parameter of mixup; 0 turns it off.
-        cutmix_alpha: The same for cutmix. With both, each batch gets one at even odds.
-        label_smoothing: Smooths the soft targets of mixing.
+        mean: The mean that is subtracted from each channel, on a scale of 0 to 1.
+        std: The standard deviation that each channel is then divided by.
+        mixup_alpha: The Beta parameter of mixup. 0 turns it off.
+        cutmix_alpha: The Beta parameter of cutmix. With both on, each batch gets one of them, equally often.
+        label_smoothing: The label smoothing in the soft targets of mixup and cutmix.
         mix_partner: Each image mixes with the one before it in the rank's batch, or with its opposite.
-        repeats: Differently augmented copies of each image. The epoch keeps its length.
+        repeats: How many differently augmented copies each image gets. The epoch keeps its length.
     """
 
     default_sizes = (224, 256, 224)
@@ -155,9 +155,9 @@ class ADMRecipe(Recipe):
     """`adm`: the centre crop of ADM and DiT, with values in [-1, 1].
 
     Args:
-        flip_p: The odds of a horizontal flip in training. None is a half, or never for captioned data.
-        mean: Subtracted from values in [0, 1].
-        std: Divides the result.
+        flip_p: The probability of a horizontal flip in training. The default is 0.5, or 0 for captioned data.
+        mean: The mean that is subtracted from each channel, on a scale of 0 to 1.
+        std: The standard deviation that each channel is then divided by.
     """
 
     default_sizes = (256, 256, 256)
@@ -209,12 +209,12 @@ class AspectBucketsRecipe(Recipe):
     """`aspect_buckets`: each image is resized to cover the bucket of nearest ratio, and cropped to it.
 
     Args:
-        buckets: (height, width) pairs. None takes the largest shapes whose area is at most the size squared.
+        buckets: (height, width) pairs. The default is the largest shapes within an area of image_size squared.
         step: The sides of those shapes are multiples of this.
         max_ratio: Their long side is at most this many times the short one.
-        flip_p: The odds of a horizontal flip in training.
-        mean: Subtracted from values in [0, 1].
-        std: Divides the result.
+        flip_p: The probability of a horizontal flip in training.
+        mean: The mean that is subtracted from each channel, on a scale of 0 to 1.
+        std: The standard deviation that each channel is then divided by.
     """
 
     default_sizes = (1024, 1024, 1024)

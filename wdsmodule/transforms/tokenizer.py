@@ -18,7 +18,7 @@ class HuggingFaceTokenizer:
 
     Args:
         name: A model on the Hub, or a folder.
-        max_length: Tokens per caption. None takes the model's limit.
+        max_length: The number of tokens for each caption. The default is the model's limit.
     """
 
     def __init__(self, name: str, max_length: int | None = None) -> None:
