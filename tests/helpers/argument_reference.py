@@ -9,6 +9,43 @@ import wdsmodule
 from wdsmodule.cli.main import COMMANDS
 from wdsmodule.transforms.recipes import RECIPES
 
+GROUPS = {
+    "The ones that most people need": (
+        "train_dir val_dir batch_size num_workers recipe image_size target_type image_key target_key output val_split "
+        "cache_dir"
+    ),
+    "More data": "test_dir predict_dir join image_root webdataset",
+    "Batches and epochs": "per_device_batch_size val_batch_size train_size val_size ddp_equalize seed",
+    "Images": (
+        "train_crop_size val_resize_size val_crop_size random_erasing_p exif_transpose paired_images paired_masks "
+        "stored_augmentations"
+    ),
+    "Labels and captions": "num_classes classes tokenizer caption_separator target_dropout extras",
+    "Your own code": "train_transform val_transform target_transform sample_transform collate_fn",
+    "Choosing samples": "keep_classes train_filter val_filter split_seed balance_classes train_weights",
+    "Remote data and resources": (
+        "storage_options cache_gb cache_decoded shuffle_window streaming multiprocessing_context"
+    ),
+    "Bad input": "on_bad_sample on_bad_shard limits",
+}
+
+# What None stands for in ImageDataModule's signature.
+REAL_DEFAULTS = {
+    "batch_size": "`128`",
+    "val_batch_size": "as training",
+    "seed": "automatic",
+    "cache_dir": "automatic",
+    "image_root": "the table's directory",
+    "limits": "[`Limits()`](#limits)",
+    "multiprocessing_context": "Python's",
+    "shuffle_window": "all local data",
+    **dict.fromkeys(
+        ("image_size", "train_crop_size", "val_resize_size", "val_crop_size", "random_erasing_p"),
+        "[the recipe's](recipes.md)",
+    ),
+    **dict.fromkeys(("webdataset", "image_key", "target_key", "num_classes", "classes", "streaming"), "detected"),
+}
+
 
 def described(thing):
     """A class inherits the descriptions of its bases."""
@@ -18,10 +55,14 @@ def described(thing):
 
 def defaults(thing):
     return {
-        name: "required" if p.default is p.empty else f"`{p.default!r}`"
-        for name, p in inspect.signature(thing).parameters.items()
-        if p.kind is not p.VAR_KEYWORD
+        name: default_of(p) for name, p in inspect.signature(thing).parameters.items() if p.kind is not p.VAR_KEYWORD
     }
+
+
+def default_of(parameter):
+    if parameter.kind is parameter.VAR_POSITIONAL:
+        return "optional"
+    return "required" if parameter.default is parameter.empty else f"`{parameter.default!r}`"
 
 
 def table(thing, shown=lambda name, default: name, without=()):
@@ -34,6 +75,15 @@ def table(thing, shown=lambda name, default: name, without=()):
     return "\n".join(["| Argument | Default | Meaning |", "|---|---|---|", *rows])
 
 
+def groups():
+    meanings, shown = described(wdsmodule.ImageDataModule), defaults(wdsmodule.ImageDataModule)
+    assert sorted(" ".join(GROUPS.values()).split()) == sorted(shown), "Give each argument one group."
+    shown |= REAL_DEFAULTS
+    for title, names in GROUPS.items():
+        rows = [f"| `{name}` | {shown[name]} | {meanings[name]} |" for name in names.split()]
+        yield "\n".join([f"### {title}", "", "| Argument | Default | Meaning |", "|---|---|---|", *rows])
+
+
 def changes(kind, base):
     inherited = defaults(base)
     own = [f"`{name}` {value}" for name, value in defaults(kind).items() if inherited.get(name) != value]
@@ -41,13 +91,14 @@ def changes(kind, base):
 
 
 def flag(name, default):
-    return name.upper() if default == "required" else "--" + name.replace("_", "-")
+    return name.upper() if default in ("required", "optional") else "--" + name.replace("_", "-")
 
 
 def sections():
     module = wdsmodule.ImageDataModule
     yield "# Arguments\n\n`make reference` writes this page from the docstrings."
-    yield f"## ImageDataModule\n\nArguments from `test_dir` on are keyword-only.\n\n{table(module)}"
+    yield "## ImageDataModule\n\nThe first four may be given by position. Give the others by keyword."
+    yield from groups()
     yield "## Presets\n\nEach takes `ImageDataModule`'s arguments by keyword, with other defaults."
     rows = ["| Class | Positional | Differs in |", "|---|---|---|"]
     for preset in (wdsmodule.ImageFolderDataModule, wdsmodule.ImageNetDataModule, wdsmodule.GenericDataModule):
@@ -64,7 +115,7 @@ def sections():
             yield f"### {kind.__name__}\n\n`{base.__name__}` with {changes(kind, base)}."
         else:
             yield f"### {kind.__name__}\n\n`{base.__name__}`, and:\n\n{table(kind, without=defaults(base))}"
-    for kind in (wdsmodule.Limits, wdsmodule.HuggingFaceTokenizer):
+    for kind in (wdsmodule.SampleWriter, wdsmodule.Join, wdsmodule.Limits, wdsmodule.HuggingFaceTokenizer):
         yield f"## {kind.__name__}\n\n{table(kind)}"
     yield "## Commands\n\nEach also takes `--json`. In Python, a flag is a keyword argument with underscores."
     for name, function in COMMANDS.items():
