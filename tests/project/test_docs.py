@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.helpers.argument_reference import reference
-from tests.helpers.making import encoded, png, write_files, write_shards
+from tests.helpers.making import encoded, key, npy, png, write_files, write_parquet, write_shards, write_zip
 from tests.helpers.processes import REPOSITORY, finish, start
 from wdsmodule.cli.main import main
 from wdsmodule.tools.yaml_config import load_datamodule
@@ -28,6 +28,20 @@ def examples(language):
         for number, text in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S))
         if language != "sh" or text.startswith("wdsmodule ")
     ]
+
+
+def scripts():
+    """The Python blocks of a page form one script."""
+    blocks = {page.stem: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S) for page in PAGES}
+    return [pytest.param("\n".join(own), id=page) for page, own in blocks.items() if own]
+
+
+def paired(number):
+    return {"png": png(number), "cond.png": png(number + 1), "mask.png": png(number + 2), "txt": f"picture {number}"}
+
+
+def embedded(number):
+    return {"npy": npy(np.zeros((4, 3, 3), np.float32)), "t5.npy": npy(np.ones((1 + number % 3, 5), np.float32))}
 
 
 def scraped(number):
@@ -55,6 +69,15 @@ def prepared(tmp_path_factory):
     write_files(root, {f"captioned/{n}.txt": f"picture {n}\n" for n in range(10)})
     table = "file,caption\n" + "".join(f"{n}.png,picture {n}\n" for n in range(10))
     write_files(root, {"tables/captions.csv": table, "config.yaml": "data: {train_dir: shards, batch_size: 8}"})
+    write_shards(root / "pairs", [8], paired)
+    write_shards(root / "embedded", [8], embedded)
+    write_zip(root / "pets.zip", {f"{folder}/{n}.png": png(n) for folder in pets for n in range(4)})
+    write_parquet(root / "photos-repository/data", [8], name="train-{:05d}-of-00001.parquet")
+    write_parquet(root / "photos-repository/data", [4], first=8, name="validation-{:05d}-of-00001.parquet")
+    tags = "file,indoor,night\n" + "".join(f"{n}.png,{n % 2},{n // 5}\n" for n in range(10))
+    captions = "key,long,quality\n" + "".join(f"{key(n)},a long caption,0.{n % 5 + 5}\n" for n in range(24))
+    overlay = "data: {recipe: torchvision_v1}"
+    write_files(root, {"tables/tags.csv": tags, "tables/recaptions.csv": captions, "overlay.yaml": overlay})
     words = Tokenizer(models.WordLevel({"[PAD]": 0, "[UNK]": 1}, "[UNK]"))
     PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]").save_pretrained(root / "models/tokenizer")
     return root
@@ -73,8 +96,13 @@ def localised(prepared, tmp_path, server, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*ImageNet-1k has")
 @pytest.mark.parametrize("text", examples("yaml"))
-def test_yaml_examples_give_batches(text, localised, tmp_path):
-    dm = load_datamodule(write_files(tmp_path, {"example.yaml": localised(text)}) / "example.yaml")
+def test_yaml_examples_give_batches(text, localised, tmp_path, request):
+    if "hf://datasets/org/photos" in text:
+        request.getfixturevalue("hub").push(tmp_path / "photos-repository")
+        text = text.replace("org/photos", "org/name")
+    else:
+        text = localised(text)
+    dm = load_datamodule(write_files(tmp_path, {"example.yaml": text}) / "example.yaml")
     dm.batch_size, dm.num_workers = 4, 0
     dm.setup("fit")
     validation = dm.val_dataloader()
@@ -87,7 +115,7 @@ def test_yaml_examples_give_batches(text, localised, tmp_path):
     assert not dm.bad_samples
 
 
-@pytest.mark.parametrize("text", examples("python"))
+@pytest.mark.parametrize("text", scripts())
 def test_python_examples_run(text, localised, tmp_path):
     process = start(write_files(tmp_path, {"example.py": localised(text)}) / "example.py")
     output = finish(process)
