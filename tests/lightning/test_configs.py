@@ -3,6 +3,7 @@
 import inspect
 import json
 from dataclasses import asdict
+from pathlib import Path
 
 import lightning.pytorch.cli
 import pytest
@@ -18,7 +19,9 @@ from wdsmodule import ConfigError, DeiTRecipe, ImageDataModule, pack
 from wdsmodule.tools.yaml_config import load_datamodule
 
 SHIPPED = sorted((REPOSITORY / "configs").glob("*.yaml"))
-RELEASED = sorted((REPOSITORY / "tests/promised/configs").rglob("*.yaml"))
+RELEASED = sorted(REPOSITORY.glob("tests/promised/configs/*/*.yaml"))
+LATENT_FOLDERS = [*REPOSITORY.glob("tests/promised/configs/*/latents"), REPOSITORY / "configs/latents"]
+LATENT_CONFIGS = list({tuple(map(Path.read_text, sorted(own.iterdir()))): own for own in LATENT_FOLDERS}.values())
 CONFIGS = list({path.read_text(): path for path in [*RELEASED, *SHIPPED]}.values())
 ONE_STEP = [
     *("--trainer.accelerator=cpu", "--trainer.devices=1", "--trainer.strategy=auto", "--trainer.precision=32"),
@@ -151,12 +154,13 @@ def test_the_example_scores_each_validation_set_apart(prepared, tmp_path, monkey
     assert metrics["val_accuracy/ants"] in (0, 1)
 
 
-def test_the_latent_example_encodes_on_two_ranks_and_trains_from_the_result(prepared, tmp_path, monkeypatch):
+@pytest.mark.parametrize("configs", LATENT_CONFIGS, ids=lambda path: str(path.relative_to(REPOSITORY)))
+def test_the_latent_example_encodes_on_two_ranks_and_trains_from_the_result(configs, prepared, tmp_path, monkeypatch):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/digits").symlink_to(prepared / "data/digits")
     monkeypatch.chdir(tmp_path)
-    run(REPOSITORY / "train_example.py", "predict", "--config", REPOSITORY / "configs/latents/encode.yaml")
-    cli = train_example.main(["fit", f"--config={REPOSITORY}/configs/latents/train.yaml", *ONE_STEP])
+    run(REPOSITORY / "train_example.py", "predict", "--config", configs / "encode.yaml")
+    cli = train_example.main(["fit", f"--config={configs}/train.yaml", *ONE_STEP])
     latent, text = cli.datamodule.train_ds[0]
 
     assert (len(cli.datamodule.train_ds), latent.shape, text.shape) == (1437, (4, 4, 4), (32,))

@@ -24,20 +24,24 @@ def promised(name):
 ORDERS = promised("orders-v1.json")
 
 
-@pytest.mark.parametrize("name", promised("signatures.json"))
-def test_calls_go_on_meaning_the_same(name):
-    before, now = promised("signatures.json")[name], signatures()[name]
+SIGNATURES = [(path.name, name) for path in sorted(PROMISED.glob("signatures*.json")) for name in promised(path.name)]
+
+
+@pytest.mark.parametrize(("file", "name"), SIGNATURES)
+def test_calls_go_on_meaning_the_same(file, name):
+    before, now = promised(file)[name], signatures()[name]
     positional = [parameter for parameter in before if parameter[1] == "POSITIONAL_OR_KEYWORD"]
     added = [parameter for parameter in now if parameter not in before]
 
     assert now[: len(positional)] == positional
     assert [parameter for parameter in before if parameter not in now] == []
-    assert [name for name, _, default in added if default == "required"] == []
+    assert [name for name, kind, default in added if default == "required" and kind != "VAR_POSITIONAL"] == []
 
 
-def test_commands_keep_their_flags_and_choices():
+@pytest.mark.parametrize("file", sorted(path.name for path in PROMISED.glob("flags*.json")))
+def test_commands_keep_their_flags_and_choices(file):
     now = flags()
-    for command, before in promised("flags.json").items():
+    for command, before in promised(file).items():
         for flag, choices in before.items():
             assert set(choices) <= set(now[command][flag]), (command, flag)
 
@@ -71,10 +75,11 @@ class Keys(Recorder):
 
 
 @pytest.mark.filterwarnings("ignore:The global seed")
-def test_a_released_checkpoint_resumes_under_a_trainer(tmp_path):
+@pytest.mark.parametrize("file", ["step-8-v1.ckpt", "step-8-0.2.ckpt"])
+def test_a_released_checkpoint_resumes_under_a_trainer(tmp_path, file):
     whole, resumed = Keys(tmp_path), Keys(tmp_path)
     trainer(max_epochs=2).fit(whole, datamodule=module(SHARDS, seed=5))
-    checkpoint = PROMISED / "step-8-v1.ckpt"  # of a run with the seed 5
+    checkpoint = PROMISED / file  # of a run with the seed 5
     trainer(max_epochs=2).fit(resumed, datamodule=module(SHARDS), ckpt_path=checkpoint, weights_only=True)
 
     assert resumed.seen == whole.seen[8:]
@@ -111,3 +116,30 @@ def test_a_released_index_is_read_as_it_is(cache):
 
     assert [(f"{name}.png", data) for name, data in zip(batch["key"], batch["png"], strict=True)] == stored
     assert place.stat().st_ino == inode
+
+
+def test_a_released_checkpoint_rebuilds_its_datamodule(monkeypatch):
+    monkeypatch.chdir(PROMISED)
+    dm = wdsmodule.ImageDataModule.load_from_checkpoint("step-8-0.2.ckpt")
+
+    assert (dm.train_dir, dm.seed, dm.classes) == ("shards", 5, CLASSES)
+    assert len(dm.train_dataloader()) == len(module(SHARDS).train_dataloader())
+
+
+@pytest.mark.filterwarnings("error::wdsmodule.DataWarning")
+@pytest.mark.parametrize("how", ["alone", "joined"])
+def test_a_released_output_of_the_sample_writer_opens_whole(how):
+    """Each sample's latent is filled with the number in its key, and its score is half of that."""
+    written = PROMISED / "written-0.2"
+    path, join = (written, None) if how == "alone" else (SHARDS, written)
+    dm = module(None, path, join=join, batch_size=64, image_key="latents", extras=["half"])
+    batch = next(iter(dm.val_dataloader()))
+    numbers = [int(name) for name in batch["key"]]
+    original = next(iter(module(None, SHARDS, batch_size=64).val_dataloader()))
+
+    assert sorted(zip(batch["key"], batch["target"].tolist(), strict=True)) == sorted(
+        zip(original["key"], original["target"].tolist(), strict=True)
+    )
+    assert batch["image"].flatten(1).tolist() == [[number] * 8 for number in numbers]
+    assert batch["half"].tolist() == [number / 2 for number in numbers]
+    assert dm.classes == CLASSES
