@@ -4,7 +4,7 @@ trainer:
   accelerator: cpu
   devices: 2
   strategy: ddp
-  logger: {class_path: lightning.pytorch.loggers.CSVLogger, init_args: {save_dir: .}}
+  logger: {class_path: CSVLogger, init_args: {save_dir: .}}
   callbacks:
     - class_path: wdsmodule.SampleWriter
       init_args: {out: data/latents}
