@@ -10,6 +10,13 @@ from tests.helpers.pinned_outputs import PACKS, PROMISED, VIEWS, packed_digests,
 # Decoders and filters may round otherwise, and operations such as Posterize magnify that in single pixels.
 # Another box, flip or operation moves an image by ten times this.
 MEAN_LEVELS_APART = 3
+SHARE_OF_OUTLIERS = 0.004  # a value that rounds across Solarize's threshold is inverted; this is one pixel in 16 x 16
+
+
+def mean_distances(images, expected):
+    distances = np.sort(np.abs(images - expected).reshape(len(images), -1))
+    outliers = int(SHARE_OF_OUTLIERS * distances.shape[1])
+    return distances[:, : distances.shape[1] - outliers].mean(axis=1)
 
 
 @pytest.mark.parametrize("split", ["train", "val"])
@@ -24,7 +31,7 @@ def test_a_seed_gives_the_released_views(name, split):
             )
 
             assert images.shape == expected_images.shape
-            assert np.abs(images - expected_images).reshape(len(images), -1).mean(axis=1).max() <= MEAN_LEVELS_APART
+            assert mean_distances(images, expected_images).max() <= MEAN_LEVELS_APART
             assert targets.ravel().tolist() == pytest.approx(expected_targets.ravel().tolist(), abs=1e-5)
 
 
