@@ -11,8 +11,11 @@ from numpy.typing import NDArray
 from wdsmodule.transforms.kernels.compiling import BYTES, allocating_step, int32, int64, kernel, step, uint8, uint64
 
 Bytes = NDArray[np.uint8]
+Sums = NDArray[np.int32]
+Tap = tuple[Bytes, int]  # a row and its weight
 
 _WEIGHT_BITS = 22
+_HALF = 1 << (_WEIGHT_BITS - 1)
 _AXIS = numba.types.UniTuple(int64, 6)
 Axis = tuple[int, int, int, int, int, int]  # size before and after; first and number kept; first and number at hand
 
@@ -49,8 +52,55 @@ def _weights(axis: Axis, is_bicubic: bool) -> tuple[NDArray[np.int64], NDArray[n
             weight = exact[tap] / total * (1 << _WEIGHT_BITS)
             weights[pixel, tap] = int(weight - 0.5) if weight < 0 else int(weight + 0.5)
         starts[pixel] = min(max(start - first_at_hand, 0), at_hand - 1)  # these two bound every read of a pass
-        counts[pixel] = min(count, at_hand - starts[pixel])
+        counts[pixel] = min(max(count, 1), at_hand - starts[pixel])
     return starts, counts, weights
+
+
+@step
+def _tap(source: Bytes, row_bytes: int, weights: Sums, number: int) -> Tap:
+    """Taps past the last repeat its row, with no weight."""
+    last = len(weights) - 1
+    return source[min(number, last) * row_bytes :], int32(weights[number] if number <= last else 0)
+
+
+@step
+def _four_taps(source: Bytes, row_bytes: int, weights: Sums, first: int) -> tuple[Tap, Tap, Tap, Tap]:
+    return (
+        _tap(source, row_bytes, weights, first),
+        _tap(source, row_bytes, weights, first + 1),
+        _tap(source, row_bytes, weights, first + 2),
+        _tap(source, row_bytes, weights, first + 3),
+    )
+
+
+@step
+def _plus(total: int, taps: tuple[Tap, Tap, Tap, Tap], at: int) -> int:
+    """numpy's functions keep to 32 bits, where the operators would take 64 and so half as many columns at once."""
+    for row, weight in taps:
+        total = np.add(total, np.multiply(int32(row[at]), weight))
+    return total
+
+
+@step
+def _as_byte(total: int) -> int:
+    return min(max(np.right_shift(total, int32(_WEIGHT_BITS)), int32(0)), int32(255))
+
+
+@step
+def _filtered_row(source: Bytes, row_bytes: int, weights: Sums, sums: Sums, out: Bytes) -> None:
+    """Add up the first rows of `source`, one for each weight."""
+    if len(weights) <= 4:  # the usual case takes one pass
+        taps = _four_taps(source, row_bytes, weights, 0)
+        for at in range(uint64(len(sums))):
+            out[at] = _as_byte(_plus(int32(_HALF), taps, at))
+        return
+    sums[:] = _HALF
+    for first in range(0, len(weights), 4):
+        taps = _four_taps(source, row_bytes, weights, first)
+        for at in range(uint64(len(sums))):
+            sums[at] = _plus(sums[at], taps, at)
+    for at in range(uint64(len(sums))):
+        out[at] = _as_byte(sums[at])
 
 
 @allocating_step
@@ -59,35 +109,51 @@ def _filtered_rows(source: Bytes, row_bytes: int, length: int, axis: Axis, is_bi
     starts, counts, weights = _weights(axis, is_bicubic)
     sums = np.empty(length, np.int32)
     for row in range(len(starts)):
-        sums[:] = 1 << (_WEIGHT_BITS - 1)
-        for tap in range(0, counts[row], 2):
-            other = min(tap + 1, counts[row] - 1)
-            upper, lower = source[(starts[row] + tap) * row_bytes :], source[(starts[row] + other) * row_bytes :]
-            upper_weight, lower_weight = weights[row, tap], int32(weights[row, other] if other > tap else 0)
-            for at in range(uint64(length)):
-                sums[at] += int32(upper[at]) * upper_weight + int32(lower[at]) * lower_weight
-        result = out[row * length :]
-        for at in range(uint64(length)):
-            result[at] = min(max(int32(sums[at] >> _WEIGHT_BITS), int32(0)), int32(255))
+        taken = source[starts[row] * row_bytes :]
+        _filtered_row(taken, row_bytes, weights[row, : counts[row]], sums, out[row * length :])
 
 
-@step
-def _turn(source: Bytes, rows: int, columns: int, row_bytes: int, out: Bytes, out_row_bytes: int) -> None:
-    """Write the transpose of a table of bytes."""
-    for column in range(uint64(columns)):
-        result = out[column * uint64(out_row_bytes) :]
-        for row in range(uint64(rows)):
-            result[row] = source[row * uint64(row_bytes) + column]
+@allocating_step
+def _turned(source: Bytes, rows: int, columns: int, row_bytes: int) -> NDArray[np.uint64]:
+    """Return the transpose of a table of bytes. Eight rows move as one word, and the last row fills the last word."""
+    groups = -(-rows // 8)
+    turned, words = np.empty((columns, groups), np.uint64), np.empty(columns, np.uint64)
+    for group in range(groups):
+        for column in range(uint64(columns)):
+            word = uint64(0)
+            for row in range(8):
+                word |= uint64(source[uint64(min(8 * group + row, rows - 1) * row_bytes) + column]) << uint64(8 * row)
+            words[column] = word
+        for column in range(uint64(columns)):
+            turned[column, group] = words[column]
+    return turned
+
+
+@allocating_step
+def _turn_back(turned: NDArray[np.uint64], rows: int, planes: Bytes) -> None:
+    """`turned` has the axes column, channel and group of eight rows."""
+    width, _, groups = turned.shape
+    words = np.empty(width, np.uint64)
+    for channel in range(3):
+        for group in range(groups):
+            for column in range(uint64(width)):
+                words[column] = turned[column, channel, group]
+            for row in range(min(8, rows - 8 * group)):
+                start = uint64((channel * rows + 8 * group + row) * width)
+                for column in range(uint64(width)):
+                    planes[start + column] = words[column] >> uint64(8 * row)
 
 
 @allocating_step
 def _filter_across(source: Bytes, rows: int, row_bytes: int, across: Axis, is_bicubic: bool, planes: Bytes) -> None:
     """Resize each row of RGB pixels, and write three planes."""
     width, columns = across[3], across[5]
-    turned, narrowed = np.empty(columns * 3 * rows, np.uint8), np.empty(width * 3 * rows, np.uint8)
-    _turn(source, rows, 3 * columns, row_bytes, turned, rows)
-    _filtered_rows(turned, 3 * rows, 3 * rows, across, is_bicubic, narrowed)
-    _turn(narrowed, width, 3 * rows, 3 * rows, planes, width)
+    turned = _turned(source, rows, 3 * columns, row_bytes)
+    narrowed = np.empty((width, 3, turned.shape[1]), np.uint64)
+    column_bytes = 3 * 8 * turned.shape[1]
+    turned_bytes, narrowed_bytes = turned.reshape(-1).view(np.uint8), narrowed.reshape(-1).view(np.uint8)
+    _filtered_rows(turned_bytes, column_bytes, column_bytes, across, is_bicubic, narrowed_bytes)
+    _turn_back(narrowed, rows, planes)
 
 
 @kernel(numba.boolean(BYTES, int64, _AXIS, _AXIS, numba.boolean, numba.boolean, uint8[::1]))
