@@ -18,6 +18,7 @@ _LEAST_CUT_PIXELS = 32  # across; libjpeg smooths the colours of narrower images
 _CHROMA_MARGIN = 2  # pixels, from which subsampled colours are smoothed
 _WORTH_CUTTING = 0.9  # of the units that decoding from the top would pass
 _HEADER_BYTES = 4096
+_PADDING_BYTES = 4096  # libjpeg reads Huffman codes the slow way when fewer bytes than a unit could take are left
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,9 +63,10 @@ def decode_part(jpeg: bytes, points: EntryPoints, box: Box, reduce: int, cutting
     cut_width = min(width, right * stretch) - left * stretch
     if cut_height * cut_width > _WORTH_CUTTING * (top * unit_height + cut_height) * width:
         return None
-    out = np.empty(2 * len(data) + 32 * (bottom - top) + _HEADER_BYTES, np.uint8)
-    size = cutting.cut(data, points.entries, points.stride, top, bottom, left, right, out)
-    pixels = _decoded(out[:size], cut_height, cut_width, reduce) if size else None
+    out = np.empty(2 * len(data) + 32 * (bottom - top) + _HEADER_BYTES + _PADDING_BYTES, np.uint8)
+    size = cutting.cut(data, points.entries, points.stride, top, bottom, left, right, out[:-_PADDING_BYTES])
+    out[size : size + _PADDING_BYTES] = 0
+    pixels = _decoded(out[: size + _PADDING_BYTES], cut_height, cut_width, reduce) if size else None
     if pixels is None:
         return None
     return pixels[box.top - top * unit_height // reduce :, box.left - left * stretch // reduce :][

@@ -33,6 +33,7 @@ _VALUE_OFFSET = 1 << (_VALUE_BITS - 1)
 _DC_SIZES = 12
 _QUICK_BITS = 9  # codes up to this length take one look-up
 _FAILED = -1
+_ONES, _LOW_SEVENS = 0x0101010101010101, 0x7F7F7F7F7F7F7F7F  # in each byte of a word
 
 # The places in a decoding table. For each length it has the first code that is longer, and where its symbols begin.
 _LIMITS, _OFFSETS, _SYMBOLS = 1 << _QUICK_BITS, (1 << _QUICK_BITS) + 17, (1 << _QUICK_BITS) + 34
@@ -364,6 +365,30 @@ def _with_bits(out: Bytes, writer: Writer, bits: int, count: int) -> Writer:
 
 
 @step
+def _holds_ff(word: int) -> bool:
+    """Adding 1 to the low seven bits of a byte carries into the eighth only if all are set."""
+    carries = (word & uint64(_LOW_SEVENS)) + uint64(_ONES)
+    return carries & word & ~uint64(_LOW_SEVENS) != 0
+
+
+@step
+def _with_words(out: Bytes, writer: Writer, data: Bytes, at: int, last: int) -> tuple[Writer, int]:
+    """Copy eight bytes at a time for as long as no stuffing is involved, and return where that ends."""
+    size, waiting, shift = writer
+    while at + 8 <= last:
+        word = uint64(0)
+        for byte in range(8):
+            word = word << uint64(8) | uint64(data[uint64(at + byte)])
+        shifted = uint64(waiting) << uint64(63 - shift) << uint64(1) | word >> uint64(shift)
+        if _holds_ff(word) or _holds_ff(shifted):
+            break
+        for byte in range(8):
+            out[uint64(size + byte)] = shifted >> uint64(56 - 8 * byte)
+        at, size, waiting = at + 8, size + 8, int64(word)
+    return (size, waiting, shift), at
+
+
+@step
 def _with_run(out: Bytes, writer: Writer, data: Bytes, start: int, stop: int) -> Writer:
     """Copy the bits between two places. The size becomes _FAILED if they are no run of `data`, or do not fit."""
     last = stop >> 3
@@ -372,18 +397,16 @@ def _with_run(out: Bytes, writer: Writer, data: Bytes, start: int, stop: int) ->
     if start >> 3 == last:
         return _with_bits(out, writer, _bits_at(data, start) >> (32 - (stop - start)), stop - start)
     head_bits = 8 - (start & 7)
-    size, waiting, shift = _with_bits(out, writer, _bits_at(data, start) >> (32 - head_bits), head_bits)
+    writer = _with_bits(out, writer, _bits_at(data, start) >> (32 - head_bits), head_bits)
     at = _advanced(data, start, head_bits) >> 3
-    while at < last:  # this loop moves nearly all the bytes
-        byte = int64(data[uint64(at)])
-        waiting = waiting << 8 | byte
-        shifted = waiting >> shift & 0xFF
-        out[uint64(size)] = shifted
-        at, size = at + 1, size + 1
-        if byte == 0xFF or shifted == 0xFF:
-            out[uint64(size)] = 0
-            at, size = at + (byte == 0xFF), size + (shifted == 0xFF)
-    return _with_bits(out, (size, waiting, shift), _byte(data, last) >> (8 - (stop & 7)), stop & 7)
+    while at < last:
+        writer, at = _with_words(out, writer, data, at, last)
+        after_word = min(at + 8, last)
+        while at < after_word:
+            byte = _byte(data, at)
+            writer = _with_bits(out, writer, byte, 8)
+            at += 2 if byte == 0xFF else 1
+    return _with_bits(out, writer, _byte(data, last) >> (8 - (stop & 7)), stop & 7)
 
 
 @step
