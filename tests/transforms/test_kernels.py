@@ -90,10 +90,10 @@ def test_resizing_equals_pillows_also_from_only_the_pixels_that_reach_the_crop(i
         assert any(np.array_equal(found, own[crop.rows, crop.columns]) for own in pillows)
 
 
-@pytest.mark.parametrize("name", ["Rotate", "ShearX", "ShearY", "Color"])
+@pytest.mark.parametrize("name", OPERATIONS)
 def test_operations_are_the_same_without_kernels(name):
     for level in range(-30, 31):
-        pixels = noise(level + 30, 37, 50)
+        pixels = noise(level + 30, *[(37, 50), (50, 37), (2, 9), (9, 1)][level % 4])
         found = OPERATIONS[name](pixels, level / 30)
         with without_kernels():
             assert np.array_equal(found, OPERATIONS[name](pixels, level / 30)), level

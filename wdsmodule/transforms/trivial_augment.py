@@ -49,8 +49,11 @@ def _saturate(pixels: Pixels, factor: float) -> Pixels:
 
 def _looked_up(pixels: Pixels, table_for: Callable[[Pixels], NDArray[np.number]]) -> Pixels:
     """Map each channel through the table of 256 values that `table_for` makes from it."""
-    planes = pixels.transpose(2, 0, 1)
-    mapped = [plane.tobytes().translate(table_for(plane).clip(0, 255).astype(np.uint8).tobytes()) for plane in planes]
+    planes = planes_of(pixels)
+    tables = np.array([table_for(plane) for plane in planes]).clip(0, 255).astype(np.uint8)
+    if compiled := kernels():
+        return compiled.operations.look_up(planes, tables).transpose(1, 2, 0)
+    mapped = [plane.tobytes().translate(table.tobytes()) for plane, table in zip(planes, tables, strict=True)]
     return np.frombuffer(b"".join(mapped), np.uint8).reshape(planes.shape).transpose(1, 2, 0)
 
 
@@ -59,8 +62,14 @@ def _away_from(grey: int, pixels: Pixels, strength: float) -> Pixels:
     return _looked_up(pixels, lambda _: table)
 
 
+def _mean_grey(pixels: Pixels) -> float:
+    if compiled := kernels():
+        return compiled.operations.sum_of_greys(planes_of(pixels)) / math.prod(pixels.shape[:2])
+    return np.asarray(_image(pixels).convert("L")).mean()
+
+
 def _contrast(pixels: Pixels, strength: float) -> Pixels:
-    return _away_from(int(np.asarray(_image(pixels).convert("L")).mean() + 0.5), pixels, strength)
+    return _away_from(int(_mean_grey(pixels) + 0.5), pixels, strength)
 
 
 def _stretching(plane: Pixels) -> NDArray[np.number]:
@@ -112,6 +121,8 @@ def _solarize(pixels: Pixels, strength: float) -> Pixels:
 
 def _sharpness(pixels: Pixels, strength: float) -> Pixels:
     """Blend with Pillow's 3 x 3 smoothing, which leaves the border alone; its general filter is five times slower."""
+    if compiled := kernels():
+        return compiled.operations.sharpness(planes_of(pixels), 1 + 0.99 * strength).transpose(1, 2, 0)
     wide = pixels.astype(np.int16)
     rows = wide[:-2] + wide[1:-1] + wide[2:]
     centre = wide[1:-1, 1:-1]
