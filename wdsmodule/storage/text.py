@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 
 from bs4 import UnicodeDammit
 
 LEGACY_NOTE = "Some text is not UTF-8 and is read as Windows-1252. If it looks wrong, save it as UTF-8."
 _LEGACY_ENCODINGS = ("windows-1252", "iso-8859-1")  # the second has the five bytes that the first leaves out
+_EMPTY_TEXTS = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def decode_text(data: bytes) -> tuple[str, bool]:
     """Return the text, and whether a legacy encoding had to be assumed."""
+    if data in _EMPTY_TEXTS:  # the library takes these for failures, and would log a warning for each
+        return "", False
     decoded = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), *_LEGACY_ENCODINGS])
     return decoded.unicode_markup or "", decoded.original_encoding in _LEGACY_ENCODINGS
 
