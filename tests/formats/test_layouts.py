@@ -241,6 +241,27 @@ def test_text_that_is_not_utf8_is_windows_1252_with_one_warning(tmp_path):
     assert len(warned) == 1
 
 
+@pytest.mark.parametrize("content", [b"", b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"])
+def test_an_empty_caption_is_read_without_a_word(tmp_path, caplog, content):
+    shard = write_tar(tmp_path / "0.tar", {"0.png": R, "0.txt": content})
+
+    assert targets(shard, "t2i", batch_size=1) == [""]
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_an_embedding_that_is_not_finite_makes_a_bad_sample(tmp_path, dtype):
+    values = [np.inf, -np.inf, np.nan, 65504, -65504, 0]
+    members = {}
+    for number, value in enumerate(values):
+        members |= {f"{number}.png": R, f"{number}.text.npy": npy(np.array([1, value], dtype))}
+    dm = module(None, write_tar(tmp_path / "0.tar", members), target_type="value", target_key="text.npy")
+    (batch,) = dm.val_dataloader()
+
+    assert batch["target"][:, 1].tolist() == values[3:]
+    assert [bad.reason for bad in dm.bad_samples] == 3 * ["has a target that is not finite"]
+
+
 def test_dict_batches_carry_the_fields_and_json_values_asked_for(tmp_path):
     dm = module(None, write_shards(tmp_path, [3], rich), extras=["txt", "json:score", "score"])
     (batch,) = dm.val_dataloader()

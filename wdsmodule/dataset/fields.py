@@ -27,6 +27,8 @@ from wdsmodule.storage.text import LEGACY_NOTE, decode_text
 MOST_JSON_LEVELS = 100  # deeper values could not be passed between processes
 _ABSENT = object()
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
+_MOST_LABEL_BYTES = 16
+_decode_label = lru_cache(maxsize=1 << 15)(decode_text)  # labels repeat, and decoding one costs more than reading it
 
 
 class MissingField(SampleError):
@@ -93,7 +95,8 @@ class Fields:
     def text(self, field: str) -> str:
         if suffix(f".{field}") in PICKLE_SUFFIXES or _PICKLE.match(self.sample.fields[field]):
             raise Ambiguous(f"has a pickle in {field!r}, which is never loaded. Store its value as text, JSON or npy.")
-        text, legacy = decode_text(self.data(field))
+        data = self.data(field)
+        text, legacy = _decode_label(data) if len(data) <= _MOST_LABEL_BYTES else decode_text(data)
         if legacy:
             self.sample.note = LEGACY_NOTE
         return text

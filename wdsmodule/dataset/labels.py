@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from wdsmodule.errors import SampleError
@@ -30,6 +30,7 @@ def label_text(value: Any) -> str:
     return text
 
 
+@lru_cache(maxsize=1 << 15)
 def as_number(text: str) -> int | None:
     """Return the whole number that `text` spells, in any of the ways that programs print one.
 

@@ -22,6 +22,7 @@ from wdsmodule.errors import ConfigError, SampleError, listed
 from wdsmodule.formats.names import LABEL_KEYS, STORED_TARGET
 
 _LABEL_SEPARATORS = re.compile(r"[,;|]")
+_HALF_EXPONENT = 0x7C00  # all set in an infinity or NaN
 
 
 class _Numbers(Target):
@@ -137,7 +138,7 @@ class Value(_Numbers):
             value = _listed_items(value.strip(), is_one_name=False) if value.strip().startswith("[") else value
         if not isinstance(value, np.ndarray):
             value = _as_floats(value)
-        if not np.isfinite(value).all():
+        if not _is_finite(value):
             raise SampleError("has a target that is not finite")
         return value
 
@@ -147,6 +148,13 @@ class Value(_Numbers):
     def shown(self, stored: Stored) -> str:
         value = np.asarray(stored.value)
         return str(value.tolist()) if value.size <= 16 else f"{value.dtype}{list(value.shape)}"
+
+
+def _is_finite(values: NDArray[Any]) -> bool:
+    if values.dtype == np.float16:  # numpy tests these one at a time, which takes longer than reading an embedding
+        exponents = values.view(np.uint16) & _HALF_EXPONENT
+        return bool(exponents.max(initial=0) != _HALF_EXPONENT)
+    return bool(np.isfinite(values).all())
 
 
 def _as_floats(value: Any) -> NDArray[np.float32]:

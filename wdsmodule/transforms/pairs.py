@@ -11,6 +11,7 @@ from PIL import Image
 from wdsmodule.sample import Shape
 from wdsmodule.transforms.box import Box
 from wdsmodule.transforms.decode import Picture
+from wdsmodule.transforms.geometry import mirrored
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.views import View
 
@@ -36,7 +37,7 @@ def paired_image(picture: Picture, view: View, image_size: Shape) -> Pixels:
         method = Image.Resampling[view.interpolation.upper()]
         pixels = np.asarray(picture.pil().resize(view.shape[::-1], method, _area(view, image_size, picture.size)))
     if view.flipped:
-        pixels = pixels[:, ::-1]
+        pixels = mirrored(pixels)
     if view.augmentation is not None:
         pixels = view.augmentation.moved(pixels)
     return pixels.transpose(2, 0, 1)

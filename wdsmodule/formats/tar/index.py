@@ -8,7 +8,6 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterable
 from dataclasses import asdict
-from typing import NamedTuple
 from zlib import crc32
 
 import xxhash
@@ -46,14 +45,9 @@ def index_rows(read_at: ReadAt, size: int, image_key: str | None, *, copy: bool,
     return asdict(Summary(len(groups), size, content, field_sets, folders, problem))
 
 
-class _Place(NamedTuple):
-    """Where a field's wanted bytes lie, and what vouches for them."""
-
-    offset: int
-    size: int
-    field: str
-    header_crc: int
-    data_hash: int  # 0 if there is none to check
+# Where a field's wanted bytes lie, and what vouches for them: their offset and size, the field, its header's CRC, and
+# the data's hash or else 0. It is a plain tuple because one is made for every field of every sample.
+_Place = tuple[int, int, str, int, int]
 
 
 def read_samples(
@@ -81,9 +75,8 @@ def _wanted_places(parts: list[str], wanted: Wanted, limits: Limits) -> list[_Pl
             if offset < 0:
                 raise SampleError(f"has a link for {field!r} that leads out of the shard")
             limits.check_member(field, size)
-            places.append(
-                _Place(offset, min(size, most_bytes), field, header_crc, data_hash if size <= most_bytes else 0)
-            )
+            is_whole = size <= most_bytes
+            places.append((offset, size if is_whole else most_bytes, field, header_crc, data_hash if is_whole else 0))
     return sorted(places)
 
 
@@ -92,16 +85,18 @@ def _runs(places: list[_Place]) -> list[list[_Place]]:
     runs: list[list[_Place]] = []
     end = -_MOST_SKIPPED_BYTES
     for place in places:
-        if not end <= place.offset < end + _MOST_SKIPPED_BYTES:
+        offset, size = place[:2]
+        if not end <= offset < end + _MOST_SKIPPED_BYTES:
             runs.append([])
         runs[-1].append(place)
-        end = place.offset + place.size
+        end = offset + size
     return runs
 
 
 def _read_run(read_at: ReadAt, run: list[_Place], fields: dict[str, bytes]) -> None:
-    start = run[0].offset - BLOCK
-    content = _read_all(read_at, run[-1].offset + run[-1].size - start, start)
+    first_offset, (last_offset, last_size) = run[0][0], run[-1][:2]
+    start = first_offset - BLOCK
+    content = _read_all(read_at, last_offset + last_size - start, start)
     for offset, size, field, header_crc, data_hash in run:
         at = offset - start
         data = content[at : at + size]
