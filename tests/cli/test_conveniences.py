@@ -94,3 +94,12 @@ def test_setup_logs_what_was_settled_in_one_line(tmp_path, monkeypatch):
         "wdsmodule: train: shards, 20 samples, 3 classes, batch 4 per rank, 2 steps, image crop 176; "
         "val: shards, 20 samples, 3 classes, batch 4 per rank, 3 steps, image crop 224"
     ]
+
+
+def test_the_line_at_setup_names_no_crop_for_arrays(tmp_path, monkeypatch):
+    lines = []
+    monkeypatch.setattr("wdsmodule.lightning.image.rank_zero_info", lines.append)
+    shards = write_shards(tmp_path / "set", [8], lambda n: {"npy": npy(np.zeros((4, 2, 2))), "cls": n % 2})
+    ImageDataModule(shards, batch_size=8, num_workers=0).setup("fit")
+
+    assert lines[0].endswith("1 step, arrays as they are stored")

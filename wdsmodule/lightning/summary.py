@@ -13,19 +13,25 @@ def summary(split: str, loader: Loader, classes: int | None) -> str:
         facts = ["streamed shards"]
     else:
         backends = dict.fromkeys(part.source.storage.kind for part in data.parts)
-        facts = [" and ".join(backends), f"{len(data):,} samples"]
+        facts = [" and ".join(backends), _counted(len(data), "sample", "samples")]
     if classes:
-        facts.append(f"{classes:,} classes")
+        facts.append(_counted(classes, "class", "classes"))
     facts.append(f"batch {loader.batch_size:,} per rank")
-    facts.append(f"{len(loader):,} steps" if isinstance(loader, Sized) else "steps without end")
+    facts.append(_counted(len(loader), "step", "steps") if isinstance(loader, Sized) else "steps without end")
     facts.append(_sizes(loader))
     return f"{split}: {', '.join(facts)}"
+
+
+def _counted(count: int, one: str, several: str) -> str:
+    return f"{count:,} {one if count == 1 else several}"
 
 
 def _sizes(loader: Loader) -> str:
     rendering = loader.rendering
     if rendering.recipe.is_users_code:
         return "your transform"
+    if loader.indexed_data is not None and loader.indexed_data.is_known_to_hold_only_arrays:
+        return "arrays as they are stored"
     if rendering.bucket_shapes:
         return "aspect-ratio buckets"
     return f"image crop {rendering.framing.crop_size}"
