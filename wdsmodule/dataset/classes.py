@@ -51,9 +51,8 @@ def resolve_classes(given: ClassList, vocabularies: Sequence[Vocabulary]) -> Cla
         return ClassList(None, given.count or counted_classes(vocabularies))
     origin = vocabularies[0].origin
     union = {name for own in lists for name in own}
-    names = next((own for own in lists if set(map(composed, union)) <= set(map(composed, own))), None) or _distinct(
-        union
-    )
+    complete_lists = (own for own in lists if set(map(composed, union)) <= set(map(composed, own)))
+    names = next(complete_lists, None) or _distinct(union)
     if len(lists) < len(vocabularies) and any(own != names for own in lists):
         raise ConfigError(
             f"{origin} is joined with sources whose class lists differ, and some have only "

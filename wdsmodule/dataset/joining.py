@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cache
 
 import numpy as np
@@ -90,6 +91,13 @@ class FoundWithJoins:
         return self._joined[1]
 
 
+class _Verdict(IntEnum):
+    NO_MATCH = 0
+    ONE_MATCH = 1
+    SEVERAL_MATCHES = 2
+    SHARED_KEY = 3  # the primary itself repeats it
+
+
 def _unmatched(source: Source, side: JoinSide, options: ReadOptions) -> Ids:
     """Refuse a join that cannot be right, and return the ids that it leaves out."""
     join = side.join
@@ -103,39 +111,38 @@ def _unmatched(source: Source, side: JoinSide, options: ReadOptions) -> Ids:
     scan = key_scan(source, options, join.on)
 
     def verdicts() -> NDArray[np.int8]:
-        """0 for no match, 1 for one, 2 for several, and 3 for a key that the primary itself repeats."""
         hashes = key_hashes(scan)
-        counts = np.minimum(side.matches(hashes), 2).astype(np.int8)
+        counts = np.minimum(side.matches(hashes), _Verdict.SEVERAL_MATCHES).astype(np.int8)
         if join.on is None and not source.contents.tabular:
             _, inverse, uses = np.unique(hashes, return_inverse=True, return_counts=True)
-            counts[(uses[inverse] > 1) & (counts == 1)] = 3
+            counts[(uses[inverse] > 1) & (counts == _Verdict.ONE_MATCH)] = _Verdict.SHARED_KEY
         return counts
 
     slot = digest_of("latest match", source.origin, side.origin, join.on)
     found = options.cache.array(digest_of("match", scan.key, side.revision), verdicts, slot=slot, length=len(source))
 
-    def named(verdict: int) -> str:
+    def named(verdict: _Verdict) -> str:
         ids = np.flatnonzero(found == verdict)
         keys = [sample.key for sample in source.read(ids[:_NAMED_IN_ERROR], lambda field: 0)]
         return f"{len(ids):,} of the {len(source):,} samples of {source.origin}, such as {keys},"
 
-    if (found == 2).any():
-        raise ConfigError(f"{named(2)} have several matches in {side.origin}. Keep one for each key.")
-    if (found == 3).any():
-        raise ConfigError(
-            f"{named(3)} share their keys, so {side.origin} cannot tell them apart. Join on a unique field."
-        )
-    if found.all():
+    if (found == _Verdict.SEVERAL_MATCHES).any():
+        samples = named(_Verdict.SEVERAL_MATCHES)
+        raise ConfigError(f"{samples} have several matches in {side.origin}. Keep one for each key.")
+    if (found == _Verdict.SHARED_KEY).any():
+        samples = named(_Verdict.SHARED_KEY)
+        raise ConfigError(f"{samples} share their keys, so {side.origin} cannot pair them. Join on a unique field.")
+    if (found == _Verdict.ONE_MATCH).all():
         return np.empty(0, np.int64)
     theirs = [fields.sample.key for fields in side.example_fields[:_NAMED_IN_ERROR]]
-    finding = f"{named(0)} have no match in {side.origin}, whose keys look like {theirs}"
+    finding = f"{named(_Verdict.NO_MATCH)} have no match in {side.origin}, whose keys look like {theirs}"
     if join.unmatched == "raise":
         raise ConfigError(
             f"{finding}. Set the Join's unmatched to 'skip' or 'keep', or its on to a field of both sides "
             "('name' for shards that `pack` wrote)."
         )
     warn(f"{finding}. They are {'left out' if join.unmatched == 'skip' else 'kept without its fields'}.")
-    return np.flatnonzero(found == 0) if join.unmatched == "skip" else np.empty(0, np.int64)
+    return np.flatnonzero(found == _Verdict.NO_MATCH) if join.unmatched == "skip" else np.empty(0, np.int64)
 
 
 class JoinedSource(Source):

@@ -59,6 +59,8 @@ def _stored_buckets(dataset: Dataset) -> Buckets:
     ]
     tally = sum((Counter(scan.counts()) for _, scan in scans), Counter[str]())
     shapes = sorted(tally, key=json.loads)
+    if not shapes:
+        raise ConfigError(f"{dataset.origin} has no array whose shape can be read. Check it with `wdsmodule inspect`.")
     if len(shapes) > np.iinfo(np.int16).max:
         raise ConfigError(
             f"{dataset.origin} has {len(shapes):,} shapes, too many for buckets. Pad them in a collate_fn."

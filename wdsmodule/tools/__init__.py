@@ -1,1 +1,1 @@
-"""`pack`, `index`, `inspect`, `dump` and `bench` as plain functions."""
+"""`pack`, `index`, `inspect`, `dump`, `bench` and `cache` as plain functions."""

@@ -48,7 +48,10 @@ def checked(example: Example, limits: Limits, *, decode: bool, exif_transpose: b
     except Ambiguous as error:
         raise error.at(example.sample.origin, example.sample.key) from None
     picture = Picture(example.data, limits, exif_transpose=exif_transpose)
-    picture.pixels() if decode else picture.check()
+    if decode:
+        picture.pixels()
+    else:
+        picture.check()
     return picture
 
 
