@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,11 +19,11 @@ from benchmarks.release import unpack_release
 from wdsmodule.tools.meter import batch_sizes, rates
 
 
-def _epochs(build: Callable[..., Iterable[Any]], scratch: Path, images: int, count: int) -> list[float]:
+def _epochs(build: Callable[..., Any], scratch: Path, images: int, count: int) -> list[float]:
     """Return the images per CPU-second of each epoch. What comes before the first batch is a fixed cost, left out."""
     torch.set_num_threads(1)
-    with TemporaryDirectory(dir=scratch) as cache:
-        sizes = batch_sizes(build(cache_dir=cache))
+    with TemporaryDirectory(dir=scratch) as cache, closing(build(cache_dir=cache)) as loader:
+        sizes = batch_sizes(loader)
         first = next(sizes)
         return [rates(sizes, images=images - (0 if epoch else 4 * first))["images_per_cpu_s"] for epoch in range(count)]
 
