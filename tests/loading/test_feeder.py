@@ -8,11 +8,12 @@ import threading
 import time
 from itertools import islice
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
-from tests.helpers.making import labelled, write_shards
+from tests.helpers.making import labelled, npy, write_shards
 from tests.helpers.processes import exit_codes
 from tests.helpers.reading import identities, module, noisy, numbers
 from tests.helpers.training import Recorder, trainer
@@ -92,6 +93,21 @@ def test_erasing_noise_is_drawn_in_the_workers(shards, monkeypatch, erasing_p):
     assert list(map(identities, epochs(2))) == list(map(identities, expected))
     assert any(batch["image"].max() > 3 for batch in expected)  # no pixel is that bright
     assert not drawn_here
+
+
+@pytest.mark.parametrize("outgrows_its_slot", [False, True])
+def test_kept_batches_of_arrays_never_change(tmp_path, outgrows_its_slot):
+    def sample(number):
+        rows = 80 if outgrows_its_slot and 4 <= number < 8 else 40
+        return {"latent.npy": npy(np.full((rows, 200), number, np.float32)), "text.npy": npy(np.full(5000, -number))}
+
+    shards = write_shards(tmp_path, [48], sample)
+    options = {"image_key": "latent.npy", "target_type": "value", "target_key": "text.npy", "batch_size": 4}
+    kept = list(module(None, shards, num_workers=2, **options).val_dataloader())
+
+    assert [number for batch in kept for number in batch["image"][:, -1, -1].tolist()] == list(range(48))
+    assert all((batch["image"].flatten(1) == -batch["target"][:, :1]).all() for batch in kept)
+    assert all((batch["target"] == batch["target"][:, :1]).all() for batch in kept)
 
 
 def test_jumps_and_glances_never_mix_up_batches(shards):

@@ -14,20 +14,9 @@ from wdsmodule.dataset.extras import extra_column
 from wdsmodule.errors import ConfigError, listed
 from wdsmodule.loading.batch import Batch
 from wdsmodule.loading.rendering import GEOMETRY, Rendering, Row
-from wdsmodule.loading.shared_memory import Slot
+from wdsmodule.loading.shared_memory import ALIGNMENT, Slot
 from wdsmodule.transforms.finishing import Finishing, Floats
 from wdsmodule.transforms.tokenizer import tokenize
-
-_ALIGNMENT = 64
-
-
-def slot_bytes(pixel_bytes: int, noise_p: float, paired_images: int) -> int:
-    """Return the room for a batch's pixels and those of its pairs, and for noise in a share `noise_p` of its images.
-
-    A box covers at most a third of an image, and about half of that on average.
-    """
-    size = (1 + paired_images) * pixel_bytes + round(4 * pixel_bytes * noise_p / 3)
-    return size + -size % _ALIGNMENT
 
 
 class Collator:
@@ -98,7 +87,7 @@ class Collator:
         """Draw the noise into the slot, behind the pixels, if there is room."""
         if not finishing.noise_size:
             return None
-        start = after + -after % _ALIGNMENT
+        start = after + -after % ALIGNMENT
         end = start + 4 * finishing.noise_size
         if self._slot is not None and end <= len(self._slot):
             noise = self._slot[start:end].view(np.float32)

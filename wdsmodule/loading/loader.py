@@ -6,7 +6,6 @@ one that was made before the process group existed still finds its rank.
 
 from __future__ import annotations
 
-import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -18,15 +17,15 @@ import torch
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.errors import Changed
 from wdsmodule.loading.bad_samples import BadSamples, Tally
-from wdsmodule.loading.collating import slot_bytes
 from wdsmodule.loading.destinations import Destination, Placement
 from wdsmodule.loading.driver import Driver
 from wdsmodule.loading.feeder import BackgroundFeeder, Delivery, Feeder, InlineFeeder
 from wdsmodule.loading.makers import Maker
 from wdsmodule.loading.rendering import Rendering
+from wdsmodule.loading.slot_sizes import slot_bytes
 from wdsmodule.loading.workers import Workers
 from wdsmodule.sampling.ranks import Ranks
-from wdsmodule.sampling.schedule import Schedule, Task
+from wdsmodule.sampling.schedule import Task
 from wdsmodule.storage import open_files
 from wdsmodule.transforms.compiled import load_kernels
 
@@ -121,22 +120,13 @@ class Loader(ABC):
         maker = self._maker(first)
         if maker.uses_kernels:
             load_kernels()
-        slot_bytes = self._slot_bytes(maker.schedule)
+        room = slot_bytes(self.indexed_data, self.rendering, maker.schedule)
         if not loading.num_workers:
-            return InlineFeeder(maker, slot_bytes)
+            return InlineFeeder(maker, room)
         workers = Workers(
-            maker, processes=loading.num_workers, slot_bytes=slot_bytes, start_method=loading.multiprocessing_context
+            maker, processes=loading.num_workers, slot_bytes=room, start_method=loading.multiprocessing_context
         )
         return BackgroundFeeder(workers, first, destination)
-
-    def _slot_bytes(self, schedule: Schedule) -> int:
-        recipe, data = self.rendering.recipe, self.indexed_data
-        is_finished_in_workers = recipe.is_users_code or self.rendering.config.batches.runs_users_code
-        if is_finished_in_workers or (data is not None and data.is_known_to_hold_only_arrays):
-            return 0
-        pixel_bytes = schedule.batch_size * 3 * max(map(math.prod, schedule.shapes))
-        noise_p = self.rendering.framing.erasing_p if recipe.erasing_value == "random" else 0.0
-        return slot_bytes(pixel_bytes, noise_p, len(self.rendering.config.reading.paired_images or ()))
 
     @contextmanager
     def _closing_on_error(self) -> Iterator[None]:

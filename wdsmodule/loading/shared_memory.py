@@ -1,7 +1,7 @@
 """How a batch's large arrays get from a worker to the training process.
 
-Pixels and erasing noise return through a ring of slots that is mapped once, since fresh shared pages for every
-batch cost more than resizing does.
+Pixels, erasing noise and stored arrays return through a ring of slots that is mapped once, since fresh shared pages
+for every batch cost more than resizing does.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from wdsmodule.errors import DataError
 
 SHARED_MEMORY = "/dev/shm"
 _LARGE_COLUMN_BYTES = 1 << 20
+ALIGNMENT = 64
 _PIPE_BYTES = 1 << 16  # smaller arrays travel through the pipe
 
 Slot = NDArray[np.uint8]
@@ -48,6 +49,34 @@ class _InSlot:
     dtype: np.dtype[Any]
 
 
+class _Parked(_InSlot):
+    """The same for an array that the model gets as it is, and that must therefore be copied out of the slot."""
+
+
+class Parking:
+    """Puts one batch's arrays into a slot that holds nothing else, for as long as they fit."""
+
+    def __init__(self, slot: Slot) -> None:
+        self._slot = slot
+        self._used = 0
+
+    def parked(self, value: Any) -> Any:
+        if not _is_numbers(value) or not _PIPE_BYTES < value.nbytes <= len(self._slot) - self._used:
+            return value
+        place = _Parked(self._used, value.shape, value.dtype)
+        _view(place, self._slot)[...] = value
+        self._used += value.nbytes + -value.nbytes % ALIGNMENT
+        return place
+
+
+def _is_numbers(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+
+
+def _view(place: _InSlot, slot: Slot | None) -> NDArray[Any]:
+    return np.ndarray(place.shape, place.dtype, slot, place.offset)
+
+
 def sent(value: Any, slot: Slot | None) -> Any:
     """Return what to put into the pipe for `value`."""
     if isinstance(value, torch.Tensor):
@@ -60,11 +89,11 @@ def sent(value: Any, slot: Slot | None) -> Any:
 
 
 def sent_if_large(column: Any) -> Any:
-    is_large = isinstance(column, np.ndarray) and column.dtype.kind in "biufc" and column.nbytes > _LARGE_COLUMN_BYTES
+    is_large = _is_numbers(column) and column.nbytes > _LARGE_COLUMN_BYTES
     return shared(torch.from_numpy(column)) if is_large else column
 
 
 def received(value: Any, slot: Slot | None) -> Any:
-    if isinstance(value, _InSlot):
-        return np.ndarray(value.shape, value.dtype, slot, value.offset)
-    return value
+    if isinstance(value, _Parked):
+        return _view(value, slot).copy()
+    return _view(value, slot) if isinstance(value, _InSlot) else value

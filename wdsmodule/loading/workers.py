@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset
 from wdsmodule.errors import DataError
 from wdsmodule.loading.batch import Batch
 from wdsmodule.loading.makers import Maker
-from wdsmodule.loading.shared_memory import SHARED_MEMORY, Slot, received, sent, sent_if_large, shared
+from wdsmodule.loading.shared_memory import SHARED_MEMORY, Parking, Slot, received, sent, sent_if_large, shared
 from wdsmodule.parallel import exit_with
 from wdsmodule.sampling.schedule import Task
 from wdsmodule.storage.open_files import allow_more_files
@@ -62,6 +62,10 @@ class _Jobs(Dataset[Any]):
 
     def _batch(self, task: Task, slot: Slot | None) -> Batch:
         batch = self._maker.make(task, slot)
+        if slot is not None and batch.finishing is None:
+            parking = Parking(slot)
+            batch.images = parking.parked(batch.images)
+            batch.columns = {name: parking.parked(column) for name, column in batch.columns.items()}
         batch.images = sent(batch.images, slot)
         batch.noise = sent(batch.noise, slot)
         batch.paired_images = {name: sent(pixels, slot) for name, pixels in batch.paired_images.items()}
@@ -233,6 +237,7 @@ class Workers:
             slot = _slot_of(self._ring, job)
             result.images = received(result.images, slot)
             result.paired_images = {name: received(pixels, slot) for name, pixels in result.paired_images.items()}
+            result.columns = {name: received(column, slot) for name, column in result.columns.items()}
             noise = received(result.noise, slot)
             result.noise = None if noise is None else np.asarray(noise)
         return result
