@@ -64,10 +64,11 @@ def remote(jpegs: Path, *, samples: int = 8000, batch_size: int = 125, workers: 
         pattern = f"{address}/shard-{{000000..{len(urls) - 1:06d}}}.tar"
         settings = "train", batch_size, workers
         for _ in range(rounds):
-            with TemporaryDirectory(dir=root) as cache:
+            # Each gets its own cache, or the second would be reading every image for the second time.
+            with TemporaryDirectory(dir=root) as caches:
                 for name, build in {
-                    "wdsmodule from disk": partial(ours, root / "served", *settings, cache_dir=cache),
-                    "wdsmodule over HTTP": partial(ours, pattern, *settings, cache_dir=cache),
+                    "wdsmodule from disk": partial(ours, root / "served", *settings, cache_dir=f"{caches}/disk"),
+                    "wdsmodule over HTTP": partial(ours, pattern, *settings, cache_dir=f"{caches}/http"),
                     "webdataset over HTTP": partial(baseline, urls, *settings),
                 }.items():
                     found.setdefault(name, []).append(apart(partial(_first_epoch, build)))
