@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -75,6 +76,8 @@ def _in_order(pool: Executor, job: Callable[[T], R], items: Iterable[T], ahead: 
 def _start_process(job: Callable[[Any], Any], parent: int) -> None:
     global _job
     _job = job
+    gc.freeze()  # inherited garbage may hold CUDA tensors, which a forked process cannot free
+    gc.enable()  # the parent may have paused it
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     exit_with(parent)

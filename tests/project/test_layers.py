@@ -22,7 +22,7 @@ ROOMS = [
         "storage",
         "config",
     ),
-    *("parallel", "hashing", "ids", "sample", "errors"),
+    *("parallel", "garbage", "hashing", "ids", "sample", "errors"),
 ]
 PACKAGE = REPOSITORY / "wdsmodule"
 FILES = {".".join(path.relative_to(REPOSITORY).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}

@@ -17,6 +17,7 @@ from wdsmodule.formats.table.format import Tables
 from wdsmodule.formats.tar.format import NestedShards, ShardIndexes, Shards
 from wdsmodule.formats.user_dataset import ObjectSource
 from wdsmodule.formats.volumes.choosing import require_local
+from wdsmodule.garbage import garbage_collection_paused
 from wdsmodule.storage.location import Location, parse, with_options
 from wdsmodule.storage.retry import Missing
 
@@ -51,6 +52,7 @@ def find(paths: DataPaths, options: ReadOptions, split: str | None, seen_splits:
     return found
 
 
+@garbage_collection_paused()  # it makes several lasting objects for each file
 def _find_at(places: list[Location], options: ReadOptions, split: str | None, seen: set[str] | None) -> list[Found]:
     origin = str(places[0]) + (f" and {len(places) - 1:,} more" if len(places) > 1 else "")
     context = Context(FORMATS, options, split, origin)

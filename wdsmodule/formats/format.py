@@ -9,7 +9,7 @@ from wdsmodule.errors import ConfigError, listed
 from wdsmodule.formats.directory import Directory
 from wdsmodule.formats.sidecars import Sidecar, directory_sidecar
 from wdsmodule.formats.source import Found, ReadOptions
-from wdsmodule.formats.splits import own_split, splits_among
+from wdsmodule.formats.splits import own_split_by, split_tags
 from wdsmodule.formats.volumes.choosing import volume_of
 from wdsmodule.formats.volumes.volume import Volume
 from wdsmodule.formats.written import refuse_unfinished_output
@@ -87,8 +87,9 @@ class Context:
 
     def own_split(self, places: Iterable[Location], where: Location) -> list[Location]:
         places = list(places)
-        self.seen_splits |= splits_among(places)
-        return own_split(places, self.split, where)
+        tags = split_tags(places)
+        self.seen_splits |= set(filter(None, tags))
+        return own_split_by(tags, places, self.split, where)
 
     def sidecar(self, directory: Location) -> Sidecar:
         if directory not in self._sidecars:

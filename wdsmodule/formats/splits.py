@@ -7,13 +7,8 @@ from wdsmodule.formats.names import split_folders, split_of
 from wdsmodule.storage.location import Location
 
 
-def own_split(places: list[Location], split: str | None, where: Location) -> list[Location]:
-    """Keep the places of `split`, if their names, or else their folders, tell several splits apart."""
-    return own_split_by(_tags(places), places, split, where)
-
-
 def own_split_by(tags: list[str | None], places: list[Location], split: str | None, where: Location) -> list[Location]:
-    """`tags` has each place's split, if it has one."""
+    """Keep the places of `split`. `tags` has each place's split, if it has one."""
     present = sorted({tag for tag in tags if tag})
     if split is None:
         return places
@@ -33,15 +28,14 @@ def own_split_by(tags: list[str | None], places: list[Location], split: str | No
     return [place for place, tag in zip(places, tags, strict=True) if tag == split]
 
 
-def splits_among(places: list[Location]) -> set[str]:
-    return set(filter(None, _tags(places)))
-
-
-def _tags(places: list[Location]) -> list[str | None]:
+def split_tags(places: list[Location]) -> list[str | None]:
+    """Return each place's split by its name or, if only the folders tell several splits apart, by its folder."""
     by_name = [split_of(place.name) for place in places]
     if _has_several(by_name):
         return by_name
-    parents = [place.parent.name for place in places]
+    directories = [place.path.rstrip("/").rpartition("/")[0] for place in places]
+    name_of_directory = {path: place.parent.name for path, place in dict(zip(directories, places, strict=True)).items()}
+    parents = [name_of_directory[path] for path in directories]
     split_of_folder = {name: split_of(name) for name in split_folders(set(parents))}
     by_folder = [split_of_folder.get(name) for name in parents]
     return by_folder if _has_several(by_folder) else by_name

@@ -22,6 +22,7 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, Dataset
 
 from wdsmodule.errors import DataError
+from wdsmodule.garbage import garbage_collection_paused
 from wdsmodule.loading.batch import Batch
 from wdsmodule.loading.makers import Maker
 from wdsmodule.loading.shared_memory import SHARED_MEMORY, Parking, Slot, received, sent, sent_if_large, shared
@@ -132,17 +133,6 @@ def _start_worker(_: int) -> None:
     exit_with(os.getppid())
 
 
-@contextmanager
-def _garbage_collection_paused() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def cpu_as_default_device() -> AbstractContextManager[Any]:
     """Undo `torch.set_default_device` for loading. The context slows every torch call, so it is not always entered."""
     return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
@@ -188,7 +178,7 @@ class Workers:
         if self._slot_bytes:
             self._ring = shared(torch.empty(slots, self._slot_bytes, dtype=torch.uint8, device="cpu"))
         self._sampler = _Sampler(self._maker, slots, first)
-        with cpu_as_default_device(), _garbage_collection_paused():
+        with cpu_as_default_device(), garbage_collection_paused():
             loader = DataLoader(
                 _Jobs(self._maker, self._ring),
                 batch_size=None,

@@ -16,6 +16,7 @@ from wdsmodule.formats.shards.source import Shard, ShardSource
 from wdsmodule.formats.shards.staged import StagedShard
 from wdsmodule.formats.sidecars import scattered_counts
 from wdsmodule.formats.source import ReadOptions, Source, Stream
+from wdsmodule.garbage import garbage_collection_paused
 from wdsmodule.hashing import digest_of
 from wdsmodule.parallel import cores, map_processes, map_threads, progress
 from wdsmodule.storage.cache import StoredRecords
@@ -53,6 +54,7 @@ class ShardList:
         source = self.open_if_counted()
         return self._opened(self._known(), self.counts) if source is None else source
 
+    @garbage_collection_paused()  # it makes several lasting objects for each shard
     def open_if_counted(self) -> Source | None:
         if self._source is not None:
             return self._source

@@ -15,6 +15,7 @@ from wdsmodule.formats.shards.container import Summary, bad_shard
 from wdsmodule.formats.shards.local import LocalShard
 from wdsmodule.formats.shards.staged import StagedShard
 from wdsmodule.formats.source import Fingerprints, ReadOptions, Source, Storage, Wanted, everything
+from wdsmodule.garbage import garbage_collection_paused
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, read_by_block, starts_of
 from wdsmodule.sample import BadSample, Sample
@@ -87,6 +88,7 @@ class ShardSource(Source):
         return self._revision
 
     @cached_property
+    @garbage_collection_paused()
     def _revision(self) -> str:
         return digest_of([file.identity for file in self.storage.shards], self.block_sizes.tolist())
 
