@@ -9,17 +9,21 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote
 
+import xxhash
+
 from wdsmodule.errors import ConfigError
+from wdsmodule.formats.names import is_media_field
 from wdsmodule.formats.rearranged import Rearranged
-from wdsmodule.formats.source import Source, Wanted, everything, same_data
+from wdsmodule.formats.source import ALL_BYTES, Source, Wanted, everything, same_data
 from wdsmodule.hashing import digest_of
-from wdsmodule.ids import Ids
+from wdsmodule.ids import Ids, spread
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.location import Location
 
 WRITING = ".wdsmodule-writing"  # a directory that stands in the output until all of it is there
 _UNSAFE = re.compile(r"[.%\x00-\x1f\ud800-\udfff]|^/|/$|(?<=/)/|(?:^|(?<=/))[_@]")
 _REPEAT = "%%"
+_IMAGES_COMPARED = 16
 
 
 def member_key(key: str, repeat: int) -> str:
@@ -45,12 +49,30 @@ def provenance_of(source: Source) -> dict[str, Any]:
     return {**described, "place": digest_of(source.origin), "files": source.revision(of_images=True)}
 
 
+def provenance_to_store(source: Source) -> dict[str, Any]:
+    """Loose files that are copied get new times, so a few of the images themselves stand for them elsewhere."""
+    described = provenance_of(source)
+    return {**described, "some images": _some_images(source)} if "place" in described else described
+
+
+def _some_images(source: Source) -> str:
+    samples = source.read(spread(len(source), _IMAGES_COMPARED), lambda name: ALL_BYTES if is_media_field(name) else 0)
+    digest = xxhash.xxh3_128()
+    for sample in samples:
+        if isinstance(sample, Sample):
+            digest.update(next((data for name, data in sample.fields.items() if is_media_field(name)), b""))
+    return digest.hexdigest()
+
+
 def was_made_from(written: Source, source: Source) -> bool:
     now = provenance_of(source)
 
     def is_same(before: Mapping[str, Any]) -> bool:
-        were_rewritten = before.get("place") == now.get("place") and before.get("files") != now.get("files")
-        return same_data(before, now) and not were_rewritten
+        if not same_data(before, now):
+            return False
+        if before.get("place") == now.get("place"):
+            return before.get("files") == now.get("files")
+        return "some images" not in before or before["some images"] == _some_images(source)
 
     return any(map(is_same, written.contents.provenance))
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from wdsmodule.config import rules
 from wdsmodule.dataset.joining import without_joins
 from wdsmodule.errors import ConfigError, DataError, warn
-from wdsmodule.formats.written import provenance_of
+from wdsmodule.formats.written import provenance_to_store
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids
 from wdsmodule.lightning.base import CallbackBase
@@ -168,7 +168,7 @@ class _Run:
 
 def _origin(loader: EvalLoader) -> Origin:
     data = loader.indexed_data
-    provenance = _on_first_rank(lambda: [provenance_of(without_joins(part.source)) for part in data.parts])
+    provenance = _on_first_rank(lambda: [provenance_to_store(without_joins(part.source)) for part in data.parts])
     return Origin(data.target, loader.class_names, provenance)
 
 
