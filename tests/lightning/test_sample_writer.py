@@ -254,3 +254,16 @@ def test_joined_latents_read_no_image_and_other_data_is_noticed(tmp_path):
     torch.testing.assert_close(dict(zip(batch["key"], batch["image"], strict=True)), expected)
     with pytest.warns(DataWarning, match="written from other data.*or from images that have changed"):
         by_key(data, join=out, image_key="latents")
+    with pytest.warns(DataWarning, match="written from other data"):
+        by_key(shutil.copytree(data, tmp_path / "same names"), join=out, image_key="latents")
+
+
+def test_the_log_tells_of_the_data_to_predict_on_and_of_joined_arrays(tmp_path, monkeypatch):
+    lines = []
+    monkeypatch.setattr("wdsmodule.lightning.image.rank_zero_info", lines.append)
+    data, out = write_folders(tmp_path / "data", 6), tmp_path / "out"
+    predict(data, out)
+    module(data, join=out, image_key="latents").setup("fit")
+
+    assert lines[0].startswith("wdsmodule: predict: folder, 6 samples")
+    assert lines[1].endswith("arrays as they are stored")

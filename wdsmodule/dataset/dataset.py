@@ -151,6 +151,13 @@ class Dataset:
                 return False
         return True
 
+    @property
+    def gives_arrays(self) -> bool:
+        """Answer without a download. Joined fields are not known by name, so a few samples are read for those."""
+        if self.options.reading.join and not self.staged_blocks:
+            return self.holds_arrays
+        return self.is_known_to_hold_only_arrays
+
     @cached_property
     def holds_arrays(self) -> bool:
         """Judge by a few samples."""

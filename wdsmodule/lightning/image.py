@@ -297,7 +297,11 @@ class ImageDataModule(WithHyperparameters):
         return self._eval_dataloader("test")
 
     def predict_dataloader(self) -> EvalLoader | dict[str, EvalLoader]:
-        return self._eval_dataloader("predict")
+        loaders = self._eval_dataloader("predict")
+        if is_predicting(self.trainer):  # `setup` could not tell of them yet
+            for loader in loaders.values() if isinstance(loaders, dict) else [loaders]:
+                rank_zero_info(f"wdsmodule: {summary('predict', loader, classes=None)}")
+        return loaders
 
     def denormalize(self, images: torch.Tensor) -> torch.Tensor:
         """Undo the recipe's normalisation of one image or a batch, and return values in [0, 1] to show or save."""

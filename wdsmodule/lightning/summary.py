@@ -30,7 +30,7 @@ def _sizes(loader: Loader) -> str:
     rendering = loader.rendering
     if rendering.recipe.is_users_code:
         return "your transform"
-    if loader.indexed_data is not None and loader.indexed_data.is_known_to_hold_only_arrays:
+    if loader.indexed_data is not None and loader.indexed_data.gives_arrays:
         return "arrays as they are stored"
     if rendering.bucket_shapes:
         return "aspect-ratio buckets"

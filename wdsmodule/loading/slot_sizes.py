@@ -20,7 +20,7 @@ def slot_bytes(data: Dataset | None, rendering: Rendering, schedule: Schedule) -
     """Return 0 where a batch's size cannot be known in advance."""
     if rendering.recipe.is_users_code or rendering.config.batches.runs_users_code:
         return 0
-    if data is not None and data.is_known_to_hold_only_arrays:
+    if data is not None and data.gives_arrays:
         size = _for_arrays(data, rendering, schedule)
     else:
         size = _for_pixels(rendering, schedule)
