@@ -103,3 +103,31 @@ def test_the_line_at_setup_names_no_crop_for_arrays(tmp_path, monkeypatch):
     ImageDataModule(shards, batch_size=8, num_workers=0).setup("fit")
 
     assert lines[0].endswith("1 step, arrays as they are stored")
+
+
+def test_buckets_are_suggested_and_advised_for_latents_of_several_shapes(tmp_path):
+    shards = write_shards(tmp_path / "set", [8], lambda n: {"npy": npy(np.zeros((4, 2, 2 + n % 2))), "cls": 0})
+    with pytest.raises(ConfigError, match="set recipe='aspect_buckets'"):
+        list(ImageDataModule(None, shards, batch_size=4, num_workers=0).val_dataloader())
+    dm = ImageDataModule(**suggested(shards), batch_size=4, num_workers=0)
+
+    assert sorted(images.shape[-1] for images, _ in dm.train_dataloader()) == [2, 3]
+
+
+def test_another_array_is_offered_as_the_value_to_train_on(tmp_path):
+    fields = {"latents.npy": npy(np.zeros((4, 2, 2))), "text.npy": npy(np.ones(3))}
+    options = {"target_type": "value", "image_key": "latents", "batch_size": 2, "num_workers": 0}
+    shards = write_shards(tmp_path / "set", [2], lambda n: fields)
+    with pytest.raises(ConfigError, match=r"Set target_key to one of \['text.npy'\]"):
+        ImageDataModule(shards, **options).setup("fit")
+    ((_, targets),) = ImageDataModule(shards, target_key="text.npy", **options).train_dataloader()
+
+    assert targets.shape == (2, 3)
+
+
+def test_inspect_says_which_of_several_splits_it_examined(tmp_path):
+    write_folders(tmp_path / "set/train", 6)
+    write_folders(tmp_path / "set/val", 3)
+    reports = [wdsmodule.inspect(tmp_path / "set", split=split) for split in ("train", "val")]
+
+    assert [(report["split_examined"], report["samples"]) for report in reports] == [("train", 6), ("val", 3)]

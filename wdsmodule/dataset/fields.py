@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -141,7 +141,7 @@ class Fields:
         remedy = f"It has no value that {option} could name" if choices == "[]" else f"Set {option} to one of {choices}"
         raise MissingField(f"has no {key!r}. {remedy}")
 
-    def choices(self, *, values_only: bool = True) -> str:
+    def choices(self, *, values_only: bool = True, also: Sequence[str] = ()) -> str:
         """List the keys that would work. With `values_only`, that is those of a label, caption or number."""
         names, within = [], []
         for field in sorted(self.sample.fields):
@@ -152,7 +152,7 @@ class Fields:
             is_value = kind not in (*MEDIA_KINDS, "json")
             if suffix(f".{field}") not in PICKLE_SUFFIXES and (is_value or not values_only):
                 names.append(field)
-        return listed(names + within, 40)
+        return listed([*also, *names, *within], 40)
 
 
 def _value_paths(document: dict[str, Any]) -> Iterator[str]:

@@ -19,7 +19,7 @@ from wdsmodule.dataset.fields import Fields, MissingField
 from wdsmodule.dataset.labels import label_text
 from wdsmodule.dataset.target import Stored, Target
 from wdsmodule.errors import ConfigError, SampleError, listed
-from wdsmodule.formats.names import LABEL_KEYS, STORED_TARGET
+from wdsmodule.formats.names import LABEL_KEYS, STORED_TARGET, field_kind, fields_named
 
 _LABEL_SEPARATORS = re.compile(r"[,;|]")
 _HALF_EXPONENT = 0x7C00  # all set in an infinity or NaN
@@ -141,6 +141,12 @@ class Value(_Numbers):
         if not _is_finite(value):
             raise SampleError("has a target that is not finite")
         return value
+
+    def choices(self, fields: Fields) -> str:
+        of_image = fields_named(self.reading.image_key)
+        arrays = [name for name in fields.sample.fields if field_kind(name) == "array"]
+        has_other_image = bool(of_image) or any(field_kind(name) == "image" for name in fields.sample.fields)
+        return fields.choices(also=[name for name in arrays if has_other_image and name not in of_image])
 
     def choose(self, stored: Stored, draw: float) -> NDArray[Any]:
         return np.array(stored.value)  # a copy that the user may write to

@@ -127,13 +127,17 @@ class Target(ABC):
                 raise Ambiguous(f"has several {self.noun}s. Set target_key to one of {keys}.")
             if keys:
                 return Stored(fields.get(keys[0], "target_key"), keys[0])
-        choices = fields.choices()
+        choices = self.choices(fields)
         remedy = (
             "Set target_type='none'"
             if choices == "[]"
             else f"Set target_key to one of {choices}, or change target_type"
         )
         raise MissingField(f"has no {self.noun}. {remedy}")
+
+    def choices(self, fields: Fields) -> str:
+        """List the keys that could be this kind of target."""
+        return fields.choices()
 
     def check_unambiguous(self, fields: tuple[str, ...]) -> None:
         if not self.reading.target_key:

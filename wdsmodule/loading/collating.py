@@ -30,10 +30,12 @@ class Collator:
 
     def add(self, row: Row) -> None:
         if self.rows and _form(row) != _form(first := self.rows[0]):
+            are_stored_arrays = row.view is None and not self._rendering.recipe.is_users_code
+            buckets = " To batch arrays by their shape, set recipe='aspect_buckets'." if are_stored_arrays else ""
             raise ConfigError(
                 f"{row.example.sample.origin}: sample {row.example.sample.key!r} gives {_form(row)}, but "
                 f"{first.example.sample.key!r} in the same batch gives {_form(first)}. Give the split a transform "
-                "that returns one shape, or use a batch of 1 (to evaluate, on a count that the ranks divide)."
+                f"that returns one shape, or use a batch of 1 (to evaluate, on a count that the ranks divide).{buckets}"
             )
         if self._slot is not None and row.is_pixels:
             for number, pixels in enumerate([row.value, *row.paired_images.values()]):

@@ -71,6 +71,8 @@ def inspect(
         catalog = open_catalog(path, options, target_type, split)
         dataset, is_whole = _opened(catalog, path, split_name(split), verify=verify)
         report = _report(catalog, dataset, catalog.find(path, split_name(split)), is_whole=is_whole, verify=verify)
+    if len(catalog.seen_splits) > 1:
+        report = {"split_examined": split, **report}
     if isinstance(path, (str, os.PathLike)):
         report["yaml"] = suggested_yaml(path, split, catalog, given, report["formats"])
     if grid is not None:

@@ -12,6 +12,7 @@ from wdsmodule.dataset.catalog import Catalog
 from wdsmodule.formats.names import split_of
 from wdsmodule.storage.secrets import holds_secret, redact
 
+_PLANES = re.compile(r"\w+\[\d+(, \d+){2,3}\]")
 _STACK_OF_PLANES = re.compile(r"\w+\[\d+, \d+, \d+, \d+\]")  # one axis more than channels, height and width
 
 
@@ -33,6 +34,8 @@ def suggested_yaml(
     arguments |= {name: value for name, value in given.items() if value}
     if formats and all(map(_STACK_OF_PLANES.fullmatch, formats)):
         arguments["stored_augmentations"] = True
+    if len(formats) > 1 and all(map(_PLANES.fullmatch, formats)):
+        arguments["recipe"] = "aspect_buckets"
     kind = "ImageDataModule" if target_type == "c2i" else "GenericDataModule"
     document = {"data": {"class_path": f"wdsmodule.{kind}", "init_args": arguments}}
     return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=1000)
