@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import wdsmodule
-from tests.helpers.making import npy, write_files, write_folders, write_shards
+from tests.helpers.making import npy, png, write_files, write_folders, write_shards
 from tests.helpers.reading import as_rank
 from wdsmodule import ConfigError, ImageDataModule
 from wdsmodule.cli.main import main
@@ -131,3 +131,11 @@ def test_inspect_says_which_of_several_splits_it_examined(tmp_path):
     reports = [wdsmodule.inspect(tmp_path / "set", split=split) for split in ("train", "val")]
 
     assert [(report["split_examined"], report["samples"]) for report in reports] == [("train", 6), ("val", 3)]
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path):
+    write_files(tmp_path, {"café/0.png": png(0), "dog/1.png": png(1)})
+    command = [sys.executable, "-m", "wdsmodule", "inspect", tmp_path]
+    printed = subprocess.check_output(command, env={**os.environ, "PYTHONIOENCODING": "ascii"}, timeout=120)
+
+    assert rb"caf\xe9 1" in printed

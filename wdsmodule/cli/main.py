@@ -134,8 +134,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             _fail("interrupted")
             return 130
+    text = json.dumps(report, indent=2) if as_json else "\n".join(map(_printable, _lines(report)))
+    encoding = sys.stdout.encoding or "utf-8"
     try:
-        print(json.dumps(report, indent=2) if as_json else "\n".join(map(_printable, _lines(report))), flush=True)
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at its exit
     return 1 if report.get("bad_shards") or (options.get("verify") and report.get("bad_samples")) else 0

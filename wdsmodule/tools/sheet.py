@@ -111,7 +111,7 @@ def batch_tiles(dm: ImageDataModule, loader: Any) -> list[Tile]:
     pairs = [name for name in reading.pairs if name in columns]
     tiles = []
     for number, image in enumerate(images[: TILES // (1 + len(pairs))].numpy()):
-        has_text = targets is not None and not isinstance(targets, dict)
+        has_text = dm.target_type != "none" and targets is not None and not isinstance(targets, dict)
         tiles.append((picture_of(image), _target_text(cast(Any, targets)[number], names) if has_text else ""))
         for name in pairs:
             draw = array_picture if name in (reading.paired_masks or ()) else picture_of
