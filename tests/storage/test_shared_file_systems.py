@@ -79,6 +79,28 @@ def test_nodes_whose_locks_miss_each_other_share_a_cache(tmp_path, server, monke
     assert exit_codes(node, node, node) == [0, 0, 0]
 
 
+def test_threads_evict_in_turns_even_without_flock(tmp_path, monkeypatch):
+    def fill(number, size):
+        store.fill(f"{number:032x}", size, lambda draft: draft.write(bytes(size)), "A shard")
+
+    def remove_while_another_thread_evicts(*arguments, **options):
+        if other.ident is None:
+            other.start()
+            other.join(0.5)
+        return remove(*arguments, **options)
+
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    store = BoundedStore(tmp_path / "bounded", limit=400)
+    for number in range(4):
+        fill(number, 100)
+    other, remove = threading.Thread(target=fill, args=(5, 200)), store.accounts.remove_if_idle
+    monkeypatch.setattr(store.accounts, "remove_if_idle", remove_while_another_thread_evicts)
+    fill(4, 200)
+    other.join()
+
+    assert sorted(entry.name for entry in store.accounts.entries()) == [f"{number:032x}" for number in (4, 5)]
+
+
 def test_filling_the_cache_takes_few_looks_at_its_entries_and_keeps_the_limit(tmp_path, monkeypatch):
     looked_at, entries = [], Accounts.entries
     monkeypatch.setattr(Accounts, "entries", lambda self: looked_at.append(len(found := entries(self))) or found)

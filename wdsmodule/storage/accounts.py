@@ -6,6 +6,7 @@ import fcntl
 import math
 import os
 import re
+import threading
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -26,6 +27,17 @@ _DRAFT = re.compile(r"[0-9a-f]{32}(?:\.[a-z]+)?(?:\.([0-9a-f]{12}-\d+)\.[0-9a-f]
 _ALWAYS_COUNTED = 64  # entries; a fuller directory is counted now and then, and a ledger kept in between
 _ABANDONED_S = 3600  # since a draft or reservation of another machine was last written
 _KEPT_S = 24 * 3600
+
+_among_threads = threading.Lock()  # they share `Accounts._candidates`, and some file systems have no flock
+
+
+def _renew_lock() -> None:
+    """The thread that held it does not exist in a forked process."""
+    global _among_threads
+    _among_threads = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 class NoRoom(Exception):
@@ -100,7 +112,7 @@ class Accounts:
 
     @contextmanager
     def locked(self) -> Iterator[int | None]:
-        with locked(f"{self.directory}/lock", os.O_RDWR | os.O_CREAT, fcntl.LOCK_EX) as ledger:
+        with _among_threads, locked(f"{self.directory}/lock", os.O_RDWR | os.O_CREAT, fcntl.LOCK_EX) as ledger:
             yield ledger
 
     def resize(self, draft: int, size: int, protected: Protected | None) -> None:
