@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo data test test-install gpu-test quick fuzz lint reference compare
+.PHONY: demo data test test-install gpu-test quick truth fuzz lint reference compare
 
 demo: data
 	@$(BIN)/python train_example.py fit --config configs/demo.yaml
@@ -23,6 +23,9 @@ GPU_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-test:
 	$(GPU_PYTHON) -m pytest -m cuda tests/loading/test_cuda.py
 	$(GPU_PYTHON) -m benchmarks.gpu $${JPEGS:+--jpegs "$$JPEGS"} $(FLAGS)
+
+truth: .venv/with-dev
+	WDSMODULE_TRUTH_EXAMPLES=$${EXAMPLES:-20000} $(BIN)/pytest -n 2 tests/truth
 
 fuzz: .venv/with-dev
 	NUMBA_BOUNDSCHECK=1 $(BIN)/python -m tests.helpers.jpegs $${TRIALS:-100000}

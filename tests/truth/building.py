@@ -1,0 +1,215 @@
+"""From a drawn world to its files, and to the arguments that a user would give for them."""
+
+from collections import defaultdict
+
+from torch.utils.data import default_collate
+
+from tests.truth import containers, telling
+from tests.truth.containers import CONTAINERS, Item
+from tests.truth.telling import CLASS_NAMES, Identity
+from tests.truth.worlds import names_columns
+from wdsmodule import AspectBucketsRecipe
+
+BUCKETS = [(4, 8), (8, 4)]
+_JOINED_ENDINGS = {"mask": "png", "control": "png", "latent": "npy", "target": "npy"}
+
+
+def identities(world, split, role="image"):
+    count = world.train_samples if split == "train" else 4
+    return [Identity(split, number, role) for number in range(count)]
+
+
+def stored_splits(world):
+    return ["train"] if world.validation == "val_split" else ["train", "val"]
+
+
+def name_of(world, identity):
+    stem = str(identity.number) if world.names_repeat else f"{identity.split[0]}{identity.number}"
+    is_in_folder = world.spelling == "folder" and identity.split != "predict"
+    return f"{CLASS_NAMES[telling.label(identity, world.classes)]}/{stem}" if is_in_folder else stem
+
+
+def _main_files(world, identity):
+    shape = (1, *(side // 4 for side in identity.shape)) if world.has_buckets else (1, 2, 2)
+    if world.main == "npy":
+        return {"npy": telling.stored_array(identity, shape)}
+    if world.holds_arrays:  # a sample has either name, or both
+        names = [["first"], ["second"], ["first", "second"]][identity.number % 3]
+        other = telling.array(identity._replace(role="other latent"))
+        return {"npz": telling.npz({"other": other, **{name: telling.array(identity, shape) for name in names}})}
+    suffix = ["jpg", "png"][identity.number % 2] if world.main == "alternating" else world.main
+    if not world.has_other_image:
+        return {suffix: telling.picture(identity, suffix)}
+    other = identity._replace(role="other image")
+    return {f"a.{suffix}": telling.picture(identity, suffix), "b.png": telling.picture(other, "png")}
+
+
+def _content(identity):
+    if identity.role == "control":
+        return telling.picture(identity, "png")
+    return telling.mask(identity) if identity.role == "mask" else telling.stored_array(identity)
+
+
+def _own_ending(world, role):
+    """A mask beside a JPEG needs no name but its suffix."""
+    is_plain = role == "mask" and world.main == "jpg" and world.container in ("folder", "zip", "shards")
+    has_rival = world.has_other_image or "control" in world.joined
+    return "png" if is_plain and not has_rival else f"{role}.{_JOINED_ENDINGS[role]}"
+
+
+def _target(world, identity):
+    """Return the files and the values that hold a sample's target."""
+    identity = identity._replace(role="target")
+    label, labels = telling.label(identity, world.classes), telling.labels(identity, world.classes)
+    marks = [int(place in labels) for place in range(world.classes)]
+    caption = telling.caption(identity)
+    files = {"cls": {"cls": label}, "txt": {"txt": caption}, "array": {"npy": telling.stored_array(identity)}}
+    values = {
+        "number": {"label": label},
+        "name": {"label": CLASS_NAMES[label]},
+        "decimal": {"label": f"{label}.0"},
+        "nested": {"about": {"kind": label}},
+        "caption": {"caption": caption},
+        "list": {"captions": [caption, f"{caption}."]},
+        "drawn": {"short": caption, "long": f"{caption}."},
+        "marks": {"labels": marks},
+        "marks as text": {"labels": " ".join(map(str, marks))},
+        "too many marks": {"labels": [*marks, 0]},
+        "labels": {"labels": labels},
+        "names": {"labels": [CLASS_NAMES[own] for own in labels]},
+        "separated names": {"labels": "|".join(CLASS_NAMES[own] for own in labels)},
+        "columns": dict(zip(CLASS_NAMES, marks, strict=False)),
+        "score": {"score": identity.code},
+    }
+    return files.get(world.spelling, {}), values.get(world.spelling, {})
+
+
+def _item(world, identity):
+    item = Item(name_of(world, identity), _main_files(world, identity))
+    item.files |= {_own_ending(world, role): _content(identity._replace(role=role)) for role in world.own}
+    if not world.target_is_joined:
+        files, item.values = _target(world, identity)
+        item.files |= files
+    return item
+
+
+def _joined_item(world, identity):
+    name = name_of(world, identity) + world.joins.name_ending
+    if identity.role == "target":
+        return Item(name, *_target(world, identity))
+    return Item(name, {_JOINED_ENDINGS[identity.role]: _content(identity)})
+
+
+def _join_name(world, role):
+    return "more" if world.joins.has_one_folder_name else f"{role}s"
+
+
+def _write_join(world, root, role):
+    """Return the path to join for each split."""
+    items = {split: [_joined_item(world, own) for own in identities(world, split, role)] for split in ("train", "val")}
+    is_table = not items["train"][0].files
+    write = containers.keyed_table if is_table else CONTAINERS[world.joins.container]
+    place, layout = root / role / _join_name(world, role), world.joins.layout
+    if layout == "one for all splits":  # where names repeat, it can hold only training's
+        return dict.fromkeys(items, write(place, items["train"] + ([] if world.names_repeat else items["val"])))
+    paths = {split: write(place / split, own) for split, own in items.items()}
+    return dict.fromkeys(items, place) if layout == "split folders" and not is_table else paths
+
+
+def _join_argument(world, root):
+    settings = {"on": "name"} if world.container == "packed" else {}
+    settings |= {"strip": f"{world.joins.name_ending}$"} if world.joins.name_ending else {}
+    by_split = defaultdict(list)
+    for role in [*world.joined, *(["target"] if world.target_is_joined else [])]:
+        for split, path in _write_join(world, root, role).items():
+            by_split[split].append({"path": str(path), **settings})
+    if world.validation == "val_split" or by_split["train"] == by_split["val"]:
+        return by_split["train"]
+    return dict(by_split)
+
+
+def key_of(world, role):
+    if role in world.own:
+        return role if names_columns(world.container) else _own_ending(world, role)
+    ending = _JOINED_ENDINGS[role]
+    if not world.joins.names_the_join:
+        return ending
+    return f"{role}_more.{ending}" if has_namesake(world, role) else f"{_join_name(world, role)}.{ending}"
+
+
+def _joined_roles_with(world, ending):
+    roles = [*world.joined, *(["target"] if world.spelling == "array" else [])]
+    return [role for role in roles if _JOINED_ENDINGS[role] == ending]
+
+
+def has_rival(world, role):
+    """Say whether another join has files of the same suffix."""
+    return len(_joined_roles_with(world, _JOINED_ENDINGS[role])) > 1
+
+
+def has_namesake(world, role):
+    return world.joins.has_one_folder_name and has_rival(world, role)
+
+
+def _target_arguments(world):
+    keys = {
+        "nested": "json:about.kind",
+        "drawn": {"short": 1, "long": 1},
+        "columns": list(CLASS_NAMES[: world.classes]),
+        "array": key_of(world, "target"),
+    }
+    given = {"classes": list(CLASS_NAMES[: world.classes]), "num_classes": world.classes}
+    return {
+        "target_type": world.target_type,
+        "target_key": keys.get(world.spelling),
+        **({world.given: given[world.given]} if world.given else {}),
+    }
+
+
+def _image_arguments(world):
+    roles = {*world.own, *world.joined}
+    keys = {"npz alternatives": "npz:first;npz:second", "npz weights": {"npz:first": 1, "npz:second": 1}}
+    extras = [*(["b.png"] if world.has_other_image else []), *([key_of(world, "latent")] if "latent" in roles else [])]
+    return {
+        "image_key": keys.get(world.main),
+        "extras": extras,
+        "paired_masks": {"mask": key_of(world, "mask")} if "mask" in roles else None,
+        "paired_images": {"control": key_of(world, "control")} if "control" in roles else None,
+        "recipe": AspectBucketsRecipe(buckets=BUCKETS) if world.has_buckets else "adm",
+    }
+
+
+def _paths(world, root, url):
+    paths = {}
+    for split in stored_splits(world):
+        items = [_item(world, identity) for identity in identities(world, split)]
+        path = CONTAINERS[world.container](root / "data" / f"{split[0]}-set", items)
+        paths[f"{split}_dir"] = f"{url}/{path.relative_to(root)}/" if world.container == "http" else path
+    if world.predicts:
+        bare = [Item(f"new{own.number}", {"png": telling.picture(own, "png")}) for own in identities(world, "predict")]
+        paths["predict_dir"] = containers.folder(root / "new", bare)
+    return paths
+
+
+def unchanged(sample):
+    return sample
+
+
+def build(world, root, url):
+    """Write the data under `root`, which `url` serves, and return the arguments of GenericDataModule."""
+    validation = {"val_dir": {}, "val_size": {"val_size": 3}, "val_split": {"val_split": 0.4}}
+    users_code = {None: {}, "sample_transform": {"sample_transform": unchanged}}
+    return {
+        **_paths(world, root, url),
+        **_image_arguments(world),
+        **_target_arguments(world),
+        **validation[world.validation],
+        **users_code.get(world.users_code, {"collate_fn": default_collate}),
+        "join": _join_argument(world, root) if world.has_joins else None,
+        "image_size": 8,
+        "per_device_batch_size": 2,
+        "ddp_equalize": "pad",
+        "output": "dict",
+        "num_workers": 0,
+        "cache_dir": root / "cache",
+    }

@@ -1,0 +1,138 @@
+"""Every row of every batch agrees with itself, and each split holds exactly its own samples.
+
+`make truth` runs this for long, with fresh draws. A refusal at setup passes only where the draw calls for one.
+"""
+
+import os
+import tempfile
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+
+from tests.helpers.reading import as_rank
+from tests.helpers.servers import FileServer
+from tests.truth import building, telling
+from tests.truth.telling import CLASS_NAMES, identity_of
+from tests.truth.worlds import worlds
+from wdsmodule import DataError, DataWarning, GenericDataModule
+
+RUNS = 4  # tests that share the examples, so that several cores can
+LONG_RUN = int(os.environ.get("WDSMODULE_TRUTH_EXAMPLES", 0))
+
+
+def reason_to_refuse(world):
+    """Return words that the refusal must have, or None if the world has one right reading."""
+    reasons = []
+    is_one_join = world.has_joins and world.joins.layout == "one for all splits"
+    if is_one_join and world.names_repeat and world.validation != "val_split":
+        reasons.append("'train': .*'val': |have no match")
+    joined = [*world.joined, *(["target"] if world.spelling == "array" else [])]
+    if not world.joins.names_the_join and any(building.has_rival(world, role) for role in joined):
+        reasons.append("several joins")
+    if world.spelling == "too many marks":
+        reasons.append("marks")
+    return "|".join(reasons) or None
+
+
+def warm_the_cache(world, arguments):
+    others = {
+        "the other image": {"extras": ["a.jpg;a.png", *arguments["extras"][1:]]},
+        "no target": {"target_type": "none", "target_key": None, "classes": None, "num_classes": None},
+        "other classes": {"classes": [*reversed(CLASS_NAMES), "yak"], "num_classes": None},
+    }
+    if world.warmed_by:
+        with suppress(DataError):
+            dm = GenericDataModule(**{**arguments, **others[world.warmed_by], "collate_fn": None})
+            dm.setup("fit")
+            next(iter(dm.val_dataloader()))
+
+
+def check_target(world, identity, target):
+    own = identity._replace(role="target")
+    if world.target_type == "c2i":
+        assert target == telling.label(own, world.classes)
+    elif world.target_type == "multilabel":
+        assert target.tolist() == [place in telling.labels(own, world.classes) for place in range(world.classes)]
+    elif world.target_type == "t2i":
+        assert target.removesuffix(".") == telling.caption(own)
+    elif world.spelling == "array":
+        assert identity_of(target) == own
+    else:
+        assert target == (own.code if world.target_type == "value" else 0)
+
+
+def checked_row(world, row):
+    """Return whose row it is."""
+    identity = identity_of(row["image"])
+    assert identity.role == "image"
+    if world.has_buckets:
+        height, width = row["image"].shape[-2:]
+        assert (height < width) == (identity.shape == telling.WIDE), "the image lies in the other bucket"
+    if identity.split == "predict":
+        assert not row.keys() & {"mask", "control"}
+        return identity
+    if world.container != "packed":
+        assert row["key"].partition(".")[0] == building.name_of(world, identity)
+    for role in (*world.own, *world.joined):
+        name = building.key_of(world, role) if role == "latent" else role
+        assert identity_of(row[name]) == identity._replace(role=role)
+    check_target(world, identity, row["target"])
+    return identity
+
+
+def delivered(world, loaders):
+    batches = [batch for step in zip(*loaders, strict=True) for batch in step]
+    rows = [dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True)]
+    return sorted(checked_row(world, row) for row in rows)
+
+
+def check_splits(world, modules):
+    trained = set(delivered(world, [dm.train_dataloader() for dm in modules]))  # padding repeats some
+    validated = delivered(world, [dm.val_dataloader() for dm in modules])
+    if world.validation == "val_split":
+        assert sorted([*trained, *validated]) == building.identities(world, "train")
+    else:
+        assert sorted(trained) == building.identities(world, "train")
+        assert set(validated) <= set(building.identities(world, "val"))
+        assert len(set(validated)) == len(validated) == (3 if world.validation == "val_size" else 4)
+    if world.predicts:
+        assert delivered(world, [dm.predict_dataloader() for dm in modules]) == building.identities(world, "predict")
+    assert len(modules[0].val_dataloader().dataset) == len(validated)
+    assert [dm.bad_samples for dm in modules] == [[]] * world.ranks
+
+
+def check(world, server):
+    with tempfile.TemporaryDirectory(dir=server.root) as scratch, warnings.catch_warnings():
+        warnings.simplefilter("ignore", DataWarning)
+        root = Path(scratch)
+        arguments = building.build(world, root, f"{server.url}/{root.name}")
+        warm_the_cache(world, arguments)
+        modules = [as_rank(GenericDataModule(**arguments), rank, world.ranks) for rank in range(world.ranks)]
+        if reason := reason_to_refuse(world):
+            with pytest.raises(DataError, match=reason):
+                modules[0].setup("fit")
+            return
+        for dm in modules:
+            dm.setup()
+        check_splits(world, modules)
+
+
+@pytest.fixture(scope="module")
+def shared_server(tmp_path_factory):
+    with FileServer(tmp_path_factory.mktemp("truth")) as running:
+        yield running
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(0 if LONG_RUN else 300)
+@pytest.mark.parametrize("run", range(RUNS if LONG_RUN else 1))
+def test_no_batch_is_silently_wrong(shared_server, run):
+    @settings(max_examples=LONG_RUN // RUNS or 300, derandomize=not LONG_RUN, print_blob=True)
+    @given(worlds())
+    def holds(world):
+        check(world, shared_server)
+
+    holds()

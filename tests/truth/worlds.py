@@ -1,0 +1,126 @@
+"""What Hypothesis draws: a container, a layout and the way in which a user names it."""
+
+from dataclasses import dataclass
+
+from hypothesis import strategies as st
+
+from tests.truth.containers import CONTAINERS, TABLES, WITH_COLUMNS, WITH_FIELDS
+
+SPELLINGS = {
+    "none": ["nothing"],
+    "c2i": ["number", "name", "decimal", "nested", "cls", "folder"],
+    "t2i": ["caption", "txt", "list", "drawn"],
+    "multilabel": ["marks", "marks as text", "too many marks", "labels", "names", "separated names", "columns"],
+    "value": ["score", "array"],
+}
+_NEED_FIELDS = ("cls", "folder", "txt")
+_ARRAYS = ("npy", "npz alternatives", "npz weights")
+
+
+@dataclass(frozen=True)
+class Joins:
+    """How the data that is joined lies, and how it is named."""
+
+    layout: str  # "one for all splits", "mapping" or "split folders"
+    container: str
+    has_one_folder_name: bool
+    name_ending: str  # that its keys have besides the samples'
+    names_the_join: bool  # in its keys, as in `masks.png`
+
+
+@dataclass(frozen=True)
+class World:
+    container: str
+    names_repeat: bool  # each split numbers its files from 0
+    train_samples: int
+    main: str
+    has_other_image: bool  # which `extras` names, and so leaves the right one
+    target_type: str
+    spelling: str
+    target_is_joined: bool
+    classes: int
+    given: str | None  # which of `classes` and `num_classes` is set
+    own: tuple[str, ...]  # the roles that lie beside the image
+    joined: tuple[str, ...]
+    joins: Joins
+    has_buckets: bool
+    ranks: int
+    validation: str  # "val_dir", "val_size" or "val_split"
+    predicts: bool  # on bare images
+    users_code: str | None
+    warmed_by: str | None
+
+    @property
+    def holds_arrays(self):
+        return self.main in _ARRAYS
+
+    @property
+    def has_joins(self):
+        return bool(self.joined) or self.target_is_joined
+
+
+def _mains(container):
+    if container in WITH_FIELDS:
+        return ["png", "jpg", "alternating", *_ARRAYS]
+    return ["png", "jpg", "alternating", *(["npy"] if container in (*TABLES, "dataset") else [])]
+
+
+def _spellings(target_type, container):
+    impossible = {*(() if container in WITH_FIELDS else _NEED_FIELDS), *(["nested", "list"] * (container == "csv"))}
+    return [spelling for spelling in SPELLINGS[target_type] if spelling not in impossible]
+
+
+def _may_lie_beside(role, container):
+    if container == "packed":
+        return False
+    return role != "latent" or container in (*WITH_FIELDS, "dataset")
+
+
+@st.composite
+def worlds(draw):
+    def one_of(*choices):
+        return draw(st.sampled_from(choices))
+
+    container = one_of(*CONTAINERS)
+    main = one_of(*_mains(container))
+    target_type = one_of("none", "c2i", "t2i", "multilabel", "multilabel", "value")
+    spelling = one_of(*_spellings(target_type, container))
+    roles = ["latent"] if main in _ARRAYS else ["mask", "control", "latent"]
+    places = {role: one_of(None, "joined", "own" if _may_lie_beside(role, container) else None) for role in roles}
+    target_is_joined = spelling == "array" or (spelling not in ("nothing", "folder", "cls") and one_of(False, True))
+    may_have_other_image = container in ("shards", "tgz", "http") and main not in _ARRAYS
+    has_other_image = may_have_other_image and one_of(False, True)
+    has_classes = target_type in ("c2i", "multilabel")
+    # Remote labels are not read in advance, and a Dataset's would all have to be.
+    must_be_given = has_classes and (container == "http" or spelling == "too many marks")
+    return World(
+        container=container,
+        names_repeat=one_of(False, True),
+        train_samples=one_of(8, 9, 10),
+        main=main,
+        has_other_image=has_other_image,
+        target_type=target_type,
+        spelling=spelling,
+        target_is_joined=target_is_joined,
+        classes=one_of(2, 3, 4),
+        given=one_of("classes", *([] if must_be_given else ["num_classes", None])) if has_classes else None,
+        own=tuple(role for role in roles if places[role] == "own"),
+        joined=tuple(role for role in roles if places[role] == "joined"),
+        joins=Joins(
+            layout=one_of("one for all splits", "split folders", "mapping"),
+            container=one_of("folder", "shards"),
+            has_one_folder_name=one_of(False, False, True),
+            name_ending=one_of("", "", "_more"),
+            names_the_join=one_of(False, True),
+        ),
+        has_buckets=one_of(False, True),
+        ranks=one_of(1, 2, 3),
+        validation=one_of("val_dir", "val_dir", "val_size", "val_split"),
+        predicts=main not in _ARRAYS and one_of(False, True),
+        users_code=one_of(None, None, "sample_transform", "collate_fn"),
+        warmed_by=one_of(None, "the other image" if has_other_image else "no target", "other classes"),
+    )
+
+
+def names_columns(container):
+    return container in (*TABLES, *WITH_COLUMNS)
