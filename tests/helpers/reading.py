@@ -15,7 +15,7 @@ from wdsmodule.config.sections import Reading
 from wdsmodule.formats.detection import find
 from wdsmodule.formats.source import ReadOptions
 from wdsmodule.loading.driver import Driver
-from wdsmodule.sampling.ranks import Ranks
+from wdsmodule.sampling.schedule import Ranks
 
 
 def module(train=None, val=None, **options):

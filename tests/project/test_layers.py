@@ -1,6 +1,7 @@
 """The package's rooms import downwards only, and its files form no cycle, not even for type checking."""
 
 import ast
+import subprocess
 import sys
 from graphlib import TopologicalSorter
 
@@ -9,20 +10,8 @@ import pytest
 from tests.helpers.processes import REPOSITORY
 
 ROOMS = [
-    *(
-        "cli",
-        "tools",
-        "lightning",
-        "writing",
-        "loading",
-        "sampling",
-        "transforms",
-        "dataset",
-        "formats",
-        "storage",
-        "config",
-    ),
-    *("parallel", "garbage", "hashing", "ids", "sample", "errors"),
+    *("cli", "tools", "lightning", "writing", "loading", "dataset", "transforms", "formats", "storage"),
+    *("sampling", "config", "parallel", "garbage", "hashing", "ids", "sample", "errors"),
 ]
 PACKAGE = REPOSITORY / "wdsmodule"
 FILES = {".".join(path.relative_to(REPOSITORY).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
@@ -75,3 +64,11 @@ def test_only_one_room_imports_lightning():
 
 def test_sampling_needs_only_numpy():
     assert libraries_of("sampling") == {"numpy"}
+
+
+def test_sampling_loads_no_room_of_data():
+    modules = [module for module in FILES if room_of(module) == "sampling"]
+    script = f"import sys, {', '.join(modules)}; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+
+    assert {room_of(name) for name in loaded if name.startswith("wdsmodule.")} <= set(ROOMS[ROOMS.index("sampling") :])

@@ -9,8 +9,7 @@ from wdsmodule.hashing import permute
 from wdsmodule.ids import apportion
 from wdsmodule.sampling.evaluation import EvalSchedule
 from wdsmodule.sampling.order import Balanced, Mixture, Shuffle
-from wdsmodule.sampling.ranks import Ranks
-from wdsmodule.sampling.schedule import Task
+from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.sampling.training import GlobalBatches
 
 blocks = st.lists(st.integers(0, 40), min_size=1, max_size=12).filter(sum)

@@ -18,6 +18,7 @@ from wdsmodule.formats.source import Fingerprints, ReadOptions, Source, StagedBl
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, locate, spread, starts_of
 from wdsmodule.sample import BadSample
+from wdsmodule.sampling.extent import Blocks, Extent
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,21 @@ class Dataset:
     @cached_property
     def staged_blocks(self) -> list[StagedBlock]:
         return [block for block, size in zip(self._staged, self.block_sizes.tolist(), strict=True) if block and size]
+
+    @cached_property
+    def extent(self) -> Extent:
+        storages = [part.source.storage for part in self.parts]
+        return Extent(
+            self.origin,
+            len(self),
+            [
+                Blocks(part.block_sizes, bool(own.shards), bool(own.staged))
+                for part, own in zip(self.parts, storages, strict=True)
+            ],
+            self.remote,
+            staged_bytes=[block.cache_bytes for block in self.staged_blocks],
+            cache_limit=self.options.cache.bounded.limit,
+        )
 
     @property
     def within_reach(self) -> int:

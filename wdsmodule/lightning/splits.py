@@ -17,7 +17,7 @@ from wdsmodule.lightning.checks import check_streamable
 from wdsmodule.loading.image_sizes import buckets_for
 from wdsmodule.loading.training_data import IndexedData, StreamedData, TrainingData
 from wdsmodule.sample import Shape
-from wdsmodule.sampling.buckets import Buckets
+from wdsmodule.sampling.extent import Buckets
 from wdsmodule.storage.cache import Cache
 
 

@@ -12,7 +12,7 @@ from wdsmodule.errors import ConfigError, warn
 from wdsmodule.loading.driver import Driver
 from wdsmodule.loading.position import Pass, Position
 from wdsmodule.sampling.building import ENDLESS
-from wdsmodule.sampling.ranks import Ranks
+from wdsmodule.sampling.schedule import Ranks
 from wdsmodule.storage.secrets import holds_secret, redact, with_secrets_replaced
 
 RESUME_TESTED_WITH = ("2.6",)

@@ -9,7 +9,7 @@ import torch
 from wdsmodule.loading.nodes import with_nodes
 from wdsmodule.loading.position import Pass, Position
 from wdsmodule.loading.process_group import ranks_of_process_group
-from wdsmodule.sampling.ranks import Ranks
+from wdsmodule.sampling.schedule import Ranks
 
 
 @dataclass(frozen=True)

@@ -24,11 +24,10 @@ from wdsmodule.loading.makers import IndexedMaker, Maker
 from wdsmodule.loading.position import differences
 from wdsmodule.loading.rendering import Rendering
 from wdsmodule.sample import BadSample
-from wdsmodule.sampling.buckets import Buckets
 from wdsmodule.sampling.building import eval_schedule
 from wdsmodule.sampling.evaluation import EvalSchedule
-from wdsmodule.sampling.ranks import Ranks
-from wdsmodule.sampling.schedule import Task
+from wdsmodule.sampling.extent import Buckets
+from wdsmodule.sampling.schedule import Ranks, Task
 
 
 class EvalLoader(Loader):
@@ -66,7 +65,7 @@ class EvalLoader(Loader):
         if self._scheduled is None or self._scheduled[0] != ranks:
             self.close()
             schedule = eval_schedule(
-                self._data,
+                self._data.extent,
                 size=self._size,
                 batch_size=self.batch_size,
                 ranks=ranks,

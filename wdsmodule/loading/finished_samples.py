@@ -17,7 +17,7 @@ from wdsmodule.loading.rendering import Rendering
 from wdsmodule.loading.users_collating import collator_for
 from wdsmodule.loading.workers import cpu_as_default_device
 from wdsmodule.sample import BadSample
-from wdsmodule.sampling.buckets import Buckets
+from wdsmodule.sampling.extent import Buckets
 from wdsmodule.transforms.seeding import globals_preserved
 
 

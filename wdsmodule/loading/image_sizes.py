@@ -19,7 +19,7 @@ from wdsmodule.errors import ConfigError
 from wdsmodule.formats.source import Source
 from wdsmodule.ids import Ids
 from wdsmodule.sample import Shape
-from wdsmodule.sampling.buckets import Buckets, nearest
+from wdsmodule.sampling.extent import Buckets, nearest
 from wdsmodule.transforms.decode import Picture
 
 _HEADER_BYTES = 1 << 14

@@ -24,8 +24,7 @@ from wdsmodule.loading.makers import Maker
 from wdsmodule.loading.rendering import Rendering
 from wdsmodule.loading.slot_sizes import slot_bytes
 from wdsmodule.loading.workers import Workers
-from wdsmodule.sampling.ranks import Ranks
-from wdsmodule.sampling.schedule import Task
+from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.storage import open_files
 from wdsmodule.transforms.compiled import load_kernels
 

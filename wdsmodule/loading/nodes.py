@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from wdsmodule.loading import agreement
 from wdsmodule.loading.process_group import is_distributed
-from wdsmodule.sampling.ranks import Ranks
+from wdsmodule.sampling.schedule import Ranks
 
 _NODE_VARIABLES = ("NODE_RANK", "GROUP_RANK", "SLURM_NODEID")
 

@@ -7,7 +7,7 @@ import os
 import torch.distributed as dist
 
 from wdsmodule.errors import warn
-from wdsmodule.sampling.ranks import Ranks
+from wdsmodule.sampling.schedule import Ranks
 
 
 def is_distributed() -> bool:

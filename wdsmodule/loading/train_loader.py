@@ -22,8 +22,7 @@ from wdsmodule.loading.rendering import Rendering
 from wdsmodule.loading.training_data import TrainingData
 from wdsmodule.sampling.building import TrainOrder
 from wdsmodule.sampling.lanes import Layout
-from wdsmodule.sampling.ranks import Ranks
-from wdsmodule.sampling.schedule import Task
+from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.sampling.training import TrainSchedule
 
 log = logging.getLogger("wdsmodule")

@@ -7,17 +7,17 @@ from typing import Any, Protocol
 
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.extras import ExtraType, extra_types, scanned_extra_types
+from wdsmodule.dataset.selection import all_labels
 from wdsmodule.dataset.stream import ExampleStream
 from wdsmodule.dataset.target import Target
 from wdsmodule.hashing import digest_of
 from wdsmodule.loading.finished_samples import FinishedSamples
 from wdsmodule.loading.makers import IndexedMaker, Maker, StreamMaker
 from wdsmodule.loading.rendering import Rendering
-from wdsmodule.sampling.buckets import Buckets
 from wdsmodule.sampling.building import TrainOrder, bucket_schedule, sequence_schedule, stream_schedule
-from wdsmodule.sampling.lanes import Layout, cache_demand, choose_layout
-from wdsmodule.sampling.ranks import Ranks
-from wdsmodule.sampling.schedule import Task
+from wdsmodule.sampling.extent import Buckets
+from wdsmodule.sampling.lanes import Layout, choose_layout
+from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.sampling.training import TrainSchedule
 
 
@@ -65,15 +65,19 @@ class IndexedData:
         return self if buckets is self._buckets else IndexedData(self._sources, buckets)
 
     def layouts(self, window: int | None, ranks: Ranks) -> list[Layout]:
-        room = self.dataset.options.cache.bounded.limit
-        if cache_demand(self.dataset) > room:
+        room = self.dataset.extent.cache_limit
+        if sum(self.dataset.extent.staged_bytes) > room:
             room //= sum(bool(source.staged_blocks) for source in self._sources)
-        return [choose_layout(source, window, ranks.nodes, room) for source in self._sources]
+        return [choose_layout(source.extent, window, ranks.nodes, room) for source in self._sources]
 
     def schedule(self, order: TrainOrder, layouts: Sequence[Layout]) -> TrainSchedule:
+        extent, labels = self.dataset.extent, None
         if self._buckets is not None:
-            return bucket_schedule(order, self.dataset, self._buckets, layouts)
-        return sequence_schedule(order, self.dataset, self._sources, layouts)
+            return bucket_schedule(order, extent, self._buckets, layouts)
+        if order.ordering.balance_classes:
+            extent.require_random_access("balance_classes")
+            labels = all_labels(self.dataset)
+        return sequence_schedule(order, extent, [source.extent for source in self._sources], layouts, labels)
 
     def maker(self, schedule: TrainSchedule, rendering: Rendering, first: Task) -> Maker:
         return IndexedMaker(self.dataset, schedule, rendering)

@@ -8,23 +8,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from wdsmodule.config.sections import Ordering
-from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.selection import all_labels
 from wdsmodule.errors import ConfigError, warn
 from wdsmodule.hashing import Groups, Purpose, seed_of
-from wdsmodule.sample import GIB, Shape
-from wdsmodule.sampling.buckets import Buckets
+from wdsmodule.sample import Shape
 from wdsmodule.sampling.evaluation import EvalSchedule, StoredShapeSchedule
-from wdsmodule.sampling.lanes import Layout, cache_demand, check_cache
+from wdsmodule.sampling.extent import Buckets, Extent
+from wdsmodule.sampling.lanes import Layout
 from wdsmodule.sampling.order import Balanced, Mixture
-from wdsmodule.sampling.ranks import Ranks
-from wdsmodule.sampling.schedule import Pacing
+from wdsmodule.sampling.schedule import Pacing, Ranks
 from wdsmodule.sampling.training import BucketSchedule, Draws, Epochs, GlobalBatches, SequenceSchedule, TrainSchedule
 
 log = logging.getLogger("wdsmodule")
 ENDLESS = 1 << 40  # steps
+Labels = NDArray[np.int32]
 
 
 @dataclass(frozen=True)
@@ -73,12 +72,15 @@ def stream_schedule(order: TrainOrder, origin: str) -> TrainSchedule:
 
 
 def sequence_schedule(
-    order: TrainOrder, dataset: Dataset, sources: Sequence[Dataset], layouts: Sequence[Layout]
+    order: TrainOrder, data: Extent, sources: Sequence[Extent], layouts: Sequence[Layout], labels: Labels | None
 ) -> TrainSchedule:
-    """`dataset` joins the `sources`, of which there is one for each weight, or else a single one."""
-    total = len(dataset)
+    """`data` joins the `sources`, of which there is one for each weight, or else a single one.
+
+    `labels` are given where the classes are to be balanced.
+    """
+    total = data.samples
     length = order.ordering.train_size or total
-    batches = order.batches(order.steps_for(length, dataset.origin))
+    batches = order.batches(order.steps_for(length, data.origin))
     lanes = max(layout.lanes for layout in layouts)
     is_drawn = bool(order.weights) or order.ordering.balance_classes
     is_one_pass = length == total and not is_drawn
@@ -88,10 +90,10 @@ def sequence_schedule(
     draws: Draws
     if order.weights:
         draws = _mixture(order, order.weights, sources, layouts, period=distinct)
-    elif order.ordering.balance_classes:
-        draws = _balanced(dataset, order.seed)
+    elif labels is not None:
+        draws = _balanced(data, labels, order.seed)
     else:
-        draws = layouts[0].shuffle(dataset, order.seed)
+        draws = layouts[0].shuffle(data, order.seed)
     epochs = Epochs(
         length,
         stride=total if is_one_pass else distinct,
@@ -103,7 +105,7 @@ def sequence_schedule(
 
 
 def _mixture(
-    order: TrainOrder, weights: Sequence[float], sources: Sequence[Dataset], layouts: Sequence[Layout], *, period: int
+    order: TrainOrder, weights: Sequence[float], sources: Sequence[Extent], layouts: Sequence[Layout], *, period: int
 ) -> Mixture:
     shuffles = [
         layout.shuffle(source, seed_of(order.seed, Purpose.SOURCE, number))
@@ -120,70 +122,60 @@ def _mixture(
     return mixture
 
 
-def _balanced(dataset: Dataset, seed: int) -> Balanced:
-    _require_random_access(dataset, "balance_classes")
-    labels = all_labels(dataset)
+def _balanced(data: Extent, labels: Labels, seed: int) -> Balanced:
     if labels.max() < 0:
         raise ConfigError(
-            f"{dataset.origin} has no usable label to balance by. Check target_key and num_classes; if "
+            f"{data.origin} has no usable label to balance by. Check target_key and num_classes; if "
             "the labels are names, list them in classes."
         )
     return Balanced(labels, seed=seed)
 
 
-def bucket_schedule(order: TrainOrder, dataset: Dataset, buckets: Buckets, layouts: Sequence[Layout]) -> TrainSchedule:
-    _require_random_access(dataset, "aspect_buckets")
+def bucket_schedule(order: TrainOrder, data: Extent, buckets: Buckets, layouts: Sequence[Layout]) -> TrainSchedule:
+    data.require_random_access("aspect_buckets")
     groups = Groups(buckets.of_id)
     steps_of_groups, left_out = np.divmod(groups.sizes, order.global_batch)
     if order.ordering.pads:
         steps_of_groups += left_out > 0
     if not steps_of_groups.any():
         raise ConfigError(
-            f"{dataset.origin}: the fullest bucket has {groups.sizes.max():,} samples, fewer than one global batch of "
+            f"{data.origin}: the fullest bucket has {groups.sizes.max():,} samples, fewer than one global batch of "
             f"{order.global_batch:,}. Lower batch_size, use fewer buckets, or set ddp_equalize='pad'."
         )
     if not order.ordering.pads and order.ranks.rank == 0 and left_out.any():
         never = int(groups.sizes[steps_of_groups == 0].sum())
         always = f", {never:,} of them always, as their buckets hold less than a batch" if never else ""
         log.warning(
-            f"{dataset.origin}: {len(groups.sizes)} buckets leave out {left_out.sum():,} of {len(dataset):,} samples "
+            f"{data.origin}: {len(groups.sizes)} buckets leave out {left_out.sum():,} of {data.samples:,} samples "
             f"each epoch{always}."
         )
     size = order.ordering.train_size
-    steps = int(steps_of_groups.sum()) if size in (0, len(dataset)) else order.steps_for(size, dataset.origin)
+    steps = int(steps_of_groups.sum()) if size in (0, data.samples) else order.steps_for(size, data.origin)
     return BucketSchedule(
         order.batches(steps), buckets.shapes, order.pacing(layouts), groups=groups, steps_of_groups=steps_of_groups
     )
 
 
-def _require_random_access(dataset: Dataset, feature: str) -> None:
-    if (demand := cache_demand(dataset)) > dataset.options.cache.bounded.limit:
-        raise ConfigError(
-            f"{feature} draws from all of {dataset.origin} at once, so its {demand / GIB:.3g} GiB must fit the cache. "
-            "Raise cache_gb, or use plain shards on a local disk."
-        )
-
-
 def eval_schedule(
-    dataset: Dataset, *, size: int, batch_size: int, ranks: Ranks, shape: Shape, buckets: Buckets | None
+    data: Extent, *, size: int, batch_size: int, ranks: Ranks, shape: Shape, buckets: Buckets | None
 ) -> EvalSchedule:
     """`size` is the number of samples to evaluate, or 0 for all. `batch_size` is the rank's."""
-    if size > len(dataset):
-        warn(f"val_size={size:,} is more than the {len(dataset):,} samples of {dataset.origin}; all are used.")
-    wanted = min(size or len(dataset), len(dataset))
+    if size > data.samples:
+        warn(f"val_size={size:,} is more than the {data.samples:,} samples of {data.origin}; all are used.")
+    wanted = min(size or data.samples, data.samples)
     if wanted < ranks.size:
         raise ConfigError(
-            f"{dataset.origin} gives {wanted} samples to evaluate, fewer than the {ranks.size} ranks, so some rank "
+            f"{data.origin} gives {wanted} samples to evaluate, fewer than the {ranks.size} ranks, so some rank "
             "would have no batch. Use more samples or fewer devices."
         )
-    check_cache(dataset, dataset.options.cache.bounded.limit)
-    if not dataset.remote:
+    data.require_room(data.cache_limit)
+    if not data.remote:
         ranks = Ranks(ranks.rank, ranks.size)  # the order of local data does not depend on nodes
     schedule: EvalSchedule
     if buckets is not None and buckets.are_stored:
-        schedule = StoredShapeSchedule(len(dataset), wanted, ranks=ranks, batch_size=batch_size, buckets=buckets)
+        schedule = StoredShapeSchedule(data.samples, wanted, ranks=ranks, batch_size=batch_size, buckets=buckets)
     else:
-        schedule = EvalSchedule(len(dataset), wanted, ranks=ranks, batch_size=batch_size, shape=shape, buckets=buckets)
-    if shards := len(dataset.staged_blocks):
+        schedule = EvalSchedule(data.samples, wanted, ranks=ranks, batch_size=batch_size, shape=shape, buckets=buckets)
+    if shards := len(data.staged_bytes):
         schedule.pacing = Pacing(2 * schedule.steps * ranks.nodes // shards, crosses_passes=False)
     return schedule

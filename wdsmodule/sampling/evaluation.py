@@ -11,9 +11,8 @@ from wdsmodule.errors import ConfigError
 from wdsmodule.hashing import Groups, Purpose, hashed
 from wdsmodule.ids import Ids, apportion, starts_of
 from wdsmodule.sample import Shape
-from wdsmodule.sampling.buckets import Buckets, nearest
-from wdsmodule.sampling.ranks import Ranks
-from wdsmodule.sampling.schedule import Pacing, Schedule, Step, Task
+from wdsmodule.sampling.extent import Buckets, nearest
+from wdsmodule.sampling.schedule import Pacing, Ranks, Schedule, Step, Task
 
 
 class EvalSchedule(Schedule):

@@ -11,6 +11,29 @@ from wdsmodule.sample import Shape
 
 
 @dataclass(frozen=True)
+class Ranks:
+    """A process's place among the data-parallel ranks."""
+
+    rank: int = 0
+    size: int = 1
+    nodes: int = 1
+
+    @classmethod
+    def of(cls, rank: int, size: int, nodes: int) -> Ranks:
+        return cls(rank, size, nodes if nodes > 0 and size % nodes == 0 else 1)
+
+    @property
+    def per_node(self) -> int:
+        return self.size // self.nodes
+
+    @property
+    def first_position(self) -> int:
+        """Where this rank starts striding over a global batch, such that a node's ranks share one lane."""
+        node, local_rank = divmod(self.rank, self.per_node)
+        return local_rank * self.nodes + node
+
+
+@dataclass(frozen=True)
 class Task:
     """One batch to make. A pass ends before step `stop`."""
 

@@ -11,8 +11,7 @@ import numpy as np
 from wdsmodule.hashing import Groups, Purpose, hashed, permute, seed_of
 from wdsmodule.ids import Ids, locate, starts_of
 from wdsmodule.sample import Shape
-from wdsmodule.sampling.ranks import Ranks
-from wdsmodule.sampling.schedule import Pacing, Schedule, Step, Task
+from wdsmodule.sampling.schedule import Pacing, Ranks, Schedule, Step, Task
 
 _NEARBY_BATCHES = 4
 _STAND_IN_TRIES = 1024

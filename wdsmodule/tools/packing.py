@@ -201,8 +201,8 @@ def _rehearse(dataset: Dataset, encoder: Encoder) -> None:
 def _encoded(
     dataset: Dataset, encoder: Encoder, *, start: int, seed: int | None, processes: int
 ) -> Iterator[list[bytes] | BadSample]:
-    layout = choose_layout(dataset, None, 1, dataset.options.cache.bounded.limit)
-    shuffle = None if seed is None else layout.shuffle(dataset, seed)
+    layout = choose_layout(dataset.extent, None, 1, dataset.extent.cache_limit)
+    shuffle = None if seed is None else layout.shuffle(dataset.extent, seed)
 
     def batches() -> Iterator[tuple[Ids, Ids]]:
         for places in chunks(start, len(dataset), 128 * SAMPLES_PER_JOB):
