@@ -1,4 +1,4 @@
-"""Long work on all cores, with a progress bar."""
+"""Long work on all cores, with a progress bar and without pauses for garbage collection."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -96,3 +97,15 @@ def exit_with(parent: int) -> None:
 
 def _run_job(item: Any) -> Any:
     return _job(item)
+
+
+@contextmanager
+def garbage_collection_paused() -> Iterator[None]:
+    """With torch imported, one full collection takes half a second."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -80,7 +80,7 @@ def test_a_shuffled_epoch_decodes_no_row_group_and_plain_files_are_read_in_place
     monkeypatch.setattr("wdsmodule.formats.arrow.container.record_batches", None)
 
     assert sorted(numbers(loader)) == list(range(24))
-    assert len(Cache().bounded.accounts.entries()) == copies
+    assert len(Cache().bounded.evictor.entries()) == copies
 
 
 def test_several_configurations_are_listed_and_one_can_be_chosen(tmp_path):

@@ -18,8 +18,8 @@ from tests.helpers.reading import identities, module, numbers
 from wdsmodule import DataWarning, ShardError
 from wdsmodule.cli.main import main
 from wdsmodule.sample import GIB
-from wdsmodule.storage.accounts import Accounts
 from wdsmodule.storage.bounded import BoundedStore
+from wdsmodule.storage.eviction import Evictor
 
 pytestmark = pytest.mark.timeout(200)
 
@@ -93,23 +93,23 @@ def test_threads_evict_in_turns_even_without_flock(tmp_path, monkeypatch):
     store = BoundedStore(tmp_path / "bounded", limit=400)
     for number in range(4):
         fill(number, 100)
-    other, remove = threading.Thread(target=fill, args=(5, 200)), store.accounts.remove_if_idle
-    monkeypatch.setattr(store.accounts, "remove_if_idle", remove_while_another_thread_evicts)
+    other, remove = threading.Thread(target=fill, args=(5, 200)), store.evictor.remove_if_idle
+    monkeypatch.setattr(store.evictor, "remove_if_idle", remove_while_another_thread_evicts)
     fill(4, 200)
     other.join()
 
-    assert sorted(entry.name for entry in store.accounts.entries()) == [f"{number:032x}" for number in (4, 5)]
+    assert sorted(entry.name for entry in store.evictor.entries()) == [f"{number:032x}" for number in (4, 5)]
 
 
 def test_filling_the_cache_takes_few_looks_at_its_entries_and_keeps_the_limit(tmp_path, monkeypatch):
-    looked_at, entries = [], Accounts.entries
-    monkeypatch.setattr(Accounts, "entries", lambda self: looked_at.append(len(found := entries(self))) or found)
+    looked_at, entries = [], Evictor.entries
+    monkeypatch.setattr(Evictor, "entries", lambda self: looked_at.append(len(found := entries(self))) or found)
     store = BoundedStore(tmp_path / "bounded", limit=50_000)
     for number in range(1000):
         store.fill(f"{number:032x}", 100, lambda draft: draft.write(bytes(100)), "A shard")
 
     assert sum(looked_at) < 20_000
-    assert sorted(entry.name for entry in entries(store.accounts)) == [f"{n:032x}" for n in range(500, 1000)]
+    assert sorted(entry.name for entry in entries(store.evictor)) == [f"{n:032x}" for n in range(500, 1000)]
 
 
 def settled():

@@ -19,8 +19,8 @@ from wdsmodule.formats.source import Source, Wanted, everything
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, locate, read_by_block, starts_of
 from wdsmodule.sample import BadSample, Sample
-from wdsmodule.storage.accounts import KEPT, Protected
 from wdsmodule.storage.bounded import Draft
+from wdsmodule.storage.eviction import KEPT, Protected
 from wdsmodule.storage.locks import turn_at
 from wdsmodule.storage.records import Damaged, Records, Rows
 

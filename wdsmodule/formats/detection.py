@@ -17,7 +17,7 @@ from wdsmodule.formats.table.format import Tables
 from wdsmodule.formats.tar.format import NestedShards, ShardIndexes, Shards
 from wdsmodule.formats.user_dataset import ObjectSource
 from wdsmodule.formats.volumes.choosing import require_local
-from wdsmodule.garbage import garbage_collection_paused
+from wdsmodule.parallel import garbage_collection_paused
 from wdsmodule.storage.location import Location, parse, with_options
 from wdsmodule.storage.retry import Missing
 

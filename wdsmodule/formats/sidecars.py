@@ -133,7 +133,7 @@ def _counts_key(directory: Location) -> str:
 
 def forget_counts(file: File, cache: Cache) -> None:
     """Have the next start read the statistics beside `file` again."""
-    cache.answers.forget(_counts_key(file.location.parent))
+    cache.forget(_counts_key(file.location.parent))
 
 
 def scattered_counts(files: Sequence[File], access: Access) -> dict[File, int]:
@@ -146,7 +146,7 @@ def scattered_counts(files: Sequence[File], access: Access) -> dict[File, int]:
         return known | {names[file]: count for file, count in fetched.items()}
 
     key = _counts_key(files[0].location.parent)
-    known = access.cache.answers.for_this_start(key, ask, suffices=lambda counts: set(names.values()) <= counts.keys())
+    known = access.cache.for_this_start(key, ask, suffices=lambda counts: set(names.values()) <= counts.keys())
     return {file: known[name] for file, name in names.items() if name in known} or _from_any_index(files, access)
 
 

@@ -10,8 +10,8 @@ from typing import Any, Protocol
 from wdsmodule.config.sections import Reading
 from wdsmodule.ids import Ids
 from wdsmodule.sample import BadSample, Limits, Sample
-from wdsmodule.storage.accounts import Protected
 from wdsmodule.storage.cache import Cache
+from wdsmodule.storage.eviction import Protected
 from wdsmodule.storage.file import File
 from wdsmodule.storage.services.service import Access
 

@@ -14,8 +14,8 @@ import numpy as np
 import xxhash
 
 from wdsmodule.hashing import digest_of
-from wdsmodule.storage.accounts import PIXELS, NoRoom, Protected
 from wdsmodule.storage.bounded import BoundedStore
+from wdsmodule.storage.eviction import PIXELS, NoRoom, Protected
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.views import View

@@ -23,7 +23,7 @@ from wdsmodule.formats.source import Source
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, chunks, starts_of
 from wdsmodule.parallel import cores, map_processes, progress
-from wdsmodule.storage.accounts import ENTRY_POINTS, NoRoom, Protected
+from wdsmodule.storage.eviction import ENTRY_POINTS, NoRoom, Protected
 from wdsmodule.storage.open_files import OpenFile
 from wdsmodule.transforms import jpeg as jpeg_format
 from wdsmodule.transforms.compiled import kernels, load_kernels
@@ -53,7 +53,7 @@ def typical_bytes(part: Part) -> int:
         lengths = [len(example.data) for example in whole.some_examples(_IMAGES_MEASURED)]
         return sum(lengths) // max(1, len(lengths))
 
-    return part.reader.options.cache.answers.for_good(digest_of("image bytes", _identity(source)), measured)
+    return part.reader.options.cache.for_good(digest_of("image bytes", source.origin), measured)
 
 
 def _identity(source: Source) -> list[object]:

@@ -11,9 +11,9 @@ from dataclasses import replace
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.formats.source import StagedBlock
 from wdsmodule.sampling.schedule import Schedule, Task
-from wdsmodule.storage.accounts import Protected
 from wdsmodule.storage.bounded import BoundedStore
-from wdsmodule.storage.reservations import Reservation
+from wdsmodule.storage.eviction import Protected
+from wdsmodule.storage.locks import Reservation
 
 _DOWNLOADS_AT_ONCE = 4
 _LOOKAHEAD_GROWTH = 16  # steps added with each batch, so that the first one does not wait for the whole horizon
@@ -25,7 +25,7 @@ class Prefetcher:
     def __init__(self, store: BoundedStore, room: int, *, reserves: bool) -> None:
         self._store = store
         self._room = room
-        self._reservation = Reservation(store.accounts.reservations) if reserves else None
+        self._reservation = Reservation(store.evictor.reservations) if reserves else None
         self._lock = threading.Lock()
         self._last_wish: set[str] = set()
         self._wanted: dict[str, StagedBlock] = {}
@@ -43,7 +43,7 @@ class Prefetcher:
             self._reservation.name(wanted)
         else:
             # Otherwise later shards could take all the free room, and the one needed now would evict a reserved one.
-            free_room = self._store.limit - self._store.accounts.reserved_bytes(besides=wanted)
+            free_room = self._store.limit - self._store.evictor.reserved_bytes(besides=wanted)
             wanted = _first_that_fit(wanted.values(), free_room)
         # Touching them keeps other processes, which evict the least recently used, off these shards too.
         absent = [shard for shard in reversed(wanted.values()) if not self._store.touch(shard.name)]

@@ -22,11 +22,10 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, Dataset
 
 from wdsmodule.errors import DataError
-from wdsmodule.garbage import garbage_collection_paused
 from wdsmodule.loading.batch import Batch
 from wdsmodule.loading.makers import Maker
 from wdsmodule.loading.shared_memory import SHARED_MEMORY, Parking, Slot, received, sent, sent_if_large, shared
-from wdsmodule.parallel import exit_with
+from wdsmodule.parallel import exit_with, garbage_collection_paused
 from wdsmodule.sampling.schedule import Task
 from wdsmodule.storage.open_files import allow_more_files
 from wdsmodule.transforms.compiled import load_kernels

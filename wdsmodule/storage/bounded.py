@@ -18,7 +18,7 @@ from uuid import uuid4
 from wdsmodule.errors import ConfigError, DataError
 from wdsmodule.sample import GIB
 from wdsmodule.storage import open_files
-from wdsmodule.storage.accounts import Accounts, NoRoom, Protected
+from wdsmodule.storage.eviction import Evictor, NoRoom, Protected
 from wdsmodule.storage.locks import lock, locked, this_process, turn_at
 from wdsmodule.storage.open_files import OpenFile, open_file
 
@@ -53,7 +53,7 @@ class BoundedStore:
     def __init__(self, directory: Path, limit: int) -> None:
         self.directory = directory
         self.limit = limit
-        self.accounts = Accounts(directory, limit)
+        self.evictor = Evictor(directory, limit)
 
     @contextmanager
     def reading(self, name: str) -> Iterator[OpenFile | None]:
@@ -137,11 +137,11 @@ class BoundedStore:
             if descriptor is None:
                 raise NoRoom(size)  # the directory was removed just now
             try:
-                draft = Draft(descriptor, lambda wanted: self.accounts.resize(descriptor, wanted, protected), size)
+                draft = Draft(descriptor, lambda wanted: self.evictor.resize(descriptor, wanted, protected), size)
                 write(draft)
-                self.accounts.resize(descriptor, draft.size, protected)
+                self.evictor.resize(descriptor, draft.size, protected)
                 _touch(descriptor)
-                with self.accounts.locked(), suppress(FileNotFoundError):
+                with self.evictor.locked(), suppress(FileNotFoundError):
                     part.replace(final)
             finally:
                 part.unlink(missing_ok=True)

@@ -4,28 +4,29 @@ from __future__ import annotations
 
 import io
 import os
+import sys
 import time
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import platformdirs
+import psutil
 from numpy.typing import NDArray
 
 from wdsmodule.config.sections import DEFAULT_CACHE_GB
 from wdsmodule.errors import Changed, warn
 from wdsmodule.sample import GIB
-from wdsmodule.storage.answers import Answers
 from wdsmodule.storage.atomic import published
 from wdsmodule.storage.bounded import BoundedStore
 from wdsmodule.storage.location import local_path
+from wdsmodule.storage.locks import Reservation, is_alive, reserved, this_process, turn_at
 from wdsmodule.storage.open_files import open_file
 from wdsmodule.storage.records import Damaged, ReadAt, Records, Rows, no_rows, opened
-from wdsmodule.storage.reservations import Reservation, reserved
 
 T = TypeVar("T", bound=np.generic)
 
@@ -33,6 +34,7 @@ _IN_USE_S = 30 * 24 * 3600  # for how long a job on another machine is taken to 
 _WORTH_CACHING_VALUES = 50_000
 _SMALL_BYTES = 1 << 14
 _SMALL_FILES_HELD = 512
+_FRESH_S = 600  # for how long one rank's answer serves the others
 
 
 @lru_cache(maxsize=_SMALL_FILES_HELD)
@@ -83,19 +85,21 @@ def _store(path: Path, build: Callable[[], Rows]) -> StoredRecords:
 
 
 class Cache:
+    """Everything in it is `Records` under a key. A plain value is records without rows."""
+
     def __init__(self, directory: str | os.PathLike[str] | None = None, limit_gb: float = DEFAULT_CACHE_GB) -> None:
         chosen = directory or os.environ.get("WDSMODULE_CACHE_DIR") or platformdirs.user_cache_dir("wdsmodule")
         self.root = Path(local_path(os.fspath(chosen)))
         self.limit_gb = limit_gb
         self.bounded = BoundedStore(self.root / "bounded", int(limit_gb * GIB))
-        self.answers = Answers(self.root / "answers")
         self.began = time.time()
         self._warned = False
         self._in_use: dict[str, None] = {}
+        self._answers: dict[str, Any] = {}
         self._reservation: Reservation | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_reservation": None}
+        return {**vars(self), "_reservation": None, "_answers": {}}
 
     def _path(self, key: str) -> str:
         return f"{self.root}/indexes/{key[:2]}/{key}"
@@ -163,6 +167,7 @@ class Cache:
         return stored
 
     def forget(self, key: str) -> None:
+        self._answers.pop(key, None)
         with suppress(OSError):
             os.unlink(self._path(key))
 
@@ -172,3 +177,43 @@ class Cache:
 
     def remember(self, key: str, about: dict[str, Any]) -> None:
         self.checked(self.store(key, lambda: no_rows(about)))
+
+    def for_good(self, key: str, ask: Callable[[], Any]) -> Any:
+        """Return a plain value that cannot change, as `key` names all that it depends on."""
+        return self._answer(key, lambda earlier: ask(), lambda stored: True)
+
+    def for_this_start(
+        self, key: str, ask: Callable[[Any], Any], *, suffices: Callable[[Any], bool] = lambda value: True
+    ) -> Any:
+        """Return a plain value that may change between runs. `ask` gets the last one, or None."""
+        if key in self._answers and not suffices(self._answers[key]):
+            del self._answers[key]
+        return self._answer(key, ask, lambda stored: _is_as_good_as_asking(stored) and suffices(stored["value"]))
+
+    def _answer(self, key: str, ask: Callable[[Any], Any], holds: Callable[[dict[str, Any]], bool]) -> Any:
+        """One of a node's ranks asks, and the others wait for its answer. A question that fails is not remembered."""
+        if key not in self._answers:
+            with ExitStack() as stack:
+                with suppress(OSError):  # without a cache, each rank asks for itself
+                    stack.enter_context(turn_at(Path(f"{self._path(key)}.turn")))
+                stored = self.recall(key)
+                if stored is None or not holds(stored):
+                    stored = {"value": ask(stored and stored["value"]), "by": this_process(), "at": time.time()}
+                    self.store(key, partial(no_rows, stored))
+            self._answers[key] = stored["value"]
+        return self._answers[key]
+
+
+def _is_as_good_as_asking(stored: dict[str, Any]) -> bool:
+    """Another process, which still runs, got it lately and after this one had started."""
+    if stored["by"] == this_process() or not is_alive(stored["by"]):
+        return False
+    return stored["at"] >= max(_started_at(), time.time() - _FRESH_S)
+
+
+def _started_at() -> float:
+    if sys.platform != "linux":
+        return psutil.Process().create_time()
+    # The boot time, from which psutil counts, is known only to a second.
+    since_boot_s = psutil.Process().create_time() - psutil.boot_time()
+    return time.time() - (time.clock_gettime(time.CLOCK_BOOTTIME) - since_boot_s)

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from wdsmodule.storage.accounts import ENTRY_POINTS, KEPT, PIXELS
 from wdsmodule.storage.cache import Cache
+from wdsmodule.storage.eviction import ENTRY_POINTS, KEPT, PIXELS
 
 _KINDS_OF_SUFFIXES = {
     "": "shards",
@@ -42,13 +42,13 @@ def cache(*, clear: bool = False, cache_dir: str | Path | None = None) -> dict[s
 
 def _small_files(store: Cache) -> list[Path]:
     """Only names of our own making count, since the user may keep other files in the same directory."""
-    paths = [*store.root.glob("indexes/??/*"), *store.root.glob("answers/*")]
+    paths = [*store.root.glob("indexes/??/*"), *store.root.glob("answers/*")]  # release 0.2 wrote the latter
     return [path for path in paths if _KEY.fullmatch(path.name)]
 
 
 def _bytes_by_kind(store: Cache) -> Counter[str]:
     sizes = Counter({"shards": 0, "indexes": 0})
-    for entry in store.bounded.accounts.entries():
+    for entry in store.bounded.evictor.entries():
         sizes[_KINDS_OF_SUFFIXES.get(Path(entry.name).suffix, "other")] += entry.size
     for path in _small_files(store):
         with suppress(FileNotFoundError):
@@ -57,11 +57,11 @@ def _bytes_by_kind(store: Cache) -> Counter[str]:
 
 
 def _clear(store: Cache) -> None:
-    accounts = store.bounded.accounts
-    awaited = accounts.reserved()
-    for entry in accounts.entries():
+    evictor = store.bounded.evictor
+    awaited = evictor.reserved()
+    for entry in evictor.entries():
         if entry.is_abandoned or not (entry.is_draft or entry.name in awaited):
-            accounts.remove_if_idle(entry.name)
+            evictor.remove_if_idle(entry.name)
     in_use = store.in_use()
     for path in _small_files(store):
         if path.name not in in_use:

@@ -16,7 +16,7 @@ from wdsmodule.formats.names import suffix
 from wdsmodule.formats.shards.container import NotInPlace
 from wdsmodule.hashing import digest_of
 from wdsmodule.sample import Limits
-from wdsmodule.storage.accounts import NoRoom
+from wdsmodule.storage.eviction import NoRoom
 from wdsmodule.storage.file import File
 from wdsmodule.storage.reaching import download_range
 from wdsmodule.storage.services.service import Access
@@ -67,7 +67,7 @@ def footer_of(file: File, access: Access) -> Footer:
             return asdict(read(pyarrow, file, access.limits))
 
     key = digest_of("footer", _FOOTER_VERSION, file.identity)
-    about = access.cache.answers.for_good(key, ask) if file.version else ask()
+    about = access.cache.for_good(key, ask) if file.version else ask()
     return Footer(**{**about, "columns": Columns(**about["columns"])})
 
 

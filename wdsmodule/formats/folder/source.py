@@ -27,7 +27,7 @@ class FolderSource(Source):
         self.origin = root
         self._limits = options.limits
         self._volume = volume_of(root, options)
-        self._answers = options.cache.answers
+        self._cache = options.cache
         self._listing = Listing(root, options, only)
         records = self._listing.records
         class_sizes = dict(records.about["sizes"])
@@ -72,7 +72,7 @@ class FolderSource(Source):
         key = digest_of("revision", self.fingerprints.content, self.origin, of_images)
         if not of_images and all(len(fields) == 1 for fields in self.contents.field_sets):
             return key
-        return self._answers.for_this_start(key, lambda _: digest_of(key, self._volume.digest(self._paths(of_images))))
+        return self._cache.for_this_start(key, lambda _: digest_of(key, self._volume.digest(self._paths(of_images))))
 
     def _paths(self, with_images: bool) -> Iterator[str]:
         for ids in chunks(0, len(self), 4096):

@@ -16,9 +16,8 @@ from wdsmodule.formats.shards.source import Shard, ShardSource
 from wdsmodule.formats.shards.staged import StagedShard
 from wdsmodule.formats.sidecars import scattered_counts
 from wdsmodule.formats.source import ReadOptions, Source, Stream
-from wdsmodule.garbage import garbage_collection_paused
 from wdsmodule.hashing import digest_of
-from wdsmodule.parallel import cores, map_processes, map_threads, progress
+from wdsmodule.parallel import cores, garbage_collection_paused, map_processes, map_threads, progress
 from wdsmodule.storage.cache import StoredRecords
 from wdsmodule.storage.file import File
 from wdsmodule.storage.location import Location

@@ -15,9 +15,9 @@ from wdsmodule.formats.shards.container import Summary, bad_shard
 from wdsmodule.formats.shards.local import LocalShard
 from wdsmodule.formats.shards.staged import StagedShard
 from wdsmodule.formats.source import Fingerprints, ReadOptions, Source, Storage, Wanted, everything
-from wdsmodule.garbage import garbage_collection_paused
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, read_by_block, starts_of
+from wdsmodule.parallel import garbage_collection_paused
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.file import File
 

@@ -15,9 +15,9 @@ from wdsmodule.formats.sidecars import forget_counts
 from wdsmodule.formats.source import ReadOptions, Wanted
 from wdsmodule.hashing import digest_of
 from wdsmodule.sample import BadSample, Sample
-from wdsmodule.storage.accounts import Protected
 from wdsmodule.storage.bounded import Draft
 from wdsmodule.storage.cache import Cache
+from wdsmodule.storage.eviction import Protected
 from wdsmodule.storage.file import File
 from wdsmodule.storage.open_files import OpenFile
 from wdsmodule.storage.records import Damaged, ReadAt, Records, Rows
@@ -30,7 +30,7 @@ _CROWDED_EVICTIONS = 2
 
 
 def crowding_note(cache: Cache) -> str | None:
-    if cache.bounded.accounts.evictions_of_reserved < _CROWDED_EVICTIONS:
+    if cache.bounded.evictor.evictions_of_reserved < _CROWDED_EVICTIONS:
         return None
     return (
         f"The cache {cache.root} is too small for all that is read through it at once, perhaps by another job too, so "

@@ -162,4 +162,4 @@ class TableSource(Source):
             for e in self._entries(ids)
             for path in self._files_of(*e).values()
         )
-        return self._options.cache.answers.for_this_start(key, lambda _: digest_of(key, self._volume.digest(paths)))
+        return self._options.cache.for_this_start(key, lambda _: digest_of(key, self._volume.digest(paths)))

@@ -53,7 +53,7 @@ def _own_split(source: ShardSource, context: Context, *, by_folders: bool) -> So
         runs = groupby(key.rpartition("/")[0] for key in keys_of(source))
         return {"runs": [[folder, sum(1 for _ in run)] for folder, run in runs]}
 
-    runs = context.options.cache.answers.for_good(digest_of("folders", source.revision()), folder_of_each)["runs"]
+    runs = context.options.cache.for_good(digest_of("folders", source.revision()), folder_of_each)["runs"]
     top = ClassFolders.among(folder for folder, _ in runs)
     splits = split_folders(top.names) if top else []
     if top is None or len(splits) < 2 or set(splits) <= set(context.options.named_classes):

@@ -30,7 +30,7 @@ class Http:
             return list(map_threads(lambda pair: _described(*pair, access), pairs, REQUESTS_AT_ONCE))
 
         files = []
-        for location, answer in zip(locations, access.cache.answers.for_this_start(key, ask), strict=True):
+        for location, answer in zip(locations, access.cache.for_this_start(key, ask), strict=True):
             if isinstance(answer, str):
                 raise Missing(answer)
             files.append(File(location, *answer))
@@ -50,7 +50,7 @@ class Http:
             return [name.split("/", depth)[-1] for name, info in sorted(found.items()) if info.get("type") == "file"]
 
         directory = fixed_directory(pattern.path)
-        names = access.cache.answers.for_this_start(digest_of("links", pattern.unsigned), ask)
+        names = access.cache.for_this_start(digest_of("links", pattern.unsigned), ask)
         query = pattern.url[len(pattern.path) :]
         return {replace(pattern, url=f"{directory}/{name}{query}"): None for name in names}
 

@@ -90,9 +90,7 @@ class _Repository:
 
     def commit(self, access: Access) -> str:
         url = f"{self._api}/revision/{quote(self.revision, safe='')}?expand=sha"
-        return access.cache.answers.for_this_start(
-            digest_of("commit", url), lambda _: self._page(url, access)[0]["sha"]
-        )
+        return access.cache.for_this_start(digest_of("commit", url), lambda _: self._page(url, access)[0]["sha"])
 
     def tree(self, directory: str, access: Access, *, recursive: bool = False) -> Tree:
         inner = f"/{quote(directory, safe='')}" if directory else ""
@@ -111,7 +109,7 @@ class _Repository:
                 tree |= {entry["path"]: [entry["size"], entry["oid"]] for entry in entries if entry["type"] == "file"}
             return tree
 
-        return access.cache.answers.for_good(digest_of("tree", first_page), ask)
+        return access.cache.for_good(digest_of("tree", first_page), ask)
 
     def content_request(self, path: str, commit: str) -> dict[str, Any]:
         prefix = "" if self.kind == "model" else f"{self.kind}s/"

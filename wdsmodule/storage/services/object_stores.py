@@ -74,7 +74,7 @@ class ObjectStore:
             files = sorted((name, info) for name, info in found.items() if info.get("type") == "file")
             return {name.split("/", depth)[-1]: _size_and_version(info) for name, info in files}
 
-        answer = access.cache.answers.for_this_start(digest_of("objects", pattern.url, service_of(pattern)), ask)
+        answer = access.cache.for_this_start(digest_of("objects", pattern.url, service_of(pattern)), ask)
         files = [File(replace(pattern, url=f"{directory}/{name}"), *about) for name, about in answer.items()]
         return {file.location: file for file in files}
 

@@ -14,8 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from wdsmodule.storage.locks import is_alive, locked
-from wdsmodule.storage.reservations import reserved
+from wdsmodule.storage.locks import is_alive, locked, reserved
 
 # An entry's suffix says what it holds. A shard has none.
 KEPT = ".kept"  # a few samples of a shard, which cost many times their size to fetch again
@@ -28,7 +27,7 @@ _ALWAYS_COUNTED = 64  # entries; a fuller directory is counted now and then, and
 _ABANDONED_S = 3600  # since a draft or reservation of another machine was last written
 _KEPT_S = 24 * 3600
 
-_among_threads = threading.Lock()  # they share `Accounts._candidates`, and some file systems have no flock
+_among_threads = threading.Lock()  # they share `Evictor._candidates`, and some file systems have no flock
 
 
 def _renew_lock() -> None:
@@ -79,7 +78,7 @@ class Entry:
         return time.time() - self.used_ns / 1e9 > _ABANDONED_S if alive is None else not alive
 
 
-class Accounts:
+class Evictor:
     def __init__(self, directory: Path, limit: int) -> None:
         self.directory = directory
         self.limit = limit
