@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -11,16 +10,14 @@ from typing import Protocol
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from wdsmodule.config.keys import drawn_from
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.reader import Example
 from wdsmodule.dataset.stream import ExampleStream
 from wdsmodule.errors import SampleError
-from wdsmodule.hashing import digest_of, seed_of
+from wdsmodule.hashing import seed_of
 from wdsmodule.loading.bad_samples import VERIFY
 from wdsmodule.loading.batch import Batch, SampleRecord
-from wdsmodule.loading.decoded_cache import DecodedCache
-from wdsmodule.loading.entry_point_cache import DatasetEntryPoints, is_worth_kernels
+from wdsmodule.loading.cutting import DatasetEntryPoints, decoded_cache, is_worth_kernels
 from wdsmodule.loading.prefetch import Lookahead
 from wdsmodule.loading.rendering import Rendering, Row
 from wdsmodule.loading.shared_memory import Slot
@@ -28,9 +25,7 @@ from wdsmodule.loading.users_collating import collator_for
 from wdsmodule.sample import BadSample, Shape
 from wdsmodule.sampling.schedule import Schedule, Task
 from wdsmodule.sampling.training import TrainSchedule
-from wdsmodule.transforms.decode import Picture
-from wdsmodule.transforms.jpeg import Pixels
-from wdsmodule.transforms.views import View
+from wdsmodule.transforms.cutters import Cutter
 
 _STREAM_BUFFER = 1000
 _BAD_IN_A_ROW = 10_000
@@ -64,12 +59,12 @@ class IndexedMaker:
         self.schedule = schedule
         self._dataset = dataset
         self._rendering = rendering
-        self._decoded = _decoded_cache(dataset, schedule, rendering)
         self._lookahead: Lookahead | None = None
         self.uses_kernels = not rendering.recipe.is_users_code and is_worth_kernels(dataset)
-        # A slot holds one image's entry points, and a decoded crop needs none.
-        has_one_jpeg_each = self.uses_kernels and not drawn_from(rendering.config.reading.image_key)
-        self._entry_points = DatasetEntryPoints(dataset) if has_one_jpeg_each and self._decoded is None else None
+        self._cutter = DatasetEntryPoints(dataset) if self.uses_kernels else Cutter()
+        if rendering.config.loading.cache_decoded and rendering.crops_are_fixed:
+            settings = repr(rendering.recipe), rendering.framing.resize_size
+            self._cutter = decoded_cache(dataset, schedule.shapes, settings)
 
     def make(self, task: Task, slot: Slot | None) -> Batch:
         worker, workers = _worker()
@@ -98,14 +93,7 @@ class IndexedMaker:
         return batch
 
     def _row(self, number: int, example: Example | BadSample, shape: Shape, seed: int) -> Row | BadSample:
-        return self._rendering.row(example, shape, seed, partial(self._cut, number))
-
-    def _cut(self, number: int, picture: Picture, view: View) -> Pixels:
-        if self._decoded is not None:
-            return self._decoded.cut(number, picture, view)
-        if self._entry_points is not None:
-            picture.entry_points = partial(self._entry_points.look_up, number)
-        return view.cut(picture)
+        return self._rendering.row(example, shape, seed, partial(self._cutter.cut, number))
 
     def _stand_in(self, candidates: Iterator[int], bad: BadSample, shape: Shape, seed: int) -> Row:
         for number in candidates:
@@ -118,19 +106,6 @@ class IndexedMaker:
         if self._lookahead:
             self._lookahead.stop()
         self._lookahead = None
-
-
-def _decoded_cache(dataset: Dataset, schedule: Schedule, rendering: Rendering) -> DecodedCache | None:
-    if not rendering.config.loading.cache_decoded or not rendering.crops_are_fixed:
-        return None
-    sizes = [list(schedule.shapes), rendering.framing.resize_size]
-    return DecodedCache(
-        dataset.options.cache.bounded,
-        data=dataset.fingerprints.names,
-        settings=digest_of(rendering.config.reading.digest(), repr(rendering.recipe), sizes),
-        samples=len(dataset),
-        most_values=3 * max(map(math.prod, schedule.shapes)),
-    )
 
 
 class StreamMaker:

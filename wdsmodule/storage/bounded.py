@@ -72,10 +72,10 @@ class BoundedStore:
 
     def unguarded(self, name: str) -> OpenFile | None:
         """Open an entry to read and write without a lock. It may be emptied at any time, so its user checks all."""
-        try:
-            return open_file(f"{self.directory}/{name}", _is_linked, os.O_RDWR)
-        except OSError:
-            return None
+        for access in (os.O_RDWR, os.O_RDONLY):
+            with suppress(OSError):
+                return open_file(f"{self.directory}/{name}", _is_linked, access)
+        return None
 
     def create_empty(self, name: str, size: int, protected: Protected) -> None:
         """Set room aside for an entry that is filled bit by bit."""
@@ -84,12 +84,6 @@ class BoundedStore:
             draft.size = size
 
         self.try_fill(name, size, leave_empty, protected)
-
-    def write_into(self, name: str, data: bytes, offset: int) -> None:
-        """Change a part of an entry, if it is there."""
-        with locked(f"{self.directory}/{name}", os.O_RDWR, fcntl.LOCK_SH) as descriptor:
-            if descriptor is not None:
-                os.pwrite(descriptor, data, offset)
 
     def touch(self, name: str) -> bool:
         """Mark an entry as just used, and say whether it is there."""

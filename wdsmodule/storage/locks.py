@@ -1,4 +1,4 @@
-"""Locks and the identity of processes.
+"""Locks, reservations and the identity of processes: how running jobs keep out of each other's way.
 
 `flock` may hold only within a node, or not at all. So a lock here saves work, and nothing is lost without it.
 """
@@ -96,7 +96,10 @@ _NAME = re.compile(r"([0-9a-f]{12}-\d+)\.[0-9a-f]{8}")
 
 
 class Reservation:
-    """Lasts as long as this object and its process. A copy in another process reserves nothing."""
+    """Tells other jobs what this one needs of a cache.
+
+    It lasts as long as this object and its process. A copy in another process reserves nothing.
+    """
 
     def __init__(self, directory: Path) -> None:
         self._path = directory / f"{this_process()}.{uuid4().hex[:8]}"

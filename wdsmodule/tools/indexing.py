@@ -13,7 +13,7 @@ from wdsmodule.dataset.reader import Reader
 from wdsmodule.errors import ConfigError, DataWarning
 from wdsmodule.formats.manifest import NAME, write_manifest
 from wdsmodule.formats.source import Source
-from wdsmodule.loading.entry_point_cache import store_entry_points
+from wdsmodule.loading.cutting import store_entry_points
 from wdsmodule.tools.opening import read_options
 
 

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from wdsmodule.transforms.box import Box
 from wdsmodule.transforms.compiled import kernels
 from wdsmodule.transforms.mixing import Mixing
+from wdsmodule.transforms.views import Erasure
 
 Floats = NDArray[np.float32]
 
@@ -49,20 +49,6 @@ class Normalisation:
             piece[...] = pixels[start : start + rows_at_once]
             piece /= divisor
             piece -= offset
-
-
-@dataclass(frozen=True, slots=True)
-class Erasure:
-    box: Box
-    seed: int  # of its noise
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return 3, self.box.height, self.box.width
-
-    @property
-    def size(self) -> int:
-        return 3 * self.box.height * self.box.width
 
 
 @dataclass

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from wdsmodule.errors import ConfigError
 from wdsmodule.sample import Shape
 from wdsmodule.transforms import geometry
-from wdsmodule.transforms.finishing import Erasure, Finishing, Normalisation
+from wdsmodule.transforms.finishing import Finishing, Normalisation
 from wdsmodule.transforms.geometry import mirrored
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.mixing import Mixing, draw_mix
-from wdsmodule.transforms.views import Augmentation, Framing, View
+from wdsmodule.transforms.views import Augmentation, Erasure, Framing, View
 
 Channels = tuple[float, float, float]
 

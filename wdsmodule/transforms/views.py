@@ -15,7 +15,6 @@ from wdsmodule.sample import Shape
 from wdsmodule.transforms import geometry
 from wdsmodule.transforms.box import Box
 from wdsmodule.transforms.decode import Picture
-from wdsmodule.transforms.finishing import Erasure
 from wdsmodule.transforms.geometry import Interpolation
 from wdsmodule.transforms.jpeg import Pixels
 
@@ -28,6 +27,20 @@ class Augmentation(Protocol):
 
     def moved_places(self, places: NDArray[np.int32]) -> NDArray[np.int32]:
         """The same for a plane of numbers, by the nearest neighbour and with zeros coming in."""
+
+
+@dataclass(frozen=True, slots=True)
+class Erasure:
+    box: Box
+    seed: int  # of its noise
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return 3, self.box.height, self.box.width
+
+    @property
+    def size(self) -> int:
+        return 3 * self.box.height * self.box.width
 
 
 @dataclass(slots=True)

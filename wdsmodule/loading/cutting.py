@@ -1,0 +1,105 @@
+"""Which cache, if any, helps to cut a data set's images."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from contextlib import suppress
+
+from wdsmodule.config.keys import drawn_from
+from wdsmodule.dataset.dataset import Dataset, Part
+from wdsmodule.dataset.reader import Example
+from wdsmodule.errors import ConfigError
+from wdsmodule.formats.source import Source
+from wdsmodule.hashing import digest_of
+from wdsmodule.ids import Ids, chunks, starts_of
+from wdsmodule.parallel import cores, map_processes, progress
+from wdsmodule.sample import Shape
+from wdsmodule.transforms import jpeg
+from wdsmodule.transforms.compiled import load_kernels
+from wdsmodule.transforms.cutters import LEAST_IMAGE_BYTES, Cutter, DecodedCache, EntryPointCache
+from wdsmodule.transforms.decode import Picture
+from wdsmodule.transforms.jpeg import Pixels
+from wdsmodule.transforms.views import View
+
+_SHARE_LEFT_TO_SHARDS = 0.8  # of the cache: copies that need more leave no room for entry points
+
+
+def typical_bytes(part: Part) -> int:
+    """Return about the size of a sample's image, without a download."""
+    source = part.source
+    sizes = [file.size or 0 for file in source.storage.shards]
+    if sizes and all(sizes):
+        return sum(sizes) // max(1, len(source))
+
+    def measured() -> int:
+        whole = Dataset([Part(source, part.reader)])
+        lengths = [len(example.data) for example in whole.some_examples(64)]
+        return sum(lengths) // max(1, len(lengths))
+
+    return part.reader.options.cache.for_good(digest_of("image bytes", source.origin), measured)
+
+
+def _identity(source: Source) -> list[object]:
+    """Slots are checked against each image's bytes, so this only has to keep data sets apart."""
+    return [source.fingerprints.sizes if source.storage.shards else source.origin, len(source)]
+
+
+def is_worth_kernels(dataset: Dataset) -> bool:
+    if dataset.is_known_to_hold_only_arrays:
+        return False
+    return any(typical_bytes(part) >= LEAST_IMAGE_BYTES for part in dataset.filled_parts)
+
+
+def decoded_cache(dataset: Dataset, shapes: Sequence[Shape], settings: object) -> DecodedCache:
+    key = digest_of(dataset.fingerprints.names, dataset.options.reading.digest(), list(shapes), settings)
+    most_values = 3 * max(map(math.prod, shapes))
+    return DecodedCache(dataset.options.cache.bounded, key, samples=len(dataset), most_values=most_values)
+
+
+def _entry_point_cache(part: Part) -> EntryPointCache | None:
+    """A slot holds the entry points of one image, so a sample that draws among several gets none."""
+    if not len(part) or drawn_from(part.reader.image_key) or typical_bytes(part) < LEAST_IMAGE_BYTES:
+        return None
+    source, store = part.source, part.reader.options.cache.bounded
+    may_grow = source.storage.cache_bytes <= _SHARE_LEFT_TO_SHARDS * store.limit
+    key = digest_of(_identity(source))
+    return EntryPointCache(store, key, samples=len(source), image_bytes=typical_bytes(part), may_grow=may_grow)
+
+
+class DatasetEntryPoints(Cutter):
+    """Finds each sample's entry points under its id in its source, so that every selection of it shares them."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._parts = dataset.parts
+        self._starts = starts_of([len(part) for part in dataset.parts]).tolist()
+        self._cutters = [_entry_point_cache(part) or Cutter() for part in dataset.parts]
+
+    def cut(self, number: int, picture: Picture, view: View) -> Pixels:
+        place = bisect_right(self._starts, number) - 1
+        chosen, within = self._parts[place].chosen, number - self._starts[place]
+        return self._cutters[place].cut(within if chosen is None else int(chosen[within]), picture, view)
+
+
+def store_entry_points(part: Part) -> None:
+    """Scan every JPEG of a source now, on all cores."""
+    dataset = Dataset([part])
+    try:
+        cache = _entry_point_cache(part) if is_worth_kernels(dataset) else None
+    except ConfigError:  # it has several images a sample, and no image_key to choose one
+        return
+    if cache is None:
+        return
+    load_kernels()
+
+    def scan(ids: Ids) -> int:
+        with suppress(ConfigError):
+            for number, example in zip(ids.tolist(), dataset.read(ids), strict=True):
+                if isinstance(example, Example) and example.data.startswith(jpeg.MAGIC):
+                    cache.look_up(number, example.data, at_first_sight=True)
+        return len(ids)
+
+    with progress("Finding entry points", len(dataset), "image") as bar:
+        for count in map_processes(scan, chunks(0, len(dataset), 256), min(cores(), len(dataset) // 256)):
+            bar.update(count)
