@@ -11,7 +11,6 @@ import torch
 from torchvision.transforms import v2
 
 from wdsmodule import GenericDataModule, ImageDataModule
-from wdsmodule.config.sections import Reading
 from wdsmodule.formats.detection import find
 from wdsmodule.formats.source import ReadOptions
 from wdsmodule.loading.driver import Driver
@@ -82,7 +81,7 @@ def targets(path, target_type="c2i", **options):
 
 
 def samples(path, **options):
-    source = find(path, ReadOptions(Reading(target_type="none", **options)), None)[0].open()
+    source = find(path, ReadOptions(main_field=options.pop("image_key", None), **options), None)[0].open()
     return [(sample.key, sample.fields) for sample in source.read(np.arange(len(source)))]
 
 

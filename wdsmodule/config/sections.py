@@ -99,9 +99,6 @@ class Reading(Section):
     on_bad_shard: Literal["warn", "raise"] = argument("raise", rules.one_of("warn", "raise"), in_digest=False)
     storage_options: Mapping[str, Any] | None = argument(None, rules.mapping, in_digest=False, printable=False)
 
-    def image_root_for(self, split: str | None) -> PathName | None:
-        return self.image_root.get(split or "train") if isinstance(self.image_root, Mapping) else self.image_root
-
     @property
     def has_labels(self) -> bool:
         return self.target_type == "c2i"
@@ -114,10 +111,6 @@ class Reading(Section):
     def pairs(self) -> dict[str, str]:
         """The keys of all that shares the image's view, by its name in the batch."""
         return {**(self.paired_images or {}), **(self.paired_masks or {})}
-
-    @property
-    def folders_may_be_classes(self) -> bool:
-        return self.has_labels and self.target_key is None
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from wdsmodule.dataset.stream import ExampleStream
 from wdsmodule.errors import ConfigError, listed
 from wdsmodule.formats import detection
 from wdsmodule.formats.names import split_folders
-from wdsmodule.formats.source import Contents, Found, ReadOptions, Source, Stream
+from wdsmodule.formats.source import Contents, ReadOptions, Source, Stream, UnopenedSource
 
 
 class Catalog:
@@ -52,12 +52,12 @@ class Catalog:
         self._keep_classes = keep_classes
         self._streamed = streamed
         self.seen_splits: set[str] = set()  # wherever a path held several
-        self._found: dict[object, list[Found]] = {}
+        self._found: dict[object, list[UnopenedSource]] = {}
         self._doubted: set[str] = set()
         self._join_sides: dict[tuple[Join, str | None], JoinSide] = {}
-        self._streams: dict[Found, Stream | None] = {}
+        self._streams: dict[UnopenedSource, Stream | None] = {}
 
-    def find(self, paths: DataPaths, split: str | None) -> list[Found]:
+    def find(self, paths: DataPaths, split: str | None) -> list[UnopenedSource]:
         key = (data_paths("A data path", paths), split)
         if key not in self._found:
             joins = [self._join_side(join, split) for join in self.options.reading.join]
@@ -137,10 +137,10 @@ class Catalog:
             raise ConfigError("The number of classes is unknown, as no sample has a numeric label. Set num_classes.")
         return count
 
-    def _defining_data(self) -> list[tuple[Found, str | None]]:
+    def _defining_data(self) -> list[tuple[UnopenedSource, str | None]]:
         return [(found, split) for paths, split in self._defining for found in self.find(paths, split)]
 
-    def _stream(self, found: Found) -> Stream | None:
+    def _stream(self, found: UnopenedSource) -> Stream | None:
         if found not in self._streams:
             self._streams[found] = found.stream(self._given.names)
         return self._streams[found]
@@ -166,7 +166,7 @@ class Catalog:
         refuse_unknown_classes(vocabulary, labeler, self._given, self._keep_classes)
         return labeler
 
-    def _unopened_vocabulary(self, found: Found) -> Vocabulary:
+    def _unopened_vocabulary(self, found: UnopenedSource) -> Vocabulary:
         if columns := taken_together(self.options.reading.target_key):
             return Vocabulary(found.origin, columns)
         stream = self._stream(found)
@@ -183,7 +183,7 @@ class Catalog:
         if contents.classes is not None or storage.remote or are_numbers:
             return self._listed_vocabulary(source.origin, contents)
         tally = self._tally(source)
-        vocabulary = Vocabulary.of_labels(source.origin, tally, known_names if contents.tabular else ())
+        vocabulary = Vocabulary.of_labels(source.origin, tally, known_names if contents.names_files else ())
         if source.origin not in self._doubted and self.options.reading.has_labels:
             self._doubted.add(source.origin)
             doubt_labels(vocabulary, tally, self._given, defines_classes=self._is_defining(source))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -48,7 +49,9 @@ def _measure(source: Source, reader: Reader, ids: Ids, *, on: str | None) -> lis
 
 
 def key_scan(source: Source, options: ReadOptions, on: str | None) -> Scan:
-    reader = Reader.of(ReadOptions(Reading(target_type="none", limits=options.limits), options.cache), source.contents)
+    reader = Reader.of(
+        ReadOptions.of(Reading(target_type="none", limits=options.limits), options.cache), source.contents
+    )
     return Scan(source, reader, f"keys to join by ({on or 'key'})", partial(_measure, on=on))
 
 
@@ -74,7 +77,11 @@ class JoinSide:
             reading.target_key if reading.target_type == "value" else None,
             *reading.pairs.values(),
         ]
-        own = ReadOptions(own_reading, options.cache, joined_on=join.on or "", file_keys=[key for key in keys if key])
+        own = replace(
+            ReadOptions.of(own_reading, options.cache),
+            joined_on=join.on or "",
+            file_fields=[key for key in keys if key],
+        )
         self.sources = [found.open() for found in detection.find(join.path, own, split)]
         self.origin = self.sources[0].origin
         self.name = re.sub(r"[^a-z0-9_-]", "_", _short_name(self.origin))
@@ -85,7 +92,7 @@ class JoinSide:
                 "shards on a local disk."
             )
         # A table's key is the column to join by already.
-        self._on = None if self.sources[0].contents.tabular else join.on
+        self._on = None if self.sources[0].contents.names_files else join.on
         scans = [key_scan(source, options, self._on) for source in self.sources]
         self.revision = digest_of([scan.key for scan in scans])
 

@@ -24,7 +24,7 @@ from wdsmodule.dataset.targets import TARGETS
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError, warn
 from wdsmodule.formats.names import STORED_TARGET, fields_named, is_media_field
 from wdsmodule.formats.rearranged import Rearranged
-from wdsmodule.formats.source import ALL_BYTES, Found, ReadOptions, Source, Wanted, everything
+from wdsmodule.formats.source import ALL_BYTES, ReadOptions, Source, UnopenedSource, Wanted, everything
 from wdsmodule.formats.written import was_made_from
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids
@@ -45,7 +45,7 @@ def primary_options(options: ReadOptions, sides: Sequence[JoinSide]) -> ReadOpti
 
 @dataclass(eq=False)
 class FoundWithJoins:
-    primary: Found
+    primary: UnopenedSource
     sides: Sequence[JoinSide]
     options: ReadOptions
     _joined: tuple[Source, Source] | None = None
@@ -113,7 +113,7 @@ def _unmatched(source: Source, side: JoinSide, options: ReadOptions) -> Ids:
     def verdicts() -> NDArray[np.int8]:
         hashes = key_hashes(scan)
         counts = np.minimum(side.matches(hashes), _Verdict.SEVERAL_MATCHES).astype(np.int8)
-        if join.on is None and not source.contents.tabular:
+        if join.on is None and not source.contents.names_files:
             _, inverse, uses = np.unique(hashes, return_inverse=True, return_counts=True)
             counts[(uses[inverse] > 1) & (counts == _Verdict.ONE_MATCH)] = _Verdict.SHARED_KEY
         return counts
@@ -162,7 +162,7 @@ class JoinedSource(Source):
         self.contents = replace(
             primary.contents,
             field_sets=(),
-            image_field=reading.image_key if serves_image else primary.contents.image_field,
+            main_field=reading.image_key if serves_image else primary.contents.main_field,
         )
         self._refuse_two_targets(options)
 

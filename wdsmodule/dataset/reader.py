@@ -71,8 +71,8 @@ class Reader:
     def of(cls, options: ReadOptions, contents: Contents) -> Reader:
         """Return a reader that finds labels, but cannot number them before it is given a labeler."""
         reading = options.reading
-        image_key = None if contents.tabular else reading.image_key  # there it has chosen a column already
-        image_key = contents.image_field or (reading.image_key if drawn_from(reading.image_key) else image_key)
+        image_key = None if contents.names_files else reading.image_key  # there it has chosen a column already
+        image_key = contents.main_field or (reading.image_key if drawn_from(reading.image_key) else image_key)
         return cls(options, image_key, TARGETS[reading.target_type](reading))
 
     def labelling(self, labeler: Labeler) -> Reader:

@@ -111,7 +111,7 @@ def _held_out_of(part: Part, fraction: float, seed: int) -> NDArray[np.bool_]:
     ids = part.source_ids(np.arange(len(part)))
 
     def compute() -> NDArray[np.bool_]:
-        if not source.contents.tabular:
+        if not source.contents.names_files:
             return held_out(strata, ids, fraction, seed)
         # Several rows may name one file, which must stay in one split.
         _, first, file_of_row = np.unique(_files(part)[ids], return_index=True, return_inverse=True)

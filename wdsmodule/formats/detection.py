@@ -8,13 +8,13 @@ from typing import cast
 
 from wdsmodule.config.rules import DataPaths, DatasetObject, PathName, data_paths
 from wdsmodule.errors import ConfigError
-from wdsmodule.formats.arrow.format import ArrowFiles, NestedArrowFiles
-from wdsmodule.formats.folder.format import Folders, LooseFiles, SplitFolders, ZipWrappers
+from wdsmodule.formats.arrow.arrow_files import ArrowFiles, NestedArrowFiles
+from wdsmodule.formats.folder.folders import Folders, LooseFiles, SplitFolders, ZipWrappers
 from wdsmodule.formats.format import Claim, Context
 from wdsmodule.formats.names import suffix
-from wdsmodule.formats.source import Found, Opened, ReadOptions
-from wdsmodule.formats.table.format import Tables
-from wdsmodule.formats.tar.format import NestedShards, ShardIndexes, Shards
+from wdsmodule.formats.source import Opened, ReadOptions, UnopenedSource
+from wdsmodule.formats.table.tables import Tables
+from wdsmodule.formats.tar.tar_files import NestedShards, ShardIndexes, Shards
 from wdsmodule.formats.user_dataset import ObjectSource
 from wdsmodule.formats.volumes.choosing import require_local
 from wdsmodule.parallel import garbage_collection_paused
@@ -37,37 +37,41 @@ FORMATS = (
 )
 
 
-def find(paths: DataPaths, options: ReadOptions, split: str | None, seen_splits: set[str] | None = None) -> list[Found]:
+def find(
+    paths: DataPaths, options: ReadOptions, split: str | None, seen_splits: set[str] | None = None
+) -> list[UnopenedSource]:
     """Return what `paths` name, in order, with neighbouring shards joined. `seen_splits` gets all that were met."""
     entries = data_paths("A data path", paths)
     if not entries:
         raise ConfigError("A list of data paths is empty. Give a directory, file, pattern or URL.")
-    found: list[Found] = []
+    found: list[UnopenedSource] = []
     for are_objects, run in groupby(entries, lambda entry: isinstance(entry, DatasetObject)):
         if are_objects:
             found += [Opened(ObjectSource(cast(DatasetObject, entry), options)) for entry in run]
         else:
             places = [place for entry in run for place in parse(cast(PathName, entry))]
-            found += _find_at(with_options(places, options.reading.storage_options), options, split, seen_splits)
+            found += _find_at(with_options(places, options.storage_options), options, split, seen_splits)
     return found
 
 
 @garbage_collection_paused()  # it makes several lasting objects for each file
-def _find_at(places: list[Location], options: ReadOptions, split: str | None, seen: set[str] | None) -> list[Found]:
+def _find_at(
+    places: list[Location], options: ReadOptions, split: str | None, seen: set[str] | None
+) -> list[UnopenedSource]:
     origin = str(places[0]) + (f" and {len(places) - 1:,} more" if len(places) > 1 else "")
     context = Context(FORMATS, options, split, origin)
     if seen is not None:
         context.seen_splits = seen
     claims = [claim for place in places for claim in _claim(place, context, alone=len(places) == 1)]
-    found: list[Found] = []
+    found: list[UnopenedSource] = []
     for format, run in groupby(claims, lambda claim: claim.format):
         opened = format.open([claim.place for claim in run], context)
-        _check_webdataset(opened[0], options.reading.webdataset, is_shards=format is _SHARDS)
+        _check_webdataset(opened[0], options.webdataset, is_shards=format is _SHARDS)
         found += opened
     return found
 
 
-def _check_webdataset(found: Found, webdataset: bool | None, *, is_shards: bool) -> None:
+def _check_webdataset(found: UnopenedSource, webdataset: bool | None, *, is_shards: bool) -> None:
     if webdataset is not None and webdataset != is_shards:
         held = found.kind if is_shards else f"a {found.kind}"
         raise ConfigError(

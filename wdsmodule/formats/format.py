@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from wdsmodule.errors import ConfigError, listed
+from wdsmodule.errors import ConfigError, listed, warn
 from wdsmodule.formats.directory import Directory
+from wdsmodule.formats.names import split_folders, split_of
 from wdsmodule.formats.sidecars import Sidecar, directory_sidecar
-from wdsmodule.formats.source import Found, ReadOptions
-from wdsmodule.formats.splits import own_split_by, split_tags
+from wdsmodule.formats.source import ReadOptions, UnopenedSource
 from wdsmodule.formats.volumes.choosing import volume_of
 from wdsmodule.formats.volumes.volume import Volume
 from wdsmodule.formats.written import refuse_unfinished_output
@@ -43,7 +43,7 @@ class Format:
         """Choose from the matches of a pattern, or from a remote listing. The other files are then ignored."""
         return None
 
-    def open(self, places: list[Location], context: Context) -> Sequence[Found]:
+    def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
         raise NotImplementedError
 
     def claims(self, places: Iterable[Location]) -> list[Claim]:
@@ -73,7 +73,7 @@ class Context:
         if claims is not None:
             return claims
         has = listed(directory.files + directory.folders, 8)
-        if self.options.reading.webdataset:
+        if self.options.webdataset:
             raise ConfigError(
                 f"{place} holds no shards (.tar, .tgz); it has {has}. Check the path, or leave webdataset unset."
             )
@@ -108,3 +108,41 @@ class Context:
         except Missing as error:
             raise ConfigError(str(error)) from None
         return [file for place in places if (file := self._listed[place])]
+
+
+def own_split_by(tags: list[str | None], places: list[Location], split: str | None, where: Location) -> list[Location]:
+    """Keep the places of `split`. `tags` has each place's split, if it has one."""
+    present = sorted({tag for tag in tags if tag})
+    if split is None:
+        return places
+    if len(present) < 2:
+        if present and None in tags:
+            warn(
+                f"{where} has shards with and without {present[0]!r} in their names, "
+                f"and {split} takes them all. If they are different splits, give each its own pattern."
+            )
+        return places
+    if split == "predict":
+        split = "test" if "test" in present else "val"
+    if split not in present:
+        raise ConfigError(f"{where} holds the splits {present} but not {split!r}. Name the shards with a pattern.")
+    if untagged := [place.name for place, tag in zip(places, tags, strict=True) if tag is None]:
+        warn(f"{where} has shards of several splits, and these belong to none and are left out: {listed(untagged, 5)}.")
+    return [place for place, tag in zip(places, tags, strict=True) if tag == split]
+
+
+def split_tags(places: list[Location]) -> list[str | None]:
+    """Return each place's split by its name or, if only the folders tell several splits apart, by its folder."""
+    by_name = [split_of(place.name) for place in places]
+    if _has_several(by_name):
+        return by_name
+    directories = [place.path.rstrip("/").rpartition("/")[0] for place in places]
+    name_of_directory = {path: place.parent.name for path, place in dict(zip(directories, places, strict=True)).items()}
+    parents = [name_of_directory[path] for path in directories]
+    split_of_folder = {name: split_of(name) for name in split_folders(set(parents))}
+    by_folder = [split_of_folder.get(name) for name in parents]
+    return by_folder if _has_several(by_folder) else by_name
+
+
+def _has_several(tags: list[str | None]) -> bool:
+    return len(set(tags) - {None}) > 1

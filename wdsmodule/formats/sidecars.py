@@ -1,18 +1,19 @@
-"""Counts and class names from the small files that tools leave beside shards."""
+"""Counts and class names from the small files that tools leave beside shards, our manifest among them."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from wdsmodule.errors import ConfigError, DataError, ShardError, warn
-from wdsmodule.formats import manifest
 from wdsmodule.formats.names import alternatives, field_kind
 from wdsmodule.hashing import digest_of
 from wdsmodule.parallel import map_threads
+from wdsmodule.storage.atomic import published
 from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.compression import BadCompression
 from wdsmodule.storage.file import File, service_of
@@ -22,7 +23,11 @@ from wdsmodule.storage.retry import Unreachable
 from wdsmodule.storage.services.service import REQUESTS_AT_ONCE, Access
 from wdsmodule.storage.text import decode_text
 
-_NAMES = (manifest.NAME, "_info.json", "info.json", "sizes.json", "shardindex.json")
+MANIFEST = "wdsmodule.json"
+_FORMAT = "wdsmodule-manifest"
+_VERSION = 1
+UNFINISHED = ".wdsmodule-packing"  # stands beside the shards until `pack` has written them all
+_NAMES = (MANIFEST, "_info.json", "info.json", "sizes.json", "shardindex.json")
 _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
 
 
@@ -45,9 +50,9 @@ class Sidecar:
     def digest(self, file: File) -> str | None:
         return self.digests.get(file.location.name) if self._holds_for(file) else None
 
-    def classes_for(self, target_key: str | None) -> list[str] | None:
-        """The names belong to the usual label, and not to any other value that `target_key` may pick."""
-        picked = alternatives(target_key) if target_key else ()
+    def classes_for(self, key: str | None) -> list[str] | None:
+        """The names belong to the usual label, and not to any other value that `key` may pick."""
+        picked = alternatives(key) if key else ()
         usual = all(not path and (name == self.label_field or field_kind(name) == "label") for name, path in picked)
         return self.classes if usual else None
 
@@ -58,7 +63,7 @@ def parse_sidecar(location: Location, content: bytes | None) -> Sidecar | None:
         return None
     try:
         document = json.loads(content)
-        if document.get("format") == manifest.FORMAT:
+        if document.get("format") == _FORMAT:
             return _our_own(location, document)
         if "shardlist" in document:
             counts = {entry["url"]: entry["nsamples"] for entry in document["shardlist"]}
@@ -71,7 +76,7 @@ def parse_sidecar(location: Location, content: bytes | None) -> Sidecar | None:
     except ConfigError:
         raise
     except _MALFORMED:
-        if location.name == manifest.NAME and not content.lstrip().startswith(b"<"):
+        if location.name == MANIFEST and not content.lstrip().startswith(b"<"):
             warn(f"{location} is damaged and is ignored. `wdsmodule index --manifest` writes a new one.")
         return None
 
@@ -83,7 +88,7 @@ def _count(value: Any) -> int:
 
 
 def _our_own(location: Location, document: dict[str, Any]) -> Sidecar:
-    if document["version"] > manifest.VERSION:
+    if document["version"] > _VERSION:
         raise ConfigError(f"{location} has version {document['version']}, from a later release. Upgrade wdsmodule.")
     shards, classes = document["shards"], document.get("classes")
     return Sidecar(
@@ -98,7 +103,7 @@ def _our_own(location: Location, document: dict[str, Any]) -> Sidecar:
 
 
 def _load(location: Location, access: Access) -> Sidecar | None:
-    loss = "the class names that its labels stand for" if location.name == manifest.NAME else "its counts"
+    loss = "the class names that its labels stand for" if location.name == MANIFEST else "its counts"
     return parse_sidecar(location, read_sidecar(location, access, loss))
 
 
@@ -178,3 +183,24 @@ def _from_any_index(files: Sequence[File], access: Access) -> dict[File, int]:
                 if found := {file: named[file.location.name] for file in files if file.location.name in named}:
                     return found
     return {}
+
+
+def write_manifest(
+    path: Path,
+    shards: Iterable[Sequence[object]],
+    classes: Sequence[str] | None,
+    label_field: str | None = None,
+    made_from: Sequence[object] | None = None,
+) -> None:
+    """Write a manifest of (name, samples, bytes, digest) entries. The last two may be None."""
+    document = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "classes": None if classes is None else list(classes),
+        "label_field": label_field,
+        "shards": [dict(zip(("name", "samples", "bytes", "digest"), shard, strict=True)) for shard in shards],
+    }
+    if made_from:
+        document["made_from"] = made_from
+    with published(path) as file:
+        file.write(json.dumps(document, indent=1).encode() + b"\n")

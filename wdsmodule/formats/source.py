@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
+from wdsmodule.config.rules import PathName
 from wdsmodule.config.sections import Reading
 from wdsmodule.ids import Ids
 from wdsmodule.sample import BadSample, Limits, Sample
@@ -25,22 +26,56 @@ def everything(field: str) -> int:
 
 @dataclass(frozen=True)
 class ReadOptions:
-    reading: Reading = field(default_factory=Reading)
-    cache: Cache = field(default_factory=Cache)
-    joined_on: str | None = None  # set for the other side of a join: its field, or "" for the key
-    file_keys: Sequence[str] = ()  # that a table's further columns of file names are read for
-    named_classes: Sequence[str] = ()  # by the user, which settles what a folder's or tar's name means
+    """How to reach data, and how to cut it into samples and fields. What those mean is no container's business."""
 
-    @property
-    def limits(self) -> Limits:
-        return self.reading.limits
+    cache: Cache = field(default_factory=Cache)
+    limits: Limits = field(default_factory=Limits)
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+    on_bad_shard: Literal["warn", "raise"] = "raise"
+    webdataset: bool | None = None  # True accepts only shards, and False only loose files
+    file_root: PathName | Mapping[str, PathName] | None = None  # that names of files start from, perhaps by split
+    exif_transpose: bool = True  # for pictures that come decoded
+    main_field: str | None = None  # the suffix, member or column of which each one makes a sample
+    file_fields: Sequence[str] = ()  # further ones, whose files belong to that sample
+    extra_fields: Sequence[str] = ()  # the same, except that a table's cells stay text
+    label_field: str | None = None  # the field whose class names are wanted, if it is not the usual one
+    has_labels: bool = False  # so a file of labels is read, and not passed over
+    derives_labels: bool = False  # from the names of folders, tars or one-hot columns
+    named_classes: Sequence[str] = ()  # by the user, which settles what a folder's or tar's name means
+    joined_on: str | None = None  # set for data that is joined: its field, or "" for the key
+
+    reading: Reading = field(default_factory=Reading)
+
+    @classmethod
+    def of(cls, reading: Reading, cache: Cache, named_classes: Sequence[str] = ()) -> ReadOptions:
+        value_keys = [reading.target_key] if reading.target_type == "value" and reading.target_key else []
+        return cls(
+            cache,
+            reading.limits,
+            reading.storage_options,
+            reading.on_bad_shard,
+            reading.webdataset,
+            reading.image_root,
+            reading.exif_transpose,
+            main_field=reading.image_key,
+            file_fields=[*reading.pairs.values(), *value_keys],
+            extra_fields=reading.extras,
+            label_field=reading.target_key,
+            has_labels=reading.target_type not in ("none", "t2i"),
+            derives_labels=reading.has_labels and reading.target_key is None,
+            named_classes=named_classes,
+            reading=reading,
+        )
+
+    def changed(self, **reading: Any) -> ReadOptions:
+        return self.of(replace(self.reading, **reading), self.cache, self.named_classes)
 
     @property
     def access(self) -> Access:
         return Access(self.limits, self.cache)
 
-    def changed(self, **reading: Any) -> ReadOptions:
-        return replace(self, reading=replace(self.reading, **reading))
+    def file_root_for(self, split: str | None) -> PathName | None:
+        return self.file_root.get(split or "train") if isinstance(self.file_root, Mapping) else self.file_root
 
 
 @dataclass(frozen=True)
@@ -71,9 +106,9 @@ class Contents:
     field_sets: Sequence[Sequence[str]] = ()  # the combinations of fields that are known to occur
     classes: Sequence[str] | None = None  # its class folders, or what its numeric labels stand for
     class_folders: bool = False  # samples are labelled by the folder that they lie in
-    tabular: bool = False  # samples are rows: `image_key` has chosen a column, and two rows may name one file
+    names_files: bool = False  # a sample is a row with the file that it names, and two rows may name the same
     has_split_column: bool = False
-    image_field: str | None = None  # where the container itself says which field is the image
+    main_field: str | None = None  # what the samples call it, where the container has chosen or renamed it
     is_costly_to_scan: bool = False  # reading a label means reading its image too
     provenance: Sequence[Mapping[str, Any]] = ()  # of the data that SampleWriter made it from
     file_root: str | None = None  # the directory that a table's file names start from
@@ -142,7 +177,7 @@ class Stream(Protocol):
     def read(self, shard: int, wanted: Wanted) -> Iterator[Sample | BadSample]: ...
 
 
-class Found(Protocol):
+class UnopenedSource(Protocol):
     """A container that has been recognised, and perhaps not opened yet."""
 
     @property
@@ -168,8 +203,8 @@ class Found(Protocol):
     def stream(self, classes: Sequence[str] | None) -> Stream | None:
         """Return None if it cannot be streamed. `classes` is the user's list."""
 
-    def first_shard(self) -> Found:
-        """Return the part to look at where all would take a download."""
+    def first_shard(self) -> UnopenedSource:
+        """Return only the first shard if opening all of them would download them."""
 
 
 @dataclass(frozen=True, eq=False)

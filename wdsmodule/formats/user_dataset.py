@@ -37,7 +37,7 @@ class ObjectSource(Source):
         self.origin = f"{type(dataset).__name__} of {len(dataset):,} samples"
         self.block_sizes = np.array([len(dataset)], np.int64)
         self.fingerprints = Fingerprints.of_content(digest_of(type(dataset).__name__, len(dataset)))
-        self.contents = Contents(classes=_class_names(dataset, options.reading.target_key), is_costly_to_scan=True)
+        self.contents = Contents(classes=_class_names(dataset, options.label_field), is_costly_to_scan=True)
         self.storage = Storage("Dataset")
 
     def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]:
@@ -63,7 +63,7 @@ class ObjectSource(Source):
         image_name = self._image_name(values)
         for name, value in values.items():
             if name == image_name:
-                field = name.lower() if self._options.reading.image_key else "image"
+                field = name.lower() if self._options.main_field else "image"
                 field = "npy" if field == "image" and _is_array(value) and _as_picture(value) is None else field
                 fields[field] = self._encoded(value, wanted) if wanted(field) else b""
             elif isinstance(value, (Image.Image, bytes)):
@@ -73,8 +73,8 @@ class ObjectSource(Source):
         return {**fields, "json": json.dumps(plain, default=_as_plain).encode()}
 
     def _image_name(self, values: dict[str, Any]) -> str | None:
-        if image_key := self._options.reading.image_key:
-            return next((name for name in values if name.lower() == image_key.lower()), None)
+        if main_field := self._options.main_field:
+            return next((name for name in values if name.lower() == main_field.lower()), None)
         named = [name for name in values if name.lower() in _IMAGE_NAMES or is_media_field(name.lower())]
         pictures = [name for name, value in values.items() if isinstance(value, Image.Image)]
         candidates = named or pictures or [name for name, value in values.items() if _is_array(value)]
@@ -99,7 +99,7 @@ class ObjectSource(Source):
         if picture is None:
             np.save(buffer, _as_array(value), allow_pickle=False)
             return buffer.getvalue()
-        if self._options.reading.exif_transpose and "exif" in picture.info:
+        if self._options.exif_transpose and "exif" in picture.info:
             picture = ImageOps.exif_transpose(picture)
         is_stored = wanted is everything  # by `pack` or `dump`; for loading, the quickest form serves
         if picture.mode in ("RGB", "L") and not is_stored:
@@ -153,12 +153,12 @@ def _as_plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _class_names(dataset: Any, target_key: str | None) -> list[str] | None:
+def _class_names(dataset: Any, label_field: str | None) -> list[str] | None:
     """torchvision lists them in `classes`, and `datasets` in the feature of the label's column."""
     features = getattr(dataset, "features", None)
     if isinstance(features, Mapping):
-        columns = [target_key] if target_key else [name for name in features if column_name(name) in LABEL_KEYS]
+        columns = [label_field] if label_field else [name for name in features if column_name(name) in LABEL_KEYS]
         return next((list(features[name].names) for name in columns if hasattr(features.get(name), "names")), None)
     names = getattr(dataset, "classes", None)
-    is_numbered_so = target_key is None and getattr(dataset, "target_transform", None) is None
+    is_numbered_so = label_field is None and getattr(dataset, "target_transform", None) is None
     return list(map(str, names)) if isinstance(names, (list, tuple)) and names and is_numbered_so else None

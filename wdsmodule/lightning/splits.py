@@ -33,7 +33,7 @@ class Splits:
             raise ConfigError("No data is named. Set train_dir, val_dir, test_dir or predict_dir.")
         defining = paths.train_sources() if first == "train" else paths.sets(first).values()
         self.catalog = Catalog(
-            ReadOptions(
+            ReadOptions.of(
                 config.reading,
                 Cache(config.caching.cache_dir, config.caching.cache_gb),
                 named_classes=config.classes.classes or (),
@@ -96,7 +96,9 @@ class Splits:
         sets = self.config.paths.sets(split)
         named = {name: self.narrowed(self.catalog.dataset(paths, split), split) for name, paths in sets.items()}
         if split != "predict":
-            for part in (part for dataset in named.values() for part in dataset.parts if part.source.contents.tabular):
+            for part in (
+                part for dataset in named.values() for part in dataset.parts if part.source.contents.names_files
+            ):
                 self._doubt_shared_files(part, split)
         return named
 

@@ -14,8 +14,8 @@ from wdsmodule.config.sections import TargetType
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.reader import Example
 from wdsmodule.errors import ConfigError, SampleError
-from wdsmodule.formats import manifest
 from wdsmodule.formats.names import is_media_field
+from wdsmodule.formats.sidecars import MANIFEST, write_manifest
 from wdsmodule.formats.source import everything
 from wdsmodule.ids import chunks
 from wdsmodule.parallel import progress
@@ -70,7 +70,7 @@ def dump(
     refuse_overlap(dataset, out)
     report = _write_all(dataset, out, min(limit or len(dataset), len(dataset)))
     if catalog.options.reading.has_classes and catalog.class_list.names:
-        manifest.write_manifest(out / manifest.NAME, [], catalog.class_list.names)
+        write_manifest(out / MANIFEST, [], catalog.class_list.names)
     return report
 
 

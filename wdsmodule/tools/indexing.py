@@ -11,7 +11,7 @@ from wdsmodule.dataset.catalog import Catalog
 from wdsmodule.dataset.dataset import Part
 from wdsmodule.dataset.reader import Reader
 from wdsmodule.errors import ConfigError, DataWarning
-from wdsmodule.formats.manifest import NAME, write_manifest
+from wdsmodule.formats.sidecars import MANIFEST, write_manifest
 from wdsmodule.formats.source import Source
 from wdsmodule.loading.cutting import store_entry_points
 from wdsmodule.tools.opening import read_options
@@ -43,7 +43,7 @@ def index(
     """
     target = None if manifest is None else Path(manifest)
     if target is not None and (target.is_dir() or not target.suffix):
-        target /= NAME
+        target /= MANIFEST
     if target is not None and target.exists() and not overwrite:
         raise ConfigError(f"{target} exists. Pass --overwrite to replace it.")
     catalog = Catalog(read_options(cache_dir, image_key=image_key, target_type="none"))

@@ -17,7 +17,7 @@ from wdsmodule.dataset.catalog import Catalog
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.selection import all_labels, split_off
 from wdsmodule.errors import ConfigError, DataWarning
-from wdsmodule.formats.source import Found
+from wdsmodule.formats.source import UnopenedSource
 from wdsmodule.tools.census import examine
 from wdsmodule.tools.opening import Split, open_catalog, read_options, split_name
 from wdsmodule.tools.sheet import batch_tiles, draw_sheet, stored_tiles
@@ -121,7 +121,9 @@ def _opened(catalog: Catalog, paths: DataPaths, split: str | None, *, verify: bo
     return catalog.dataset_of([uncounted.first_shard().open()], split), False
 
 
-def _report(catalog: Catalog, dataset: Dataset, found: list[Found], *, is_whole: bool, verify: bool) -> dict[str, Any]:
+def _report(
+    catalog: Catalog, dataset: Dataset, found: list[UnopenedSource], *, is_whole: bool, verify: bool
+) -> dict[str, Any]:
     census = examine(dataset, verify=verify)
     reading = catalog.options.reading
     storages = [part.source.storage for part in dataset.parts]

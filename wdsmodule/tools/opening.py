@@ -27,7 +27,7 @@ def read_options(
     cache_dir: PathName | None = None, *, max_pixels: int | None = None, **reading: str | Path | None
 ) -> ReadOptions:
     limits = None if max_pixels is None else Limits(max_pixels=max_pixels)
-    return ReadOptions(Reading.of({**reading, "limits": limits}), Cache(cache_dir))
+    return ReadOptions.of(Reading.of({**reading, "limits": limits}), Cache(cache_dir))
 
 
 def split_name(split: Split) -> str | None:

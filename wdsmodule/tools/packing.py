@@ -15,8 +15,8 @@ from wdsmodule.config.sections import TargetType
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.selection import split_off
 from wdsmodule.errors import ConfigError, SampleError
-from wdsmodule.formats.manifest import UNFINISHED
 from wdsmodule.formats.names import is_shard
+from wdsmodule.formats.sidecars import UNFINISHED
 from wdsmodule.formats.source import everything
 from wdsmodule.formats.tar.writer import ShardSize, ShardWriter
 from wdsmodule.hashing import Purpose, digest_of, seed_of

@@ -20,10 +20,9 @@ import numpy as np
 
 from wdsmodule.dataset.target import Stored, Target
 from wdsmodule.errors import ConfigError, listed
-from wdsmodule.formats import manifest
 from wdsmodule.formats.arrow.columns import import_pyarrow
 from wdsmodule.formats.names import STORED_TARGET, is_hidden
-from wdsmodule.formats.sidecars import directory_sidecar
+from wdsmodule.formats.sidecars import MANIFEST, directory_sidecar, write_manifest
 from wdsmodule.formats.tar.headers import BLOCK
 from wdsmodule.formats.written import WRITING, member_key
 from wdsmodule.hashing import digest_of
@@ -88,7 +87,7 @@ class ShardStore:
             raise ConfigError(f"{out} is a file. Give a directory, or a name that ends in .csv, .jsonl or .parquet.")
         present = [path for path in out.glob("*") if not is_hidden(path.name)]
         listing = directory_sidecar(literal(str(out)), Access())
-        ours = {manifest.NAME, *listing.counts} if listing.made_from else set()
+        ours = {MANIFEST, *listing.counts} if listing.made_from else set()
         if self.workspace.directory.exists():  # it was killed while it put its shards in place
             ours |= {path.name for path in present if re.fullmatch(r"shard-\d{6}\.tar", path.name)}
         if foreign := sorted(path.name for path in present if path.name not in ours):
@@ -129,7 +128,7 @@ class ShardStore:
             name = _SHARD_NAME.format(number)
             _link_or_copy(part.path, self._out / name)
             shards.append([name, len(part.ids), part.size + len(_END_OF_TAR), digest_of(part.journal.read_text())])
-        manifest.write_manifest(self._out / manifest.NAME, shards, origin.classes, made_from=origin.provenance)
+        write_manifest(self._out / MANIFEST, shards, origin.classes, made_from=origin.provenance)
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

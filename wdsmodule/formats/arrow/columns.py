@@ -66,27 +66,27 @@ class Columns:
     def fields(self) -> list[str]:
         return [*map(self.field_of, self.images + self.binaries), "json"]
 
-    def holds_images(self, image_key: str | None) -> bool:
+    def holds_images(self, main_field: str | None) -> bool:
         """Otherwise it is a table of file names."""
-        if image_key:
-            asked = {name for name, _ in alternatives(image_key)}
+        if main_field:
+            asked = {name for name, _ in alternatives(main_field)}
             if asked & set(map(str.lower, self.others)):
                 return False
         named_so = any(is_media_field(name.lower()) for name in self.binaries)
         names_files = any(column_name(name) in FILE_COLUMNS for name in self.others)
-        return bool(self.images or named_so or (self.binaries and (image_key or not names_files)))
+        return bool(self.images or named_so or (self.binaries and (main_field or not names_files)))
 
-    def image_field(self, image_key: str | None) -> str | None:
-        """Return the field that `image_key` means, or the only one that can be meant."""
+    def field_meant(self, main_field: str | None) -> str | None:
+        """Return the field that `main_field` means, or the only one that can be meant."""
         candidates = self.images + self.binaries
-        if image_key:
-            return next((self.field_of(name) for name in candidates if name.lower() == image_key.lower()), image_key)
+        if main_field:
+            return next((self.field_of(name) for name in candidates if name.lower() == main_field.lower()), main_field)
         return self.field_of(candidates[0]) if len(candidates) == 1 else None
 
-    def label_column(self, target_key: str | None) -> str | None:
-        """Return the column of numbered classes that `target_key` means, or the only one that can be meant."""
-        if target_key:
-            wanted = column_name(target_key.removeprefix("json:"))
+    def label_column(self, label_field: str | None) -> str | None:
+        """Return the column of numbered classes that `label_field` means, or the only one that can be meant."""
+        if label_field:
+            wanted = column_name(label_field.removeprefix("json:"))
             return next((name for name in self.class_names if column_name(name) == wanted), None)
         usual = [name for name in self.others if column_name(name) in LABEL_KEYS]
         candidates = [name for name in self.class_names if name in usual or not usual]

@@ -40,7 +40,7 @@ class ArrowContainer:
     kind: str
     footers: Mapping[File, Footer] = field(compare=False)  # of the files that have one
     columns: Columns
-    image_field: str | None
+    main_field: str | None
     label_column: str | None  # which becomes the target, whatever its name
 
     @property
@@ -54,7 +54,7 @@ class ArrowContainer:
         return self.footers[file].content_bytes if file in self.footers else 0
 
     def contents(self, summaries: Mapping[File, Summary], classes: Sequence[str] | None) -> Contents:
-        return Contents([self.columns.fields], classes, image_field=self.image_field)
+        return Contents([self.columns.fields], classes, main_field=self.main_field)
 
     def stream(self, shards: Sequence[File], options: ReadOptions, classes: Sequence[str] | None) -> None:
         return None
@@ -146,7 +146,7 @@ def _read(read_at: ReadAt, name: str, where: Any, file: File, wanted: Wanted, op
     if isinstance(where, str):
         if file.location.kind != "local":
             raise SampleError(f"has only the path {where!r} in {name!r}, which remote data cannot follow")
-        root = options.reading.image_root_for(split_of(file.location.name)) or file.location.parent.url
+        root = options.file_root_for(split_of(file.location.name)) or file.location.parent.url
         return read_file(os.path.join(local_path(os.fspath(root)), where), most_bytes, options.limits)
     offset, size, digest = where
     options.limits.check_member(name, size)

@@ -29,10 +29,10 @@ _LISTING_VERSION = 3
 _TEXT_ORDER = ("txt", "caption", "cls", "json")
 
 
-def listing_rows(tree: Tree, image_key: str | None, only: frozenset[str] | None) -> Rows:
+def listing_rows(tree: Tree, main_field: str | None, only: frozenset[str] | None) -> Rows:
     """One record per sample: its relative path, then the suffixes of the files that share its stem."""
     present = {suffix(name) for names in tree.values() for name in names}
-    media = _media_suffixes(present if only is None else set(map(suffix, only)), image_key)
+    media = _media_suffixes(present if only is None else set(map(suffix, only)), main_field)
     lacking = PLUGIN_SUFFIXES - media if media & (IMAGE_SUFFIXES | PLUGIN_SUFFIXES) or not media & present else set()
     companion_suffixes = present & ((COMPANION_SUFFIXES | ARRAY_SUFFIXES) - media)
     field_sets: dict[tuple[str, ...], None] = {}
@@ -53,9 +53,9 @@ def listing_rows(tree: Tree, image_key: str | None, only: frozenset[str] | None)
     return {"sizes": sizes, "field_sets": list(field_sets), "undecodable": undecodable}
 
 
-def _media_suffixes(present: set[str], image_key: str | None) -> Set[str]:
+def _media_suffixes(present: set[str], main_field: str | None) -> Set[str]:
     """Return the suffixes of the files that each make a sample."""
-    asked = {field for field, _ in alternatives(image_key or "")}
+    asked = {field for field, _ in alternatives(main_field or "")}
     if texts := [ending for ending in _TEXT_ORDER if ending in asked & present]:
         return {texts[0]}
     return asked & present or (IMAGE_SUFFIXES | plugin_suffixes()) & present or ARRAY_SUFFIXES
@@ -77,11 +77,11 @@ class Listing:
     def __init__(self, root: str, options: ReadOptions, only: Sequence[str] | None) -> None:
         self._root = root
         self._volume = volume_of(root, options)
-        self._image_key = options.reading.image_key
+        self._main_field = options.main_field
         if options.joined_on is not None and not holds_media(self._volume, root):
-            self._image_key = ";".join(_TEXT_ORDER)  # a joined folder may hold only these
+            self._main_field = ";".join(_TEXT_ORDER)  # a joined folder may hold only these
         self._only = None if only is None else frozenset(os.path.relpath(path, root) for path in only)
-        key = digest_of("folder", _LISTING_VERSION, root, self._image_key, sorted(plugin_suffixes()))
+        key = digest_of("folder", _LISTING_VERSION, root, self._main_field, sorted(plugin_suffixes()))
         self._stored = self._unchanged(options.cache, key) or self._made_anew(options.cache, key)
 
     @property
@@ -90,7 +90,7 @@ class Listing:
 
     def entries(self, numbers: list[int]) -> list[list[str]]:
         """Return each sample's relative path, followed by its companions' suffixes."""
-        rows = self._stored.read(numbers, lambda: listing_rows(self._tree(), self._image_key, self._only), self._root)
+        rows = self._stored.read(numbers, lambda: listing_rows(self._tree(), self._main_field, self._only), self._root)
         return [os.fsdecode(row).split("\0") for row in rows]
 
     def _tree(self, stamps: dict[str, int] | None = None) -> Tree:
@@ -118,7 +118,7 @@ class Listing:
         folders = [digest_of(folder, sorted(tree[folder])) for folder in sorted(tree)]
         name = digest_of(key, folders, sorted(self._only or ()))
         slot = digest_of("latest", key, sorted(self._only or ()))
-        stored = cache.get(name, lambda: listing_rows(tree, self._image_key, self._only), slot=slot)
+        stored = cache.get(name, lambda: listing_rows(tree, self._main_field, self._only), slot=slot)
         if stamps and all(has_settled(stamp, began) for stamp in stamps.values()):
             cache.remember(key, {"stamps": stamps, "listing": name})
         return stored

@@ -34,7 +34,7 @@ class FolderSource(Source):
         loose = class_sizes.pop("", 0)  # they come first in the listing
         field_sets = records.about["field_sets"]
         has_label_files = any(field_kind(field) == "label" for fields in field_sets for field in fields)
-        by_folder = options.reading.folders_may_be_classes and not has_label_files and any(class_sizes.values())
+        by_folder = options.derives_labels and not has_label_files and any(class_sizes.values())
         self._first = loose if by_folder and not keep_loose else 0
         if self._first:
             warn(f"{root} has {loose:,} images outside its class folders, which are left out. Move them into one.")

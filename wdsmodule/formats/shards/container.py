@@ -43,7 +43,7 @@ class Container(Protocol):
 
     @property
     def settings(self) -> list[object]:
-        """What decides an index, besides the shard and `image_key`."""
+        """What decides an index, besides the shard and `main_field`."""
 
     def is_never_in_place(self, file: File) -> bool:
         """Say so if that is known without reading the shard."""

@@ -20,7 +20,7 @@ from wdsmodule.storage.services.disk import local_file
 
 
 def index_key(file: File, options: ReadOptions, settings: Sequence[object] = ()) -> str:
-    return digest_of("index", INDEX_VERSION, file.identity, options.reading.image_key, *settings)
+    return digest_of("index", INDEX_VERSION, file.identity, options.main_field, *settings)
 
 
 @dataclass
@@ -47,9 +47,9 @@ class LocalShard:
 
     def indexed(self) -> LocalShard:
         """Index the shard into the cache, or raise NotInPlace."""
-        cache, reading = self.options.cache, self.options.reading
+        cache = self.options.cache
         index = cache.store(self._key, self._rows)
-        slot = digest_of("latest index", self.file.location.url, reading.image_key, self.container.settings)
+        slot = digest_of("latest index", self.file.location.url, self.options.main_field, self.container.settings)
         cache.supersede(slot, self._key)
         return self._with(index)
 

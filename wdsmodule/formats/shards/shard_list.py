@@ -70,7 +70,7 @@ class ShardList:
 
     def stream(self, classes: Sequence[str] | None) -> Stream | None:
         stream = self.container.stream(self.shards, self.options, self.listed_classes)
-        if stream is None or self.listed_classes or not self.options.reading.folders_may_be_classes:
+        if stream is None or self.listed_classes or not self.options.derives_labels:
             return stream
         first = stream.first_sample()
         if first is None or carries_labels(first.fields) or "/" not in first.key.lstrip("./"):
@@ -90,9 +90,7 @@ class ShardList:
     @cached_property
     def _list_key(self) -> str:
         identities = [file.identity for file in self.shards]
-        return digest_of(
-            "summaries", INDEX_VERSION, identities, self.options.reading.image_key, self.container.settings
-        )
+        return digest_of("summaries", INDEX_VERSION, identities, self.options.main_field, self.container.settings)
 
     def _known(self) -> list[Shard | None]:
         """Return the shards that the cache knows, without opening any."""
@@ -114,7 +112,7 @@ class ShardList:
         if len(stored) == len(shards) >= _WORTH_ONE_LIST:
             cache = self.options.cache
             cache.remember(self._list_key, {"summaries": [list(vars(shard.summary).values()) for shard in stored]})
-            cache.supersede(digest_of("latest summaries", self.origin, self.options.reading.image_key), self._list_key)
+            cache.supersede(digest_of("latest summaries", self.origin, self.options.main_field), self._list_key)
             for shard in stored:
                 shard.list_key = self._list_key
 

@@ -100,7 +100,7 @@ def _digest_if_whole(values: list[Any]) -> str:
 def _tolerated_problems(summaries: Mapping[File, Summary], options: ReadOptions) -> list[str]:
     problems = []
     for file, summary in summaries.items():
-        if summary.problem and options.reading.on_bad_shard == "raise":
+        if summary.problem and options.on_bad_shard == "raise":
             raise bad_shard(file, summary.problem)
         if summary.problem:
             problems.append(f"{file.location} {summary.problem}")

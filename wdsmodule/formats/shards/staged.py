@@ -49,7 +49,7 @@ class StagedShard:
     @cached_property
     def name(self) -> str:
         options = self.options
-        settings = options.reading.image_key, options.limits.max_expanded_gb, *self.container.settings
+        settings = options.main_field, options.limits.max_expanded_gb, *self.container.settings
         return digest_of("copy", INDEX_VERSION, self.file.identity, *settings)
 
     @property
@@ -76,7 +76,7 @@ class StagedShard:
         """Count the shard by fetching it, and keep the result beyond the copy's eviction."""
         with self._open() as (_, _, summary):
             pass
-        if summary.problem and self.options.reading.on_bad_shard == "raise":
+        if summary.problem and self.options.on_bad_shard == "raise":
             self.options.cache.bounded.discard(self.name)  # the next try may fetch a better copy
         elif not self._may_be_passing(summary):
             self.options.cache.remember(self.name, asdict(summary))
@@ -107,7 +107,7 @@ class StagedShard:
             return None  # what a survey found has been reported at setup
         problem = summary.problem or f"holds {summary.samples:,} samples, but its count says {self.samples:,}"
         forget_counts(self.file, self.options.cache)
-        if self.options.reading.on_bad_shard == "warn":
+        if self.options.on_bad_shard == "warn":
             return f"{self.file.location} {problem}."
         if summary.problem:
             self.options.cache.bounded.discard(self.name)

@@ -63,9 +63,9 @@ def cell_of(row: TableRow, column: str) -> Any:
     return next((value for name, value in row.items() if column_name(name) == column_name(column)), None)
 
 
-def table_records(file: BinaryIO, path: str, image_key: str | None, joined_on: str | None) -> Rows:
+def table_records(file: BinaryIO, path: str, main_field: str | None, joined_on: str | None) -> Rows:
     """One record per row: the file's name, a NUL, and the row as JSON."""
-    asked = [column_name(name) for name in image_key.split(";")] if image_key else []
+    asked = [column_name(name) for name in main_field.split(";")] if main_field else []
     table = read_table(
         file, path, asked or (FILE_COLUMNS if joined_on is None else (column_name(joined_on), *_KEY_COLUMNS))
     )

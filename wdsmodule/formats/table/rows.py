@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO, TextIO
 
 from wdsmodule.errors import ConfigError
-from wdsmodule.formats.table.spaced_list import is_spaced_list, spaced_rows
-from wdsmodule.formats.table.spreadsheet import spreadsheet_rows
+from wdsmodule.formats.table.spreadsheet import is_spaced_list, spaced_rows, spreadsheet_rows
 from wdsmodule.storage.text import decode_text
 
 TableRow = dict[str, Any]

@@ -39,7 +39,7 @@ _KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
 
 
 def _image_root(table: str, options: ReadOptions, split: str | None, *, is_kaggle: bool) -> str:
-    given = options.reading.image_root_for(split)
+    given = options.file_root_for(split)
     if given is not None:
         return local_path(os.fspath(given))
     beside = os.path.dirname(table)
@@ -52,13 +52,11 @@ class TableSource(Source):
         self.origin = file.location.url
         self._options = options
         self._is_joined = options.joined_on is not None
-        self._image_key = None if self._is_joined else options.reading.image_key
-        settings = [self._image_key, *([options.joined_on] if self._is_joined else [])]
+        self._main_field = None if self._is_joined else options.main_field
+        settings = [self._main_field, *([options.joined_on] if self._is_joined else [])]
         self._key = digest_of("table", _TABLE_VERSION, file.identity, *settings)
         self._table = options.cache.get(self._key, self._build, slot=digest_of("latest table", self.origin, settings))
-        reading = options.reading
-        value_keys = [reading.target_key] if reading.target_type == "value" and reading.target_key else []
-        keys = [*options.file_keys, *reading.pairs.values(), *drawn_from(reading.image_key), *value_keys]
+        keys = [*options.file_fields, *drawn_from(options.main_field)]
         self._file_columns = list(dict.fromkeys(name for key in keys for name, path in alternatives(key) if not path))
         records = self._table.records
         if records.about["legacy"]:
@@ -67,12 +65,12 @@ class TableSource(Source):
         self._root = _image_root(self.origin, options, split, is_kaggle=records.about["kaggle"])
         self._volume = volume_of(self._root, options)
         self._implied = None
-        if options.reading.folders_may_be_classes and split != "predict":
+        if options.derives_labels and split != "predict":
             head = [json.loads(row) for _, row in self._entries(np.arange(min(records.count, 100)))]
             self._implied = implied_labels(head, records.about["column"], self.origin)
         self.contents = Contents(
             classes=classes if self._implied is None else self._implied.classes,
-            tabular=True,
+            names_files=True,
             has_split_column=records.about["splits"],
             file_root=self._root,
         )
@@ -90,7 +88,7 @@ class TableSource(Source):
                 "Set image_root to the directory that the names start from."
             )
         header = records.about["column"]
-        is_guessed = column_name(header) not in FILE_COLUMNS and not self._image_key
+        is_guessed = column_name(header) not in FILE_COLUMNS and not self._main_field
         if is_guessed and self._volume.is_file(self._find(header)):
             raise ConfigError(
                 f"{self.origin} begins with {header!r}, which is one of its files and not the name of a column. "
@@ -103,7 +101,7 @@ class TableSource(Source):
         except OSError as error:
             raise ConfigError(f"{self.origin} cannot be read: {error.strerror}. Check its permissions.") from None
         with file:
-            return (yield from table_records(file, self.origin, self._image_key, self._options.joined_on))
+            return (yield from table_records(file, self.origin, self._main_field, self._options.joined_on))
 
     def _entries(self, ids: Ids) -> Iterator[tuple[str, bytes]]:
         for record in self._table.read(ids.tolist(), self._build, self.origin):
@@ -141,7 +139,7 @@ class TableSource(Source):
     def _files_of(self, name: str, row: bytes) -> dict[str, str]:
         """Return a row's files by field: its own, and those of the further columns that are asked for."""
         files = {}
-        if not self._is_joined and not drawn_from(self._image_key):
+        if not self._is_joined and not drawn_from(self._main_field):
             path = self._find(name)
             files[suffix(path) if is_media(path) else "img"] = path
         values = json.loads(row) if self._file_columns else {}

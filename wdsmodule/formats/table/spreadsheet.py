@@ -1,10 +1,10 @@
-"""Rows of a CSV or TSV file, as spreadsheets and people save them."""
+"""Rows of a CSV or TSV file, as spreadsheets and people save them, and of Caffe's lists of a path and a label."""
 
 from __future__ import annotations
 
 import csv
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -15,7 +15,10 @@ from wdsmodule.formats.names import ARRAY_SUFFIXES, IMAGE_SUFFIXES, column_name,
 
 _SEPARATORS = ",\t;|"
 _HEAD_LINES = 200
-_MEDIA = "|".join(IMAGE_SUFFIXES | ARRAY_SUFFIXES)
+_MEDIA = "|".join(sorted(IMAGE_SUFFIXES | ARRAY_SUFFIXES))
+_SPACED_LINE = re.compile(rf'([^"\t,;|]+?\.(?:{_MEDIA})) +([^\s,;|][^\t]*)', re.IGNORECASE)
+_ANY_SPACED_LINE = re.compile(rf"(.+?\.(?:{_MEDIA}))\s+(.+)", re.IGNORECASE)  # once the first lines have settled it
+_SPACED_HEADER = re.compile(r"([A-Za-z_]+) +([A-Za-z_]+)")
 
 
 @dataclass(frozen=True)
@@ -132,3 +135,25 @@ def _rows(stream: TextIO, layout: _Layout, origin: str, *, literal_quotes: bool)
             f"{origin}, line {line + 1}: the quotation marks do not pair up ({error}). "
             'Put the cell in double quotes and write each mark inside it as "".'
         ) from None
+
+
+def is_spaced_list(first_lines: list[str]) -> bool:
+    lines = [line.strip() for line in first_lines if line.strip()]
+    rows = lines[1:] if lines and _SPACED_HEADER.fullmatch(lines[0]) else lines
+    return bool(rows) and all(_SPACED_LINE.fullmatch(line) for line in rows[:5])
+
+
+def spaced_rows(stream: TextIO, origin: str) -> Iterator[dict[str, str]]:
+    """A path may have spaces of its own, since its suffix shows where it ends."""
+    columns: Sequence[str] = ("column 1", "column 2")
+    is_first = True
+    for number, line in enumerate(map(str.strip, stream), start=1):
+        if not line:
+            continue
+        if is_first and (header := _SPACED_HEADER.fullmatch(line)):
+            columns = header.groups()
+        elif row := _ANY_SPACED_LINE.fullmatch(line):
+            yield dict(zip(columns, row.groups(), strict=True))
+        else:
+            raise ConfigError(f"{origin}, line {number}: {line!r:.80} is not a path, a space and a label. Correct it.")
+        is_first = False

@@ -32,7 +32,7 @@ class Tar:
     def index_in_place(self, file: File, read_at: ReadAt, options: ReadOptions) -> Rows:
         if is_compressed(read_at(HEAD_BYTES, 0)):
             raise NotInPlace
-        return index_rows(read_at, file.size or 0, options.reading.image_key, copy=False)
+        return index_rows(read_at, file.size or 0, options.main_field, copy=False)
 
     def copy(self, file: File, draft: Draft, options: ReadOptions) -> Rows:
         limits, problem = options.limits, None
@@ -42,7 +42,7 @@ class Tar:
                     draft.write(chunk)
         except BadCompression as error:
             problem = str(error)
-        return index_rows(reader(draft.descriptor), draft.size, options.reading.image_key, copy=True, problem=problem)
+        return index_rows(reader(draft.descriptor), draft.size, options.main_field, copy=True, problem=problem)
 
     def read(
         self, read_at: ReadAt, rows: list[bytes], file: File, wanted: Wanted, options: ReadOptions

@@ -35,11 +35,11 @@ def key_and_field(name: bytes, *, in_hidden_folders: bool = False) -> tuple[byte
 
 
 @lru_cache(maxsize=1024)
-def _census(fields: tuple[bytes, ...], image_key: str | None) -> tuple[int, int, bool]:
-    """Count the images and the rest, and say whether `image_key` picks a field."""
+def _census(fields: tuple[bytes, ...], main_field: str | None) -> tuple[int, int, bool]:
+    """Count the images and the rest, and say whether `main_field` picks a field."""
     names = [as_text(field) for field in fields]
     media = sum(map(is_media_field, names))
-    picked = image_key is not None and any(field in names for field, _ in alternatives(image_key))
+    picked = main_field is not None and any(field in names for field, _ in alternatives(main_field))
     return media, len(names) - media, picked
 
 
@@ -56,10 +56,10 @@ def _has_image_and_target(members: dict[bytes, Member]) -> bool:
     return bool(kinds & {"image", "array"}) and bool(kinds & {"label", "caption", "json"})
 
 
-def regrouped(group: Group, image_key: str | None, *, loose_files: bool) -> list[Group]:
+def regrouped(group: Group, main_field: str | None, *, loose_files: bool) -> list[Group]:
     """Split a group whose dots turn out to be part of its files' names."""
     members = group[1]
-    media, others, picked = _census(tuple(members), image_key)
+    media, others, picked = _census(tuple(members), main_field)
     if media < 2 or picked:
         return [group]
     if not others and (loose_files or media > _MOST_VIEWS):
@@ -68,7 +68,7 @@ def regrouped(group: Group, image_key: str | None, *, loose_files: bool) -> list
     return pieces if sum(_has_image_and_target(fields) for _, fields in pieces) > 1 else [group]
 
 
-def group_members(contents: Members, image_key: str | None) -> tuple[list[Group], str | None]:
+def group_members(contents: Members, main_field: str | None) -> tuple[list[Group], str | None]:
     """Return the whole samples in stored order, and what is wrong with the shard."""
     groups, repeated = _by_key(contents.members, in_hidden_folders=False)
     if not groups:  # the whole data set may have been packed from under a hidden folder
@@ -88,13 +88,13 @@ def group_members(contents: Members, image_key: str | None) -> tuple[list[Group]
             shapes.setdefault(key, set()).add(frozenset(members))
         groups = [group for group in groups if len(shapes[group[0]]) == 1]
 
-    censuses = [_census(fields, image_key) for fields in {tuple(members) for _, members in groups}]
+    censuses = [_census(fields, main_field) for fields in {tuple(members) for _, members in groups}]
     with_media = [others for media, others, _ in censuses if media]
     archived_folder = bool(with_media) and not any(with_media) and any(b"/" in key.lstrip(b"./") for key, _ in groups)
     if archived_folder:  # as on disk, a README beside the images is no sample
-        groups = [group for group in groups if _census(tuple(group[1]), image_key)[0]]
+        groups = [group for group in groups if _census(tuple(group[1]), main_field)[0]]
     if any(media > 1 for media, _, _ in censuses):
-        groups = [piece for group in groups for piece in regrouped(group, image_key, loose_files=archived_folder)]
+        groups = [piece for group in groups for piece in regrouped(group, main_field, loose_files=archived_folder)]
     return groups, problem
 
 

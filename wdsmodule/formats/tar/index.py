@@ -26,11 +26,11 @@ _MOST_SKIPPED_BYTES = 1 << 14
 _MOST_HASHED_BYTES = 64 << 20
 
 
-def index_rows(read_at: ReadAt, size: int, image_key: str | None, *, copy: bool, problem: str | None = None) -> Rows:
+def index_rows(read_at: ReadAt, size: int, main_field: str | None, *, copy: bool, problem: str | None = None) -> Rows:
     """Index a tar. For a `copy` in our cache the data is hashed too, since nothing else vouches for it."""
     contents = with_inner_tars(walk(read_at, size), read_at)
     contents.problem = problem or contents.problem
-    groups, problem = group_members(contents, image_key)
+    groups, problem = group_members(contents, main_field)
     for key, members in groups:
         for field, (_, offset, length, check) in members.items():
             hashed = copy and offset > 0 and length <= _MOST_HASHED_BYTES

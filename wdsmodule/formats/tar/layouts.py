@@ -26,7 +26,7 @@ _NUMBERED_SHARD = re.compile(
 
 def arranged(source: ShardSource, context: Context) -> Source:
     options = context.options
-    by_folders = options.reading.folders_may_be_classes and source.has_no_labels
+    by_folders = options.derives_labels and source.has_no_labels
     if (one_split := _own_split(source, context, by_folders=by_folders)) is not None:
         return one_split
     if not by_folders:

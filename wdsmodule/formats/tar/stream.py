@@ -85,8 +85,8 @@ class TarStream:
         origin = str(file.location)
         with closing(self._windows(file, wanted)) as windows:
             for window in windows:
-                groups, problem = group_members(window.listing, self.options.reading.image_key)
-                if problem and self.options.reading.on_bad_shard == "raise":
+                groups, problem = group_members(window.listing, self.options.main_field)
+                if problem and self.options.on_bad_shard == "raise":
                     raise bad_shard(file, problem)
                 for group in groups:
                     yield self._sample(origin, group, window, wanted)

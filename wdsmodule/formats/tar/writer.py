@@ -14,9 +14,8 @@ from zlib import adler32
 import xxhash
 
 from wdsmodule.errors import ConfigError, SampleError, listed
-from wdsmodule.formats import manifest
 from wdsmodule.formats.names import is_shard
-from wdsmodule.formats.sidecars import directory_sidecar
+from wdsmodule.formats.sidecars import MANIFEST, UNFINISHED, directory_sidecar, write_manifest
 from wdsmodule.formats.tar.headers import BLOCK
 from wdsmodule.sample import BadSample
 from wdsmodule.storage.atomic import DRAFT_PATTERN, published
@@ -67,7 +66,7 @@ class Journal:
 
 def _journal(directory: Path) -> Journal | None:
     with suppress(OSError, ValueError, TypeError):
-        first, *later = (directory / manifest.UNFINISHED).read_bytes().split(b"\n")
+        first, *later = (directory / UNFINISHED).read_bytes().split(b"\n")
         journal = Journal(**json.loads(first))
         for line in later[:-1]:  # what follows the last newline is nothing, or was cut by a kill
             journal.advance(**json.loads(line))
@@ -79,7 +78,7 @@ def earlier_pack(directory: Path, *, overwrite: bool) -> list[Path]:
     """Return the files to be replaced, or refuse if that was not asked for or they are not of our making."""
     if not directory.is_dir():
         return []
-    ours = {manifest.NAME, manifest.UNFINISHED}
+    ours = {MANIFEST, UNFINISHED}
     present = sorted(path for path in directory.iterdir() if is_shard(path.name) or path.name in ours)
     if journal := _journal(directory):
         ours |= {*journal.claimed, *(shard[0] for shard in journal.shards)}
@@ -98,7 +97,7 @@ class ShardWriter:
         if not re.fullmatch(r"[^%/.][^%/]*%\d*d[^%/]*\.tar|%\d*d[^%/]*\.tar", pattern):
             raise ConfigError(f"{pattern!r} is no shard name pattern. Give one number and .tar, as in shard-%06d.tar.")
         self.directory, self._pattern, self._size = directory, pattern, size
-        self._journal_path = directory / manifest.UNFINISHED
+        self._journal_path = directory / UNFINISHED
         self.journal = Journal(job, claimed=[pattern % 0])
         self._continues = False
         with suppress(OSError):
@@ -168,7 +167,7 @@ class ShardWriter:
             file.write(json.dumps(step).encode() + b"\n")
 
     def finish(self, classes: Sequence[str] | None, label_field: str | None) -> None:
-        manifest.write_manifest(self.directory / manifest.NAME, self.journal.shards, classes, label_field)
+        write_manifest(self.directory / MANIFEST, self.journal.shards, classes, label_field)
 
     def close(self) -> None:
         self._journal_path.unlink()

@@ -11,8 +11,8 @@ from wdsmodule.formats.directory import Directory
 from wdsmodule.formats.folder.source import FolderSource
 from wdsmodule.formats.format import Claim, Context, Format
 from wdsmodule.formats.names import TABLE_SUFFIXES, is_media, is_shard, split_folders, suffix
-from wdsmodule.formats.source import Found, Opened
-from wdsmodule.formats.table.format import EDM_LABELS
+from wdsmodule.formats.source import Opened, UnopenedSource
+from wdsmodule.formats.table.tables import EDM_LABELS
 from wdsmodule.formats.volumes.choosing import is_in_zip, require_local
 from wdsmodule.formats.volumes.volume import holds_media
 from wdsmodule.storage.location import Location
@@ -33,13 +33,13 @@ class SplitFolders(Format):
 
 class Folders(Format):
     def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
-        if context.options.reading.webdataset:
+        if context.options.webdataset:
             return None
         has_media = directory.images or holds_media(context.volume(directory.location), directory.location.url)
         may_hold_only_text = context.options.joined_on is not None and not any(map(is_shard, directory.files))
         return self.claims([directory.location]) if has_media or may_hold_only_text else None
 
-    def open(self, places: list[Location], context: Context) -> Sequence[Found]:
+    def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
         keep_loose = context.split == "predict"
         sources = [FolderSource(place.url, context.options, keep_loose=keep_loose) for place in places]
         for place, source in zip(places, sources, strict=True):
@@ -91,7 +91,7 @@ class LooseFiles(Format):
         require_local(place)
         return self.claims([place])
 
-    def open(self, places: list[Location], context: Context) -> Sequence[Found]:
+    def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
         paths = [file.location.url for file in context.stat(places)]
         root = os.path.commonpath([os.path.dirname(path) for path in paths])
         return [Opened(FolderSource(root, context.options, only=paths, keep_loose=context.split == "predict"))]

@@ -15,12 +15,11 @@ from wdsmodule.errors import ConfigError, ShardError, listed, warn
 from wdsmodule.formats.arrow.container import ArrowContainer
 from wdsmodule.formats.arrow.footers import BadFile, Footer, footer_of
 from wdsmodule.formats.directory import Directory
-from wdsmodule.formats.format import Claim, Context, Format
+from wdsmodule.formats.format import Claim, Context, Format, own_split_by
 from wdsmodule.formats.names import is_split_name, split_of, suffix
 from wdsmodule.formats.shards.container import bad_shard
 from wdsmodule.formats.shards.shard_list import ShardList, refuse_repeated
-from wdsmodule.formats.source import Found
-from wdsmodule.formats.splits import own_split_by
+from wdsmodule.formats.source import UnopenedSource
 from wdsmodule.formats.volumes.choosing import is_in_zip
 from wdsmodule.formats.volumes.local_disk import LocalDisk
 from wdsmodule.parallel import map_threads
@@ -45,7 +44,7 @@ class ArrowFiles(Format):
             return None
         if suffix(place.name) != "parquet":
             return self.claims([place])
-        may_be_a_table = place.kind == "local" and context.options.reading.on_bad_shard == "raise"
+        may_be_a_table = place.kind == "local" and context.options.on_bad_shard == "raise"
         return self.claims([place]) if _holds_images([place], context, if_damaged=not may_be_a_table) else None
 
     def claim_among(self, files: list[Location], where: Location, context: Context) -> list[Claim] | None:
@@ -59,7 +58,7 @@ class ArrowFiles(Format):
     def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
         place = directory.location
         names = list(filter(_is_data_file, directory.files))
-        if is_in_zip(place) or context.options.reading.webdataset is not None or directory.images > len(names) + 1:
+        if is_in_zip(place) or context.options.webdataset is not None or directory.images > len(names) + 1:
             return None
         if names:
             return self.claim_among(list(map(place.child, names)), place, context)
@@ -76,10 +75,10 @@ class ArrowFiles(Format):
         paths = sorted(os.path.join(folder, name) for folder, names in LocalDisk().walk(place.url) for name in names)
         return self.claim_among([place.child(path) for path in paths if suffix(path) in _KINDS], place, context)
 
-    def open(self, places: list[Location], context: Context) -> Sequence[Found]:
+    def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
         """Files stay apart only if their columns or class lists differ."""
         refuse_repeated(places)
-        files, reading = context.stat(places), context.options.reading
+        files, options = context.stat(places), context.options
         results = map_threads(partial(_footer, context=context), files, REQUESTS_AT_ONCE)
         footers = {file: footer for file, footer in zip(files, results, strict=True) if footer is not None}
         if not footers:
@@ -89,20 +88,20 @@ class ArrowFiles(Format):
         for columns, run in groupby(files, lambda file: footers.get(file, first).columns):
             shards = list(run)
             own = {file: footers[file] for file in shards if file in footers}
-            label_column = columns.label_column(reading.target_key)
+            label_column = columns.label_column(options.label_field)
             container = ArrowContainer(
                 _KINDS.get(suffix(shards[0].location.name), "Arrow"),
                 {file: replace(footer, columns=columns) for file, footer in own.items()},  # one copy of the names
                 columns,
-                image_field=columns.image_field(reading.image_key),
-                label_column=label_column if reading.target_type != "t2i" and not reading.target_key else None,
+                main_field=columns.field_meant(options.main_field),
+                label_column=label_column if options.has_labels and not options.label_field else None,
             )
             found.append(
                 ShardList(
                     context.origin,
                     shards,
                     container,
-                    context.options,
+                    replace(options, main_field=None),  # a row is a sample whichever column is read, so one copy serves
                     counts={file: own[file].rows if file in own else 0 for file in shards},
                     listed_classes=columns.class_names.get(label_column or ""),
                     digests={file: footer.digest for file, footer in own.items()},
@@ -125,7 +124,7 @@ def _footer(file: File, context: Context) -> Footer | None:
     try:
         return footer_of(file, context.options.access)
     except BadFile as error:
-        if context.options.reading.on_bad_shard == "raise":
+        if context.options.on_bad_shard == "raise":
             raise bad_shard(file, str(error)) from None
         return None
 
@@ -137,7 +136,7 @@ def _holds_images(places: list[Location], context: Context, *, if_damaged: bool 
     for place in places:
         with suppress(BadFile):
             (file,) = context.stat([place])
-            return footer_of(file, context.options.access).columns.holds_images(context.options.reading.image_key)
+            return footer_of(file, context.options.access).columns.holds_images(context.options.main_field)
     return if_damaged
 
 

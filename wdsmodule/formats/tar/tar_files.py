@@ -9,13 +9,12 @@ from functools import partial
 from itertools import groupby
 
 from wdsmodule.errors import ConfigError, listed, warn
-from wdsmodule.formats import manifest
 from wdsmodule.formats.directory import Directory
 from wdsmodule.formats.format import Claim, Context, Format
 from wdsmodule.formats.names import is_shard, suffix
 from wdsmodule.formats.shards.shard_list import ShardList, refuse_repeated
-from wdsmodule.formats.sidecars import Sidecar, parse_sidecar
-from wdsmodule.formats.source import Found
+from wdsmodule.formats.sidecars import UNFINISHED, Sidecar, parse_sidecar
+from wdsmodule.formats.source import UnopenedSource
 from wdsmodule.formats.table.rows import holds_records
 from wdsmodule.formats.tar.container import Tar
 from wdsmodule.formats.tar.layouts import arranged
@@ -39,7 +38,7 @@ class Shards(Format):
         return self.claims(context.own_split(shards, where)) if shards else None
 
     def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
-        place, webdataset = directory.location, context.options.reading.webdataset
+        place, webdataset = directory.location, context.options.webdataset
         names = [name for name in directory.files if is_shard(name)]
         if not names or webdataset is False or is_in_zip(place):
             return None
@@ -53,7 +52,7 @@ class Shards(Format):
             warn(f"{place} lacks shards that its manifest lists, {listed(absent, 5)}. Fetch them if they belong.")
         return self.claims(context.own_split(map(place.child, names), place))
 
-    def open(self, places: list[Location], context: Context) -> Sequence[Found]:
+    def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
         """Shards stay apart only if their labels stand for different class lists."""
         files = context.stat(places)
         refuse_repeated(places)
@@ -65,7 +64,7 @@ class Shards(Format):
             if directory.kind == "local":
                 _refuse_unfinished(directory)
             sidecar = context.sidecar(directory)
-            classes = sidecar.classes_for(context.options.reading.target_key)
+            classes = sidecar.classes_for(context.options.label_field)
             if not found or found[-1].listed_classes != classes or sidecar.made_from != made_from:
                 made_from = sidecar.made_from
                 arrange = partial(Written, provenance=made_from) if made_from else partial(arranged, context=context)
@@ -142,5 +141,5 @@ def _holds_images_too(directory: Directory, shards: int) -> bool:
 
 def _refuse_unfinished(directory: Location) -> None:
     refuse_unfinished_output(directory)
-    if os.path.exists(f"{directory.url}/{manifest.UNFINISHED}"):
+    if os.path.exists(f"{directory.url}/{UNFINISHED}"):
         raise ConfigError(f"{directory} is an unfinished `wdsmodule pack`. Run the same command again to finish it.")

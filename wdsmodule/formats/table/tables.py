@@ -9,7 +9,7 @@ from wdsmodule.errors import ConfigError, NoLabels, listed
 from wdsmodule.formats.directory import Directory
 from wdsmodule.formats.format import Claim, Context, Format
 from wdsmodule.formats.names import TABLE_SUFFIXES, suffix
-from wdsmodule.formats.source import Found, Opened
+from wdsmodule.formats.source import Opened, UnopenedSource
 from wdsmodule.formats.table.source import TableSource
 from wdsmodule.formats.volumes.choosing import require_local
 from wdsmodule.storage.file import File
@@ -38,11 +38,11 @@ class Tables(Format):
             tables = [EDM_LABELS]
         return self.claims(map(directory.location.child, tables)) or None
 
-    def open(self, places: list[Location], context: Context) -> Sequence[Found]:
+    def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
         found = []
         for file in (_described(place, context) for place in places):
             sidecar = context.sidecar(file.location.parent)
-            classes = sidecar.classes_for(context.options.reading.target_key) if sidecar.ours else None
+            classes = sidecar.classes_for(context.options.label_field) if sidecar.ours else None
             found.append(Opened(TableSource(file, context.options, classes, context.split)))
         return found
 
@@ -57,10 +57,9 @@ def _described(place: Location, context: Context) -> File:
 
 def _has_edm_labels(directory: Location, context: Context) -> bool:
     """EDM's and StyleGAN's folders only number batches of files, so they must never be taken for classes."""
-    reading = context.options.reading
-    if reading.target_type in ("none", "t2i"):
+    if not context.options.has_labels:
         return False
-    with context.volume(directory).open(directory.child(EDM_LABELS).url, reading.limits) as file:
+    with context.volume(directory).open(directory.child(EDM_LABELS).url, context.options.limits) as file:
         start = re.match(rb'\s*\{\s*"labels"\s*:\s*(\[\s*\[|null)', file.read(256))
     if start and start[1] == b"null" and context.split != "predict" and not context.options.named_classes:
         raise NoLabels(f"{directory} has no labels, as its {EDM_LABELS} says. Set target_type='none'.")
