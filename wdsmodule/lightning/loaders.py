@@ -21,8 +21,8 @@ from wdsmodule.loading.loader import Loader
 from wdsmodule.loading.position import Position
 from wdsmodule.loading.rendering import Rendering
 from wdsmodule.loading.train_loader import EndlessTrainLoader, TrainLoader
+from wdsmodule.seeding import globals_preserved
 from wdsmodule.transforms.choosing import framing_for, recipe_for
-from wdsmodule.transforms.seeding import globals_preserved
 
 _PAIRS_LOOKED_AT = 8
 

@@ -21,7 +21,7 @@ from wdsmodule.loading.makers import Maker
 from wdsmodule.loading.workers import Workers, cpu_as_default_device, worker_deaths_explained
 from wdsmodule.sample import BadSample
 from wdsmodule.sampling.schedule import Task
-from wdsmodule.transforms.seeding import globals_preserved
+from wdsmodule.seeding import globals_preserved
 
 READY_BATCHES = 2
 THREAD_NAME = "wdsmodule-feeder"

@@ -18,7 +18,7 @@ from wdsmodule.loading.users_collating import collator_for
 from wdsmodule.loading.workers import cpu_as_default_device
 from wdsmodule.sample import BadSample
 from wdsmodule.sampling.extent import Buckets
-from wdsmodule.transforms.seeding import globals_preserved
+from wdsmodule.seeding import globals_preserved
 
 
 class FinishedSamples(torch.utils.data.Dataset[Any]):

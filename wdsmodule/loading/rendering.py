@@ -21,11 +21,11 @@ from wdsmodule.dataset.reader import Example, Media
 from wdsmodule.dataset.target import Target
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError
 from wdsmodule.sample import BadSample, Shape
+from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms.decode import Picture, check_scale
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.pairs import paired_image, paired_mask
 from wdsmodule.transforms.recipe import Recipe
-from wdsmodule.transforms.seeding import GlobalSeeds
 from wdsmodule.transforms.views import Framing, View
 
 GEOMETRY = ("original_size", "crop_top_left", "target_size")

@@ -16,9 +16,9 @@ from wdsmodule.loading.batch import Batch
 from wdsmodule.loading.collating import Collator
 from wdsmodule.loading.rendering import Rendering, Row
 from wdsmodule.loading.shared_memory import Slot
+from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms.finishing import Finishing, Floats
 from wdsmodule.transforms.jpeg import Pixels
-from wdsmodule.transforms.seeding import GlobalSeeds
 from wdsmodule.transforms.tokenizer import tokenize
 
 _DRAWS_OF_USERS_CODE = 2 << 64  # added to a seed, so that these draws leave the others as they were

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from wdsmodule.errors import ConfigError
+from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms.jpeg import Pixels
-from wdsmodule.transforms.seeding import GlobalSeeds
 
 
 @lru_cache(maxsize=4)

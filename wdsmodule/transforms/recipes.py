@@ -11,12 +11,12 @@ from random import Random
 from typing import Any, Literal
 
 from wdsmodule.sample import Shape
+from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms import geometry, trivial_augment
 from wdsmodule.transforms.box import Box
 from wdsmodule.transforms.geometry import Interpolation
 from wdsmodule.transforms.rand_augment import RandAugmentation, timm_policy
 from wdsmodule.transforms.recipe import Channels, Recipe
-from wdsmodule.transforms.seeding import GlobalSeeds
 from wdsmodule.transforms.trivial_augment import TrivialAugmentation
 from wdsmodule.transforms.views import Augmentation, View
 

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from wdsmodule.sample import Shape
+from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms.finishing import Finishing
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.recipe import Recipe, Rendered
-from wdsmodule.transforms.seeding import GlobalSeeds
 from wdsmodule.transforms.views import Framing, View
 
 
