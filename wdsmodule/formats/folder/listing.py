@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections import Counter
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
 
 from wdsmodule.formats.names import (
@@ -15,6 +15,8 @@ from wdsmodule.formats.names import (
     PLUGIN_SUFFIXES,
     alternatives,
     composed,
+    fields_named,
+    is_media,
     suffix,
 )
 from wdsmodule.formats.plugins import plugin_suffixes
@@ -29,8 +31,11 @@ _LISTING_VERSION = 3
 _TEXT_ORDER = ("txt", "caption", "cls", "json")
 
 
-def listing_rows(tree: Tree, main_field: str | None, only: frozenset[str] | None) -> Rows:
-    """One record per sample: its relative path, then the suffixes of the files that share its stem."""
+def listing_rows(tree: Tree, main_field: str | None, asked: Sequence[str], only: frozenset[str] | None) -> Rows:
+    """One record per sample: its relative path, then the endings of the files that share its stem.
+
+    An image is a sample of its own, unless it has one of the endings `asked` for and lies beside another.
+    """
     present = {suffix(name) for names in tree.values() for name in names}
     media = _media_suffixes(present if only is None else set(map(suffix, only)), main_field)
     lacking = PLUGIN_SUFFIXES - media if media & (IMAGE_SUFFIXES | PLUGIN_SUFFIXES) or not media & present else set()
@@ -39,12 +44,15 @@ def listing_rows(tree: Tree, main_field: str | None, only: frozenset[str] | None
     sizes: dict[str, int] = {}  # of the top-level folders
     for folder in sorted(tree, key=lambda folder: (folder.partition("/")[0], folder)):
         names = sorted(tree[folder])
-        companions = _companions(names, companion_suffixes)
+        paired = dict(_paired_files(names, asked, media)) if asked else {}
+        companions = _companions([name for name in names if name not in paired], companion_suffixes)
+        for name, stem in paired.items():
+            companions.setdefault(composed(stem), []).append(name[len(stem) + 1 :])
         top = folder.partition("/")[0]
         sizes.setdefault(top, 0)
         for name in names:
             path = f"{folder}/{name}" if folder else name
-            if suffix(name) in media and (only is None or path in only):
+            if suffix(name) in media and name not in paired and (only is None or path in only):
                 endings = companions.get(composed(name.rpartition(".")[0]), ())
                 field_sets[(suffix(name), *map(str.lower, endings))] = None
                 sizes[top] += 1
@@ -59,6 +67,19 @@ def _media_suffixes(present: set[str], main_field: str | None) -> Set[str]:
     if texts := [ending for ending in _TEXT_ORDER if ending in asked & present]:
         return {texts[0]}
     return asked & present or (IMAGE_SUFFIXES | plugin_suffixes()) & present or ARRAY_SUFFIXES
+
+
+def _paired_files(names: list[str], asked: Sequence[str], media: Set[str]) -> Iterator[tuple[str, str]]:
+    """Yield the files that belong to an image with another suffix, or with a shorter name, each with that stem."""
+    suffixes_of_stem: dict[str, set[str]] = {}
+    for name in names:
+        if suffix(name) in media:
+            suffixes_of_stem.setdefault(composed(name.rpartition(".")[0]), set()).add(suffix(name))
+    for ending in asked:
+        for name in (name for name in names if name.lower().endswith(f".{ending}")):
+            stem = name[: -len(ending) - 1]
+            if suffixes_of_stem.get(composed(stem), set()).difference(asked if ending in media else ()):
+                yield name, stem
 
 
 def _companions(names: list[str], suffixes: Set[str]) -> dict[str, list[str]]:
@@ -81,7 +102,9 @@ class Listing:
         if options.joined_on is not None and not holds_media(self._volume, root):
             self._main_field = ";".join(_TEXT_ORDER)  # a joined folder may hold only these
         self._only = None if only is None else frozenset(os.path.relpath(path, root) for path in only)
-        key = digest_of("folder", _LISTING_VERSION, root, self._main_field, sorted(plugin_suffixes()))
+        named = fields_named(*options.file_fields, *options.extra_fields)
+        self._asked = sorted(field for field in named if is_media(f".{field}") and field not in ARRAY_SUFFIXES)
+        key = digest_of("folder", _LISTING_VERSION, root, self._main_field, sorted(plugin_suffixes()), *self._asked)
         self._stored = self._unchanged(options.cache, key) or self._made_anew(options.cache, key)
 
     @property
@@ -90,8 +113,11 @@ class Listing:
 
     def entries(self, numbers: list[int]) -> list[list[str]]:
         """Return each sample's relative path, followed by its companions' suffixes."""
-        rows = self._stored.read(numbers, lambda: listing_rows(self._tree(), self._main_field, self._only), self._root)
+        rows = self._stored.read(numbers, lambda: self._rows(self._tree()), self._root)
         return [os.fsdecode(row).split("\0") for row in rows]
+
+    def _rows(self, tree: Tree) -> Rows:
+        return listing_rows(tree, self._main_field, self._asked, self._only)
 
     def _tree(self, stamps: dict[str, int] | None = None) -> Tree:
         if self._only is None:
@@ -118,7 +144,7 @@ class Listing:
         folders = [digest_of(folder, sorted(tree[folder])) for folder in sorted(tree)]
         name = digest_of(key, folders, sorted(self._only or ()))
         slot = digest_of("latest", key, sorted(self._only or ()))
-        stored = cache.get(name, lambda: listing_rows(tree, self._main_field, self._only), slot=slot)
+        stored = cache.get(name, lambda: self._rows(tree), slot=slot)
         if stamps and all(has_settled(stamp, began) for stamp in stamps.values()):
             cache.remember(key, {"stamps": stamps, "listing": name})
         return stored
