@@ -10,7 +10,7 @@ import pytest
 from tests.helpers.processes import REPOSITORY
 
 ROOMS = [
-    *("cli", "tools", "lightning", "writing", "loading", "dataset", "transforms", "formats", "storage"),
+    *("cli", "tools", "lightning", "writing", "loading", "dataset", "kinds", "transforms", "formats", "storage"),
     *("sampling", "config", "seeding", "parallel", "hashing", "ids", "sample", "errors"),
 ]
 PACKAGE = REPOSITORY / "wdsmodule"

@@ -140,6 +140,7 @@ def fields_named(*keys: str | None) -> frozenset[str]:
     return frozenset(field for name in names for field in spellings(name))
 
 
+@lru_cache(maxsize=256)
 def spellings(name: str) -> tuple[str, ...]:
     return name, f"{name}.npy", name + IMAGE_COLUMN_SUFFIX
 

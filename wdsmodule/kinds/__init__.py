@@ -1,0 +1,1 @@
+"""What the values of a column are, and how each kind is decoded, rendered, collated and encoded."""

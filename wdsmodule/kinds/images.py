@@ -1,0 +1,58 @@
+"""The kinds of a batch's main column."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from wdsmodule.errors import Ambiguous, SampleError
+from wdsmodule.kinds.kind import Kind, Scene
+
+
+class ImageOrArray(Kind):
+    """For data that holds both, or that cannot be looked at without a download."""
+
+    is_file = True
+
+    def render(self, value: Any, scene: Scene) -> Any:
+        return _cut(value, scene) if isinstance(value, bytes) else _chosen_copy(value, scene)
+
+
+class Image(ImageOrArray):
+    """It stays encoded until it is rendered, so that only the part that its view shows is decoded."""
+
+    def decode(self, stored: Any) -> bytes:
+        if not isinstance(stored, bytes):
+            raise SampleError("has an array where the other samples have an image")
+        return stored
+
+
+class Array(ImageOrArray):
+    def decode(self, stored: Any) -> Any:
+        if isinstance(stored, bytes):
+            raise SampleError("has no array where the other samples have one")
+        return stored
+
+
+def _cut(data: bytes, scene: Scene) -> Any:
+    style = scene.style
+    if style.stored_augmentations and not style.recipe.is_users_code:
+        raise Ambiguous("holds images, but stored_augmentations is for arrays. Unset it.")
+    picture = style.open_picture(data)
+    scene.image_size = picture.size
+    scene.view = style.recipe.draw(picture.size, scene.shape, style.framing, scene.rng)
+    pixels = scene.cutter.cut(scene.number, picture, scene.view)
+    scene.note = picture.note
+    return pixels
+
+
+def _chosen_copy(array: Any, scene: Scene) -> Any:
+    if not scene.style.stored_augmentations:
+        return array
+    if not array.ndim or not len(array):
+        raise SampleError(f"has the shape {array.shape}, with no stored augmentation to draw")
+    # The remainder chooses the caption, and is independent of the copy.
+    copy_number, scene.choice = divmod(scene.choice * len(array), 1)
+    scene.copy_number = int(copy_number)
+    return np.asarray(array[scene.copy_number])

@@ -1,0 +1,83 @@
+"""What every kind of value does on its way into a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from wdsmodule.sample import Shape
+from wdsmodule.transforms.cutters import Cutter
+from wdsmodule.transforms.decode import Picture
+from wdsmodule.transforms.views import Framing, View
+
+if TYPE_CHECKING:  # recipes import torch, without which the commands start faster
+    from wdsmodule.transforms.recipe import Recipe
+
+OpenPicture = Callable[[bytes], Picture]
+
+
+@dataclass(frozen=True)
+class Style:
+    """How all samples of a split are rendered."""
+
+    recipe: Recipe
+    framing: Framing
+    stored_augmentations: bool
+    open_picture: OpenPicture
+
+
+@dataclass(slots=True)
+class Scene:
+    """What the columns of one sample share. The image is rendered first, and fills in the last four fields."""
+
+    style: Style
+    shape: Shape
+    rng: Random
+    choice: float  # among stored copies and captions: uniform in [0, 1) for training, and 0 for evaluation
+    cutter: Cutter
+    number: int  # the sample's id, for the cutter
+    view: View | None = None  # None for an array
+    image_size: Shape = (0, 0)
+    copy_number: int = 0  # of an array's stored augmentations
+    note: str | None = None  # something to tell the user once
+
+
+@dataclass(frozen=True)
+class Kind:
+    """Its fields are plain data, and part of a schema's digest. Each method raises SampleError for a bad value."""
+
+    is_file: ClassVar[bool] = False  # its fields are read as an image's bytes or as an array, and never as text
+    gives_pixels: ClassVar[bool] = False  # it renders channels-first uint8, which is normalised with the image
+
+    def fitted(self, values: Sequence[Any]) -> Kind:
+        """Return the kind that suits a few stored values."""
+        return self
+
+    def merged(self, other: Any) -> Kind:
+        """Return the kind that collates the values of two sources."""
+        return self
+
+    def check(self, value: Any, image_size: Shape, open_picture: OpenPicture) -> object:
+        """Refuse a decoded value that cannot belong to an image of this size."""
+        return value
+
+    def decode(self, stored: Any) -> Any:
+        """Check and convert a value as the data holds it. Nothing here is random."""
+        return stored
+
+    def render(self, value: Any, scene: Scene) -> Any:
+        """Return what the model gets of a decoded value this time."""
+        return value
+
+    def collate(self, values: list[Any], notes: set[str]) -> Any:
+        """Return a batch's column, and add to `notes` what the user should be told once."""
+        first = values[0]
+        return np.stack(values, out=np.empty((len(values), *first.shape), first.dtype))
+
+    def encode(self, value: Any) -> dict[str, bytes]:
+        """Return its fields in a shard that we write. With none, the sample's other fields have to hold it."""
+        return {}

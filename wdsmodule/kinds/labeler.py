@@ -1,0 +1,98 @@
+"""From a stored label, a number or a name, to its place in the one class list of all splits."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+from wdsmodule.errors import SampleError
+from wdsmodule.formats.names import composed
+
+_WRAPPED = re.compile(r"(?:tensor|array|(?:np|numpy)\.u?int\d*)?[(\[]{1,2}\s*([^(),\[\]]+?)\s*[)\]]{1,2}|b'(.*)'")
+_INTEGER = re.compile(r"([+-]?\d{1,18})(?:\.0*|,0{1,2})?")
+_SCIENTIFIC = re.compile(r"[+-]?\d\.\d+[eE][+-]?\d{1,2}")  # as numpy's savetxt writes a label
+_BINARY = re.compile(r"[\x00-\x08\x0e-\x1f]")
+
+
+def label_text(value: Any) -> str:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if not isinstance(value, (str, int, float)) or not (text := str(value).strip()):
+        hint = ". For several, set target_type to 'multilabel' or 'value'" if isinstance(value, list) else ""
+        raise SampleError(f"has the label {value!r:.60}, which is neither one number nor a name{hint}")
+    if _BINARY.search(text):
+        raise SampleError(f"has the label {text!r:.40}, which is binary data. Store labels as text")
+    return text
+
+
+@lru_cache(maxsize=1 << 15)
+def as_number(text: str) -> int | None:
+    """Return the whole number that `text` spells, in any of the ways that programs print one.
+
+    >>> [as_number(text) for text in ("3", "3.0", "3,0", "3.000e+00", "tensor(3)", "[3]", "3.5", "3e1")]
+    [3, 3, 3, 3, 3, 3, None, None]
+    """
+    if wrapped := _WRAPPED.fullmatch(text):
+        text = wrapped[1] or wrapped[2]
+    if integer := _INTEGER.fullmatch(text):
+        return int(integer[1])
+    is_whole = _SCIENTIFIC.fullmatch(text) and float(text).is_integer() and abs(float(text)) < 1e18
+    return int(float(text)) if is_whole else None
+
+
+def are_mostly_words(tally: Mapping[str, int]) -> bool:
+    """A stray word among numbers is a bad sample, not a reason to renumber the classes."""
+    return 2 * sum(count for text, count in tally.items() if as_number(text) is not None) < sum(tally.values())
+
+
+@dataclass(frozen=True)
+class Labeler:
+    """Labels the samples of one source."""
+
+    places: Mapping[str, int]
+    count: int | None
+    by_name: bool  # even a label that looks like a number is a name, as folders are
+    own_names: Sequence[str] | None = None  # what its numbers stand for, where that is not the common list
+
+    def name(self, text: str) -> str | None:
+        """Return the class name that a label is or stands for, or None if it is a number in the common list."""
+        is_name = self.by_name or (text in self.places and not text.lstrip("+-").replace(".", "").isdecimal())
+        number = None if is_name else as_number(text)
+        if number is None:
+            return self.spelt(text)
+        return self.spelt(self.own_names[number]) if self.own_names and 0 <= number < len(self.own_names) else None
+
+    def spelt(self, name: str) -> str:
+        """Return a name with its accents as the class list has them."""
+        return name if name in self.places or name.isascii() else self._by_composed.get(composed(name), name)
+
+    @cached_property
+    def _by_composed(self) -> dict[str, str]:
+        return {composed(name): name for name in self.places}
+
+    @cached_property
+    def _names(self) -> dict[int, str]:
+        return {label: name for name, label in self.places.items()}
+
+    def shown(self, label: int) -> str:
+        return self._names.get(label, str(label))
+
+    def __call__(self, text: str) -> int:
+        if (name := self.name(text)) is not None:
+            if name not in self.places:
+                known = "one of the classes" if self.places else "a number. If labels are names, list them in classes"
+                raise SampleError(f"has the label {name!r:.60}, which is not {known}")
+            return self.places[name]
+        number = as_number(text) or 0
+        count = len(self.own_names) if self.own_names else self.count
+        if number < 0:
+            raise SampleError(f"has the label {number}, which means unlabelled")
+        if count is not None and number >= count:
+            hint = ". If labels count from 1, add a class for 0" if number == count else ""
+            raise SampleError(f"has the label {number}, out of range for {count} classes{hint}")
+        return number

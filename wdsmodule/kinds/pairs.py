@@ -1,0 +1,105 @@
+"""Images and masks that share the view of a sample's image, also where they are stored at another scale."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from wdsmodule.errors import Ambiguous, ConfigError, SampleError, listed
+from wdsmodule.kinds.kind import Kind, OpenPicture, Scene
+from wdsmodule.sample import Shape
+from wdsmodule.transforms.box import Box
+from wdsmodule.transforms.decode import Picture, check_scale
+from wdsmodule.transforms.geometry import mirrored
+from wdsmodule.transforms.jpeg import Pixels
+from wdsmodule.transforms.views import View
+
+
+@dataclass(frozen=True)
+class Paired(Kind):
+    name: str
+
+    is_file = True
+
+    def check(self, value: Any, image_size: Shape, open_picture: OpenPicture) -> Any:
+        """Return the opened picture, or the array."""
+        opened = open_picture(value) if isinstance(value, bytes) else value
+        check_scale(self.name, opened.size if isinstance(opened, Picture) else opened.shape[-2:], image_size)
+        return opened
+
+    def render(self, value: Any, scene: Scene) -> Any:
+        if scene.view is None:
+            raise Ambiguous("holds arrays, which have no view for pairs to share. Use extras.")
+        opened = self.check(value, scene.image_size, scene.style.open_picture)
+        return self.viewed(opened, scene.view, scene.image_size)
+
+    def viewed(self, opened: Any, view: View, image_size: Shape, /) -> NDArray[Any]:
+        raise NotImplementedError
+
+
+class PairedImage(Paired):
+    gives_pixels = True
+
+    def decode(self, stored: Any) -> bytes:
+        if not isinstance(stored, bytes):
+            raise SampleError(f"has an array of {stored.shape} for {self.name!r}. Only a mask may be one")
+        return stored
+
+    def viewed(self, picture: Picture, view: View, image_size: Shape) -> Pixels:
+        if picture.size == image_size:
+            pixels = view.cut(picture)
+        else:
+            method = Image.Resampling[view.interpolation.upper()]
+            pixels = np.asarray(picture.pil().resize(view.shape[::-1], method, _area(view, image_size, picture.size)))
+        if view.flipped:
+            pixels = mirrored(pixels)
+        if view.augmentation is not None:
+            pixels = view.augmentation.moved(pixels)
+        return pixels.transpose(2, 0, 1)
+
+
+class Mask(Paired):
+    def decode(self, stored: Any) -> Any:
+        if not isinstance(stored, bytes) and (stored.ndim not in (2, 3) or not stored.size):
+            raise SampleError(f"has an array of {stored.shape} for {self.name!r}. A mask has 2 or 3 axes")
+        return stored
+
+    def viewed(self, opened: Any, view: View, image_size: Shape) -> NDArray[Any]:
+        return _nearest_values(opened.stored_values() if isinstance(opened, Picture) else opened, view, image_size)
+
+    def collate(self, values: list[Any], notes: set[str]) -> Any:
+        if len(shapes := {mask.shape for mask in values}) > 1:
+            raise ConfigError(
+                f"The masks {self.name!r} of one batch have the shapes {listed(shapes)}. Store all in one mode."
+            )
+        return np.stack(values)
+
+
+def _area(view: View, image_size: Shape, size: Shape) -> tuple[float, float, float, float]:
+    """Return the left, top, right and bottom of what a view shows, in a picture of `size`."""
+    region = view.region or Box(0, 0, *image_size)
+    crop = view.crop or Box(0, 0, *view.resized)
+
+    def span(start: int, length: int, kept: slice, resized: int, scale: float) -> tuple[float, float]:
+        return (start + kept.start * length / resized) * scale, (start + kept.stop * length / resized) * scale
+
+    top, bottom = span(region.top, region.height, crop.rows, view.resized[0], size[0] / image_size[0])
+    left, right = span(region.left, region.width, crop.columns, view.resized[1], size[1] / image_size[1])
+    return left, top, min(right, size[1]), min(bottom, size[0])
+
+
+def _nearest_values(values: NDArray[Any], view: View, image_size: Shape) -> NDArray[Any]:
+    """Take the nearest of the stored `values`, whose last two axes are the picture's. What moves in is 0."""
+    left, top, right, bottom = _area(view, image_size, (values.shape[-2], values.shape[-1]))
+    height, width = view.shape
+    rows = (top + (np.arange(height) + 0.5) * (bottom - top) / height).astype(np.intp)
+    columns = (left + (np.arange(width) + 0.5) * (right - left) / width).astype(np.intp)
+    mask = values[..., rows, :][..., columns[::-1] if view.flipped else columns]
+    if view.augmentation is not None:
+        places = view.augmentation.moved_places(np.arange(1, height * width + 1, dtype=np.int32).reshape(view.shape))
+        mask = np.where(places > 0, mask.reshape(*mask.shape[:-2], -1)[..., places - 1], mask.dtype.type(0))
+    return mask.astype(np.float32 if mask.dtype.kind == "f" else np.int64)
