@@ -17,7 +17,7 @@ class ConfigError(DataError, ValueError):
 
 
 class Ambiguous(ConfigError):
-    """A sample has two readings. The message completes a sentence that names the sample."""
+    """A sample has two readings, or none. The message completes a sentence that names the sample."""
 
     def at(self, origin: str, key: str) -> ConfigError:
         return ConfigError(f"{origin}: sample {key!r} {self}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields
 from numbers import Real
+from typing import Any
 
 from wdsmodule.errors import ConfigError, SampleError
 
@@ -21,6 +22,7 @@ class Sample:
     fields: dict[str, bytes]
     folder: str | None = None  # the class folder that it lies in
     note: str | None = None  # something to tell the user once
+    document: dict[str, Any] | None = None  # stands for its `json` field, where that comes parsed and may hold arrays
 
 
 @dataclass(frozen=True, slots=True)

@@ -266,4 +266,4 @@ def test_the_log_tells_of_the_data_to_predict_on_and_of_joined_arrays(tmp_path, 
     module(data, join=out, image_key="latents").setup("fit")
 
     assert lines[0].startswith("wdsmodule: predict: folder, 6 samples")
-    assert lines[1].endswith("arrays as they are stored")
+    assert lines[1].endswith("arrays as they are stored, image from latents.npy in out, target from its folder")

@@ -170,6 +170,13 @@ def _image_arguments(world):
     roles = {*world.own, *world.joined}
     keys = {"npz alternatives": "npz:first;npz:second", "npz weights": {"npz:first": 1, "npz:second": 1}}
     extras = [*(["b.png"] if world.has_other_image else []), *([key_of(world, "latent")] if "latent" in roles else [])]
+    # In a tar of class folders each image is a sample, as on a disk, until image_key says which ones are.
+    if world.spelling == "folder" and world.container in ("shards", "tgz", "http") and not world.holds_arrays:
+        keys[world.main] = "a.jpg;a.png" if world.has_other_image else "jpg;png"
+        if _own_ending(world, "mask") == "png":
+            keys[world.main] = "jpg"
+    elif world.spelling == "folder" and world.main == "npy" and world.container in ("shards", "tgz", "http"):
+        keys["npy"] = "npy"
     return {
         "image_key": keys.get(world.main),
         "extras": extras,

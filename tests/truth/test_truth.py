@@ -64,11 +64,12 @@ def check_target(world, identity, target):
         assert target == (own.code if world.target_type == "value" else 0)
 
 
-def checked_row(world, row):
+def checked_row(world, row, *, is_trained):
     """Return whose row it is."""
     identity = identity_of(row["image"])
     assert identity.role == "image"
-    if world.has_buckets:
+    is_merged = world.ranks > 1 and not is_trained  # evaluation merges a bucket that cannot serve every rank
+    if world.has_buckets and not is_merged:
         height, width = row["image"].shape[-2:]
         assert (height < width) == (identity.shape == telling.WIDE), "the image lies in the other bucket"
     if identity.split == "predict":
@@ -86,7 +87,7 @@ def checked_row(world, row):
 def delivered(world, loaders):
     batches = [batch for step in zip(*loaders, strict=True) for batch in step]
     rows = [dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True)]
-    return sorted(checked_row(world, row) for row in rows)
+    return sorted(checked_row(world, row, is_trained=loaders[0].rendering.training) for row in rows)
 
 
 def check_splits(world, modules):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -84,17 +85,25 @@ class Join:
         path: A table, shards or a folder.
         on: A field or column that both sides have. By default, the sample's key without its file suffix.
         unmatched: For a sample that has no match, "raise" stops, "skip" leaves it out, and "keep" uses it as it is.
+        strip: A regular expression to remove from the joined keys, such as "_mask$" for a_mask.png beside a.jpg.
     """
 
     path: str | Path
     on: str | None = None
     unmatched: Literal["raise", "skip", "keep"] = "raise"
+    strip: str | None = None
 
     def __post_init__(self) -> None:
         rules.path("join", self.path)
         rules.one_of(*UNMATCHED)("unmatched", self.unmatched)
         if self.on is not None:
             rules.text("on", self.on)
+        try:
+            re.compile("" if self.strip is None else rules.text("strip", self.strip))
+        except re.error as error:
+            raise ConfigError(
+                f"strip={self.strip!r} is no regular expression: {error}. Write it like '_mask$'."
+            ) from None
 
 
 def joins(name: str, value: Any) -> tuple[Join, ...]:
@@ -102,8 +111,8 @@ def joins(name: str, value: Any) -> tuple[Join, ...]:
         if not isinstance(entry, Mapping):
             return entry if isinstance(entry, Join) else Join(entry)
         given = {"on" if own is True else own: item for own, item in entry.items()}  # YAML reads a bare `on` as true
-        if "path" not in given or not given.keys() <= {"path", "on", "unmatched"}:
-            raise ConfigError(f"{name} has the keys {list(given)}. Give path, and if need be on and unmatched.")
+        if "path" not in given or not given.keys() <= {"path", "on", "unmatched", "strip"}:
+            raise ConfigError(f"{name} has the keys {list(given)}. Give path, and if need be on, unmatched and strip.")
         return Join(**given)
 
     return tuple(map(one, value if isinstance(value, Sequence) and not isinstance(value, str) else [value]))

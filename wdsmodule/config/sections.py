@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from multiprocessing import get_all_start_methods
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar
 
 from wdsmodule.config import keys, rules
 from wdsmodule.config.conditions import Condition, conditions
@@ -21,13 +21,12 @@ DEFAULT_BATCH_SIZE = 128
 DEFAULT_CACHE_GB = 50.0
 SPLITS = ("train", "val", "test", "predict")
 
-TargetType = Literal["c2i", "t2i", "none", "multilabel", "value"]
 NamedSets = Mapping[str | None, tuple[DataEntry, ...]]
 S = TypeVar("S", bound="Section")
 
 
 def argument(default: Any, rule: Rule, *, in_digest: bool = True, printable: bool = True) -> Any:
-    """Declare a field. Set `in_digest` to False only if nothing that is cached can depend on it."""
+    """Declare a field. A new one in `Reading` is not `in_digest`, since that digest is a stored format."""
     return field(default=default, repr=printable, hash=False, metadata={"rule": rule, "in_digest": in_digest})
 
 
@@ -45,7 +44,7 @@ class Section:
         return cls(**{own.name: own.metadata["rule"](own.name, arguments[own.name]) for own in given})
 
     def digest(self) -> str:
-        """Name these settings in a cache key."""
+        """Name these settings in a journal."""
         return digest_of([repr(getattr(self, own.name)) for own in fields(self) if own.metadata["in_digest"]])
 
 
@@ -82,17 +81,17 @@ class Paths(Section):
 
 @dataclass(frozen=True)
 class Reading(Section):
-    """How stored samples are understood. Its digest keys all that is learnt by reading them."""
+    """How one split's stored samples are understood. Its digest is kept in the journals of unfinished outputs."""
 
     webdataset: bool | None = argument(None, rules.flag, in_digest=False)
-    target_type: TargetType = argument("c2i", rules.one_of(*get_args(TargetType)))
+    target_type: str = argument("c2i", rules.text)  # `kinds` knows the types, and checks it
     image_key: str | None = argument(None, keys.key_or_draw)
     target_key: str | None = argument(None, keys.key_draw_or_columns)
     image_root: PathName | Mapping[str, PathName] | None = argument(None, rules.path_of_splits(SPLITS))
     extras: tuple[str, ...] = argument((), rules.list_of(rules.text), in_digest=False)
     paired_images: Mapping[str, str] | None = argument(None, keys.named_keys)
     paired_masks: Mapping[str, str] | None = argument(None, keys.named_keys)
-    join: tuple[keys.Join, ...] = argument((), keys.joins, in_digest=False)  # a joined source has its own revision
+    join: tuple[keys.Join, ...] = argument((), keys.joins, in_digest=False)
     caption_separator: str | None = argument(None, rules.separator)
     exif_transpose: bool = argument(True, rules.flag)
     limits: Limits = argument(Limits(), rules.limits)

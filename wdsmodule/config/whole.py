@@ -1,15 +1,17 @@
-"""All sections together, and the contradictions between them."""
+"""All sections together as one split sees them, and the contradictions between them."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
+from numbers import Real
 from typing import Any, get_type_hints
 
 from wdsmodule.config.keys import drawn_from, taken_together
 from wdsmodule.config.rules import Rule
 from wdsmodule.config.sections import (
+    SPLITS,
     Batches,
     Caching,
     Classes,
@@ -18,12 +20,40 @@ from wdsmodule.config.sections import (
     Ordering,
     Paths,
     Reading,
-    Section,
     Selection,
     refuse,
 )
 
 RESERVED_NAMES = ("image", "target", "key", "caption", "dropped", "original_size", "crop_top_left", "target_size")
+_BY_SPLIT = (
+    *("join", "image_key", "target_key", "target_type", "extras", "paired_images", "paired_masks"),
+    *("sample_transform", "collate_fn"),
+)
+
+
+def is_by_split(name: str, value: Any) -> bool:
+    """Tell a mapping by split from one of weights, of pairs' names, or of a join's own keys."""
+    if name not in _BY_SPLIT or not isinstance(value, Mapping) or not set(value) & set(SPLITS):
+        return False
+    are_weights = name.endswith("_key") and all(isinstance(own, Real) for own in value.values())
+    are_pairs = name.startswith("paired_") and any(isinstance(own, str) for own in value.values())
+    if are_weights or are_pairs:
+        return False
+    unknown = [split for split in value if split not in SPLITS]
+    refuse(unknown, f"{name} is given by split, but {unknown} is none. Use some of {list(SPLITS)}.")
+    return True
+
+
+def _of_split(arguments: Mapping[str, Any], split: str) -> dict[str, Any]:
+    own = {name: value.get(split) if is_by_split(name, value) else value for name, value in arguments.items()}
+    types: Any = arguments.get("target_type")
+    if is_by_split("target_type", types):
+        # What is said of all splits' targets holds for the splits that have such a target.
+        if own["target_type"] != "t2i" and "t2i" in types.values():
+            own["tokenizer"] = own["caption_separator"] = None
+        if own["target_type"] == "none" and not is_by_split("target_key", arguments.get("target_key")):
+            own["target_key"] = None
+    return own
 
 
 @dataclass(frozen=True)
@@ -37,21 +67,38 @@ class Config:
     batches: Batches
     caching: Caching
     loading: Loading
+    split: str
+    by_split: frozenset[str]  # the arguments that were given as a mapping by split
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> Config:
-        sections: dict[str, Any] = {name: section.of(arguments) for name, section in _SECTIONS.items()}
-        return cls(**sections)
+    def of(cls, arguments: Mapping[str, Any], split: str = "train") -> Config:
+        own = _of_split(arguments, split)
+        sections: dict[str, Any] = {name: section.of(own) for name, section in _SECTIONS.items()}
+        by_split = frozenset(name for name, value in arguments.items() if is_by_split(name, value))
+        return cls(**sections, split=split, by_split=by_split)
 
     def __post_init__(self) -> None:
-        self._check_extras()
-        self._check_pairs()
-        self._check_target_type()
         self._check_splits()
+        if self.is_named or not self.by_split:  # the defaults of a split without data cannot be wrong
+            self._check_extras()
+            self._check_pairs()
+            self._check_target_type()
+
+    @property
+    def is_named(self) -> bool:
+        return bool(self.paths.sets(self.split) or (self.split == "val" and self.selection.val_split))
+
+    @property
+    def optional(self) -> frozenset[str]:
+        """The arguments that this split may do without: data to predict on can lack what other splits are read with."""
+        if self.split != "predict":
+            return frozenset()
+        has_others = any(self.paths.sets(split) for split in SPLITS if split != "predict")
+        return frozenset(["target_key", *(set(_BY_SPLIT) - self.by_split if has_others else ())])
 
     def opens_the_same_data(self, other: Config) -> bool:
-        def deciding(config: Config) -> tuple[Section, ...]:
-            return config.paths, config.reading, config.classes, config.selection, config.caching
+        def deciding(config: Config) -> tuple[object, ...]:
+            return config.paths, config.reading, config.classes, config.selection, config.caching, config.by_split
 
         return deciding(self) == deciding(other)
 
@@ -84,9 +131,10 @@ class Config:
             drawn_from(self.reading.target_key) and self.reading.has_classes and self.classes == Classes(),
             "A draw among labels needs the one class list of them all. Set classes or num_classes.",
         )
+        is_trained = self.split == "train"
         only_for = [
-            ("c2i", "keep_classes", self.selection.keep_classes is not None),
-            ("c2i", "balance_classes", self.ordering.balance_classes),
+            ("c2i", "keep_classes", self.selection.keep_classes is not None and self.split != "predict"),
+            ("c2i", "balance_classes", self.ordering.balance_classes and is_trained),
             ("t2i", "tokenizer", self.batches.tokenizer is not None),
             ("t2i", "caption_separator", self.reading.caption_separator is not None),
         ]
@@ -95,10 +143,11 @@ class Config:
                 is_set and target_type != needed,
                 f"{name} needs target_type={needed!r}, but it is {target_type!r}. Change one of them.",
             )
-        for name, value in {
+        needs_target = {
             "target_key": self.reading.target_key,
-            "target_dropout": self.batches.target_dropout,
-        }.items():
+            "target_dropout": is_trained and self.batches.target_dropout,
+        }
+        for name, value in needs_target.items():
             refuse(value and target_type == "none", f"target_type='none' has no use for {name}. Unset one.")
 
     def _check_splits(self) -> None:
@@ -116,5 +165,12 @@ class Config:
         )
 
 
-_SECTIONS: dict[str, type[Section]] = get_type_hints(Config)
+Configs = Mapping[str, Config]  # by split
+
+
+def configs_of(arguments: Mapping[str, Any]) -> Configs:
+    return {split: Config.of(arguments, split) for split in SPLITS}
+
+
+_SECTIONS: dict[str, Any] = {name: kind for name, kind in get_type_hints(Config).items() if is_dataclass(kind)}
 RULES: dict[str, Rule] = {own.name: own.metadata["rule"] for section in _SECTIONS.values() for own in fields(section)}

@@ -15,13 +15,16 @@ from wdsmodule.errors import Ambiguous, DataError, SampleError, listed, reraise_
 from wdsmodule.sample import Limits
 
 _NPY = b"\x93NUMPY"
+ARRAY_MAGIC = (_NPY, b"PK\x03\x04")
 
 
-def load_array(data: bytes, name: str, limits: Limits) -> NDArray[np.generic]:
-    """Return a read-only array. `name` picks one of several in an `npz`."""
+def load_array(data: bytes, name: str, limits: Limits) -> NDArray[np.generic] | None:
+    """Return a read-only array. `name` picks one of several in an `npz`, and gives None if that is not there."""
     try:
         if data.startswith(b"PK"):
-            data = _from_archive(data, name, limits)
+            if (member := _from_archive(data, name, limits)) is None:
+                return None
+            data = member
         if not data.startswith(_NPY):
             raise SampleError("is not an npy or npz array (a pickle is never loaded)")
         length_bytes = 2 if data[6] == 1 else 4
@@ -40,12 +43,20 @@ def load_array(data: bytes, name: str, limits: Limits) -> NDArray[np.generic]:
     return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
 
 
-def array_shape(start: bytes, name: str, limits: Limits) -> tuple[int, ...]:
+def array_shape(start: bytes, name: str, limits: Limits) -> tuple[int, ...] | None:
     """The beginning of an `npy` is enough, while an `npz` must be whole."""
     if start.startswith(_NPY + b"\x01"):
         with suppress(ValueError):
             return _header(start[: 10 + int.from_bytes(start[8:10], "little")])[0]
-    return load_array(start, name, limits).shape
+    array = load_array(start, name, limits)
+    return None if array is None else array.shape
+
+
+def array_names(data: bytes) -> list[str]:
+    """Return the names within an `npz`, and none for anything else."""
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(data)) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist()]
+    return []
 
 
 @lru_cache(maxsize=64)  # parsing it costs more than all the rest, and a data set has few distinct headers
@@ -55,14 +66,14 @@ def _header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]
     return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
 
 
-def _from_archive(data: bytes, name: str, limits: Limits) -> bytes:
+def _from_archive(data: bytes, name: str, limits: Limits) -> bytes | None:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
-        choices = listed(f"npz:{member}" for member in members)
         if not name and len(members) > 1:
+            choices = listed(f"npz:{member}" for member in members)
             raise Ambiguous(f"holds several arrays. Set image_key to one of {choices}.")
         if name and name not in members:
-            raise SampleError(f"has no array {name!r}. Choose one of {choices}")
+            return None
         info = members[name or next(iter(members))]
         limits.check_member(info.filename, info.file_size)
         with archive.open(info) as member:

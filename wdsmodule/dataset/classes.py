@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from wdsmodule.dataset.labels import Labeler, as_number
 from wdsmodule.errors import ConfigError, listed, warn
 from wdsmodule.formats.names import composed
+from wdsmodule.kinds.labeler import Labeler, are_mostly_words, as_number
+
+_FRACTION = re.compile(r"[+-]?(\d*[.,]\d+|\d+[.,]?)([eE][+-]?\d+)?")
+_SEPARATORS = re.compile(r"[\s,;|+]+")
+_SETTLE = "If they are class names, list them in classes."
 
 
 @dataclass(frozen=True)
@@ -30,11 +35,8 @@ class Vocabulary:
     @classmethod
     def of_labels(cls, origin: str, tally: Mapping[str, int], names: Collection[str] = ()) -> Vocabulary:
         """`tally` counts each stored label. Labels that are all among `names` are names, even if they are digits."""
-        numbers = {text: number for text in tally if (number := as_number(text)) is not None}
-        # A stray word among numbers is a bad sample, not a reason to renumber the classes.
-        mostly_words = 2 * sum(tally[text] for text in numbers) < sum(tally.values())
-        by_name = bool(tally) and (mostly_words or tally.keys() <= set(names))
-        count = max([-1, *numbers.values()]) + 1
+        by_name = bool(tally) and (are_mostly_words(tally) or tally.keys() <= set(names))
+        count = max((number + 1 for number in map(as_number, tally) if number is not None and number >= 0), default=0)
         return cls(origin, _distinct(tally) if by_name else None, by_name, count)
 
 
@@ -134,3 +136,49 @@ def class_labels(wanted: Collection[str | int], names: Sequence[str] | None, cou
         else:
             raise ConfigError(f"There is no class {item!r}. Choose from {listed(names or range(count or 0))}.")
     return labels
+
+
+def warn_of_odd_labels(
+    vocabulary: Vocabulary, tally: Mapping[str, int], given: ClassList, *, defines_classes: bool
+) -> None:
+    """Tell of labels that can be read as they are, but were probably meant otherwise."""
+    if not vocabulary.by_name:
+        _warn_of_odd_numbers(vocabulary.origin, tally, given, defines_classes=defines_classes)
+    elif given.names is None:
+        _warn_of_odd_names(vocabulary.origin, tally)
+
+
+def _warn_of_odd_names(origin: str, tally: Mapping[str, int]) -> None:
+    fractions = [text for text in tally if _FRACTION.fullmatch(text) and as_number(text) is None]
+    if fractions and 2 * sum(map(bool, map(_FRACTION.fullmatch, tally))) > len(tally):
+        warn(
+            f"{origin} has labels that are not whole numbers, such as {listed(fractions, 3)}, and each becomes a "
+            f"class. For scores, set target_type='value'. {_SETTLE}"
+        )
+    elif several := [text for text in tally if _lists_several(text, tally)]:
+        warn(
+            f"{origin} seems to have several labels in one, such as {listed(several, 3)}, and each combination becomes "
+            f"a class. To keep them apart, set target_type='multilabel'. {_SETTLE}"
+        )
+
+
+def _lists_several(text: str, known: Collection[str]) -> bool:
+    parts = _SEPARATORS.split(text)
+    is_written_as_list = text.startswith("[") and text.endswith("]")
+    are_all_labels = all(part in known or part.isdecimal() for part in parts)
+    return len(parts) > 1 and (is_written_as_list or are_all_labels or ("|" in text and parts[0] in known))
+
+
+def _warn_of_odd_numbers(origin: str, tally: Mapping[str, int], given: ClassList, *, defines_classes: bool) -> None:
+    numbers = {number for number in map(as_number, tally) if number is not None}
+    if not numbers or min(numbers) != 1 or len(numbers) < 2:
+        return
+    count = len(given.names) if given.names else given.count
+    finding = f"{origin} has labels from 1 to {max(numbers)}, but classes count from 0"
+    if max(numbers) == count:
+        remedy = "Put a placeholder first in classes" if given.names else f"Set num_classes={count + 1}"
+        if given.names and len(numbers) == count:
+            raise ConfigError(f"{finding}, so each would get the next one's name. {remedy}, or renumber the labels.")
+        warn(f"{finding}, so the last class is out of range and left out. {remedy}, or renumber the labels.")
+    elif count is None and defines_classes and len(numbers) == max(numbers):
+        warn(f"{finding}, so there is an empty class 0. Renumber the labels, or set num_classes={max(numbers) + 1}.")

@@ -2,32 +2,74 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from wdsmodule.dataset.reader import Example, Reader
-from wdsmodule.dataset.target import Target
-from wdsmodule.formats.names import field_kind
-from wdsmodule.formats.source import Fingerprints, ReadOptions, Source, StagedBlock, Wanted
+from wdsmodule.dataset.joined_data import JoinedData, read_records
+from wdsmodule.dataset.places import Record
+from wdsmodule.dataset.scan import Scan, measured
+from wdsmodule.dataset.schema import Column, Example, Schema
+from wdsmodule.formats.source import ALL_BYTES, Fingerprints, Seeds, Source, StagedBlock, Wanted, everything
 from wdsmodule.hashing import digest_of
-from wdsmodule.ids import Ids, locate, spread, starts_of
+from wdsmodule.ids import Ids, locate, starts_of
+from wdsmodule.kinds.images import Array
+from wdsmodule.kinds.targets import Classified, Target
 from wdsmodule.sample import BadSample
 from wdsmodule.sampling.extent import Blocks, Extent
+from wdsmodule.storage.cache import Cache
+
+Measure = Callable[[Column, Record], Any]  # gives plain data
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Part:
-    """A source, or the `chosen` ids of it in rising order."""
+    """A source with its joins and its meaning, or the `chosen` ids of it in rising order."""
 
     source: Source
-    reader: Reader
-    chosen: Ids | None = field(default=None, compare=False)
+    joins: Sequence[JoinedData]
+    schema: Schema
+    cache: Cache
+    chosen: Ids | None = None
+
+    @cached_property
+    def wanted(self) -> Sequence[Wanted]:
+        return self.schema.wanted()
+
+    def records(self, ids: Ids, wanted: Sequence[Wanted], seeds: Seeds | None = None) -> list[Record | BadSample]:
+        """`ids` are the source's."""
+        return read_records(self.source, self.joins, ids, wanted, self.schema.limits, seeds)
+
+    def revision(self, *, of_images: bool = False) -> str:
+        joined = [source.revision(of_images=True) for join in self.joins for source in join.sources if of_images]
+        return digest_of(self.source.revision(of_images=of_images), [join.revision for join in self.joins], joined)
+
+    def scan(
+        self, what: str, column: Column, measure: Measure, *, tally: bool = False, first_bytes: int = ALL_BYTES
+    ) -> Scan:
+        """Measure one column of every sample of the source, by its `first_bytes` where those give a result."""
+        schema, revision = self.schema.only(column), self.revision(of_images=column.kind.is_file)
+        return Scan(
+            self.source,
+            self.cache,
+            what,
+            partial(self._measure, schema, measure, first_bytes),
+            revision,
+            schema.digest,
+            tally,
+        )
+
+    def _measure(self, schema: Schema, measure: Measure, first_bytes: int, ids: Ids) -> list[Any]:
+        of_record = partial(measure, schema.columns[0])
+        values = [measured(record, of_record) for record in self.records(ids, schema.wanted(first_bytes))]
+        for place in (place for place, value in enumerate(values) if value is None and first_bytes < ALL_BYTES):
+            (values[place],) = self._measure(schema, measure, ALL_BYTES, ids[place : place + 1])
+        return values
 
     def __len__(self) -> int:
         return len(self.source) if self.chosen is None else len(self.chosen)
@@ -67,25 +109,26 @@ class Dataset:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_wanted"}
+    @property
+    def schemas(self) -> list[Schema]:
+        return [part.schema for part in self.parts]
 
     @property
-    def target(self) -> Target:
-        """The parts' targets differ only in how they read."""
-        return self.parts[0].reader.target
+    def target_kind(self) -> Target:
+        """The parts' targets differ only in how they are decoded."""
+        return self.parts[0].schema.target_kind
 
     @property
-    def options(self) -> ReadOptions:
-        return self.parts[0].reader.options
+    def cache(self) -> Cache:
+        return self.parts[0].cache
+
+    @property
+    def holds_arrays(self) -> bool:
+        return all(isinstance(part.schema.image.kind, Array) for part in self.filled_parts)
 
     @property
     def filled_parts(self) -> list[Part]:
         return [part for part in self.parts if len(part)]
-
-    @cached_property
-    def _wanted(self) -> list[Wanted]:
-        return [part.reader.wanted_for_examples() for part in self.parts]
 
     @cached_property
     def fingerprints(self) -> Fingerprints:
@@ -105,8 +148,8 @@ class Dataset:
     @cached_property
     def description(self) -> Mapping[str, Any]:
         """What a checkpoint keeps of the data. The keys are a stored format."""
-        labeler = self.target.labeler
-        names = sorted(labeler.places.items()) if labeler else None
+        kind = self.target_kind
+        names = sorted(kind.labeler.places.items()) if isinstance(kind, Classified) else None
         return {
             "samples": len(self),
             "data": self.fingerprints.names,
@@ -132,7 +175,7 @@ class Dataset:
             ],
             self.remote,
             staged_bytes=[block.cache_bytes for block in self.staged_blocks],
-            cache_limit=self.options.cache.bounded.limit,
+            cache_limit=self.cache.bounded.limit,
         )
 
     @property
@@ -149,37 +192,13 @@ class Dataset:
         pieces = np.split(keep, self._starts[1:-1])
         return Dataset([part.where(piece) for part, piece in zip(self.parts, pieces, strict=True)])
 
-    def read(self, ids: Ids, wanted: Wanted | None = None) -> list[Example | BadSample]:
+    def read(self, ids: Ids, seeds: Seeds | None = None, *, whole: bool = False) -> list[Example | BadSample]:
+        """With `whole`, the fields that no column needs are read too."""
         numbers, within = locate(self._starts, ids)
         examples: dict[int, Example | BadSample] = {}
         for number in np.unique(numbers).tolist():
-            part, places = self.parts[number], np.flatnonzero(numbers == number)
-            samples = part.source.read(part.source_ids(within[places]), wanted or self._wanted[number])
-            examples.update(zip(places.tolist(), map(part.reader.example, samples), strict=True))
+            part, places = self.parts[number], np.flatnonzero(numbers == number).tolist()
+            wanted = [everything] * len(part.wanted) if whole else part.wanted
+            records = part.records(part.source_ids(within[places]), wanted, seeds and [seeds[own] for own in places])
+            examples.update(zip(places, map(part.schema.example, records), strict=True))
         return [examples[place] for place in range(len(ids))]
-
-    @property
-    def is_known_to_hold_only_arrays(self) -> bool:
-        """Judge by the names of the fields, without reading."""
-        for part in self.parts:
-            kinds = {field_kind(field) for fields in part.source.contents.field_sets for field in fields}
-            if "array" not in kinds or "image" in kinds or "plugin image" in kinds:
-                return False
-        return True
-
-    @property
-    def gives_arrays(self) -> bool:
-        """Answer without a download. Joined fields are not known by name, so a few samples are read for those."""
-        if self.options.reading.join and not self.staged_blocks:
-            return self.holds_arrays
-        return self.is_known_to_hold_only_arrays
-
-    @cached_property
-    def holds_arrays(self) -> bool:
-        """Judge by a few samples."""
-        examples = self.some_examples(4)
-        return bool(examples) and all(example.array_name is not None for example in examples)
-
-    def some_examples(self, most: int) -> list[Example]:
-        """Return the good ones of a few samples, spread over what is within reach."""
-        return [example for example in self.read(spread(self.within_reach, most)) if isinstance(example, Example)]

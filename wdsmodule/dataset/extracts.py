@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.reader import Reader
+from wdsmodule.dataset.dataset import Dataset, Part
 from wdsmodule.formats.source import Source, Wanted, everything
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, locate, read_by_block, starts_of
@@ -29,14 +28,14 @@ _MOST_SHARE_OF_CACHE = 0.55
 
 def with_extracts(dataset: Dataset, ids: Callable[[], Ids]) -> Dataset:
     """Return the same samples. If their shards do not fit the cache but `ids()` do, they are read from extracts."""
-    limit = dataset.options.cache.bounded.limit
+    limit = dataset.cache.bounded.limit
     if sum(block.cache_bytes for block in dataset.staged_blocks) <= limit / 2:
         return dataset
     part_numbers, within = locate(starts_of([len(part) for part in dataset.parts]), np.sort(ids()))
     parts, extract_bytes, shard_bytes = [], 0, 0
     for number, part in enumerate(dataset.parts):
         if part.source.storage.staged:
-            extracts = Extracts(part.source, part.reader, part.source_ids(within[part_numbers == number]))
+            extracts = Extracts(part, part.source_ids(within[part_numbers == number]))
             shard_bytes += part.source.storage.cache_bytes
             extract_bytes += extracts.storage.cache_bytes
             part = replace(part, source=extracts)
@@ -49,8 +48,7 @@ def with_extracts(dataset: Dataset, ids: Callable[[], Ids]) -> Dataset:
 class _Extract:
     """The chosen samples of one block."""
 
-    source: Source
-    reader: Reader
+    part: Part
     ids: Ids
     name: str
     cache_bytes: int
@@ -58,8 +56,8 @@ class _Extract:
     def prefetch(self, protected: Protected) -> None:
         """It is made when it is read, since its shard needs room meanwhile."""
 
-    def read(self, ids: Ids) -> list[Sample | BadSample]:
-        store = self.reader.options.cache.bounded
+    def read(self, ids: Ids, wanted: Wanted) -> list[Sample | BadSample]:
+        store = self.part.cache.bounded
         places = np.searchsorted(self.ids, ids).tolist()
         with turn_at(store.directory / f"{digest_of(self.name)}.turn"):  # one worker fetches the shard for all
             with suppress(Damaged, OSError), store.reading(self.name) as file:
@@ -67,9 +65,9 @@ class _Extract:
                     records = Records.load(file.read_at, os.fstat(file.descriptor).st_size)
                     return list(map(_unpacked, records.read(file.read_at, places)))
             store.discard(self.name)
-            samples = self.source.read(self.ids, self.reader.wanted_for_examples())
+            samples = self.part.source.read(self.ids, wanted)
             if all(isinstance(sample, Sample) for sample in samples):  # a fault may pass, and is not kept
-                store.fill(self.name, self.cache_bytes, partial(_write, samples), self.source.origin)
+                store.fill(self.name, self.cache_bytes, partial(_write, samples), self.part.source.origin)
         return [replace(samples[place]) for place in places]
 
 
@@ -91,33 +89,32 @@ def _unpacked(row: bytes) -> Sample:
 
 
 class Extracts(Source):
-    """Stands for `source`, of which only `ids` may be read, and only with the fields that `reader` wants."""
+    """Stands for a part's source, and keeps `ids` with the fields that its schema and joins need."""
 
-    def __init__(self, source: Source, reader: Reader, ids: Ids) -> None:
+    def __init__(self, part: Part, ids: Ids) -> None:
+        source = part.source
         self.origin = source.origin
         self.block_sizes = source.block_sizes
         self.fingerprints = source.fingerprints
         self.contents = source.contents
         self._source = source
         self._starts = starts_of(source.block_sizes)
-        reading = reader.options.reading
+        meaning = part.revision(), part.schema.digest
         chosen_of_blocks = np.split(ids, np.searchsorted(ids, self._starts[1:-1]))
         self._extracts: list[_Extract | None] = []
         for shard, size, chosen in zip(source.storage.staged, source.block_sizes, chosen_of_blocks, strict=True):
             if shard is None or not len(chosen):
                 self._extracts.append(None)
                 continue
-            name = (
-                digest_of("extract", shard.name, chosen.tolist(), reading.digest(), reading.extras, source.revision())
-                + KEPT
-            )
-            self._extracts.append(_Extract(source, reader, chosen, name, int(shard.cache_bytes * len(chosen) // size)))
+            name = digest_of("extract", shard.name, chosen.tolist(), meaning) + KEPT
+            self._extracts.append(_Extract(part, chosen, name, int(shard.cache_bytes * len(chosen) // size)))
         self.storage = replace(source.storage, staged=self._extracts)
 
     def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]:
         def read_block(block: int, numbers: list[int]) -> list[Sample | BadSample]:
             own, extract = self._starts[block] + np.array(numbers), self._extracts[block]
-            return self._source.read(own, wanted) if extract is None else extract.read(own)
+            is_kept = extract is not None and np.isin(own, extract.ids).all()
+            return extract.read(own, wanted) if extract and is_kept else self._source.read(own, wanted)
 
         return read_by_block(self._starts, ids, read_block)
 

@@ -1,23 +1,22 @@
-"""Finding values among a sample's fields."""
+"""A sample's fields as text, JSON, arrays or the bytes of an image."""
 
 from __future__ import annotations
 
 import json
 import re
 import zlib
-from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-from wdsmodule.dataset.arrays import load_array
-from wdsmodule.errors import Ambiguous, SampleError, listed, reraise_if_foreign
+import numpy as np
+
+from wdsmodule.dataset.arrays import ARRAY_MAGIC, load_array
+from wdsmodule.errors import Ambiguous, SampleError, reraise_if_foreign
 from wdsmodule.formats.names import (
     MEDIA_KINDS,
     PICKLE_SUFFIXES,
-    alternatives,
     column_name,
     field_kind,
-    is_media,
     spellings,
     suffix,
 )
@@ -25,39 +24,24 @@ from wdsmodule.sample import GIB, Limits, Sample
 from wdsmodule.storage.text import LEGACY_NOTE, decode_text
 
 MOST_JSON_LEVELS = 100  # deeper values could not be passed between processes
-_ABSENT = object()
+FOLDER = "(folder)"  # the field that a class folder's name is read as
+ABSENT = object()
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _MOST_LABEL_BYTES = 16
 _decode_label = lru_cache(maxsize=1 << 15)(decode_text)  # labels repeat, and decoding one costs more than reading it
 
 
-class MissingField(SampleError):
-    """A sample lacks what was asked of it."""
-
-
-@lru_cache(maxsize=1024)
-def only_field(fields: tuple[str, ...], kinds: tuple[str, ...], option: str) -> str | None:
-    """Return the field of the first of `kinds` that occurs. Among several, `option` has to choose."""
-    for kind in kinds:
-        found = [field for field in fields if field_kind(field) == kind]
-        if len(found) > 1:
-            raise Ambiguous(f"has several {kind} fields. Set {option} to one of {listed(found)}.")
-        if found:
-            return found[0]
-    return None
-
-
 def _lookup(document: Any, path: str) -> Any:
     """Follow a dotted path. A key that has dots itself, or another letter case, is found too."""
     if not isinstance(document, dict):
-        return _ABSENT
+        return ABSENT
     if path in document:
         return document[path]
     for name, value in document.items():
         if column_name(name) == column_name(path):
             return value
     head, dot, rest = path.partition(".")
-    return _lookup(_lookup(document, head), rest) if dot else _ABSENT
+    return _lookup(_lookup(document, head), rest) if dot else ABSENT
 
 
 def _depth(document: Any) -> int:
@@ -76,7 +60,7 @@ class Fields:
     def __init__(self, sample: Sample, limits: Limits) -> None:
         self.sample = sample
         self.limits = limits
-        self._documents: dict[str, Any] = {}
+        self._documents: dict[str, Any] = {} if sample.document is None else {"json": sample.document}
 
     def data(self, field: str) -> bytes:
         data = self.sample.fields[field]
@@ -116,53 +100,24 @@ class Fields:
     def present(self, name: str) -> str | None:
         """Return the field that a name means, if the sample has it."""
         fields = self.sample.fields
-        return name if name in fields else next((field for field in spellings(name) if field in fields), None)
+        for field in spellings(name):
+            if field in fields:
+                return field
+        return FOLDER if name == FOLDER and self.sample.folder is not None else None
 
-    def _field_value(self, field: str, path: str) -> Any:
+    def value(self, field: str, path: str, *, is_file: bool) -> Any:
+        """Return a field or what `path` names within it, or else ABSENT. A file is an image's bytes or an array."""
+        if field == FOLDER:
+            return self.sample.folder
         kind = field_kind(field)
-        if kind == "array":
-            return load_array(self.data(field), path, self.limits)
-        if kind in ("image", "plugin image"):
-            return self.data(field)
-        if path or kind == "json":
-            return _lookup(self.document(field), path) if path else self.document(field)
-        return self.text(field)
-
-    def get(self, key: str, option: str) -> Any:
-        """Return a field, a `json:path` within one, or a top-level JSON value such as a table's column."""
-        for (field, path), typed in zip(alternatives(key), key.split(";"), strict=True):
-            if present := self.present(field):
-                value = self._field_value(present, path)
-            else:
-                value = _lookup(self.document("json"), typed.strip()) if "json" in self.sample.fields else _ABSENT
-            if value is not _ABSENT and value is not None:
-                return value
-        choices = self.choices(values_only=option != "extras")
-        remedy = f"It has no value that {option} could name" if choices == "[]" else f"Set {option} to one of {choices}"
-        raise MissingField(f"has no {key!r}. {remedy}")
-
-    def choices(self, *, values_only: bool = True, also: Sequence[str] = ()) -> str:
-        """List the keys that would work. With `values_only`, that is those of a label, caption or number."""
-        names, within = [], []
-        for field in sorted(self.sample.fields):
-            kind = field_kind(field)
-            if kind == "json" and self.sample.fields[field] and isinstance(document := self.document(field), dict):
-                usable = _value_paths(document) if values_only else document
-                within += [f"{field}:{name}" for name in usable]
-            is_value = kind not in (*MEDIA_KINDS, "json")
-            if suffix(f".{field}") not in PICKLE_SUFFIXES and (is_value or not values_only):
-                names.append(field)
-        return listed([*also, *names, *within], 40)
-
-
-def _value_paths(document: dict[str, Any]) -> Iterator[str]:
-    for name, value in document.items():
-        if isinstance(value, dict):
-            yield from (f"{name}.{path}" for path in _value_paths(value))
-        elif _is_value(value):
-            yield name
-
-
-def _is_value(value: Any) -> bool:
-    items = value if isinstance(value, list) else [value]
-    return bool(items) and all(isinstance(item, (str, int, float)) and not is_media(str(item)) for item in items)
+        if kind == "json" or (path and not is_file and kind not in MEDIA_KINDS):
+            value = _lookup(self.document(field), path) if path else self.document(field)
+            return value if not is_file or isinstance(value, np.ndarray) else ABSENT
+        if not is_file and kind not in MEDIA_KINDS:
+            return self.text(field)
+        data = self.data(field)
+        may_be_either = is_file and (kind != "image" or field == "image")
+        if kind == "array" or (may_be_either and data.startswith(ARRAY_MAGIC)):
+            array = load_array(data, path, self.limits)
+            return ABSENT if array is None else array
+        return data

@@ -6,65 +6,57 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from wdsmodule.dataset.fields import Fields
-from wdsmodule.dataset.reader import Reader
+from wdsmodule.dataset.places import Record
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError
-from wdsmodule.formats.source import ReadOptions, Source, Wanted
+from wdsmodule.formats.source import Source
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids
 from wdsmodule.parallel import cores, map_processes, progress
-from wdsmodule.sample import GIB, Sample
-from wdsmodule.storage.cache import StoredRecords
+from wdsmodule.sample import GIB, BadSample
+from wdsmodule.storage.cache import Cache, StoredRecords
 from wdsmodule.storage.records import Rows
 
-_SCAN_VERSION = 3
+_SCAN_VERSION = 4
 _CHUNK = 2048
 
-Measure = Callable[[Source, Reader, Ids], list[Any]]  # gives plain data, and None for a bad sample
 
-
-def can_scan(source: Source, options: ReadOptions) -> bool:
+def can_scan(source: Source, cache: Cache) -> bool:
     """A scan of remote shards downloads them all, which is only fair if they can then stay."""
-    return not source.storage.remote or source.storage.cache_bytes <= options.cache.bounded.limit
+    return not source.storage.remote or source.storage.cache_bytes <= cache.bounded.limit
 
 
-def measure_fields(source: Source, reader: Reader, ids: Ids, wanted: Wanted, one: Callable[[Fields], Any]) -> list[Any]:
-    def guarded(sample: Sample) -> Any:
-        try:
-            return one(reader.fields(sample))
-        except SampleError:
-            return None
-        except Ambiguous as error:
-            raise error.at(sample.origin, sample.key) from None
-
-    return [guarded(sample) if isinstance(sample, Sample) else None for sample in source.read(ids, wanted)]
-
-
-def measure_labels(source: Source, reader: Reader, ids: Ids) -> list[Any]:
-    wanted = reader.wanted(image_bytes=0)
-    return measure_fields(source, reader, ids, wanted, reader.target.tallied)
+def measured(record: Record | BadSample, measure: Callable[[Record], Any]) -> Any:
+    """Return None for a bad sample."""
+    if isinstance(record, BadSample):
+        return None
+    try:
+        return measure(record)
+    except SampleError:
+        return None
+    except Ambiguous as error:
+        raise error.at(record.sample.origin, record.sample.key) from None
 
 
 @dataclass(frozen=True)
 class Scan:
     source: Source
-    reader: Reader
-    what: str  # names the measure and its settings, in the cache and to the user
-    measure: Measure
+    cache: Cache
+    what: str  # names the measure, in the cache and to the user
+    measure: Callable[[Ids], list[Any]]  # gives plain data, and None for a bad sample
+    revision: str  # of all the data that it reads
+    meaning: str  # a digest of how it reads that
     tally: bool = False  # keep a count of each distinct value too
-    of_images: bool = False  # it looks into the images, so it is stale once one is overwritten
 
     def _chunk(self, start: int) -> list[Any]:
-        return self.measure(self.source, self.reader, np.arange(start, min(start + _CHUNK, len(self.source))))
+        return self.measure(np.arange(start, min(start + _CHUNK, len(self.source))))
 
     def _rows(self) -> Rows:
-        if not can_scan(self.source, self.reader.options):
+        if not can_scan(self.source, self.cache):
             size = self.source.storage.cache_bytes / GIB
             raise ConfigError(
                 f"{self.source.origin} cannot give its {self.what} in advance without downloading all {size:.3g} GiB. "
@@ -78,17 +70,16 @@ class Scan:
                 yield json.dumps(values).encode()
         return {"tally": list(tally.items())}
 
-    @cached_property
+    @property
     def key(self) -> str:
-        revision = self.source.revision(of_images=self.of_images)
-        return digest_of("scan", _SCAN_VERSION, self.what, revision, self.reader.options.reading.digest())
+        return digest_of("scan", _SCAN_VERSION, self.what, self.revision, self.meaning)
 
     def _slot(self, *more: object) -> str:
         """Name what a later scan of the same data supersedes."""
-        return digest_of("latest scan", self.what, self.source.origin, self.reader.options.reading.digest(), *more)
+        return digest_of("latest scan", self.what, self.source.origin, self.meaning, *more)
 
     def _stored(self) -> StoredRecords:
-        return self.reader.options.cache.get(self.key, self._rows, slot=self._slot())
+        return self.cache.get(self.key, self._rows, slot=self._slot())
 
     def counts(self) -> dict[Any, int]:
         about = self._stored().records.about
@@ -106,8 +97,4 @@ class Scan:
             return np.concatenate([np.asarray(convert(values), dtype) for values in self.chunks()])
 
         key = digest_of("column", self.key, meaning)
-        return self.reader.options.cache.array(key, compute, slot=self._slot(meaning), length=len(self.source))
-
-
-def label_scan(source: Source, reader: Reader) -> Scan:
-    return Scan(source, reader, "labels", measure_labels, tally=True)
+        return self.cache.array(key, compute, slot=self._slot(meaning), length=len(self.source))

@@ -12,26 +12,38 @@ import xxhash
 from numpy.typing import NDArray
 
 from wdsmodule.config.conditions import Condition
+from wdsmodule.dataset import advice
 from wdsmodule.dataset.dataset import Dataset, Part
-from wdsmodule.dataset.fields import Fields
-from wdsmodule.dataset.reader import Reader
-from wdsmodule.dataset.scan import Scan, label_scan, measure_fields
-from wdsmodule.errors import Ambiguous, ConfigError, SampleError, warn
-from wdsmodule.formats.source import Source
+from wdsmodule.dataset.joined_data import outlines
+from wdsmodule.dataset.keys import places_named
+from wdsmodule.dataset.places import Record
+from wdsmodule.dataset.scan import Scan
+from wdsmodule.dataset.schema import Choice, Column
+from wdsmodule.errors import Ambiguous, ConfigError, SampleError, listed, warn
+from wdsmodule.formats.source import Source, everything
 from wdsmodule.hashing import Groups, Purpose, digest_of, hashed
 from wdsmodule.ids import Ids, apportion
-from wdsmodule.sample import Sample
+from wdsmodule.kinds.plain import Plain
+from wdsmodule.kinds.targets import Classified, Label
+
+
+def tallied_label(column: Column, record: Record) -> str | None:
+    assert isinstance(column.kind, Classified)
+    cell = column.find(record)
+    return None if cell is None else column.kind.tallied(cell.value)
+
+
+def label_scan(part: Part) -> Scan:
+    return part.scan("labels", part.schema.target, tallied_label, tally=True)
 
 
 def labels_of(part: Part) -> NDArray[np.int32]:
     """Return each sample's label, or -1 where it has no usable one."""
-    labeler = part.reader.target.labeler
-    assert labeler is not None
-    scan = label_scan(part.source, part.reader)
+    scan = label_scan(part)
     labels: dict[str, int] = {}
     for text in scan.counts():
         with suppress(SampleError):
-            labels[text] = min(labeler(text), np.iinfo(np.int32).max)
+            labels[text] = min(part.schema.target_kind.decode(text), np.iinfo(np.int32).max)
     return part.chosen_of(scan.column(lambda texts: [labels.get(text, -1) for text in texts], np.int32, meaning=labels))
 
 
@@ -39,17 +51,15 @@ def all_labels(dataset: Dataset) -> NDArray[np.int32]:
     return np.concatenate([labels_of(part) for part in dataset.filled_parts])
 
 
-def _measure_scalars(source: Source, reader: Reader, ids: Ids, *, key: str) -> list[Any]:
-    def scalar(fields: Fields) -> Any:
-        value = fields.get(key, "the filter")
-        return value if isinstance(value, (str, int, float)) else None
-
-    return measure_fields(source, reader, ids, reader.wanted(image_bytes=0, target=False, keys=[key]), scalar)
+def _scalar(column: Column, record: Record) -> Any:
+    cell = column.find(record)
+    return cell.value if cell and isinstance(cell.value, (str, int, float)) else None
 
 
 def _passing(part: Part, condition: Condition) -> NDArray[np.bool_]:
-    source, reader = part.source, part.reader
-    scan = Scan(source, reader, f"values of {condition.key!r}", partial(_measure_scalars, key=condition.key))
+    source, key = part.source, condition.key
+    column = Column(key, (Choice(key, places_named(key, outlines(part.joins))),), Plain(key))
+    scan = part.scan(f"values of {key!r}", column, _scalar)
     codes = {True: 1, False: 0, None: -1}
     try:
         results = scan.column(
@@ -58,8 +68,8 @@ def _passing(part: Part, condition: Condition) -> NDArray[np.bool_]:
     except Ambiguous as error:
         raise ConfigError(f"{source.origin}: {condition.key!r} {error}") from None
     if (unknown := int((results < 0).sum())) == len(results):
-        (first,) = source.read(np.zeros(1, np.int64))
-        choices = reader.fields(first).choices() if isinstance(first, Sample) else "its fields"
+        (first,) = part.records(np.zeros(1, np.int64), [everything] * len(part.wanted))
+        choices = listed(advice.value_keys(first), 40) if isinstance(first, Record) else "its fields"
         raise ConfigError(
             f"{source.origin}: no sample has a {condition.key!r} to compare with {condition.value!r}. "
             f"Filter on one of {choices}."
@@ -95,18 +105,21 @@ def held_out(strata: NDArray[np.integer], ids: Ids, fraction: float, seed: int) 
     return marked
 
 
+def _file_numbers(source: Source, ids: Ids) -> list[int]:
+    return [xxhash.xxh3_64_intdigest(sample.key.encode()) >> 1 for sample in source.read(ids, lambda field: 0)]
+
+
 def _files(part: Part) -> Ids:
     """Number the files that a table's rows name."""
-
-    def measure(source: Source, _: Reader, ids: Ids) -> list[Any]:
-        return [xxhash.xxh3_64_intdigest(sample.key.encode()) >> 1 for sample in source.read(ids, lambda _: 0)]
-
-    return Scan(part.source, part.reader, "file names", measure).column(list, np.int64, meaning="numbers")
+    source = part.source
+    return Scan(source, part.cache, "file names", partial(_file_numbers, source), source.revision(), "").column(
+        list, np.int64, meaning="numbers"
+    )
 
 
 def _held_out_of(part: Part, fraction: float, seed: int) -> NDArray[np.bool_]:
     source = part.source
-    stratified = part.reader.options.reading.has_labels and not source.storage.remote
+    stratified = isinstance(part.schema.target_kind, Label) and not source.storage.remote
     strata = labels_of(part) if stratified else np.zeros(len(part), np.int8)
     ids = part.source_ids(np.arange(len(part)))
 
@@ -119,7 +132,7 @@ def _held_out_of(part: Part, fraction: float, seed: int) -> NDArray[np.bool_]:
 
     slot = digest_of("held out", source.origin, fraction, seed)
     inputs = xxhash.xxh3_128_hexdigest(strata.tobytes()), part.choice_digest(), source.fingerprints.names
-    return part.reader.options.cache.array(digest_of(slot, inputs), compute, slot=slot, length=len(part))
+    return part.cache.array(digest_of(slot, inputs), compute, slot=slot, length=len(part))
 
 
 def split_off(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Dataset]:

@@ -9,11 +9,13 @@ from random import Random
 
 import numpy as np
 
-from wdsmodule.dataset.reader import Example, Reader
+from wdsmodule.dataset.fields import Fields
+from wdsmodule.dataset.places import Record
+from wdsmodule.dataset.schema import Example, Schema
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.source import Stream
 from wdsmodule.hashing import Purpose, permute, seed_of
-from wdsmodule.sample import BadSample
+from wdsmodule.sample import BadSample, Sample
 
 _EMPTY_PASSES = 20  # after which a reader that shares tiny shards takes whole ones
 
@@ -43,11 +45,11 @@ def shares(shards: int, reader: int, readers: int, key: int) -> list[Share]:
 
 
 class ExampleStream:
-    def __init__(self, origin: str, parts: Sequence[tuple[Stream, Reader]]) -> None:
+    def __init__(self, origin: str, parts: Sequence[tuple[Stream, Schema]]) -> None:
         self.origin = origin
         self.shards = [file for stream, _ in parts for file in stream.shards]
-        self.target = parts[0][1].target
-        self._parts = [(stream, number, reader) for stream, reader in parts for number in range(len(stream.shards))]
+        self.schemas = [schema for _, schema in parts]
+        self._parts = [(stream, number, schema) for stream, schema in parts for number in range(len(stream.shards))]
 
     def examples(
         self, *, seed: int, reader: int, readers: int, buffer: int
@@ -70,11 +72,7 @@ class ExampleStream:
             if empty_passes > _EMPTY_PASSES:
                 raise ConfigError(f"{self.origin} holds no samples. Check the shards with `wdsmodule inspect`.")
 
-    def some_examples(self, most: int) -> list[Example]:
-        """Return the good ones of the first few samples."""
-        return [example for example in islice(self._read(Share(0)), most) if isinstance(example, Example)]
-
     def _read(self, share: Share) -> Iterator[Example | BadSample]:
-        stream, shard, reader = self._parts[share.shard]
-        samples = stream.read(shard, reader.wanted_for_examples())
-        return map(reader.example, islice(samples, share.first, None, share.readers))
+        stream, shard, schema = self._parts[share.shard]
+        for sample in islice(stream.read(shard, *schema.wanted()), share.first, None, share.readers):
+            yield schema.example(Record(Fields(sample, schema.limits))) if isinstance(sample, Sample) else sample

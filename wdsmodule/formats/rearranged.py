@@ -39,8 +39,11 @@ class Rearranged(Source):
             own, names=digest_of(own.names, self._digest), content=own.content and digest_of(own.content, self._digest)
         )
 
+    def ids_in_whole(self, ids: Ids) -> Ids:
+        return ids if self._ids is None else self._ids[ids]
+
     def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]:
-        samples = self.whole.read(ids if self._ids is None else self._ids[ids], wanted)
+        samples = self.whole.read(self.ids_in_whole(ids), wanted)
         if self._labels is not None and self.contents.classes is not None:
             for sample, label in zip(samples, self._labels[ids].tolist(), strict=True):
                 if isinstance(sample, Sample) and label >= 0:

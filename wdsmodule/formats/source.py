@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Protocol
 
 from wdsmodule.config.rules import PathName
-from wdsmodule.config.sections import Reading
 from wdsmodule.ids import Ids
 from wdsmodule.sample import BadSample, Limits, Sample
 from wdsmodule.storage.cache import Cache
@@ -18,6 +17,7 @@ from wdsmodule.storage.services.service import Access
 
 ALL_BYTES = 1 << 62
 Wanted = Callable[[str], int]  # how many bytes of a field to read
+Seeds = Sequence[int]
 
 
 def everything(field: str) -> int:
@@ -43,32 +43,6 @@ class ReadOptions:
     derives_labels: bool = False  # from the names of folders, tars or one-hot columns
     named_classes: Sequence[str] = ()  # by the user, which settles what a folder's or tar's name means
     joined_on: str | None = None  # set for data that is joined: its field, or "" for the key
-
-    reading: Reading = field(default_factory=Reading)
-
-    @classmethod
-    def of(cls, reading: Reading, cache: Cache, named_classes: Sequence[str] = ()) -> ReadOptions:
-        value_keys = [reading.target_key] if reading.target_type == "value" and reading.target_key else []
-        return cls(
-            cache,
-            reading.limits,
-            reading.storage_options,
-            reading.on_bad_shard,
-            reading.webdataset,
-            reading.image_root,
-            reading.exif_transpose,
-            main_field=reading.image_key,
-            file_fields=[*reading.pairs.values(), *value_keys],
-            extra_fields=reading.extras,
-            label_field=reading.target_key,
-            has_labels=reading.target_type not in ("none", "t2i"),
-            derives_labels=reading.has_labels and reading.target_key is None,
-            named_classes=named_classes,
-            reading=reading,
-        )
-
-    def changed(self, **reading: Any) -> ReadOptions:
-        return self.of(replace(self.reading, **reading), self.cache, self.named_classes)
 
     @property
     def access(self) -> Access:
@@ -158,11 +132,20 @@ class Source(Protocol):
 
     def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]: ...
 
+    def read_seeded(self, ids: Ids, wanted: Wanted, seeds: Seeds) -> list[Sample | BadSample]:
+        """The same for a source that may draw at random, with a seed for each sample."""
+        return self.read(ids, wanted)
+
     def revision(self, *, of_images: bool = False) -> str:
         """Return a digest that changes when a label, caption or other value does, and if asked when an image does."""
 
     def __len__(self) -> int:
         return int(self.block_sizes.sum())
+
+    @property
+    def within_reach(self) -> int:
+        """How many of the first samples can be looked at cheaply: of shards that must be fetched, those of one."""
+        return int(self.block_sizes[self.block_sizes > 0][0]) if self.storage.staged and len(self) else len(self)
 
 
 class Stream(Protocol):
@@ -174,7 +157,7 @@ class Stream(Protocol):
     @property
     def contents(self) -> Contents: ...
 
-    def read(self, shard: int, wanted: Wanted) -> Iterator[Sample | BadSample]: ...
+    def read(self, shard: int, wanted: Wanted) -> Generator[Sample | BadSample, None, None]: ...
 
 
 class UnopenedSource(Protocol):

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from wdsmodule.config import rules
 from wdsmodule.config.sections import DEFAULT_BATCH_SIZE
-from wdsmodule.config.whole import RULES, Config
+from wdsmodule.config.whole import RULES, Configs, is_by_split
 from wdsmodule.errors import warn
-from wdsmodule.lightning.checks import checked_config
+from wdsmodule.kinds.table import TARGETS
+from wdsmodule.lightning.checks import checked_configs
 from wdsmodule.lightning.saved_values import refuse_unsaved
 from wdsmodule.lightning.trainer import keeps_its_loaders
 from wdsmodule.sample import Limits
@@ -16,7 +18,7 @@ from wdsmodule.transforms.choosing import recipe_of
 
 
 class Arguments:
-    """Each value is checked when it is assigned. Contradictions wait for `config`, as it may take two assignments to
+    """Each value is checked when it is assigned. Contradictions wait for `configs`, as it may take two assignments to
     get from one valid set of arguments to the next.
     """
 
@@ -34,14 +36,20 @@ class Arguments:
         self.values[name] = _checked(name, value)
         self.assigned.add(name)
 
-    def config(self) -> Config:
-        return checked_config(self.values)
+    def configs(self) -> Configs:
+        return checked_configs(self.values)
 
 
 def _checked(name: str, value: Any) -> Any:
+    if is_by_split(name, value):
+        for own in value.values():
+            _checked(name, own)
+        return value
     frozen = None if value is None else RULES[name](name, value)
     if name == "recipe":
         recipe_of(value)
+    if name == "target_type" and value is not None:
+        rules.one_of(*TARGETS)(name, value)
     if name == "limits":
         return frozen or Limits()
     return value
@@ -66,5 +74,5 @@ class Argument:
             )
 
 
-def config_of(datamodule: Any) -> Config:
-    return datamodule._arguments.config()
+def configs_in(datamodule: Any) -> Configs:
+    return datamodule._arguments.configs()

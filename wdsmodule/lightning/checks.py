@@ -2,23 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from wdsmodule.config.sections import Images, refuse
-from wdsmodule.config.whole import Config
+from wdsmodule.config.whole import Config, Configs, configs_of
+from wdsmodule.dataset.schema import Column
+from wdsmodule.kinds.images import Image
+from wdsmodule.kinds.numeric_targets import Value
+from wdsmodule.kinds.plain import Plain
+from wdsmodule.loading.rendering import Rendering
 from wdsmodule.transforms.choosing import framing_for, recipe_for, recipe_of
 
 
-def checked_config(arguments: Mapping[str, Any]) -> Config:
-    config = Config.of(arguments)
-    _check_sizes(config.images)
-    _check_mixing(config)
-    _check_pairs(config)
-    _check_ordering(config)
-    if config.paths.streaming:
-        check_streamable(config, "streaming=True")
-    return config
+def checked_configs(arguments: Mapping[str, Any]) -> Configs:
+    configs = configs_of(arguments)
+    training = configs["train"]
+    _check_sizes(training.images)
+    _check_mixing(training)
+    for config in configs.values():
+        _check_pairs(config)
+    _check_ordering(training)
+    if training.paths.streaming:
+        check_streamable(training, "streaming=True")
+    return configs
+
+
+def has_classes(configs: Configs) -> bool:
+    named = [config for config in configs.values() if config.is_named] or [configs["train"]]
+    return any(config.reading.has_classes for config in named)
+
+
+def must_tell_arrays(config: Config) -> bool:
+    """Buckets and repeats order arrays in another way than images."""
+    recipe = recipe_of(config.images.recipe)
+    return recipe.repeats > 1 or bool(recipe.bucket_shapes(framing_for(config.images, training=True).crop_size))
 
 
 def _trains_in_buckets(images: Images) -> bool:
@@ -51,12 +69,13 @@ def _check_mixing(config: Config) -> None:
 
 def _check_pairs(config: Config) -> None:
     images = config.images
-    mixes = config.paths.train_dir is not None and recipe_for(images, training=True).mixes
+    mixes = config.split == "train" and config.is_named and recipe_for(images, training=True).mixes
     remedy = "Choose another recipe, or set its mixup_alpha and cutmix_alpha to 0."
     refuse(mixes and config.reading.pairs, f"The recipe mixes images, which pairs cannot follow. {remedy}")
     refuse(mixes and config.batches.collate_fn, f"The recipe mixes batches, which collate_fn makes itself. {remedy}")
     refuse(
-        config.reading.pairs and (images.train_transform is not None or images.val_transform is not None),
+        config.reading.pairs
+        and (images.train_transform if config.split == "train" else images.val_transform) is not None,
         "Pairs share the recipe's view, and train_transform or val_transform would replace it. "
         "Use sample_transform instead, which gets the image and its pairs together.",
     )
@@ -94,7 +113,7 @@ def check_streamable(config: Config, cause: str) -> None:
         )
 
 
-def doubts(config: Config) -> list[str]:
+def warnings_of_arguments(config: Config) -> list[str]:
     """Return warnings about arguments that work, but perhaps not as they were meant."""
     images, found = config.images, []
     if images.train_transform is not None and images.random_erasing_p:
@@ -115,3 +134,28 @@ def doubts(config: Config) -> list[str]:
             "Unset the transform to keep them."
         )
     return found
+
+
+def warnings_of_arrays(rendering: Rendering) -> Iterator[str]:
+    """Yield warnings about stored arrays that training's draws do not suit."""
+    recipe = rendering.recipe
+    moves = not recipe.is_users_code and (recipe.flip_probability(rendering.framing) or not recipe.fixed_train_crop)
+    for schema in rendering.schemas:
+        image, *others = schema.columns
+        if rendering.config.images.stored_augmentations and (image.array_shape or (0,))[:1] == (1,):
+            yield (
+                f"stored_augmentations draws from the first axis of arrays of the shape {image.array_shape}, which "
+                "has one entry, and only drops it. Unset it if that axis holds channels."
+            )
+        for column in others if moves and isinstance(image.kind, Image) else ():
+            if column.array_shape is not None and (isinstance(column.kind, Plain) or _is_derived(column)):
+                yield (
+                    f"The recipe flips or crops each image at random, but {column.name!r}, an array from "
+                    f"{column.origin}, stays as it is stored. If it has to match the image, name it in paired_masks, "
+                    "or choose a recipe with a fixed crop and flip_p=0, such as ADMRecipe(flip_p=0)."
+                )
+
+
+def _is_derived(column: Column) -> bool:
+    """Tell a target that may have been computed from the image from a plain vector of values."""
+    return isinstance(column.kind, Value) and (len(column.array_shape or ()) > 1 or column.is_joined)

@@ -12,15 +12,16 @@ from pytorch_lightning.utilities import rank_zero_info
 from torch.utils.data import Dataset as TorchDataset
 
 from wdsmodule.config.keys import Join
-from wdsmodule.config.sections import DEFAULT_CACHE_GB, SPLITS, TargetType
-from wdsmodule.config.whole import RULES, Config
-from wdsmodule.dataset.catalog import Catalog
-from wdsmodule.errors import Changed, ConfigError, warn
+from wdsmodule.config.sections import DEFAULT_CACHE_GB, SPLITS
+from wdsmodule.config.whole import RULES, Configs
+from wdsmodule.dataset.labelling import Labelling
+from wdsmodule.errors import Changed, ConfigError
+from wdsmodule.kinds.table import TargetType
 from wdsmodule.lightning.arguments import Argument, Arguments
-from wdsmodule.lightning.checks import doubts
+from wdsmodule.lightning.checks import has_classes, warnings_of_arguments
 from wdsmodule.lightning.crop_sizes import CropSizes
 from wdsmodule.lightning.hyperparameters import WithHyperparameters
-from wdsmodule.lightning.loaders import Loaders, known_num_classes
+from wdsmodule.lightning.loader_cache import LoaderCache, known_num_classes
 from wdsmodule.lightning.summary import summary
 from wdsmodule.lightning.trainer import (
     TrainerDriver,
@@ -48,6 +49,10 @@ PathArgument = str | Path | TorchDataset | list[str | Path | TorchDataset]
 NamedPathArgument = PathArgument | dict[str, PathArgument]
 
 JoinArgument = str | Path | Join | dict[Any, str | None]  # a mapping, since YAML reads a bare `on` as true
+Joins = JoinArgument | list[JoinArgument]
+ImageKey = str | dict[str, float]
+TargetKey = str | list[str] | dict[str, float]
+Pairs = dict[str, str]
 
 _SPLITS_OF_STAGE = {"fit": ("val", "train"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
@@ -74,6 +79,10 @@ class SamplesOf:
 
 class ImageDataModule(WithHyperparameters):
     """Loads images or arrays from shards, folders, tables and archives, exactly on any number of GPUs.
+
+    These arguments may be a mapping from "train", "val", "test" and "predict", and a split that it leaves out gets the
+    default: join, image_root, image_key, target_key, target_type, extras, paired_images, paired_masks,
+    sample_transform and collate_fn.
 
     Args:
         train_dir: The training data: a directory, file, pattern, URL or map-style Dataset, or a list of them.
@@ -163,23 +172,23 @@ class ImageDataModule(WithHyperparameters):
         # what a sample becomes
         recipe: str | Recipe = "trivial_augment",
         image_size: int | None = None,
-        target_type: TargetType = "c2i",
+        target_type: TargetType | dict[str, TargetType] = "c2i",
         num_classes: int | None = None,
         classes: list[str] | None = None,
         train_transform: Callable[[Any], Any] | None = None,
         val_transform: Callable[[Any], Any] | None = None,
         target_transform: Callable[[Any], Any] | None = None,
-        image_key: str | dict[str, float] | None = None,
-        target_key: str | list[str] | dict[str, float] | None = None,
+        image_key: ImageKey | dict[str, ImageKey | None] | None = None,
+        target_key: TargetKey | dict[str, TargetKey | None] | None = None,
         image_root: str | Path | dict[str, str | Path] | None = None,
         exif_transpose: bool = True,
         output: Literal["tuple", "dict"] = "tuple",
-        extras: list[str] | None = None,
-        paired_images: dict[str, str] | None = None,
-        paired_masks: dict[str, str] | None = None,
-        join: JoinArgument | list[JoinArgument] | None = None,
-        sample_transform: Callable[[Any], Any] | None = None,
-        collate_fn: Callable[[Any], Any] | None = None,
+        extras: list[str] | dict[str, list[str] | None] | None = None,
+        paired_images: Pairs | dict[str, Pairs | None] | None = None,
+        paired_masks: Pairs | dict[str, Pairs | None] | None = None,
+        join: Joins | dict[str, Joins | None] | None = None,
+        sample_transform: Callable[[Any], Any] | dict[str, Callable[[Any], Any] | None] | None = None,
+        collate_fn: Callable[[Any], Any] | dict[str, Callable[[Any], Any] | None] | None = None,
         tokenizer: Callable[[list[str]], Any] | None = None,
         caption_separator: str | None = None,
         target_dropout: float = 0.0,
@@ -209,10 +218,9 @@ class ImageDataModule(WithHyperparameters):
         self._arguments = Arguments({name: given[name] for name in RULES})
         self._begin_hyperparameters(inspect.currentframe())
         self._crop_sizes = CropSizes(self._arguments)
-        self._loaders = Loaders()
-        self._warned: set[str] = set()
+        self._loaders = LoaderCache()
         self.plain_driver = Driver()  # drives the loaders while no Trainer does
-        self._checked_config()
+        self._checked_configs()
 
     if TYPE_CHECKING:  # each argument is an attribute too
 
@@ -229,11 +237,11 @@ class ImageDataModule(WithHyperparameters):
     @property
     def num_classes(self) -> int | None:
         """The number of classes, also before `setup`. None for data without labels."""
-        config = self._checked_config()
-        known = known_num_classes(config)
-        if known or not config.reading.has_classes:
+        configs = self._checked_configs()
+        known = known_num_classes(configs["train"])
+        if known or not has_classes(configs):
             return known
-        return self._from_classes(config, lambda catalog: catalog.num_classes)
+        return self._from_classes(configs, lambda labelling: labelling.num_classes)
 
     @num_classes.setter
     def num_classes(self, count: int | None) -> None:
@@ -242,12 +250,12 @@ class ImageDataModule(WithHyperparameters):
     @property
     def classes(self) -> list[str] | None:
         """The class names in label order; for labels without names, their numbers as text."""
-        config = self._checked_config()
-        if config.classes.classes:
-            return list(config.classes.classes)
-        if not config.reading.has_classes:
+        configs = self._checked_configs()
+        if given := configs["train"].classes.classes:
+            return list(given)
+        if not has_classes(configs):
             return None
-        names = self._from_classes(config, lambda catalog: catalog.class_list.names)
+        names = self._from_classes(configs, lambda labelling: labelling.class_list.names)
         return list(names or map(str, range(self.num_classes or 0)))
 
     @classes.setter
@@ -278,7 +286,7 @@ class ImageDataModule(WithHyperparameters):
             if self._is_named(split) or self._is_required(split, stage):
                 for loader in self._prepared(split):
                     loader.schedule()
-                    summaries.append(summary(split, loader, self._loaders.settled_num_classes()))
+                    summaries.append(summary(split, loader, self._loaders.settled_num_classes(loader.rendering.config)))
         if summaries:
             rank_zero_info(f"wdsmodule: {'; '.join(reversed(summaries))}")
         open_files.close_all()
@@ -305,7 +313,7 @@ class ImageDataModule(WithHyperparameters):
 
     def denormalize(self, images: torch.Tensor) -> torch.Tensor:
         """Undo the recipe's normalisation of one image or a batch, and return values in [0, 1] to show or save."""
-        settings = self._checked_config().images
+        settings = self._checked_configs()["train"].images
         has_recipe = settings.train_transform is None and self._is_named("train")
         if settings.val_transform is not None and not has_recipe:
             raise ConfigError("val_transform replaces the recipe, so its mean and std are unknown. Undo them yourself.")
@@ -343,35 +351,32 @@ class ImageDataModule(WithHyperparameters):
         if isinstance(exception, Changed):
             self._loaders.forget_data()
 
-    def _checked_config(self) -> Config:
-        config = self._arguments.config()
-        for doubt in doubts(config):
-            if doubt not in self._warned:
-                self._warned.add(doubt)
-                warn(doubt)
-        return config
+    def _checked_configs(self) -> Configs:
+        configs = self._arguments.configs()
+        self._loaders.bad_samples.note(warnings_of_arguments(configs["train"]))
+        return configs
 
-    def _from_classes(self, config: Config, ask: Callable[[Catalog], T]) -> T:
+    def _from_classes(self, configs: Configs, ask: Callable[[Labelling], T]) -> T:
         """Ask the data, or else a checkpoint: where a model only predicts, its training data may be gone."""
-        of_checkpoint = self._loaders.checkpoint_catalog(config)
+        of_checkpoint = self._loaders.with_checkpoint_classes(configs)
         has_labelled_data = any(map(self._is_named, ("train", "val", "test")))
         if of_checkpoint is not None and (is_predicting(self.trainer) or not has_labelled_data):
-            return ask(of_checkpoint)
+            return ask(of_checkpoint.labelling)
         try:
-            return ask(self._loaders.splits(config).catalog)
+            return ask(self._loaders.splits(configs).labelling)
         except ConfigError:
             if of_checkpoint is None:
                 raise
-            return ask(of_checkpoint)
+            return ask(of_checkpoint.labelling)
 
     def _train_loader(self) -> TrainLoader | EndlessTrainLoader:
         if is_finding_batch_size(self.trainer):
             self._keep_batch_within_data()
-        return self._loaders.for_training(self._checked_config(), self._driver())
+        return self._loaders.for_training(self._checked_configs(), self._driver())
 
     def _keep_batch_within_data(self) -> None:
         """The finder doubles the batch past the data's size before it looks at that size."""
-        loader = self._loaders.for_training(self._checked_config(), self._driver())
+        loader = self._loaders.for_training(self._checked_configs(), self._driver())
         if loader.dataset is None:
             return
         ranks = self._driver().ranks().size
@@ -397,14 +402,14 @@ class ImageDataModule(WithHyperparameters):
     def _prepared(self, split: str) -> Sequence[TrainLoader | EndlessTrainLoader | EvalLoader]:
         """Open a split, and return the loaders that can be made by now."""
         if split == "predict" and is_predicting(self.trainer) and self._is_named(split):
-            self._loaders.splits(self._checked_config()).open_sources(split)
+            self._loaders.splits(self._checked_configs()).open_sources(split)
             return []  # the class list may yet come from a checkpoint
         if split == "train":
             return [self._train_loader()]
-        return list(self._loaders.for_evaluation(self._checked_config(), self._driver(), split).values())
+        return list(self._loaders.for_evaluation(self._checked_configs(), self._driver(), split).values())
 
     def _eval_dataloader(self, split: str) -> EvalLoader | dict[str, EvalLoader]:
-        loaders = self._loaders.for_evaluation(self._checked_config(), self._driver(), split)
+        loaders = self._loaders.for_evaluation(self._checked_configs(), self._driver(), split)
         return (
             loaders[None] if None in loaders else {name: loader for name, loader in loaders.items() if name is not None}
         )

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from wdsmodule.config import rules
-from wdsmodule.config.sections import TargetType
 from wdsmodule.errors import ConfigError, listed, warn
 from wdsmodule.formats.directory import Directory
 from wdsmodule.formats.names import is_shard, is_split_name, split_of, suffix
 from wdsmodule.formats.source import ReadOptions
 from wdsmodule.formats.tar.imagenet import TRAIN_TAR, VAL_TAR
 from wdsmodule.formats.volumes.choosing import volume_of
+from wdsmodule.kinds.table import TargetType
 from wdsmodule.lightning.image import ImageDataModule, NamedPathArgument, PathArgument
 from wdsmodule.lightning.saved_values import refuse_unsaved
 from wdsmodule.storage.cache import Cache
@@ -49,7 +49,7 @@ class GenericDataModule(ImageDataModule):
         self,
         train_dir: PathArgument | None = None,
         val_dir: NamedPathArgument | None = None,
-        target_type: TargetType = "c2i",
+        target_type: TargetType | dict[str, TargetType] = "c2i",
         image_size: int = 256,
         *,
         recipe: str | Recipe = "adm",

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from wdsmodule.config import rules
-from wdsmodule.dataset.joining import without_joins
+from wdsmodule.dataset.matching import Matched
 from wdsmodule.errors import ConfigError, DataError, warn
 from wdsmodule.formats.written import provenance_to_store
 from wdsmodule.hashing import digest_of
@@ -64,7 +64,7 @@ class SampleWriter(CallbackBase):
 
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
         loader = trainer.predict_dataloaders
-        if not isinstance(loader, EvalLoader) or not loader.rendering.keeps_records:
+        if not isinstance(loader, EvalLoader) or loader.rendering.config.split != "predict":
             raise ConfigError(
                 "SampleWriter stores one set of a wdsmodule DataModule. Give a single path in predict_dir."
             )
@@ -168,8 +168,9 @@ class _Run:
 
 def _origin(loader: EvalLoader) -> Origin:
     data = loader.indexed_data
-    provenance = _on_first_rank(lambda: [provenance_to_store(without_joins(part.source)) for part in data.parts])
-    return Origin(data.target, loader.class_names, provenance)
+    sources = [part.source.whole if isinstance(part.source, Matched) else part.source for part in data.parts]
+    provenance = _on_first_rank(lambda: list(map(provenance_to_store, sources)))
+    return Origin(data.target_kind, loader.class_names, provenance)
 
 
 def _settings_digest(loader: EvalLoader, origin: Origin) -> str:

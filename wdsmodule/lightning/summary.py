@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sized
 
+from wdsmodule.dataset.schema import origins
 from wdsmodule.loading.loader import Loader
 
 
@@ -19,6 +20,10 @@ def summary(split: str, loader: Loader, classes: int | None) -> str:
     facts.append(f"batch {loader.batch_size:,} per rank")
     facts.append(_counted(len(loader), "step", "steps") if isinstance(loader, Sized) else "steps without end")
     facts.append(_sizes(loader))
+    schemas = loader.rendering.schemas
+    facts += [f"{name} from {origin}" for name, origin in origins(schemas).items()]
+    if left_out := dict.fromkeys(name for schema in schemas for name in schema.left_out):
+        facts.append(f"without {' and '.join(left_out)}")
     return f"{split}: {', '.join(facts)}"
 
 
@@ -30,7 +35,7 @@ def _sizes(loader: Loader) -> str:
     rendering = loader.rendering
     if rendering.recipe.is_users_code:
         return "your transform"
-    if loader.indexed_data is not None and loader.indexed_data.gives_arrays:
+    if loader.indexed_data is not None and loader.indexed_data.holds_arrays:
         return "arrays as they are stored"
     if rendering.bucket_shapes:
         return "aspect-ratio buckets"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from random import Random
 from typing import Any
 
@@ -10,11 +11,12 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from wdsmodule.dataset.extras import extra_column
-from wdsmodule.errors import ConfigError, listed
+from wdsmodule.errors import ConfigError
+from wdsmodule.loading import users_code
 from wdsmodule.loading.batch import Batch
 from wdsmodule.loading.rendering import GEOMETRY, Rendering, Row
 from wdsmodule.loading.shared_memory import ALIGNMENT, Slot
+from wdsmodule.seeding import DRAWS_OF_USERS_CODE, seed_globals
 from wdsmodule.transforms.finishing import Finishing, Floats
 from wdsmodule.transforms.tokenizer import tokenize
 
@@ -24,30 +26,35 @@ class Collator:
 
     def __init__(self, rendering: Rendering, slot: Slot | None = None, most_rows: int = 0) -> None:
         self._rendering = rendering
+        self._batches = rendering.config.batches
         self._slot = slot
         self._most_rows = most_rows
+        self._notes: set[str] = set()
         self.rows: list[Row] = []
 
     def add(self, row: Row) -> None:
-        if self.rows and _form(row) != _form(first := self.rows[0]):
+        if self._batches.runs_users_code:
+            row.values, row.pixel_columns = users_code.transformed(row, self._rendering, self._notes), ()
+        elif self.rows:
+            self._refuse_other_form(row, self.rows[0])
+        if self._slot is not None:
+            for number, name in enumerate(row.pixel_columns):
+                room = self._in_slot(number, row.values[name].shape)[len(self.rows)]
+                room[...] = row.values[name]
+                row.values[name] = room  # so that the decoded picture can be freed
+        if row.note:
+            self._notes.add(row.note)
+        self.rows.append(row)
+
+    def _refuse_other_form(self, row: Row, first: Row) -> None:
+        if _form(row) != _form(first):
             are_stored_arrays = row.view is None and not self._rendering.recipe.is_users_code
             buckets = " To batch arrays by their shape, set recipe='aspect_buckets'." if are_stored_arrays else ""
             raise ConfigError(
-                f"{row.example.sample.origin}: sample {row.example.sample.key!r} gives {_form(row)}, but "
-                f"{first.example.sample.key!r} in the same batch gives {_form(first)}. Give the split a transform "
-                f"that returns one shape, or use a batch of 1 (to evaluate, on a count that the ranks divide).{buckets}"
+                f"{row.origin}: sample {row.key!r} gives {_form(row)}, but {first.key!r} in the same batch gives "
+                f"{_form(first)}. Give the split a transform that returns one shape, or use a batch of 1 (to "
+                f"evaluate, on a count that the ranks divide).{buckets}"
             )
-        if self._slot is not None and row.is_pixels:
-            for number, pixels in enumerate([row.value, *row.paired_images.values()]):
-                self._in_slot(number, pixels.shape)[len(self.rows)] = pixels
-            # The rows now refer to the slot, so that the decoded pictures can be freed.
-            row.value = self._in_slot(0, row.value.shape)[len(self.rows)]
-            row.paired_images = dict.fromkeys(row.paired_images, row.value)
-        row.example.data = b""
-        row.example.pairs = {}
-        row.example.weighted = ()
-        row.example.sample.fields = {}
-        self.rows.append(row)
 
     def _in_slot(self, number: int, shape: tuple[int, ...]) -> Slot:
         """Return the room for the images, which have the number 0, or for one of their pairs."""
@@ -56,34 +63,65 @@ class Collator:
         return self._slot[number * size :][:size].reshape(self._most_rows, *shape)
 
     def batch(self, mix_seed: int = 0) -> Batch:
-        rows, rendering = self.rows, self._rendering
+        rows, batches = self.rows, self._batches
         if not rows:
             return Batch()
-        batch = Batch(len(rows), self._images(), as_dict=rendering.config.batches.output == "dict")
-        batch.notes = {row.example.sample.note for row in rows if row.example.sample.note}
-        if rows[0].is_pixels:
-            views = [row.view for row in rows if row.view]
-            batch.finishing = rendering.recipe.finish(views, Random(mix_seed), mixed_classes=rendering.num_classes)
-            for number, name in enumerate(rows[0].paired_images, start=1):
-                batch.paired_images[name] = self._stacked(number, [row.paired_images[name] for row in rows])
-            pixel_bytes = (1 + len(batch.paired_images)) * self._most_rows * rows[0].value.size
-            batch.noise = self._noise(batch.finishing, after=pixel_bytes)
-        batch.columns = self._target_columns()
-        if batch.as_dict:
-            batch.columns |= self._further_columns(batch.notes)
+        if batches.runs_users_code:
+            seed_globals(mix_seed + rows[0].seed + DRAWS_OF_USERS_CODE)
+        columns = self._tokenized()
+        if batches.collate_fn is not None:
+            samples = [{**row.values, **_row_of(columns, number)} for number, row in enumerate(rows)]
+            return Batch(len(rows), {"image": batches.collate_fn(samples)}, form="collated", notes=self._notes)
+
+        names = (
+            dict.fromkeys(name for row in rows for name in row.values) if batches.runs_users_code else rows[0].values
+        )
+        columns = {name: columns[name] if name in columns else self._column(name) for name in names} | columns
+        if batches.output == "dict" and not batches.runs_users_code:
+            columns = dict.fromkeys(["image", "target", "key"]) | columns | self._further_columns()
+        batch = Batch(len(rows), columns, rows[0].pixel_columns, form=batches.output, notes=self._notes)
+        self._finish(batch, Random(mix_seed))
         return batch
 
-    def _images(self) -> Any:
-        rows, first = self.rows, self.rows[0].value
-        if isinstance(first, np.ndarray):
-            return self._stacked(0, [row.value for row in rows])
-        return default_collate([_plain(row.value) for row in rows])
+    def _tokenized(self) -> dict[str, Any]:
+        if self._batches.tokenizer is None:
+            return {}
+        captions = [row.values["target"] for row in self.rows]
+        return {"target": tokenize(self._batches.tokenizer, captions), "caption": captions}
 
-    def _stacked(self, number: int, values: list[Any]) -> Any:
-        first = values[0]
-        if self._slot is not None and self.rows[0].is_pixels:
-            return self._in_slot(number, first.shape)[: len(values)]
-        return np.stack(values, out=np.empty((len(values), *first.shape), first.dtype))
+    def _column(self, name: str) -> Any:
+        values, kind = [row.values.get(name) for row in self.rows], self._rendering.kinds.get(name)
+        if kind is None or self._batches.runs_users_code:
+            return users_code.column(name, self.rows, kind, self._notes)
+        if name in (pixel_columns := self.rows[0].pixel_columns) and self._slot is not None:
+            return self._in_slot(pixel_columns.index(name), self.rows[0].values[name].shape)[: len(values)]
+        if name == "image" and not isinstance(values[0], np.ndarray):  # as the user's transform gave it
+            return default_collate(list(map(_as_plain_tensor, values)))
+        if name == "target" and self._batches.target_transform is not None:
+            return default_collate(values)
+        return kind.collate(values, self._notes)
+
+    def _further_columns(self) -> dict[str, Any]:
+        rows = self.rows
+        columns: dict[str, Any] = {"key": [row.key for row in rows]}
+        if self._batches.target_dropout:
+            columns["dropped"] = np.array([row.dropped for row in rows])
+        if geometries := [row.geometry for row in rows if row.geometry]:
+            if len(geometries) < len(rows):
+                raise ConfigError(f"Only some arrays of {rows[0].origin} have {GEOMETRY}. Store it for all.")
+            columns |= {name: np.array([own[name] for own in geometries], np.int64) for name in GEOMETRY}
+        return columns
+
+    def _finish(self, batch: Batch, rng: Random) -> None:
+        """Draw the last steps. The user's code has had finished images, so those are mixed here and now."""
+        recipe, classes = self._rendering.recipe, self._rendering.num_classes
+        views = [row.view for row in self.rows if row.view]
+        if batch.pixel_columns:
+            batch.finishing = recipe.finish(views, rng, mixed_classes=classes)
+            pixel_bytes = len(batch.pixel_columns) * self._most_rows * batch.columns["image"][0].size
+            batch.noise = self._noise(batch.finishing, after=pixel_bytes)
+        elif views and (mixing := recipe.finish(views, rng, mixed_classes=classes).mixing):
+            users_code.mix(batch.columns, mixing, views[0].shape)
 
     def _noise(self, finishing: Finishing, after: int) -> Floats | None:
         """Draw the noise into the slot, behind the pixels, if there is room."""
@@ -98,44 +136,17 @@ class Collator:
         finishing.draw_noise(noise)
         return noise
 
-    def _target_columns(self) -> dict[str, Any]:
-        targets = [row.target for row in self.rows]
-        batches = self._rendering.config.batches
-        if batches.tokenizer is not None:
-            return {"target": tokenize(batches.tokenizer, targets), "caption": targets}
-        if batches.target_transform is not None:
-            return {"target": default_collate(targets)}
-        return {"target": self._rendering.target.collate(targets)}
-
-    def _further_columns(self, notes: set[str]) -> dict[str, Any]:
-        rows, rendering = self.rows, self._rendering
-        columns: dict[str, Any] = {"key": [row.example.sample.key for row in rows]}
-        if rendering.config.batches.target_dropout:
-            columns["dropped"] = np.array([row.dropped for row in rows])
-        if geometries := [row.geometry for row in rows if row.geometry]:
-            if len(geometries) < len(rows):
-                raise ConfigError(
-                    f"Only some arrays of {rows[0].example.sample.origin} have {GEOMETRY}. Store it for all."
-                )
-            columns |= {name: np.array([own[name] for own in geometries], np.int64) for name in GEOMETRY}
-        for name in rows[0].paired_masks:
-            masks = [row.paired_masks[name] for row in rows]
-            if len(shapes := {mask.shape for mask in masks}) > 1:
-                raise ConfigError(
-                    f"The masks {name!r} of one batch have the shapes {listed(shapes)}. Store all in one mode."
-                )
-            columns[name] = np.stack(masks)
-        for name, settled in rendering.extra_types.items():
-            columns[name], note = extra_column(name, [row.example.extras[name] for row in rows], settled)
-            if note:
-                notes.add(note)
-        return columns
-
 
 def _form(row: Row) -> str | tuple[Any, ...]:
-    value = row.value
+    value = row.values["image"]
     return (value.dtype, tuple(value.shape)) if isinstance(value, (np.ndarray, torch.Tensor)) else type(value).__name__
 
 
-def _plain(value: Any) -> Any:
+def _as_plain_tensor(value: Any) -> Any:
     return value.as_subclass(torch.Tensor) if isinstance(value, torch.Tensor) else value
+
+
+def _row_of(column: Any, number: int) -> Any:
+    return (
+        {name: _row_of(own, number) for name, own in column.items()} if isinstance(column, Mapping) else column[number]
+    )

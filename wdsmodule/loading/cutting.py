@@ -7,9 +7,8 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
 
-from wdsmodule.config.keys import drawn_from
 from wdsmodule.dataset.dataset import Dataset, Part
-from wdsmodule.dataset.reader import Example
+from wdsmodule.dataset.schema import Example
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.source import Source
 from wdsmodule.hashing import digest_of
@@ -32,13 +31,7 @@ def typical_bytes(part: Part) -> int:
     sizes = [file.size or 0 for file in source.storage.shards]
     if sizes and all(sizes):
         return sum(sizes) // max(1, len(source))
-
-    def measured() -> int:
-        whole = Dataset([Part(source, part.reader)])
-        lengths = [len(example.data) for example in whole.some_examples(64)]
-        return sum(lengths) // max(1, len(lengths))
-
-    return part.reader.options.cache.for_good(digest_of("image bytes", source.origin), measured)
+    return part.schema.image.typical_bytes
 
 
 def _identity(source: Source) -> list[object]:
@@ -47,22 +40,27 @@ def _identity(source: Source) -> list[object]:
 
 
 def is_worth_kernels(dataset: Dataset) -> bool:
-    if dataset.is_known_to_hold_only_arrays:
+    if dataset.holds_arrays:
         return False
     return any(typical_bytes(part) >= LEAST_IMAGE_BYTES for part in dataset.filled_parts)
 
 
 def decoded_cache(dataset: Dataset, shapes: Sequence[Shape], settings: object) -> DecodedCache:
-    key = digest_of(dataset.fingerprints.names, dataset.options.reading.digest(), list(shapes), settings)
+    key = digest_of(
+        dataset.fingerprints.names,
+        [schema.only(schema.image).digest for schema in dataset.schemas],
+        list(shapes),
+        settings,
+    )
     most_values = 3 * max(map(math.prod, shapes))
-    return DecodedCache(dataset.options.cache.bounded, key, samples=len(dataset), most_values=most_values)
+    return DecodedCache(dataset.cache.bounded, key, samples=len(dataset), most_values=most_values)
 
 
 def _entry_point_cache(part: Part) -> EntryPointCache | None:
     """A slot holds the entry points of one image, so a sample that draws among several gets none."""
-    if not len(part) or drawn_from(part.reader.image_key) or typical_bytes(part) < LEAST_IMAGE_BYTES:
+    if not len(part) or part.schema.image.is_drawn or typical_bytes(part) < LEAST_IMAGE_BYTES:
         return None
-    source, store = part.source, part.reader.options.cache.bounded
+    source, store = part.source, part.cache.bounded
     may_grow = source.storage.cache_bytes <= _SHARE_LEFT_TO_SHARDS * store.limit
     key = digest_of(_identity(source))
     return EntryPointCache(store, key, samples=len(source), image_bytes=typical_bytes(part), may_grow=may_grow)
@@ -85,10 +83,7 @@ class DatasetEntryPoints(Cutter):
 def store_entry_points(part: Part) -> None:
     """Scan every JPEG of a source now, on all cores."""
     dataset = Dataset([part])
-    try:
-        cache = _entry_point_cache(part) if is_worth_kernels(dataset) else None
-    except ConfigError:  # it has several images a sample, and no image_key to choose one
-        return
+    cache = _entry_point_cache(part) if is_worth_kernels(dataset) else None
     if cache is None:
         return
     load_kernels()

@@ -6,12 +6,14 @@ asks for the batch. Nothing that either returns shares memory with a later batch
 
 from __future__ import annotations
 
+import copy
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -54,18 +56,24 @@ class Placement:
 
 
 def map_tensors(value: Any, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """Apply `move` to each tensor in nested lists, tuples and mappings. Numeric arrays become tensors first."""
+    """Apply `move` to each tensor in nested lists, tuples and mappings, whose types stay. Arrays become tensors."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return move(torch.from_numpy(value))
     if isinstance(value, torch.Tensor):
         return move(value)
+    if isinstance(value, (MutableMapping, list)):
+        moved = copy.copy(value)  # which keeps its type and its attributes, as those of a BatchEncoding
+        for place, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            moved[place] = map_tensors(item, move)
+        return moved
     if isinstance(value, Mapping):
-        return {name: map_tensors(item, move) for name, item in value.items()}
-    if isinstance(value, list):
-        return [map_tensors(item, move) for item in value]
+        items = {name: map_tensors(item, move) for name, item in value.items()}
+        with suppress(TypeError):
+            return cast(Any, type(value))(items)
+        return items
     if isinstance(value, tuple):
-        items = [map_tensors(item, move) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        parts = [map_tensors(item, move) for item in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
     return value
 
 

@@ -44,7 +44,7 @@ class EvalLoader(Loader):
         size: int,
     ) -> None:
         super().__init__(rendering, driver, bad_samples)
-        self.dataset = FinishedSamples(data, rendering, buckets)
+        self.dataset = FinishedSamples(data, rendering, buckets, size)
         self._data = data
         self._read_data = data  # the same samples, perhaps from extracts of their shards
         self._lending: Lending | None = None

@@ -12,11 +12,12 @@ import torch
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.errors import SampleError
 from wdsmodule.hashing import Purpose, seed_of
+from wdsmodule.loading.collating import Collator
 from wdsmodule.loading.destinations import HostMemory
 from wdsmodule.loading.rendering import Rendering
-from wdsmodule.loading.users_collating import collator_for
 from wdsmodule.loading.workers import cpu_as_default_device
 from wdsmodule.sample import BadSample
+from wdsmodule.sampling.evaluation import subset_ids
 from wdsmodule.sampling.extent import Buckets
 from wdsmodule.seeding import globals_preserved
 
@@ -27,7 +28,8 @@ class FinishedSamples(torch.utils.data.Dataset[Any]):
     Training samples are augmented anew at each access, by a seed from torch's global generator.
     """
 
-    def __init__(self, dataset: Dataset, rendering: Rendering, buckets: Buckets | None) -> None:
+    def __init__(self, dataset: Dataset, rendering: Rendering, buckets: Buckets | None, size: int = 0) -> None:
+        """`size` is that of the subset that is evaluated, or 0 for all."""
         self._dataset = dataset
         # One sample needs no collating and has no partner to mix with.
         batches = rendering.config.batches
@@ -38,20 +40,22 @@ class FinishedSamples(torch.utils.data.Dataset[Any]):
         if rendering.recipe.mixes:
             self._rendering = replace(self._rendering, num_classes=None)
         self._buckets = buckets
+        self._size = min(size or len(dataset), len(dataset))
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return self._size
 
     def __getitem__(self, index: int) -> Any:
-        number = range(len(self))[index]
+        ids = subset_ids(np.array([range(len(self))[index]]), len(self._dataset), len(self))
+        number = int(ids[0])
         if self._rendering.training:
             seed = int(torch.randint(2**62, (), device="cpu"))
         else:
             seed = seed_of(Purpose.AUGMENT, number)
         shape = self._rendering.shape if self._buckets is None else self._buckets.shapes[self._buckets.of_id[number]]
-        collator = collator_for(self._rendering)
+        collator = Collator(self._rendering)
         with globals_preserved(), cpu_as_default_device():
-            row = self._rendering.row(self._dataset.read(np.array([number]))[0], shape, seed)
+            row = self._rendering.row(self._dataset.read(ids, [seed])[0], shape, seed)
             if isinstance(row, BadSample):
                 raise SampleError(f"{row}. Mend it, or choose another sample; the loaders go on without it.")
             collator.add(row)

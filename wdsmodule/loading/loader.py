@@ -6,6 +6,7 @@ one that was made before the process group existed still finds its rank.
 
 from __future__ import annotations
 
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 
 from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.dataset.schema import Schema
 from wdsmodule.errors import Changed
 from wdsmodule.loading.bad_samples import BadSamples, Tally
 from wdsmodule.loading.destinations import Destination, Placement
@@ -22,9 +24,9 @@ from wdsmodule.loading.driver import Driver
 from wdsmodule.loading.feeder import BackgroundFeeder, Delivery, Feeder, InlineFeeder
 from wdsmodule.loading.makers import Maker
 from wdsmodule.loading.rendering import Rendering
-from wdsmodule.loading.slot_sizes import slot_bytes
+from wdsmodule.loading.shared_memory import ALIGNMENT
 from wdsmodule.loading.workers import Workers
-from wdsmodule.sampling.schedule import Ranks, Task
+from wdsmodule.sampling.schedule import Ranks, Schedule, Task
 from wdsmodule.storage import open_files
 from wdsmodule.transforms.compiled import load_kernels
 
@@ -119,7 +121,7 @@ class Loader(ABC):
         maker = self._maker(first)
         if maker.uses_kernels:
             load_kernels()
-        room = slot_bytes(self.indexed_data, self.rendering, maker.schedule)
+        room = _slot_bytes(self.indexed_data, self.rendering, maker.schedule)
         if not loading.num_workers:
             return InlineFeeder(maker, room)
         workers = Workers(
@@ -137,3 +139,23 @@ class Loader(ABC):
             self.has_met_changed_data |= isinstance(error, Changed)
             self.close()
             raise
+
+
+def _slot_bytes(data: Dataset | None, rendering: Rendering, schedule: Schedule) -> int:
+    """Return the shared memory for one batch, or 0 if its size is unknown. What does not fit gets memory of its own."""
+    if rendering.recipe.is_users_code or rendering.config.batches.runs_users_code:
+        return 0
+    if data is not None and data.holds_arrays:
+        size = schedule.batch_size * max(_array_bytes(schema, rendering) for schema in data.schemas)
+    else:
+        # An erased box covers at most a third of an image, and about half of that on average. Its noise is float32.
+        pixel_bytes = schedule.batch_size * 3 * max(map(math.prod, schedule.shapes))
+        noise_p = rendering.framing.erasing_p if rendering.recipe.erasing_value == "random" else 0.0
+        size = len(rendering.pixel_columns) * pixel_bytes + round(4 * pixel_bytes * noise_p / 3)
+    return size + -size % ALIGNMENT
+
+
+def _array_bytes(schema: Schema, rendering: Rendering) -> int:
+    image, *others = schema.columns
+    copies = image.array_shape[0] if rendering.config.images.stored_augmentations and image.array_shape else 1
+    return image.typical_bytes // max(1, copies) + sum(own.typical_bytes for own in others if own.array_shape)

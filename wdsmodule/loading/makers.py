@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Sequence
-from functools import partial
 from itertools import islice
 from typing import Protocol
 
@@ -11,17 +10,17 @@ import numpy as np
 from torch.utils.data import get_worker_info
 
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.reader import Example
+from wdsmodule.dataset.schema import Example
 from wdsmodule.dataset.stream import ExampleStream
 from wdsmodule.errors import SampleError
 from wdsmodule.hashing import seed_of
 from wdsmodule.loading.bad_samples import VERIFY
 from wdsmodule.loading.batch import Batch, SampleRecord
+from wdsmodule.loading.collating import Collator
 from wdsmodule.loading.cutting import DatasetEntryPoints, decoded_cache, is_worth_kernels
 from wdsmodule.loading.prefetch import Lookahead
 from wdsmodule.loading.rendering import Rendering, Row
 from wdsmodule.loading.shared_memory import Slot
-from wdsmodule.loading.users_collating import collator_for
 from wdsmodule.sample import BadSample, Shape
 from wdsmodule.sampling.schedule import Schedule, Task
 from wdsmodule.sampling.training import TrainSchedule
@@ -74,9 +73,11 @@ class IndexedMaker:
             )
             self._lookahead.advance(task, workers)
         step = self.schedule.step(task)
-        collator = collator_for(self._rendering, slot, self.schedule.batch_size)
+        collator = Collator(self._rendering, slot, self.schedule.batch_size)
         bad, records = [], []
-        for place, (number, example) in enumerate(zip(step.ids.tolist(), self._dataset.read(step.ids), strict=True)):
+        for place, (number, example) in enumerate(
+            zip(step.ids.tolist(), self._dataset.read(step.ids, step.seeds), strict=True)
+        ):
             row = self._row(number, example, step.shape, step.seeds[place])
             if isinstance(row, BadSample):
                 bad.append(row)
@@ -84,20 +85,20 @@ class IndexedMaker:
                 if stand_ins is None:
                     continue
                 row = self._stand_in(stand_ins, row, step.shape, step.seeds[place])
-            if self._rendering.keeps_records:
-                target = row.example.target if row.example.has_target else None
-                records.append(SampleRecord(number, row.example.sample.key, target, row.geometry))
+            if self._rendering.config.split == "predict" and isinstance(example, Example):
+                target = example.target.value if example.target.field else None
+                records.append(SampleRecord(number, row.key, target, row.geometry))
             collator.add(row)
         batch = collator.batch(step.mix_seed)
         batch.bad, batch.records = bad, records
         return batch
 
     def _row(self, number: int, example: Example | BadSample, shape: Shape, seed: int) -> Row | BadSample:
-        return self._rendering.row(example, shape, seed, partial(self._cutter.cut, number))
+        return self._rendering.row(example, shape, seed, self._cutter, number)
 
     def _stand_in(self, candidates: Iterator[int], bad: BadSample, shape: Shape, seed: int) -> Row:
         for number in candidates:
-            row = self._row(number, self._dataset.read(np.array([number]))[0], shape, seed)
+            row = self._row(number, self._dataset.read(np.array([number]), [seed])[0], shape, seed)
             if isinstance(row, Row):
                 return row
         raise _nothing_good(bad)
@@ -127,7 +128,7 @@ class StreamMaker:
     def make(self, task: Task, slot: Slot | None) -> Batch:
         self._open = self._open or self._opened()
         step = self.schedule.step(task)
-        collator = collator_for(self._rendering, slot, self.schedule.batch_size)
+        collator = Collator(self._rendering, slot, self.schedule.batch_size)
         bad: list[BadSample] = []
         for seed in step.seeds:
             collator.add(self._next_good(self._open[self._most_behind()], step.shape, seed, bad))

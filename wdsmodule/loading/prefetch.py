@@ -82,7 +82,7 @@ def _first_that_fit(shards: Iterable[StagedBlock], room: int) -> dict[str, Stage
 
 def _room(dataset: Dataset) -> int:
     """Return the bytes to plan with. Data that does not fit leaves a shard or two to validation."""
-    limit = dataset.options.cache.bounded.limit
+    limit = dataset.cache.bounded.limit
     sizes = [block.cache_bytes for block in dataset.staged_blocks]
     if sum(sizes) <= limit:
         return limit
@@ -95,7 +95,7 @@ class Lookahead:
     def __init__(self, dataset: Dataset, schedule: Schedule, *, reserves: bool) -> None:
         self._dataset = dataset
         self._schedule = schedule
-        self._prefetcher = Prefetcher(dataset.options.cache.bounded, _room(dataset), reserves=reserves)
+        self._prefetcher = Prefetcher(dataset.cache.bounded, _room(dataset), reserves=reserves)
         self._steps: deque[tuple[Task, list[StagedBlock]]] = deque()
 
     def advance(self, task: Task, workers: int) -> None:

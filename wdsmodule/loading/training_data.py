@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.extras import ExtraType, extra_types, scanned_extra_types
 from wdsmodule.dataset.selection import all_labels
 from wdsmodule.dataset.stream import ExampleStream
-from wdsmodule.dataset.target import Target
 from wdsmodule.hashing import digest_of
 from wdsmodule.loading.finished_samples import FinishedSamples
 from wdsmodule.loading.makers import IndexedMaker, Maker, StreamMaker
@@ -23,18 +21,11 @@ from wdsmodule.sampling.training import TrainSchedule
 
 class TrainingData(Protocol):
     @property
-    def target(self) -> Target: ...
-
-    @property
     def dataset(self) -> Dataset | None:
         """None for a stream."""
 
     def description(self) -> dict[str, Any]:
         """What a checkpoint keeps of the data."""
-
-    def extra_types(self, names: Sequence[str]) -> dict[str, ExtraType]: ...
-
-    def with_buckets(self, buckets_for: Callable[[Dataset], Buckets | None]) -> TrainingData: ...
 
     def layouts(self, window: int | None, ranks: Ranks) -> list[Layout]: ...
 
@@ -48,21 +39,13 @@ class TrainingData(Protocol):
 class IndexedData:
     """One data set for each weighted source, or a single one."""
 
-    def __init__(self, sources: Sequence[Dataset], buckets: Buckets | None = None) -> None:
+    def __init__(self, sources: Sequence[Dataset], buckets: Buckets | None) -> None:
         self.dataset = Dataset([part for source in sources for part in source.parts])
-        self.target = self.dataset.target
         self._sources = sources
         self._buckets = buckets
 
     def description(self) -> dict[str, Any]:
         return {**self.dataset.description, "buckets": self._buckets and self._buckets.digest}
-
-    def extra_types(self, names: Sequence[str]) -> dict[str, ExtraType]:
-        return scanned_extra_types(names, self.dataset)
-
-    def with_buckets(self, buckets_for: Callable[[Dataset], Buckets | None]) -> IndexedData:
-        buckets = buckets_for(self.dataset)
-        return self if buckets is self._buckets else IndexedData(self._sources, buckets)
 
     def layouts(self, window: int | None, ranks: Ranks) -> list[Layout]:
         room = self.dataset.extent.cache_limit
@@ -92,19 +75,11 @@ class StreamedData:
     dataset = None
 
     def __init__(self, streams: Sequence[ExampleStream]) -> None:
-        self.target = streams[0].target
         self._streams = streams
 
     def description(self) -> dict[str, Any]:
         names = [[file.location.name for file in stream.shards] for stream in self._streams]
         return {"samples": None, "data": digest_of("stream", names), "buckets": None}
-
-    def extra_types(self, names: Sequence[str]) -> dict[str, ExtraType]:
-        of_streams = [extra_types(names, stream) for stream in self._streams]
-        return {name: max(types[name] for types in of_streams) for name in names}
-
-    def with_buckets(self, buckets_for: Callable[[Dataset], Buckets | None]) -> StreamedData:
-        return self
 
     def layouts(self, window: int | None, ranks: Ranks) -> list[Layout]:
         return []

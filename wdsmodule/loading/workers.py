@@ -62,14 +62,12 @@ class _Jobs(Dataset[Any]):
 
     def _batch(self, task: Task, slot: Slot | None) -> Batch:
         batch = self._maker.make(task, slot)
-        if slot is not None and batch.finishing is None:
-            parking = Parking(slot)
-            batch.images = parking.parked(batch.images)
-            batch.columns = {name: parking.parked(column) for name, column in batch.columns.items()}
-        batch.images = sent(batch.images, slot)
+        parking = Parking(slot) if slot is not None and not batch.pixel_columns else None
+        for name, column in batch.columns.items():
+            column = column if parking is None else parking.parked(column)
+            holds_images = name == "image" or name in batch.pixel_columns
+            batch.columns[name] = sent(column, slot) if holds_images else sent_if_large(column)
         batch.noise = sent(batch.noise, slot)
-        batch.paired_images = {name: sent(pixels, slot) for name, pixels in batch.paired_images.items()}
-        batch.columns = {name: sent_if_large(column) for name, column in batch.columns.items()}
         return batch
 
 
@@ -224,8 +222,6 @@ class Workers:
             raise result
         if result is not None:
             slot = _slot_of(self._ring, job)
-            result.images = received(result.images, slot)
-            result.paired_images = {name: received(pixels, slot) for name, pixels in result.paired_images.items()}
             result.columns = {name: received(column, slot) for name, column in result.columns.items()}
             noise = received(result.noise, slot)
             result.noise = None if noise is None else np.asarray(noise)

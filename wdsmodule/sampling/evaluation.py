@@ -15,6 +15,13 @@ from wdsmodule.sampling.extent import Buckets, nearest
 from wdsmodule.sampling.schedule import Pacing, Ranks, Schedule, Step, Task
 
 
+def subset_ids(places: Ids, total: int, wanted: int) -> Ids:
+    """Return the ids at some places of the `wanted` samples that are spread evenly over all."""
+    if wanted == total:
+        return places
+    return ((2 * places.astype(object) + 1) * total // (2 * wanted)).astype(np.int64)
+
+
 class EvalSchedule(Schedule):
     """Every sample once, in stored order, in the same number of steps on every rank.
 
@@ -44,9 +51,7 @@ class EvalSchedule(Schedule):
         self.batch_size = int((-(-sizes // (steps * ranks.size))).max())
 
     def _spread(self, places: Ids) -> Ids:
-        if self.wanted == self.total:
-            return places
-        return ((2 * places.astype(object) + 1) * self.total // (2 * self.wanted)).astype(np.int64)
+        return subset_ids(places, self.total, self.wanted)
 
     def span(self, step: int) -> tuple[int, int]:
         group = int(np.searchsorted(self._step_starts, step, side="right")) - 1

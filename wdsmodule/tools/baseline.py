@@ -16,7 +16,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.reader import Example
+from wdsmodule.dataset.schema import Example
 from wdsmodule.formats.names import IMAGE_SUFFIXES, is_shard
 from wdsmodule.loading.rendering import Rendering
 from wdsmodule.transforms.recipes import TorchvisionV1Recipe

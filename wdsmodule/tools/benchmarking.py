@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from wdsmodule.errors import ConfigError, DataError, warn
 from wdsmodule.parallel import cores, progress
-from wdsmodule.tools.opening import detect_target_type, read_options
+from wdsmodule.tools.opening import detected_target_type
 from wdsmodule.tools.yaml_config import is_config, load_datamodule
 
 if TYPE_CHECKING:
@@ -108,18 +108,10 @@ def _datamodule(
         dm.image_key, dm.target_key = image_key or dm.image_key, target_key or dm.target_key
         dm.cache_dir = cache_dir or dm.cache_dir
         return dm
-    return ImageDataModule(
-        train_dir=path if split == "train" else None,
-        val_dir=path if split == "val" else None,
-        batch_size=64,
-        ddp_equalize="pad",
-        target_type=detect_target_type(
-            path, read_options(cache_dir, image_key=image_key, target_key=target_key), split
-        ),
-        image_key=image_key,
-        target_key=target_key,
-        cache_dir=cache_dir,
-    )
+    given: dict[str, Any] = {"image_key": image_key, "target_key": target_key, "cache_dir": cache_dir}
+    given["target_type"] = detected_target_type(path, split, given)
+    given[f"{split}_dir"] = path
+    return ImageDataModule(batch_size=64, ddp_equalize="pad", **given)
 
 
 def _measure(loader: Iterable[Any], workers: int, seconds: float) -> dict[str, Any]:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from wdsmodule.dataset.arrays import load_array
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.reader import Example
+from wdsmodule.dataset.schema import Example
 from wdsmodule.errors import SampleError, ShardError
 from wdsmodule.ids import Ids, chunks, spread
+from wdsmodule.kinds.targets import Caption, Label
 from wdsmodule.parallel import cores, map_processes, progress
 from wdsmodule.sample import BadSample
 from wdsmodule.tools.encoding import checked
@@ -41,30 +41,29 @@ class Census:
         for name, counts in other.counts.items():
             self[name].update(counts)
 
-    def add(self, example: Example | BadSample, dataset: Dataset, *, decode: bool) -> None:
-        limits = dataset.options.limits
+    def add(self, example: Example | BadSample, *, decode: bool) -> None:
         if isinstance(example, BadSample):
             self.bad.append(example)
             return
         try:
-            picture = checked(example, limits, decode=decode)
+            picture = checked(example, decode=decode)
         except SampleError as error:
             self.bad.append(BadSample(example.sample.origin, example.sample.key, str(error)))
             return
         self["fields"].update(list(example.sample.fields))
-        self["image_key"][example.field] += 1
+        self["image_key"][example.image.field] += 1
         if picture is None:
-            array = load_array(example.data, example.array_name or "", limits)
+            array = example.image.value
             self["formats"][f"{array.dtype}{list(array.shape)}"] += 1
         else:
             self["formats"][picture.format] += 1
             self.ranges.setdefault("width", Counter())[picture.width] += 1
             self.ranges.setdefault("height", Counter())[picture.height] += 1
-        self["target_key"][example.target.key or "(folder)"] += 1
-        if dataset.options.reading.has_labels:
+        self["target_key"][example.target.key] += 1
+        if isinstance(example.schema.target_kind, Label):
             self["labels"][example.target.value] += 1
-        for name, numbers in dataset.target.statistics(example.target).items():
-            self.ranges.setdefault(name, Counter()).update(numbers)
+        if isinstance(example.schema.target_kind, Caption):
+            self.ranges.setdefault("caption_characters", Counter()).update(map(len, example.target.value))
         note = example.sample.note
         if note and note.startswith(example.sample.origin):
             self.bad_shards[note] = None
@@ -77,7 +76,7 @@ def examine(dataset: Dataset, *, verify: bool) -> Census:
         census = Census()
         try:
             for example in dataset.read(ids):
-                census.add(example, dataset, decode=verify)
+                census.add(example, decode=verify)
         except ShardError as error:
             census.bad_shards[str(error)] = None
         return census, len(ids)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from wdsmodule.dataset.reader import Example
+from wdsmodule.dataset.schema import Example
 from wdsmodule.formats.names import is_media
 from wdsmodule.formats.source import ALL_BYTES
 from wdsmodule.formats.volumes.local_disk import read_file

@@ -10,21 +10,21 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from wdsmodule.config.sections import TargetType
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.reader import Example
+from wdsmodule.dataset.schema import Example
 from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.formats.names import is_media_field
 from wdsmodule.formats.sidecars import MANIFEST, write_manifest
-from wdsmodule.formats.source import everything
 from wdsmodule.ids import chunks
+from wdsmodule.kinds.table import TargetType
+from wdsmodule.kinds.targets import Classified
 from wdsmodule.parallel import progress
 from wdsmodule.sample import BadSample
 from wdsmodule.storage.atomic import published
 from wdsmodule.storage.text import never_a_formula
 from wdsmodule.tools.dumped import DumpedSample, dumped_stem
 from wdsmodule.tools.encoding import checked, media_suffix, other_fields, safe_field
-from wdsmodule.tools.opening import Split, open_catalog, read_options, refuse_overlap, split_name
+from wdsmodule.tools.opening import Split, open_splits, read_as, refuse_overlap
 
 
 def dump(
@@ -62,15 +62,13 @@ def dump(
         raise ConfigError(f"{out} is not an empty directory. Choose a new one; nothing is ever overwritten.")
     if limit is not None and limit < 1:
         raise ConfigError(f"A limit of {limit} leaves nothing to write. Give 1 or more.")
-    options = read_options(
-        cache_dir, image_key=image_key, target_key=target_key, image_root=image_root, max_pixels=max_pixels
-    )
-    catalog = open_catalog(path, options, target_type, split)
-    dataset = catalog.dataset(path, split_name(split))
+    keys = {"target_type": target_type, "image_key": image_key, "target_key": target_key, "image_root": image_root}
+    splits = open_splits(path, split, max_pixels=max_pixels, cache_dir=cache_dir, **keys)
+    dataset = splits.whole(path, read_as(split))
     refuse_overlap(dataset, out)
     report = _write_all(dataset, out, min(limit or len(dataset), len(dataset)))
-    if catalog.options.reading.has_classes and catalog.class_list.names:
-        write_manifest(out / MANIFEST, [], catalog.class_list.names)
+    if isinstance(dataset.target_kind, Classified) and (names := splits.labelling.class_list.names):
+        write_manifest(out / MANIFEST, [], names)
     return report
 
 
@@ -84,17 +82,17 @@ def _write_all(dataset: Dataset, out: Path, wanted: int) -> dict[str, Any]:
         progress("Writing", wanted, "sample") as bar,
     ):
         sheet_rows = csv.writer(text)
-        for example in (example for ids in pieces for example in dataset.read(ids, everything)):
+        for example in (example for ids in pieces for example in dataset.read(ids, whole=True)):
             if isinstance(example, BadSample):
                 skipped.append(asdict(example))
                 continue
             try:
-                row = _write_files(example, out, written, dataset)
+                row = _write_files(example, out, written)
             except SampleError as error:
                 skipped.append(asdict(BadSample(example.sample.origin, example.sample.key, str(error))))
                 continue
-            metadata.write(json.dumps(row | dataset.target.row(example.target)).encode() + b"\n")
-            cells = {"file_name": row["file_name"], **dataset.target.cells(example.target)}
+            metadata.write(json.dumps(row | dataset.target_kind.row(example.target.value)).encode() + b"\n")
+            cells = {"file_name": row["file_name"], **dataset.target_kind.cells(example.target.value)}
             cells["original_name"] = row.get("fields", {}).get("name", row["key"])  # `pack` keeps it in that field
             if not written:
                 sheet_rows.writerow(cells)
@@ -106,14 +104,13 @@ def _write_all(dataset: Dataset, out: Path, wanted: int) -> dict[str, Any]:
     return {"samples": written, "skipped": skipped}
 
 
-def _write_files(example: Example, out: Path, number: int, dataset: Dataset) -> dict[str, Any]:
+def _write_files(example: Example, out: Path, number: int) -> dict[str, Any]:
     """Write a sample's files, and return its row of metadata without the target."""
-    limits = dataset.options.limits
-    key, others = example.sample.key, other_fields(example, dataset.target)
+    key, others = example.sample.key, other_fields(example)
     if dumped := DumpedSample.of(example):
-        key, others = dumped.key, dumped.fields(limits)
+        key, others = dumped.key, dumped.fields(example.schema.limits)
     stem = dumped_stem(number, key)
-    row: dict[str, Any] = {"file_name": f"{stem}.{media_suffix(example, checked(example, limits, decode=False))}"}
+    row: dict[str, Any] = {"file_name": f"{stem}.{media_suffix(example, checked(example, decode=False))}"}
     row["key"] = key
     files = {row["file_name"]: example.data}
     for place, (field, data) in enumerate(others.items()):

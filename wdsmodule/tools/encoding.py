@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from wdsmodule.dataset.arrays import load_array
-from wdsmodule.dataset.reader import Example
-from wdsmodule.dataset.target import Target
-from wdsmodule.errors import Ambiguous, ConfigError, SampleError
-from wdsmodule.formats.names import alternatives, field_kind, fields_named, suffix
+from wdsmodule.dataset.schema import Example
+from wdsmodule.errors import ConfigError, SampleError
+from wdsmodule.formats.names import field_kind, fields_named, suffix
 from wdsmodule.formats.tar.writer import member
 from wdsmodule.sample import BadSample, Limits, Shape
 from wdsmodule.tools.dumped import DumpedSample
@@ -39,15 +38,11 @@ def media_suffix(example: Example, picture: Picture | None) -> str:
     return SUFFIXES.get(picture.format, picture.format.lower())
 
 
-def checked(example: Example, limits: Limits, *, decode: bool, exif_transpose: bool = True) -> Picture | None:
+def checked(example: Example, *, decode: bool) -> Picture | None:
     """Return the picture, or None for an array. Raise SampleError if it is unreadable."""
-    try:
-        if example.array_name is not None:
-            load_array(example.data, example.array_name, limits)
-            return None
-    except Ambiguous as error:
-        raise error.at(example.sample.origin, example.sample.key) from None
-    picture = Picture(example.data, limits, exif_transpose=exif_transpose)
+    if not isinstance(example.image.value, bytes):
+        return None
+    picture = example.schema.open_picture(example.image.value)
     if decode:
         picture.pixels()
     else:
@@ -55,13 +50,12 @@ def checked(example: Example, limits: Limits, *, decode: bool, exif_transpose: b
     return picture
 
 
-def other_fields(example: Example, target: Target) -> dict[str, bytes]:
+def other_fields(example: Example) -> dict[str, bytes]:
     """Return the fields besides the image, and besides one that held only the target."""
-    fields = {name: data for name, data in example.sample.fields.items() if name != example.field}
-    same_kind = [name for name in fields if field_kind(name) == target.noun]
-    sources = [name for name, _ in alternatives(example.target.key or "")]
-    if len(same_kind) == 1 and same_kind[0] in sources and target.store(example.target) is not None:
-        del fields[same_kind[0]]
+    kind, target = example.schema.target_kind, example.target
+    fields = {name: data for name, data in example.sample.fields.items() if name != example.image.field}
+    if [name for name in fields if field_kind(name) == kind.noun] == [target.field] and kind.encode(target.value):
+        del fields[target.field]
     return fields
 
 
@@ -111,26 +105,25 @@ class Encoder:
     def decodes(self) -> bool:
         return bool(self.resize or self.format or self._named_format or self.verify)
 
-    def encode(self, number: int, example: Example | BadSample, target: Target) -> list[bytes] | BadSample:
+    def encode(self, number: int, example: Example | BadSample) -> list[bytes] | BadSample:
         if isinstance(example, BadSample):
             return example
         try:
-            fields = self._fields(example, target)
+            fields = self._fields(example)
             return [piece for name, content in fields.items() for piece in member(f"{number:09d}.{name}", content)]
         except SampleError as error:
             return BadSample(example.sample.origin, example.sample.key, str(error))
 
-    def _fields(self, example: Example, target: Target) -> dict[str, bytes]:
+    def _fields(self, example: Example) -> dict[str, bytes]:
         ending, data = self._media(example)
         fields = {self.image_field or ending: data}
-        stored = example.target
-        if self.relabel:
-            stored = replace(stored, value=self.relabel.get(stored.value, stored.value))
-        if (content := target.store(stored)) is not None:
-            fields[self.target_field or target.field] = content
+        target, value = example.schema.target_kind, example.target.value
+        content = None
+        for name, content in target.encode(self.relabel.get(value, value) if self.relabel else value).items():
+            fields[self.target_field or name] = content
         written = dict(fields)
 
-        key, others = example.sample.key, other_fields(example, target)
+        key, others = example.sample.key, other_fields(example)
         if dumped := DumpedSample.of(example):
             key, others = dumped.key, dumped.fields(self.limits)
         if self.resize:
@@ -154,7 +147,7 @@ class Encoder:
 
     def _media(self, example: Example) -> tuple[str, bytes]:
         decode = self.verify and not self.resize
-        picture = checked(example, self.limits, decode=decode, exif_transpose=self.exif_transpose)
+        picture = checked(example, decode=decode)
         wanted = _WRITABLE[self.format] if self.format else self._named_format
         if picture is None and (self.resize or wanted):
             raise ConfigError(
@@ -172,7 +165,7 @@ class Encoder:
 
     def _resized_pairs(self, example: Example, others: Mapping[str, bytes]) -> dict[str, bytes]:
         """Resize every other image that shows the same area to the very size that the sample's own gets."""
-        size = Picture(example.data, self.limits, exif_transpose=self.exif_transpose).size
+        size = example.schema.open_picture(example.data).size
         resized = {}
         for name, data in others.items():
             is_named = name in fields_named(*self.image_pairs, *self.mask_pairs)
@@ -189,8 +182,8 @@ class Encoder:
         buffer = io.BytesIO()
         if field_kind(name) == "array":
             values = load_array(data, "", self.limits)
-            if values.ndim not in (2, 3):
-                raise SampleError(f"has an array of {values.shape} for the mask {name!r}")
+            if values is None or values.ndim not in (2, 3):
+                raise SampleError(f"has no array of 2 or 3 axes for the mask {name!r}")
             check_scale(name, (values.shape[-2], values.shape[-1]), size)
             np.save(buffer, self._resized_values(values, size))
             return buffer.getvalue()

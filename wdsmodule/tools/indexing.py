@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import posixpath
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from wdsmodule.dataset.catalog import Catalog
-from wdsmodule.dataset.dataset import Part
-from wdsmodule.dataset.reader import Reader
+from wdsmodule.dataset.splits import Splits
 from wdsmodule.errors import ConfigError, DataWarning
 from wdsmodule.formats.sidecars import MANIFEST, write_manifest
 from wdsmodule.formats.source import Source
 from wdsmodule.loading.cutting import store_entry_points
-from wdsmodule.tools.opening import read_options
+from wdsmodule.tools.opening import open_splits
 
 
 def index(
@@ -46,24 +45,27 @@ def index(
         target /= MANIFEST
     if target is not None and target.exists() and not overwrite:
         raise ConfigError(f"{target} exists. Pass --overwrite to replace it.")
-    catalog = Catalog(read_options(cache_dir, image_key=image_key, target_type="none"))
-    sources = [found.open(recount=recount) for found in catalog.find(path, None)]
+    splits = open_splits(path, "all", target_type="none", image_key=image_key, cache_dir=cache_dir)
+    sources = [unopened.source.open(recount=recount) for unopened in splits.find(path, "train")]
     if target is not None:
         _write_manifest_of(sources, target)
     if not counts_only:
-        _find_entry_points(catalog, path)
+        _find_entry_points(splits, path)
     shards = sum(len(source.storage.shards) for source in sources)
     return {"samples": sum(map(len, sources)), "shards": shards, "manifest": target and str(target)}
 
 
-def _find_entry_points(catalog: Catalog, path: str | Path) -> None:
+def _find_entry_points(splits: Splits, path: str | Path) -> None:
     """Each split is opened as training opens it, so that training finds what is stored here."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DataWarning)
-        found = [one for split in sorted(catalog.seen_splits) or ["train"] for one in catalog.find(path, split)]
-        local = [one.open() for one in found if all(file.location.kind == "local" for file in one.shards)]
-    for source in local:
-        store_entry_points(Part(source, Reader.of(catalog.options, source.contents)))
+        opener, config = splits.opener, splits.configs["train"]
+        for unopened in [
+            own for split in sorted(opener.seen_splits) or ["train"] for own in opener.find(path, config, split)
+        ]:
+            if all(file.location.kind == "local" for file in unopened.source.shards):
+                with suppress(ConfigError):  # it has several images a sample, and no image_key to choose one
+                    store_entry_points(opener.part(unopened, unopened.source.open()))
 
 
 def _write_manifest_of(sources: list[Source], target: Path) -> None:

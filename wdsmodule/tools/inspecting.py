@@ -5,21 +5,24 @@ from __future__ import annotations
 import os
 import warnings
 from collections import Counter
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from wdsmodule.config.rules import DataPaths, PathName
-from wdsmodule.config.sections import SPLITS, TargetType
-from wdsmodule.dataset.catalog import Catalog
+from wdsmodule.config.sections import SPLITS
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.selection import all_labels, split_off
+from wdsmodule.dataset.opening import UnopenedPart
+from wdsmodule.dataset.schema import origins
+from wdsmodule.dataset.selection import all_labels
+from wdsmodule.dataset.splits import Splits
 from wdsmodule.errors import ConfigError, DataWarning
-from wdsmodule.formats.source import UnopenedSource
+from wdsmodule.kinds.table import TARGETS, TargetType
+from wdsmodule.kinds.targets import Classified, Label, NoTarget
 from wdsmodule.tools.census import examine
-from wdsmodule.tools.opening import Split, open_catalog, read_options, split_name
+from wdsmodule.tools.opening import Split, open_splits, read_as
 from wdsmodule.tools.sheet import batch_tiles, draw_sheet, stored_tiles
 from wdsmodule.tools.suggesting import suggested_yaml
 from wdsmodule.tools.yaml_config import is_config, load_datamodule
@@ -67,14 +70,22 @@ def inspect(
         if is_config(path):
             return _inspect_config([path, *overlays], split, verify=verify, grid=grid, cache_dir=cache_dir)
         given = {"image_key": image_key, "target_key": target_key, "image_root": image_root and str(image_root)}
-        options = read_options(cache_dir, max_pixels=max_pixels, on_bad_shard="warn", **given)
-        catalog = open_catalog(path, options, target_type, split)
-        dataset, is_whole = _opened(catalog, path, split_name(split), verify=verify)
-        report = _report(catalog, dataset, catalog.find(path, split_name(split)), is_whole=is_whole, verify=verify)
-    if len(catalog.seen_splits) > 1:
+        splits = open_splits(
+            path,
+            split,
+            target_type=target_type,
+            max_pixels=max_pixels,
+            cache_dir=cache_dir,
+            on_bad_shard="warn",
+            **given,
+        )
+        dataset, is_whole = _opened(splits, path, read_as(split), verify=verify)
+        report = _report(splits, dataset, splits.find(path, read_as(split)), is_whole=is_whole, verify=verify)
+    seen_splits = splits.opener.seen_splits
+    if len(seen_splits) > 1:
         report = {"split_examined": split, **report}
     if isinstance(path, (str, os.PathLike)):
-        report["yaml"] = suggested_yaml(path, split, catalog, given, report["formats"])
+        report["yaml"] = suggested_yaml(path, split, seen_splits, given, report)
     if grid is not None:
         draw_sheet(stored_tiles(dataset), Path(grid))
     return report
@@ -83,13 +94,12 @@ def inspect(
 def _inspect_config(
     files: list[str | Path], split: Split, *, verify: bool, grid: PathName | None, cache_dir: PathName | None
 ) -> dict[str, Any]:
-    from wdsmodule.lightning.arguments import config_of
-    from wdsmodule.lightning.splits import Splits
+    from wdsmodule.lightning.arguments import configs_in
 
     dm = load_datamodule(*files)
     dm.cache_dir = cache_dir or dm.cache_dir
     dm.num_workers = 0
-    config = config_of(dm)
+    config = configs_in(dm)["train"]
     if split == "train" and config.paths.train_dir is None:
         split = "val"
     is_held_out = split == "val" and config.selection.val_split > 0
@@ -98,13 +108,15 @@ def _inspect_config(
         raise ConfigError(f"{files[0]} sets no {split}_dir. Choose another --split.")
     paths = [entry for entries in config.paths.sets(stored_as).values() for entry in entries]
 
-    splits = Splits(replace(config, reading=replace(config.reading, on_bad_shard="warn")))
-    dataset, is_whole = _opened(splits.catalog, paths, stored_as, verify=verify)
-    dataset = splits.narrowed(dataset, stored_as)
-    if stored_as == "train" and config.selection.val_split:
-        rest, held_out = split_off(dataset, config.selection.val_split, config.selection.split_seed)
-        dataset = held_out if is_held_out else rest
-    report = _report(splits.catalog, dataset, splits.catalog.find(paths, stored_as), is_whole=is_whole, verify=verify)
+    dm.on_bad_shard = "warn"
+    splits = Splits(configs_in(dm))
+    if is_held_out:
+        dataset, is_whole = splits.evaluation(split)[None], True
+    else:
+        dataset, is_whole = _opened(splits, paths, split, verify=verify)
+        dataset = splits.narrowed(dataset, split)
+        dataset = splits.divided(dataset)[0] if split == "train" else dataset
+    report = _report(splits, dataset, splits.find(paths, stored_as), is_whole=is_whole, verify=verify)
     if grid is not None:
         loader = getattr(dm, f"{split}_dataloader")()
         draw_sheet(batch_tiles(dm, next(iter(loader.values())) if isinstance(loader, dict) else loader), Path(grid))
@@ -112,41 +124,41 @@ def _inspect_config(
     return report
 
 
-def _opened(catalog: Catalog, paths: DataPaths, split: str | None, *, verify: bool) -> tuple[Dataset, bool]:
+def _opened(splits: Splits, paths: DataPaths, split: str, *, verify: bool) -> tuple[Dataset, bool]:
     """Return the data, and whether it is all of it. Of remote shards without counts, the first stands for all."""
-    whole = catalog.dataset(paths, split) if verify else catalog.dataset_if_counted(paths, split)
+    whole = splits.whole(paths, split) if verify else splits.whole_if_counted(paths, split)
     if whole is not None:
         return whole, True
-    uncounted = next(found for found in catalog.find(paths, split) if found.open_if_counted() is None)
-    return catalog.dataset_of([uncounted.first_shard().open()], split), False
+    uncounted = next(own for own in splits.find(paths, split) if own.source.open_if_counted() is None)
+    return splits.dataset_of([(uncounted, uncounted.source.first_shard().open())]), False
 
 
 def _report(
-    catalog: Catalog, dataset: Dataset, found: list[UnopenedSource], *, is_whole: bool, verify: bool
+    splits: Splits, dataset: Dataset, found: list[UnopenedPart], *, is_whole: bool, verify: bool
 ) -> dict[str, Any]:
-    census = examine(dataset, verify=verify)
-    reading = catalog.options.reading
+    census, kind = examine(dataset, verify=verify), dataset.target_kind
     storages = [part.source.storage for part in dataset.parts]
     report: dict[str, Any] = {
         "backend": ", ".join(dict.fromkeys(storage.kind for storage in storages)),
-        "shards": sum(len(item.shards) for item in found),
+        "shards": sum(len(own.source.shards) for own in found),
         "samples": len(dataset) if is_whole else None,
-        "splits_seen": ", ".join(split for split in SPLITS if split in catalog.seen_splits) or None,
+        "splits_seen": ", ".join(split for split in SPLITS if split in splits.opener.seen_splits) or None,
         "examined": sum(census["formats"].values()) + len(census.bad),
         "fields": dict(census["fields"].most_common(32)),
         "image_key": ";".join(census["image_key"]),
-        "target_type": reading.target_type,
-        "target_key": None if reading.target_type == "none" else ";".join(census["target_key"]),
+        "target_type": next(name for name, own in TARGETS.items() if type(kind) is own),
+        "target_key": None if isinstance(kind, NoTarget) else ";".join(census["target_key"]),
+        "batch": origins(dataset.schemas),
         "formats": dict(census["formats"].most_common(32)),
         **{name: _range(counts) for name, counts in census.ranges.items()},
     }
-    if reading.has_classes:
-        report["classes"] = catalog.class_list.count
-    if reading.has_labels and (labeler := dataset.target.labeler) is not None:
+    if isinstance(kind, Classified):
+        report["classes"] = splits.labelling.class_list.count
+    if isinstance(kind, Label):
         labels = census["labels"] if dataset.remote else Counter(all_labels(dataset).tolist())
         labels.pop(-1, None)
         report["samples_per_class"] = _range(Counter(labels.values())) if labels else None
-        report["class_counts"] = {labeler.shown(label): count for label, count in sorted(labels.items())}
+        report["class_counts"] = {kind.shown(label): count for label, count in sorted(labels.items())}
     problems = [problem for storage in storages for problem in storage.problems]
     report["bad_shards"] = list(dict.fromkeys([*problems, *census.bad_shards]))
     report["bad_samples"] = [asdict(sample) for sample in census.bad]

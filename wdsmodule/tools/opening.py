@@ -3,74 +3,84 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from wdsmodule.config.rules import PathName
-from wdsmodule.config.sections import Reading, TargetType
-from wdsmodule.dataset.catalog import Catalog
-from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.probe import probe
-from wdsmodule.dataset.reader import Reader
-from wdsmodule.dataset.scan import measure_labels
+from wdsmodule.config.whole import configs_of
+from wdsmodule.dataset.dataset import Dataset, Part
+from wdsmodule.dataset.scan import measured
+from wdsmodule.dataset.selection import tallied_label
+from wdsmodule.dataset.settling import NoTargetFound
+from wdsmodule.dataset.splits import Splits
 from wdsmodule.errors import ConfigError, DataWarning, NoLabels
 from wdsmodule.formats.names import CAPTION_KEYS, column_name
-from wdsmodule.formats.source import ReadOptions, Source
 from wdsmodule.ids import spread
-from wdsmodule.sample import Limits
-from wdsmodule.storage.cache import Cache
+from wdsmodule.kinds.table import TargetType
 
 Split = Literal["train", "val", "test", "all"]
 
 
-def read_options(
-    cache_dir: PathName | None = None, *, max_pixels: int | None = None, **reading: str | Path | None
-) -> ReadOptions:
-    limits = None if max_pixels is None else Limits(max_pixels=max_pixels)
-    return ReadOptions.of(Reading.of({**reading, "limits": limits}), Cache(cache_dir))
+def read_as(split: Split) -> str:
+    """Return the split whose arguments a command's path is given as."""
+    return "train" if split == "all" else split
 
 
-def split_name(split: Split) -> str | None:
-    return None if split == "all" else split
+def open_splits(path: PathName, split: Split, *, max_pixels: int | None = None, **arguments: Any) -> Splits:
+    """`arguments` are a DataModule's. Without a `target_type`, that is detected."""
+    arguments["limits"] = None if max_pixels is None else {"max_pixels": max_pixels}
+    return _splits(path, split, arguments, arguments.get("target_type") or detected_target_type(path, split, arguments))
 
 
-def open_catalog(path: PathName, options: ReadOptions, target_type: TargetType | None, split: Split) -> Catalog:
-    options = options.changed(target_type=target_type or detect_target_type(path, options, split))
-    return Catalog(options, [(path, split_name(split))])
+def _splits(path: PathName, split: Split, arguments: Mapping[str, Any], target_type: TargetType) -> Splits:
+    own = {f"{read_as(split)}_dir": path, "target_type": target_type, "output": "dict"}
+    return Splits(configs_of({**arguments, **own}), takes_all_splits=split == "all")
 
 
-def _first_source(path: PathName, options: ReadOptions, split: Split) -> Source:
+def _first_part(path: PathName, split: Split, arguments: Mapping[str, Any], target_type: TargetType) -> Part:
     """Open the first source that `path` names; of remote shards, only the first."""
-    return Catalog(options).find(path, split_name(split))[0].first_shard().open(recount=True)
+    splits = _splits(path, split, arguments, target_type)
+    unopened = splits.find(path, read_as(split))[0]
+    return splits.opener.part(unopened, unopened.source.first_shard().open(recount=True))
 
 
-def detect_target_type(path: PathName, options: ReadOptions, split: Split) -> TargetType:
-    as_labels, as_captions = options.changed(target_type="c2i"), options.changed(target_type="t2i")
+def detected_target_type(path: PathName, split: Split, arguments: Mapping[str, Any]) -> TargetType:
+    labelled = captioned = None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DataWarning)  # the reading that is chosen gives its own
         try:
-            source = _first_source(path, as_labels, split)
+            with suppress(NoTargetFound):
+                labelled = _first_part(path, split, arguments, "c2i")
+            captioned = _first_part(path, split, arguments, "t2i")
         except NoLabels:
             return "none"
-        labelled = len(source) > 0 and not probe(source, as_labels).no_target
-        no_caption = probe(_first_source(path, as_captions, split), as_captions).no_target
-    captioned = len(source) > 0 and not no_caption
-    has_lone_folder = source.contents.class_folders and len(source.contents.classes or ()) == 1
-    if not labelled or (has_lone_folder and (captioned or source.storage.shards)):
-        if options.reading.target_key and not captioned:
-            raise ConfigError(no_caption)
+        except NoTargetFound:
+            if arguments.get("target_key") and labelled is None:
+                raise
+    if not labelled or _has_lone_folder(labelled, is_captioned=bool(captioned)):
         return "t2i" if captioned else "none"
-    return "t2i" if captioned and _labels_look_like_text(source, as_labels) else "c2i"
+    return "t2i" if captioned and _labels_look_like_text(labelled, arguments.get("target_key") or "") else "c2i"
 
 
-def _labels_look_like_text(source: Source, options: ReadOptions) -> bool:
-    if column_name((options.reading.target_key or "").rpartition(":")[2]) in CAPTION_KEYS:
+def _has_lone_folder(part: Part, *, is_captioned: bool) -> bool:
+    """One folder around captioned images, or around all of a tar, is no class."""
+    contents = part.source.contents
+    has_one_class = contents.class_folders and len(contents.classes or ()) == 1
+    return has_one_class and (is_captioned or bool(part.source.storage.shards))
+
+
+def _labels_look_like_text(part: Part, target_key: str) -> bool:
+    if column_name(target_key.rpartition(":")[2]) in CAPTION_KEYS:
         return True
-    if source.contents.classes is not None:
+    if part.source.contents.classes is not None:
         return False
-    labels = measure_labels(source, Reader.of(options, source.contents), spread(len(source), 64))
-    phrases = {label for label in labels if label and " " in label}
-    return 2 * len(phrases) > len(labels)
+    target = part.schema.target
+    records = part.records(spread(len(part), 64), part.schema.only(target).wanted())
+    labels = [measured(record, partial(tallied_label, target)) for record in records]
+    return 2 * len({label for label in labels if label and " " in label}) > len(labels)
 
 
 def refuse_overlap(dataset: Dataset, out: Path) -> None:

@@ -11,21 +11,21 @@ from typing import Any, Literal
 
 import numpy as np
 
-from wdsmodule.config.sections import TargetType
+from wdsmodule.config.sections import Reading
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.selection import split_off
 from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.formats.names import is_shard
 from wdsmodule.formats.sidecars import UNFINISHED
-from wdsmodule.formats.source import everything
 from wdsmodule.formats.tar.writer import ShardSize, ShardWriter
 from wdsmodule.hashing import Purpose, digest_of, seed_of
 from wdsmodule.ids import Ids, chunks
+from wdsmodule.kinds.table import TargetType
 from wdsmodule.parallel import cores, map_processes, map_threads, progress
-from wdsmodule.sample import BadSample
+from wdsmodule.sample import BadSample, Limits
 from wdsmodule.sampling.lanes import choose_layout
 from wdsmodule.tools.encoding import Encoder
-from wdsmodule.tools.opening import Split, open_catalog, read_options, refuse_overlap, split_name
+from wdsmodule.tools.opening import Split, open_splits, read_as, refuse_overlap
 from wdsmodule.tools.subsets import capped, chosen_classes
 
 SAMPLES_PER_JOB = 32
@@ -105,17 +105,10 @@ def pack(
     size = ShardSize.parse(shard_size)
     processes = processes or cores()
     out = Path(out)
-    options = read_options(
-        cache_dir, image_key=image_key, target_key=target_key, image_root=image_root, max_pixels=max_pixels
-    )
-    options = options.changed(
-        paired_images={key: key for key in paired_images or ()} or None,
-        paired_masks={key: key for key in paired_masks or ()} or None,
-    )
     encoder = Encoder(
         image_pairs=tuple(paired_images or ()),
         mask_pairs=tuple(paired_masks or ()),
-        limits=options.limits,
+        limits=Limits() if max_pixels is None else Limits(max_pixels=max_pixels),
         image_field=image_field,
         target_field=target_field,
         relabel={},
@@ -129,13 +122,27 @@ def pack(
     )
     if not 0 <= val_split < 1 or (max_per_class is not None and max_per_class < 1):
         raise ConfigError("--val-split is a share below 1, and --max-per-class is 1 or more. Correct the one you gave.")
-    catalog = open_catalog(src, options, target_type, split)
-    dataset = catalog.dataset(src, split_name(split))
-    if (classes or labels or max_per_class) and not catalog.options.reading.has_labels:
+    opened = open_splits(
+        src,
+        split,
+        target_type=target_type,
+        image_key=image_key,
+        target_key=target_key,
+        image_root=image_root,
+        paired_images={f"pair {key}": key for key in paired_images or ()} or None,
+        paired_masks={f"mask {key}": key for key in paired_masks or ()} or None,
+        exif_transpose=not ignore_exif,
+        max_pixels=max_pixels,
+        cache_dir=cache_dir,
+    )
+    dataset, reading = opened.whole(src, read_as(split)), opened.configs[read_as(split)].reading
+    if (classes or labels or max_per_class) and not reading.has_labels:
         raise ConfigError(f"{dataset.origin} has no class labels to choose by. Drop that option, or set --target-key.")
     refuse_overlap(dataset, out)
 
-    dataset, names, relabel = chosen_classes(catalog, dataset, classes, labels)
+    dataset, names, relabel = chosen_classes(
+        opened.labelling.class_list if reading.has_classes else None, dataset, classes, labels
+    )
     encoder = replace(encoder, relabel=relabel)
     skipped: list[dict[str, str]] = []
     if max_per_class:
@@ -145,7 +152,7 @@ def pack(
         splits = dict(zip(("train", "val"), split_off(dataset, val_split, seed), strict=True))
 
     revisions = [part.source.revision(of_images=True) for part in dataset.parts]
-    job = digest_of(repr((encoder, size, pattern, sorted, seed, names)), catalog.options.reading.digest(), revisions)
+    job = digest_of(repr((encoder, size, pattern, sorted, seed, names)), _as_released(reading).digest(), revisions)
     writers = {
         name: ShardWriter(out / name, pattern, size, digest_of(job, asdict(part.fingerprints)))
         for name, part in splits.items()
@@ -193,8 +200,8 @@ def _is_pack(directory: Path) -> bool:
 
 def _rehearse(dataset: Dataset, encoder: Encoder) -> None:
     """Meet options that cannot work before an earlier pack is gone."""
-    for example in dataset.read(np.arange(min(len(dataset), SAMPLES_PER_JOB)), everything):
-        if not isinstance(encoder.encode(0, example, dataset.target), BadSample):
+    for example in dataset.read(np.arange(min(len(dataset), SAMPLES_PER_JOB)), whole=True):
+        if not isinstance(encoder.encode(0, example), BadSample):
             return
 
 
@@ -213,8 +220,8 @@ def _encoded(
 
     def encode(batch: tuple[Ids, Ids]) -> list[list[bytes] | BadSample]:
         places, ids = batch
-        examples = zip(places.tolist(), dataset.read(ids, everything), strict=True)
-        return [encoder.encode(place, example, dataset.target) for place, example in examples]
+        examples = zip(places.tolist(), dataset.read(ids, whole=True), strict=True)
+        return [encoder.encode(place, example) for place, example in examples]
 
     # A plain copy costs less than sending its bytes from another process.
     results = (
@@ -226,3 +233,11 @@ def _encoded(
         for sample in chain.from_iterable(results):
             bar.update()
             yield sample
+
+
+def _as_released(reading: Reading) -> Reading:
+    """Return the reading as the journal of an unfinished pack has it, so that any release can go on with that."""
+    images, masks = (
+        {key: key for key in (own or {}).values()} or None for own in (reading.paired_images, reading.paired_masks)
+    )
+    return replace(reading, paired_images=images, paired_masks=masks, exif_transpose=True)

@@ -13,16 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from wdsmodule.dataset.arrays import load_array
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.formats.names import field_kind
-from wdsmodule.formats.source import everything
 from wdsmodule.hashing import permute
 from wdsmodule.sample import BadSample
 from wdsmodule.storage.atomic import published
 from wdsmodule.tools.encoding import checked
-from wdsmodule.transforms.decode import Picture
 
 if TYPE_CHECKING:
     from wdsmodule.lightning.image import ImageDataModule
@@ -70,21 +67,19 @@ def _pair_picture(values: NDArray[Any]) -> Image.Image:
 
 
 def stored_tiles(dataset: Dataset) -> list[Tile]:
-    limits, reach = dataset.options.limits, dataset.within_reach
+    reach = dataset.within_reach
     tiles: list[Tile] = []
-    for example in dataset.read(permute(np.arange(min(reach, 2 * TILES)), reach, 0), everything):
+    for example in dataset.read(permute(np.arange(min(reach, 2 * TILES)), reach, 0), whole=True):
         if isinstance(example, BadSample) or len(tiles) >= TILES:
             continue
         with suppress(SampleError):
-            picture = checked(example, limits, decode=False)
-            image = (
-                picture.pil() if picture else array_picture(load_array(example.data, example.array_name or "", limits))
-            )
+            picture = checked(example, decode=False)
+            image = picture.pil() if picture else array_picture(example.image.value)
             image.thumbnail((256, 256))
-            tiles.append((image, dataset.target.shown(example.target) or example.sample.key))
+            tiles.append((image, dataset.target_kind.shown(example.target.value) or example.sample.key))
             for name, data in example.sample.fields.items():
-                if name != example.field and field_kind(name) == "image":
-                    values = Picture(data, limits, exif_transpose=True).stored_values()
+                if name != example.image.field and field_kind(name) == "image":
+                    values = example.schema.open_picture(data).stored_values()
                     tiles.append((_pair_picture(values), name))
     return tiles
 
@@ -107,11 +102,11 @@ def batch_tiles(dm: ImageDataModule, loader: Any) -> list[Tile]:
         values = image.transpose(1, 2, 0) * recipe.std + recipe.mean
         return Image.fromarray((values.clip(0, 1) * 255).round().astype(np.uint8))
 
-    names = dm.classes if dm.target_type in ("c2i", "multilabel") and dm.target_transform is None else None
+    names = dm.classes if reading.has_classes and dm.target_transform is None else None
     pairs = [name for name in reading.pairs if name in columns]
     tiles = []
     for number, image in enumerate(images[: TILES // (1 + len(pairs))].numpy()):
-        has_text = dm.target_type != "none" and targets is not None and not isinstance(targets, dict)
+        has_text = reading.target_type != "none" and targets is not None and not isinstance(targets, dict)
         tiles.append((picture_of(image), _target_text(cast(Any, targets)[number], names) if has_text else ""))
         for name in pairs:
             draw = array_picture if name in (reading.paired_masks or ()) else picture_of

@@ -6,18 +6,19 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.reader import Example
+from wdsmodule.dataset.schema import Example
 from wdsmodule.errors import SampleError
 from wdsmodule.hashing import permute
+from wdsmodule.loading.collating import Collator
 from wdsmodule.loading.destinations import Placement
 from wdsmodule.loading.rendering import Rendering, Row
-from wdsmodule.loading.users_collating import collator_for
 from wdsmodule.transforms.compiled import load_kernels
 from wdsmodule.transforms.decode import Picture
 
@@ -48,15 +49,18 @@ def stage_times(dataset: Dataset, rendering: Rendering) -> tuple[dict[str, int],
         examples = [example for example in dataset.read(ids) if isinstance(example, Example)]
     if not examples:
         raise SampleError(f"{dataset.origin} has no good sample among {len(ids)}. Check it with `wdsmodule inspect`.")
-    field, shape = examples[0].field, (rendering.bucket_shapes or [rendering.shape])[0]
+    field, shape = examples[0].image.field, (rendering.bucket_shapes or [rendering.shape])[0]
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     destination = Placement.on(device).destination()
     threads = torch.get_num_threads()
-    timed_rendering = replace(rendering, open_picture=Timed)
+    schema = examples[0].schema
+    timed_rendering = replace(
+        rendering, open_picture=partial(Timed, limits=schema.limits, exif_transpose=schema.exif_transpose)
+    )
     torch.set_num_threads(1)
     try:
         for start in range(0, len(examples), 32):
-            collator = collator_for(rendering)
+            collator = Collator(rendering)
             with timed("augmenting"):
                 rows = [
                     timed_rendering.row(e, shape, seed) for seed, e in enumerate(examples[start : start + 32], start)

@@ -7,8 +7,7 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
-from wdsmodule.dataset.catalog import Catalog
-from wdsmodule.dataset.classes import class_labels
+from wdsmodule.dataset.classes import ClassList, class_labels
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.selection import all_labels, select
 from wdsmodule.errors import ConfigError, SampleError
@@ -21,10 +20,9 @@ _SAMPLES_PER_READ = 32
 
 
 def chosen_classes(
-    catalog: Catalog, dataset: Dataset, classes: Sequence[str | int] | None, labels: Sequence[int] | None
+    known: ClassList | None, dataset: Dataset, classes: Sequence[str | int] | None, labels: Sequence[int] | None
 ) -> tuple[Dataset, Sequence[str] | None, dict[int, int]]:
     """Return the subset, the class list for its manifest, and the labels that change."""
-    known = catalog.class_list if catalog.options.reading.has_classes else None
     if labels and (len(labels) != len(classes or ()) or min(labels) < 0 or len(set(labels)) < len(labels)):
         raise ConfigError(f"--labels {list(labels)} does not fit --classes. Give each class its own label, 0 or more.")
     if known is None or not classes:
@@ -51,7 +49,7 @@ def capped(
         while len(good) < most and len(good) + len(bad) < size:
             ids = order[len(good) + len(bad) :][: min(_SAMPLES_PER_READ, most - len(good))]
             for number, example in zip(ids.tolist(), dataset.read(ids), strict=True):
-                result = checker.encode(number, example, dataset.target)
+                result = checker.encode(number, example)
                 if isinstance(result, BadSample):
                     bad.append(result)
                 else:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from wdsmodule.dataset.catalog import Catalog
 from wdsmodule.formats.names import split_of
 from wdsmodule.storage.secrets import holds_secret, redact
 
@@ -17,16 +15,16 @@ _STACK_OF_PLANES = re.compile(r"\w+\[\d+, \d+, \d+, \d+\]")  # one axis more tha
 
 
 def suggested_yaml(
-    path: str | Path, split: str, catalog: Catalog, given: dict[str, Any], formats: Collection[str]
+    path: str | Path, split: str, seen_splits: set[str], given: dict[str, Any], report: dict[str, Any]
 ) -> str:
     import yaml
 
     text = os.fspath(path)
     shown = redact(text) if holds_secret(text) else text
-    target_type = catalog.options.reading.target_type
+    target_type, formats = report["target_type"], report["formats"]
     own_split = "train" if split == "all" else split
     arguments: dict[str, Any] = {f"{own_split}_dir": shown}
-    if own_split == "train" and {"train", "val"} <= catalog.seen_splits:
+    if own_split == "train" and {"train", "val"} <= seen_splits:
         arguments["val_dir"] = shown
     elif own_split == "train" and (beside := _validation_beside(Path(text))):
         arguments["val_dir"] = str(beside)

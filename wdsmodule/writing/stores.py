@@ -18,7 +18,6 @@ from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 
-from wdsmodule.dataset.target import Stored, Target
 from wdsmodule.errors import ConfigError, listed
 from wdsmodule.formats.arrow.columns import import_pyarrow
 from wdsmodule.formats.names import STORED_TARGET, is_hidden
@@ -27,6 +26,7 @@ from wdsmodule.formats.tar.headers import BLOCK
 from wdsmodule.formats.written import WRITING, member_key
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import starts_of
+from wdsmodule.kinds.targets import Target
 from wdsmodule.storage.atomic import published
 from wdsmodule.storage.location import literal
 from wdsmodule.storage.open_files import open_file
@@ -47,7 +47,7 @@ class Prediction:
 
     id: int
     key: str
-    target: Stored | None
+    target: Any  # as it is decoded, or None
     values: Values
 
 
@@ -100,10 +100,9 @@ class ShardStore:
     def encoded(self, entry: Prediction, origin: Origin, repeat: int) -> bytes:
         values, fields = dict(entry.values), {}
         if entry.target is not None:
-            if (content := origin.target.store(entry.target)) is not None:
-                fields[origin.target.field] = content
-            elif (kept := origin.target.kept(entry.target)) is not None:
-                values[STORED_TARGET] = kept
+            fields = origin.target.encode(entry.target)
+            if not fields:
+                values[STORED_TARGET] = origin.target.kept(entry.target)
         plain = {}
         for name, value in values.items():
             if isinstance(value, np.ndarray) and value.ndim:

@@ -44,11 +44,11 @@ class Folders(Format):
         sources = [FolderSource(place.url, context.options, keep_loose=keep_loose) for place in places]
         for place, source in zip(places, sources, strict=True):
             if source.contents.class_folders and not context.options.named_classes and not keep_loose:
-                _doubt_the_classes(place, source, context)
+                _warn_of_odd_classes(place, source, context)
         return list(map(Opened, sources))
 
 
-def _doubt_the_classes(place: Location, source: FolderSource, context: Context) -> None:
+def _warn_of_odd_classes(place: Location, source: FolderSource, context: Context) -> None:
     classes = source.contents.classes or ()
     if len(classes) == 1:
         inner = Directory.listed(place.child(classes[0]), context.options)

@@ -1,0 +1,86 @@
+"""What to tell a user whose key finds nothing: the keys that would work."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from wdsmodule.dataset.arrays import array_names
+from wdsmodule.dataset.places import OWN, Record
+from wdsmodule.errors import listed
+from wdsmodule.formats.names import PICKLE_SUFFIXES, field_kind, fields_named, is_media, is_media_field, suffix
+from wdsmodule.kinds.kind import Kind
+from wdsmodule.kinds.numeric_targets import Value
+from wdsmodule.kinds.targets import Target
+
+_MOST_CHOICES = 40
+
+
+def missing(record: Record, joins: Sequence[str], argument: str, key: str, kind: Kind, image_key: str = "") -> str:
+    """Complete a sentence that names the sample. `key` is empty where nothing was detected."""
+    files = file_keys(record, joins)
+    if argument == "image_key":
+        what, fields = repr(key) if key else "image or array", sorted(record.sample.fields)
+        choices = files or [field for field in fields if field_kind(field) == "other" and not _is_pickle(field)]
+        if not choices:
+            return f"has no {what}, only {listed(fields)}. Check the path; pickles are never loaded"
+        return f"has no {what}. Set image_key to one of {listed(choices)}"
+    if kind.is_file and "." in key and "/" in record.sample.key and len(files) == 1:
+        remedy = f"If it lies beside the image in a tar of folders, set image_key={files[0]!r} to keep them together"
+        return f"has no image or array {key!r}, only {files}. {remedy}"
+    if kind.is_file:
+        return f"has no image or array {key!r}. Name one of {listed(files)}, or a table's column of file names"
+    choices = value_keys(record, values_only=argument != "extras")
+    if argument == "extras":
+        choices = [*files, *choices]
+    elif isinstance(kind, Value) and len(files) > 1:  # one of them is the image
+        others = [name for name in files if name not in fields_named(image_key)]
+        choices = [*(name for name in others if field_kind(name.partition(":")[0]) == "array"), *choices]
+    if not key and isinstance(kind, Target):
+        remedy = f"Set target_key to one of {listed(choices, _MOST_CHOICES)}, or change target_type"
+        return f"has no {kind.noun}. " + (remedy if choices else "Set target_type='none'")
+    if not choices:
+        what = f"{kind.noun} in {key!r}" if isinstance(kind, Target) else repr(key)
+        return f"has no {what}, nor any other value that {argument} could name"
+    return f"has no {key!r}. Set {argument} to one of {listed(choices, _MOST_CHOICES)}"
+
+
+def file_keys(record: Record, joins: Sequence[str]) -> list[str]:
+    keys = []
+    for source, fields in enumerate(record.sources):
+        prefix = "" if source == OWN else f"{joins[source - 1]}."
+        for field, data in sorted(fields.sample.fields.items()) if fields else ():
+            inner = array_names(data) if field_kind(field) == "array" else []
+            if is_media_field(field):
+                keys += [f"{prefix}{field}:{name}" for name in inner] or [prefix + field]
+    return keys
+
+
+def value_keys(record: Record, *, values_only: bool = True) -> list[str]:
+    """List the text and the JSON values. With `values_only`, that is those of a label, caption or number."""
+    names, within = [], []
+    for fields in filter(None, record.sources):
+        for field, data in sorted(fields.sample.fields.items()):
+            is_json = field_kind(field) == "json"
+            if is_json and data and isinstance(document := fields.document(field), dict):
+                within += [f"{field}:{name}" for name in (_value_paths(document) if values_only else document)]
+            if not is_media_field(field) and not _is_pickle(field) and not (is_json and values_only):
+                names.append(field)
+    return list(dict.fromkeys([*names, *within]))
+
+
+def _is_pickle(field: str) -> bool:
+    return suffix(f".{field}") in PICKLE_SUFFIXES
+
+
+def _value_paths(document: dict[str, Any]) -> Iterator[str]:
+    for name, value in document.items():
+        if isinstance(value, dict):
+            yield from (f"{name}.{path}" for path in _value_paths(value))
+        elif _is_value(value):
+            yield name
+
+
+def _is_value(value: Any) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return bool(items) and all(isinstance(item, (str, int, float)) and not is_media(str(item)) for item in items)

@@ -1,0 +1,115 @@
+"""Image sizes from their headers, and the aspect-ratio bucket that each falls in."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wdsmodule.dataset.arrays import array_shape
+from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.dataset.places import Place, Record
+from wdsmodule.dataset.schema import Column, Schema
+from wdsmodule.errors import ConfigError
+from wdsmodule.sample import Shape
+from wdsmodule.sampling.extent import Buckets, nearest
+
+_HEADER_BYTES = 1 << 14
+_UNREADABLE = -1
+_SEVERAL_SHAPES = "several"
+
+
+def _files_at(places: Sequence[Place], record: Record) -> Iterator[tuple[bytes, str]]:
+    """Yield the fields that a sample has at some places, which may have been read in part, and the paths in them."""
+    for place in places:
+        fields = record.sources[place.source]
+        if fields is not None and (found := place.locate(fields)) and found[0] != "json":
+            yield fields.data(found[0]), found[1]
+
+
+def _image_size(schema: Schema, column: Column, record: Record) -> Shape | None:
+    for data, _ in _files_at([place for choice in column.choices for place in choice.places], record):
+        may_end_with_its_size = len(data) == _HEADER_BYTES and not data.startswith((b"\xff\xd8", b"\x89PNG"))
+        return None if may_end_with_its_size else schema.open_picture(data).size
+    return None
+
+
+def _array_shape(column: Column, record: Record) -> str | None:
+    shapes = set()
+    for choice in column.choices:
+        found = (array_shape(data, path, record.own.limits) for data, path in _files_at(choice.places, record))
+        if (shape := next((own for own in found if own is not None), None)) is not None:
+            shapes.add(json.dumps(shape))
+    return _SEVERAL_SHAPES if len(shapes) > 1 else next(iter(shapes), None)
+
+
+def _as_evaluated(column: Column) -> Column:
+    """Evaluation draws nothing, so its choices are only alternatives."""
+    places = tuple(place for choice in column.choices for place in choice.places)
+    return replace(column, choices=(replace(column.choices[0], places=places),))
+
+
+def _stored_buckets(dataset: Dataset, *, training: bool) -> Buckets:
+    """Each stored shape is a bucket. An unreadable array goes into the fullest, and is reported when its turn comes."""
+    scans = []
+    for part in dataset.filled_parts:
+        column = part.schema.image if training else _as_evaluated(part.schema.image)
+        scans.append((part, part.scan("array shapes", column, _array_shape, tally=True, first_bytes=_HEADER_BYTES)))
+    tally = sum((Counter(scan.counts()) for _, scan in scans), Counter[str]())
+    if _SEVERAL_SHAPES in tally:
+        raise ConfigError(
+            f"{dataset.origin} has {tally[_SEVERAL_SHAPES]:,} samples in which the arrays that image_key draws from "
+            "differ in shape, so they belong to no one bucket. Draw among arrays of one shape, or name just one."
+        )
+    shapes = sorted(tally, key=json.loads)
+    if not shapes:
+        raise ConfigError(f"{dataset.origin} has no array whose shape can be read. Check it with `wdsmodule inspect`.")
+    if len(shapes) > np.iinfo(np.int16).max:
+        raise ConfigError(
+            f"{dataset.origin} has {len(shapes):,} shapes, too many for buckets. Pad them in a collate_fn."
+        )
+    places = {shape: place for place, shape in enumerate(shapes)}
+    fullest = places[max(shapes, key=tally.__getitem__)]
+    columns = [
+        part.chosen_of(
+            scan.column(lambda own: [places.get(s, fullest) for s in own], np.int16, meaning=[shapes, fullest])
+        )
+        for part, scan in scans
+    ]
+    planes = [(1, 1, *json.loads(shape))[-2:] for shape in shapes]
+    return Buckets([(height, width) for height, width in planes], np.concatenate(columns), are_stored=True)
+
+
+def buckets_for(dataset: Dataset, shapes: Sequence[Shape] | None, *, training: bool) -> Buckets | None:
+    if shapes is None:
+        return None
+    if dataset.holds_arrays:
+        return _stored_buckets(dataset, training=training)
+    return Buckets(shapes, _nearest_buckets(dataset, shapes))
+
+
+def _nearest_buckets(dataset: Dataset, shapes: Sequence[Shape]) -> NDArray[np.int16]:
+    """Return each sample's bucket. An unreadable one counts as square, and is reported when its turn comes."""
+
+    def assign(sizes: list[Any]) -> NDArray[np.intp]:
+        buckets = nearest(np.log([size[0] / size[1] if size else 1.0 for size in sizes]), shapes)
+        return np.where([size is None for size in sizes], _UNREADABLE, buckets)
+
+    scans = [
+        (
+            part,
+            part.scan("image sizes", part.schema.image, partial(_image_size, part.schema), first_bytes=_HEADER_BYTES),
+        )
+        for part in dataset.filled_parts
+    ]
+    buckets = np.concatenate([part.chosen_of(scan.column(assign, np.int16, meaning=shapes)) for part, scan in scans])
+    if (buckets == _UNREADABLE).all():
+        raise ConfigError(f"{dataset.origin} has no images whose size can be read. Check it with `wdsmodule inspect`.")
+    buckets[buckets == _UNREADABLE] = nearest(0.0, shapes)
+    return buckets

@@ -1,0 +1,198 @@
+"""Data that is joined: its samples, found by the hashes of their keys."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from wdsmodule.config.keys import Join
+from wdsmodule.dataset.fields import Fields
+from wdsmodule.dataset.keys import JoinOutline, places_named
+from wdsmodule.dataset.places import Place, Record, WantedFields
+from wdsmodule.dataset.scan import Scan, measured
+from wdsmodule.errors import ConfigError
+from wdsmodule.formats import detection
+from wdsmodule.formats.names import is_shard, is_split_name, without_media_suffix
+from wdsmodule.formats.source import ALL_BYTES, ReadOptions, Seeds, Source, Wanted
+from wdsmodule.hashing import digest_of
+from wdsmodule.ids import Ids, read_by_block, spread, starts_of
+from wdsmodule.sample import BadSample, Limits, Sample
+from wdsmodule.storage.cache import Cache
+
+NO_KEY = 0  # the hash of a sample that has none
+_SAMPLES_FOR_FIELDS = 8
+
+
+def key_hash(key: str | None) -> int:
+    return NO_KEY if key is None else xxhash.xxh3_64_intdigest(key.encode(errors="surrogateescape")) >> 1 or 1
+
+
+@dataclass(frozen=True)
+class JoinKey:
+    """How one side of a join gives a sample's key."""
+
+    on: str | None
+    limits: Limits
+    strip: str | None = None
+
+    @cached_property
+    def places(self) -> tuple[Place, ...]:
+        return places_named(self.on) if self.on else ()
+
+    @cached_property
+    def wanted(self) -> Wanted:
+        return WantedFields((place, ALL_BYTES) for place in self.places)
+
+    def of(self, record: Record) -> str | None:
+        """`pack` keeps a sample's original key in `name`, so a side without that field answers with its key."""
+        if self.on is None or (self.on == "name" and not record.own.present("name")):
+            text = record.sample.key
+        elif cell := record.find(self.places):
+            is_whole = isinstance(cell.value, float) and cell.value.is_integer()
+            text = str(int(cell.value) if is_whole else cell.value).strip()
+        else:
+            return None
+        key = without_media_suffix(text)
+        return re.sub(self.strip, "", key) if self.strip else key
+
+    def read(self, source: Source, ids: Ids) -> list[str | None]:
+        return [measured(record, self.of) for record in as_records(source.read(ids, self.wanted), self.limits)]
+
+    def read_hashes(self, source: Source, ids: Ids) -> list[int]:
+        return list(map(key_hash, self.read(source, ids)))
+
+    def scan(self, source: Source, cache: Cache) -> Scan:
+        what = f"keys to join by ({self.on or 'key'})"
+        return Scan(source, cache, what, partial(self.read_hashes, source), source.revision(), repr(self))
+
+
+def as_records(samples: Sequence[Sample | BadSample], limits: Limits) -> list[Record | BadSample]:
+    return [Record(Fields(sample, limits)) if isinstance(sample, Sample) else sample for sample in samples]
+
+
+def key_hashes(scan: Scan) -> Ids:
+    return scan.column(list, np.int64, meaning="hashes")
+
+
+class JoinedData:
+    """Its index is two sorted arrays, which forked workers share."""
+
+    def __init__(self, join: Join, options: ReadOptions, split: str | None) -> None:
+        self.join = join
+        self.sources = [unopened.open() for unopened in detection.find(join.path, options, split)]
+        self.origin = self.sources[0].origin
+        self._limits = options.limits
+        self._starts = starts_of(list(map(len, self.sources)))
+        if sum(source.storage.cache_bytes for source in self.sources) > options.cache.bounded.limit:
+            raise ConfigError(
+                f"{self.origin} is read at random for a join, so it must fit the cache. Raise cache_gb, or join plain "
+                "shards on a local disk."
+            )
+        self.sample_key = JoinKey(join.on, options.limits)
+        # A table's key is the column to join by already.
+        self.key = JoinKey(None if self.sources[0].contents.names_files else join.on, options.limits, join.strip)
+        scans = [self.key.scan(source, options.cache) for source in self.sources]
+        self.revision = digest_of([scan.key for scan in scans], join.on, join.unmatched)
+
+        def sorted_index() -> Ids:
+            hashes = np.concatenate([key_hashes(scan) for scan in scans])
+            order = np.argsort(hashes, kind="stable")
+            return np.concatenate([hashes[order], order])
+
+        slot = digest_of("latest join", self.origin, join.on, join.strip, split)
+        index = options.cache.array(digest_of("join", self.revision), sorted_index, slot=slot, length=len(self))
+        self._hashes, self._ids = np.split(index, 2)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    @property
+    def is_written(self) -> bool:
+        return bool(self.sources[0].contents.provenance)
+
+    def some_samples(self, wanted: Wanted) -> list[Record]:
+        records = as_records(self._read(spread(len(self), _SAMPLES_FOR_FIELDS), wanted), self._limits)
+        return [record for record in records if isinstance(record, Record)]
+
+    @cached_property
+    def field_names(self) -> frozenset[str]:
+        known = [fields for source in self.sources for fields in source.contents.field_sets]
+        seen = [record.sample.fields for record in self.some_samples(lambda field: 0)]
+        return frozenset(name for fields in (*known, *seen) for name in fields)
+
+    def matches(self, hashes: Ids) -> NDArray[np.intp]:
+        """Count the samples that have each hash."""
+        counts = self._hashes.searchsorted(hashes, "right") - self._hashes.searchsorted(hashes, "left")
+        return np.where(hashes == NO_KEY, 0, counts)
+
+    def joined(self, records: list[Record | BadSample], wanted: Wanted) -> Iterator[Record | BadSample]:
+        """Add its match to each record."""
+        keys = [measured(record, self.sample_key.of) for record in records]
+        hashes = np.array(list(map(key_hash, keys)), np.int64)
+        counts = self.matches(hashes)
+        ids = self._ids[self._hashes.searchsorted(hashes[counts == 1])]
+        matches = iter(as_records(self._read(ids, either(self.key.wanted, wanted)), self._limits))
+        for record, key, count in zip(records, keys, counts.tolist(), strict=True):
+            match = next(matches) if count == 1 else None
+            if isinstance(match, Record) and measured(match, self.key.of) != key:  # two keys merely share a hash
+                match = None
+            if isinstance(record, BadSample):
+                yield record
+            elif isinstance(match, Record) or (match is None and count < 2 and self.join.unmatched == "keep"):
+                record.sources.append(match.own if match else None)
+                yield record
+            else:
+                fault = match.reason if match else f"occurs {count} times" if count > 1 else None
+                reason = f"has a match that {fault}" if fault else "has no match"
+                yield BadSample(record.sample.origin, record.sample.key, f"{reason} in {self.origin}")
+
+    def _read(self, ids: Ids, wanted: Wanted) -> list[Sample | BadSample]:
+        return read_by_block(self._starts, ids, lambda number, own: self.sources[number].read(np.array(own), wanted))
+
+
+def either(one: Wanted, other: Wanted) -> Wanted:
+    return cache(lambda field: max(one(field), other(field)))
+
+
+def read_records(
+    source: Source,
+    joins: Sequence[JoinedData],
+    ids: Ids,
+    wanted: Sequence[Wanted],
+    limits: Limits,
+    seeds: Seeds | None = None,
+) -> list[Record | BadSample]:
+    """`wanted` has an entry for the source, and one for each join."""
+    own, *of_joins = wanted
+    for join in joins:
+        own = either(own, join.sample_key.wanted)
+    records = as_records(source.read(ids, own) if seeds is None else source.read_seeded(ids, own, seeds), limits)
+    for join, wanted_of_join in zip(joins, of_joins, strict=True):
+        records = list(join.joined(records, wanted_of_join))
+    return records
+
+
+def outlines(joins: Sequence[JoinedData]) -> list[JoinOutline]:
+    """Name each join after its folder or file. Namesakes get the folder above too, or else a number."""
+    paths = [_names_in_path(join.origin) for join in joins]
+    short_names = [path[-1] for path in paths]
+    names = [path[-1] if short_names.count(path[-1]) == 1 else "_".join(path[-2:]) for path in paths]
+    names = [name if names.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(names, start=1)]
+    return [
+        JoinOutline(name, short_name, join.field_names, join.is_written)
+        for name, short_name, join in zip(names, short_names, joins, strict=True)
+    ]
+
+
+def _names_in_path(origin: str) -> list[str]:
+    """Leave out a last part that is only a shard, a pattern or a split's folder."""
+    parts = re.sub(r" and [\d,]+ more$", "", origin).rstrip("/").split("/")
+    if len(parts) > 1 and (is_shard(parts[-1]) or "*" in parts[-1] or is_split_name(parts[-1])):
+        parts.pop()
+    return [re.sub(r"[^a-z0-9_-]", "_", part.partition(".")[0].lower()) for part in parts]

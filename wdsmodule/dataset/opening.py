@@ -1,0 +1,164 @@
+"""From paths to parts: each source is found with its joins, opened, and given its schema, once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from wdsmodule.config.keys import Join
+from wdsmodule.config.rules import DataPaths, data_paths
+from wdsmodule.config.sections import Reading
+from wdsmodule.config.whole import Config
+from wdsmodule.dataset.dataset import Part
+from wdsmodule.dataset.joined_data import JoinedData, outlines
+from wdsmodule.dataset.keys import is_served
+from wdsmodule.dataset.looking import Look, look_at, look_at_stream
+from wdsmodule.dataset.matching import key_of_two_samples, matched, own_hashes
+from wdsmodule.dataset.schema import Schema, as_plain, from_plain
+from wdsmodule.dataset.settling import settle
+from wdsmodule.errors import ConfigError, warn
+from wdsmodule.formats import detection
+from wdsmodule.formats.source import ReadOptions, Source, Stream, UnopenedSource
+from wdsmodule.hashing import digest_of
+from wdsmodule.storage.cache import Cache
+
+_SCHEMA_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False)
+class UnopenedPart:
+    source: UnopenedSource
+    joins: Sequence[JoinedData]
+    config: Config  # of the split that reads it
+
+
+class Opener:
+    """With `must_look`, a remote shard is fetched if that is the only way to tell images from arrays."""
+
+    def __init__(self, cache: Cache, *, must_look: bool = False) -> None:
+        self.cache = cache
+        self.must_look = must_look
+        self.seen_splits: set[str] = set()  # wherever a path held several
+        self._found: dict[object, list[UnopenedPart]] = {}
+        self._joins: dict[object, JoinedData] = {}
+        self._parts: dict[tuple[UnopenedPart, Source], Part] = {}
+        self._streams: dict[UnopenedPart, Stream | None] = {}
+
+    def find(self, paths: DataPaths, config: Config, stored_as: str | None) -> list[UnopenedPart]:
+        """`stored_as` is the split to take where a path holds several, or None for all."""
+        key = (data_paths("A data path", paths), config.split, stored_as)
+        if key not in self._found:
+            options = _read_options(config, self.cache)
+            joins = [
+                data for join in config.reading.join if (data := self._joined(join, config, stored_as)) is not None
+            ]
+            if is_served(config.reading.image_key, outlines(joins)):
+                options = replace(options, main_field=None)  # or it would choose a column of the source's own table
+            sources = detection.find(paths, options, stored_as, self.seen_splits)
+            self._found[key] = [UnopenedPart(source, joins, config) for source in sources]
+        return self._found[key]
+
+    def _joined(self, join: Join, config: Config, stored_as: str | None) -> JoinedData | None:
+        key, own = (join, config.split, stored_as), _read_options(config, self.cache)
+        if key not in self._joins:
+            file_fields = [*filter(None, [own.main_field]), *own.file_fields]
+            options = ReadOptions(self.cache, own.limits, own.storage_options, own.on_bad_shard)
+            options = replace(options, file_fields=file_fields, extra_fields=own.extra_fields, joined_on=join.on or "")
+            try:
+                self._joins[key] = JoinedData(join, options, stored_as)
+            except ConfigError:
+                if "join" not in config.optional:
+                    raise
+        return self._joins.get(key)
+
+    def part(self, unopened: UnopenedPart, source: Source) -> Part:
+        """Give an opened source its meaning. Its labels are not numbered yet."""
+        if (unopened, source) not in self._parts:
+            config = unopened.config
+            joins = [join for join in unopened.joins if self._serves(join, source, config)]
+            own = matched(source, joins, self.cache)
+            schema = self._schema(own, joins, config)
+            if len(joins) < len(config.reading.join):
+                schema = replace(schema, left_out=("join", *schema.left_out))
+            for warning in schema.warnings:
+                warn(warning)
+            self._parts[unopened, source] = Part(own, joins, schema, self.cache)
+        return self._parts[unopened, source]
+
+    def _serves(self, join: JoinedData, source: Source, config: Config) -> bool:
+        """Refuse a join whose records belong to other samples of the same keys. Prediction may do without it."""
+        is_optional = "join" in config.optional
+        if is_optional and not join.matches(own_hashes(source, join, self.cache)).any():
+            return False
+        for (earlier, other), part in self._parts.items():
+            for key in (key_of_two_samples(source, other, (join, own), self.cache) for own in part.joins):
+                if key is None:
+                    continue
+                if is_optional:
+                    return False
+                finding = (
+                    f"{source.origin} and {other.origin} have different samples under the same keys, such as {key!r}, "
+                    f"so both would get the same records of {join.origin}."
+                )
+                if earlier.config.split == config.split:
+                    raise ConfigError(f"{finding} Give them different names, or set the Join's on to a unique field.")
+                if "join" not in config.by_split:
+                    raise ConfigError(f"{finding} Give each split its own, as in join={{'train': ..., 'val': ...}}.")
+                warn(f"{finding} Unless they show the same things, give each split its own join.")
+        return True
+
+    def _schema(self, source: Source, joins: Sequence[JoinedData], config: Config) -> Schema:
+        """It is cached for shards, so that a warm start opens none."""
+        reading, optional = config.reading, sorted(config.optional)
+        is_unfetched = source.storage.remote and not source.fingerprints.content
+        if is_unfetched and not self._needs_look(reading):
+            return settle(Look(source.origin, source.contents), (), reading, optional)
+
+        def settled() -> Schema:
+            return settle(look_at(source, joins, reading), outlines(joins), reading, optional)
+
+        if not source.storage.shards:
+            return settled()
+        arguments = reading.digest(), reading.extras, optional, source.contents.class_folders
+        revision = source.revision(), [(join.origin, join.revision) for join in joins]
+        key = digest_of("schema", _SCHEMA_VERSION, revision, arguments)
+        if (plain := self.cache.recall(key)) is None:
+            self.cache.remember(key, plain := as_plain(settled()))
+            self.cache.supersede(digest_of("latest schema", source.origin, config.split, arguments), key)
+        return from_plain(plain)
+
+    def _needs_look(self, reading: Reading) -> bool:
+        """Say whether the arguments can only be settled by samples, even if a shard must be fetched for them."""
+        has_more_columns = reading.extras or reading.pairs or reading.join
+        return bool(self.must_look or has_more_columns or reading.target_type == "multilabel")
+
+    def stream(self, unopened: UnopenedPart) -> Stream | None:
+        if unopened not in self._streams:
+            self._streams[unopened] = unopened.source.stream(unopened.config.classes.classes)
+        return self._streams[unopened]
+
+    def stream_schema(self, unopened: UnopenedPart, stream: Stream) -> Schema:
+        origin, reading = unopened.source.origin, unopened.config.reading
+        look = look_at_stream(origin, stream, reading) if self._needs_look(reading) else Look(origin, stream.contents)
+        return settle(look, (), reading)
+
+
+def _read_options(config: Config, cache: Cache) -> ReadOptions:
+    reading = config.reading
+    value_keys = [reading.target_key] if reading.target_type == "value" and reading.target_key else []
+    return ReadOptions(
+        cache,
+        reading.limits,
+        reading.storage_options,
+        reading.on_bad_shard,
+        reading.webdataset,
+        reading.image_root,
+        reading.exif_transpose,
+        main_field=reading.image_key,
+        file_fields=[*reading.pairs.values(), *value_keys],
+        extra_fields=reading.extras,
+        label_field=reading.target_key,
+        has_labels=reading.target_type not in ("none", "t2i"),
+        derives_labels=reading.has_labels and reading.target_key is None,
+        named_classes=config.classes.classes or (),
+    )

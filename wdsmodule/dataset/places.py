@@ -1,0 +1,191 @@
+"""Where a value lies: in the sample itself or in what is joined to it, in which field, and where within that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from wdsmodule.dataset.fields import ABSENT, FOLDER, Fields
+from wdsmodule.errors import Ambiguous, SampleError, listed
+from wdsmodule.formats.names import (
+    STORED_TARGET,
+    UNNAMED_TARGET,
+    FieldKind,
+    column_name,
+    field_kind,
+    is_media,
+    spellings,
+)
+from wdsmodule.formats.source import ALL_BYTES
+from wdsmodule.sample import Sample
+
+OWN = 0  # the number of a sample's own source; those of its joins follow
+ORIGINAL = "original_"  # names a sample's own value where a joined one has replaced it
+_LESS_PLAIN_NAMES = ("class_name", "synset", "category")
+
+
+@dataclass(frozen=True)
+class Place:
+    source: int
+    field: str = ""
+    path: str = ""
+
+    def locate(self, fields: Fields) -> tuple[str, str] | None:
+        """Return the field as this sample spells it, and the path within it."""
+        present = fields.present(self.field)
+        return None if present is None else (present, self.path)
+
+    def may_mean(self, field: str) -> bool:
+        return field in spellings(self.field)
+
+
+@dataclass(frozen=True)
+class OnlyFile(Place):
+    """A sample's one image or array, whatever its suffix. The fields `besides` belong to other columns."""
+
+    kinds: tuple[FieldKind, ...] = ()
+    besides: tuple[str, ...] = ()
+
+    def locate(self, fields: Fields) -> tuple[str, str] | None:
+        found = only_field(tuple(fields.sample.fields), self.kinds, "image_key", self.besides)
+        return None if found is None else (found, "")
+
+    def may_mean(self, field: str) -> bool:
+        return field_kind(field) in self.kinds and field not in self.besides
+
+
+@dataclass(frozen=True)
+class UsualTarget(Place):
+    """The places where a target usually lies, in order. A schema keeps this only for data that it could not look at."""
+
+    noun: str = ""
+    json_names: tuple[str, ...] = ()
+    besides: tuple[str, ...] = ()
+
+    def locate(self, fields: Fields) -> tuple[str, str] | None:
+        if fields.sample.folder is not None:
+            return FOLDER, ""
+        names = tuple(fields.sample.fields)
+        if field := self.among(names):
+            return field, ""
+        field = only_field(names, ("json",), "target_key")
+        if field is None or not isinstance(document := fields.document(field), dict):
+            return None
+        found = _target_names(tuple(document), self.json_names, self.besides)
+        if len(found) > 1:
+            raise Ambiguous(f"has several {self.noun}s. Set target_key to one of {[f'{field}:{n}' for n in found]}.")
+        names_a_file = found == [UNNAMED_TARGET] and is_media(str(document[UNNAMED_TARGET]))  # as a mask's column does
+        return (field, found[0]) if found and not names_a_file else None
+
+    def among(self, fields: tuple[str, ...]) -> str | None:
+        """Return the field that holds nothing but the target, if there is one."""
+        stored = f"{STORED_TARGET}.npy"
+        if stored in fields and stored not in self.besides:
+            return stored
+        return only_field(fields, (self.noun,), "target_key", self.besides)
+
+    def may_mean(self, field: str) -> bool:
+        return field_kind(field) in (self.noun, "json") or field in spellings(STORED_TARGET)
+
+
+@lru_cache(maxsize=1024)
+def only_field(
+    fields: tuple[str, ...], kinds: tuple[str, ...], option: str, besides: tuple[str, ...] = ()
+) -> str | None:
+    """Return the field of the first of `kinds` that occurs. Among several, `option` has to choose."""
+    for kind in kinds:
+        found = [field for field in fields if field_kind(field) == kind and field not in besides]
+        if len(found) > 1:
+            raise Ambiguous(f"has several {kind} fields. Set {option} to one of {listed(found)}.")
+        if found:
+            return found[0]
+    return None
+
+
+@lru_cache(maxsize=256)
+def _target_names(present: tuple[str, ...], known: tuple[str, ...], besides: tuple[str, ...]) -> list[str]:
+    """`label` beside `class_name` is one thing said twice, but `caption` beside `text` may be two."""
+    if STORED_TARGET in present and STORED_TARGET not in besides:
+        return [STORED_TARGET]
+    found = [name for name in present if column_name(name) in known]
+    plain = [name for name in found if column_name(name) not in _LESS_PLAIN_NAMES]
+    unnamed = [name for name in present if column_name(name) == UNNAMED_TARGET]
+    return plain or found or unnamed[:1]
+
+
+class WantedFields(dict[str, int]):
+    """How many bytes to read of each field of one source: the most that any place needs which may mean it."""
+
+    def __init__(self, needs: Iterable[tuple[Place, int]]) -> None:
+        self._needs = list(needs)
+
+    __call__ = dict.__getitem__
+
+    def __missing__(self, field: str) -> int:
+        most = max((most for place, most in self._needs if place.may_mean(field)), default=0)
+        self[field] = ALL_BYTES if most and field.endswith(".gz") else most
+        return self[field]
+
+
+@dataclass(slots=True)
+class Cell:
+    """One sample's value in one column, and where it was found."""
+
+    value: Any
+    source: int = OWN
+    field: str = ""  # empty for a target that is missing
+    path: str = ""
+    weighted: Sequence[tuple[float, Cell]] = ()  # all that training draws from, if the column has weights
+
+    @property
+    def key(self) -> str:
+        return f"{self.field}:{self.path}" if self.path else self.field
+
+
+class Record:
+    """A sample's own fields, and then those of its match in each join. A join without a match has None."""
+
+    __slots__ = ("own", "sources")
+
+    def __init__(self, own: Fields) -> None:
+        self.own = own
+        self.sources: list[Fields | None] = [own]
+
+    @property
+    def sample(self) -> Sample:
+        return self.own.sample
+
+    def find(self, places: Iterable[Place], *, is_file: bool = False) -> Cell | None:
+        """Return the value at the first place that has one. A joined null hides the value that it replaces."""
+        null = None
+        for place in places:
+            fields = self.sources[place.source]
+            if fields is None or (found := place.locate(fields)) is None or found == null:
+                continue
+            value = self.document() if found == ("json", "") else fields.value(*found, is_file=is_file)
+            if value is None:
+                null = found
+            elif value is not ABSENT:
+                return Cell(value, place.source, *found)
+        return None
+
+    def data(self, cell: Cell) -> bytes:
+        """Return the whole field that a cell was read from."""
+        fields = self.sources[cell.source]
+        assert fields is not None
+        return fields.data(cell.field)
+
+    def document(self) -> Any:
+        """Return the sample's JSON, with the values of its joins in the place of its own."""
+        merged = self.own.document("json") if self.sample.fields.get("json") else {}
+        for fields in self.sources[OWN + 1 :]:
+            if fields is not None and fields.sample.fields.get("json"):
+                joined = fields.document("json")
+                if not isinstance(joined, dict) or not isinstance(merged, dict):
+                    raise SampleError("has JSON that is no object, and so cannot be joined")
+                joined = {name: value for name, value in joined.items() if not name.startswith(STORED_TARGET)}
+                originals = {ORIGINAL + name: value for name, value in merged.items() if name in joined}
+                merged = originals | merged | joined
+        return merged

@@ -1,0 +1,223 @@
+"""What opens a split: from the arguments to its data, labelled by one class list and narrowed as they ask."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from wdsmodule.config.rules import DataPaths
+from wdsmodule.config.sections import SPLITS
+from wdsmodule.config.whole import Configs
+from wdsmodule.dataset.classes import ClassList, class_labels
+from wdsmodule.dataset.dataset import Dataset, Part
+from wdsmodule.dataset.labelling import Labelling
+from wdsmodule.dataset.opening import Opener, UnopenedPart
+from wdsmodule.dataset.places import Record
+from wdsmodule.dataset.schema import Column
+from wdsmodule.dataset.selection import select, shared_files, split_off
+from wdsmodule.dataset.stream import ExampleStream
+from wdsmodule.errors import ConfigError, warn
+from wdsmodule.formats.source import Source
+from wdsmodule.kinds.plain import Plain, type_of, widest
+from wdsmodule.storage.cache import Cache
+
+Divided = list[tuple[Dataset, Dataset | None]]  # for each training source, what is trained on and what is held out
+
+
+class Splits:
+    """It serves all configs that open the same data as those that it was made from."""
+
+    def __init__(
+        self,
+        configs: Configs,
+        *,
+        settled_classes: ClassList | None = None,
+        must_look: bool = False,
+        takes_all_splits: bool = False,
+    ) -> None:
+        """With `settled_classes`, no data is opened to learn the class list."""
+        self.configs = configs
+        self._config = config = configs["train"]  # for what no split has its own of
+        self._takes_all_splits = takes_all_splits
+        named = [configs[split] for split in SPLITS if config.paths.sets(split)]
+        if not named:
+            raise ConfigError("No data is named. Set train_dir, val_dir, test_dir or predict_dir.")
+        self.opener = Opener(Cache(config.caching.cache_dir, config.caching.cache_gb), must_look=must_look)
+        first = next((own for own in named if own.reading.has_classes), named[0])
+        sets = config.paths.train_sources() if first.split == "train" else config.paths.sets(first.split).values()
+        self.labelling = Labelling(
+            self.opener,
+            [] if settled_classes else [(paths, first, self._stored_as(first.split)) for paths in sets],
+            settled_classes or ClassList(config.classes.classes, config.classes.num_classes),
+        )
+        self._evaluation: dict[str, dict[str | None, Dataset]] = {}
+        self._divided: Divided | None = None
+
+    def _stored_as(self, split: str) -> str | None:
+        return None if self._takes_all_splits else split
+
+    def find(self, paths: DataPaths, split: str) -> list[UnopenedPart]:
+        return self.opener.find(paths, self.configs[split], self._stored_as(split))
+
+    def open_sources(self, split: str) -> None:
+        """Index and count a split, without reading its labels. Remote shards without counts are downloaded for it."""
+        for paths in self._config.paths.sets(split).values():
+            for unopened in self.find(paths, split):
+                unopened.source.open()
+
+    def whole(self, paths: DataPaths, split: str) -> Dataset:
+        return self.dataset_of([(own, own.source.open()) for own in self.find(paths, split)])
+
+    def whole_if_counted(self, paths: DataPaths, split: str) -> Dataset | None:
+        found = self.find(paths, split)
+        opened = [(own, source) for own in found if (source := own.source.open_if_counted()) is not None]
+        return self.dataset_of(opened) if len(opened) == len(found) else None
+
+    def dataset_of(self, opened: Sequence[tuple[UnopenedPart, Source]]) -> Dataset:
+        parts = [(self.opener.part(unopened, source), unopened.config) for unopened, source in opened]
+        dataset = Dataset([_with_types_of_extras(self.labelling.labelled(*own)) for own in parts])
+        if not len(dataset):
+            raise ConfigError(f"{dataset.origin} holds no samples. Check the path, and that members have suffixes.")
+        return dataset
+
+    def narrowed(self, dataset: Dataset, split: str) -> Dataset:
+        """Apply `keep_classes` and the split's filter."""
+        if split == "predict":
+            return dataset
+        selection, labels = self._config.selection, None
+        if selection.keep_classes is not None:
+            classes = self.labelling.class_list
+            labels = class_labels(selection.keep_classes, classes.names, classes.count)
+        conditions = selection.train_filter if split == "train" else selection.val_filter
+        if not any(condition.key.lower().endswith("split") for condition in conditions):
+            for part in dataset.parts:
+                if part.source.contents.has_split_column:
+                    warn(
+                        f"{part.source.origin} has a split column, but {split} takes all its rows. Choose them with "
+                        "train_filter='split == train' and val_filter='split == val'."
+                    )
+        return select(dataset, labels, conditions)
+
+    def training(self) -> list[Dataset] | None:
+        """Return a data set for each weighted source, or None if some shards have no count."""
+        divided = self._train_and_held_out()
+        return None if divided is None else [rest for rest, _ in divided]
+
+    def _train_and_held_out(self) -> Divided | None:
+        if self._divided is None:
+            opened = [self.whole_if_counted(paths, "train") for paths in self._config.paths.train_sources()]
+            if all(dataset is not None for dataset in opened):
+                self._divided = [self.divided(self.narrowed(dataset, "train")) for dataset in opened if dataset]
+        return self._divided
+
+    def divided(self, dataset: Dataset) -> tuple[Dataset, Dataset | None]:
+        selection = self._config.selection
+        return split_off(dataset, selection.val_split, selection.split_seed) if selection.val_split else (dataset, None)
+
+    def streams(self) -> list[ExampleStream]:
+        return [self._stream(self.find(paths, "train")) for paths in self._config.paths.train_sources()]
+
+    def _stream(self, found: Sequence[UnopenedPart]) -> ExampleStream:
+        parts = []
+        for unopened in found:
+            stream = self.opener.stream(unopened)
+            if stream is None:
+                raise ConfigError(
+                    f"{unopened.source.origin} is not shards, or holds several splits in one, so it cannot be streamed."
+                    " Leave streaming unset and run `wdsmodule index` on any remote shards, or `wdsmodule pack` it."
+                )
+            parts.append(
+                (stream, self.labelling.labelled_stream(unopened, self.opener.stream_schema(unopened, stream)))
+            )
+        return ExampleStream(found[0].source.origin, parts)
+
+    def evaluation(self, split: str) -> dict[str | None, Dataset]:
+        """Return a split's sets by name; a single one has the name None."""
+        if split not in self._evaluation:
+            is_held_out = split == "val" and self._config.selection.val_split
+            self._evaluation[split] = {None: self._held_out()} if is_held_out else self._named_sets(split)
+        return self._evaluation[split]
+
+    def _held_out(self) -> Dataset:
+        """Training's reading chooses the samples, and validation's own says what they mean."""
+        divided = self._train_and_held_out()
+        if divided is None:
+            raise ConfigError(
+                "val_split must know the samples in advance, which a stream of shards without counts cannot. "
+                "Run `wdsmodule index` on them, or do without it."
+            )
+        held = [part for _, dataset in divided if dataset is not None for part in dataset.parts]
+        if self.configs["val"].reading == self._config.reading:
+            return Dataset(held)
+        found = [
+            own
+            for paths in self._config.paths.train_sources()
+            for own in self.opener.find(paths, self.configs["val"], "train")
+        ]
+        whole = self.dataset_of([(own, own.source.open()) for own in found])
+        as_validated = {(part.source.origin, part.source.fingerprints.names): part for part in whole.parts}
+        try:
+            return Dataset(
+                [
+                    replace(as_validated[own.source.origin, own.source.fingerprints.names], chosen=own.chosen)
+                    for own in held
+                ]
+            )
+        except KeyError:
+            raise ConfigError(
+                f"Validation's arguments find other samples in {whole.origin} than training's, so val_split cannot "
+                "hold some out. Give both splits the same image_key and joins that skip, or set val_dir."
+            ) from None
+
+    def _named_sets(self, split: str) -> dict[str | None, Dataset]:
+        self.open_sources(split)  # before the class list, which may come from the same shards
+        sets = self._config.paths.sets(split)
+        found = [unopened for paths in sets.values() for unopened in self.find(paths, split)]
+        if any(unopened.joins for unopened in found):
+            self._open_splits_before(split)
+        named = {name: self.narrowed(self.whole(paths, split), split) for name, paths in sets.items()}
+        if split != "predict":
+            for part in (part for dataset in named.values() for part in dataset.parts):
+                if part.source.contents.names_files:
+                    self._warn_of_shared_files(part, split)
+        return named
+
+    def _open_splits_before(self, split: str) -> None:
+        """Let the opener compare what they join with what `split` does."""
+        self._training_if_there()
+        for earlier in SPLITS[1 : SPLITS.index(split)]:
+            with suppress(ConfigError):
+                self.evaluation(earlier)
+
+    def _training_if_there(self) -> list[Part]:
+        """Evaluation alone needs no training data."""
+        with suppress(ConfigError):
+            if not self._config.paths.streaming:
+                return [part for dataset in self.training() or () for part in dataset.parts]
+        return []
+
+    def _warn_of_shared_files(self, part: Part, split: str) -> None:
+        for own in self._training_if_there():
+            if shared := shared_files(part, own):
+                warn(
+                    f"{part.source.origin} names {shared:,} of the files that {own.source.origin} trains on, in "
+                    f"{own.source.contents.file_root}. If each table has its own folder of images, set "
+                    f"image_root={{'train': ..., '{split}': ...}}."
+                )
+
+
+def _with_types_of_extras(part: Part) -> Part:
+    """Where a few samples show only whole numbers, read all the local ones: JSON may write 5 for 5.0."""
+    schema = part.schema
+    for column in schema.columns:
+        kind = column.kind
+        if isinstance(kind, Plain) and kind.type in ("bool", "int64") and not part.source.storage.remote:
+            types = part.scan(f"types of {column.name!r}", column, _type_in, tally=True).counts()
+            schema = schema.with_kind(column.name, replace(kind, type=widest([kind.type, *types])))
+    return replace(part, schema=schema)
+
+
+def _type_in(column: Column, record: Record) -> str | None:
+    cell = column.find(record)
+    return None if cell is None else type_of(cell.value)
