@@ -17,12 +17,23 @@ from PIL import Image, ImageOps
 
 from wdsmodule.config.rules import DatasetObject
 from wdsmodule.errors import ConfigError, SampleError, listed
-from wdsmodule.formats.names import LABEL_KEYS, UNNAMED_TARGET, column_name, is_media_field
-from wdsmodule.formats.source import ALL_BYTES, Contents, Fingerprints, ReadOptions, Source, Storage, Wanted, everything
+from wdsmodule.formats.names import LABEL_KEYS, UNNAMED_TARGET, column_name, fields_named, is_media_field
+from wdsmodule.formats.source import (
+    ALL_BYTES,
+    Contents,
+    Fingerprints,
+    ReadOptions,
+    Seeds,
+    Source,
+    Storage,
+    Wanted,
+    everything,
+)
 from wdsmodule.formats.volumes.local_disk import read_file
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids
 from wdsmodule.sample import BadSample, Sample
+from wdsmodule.seeding import DRAWS_OF_DATASETS, globals_preserved, seed_globals
 
 _IMAGE_NAMES = ("image", "img", "pixel_values")
 
@@ -34,6 +45,7 @@ class ObjectSource(Source):
         self._dataset = dataset = entry.dataset
         self._options = options
         self._revision = uuid4().hex
+        self._named_fields = fields_named(options.label_field, *options.file_fields, *options.extra_fields)
         self.origin = f"{type(dataset).__name__} of {len(dataset):,} samples"
         self.block_sizes = np.array([len(dataset)], np.int64)
         self.fingerprints = Fingerprints.of_content(digest_of(type(dataset).__name__, len(dataset)))
@@ -41,15 +53,23 @@ class ObjectSource(Source):
         self.storage = Storage("Dataset")
 
     def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]:
+        return self.read_seeded(ids, wanted, ids.tolist())
+
+    def read_seeded(self, ids: Ids, wanted: Wanted, seeds: Seeds) -> list[Sample | BadSample]:
         # A Dataset that opens its file on first use must not do so before the workers are forked.
         is_worker = multiprocessing.current_process().daemon
         dataset = self._dataset if is_worker else copy.copy(self._dataset)
-        return [self._sample(dataset, number, wanted) for number in ids.tolist()]
+        with globals_preserved():
+            return [self._sample(dataset, *own, wanted) for own in zip(ids.tolist(), seeds, strict=True)]
 
-    def _sample(self, dataset: Any, number: int, wanted: Wanted) -> Sample | BadSample:
+    def _sample(self, dataset: Any, number: int, seed: int, wanted: Wanted) -> Sample | BadSample:
+        seed_globals(seed + DRAWS_OF_DATASETS)
         try:
-            values = _named(dataset[number])
-            return Sample(self.origin, str(values.pop("__key__", number)), self._fields(values, wanted))
+            item = dataset[number]
+            values = _named(item)
+            sample = Sample(self.origin, str(values.pop("__key__", number)), {}, note=self._unused_items(item))
+            self._fill(sample, values, wanted)
+            return sample
         except SampleError as error:
             return BadSample(self.origin, str(number), str(error))
         except OSError as error:
@@ -58,8 +78,17 @@ class ObjectSource(Source):
                 raise  # the Dataset's own code has failed
             return BadSample(self.origin, str(number), f"cannot be decoded: {error}")
 
-    def _fields(self, values: dict[str, Any], wanted: Wanted) -> dict[str, bytes]:
-        fields, plain = {}, {}
+    def _unused_items(self, item: Any) -> str | None:
+        places = map(str, range(2, len(item))) if isinstance(item, (tuple, list)) else ()
+        if unused := [place for place in places if place not in self._named_fields]:
+            return (
+                f"{self.origin} gives {len(item)} items for each, and batches leave out those after the second. "
+                f"To get them, set output='dict' and extras={unused}."
+            )
+        return None
+
+    def _fill(self, sample: Sample, values: dict[str, Any], wanted: Wanted) -> None:
+        fields, document = sample.fields, {}
         image_name = self._image_name(values)
         for name, value in values.items():
             if name == image_name:
@@ -68,14 +97,19 @@ class ObjectSource(Source):
                 fields[field] = self._encoded(value, wanted) if wanted(field) else b""
             elif isinstance(value, (Image.Image, bytes)):
                 fields[name.lower()] = self._encoded(value, wanted) if wanted(name.lower()) else b""
+            elif _is_array(value) and (array := _as_array(value)).dtype.kind in "biufc":
+                is_doubled = array.dtype == np.float64 and name not in self._options.extra_fields
+                document[name] = array.astype(np.float32) if is_doubled else array  # as a target's numbers are
             else:
-                plain[name] = value
-        return {**fields, "json": json.dumps(plain, default=_as_plain).encode()}
+                document[name] = json.loads(json.dumps(value, default=_as_plain))
+        sample.document = document
+        fields["json"] = json.dumps(document if wanted is everything else {}, default=_as_plain).encode()
 
     def _image_name(self, values: dict[str, Any]) -> str | None:
         if main_field := self._options.main_field:
             return next((name for name in values if name.lower() == main_field.lower()), None)
         named = [name for name in values if name.lower() in _IMAGE_NAMES or is_media_field(name.lower())]
+        named = [name for name in named if name.lower() not in self._named_fields] or named
         pictures = [name for name, value in values.items() if isinstance(value, Image.Image)]
         candidates = named or pictures or [name for name, value in values.items() if _is_array(value)]
         if len(candidates) != 1:
