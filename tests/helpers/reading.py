@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 from wdsmodule import GenericDataModule, ImageDataModule
 from wdsmodule.formats.detection import find
 from wdsmodule.formats.source import ReadOptions
-from wdsmodule.loading.driver import Driver
+from wdsmodule.loading.ranks.driver import Driver
 from wdsmodule.sampling.schedule import Ranks
 
 

@@ -12,9 +12,9 @@ from tests.helpers.making import write_shards
 from tests.helpers.reading import module
 from tests.helpers.training import trainer
 from wdsmodule import ImageDataModule
-from wdsmodule.loading import destinations
-from wdsmodule.loading.destinations import CudaDevice, Placement
-from wdsmodule.loading.feeder import THREAD_NAME
+from wdsmodule.loading.transport import destinations
+from wdsmodule.loading.transport.destinations import CudaDevice, Placement
+from wdsmodule.loading.transport.feeder import THREAD_NAME
 
 META = torch.device("meta")
 

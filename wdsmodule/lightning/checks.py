@@ -11,7 +11,7 @@ from wdsmodule.dataset.schema import Column
 from wdsmodule.kinds.images import Image
 from wdsmodule.kinds.numeric_targets import Value
 from wdsmodule.kinds.plain import Plain
-from wdsmodule.loading.rendering import Rendering
+from wdsmodule.loading.building.rendering import Rendering
 from wdsmodule.transforms.choosing import framing_for, recipe_for, recipe_of
 
 

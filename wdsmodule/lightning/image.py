@@ -36,9 +36,9 @@ from wdsmodule.lightning.trainer import (
     settle_counters,
     warn_of_untested_version,
 )
-from wdsmodule.loading.driver import Driver
-from wdsmodule.loading.eval_loader import EvalLoader
-from wdsmodule.loading.train_loader import EndlessTrainLoader, TrainLoader
+from wdsmodule.loading.loaders.eval_loader import EvalLoader
+from wdsmodule.loading.loaders.train_loader import EndlessTrainLoader, TrainLoader
+from wdsmodule.loading.ranks.driver import Driver
 from wdsmodule.sample import BadSample, Limits
 from wdsmodule.storage import open_files
 from wdsmodule.storage.secrets import redact

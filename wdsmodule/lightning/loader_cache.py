@@ -14,13 +14,13 @@ from wdsmodule.dataset.splits import Splits
 from wdsmodule.errors import ConfigError, warn
 from wdsmodule.lightning.checks import check_streamable, has_classes, must_tell_arrays, warnings_of_arrays
 from wdsmodule.loading.bad_samples import BadSamples
-from wdsmodule.loading.driver import Driver
-from wdsmodule.loading.eval_loader import EvalLoader
-from wdsmodule.loading.loader import Loader
-from wdsmodule.loading.position import Position
-from wdsmodule.loading.rendering import Rendering
-from wdsmodule.loading.train_loader import EndlessTrainLoader, TrainLoader
-from wdsmodule.loading.training_data import IndexedData, StreamedData, TrainingData
+from wdsmodule.loading.building.rendering import Rendering
+from wdsmodule.loading.loaders.eval_loader import EvalLoader
+from wdsmodule.loading.loaders.loader import Loader
+from wdsmodule.loading.loaders.train_loader import EndlessTrainLoader, TrainLoader
+from wdsmodule.loading.loaders.training_data import IndexedData, StreamedData, TrainingData
+from wdsmodule.loading.ranks.driver import Driver
+from wdsmodule.loading.ranks.position import Position
 
 EvalLoaders = dict[str | None, EvalLoader]
 

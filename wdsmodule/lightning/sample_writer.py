@@ -21,9 +21,9 @@ from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids
 from wdsmodule.lightning.base import CallbackBase
 from wdsmodule.lightning.trainer import recount_prediction_batches
-from wdsmodule.loading.eval_loader import EvalLoader
-from wdsmodule.loading.process_group import is_distributed
-from wdsmodule.loading.rendering import GEOMETRY
+from wdsmodule.loading.building.rendering import GEOMETRY
+from wdsmodule.loading.loaders.eval_loader import EvalLoader
+from wdsmodule.loading.ranks.agreement import is_distributed
 from wdsmodule.storage import open_files
 from wdsmodule.storage.location import local_path
 from wdsmodule.writing.outputs import rows_of

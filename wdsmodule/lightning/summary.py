@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sized
 
 from wdsmodule.dataset.schema import origins
-from wdsmodule.loading.loader import Loader
+from wdsmodule.loading.loaders.loader import Loader
 
 
 def summary(split: str, loader: Loader, classes: int | None) -> str:

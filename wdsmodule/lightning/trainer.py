@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from wdsmodule.errors import ConfigError, warn
-from wdsmodule.loading.driver import Driver
-from wdsmodule.loading.position import Pass, Position
+from wdsmodule.loading.ranks.driver import Driver
+from wdsmodule.loading.ranks.position import Pass, Position
 from wdsmodule.sampling.building import ENDLESS
 from wdsmodule.sampling.schedule import Ranks
 from wdsmodule.storage.secrets import holds_secret, redact, with_secrets_replaced

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable
 
 from wdsmodule.errors import SampleError, warn
-from wdsmodule.loading.agreement import count_over_ranks
+from wdsmodule.loading.ranks.agreement import count_over_ranks
 from wdsmodule.sample import BadSample
 
 log = logging.getLogger("wdsmodule")

@@ -27,7 +27,7 @@ Labels = NDArray[np.int32]
 
 
 @dataclass(frozen=True)
-class TrainOrder:
+class ScheduleSettings:
     """All that decides a training schedule, apart from the data."""
 
     ordering: Ordering
@@ -65,54 +65,63 @@ class TrainOrder:
         return Pacing(window * self.repeats // self.global_batch, crosses_passes=not by_shard)
 
 
-def stream_schedule(order: TrainOrder, origin: str) -> TrainSchedule:
-    size = order.ordering.train_size
-    steps = order.steps_for(size, origin) if size else ENDLESS
-    return TrainSchedule(order.batches(steps), [order.shape], Pacing())
+def stream_schedule(settings: ScheduleSettings, origin: str) -> TrainSchedule:
+    size = settings.ordering.train_size
+    steps = settings.steps_for(size, origin) if size else ENDLESS
+    return TrainSchedule(settings.batches(steps), [settings.shape], Pacing())
 
 
 def sequence_schedule(
-    order: TrainOrder, data: Extent, sources: Sequence[Extent], layouts: Sequence[Layout], labels: Labels | None
+    settings: ScheduleSettings,
+    data: Extent,
+    sources: Sequence[Extent],
+    layouts: Sequence[Layout],
+    labels: Labels | None,
 ) -> TrainSchedule:
     """`data` joins the `sources`, of which there is one for each weight, or else a single one.
 
     `labels` are given where the classes are to be balanced.
     """
     total = data.samples
-    length = order.ordering.train_size or total
-    batches = order.batches(order.steps_for(length, data.origin))
+    length = settings.ordering.train_size or total
+    batches = settings.batches(settings.steps_for(length, data.origin))
     lanes = max(layout.lanes for layout in layouts)
-    is_drawn = bool(order.weights) or order.ordering.balance_classes
+    is_drawn = bool(settings.weights) or settings.ordering.balance_classes
     is_one_pass = length == total and not is_drawn
-    if is_drawn or (length != total and not order.ordering.pads):
+    if is_drawn or (length != total and not settings.ordering.pads):
         length = batches.steps * batches.global_batch  # an endless sequence has no remainder to drop or pad
-    distinct = length if order.repeats == 1 else math.ceil(length / (lanes * order.repeats)) * lanes
+    distinct = length if settings.repeats == 1 else math.ceil(length / (lanes * settings.repeats)) * lanes
     draws: Draws
-    if order.weights:
-        draws = _mixture(order, order.weights, sources, layouts, period=distinct)
+    if settings.weights:
+        draws = _mixture(settings, settings.weights, sources, layouts, period=distinct)
     elif labels is not None:
-        draws = _balanced(data, labels, order.seed)
+        draws = _balanced(data, labels, settings.seed)
     else:
-        draws = layouts[0].shuffle(data, order.seed)
+        draws = layouts[0].shuffle(data, settings.seed)
     epochs = Epochs(
         length,
         stride=total if is_one_pass else distinct,
-        repeats=order.repeats,
+        repeats=settings.repeats,
         lanes=lanes,
         nearby=any(layout.by_shard for layout in layouts),
     )
-    return SequenceSchedule(batches, order.shape, order.pacing(layouts), draws=draws, epochs=epochs)
+    return SequenceSchedule(batches, settings.shape, settings.pacing(layouts), draws=draws, epochs=epochs)
 
 
 def _mixture(
-    order: TrainOrder, weights: Sequence[float], sources: Sequence[Extent], layouts: Sequence[Layout], *, period: int
+    settings: ScheduleSettings,
+    weights: Sequence[float],
+    sources: Sequence[Extent],
+    layouts: Sequence[Layout],
+    *,
+    period: int,
 ) -> Mixture:
     shuffles = [
-        layout.shuffle(source, seed_of(order.seed, Purpose.SOURCE, number))
+        layout.shuffle(source, seed_of(settings.seed, Purpose.SOURCE, number))
         for number, (source, layout) in enumerate(zip(sources, layouts, strict=True))
     ]
-    distinct_per_batch = max(1, order.global_batch // order.repeats)
-    mixture = Mixture(shuffles, weights, period=period, batch_size=distinct_per_batch, seed=order.seed)
+    distinct_per_batch = max(1, settings.global_batch // settings.repeats)
+    mixture = Mixture(shuffles, weights, period=period, batch_size=distinct_per_batch, seed=settings.seed)
     for source, weight, quota in zip(sources, weights, mixture.quotas, strict=True):
         if weight and not quota:
             raise ConfigError(
@@ -131,28 +140,34 @@ def _balanced(data: Extent, labels: Labels, seed: int) -> Balanced:
     return Balanced(labels, seed=seed)
 
 
-def bucket_schedule(order: TrainOrder, data: Extent, buckets: Buckets, layouts: Sequence[Layout]) -> TrainSchedule:
+def bucket_schedule(
+    settings: ScheduleSettings, data: Extent, buckets: Buckets, layouts: Sequence[Layout]
+) -> TrainSchedule:
     data.require_random_access("aspect_buckets")
     groups = Groups(buckets.of_id)
-    steps_of_groups, left_out = np.divmod(groups.sizes, order.global_batch)
-    if order.ordering.pads:
+    steps_of_groups, left_out = np.divmod(groups.sizes, settings.global_batch)
+    if settings.ordering.pads:
         steps_of_groups += left_out > 0
     if not steps_of_groups.any():
         raise ConfigError(
             f"{data.origin}: the fullest bucket has {groups.sizes.max():,} samples, fewer than one global batch of "
-            f"{order.global_batch:,}. Lower batch_size, use fewer buckets, or set ddp_equalize='pad'."
+            f"{settings.global_batch:,}. Lower batch_size, use fewer buckets, or set ddp_equalize='pad'."
         )
-    if not order.ordering.pads and order.ranks.rank == 0 and left_out.any():
+    if not settings.ordering.pads and settings.ranks.rank == 0 and left_out.any():
         never = int(groups.sizes[steps_of_groups == 0].sum())
         always = f", {never:,} of them always, as their buckets hold less than a batch" if never else ""
         log.warning(
             f"{data.origin}: {len(groups.sizes)} buckets leave out {left_out.sum():,} of {data.samples:,} samples "
             f"each epoch{always}."
         )
-    size = order.ordering.train_size
-    steps = int(steps_of_groups.sum()) if size in (0, data.samples) else order.steps_for(size, data.origin)
+    size = settings.ordering.train_size
+    steps = int(steps_of_groups.sum()) if size in (0, data.samples) else settings.steps_for(size, data.origin)
     return BucketSchedule(
-        order.batches(steps), buckets.shapes, order.pacing(layouts), groups=groups, steps_of_groups=steps_of_groups
+        settings.batches(steps),
+        buckets.shapes,
+        settings.pacing(layouts),
+        groups=groups,
+        steps_of_groups=steps_of_groups,
     )
 
 

@@ -18,7 +18,7 @@ from torchvision.datasets import ImageFolder
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.schema import Example
 from wdsmodule.formats.names import IMAGE_SUFFIXES, is_shard
-from wdsmodule.loading.rendering import Rendering
+from wdsmodule.loading.building.rendering import Rendering
 from wdsmodule.transforms.recipes import TorchvisionV1Recipe
 
 

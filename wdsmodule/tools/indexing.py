@@ -12,7 +12,7 @@ from wdsmodule.dataset.splits import Splits
 from wdsmodule.errors import ConfigError, DataWarning
 from wdsmodule.formats.sidecars import MANIFEST, write_manifest
 from wdsmodule.formats.source import Source
-from wdsmodule.loading.cutting import store_entry_points
+from wdsmodule.loading.building.cutting import store_entry_points
 from wdsmodule.tools.opening import open_splits
 
 

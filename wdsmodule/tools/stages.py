@@ -16,9 +16,9 @@ from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.schema import Example
 from wdsmodule.errors import SampleError
 from wdsmodule.hashing import permute
-from wdsmodule.loading.collating import Collator
-from wdsmodule.loading.destinations import Placement
-from wdsmodule.loading.rendering import Rendering, Row
+from wdsmodule.loading.building.collating import Collator
+from wdsmodule.loading.building.rendering import Rendering, Row
+from wdsmodule.loading.transport.destinations import Placement
 from wdsmodule.transforms.compiled import load_kernels
 from wdsmodule.transforms.decode import Picture
 

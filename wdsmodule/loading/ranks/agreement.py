@@ -16,13 +16,16 @@ import torch.distributed as dist
 
 from wdsmodule.errors import ConfigError
 from wdsmodule.hashing import digest_of
-from wdsmodule.loading.position import Order
-from wdsmodule.loading.process_group import is_distributed
+from wdsmodule.loading.ranks.position import OrderRecord
 
 PATIENCE_S = 60.0  # for rank 0 to get from a loader of its own to the one that all ranks share
 _PREFETCHED = 2  # batches by which ranks that break off together may differ
 
-Changes = Callable[[Order], list[str]]  # in what this rank differs from an order of rank 0's
+Changes = Callable[[OrderRecord], list[str]]  # in what this rank differs from an order of rank 0's
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 def _store() -> dist.Store | None:
@@ -31,7 +34,7 @@ def _store() -> dist.Store | None:
     return dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
 
 
-def agreed(topic: str, mine: Order, changes_from: Changes) -> Order:
+def agreed(topic: str, mine: OrderRecord, changes_from: Changes) -> OrderRecord:
     """Return the next of rank 0's orders from which this rank's has no changes."""
     store = _store()
     if store is None:
@@ -87,7 +90,7 @@ def gathered(topic: str, mine: str) -> list[str] | None:
 class EpochWatch:
     """Notices that some rank has left an epoch for the next, as one does that has looked at a batch on its own."""
 
-    def __init__(self, order: Order, epoch: int) -> None:
+    def __init__(self, order: OrderRecord, epoch: int) -> None:
         self._store = _store()
         self._epoch = epoch
         self._prefix = f"wdsmodule/left/{digest_of(order['samples'], order['seed'], order['global batch'])}"

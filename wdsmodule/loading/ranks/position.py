@@ -12,10 +12,10 @@ from wdsmodule.formats.source import same_data
 STATE_VERSION = 1
 _NOT_SETTINGS = ("data", "content", "sizes", "packed", "samples", "layouts", "steps")
 
-Order = dict[str, Any]  # all that decides which batch comes when, as plain data
+OrderRecord = dict[str, Any]  # all that decides which batch comes when, as plain data
 
 
-def differences(before: Order, now: Order) -> list[str]:
+def differences(before: OrderRecord, now: OrderRecord) -> list[str]:
     found = [
         f"{name} was {before.get(name)} and is now {now[name]}"
         for name in now
@@ -48,7 +48,7 @@ class Position:
         self.epoch = 0  # of the latest pass
         self.step = 0  # batches delivered in it
         self.stop = 0  # batches that it has in all
-        self.order: Order | None = None  # that it follows
+        self.order: OrderRecord | None = None  # that it follows
         self.began: int | None = None  # batches that the Trainer had completed when it began
         self.trainer_epoch: int | None = None  # the Trainer's own number for it
         self.open = True  # the next pass continues this one
@@ -84,7 +84,7 @@ class Position:
         if epoch != self.upcoming()[0]:
             self.epoch, self.step, self.open = epoch, 0, True
 
-    def has_batches(self, start: int, stop: int, order: Order) -> bool:
+    def has_batches(self, start: int, stop: int, order: OrderRecord) -> bool:
         """Say whether a pass has anything left, and refuse to go on with an epoch that followed another order."""
         if self.order is not None and (self.restored or start) and (changes := differences(self.order, order)):
             if start >= self.stop > 0:  # that epoch was whole, however long the next ones are
@@ -98,7 +98,7 @@ class Position:
                 )
         return start < stop
 
-    def begin(self, this: Pass, order: Order) -> None:
+    def begin(self, this: Pass, order: OrderRecord) -> None:
         if self.order is not None and self.restored and (changes := differences(self.order, order)):
             warn(f"Since the checkpoint, {'; '.join(changes)}. Epoch {this.epoch} starts afresh with the new order.")
         # One call, since a signal handler may save a checkpoint between any two statements.

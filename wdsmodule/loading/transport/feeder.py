@@ -11,14 +11,14 @@ import threading
 import weakref
 from collections import deque
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from wdsmodule.loading.batch import Batch, SampleRecord
-from wdsmodule.loading.destinations import Destination
-from wdsmodule.loading.makers import Maker
-from wdsmodule.loading.workers import Workers, cpu_as_default_device, worker_deaths_explained
+from wdsmodule.loading.building.builders import BatchBuilder
+from wdsmodule.loading.transport.destinations import Destination
+from wdsmodule.loading.transport.workers import Workers, cpu_as_default_device, worker_deaths_explained
 from wdsmodule.sample import BadSample
 from wdsmodule.sampling.schedule import Task
 from wdsmodule.seeding import globals_preserved
@@ -27,7 +27,8 @@ READY_BATCHES = 2
 THREAD_NAME = "wdsmodule-feeder"
 _STOP_PATIENCE_S = 5.0  # the thread may be waiting for a GPU that another rank has stalled
 
-_inherited: list[Workers] = []  # a forked process must neither stop its parent's workers nor drop them, which would
+# A forked child keeps these alive, since collecting them would shut down the parent's workers.
+_inherited: list[Workers] = []
 
 
 @dataclass(frozen=True)
@@ -46,26 +47,20 @@ class Delivery:
         return cls(prepared, batch.size, batch.bad, batch.notes, batch.records)
 
 
-class Feeder(Protocol):
-    def get(self, task: Task, destination: Destination) -> Delivery: ...
-
-    def close(self) -> None: ...
-
-
 class InlineFeeder:
     """Without workers, a batch is made when it is asked for."""
 
-    def __init__(self, maker: Maker, slot_bytes: int) -> None:
-        self._maker = maker
+    def __init__(self, builder: BatchBuilder, slot_bytes: int) -> None:
+        self._builder = builder
         self._slot = np.empty(slot_bytes, np.uint8) if slot_bytes else None
 
     def get(self, task: Task, destination: Destination) -> Delivery:
         with globals_preserved(), cpu_as_default_device():
-            batch = self._maker.make(task, self._slot)
+            batch = self._builder.build(task, self._slot)
         return Delivery.of(batch, destination)
 
     def close(self) -> None:
-        self._maker.close()
+        self._builder.close()
 
 
 class BackgroundFeeder:
@@ -91,6 +86,9 @@ class BackgroundFeeder:
 
     def close(self) -> None:
         self._stop()
+
+
+Feeder = InlineFeeder | BackgroundFeeder
 
 
 def _stop(thread: _FeederThread, workers: Workers, owner: int) -> None:

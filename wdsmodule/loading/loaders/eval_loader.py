@@ -13,16 +13,16 @@ from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.extracts import with_extracts
 from wdsmodule.errors import SampleError
 from wdsmodule.ids import Ids
-from wdsmodule.loading.agreement import agreed
 from wdsmodule.loading.bad_samples import VERIFY, BadSamples, Tally
 from wdsmodule.loading.batch import SampleRecord
-from wdsmodule.loading.driver import Driver
-from wdsmodule.loading.finished_samples import FinishedSamples
-from wdsmodule.loading.lending import Lending
-from wdsmodule.loading.loader import Loader
-from wdsmodule.loading.makers import IndexedMaker, Maker
-from wdsmodule.loading.position import differences
-from wdsmodule.loading.rendering import Rendering
+from wdsmodule.loading.building.builders import BatchBuilder, IndexedBuilder
+from wdsmodule.loading.building.rendering import Rendering
+from wdsmodule.loading.loaders.finished_samples import FinishedSamples
+from wdsmodule.loading.loaders.loader import Loader
+from wdsmodule.loading.loaders.refilling import StepRefiller
+from wdsmodule.loading.ranks.agreement import agreed
+from wdsmodule.loading.ranks.driver import Driver
+from wdsmodule.loading.ranks.position import differences
 from wdsmodule.sample import BadSample
 from wdsmodule.sampling.building import eval_schedule
 from wdsmodule.sampling.evaluation import EvalSchedule
@@ -47,7 +47,7 @@ class EvalLoader(Loader):
         self.dataset = FinishedSamples(data, rendering, buckets, size)
         self._data = data
         self._read_data = data  # the same samples, perhaps from extracts of their shards
-        self._lending: Lending | None = None
+        self._refiller: StepRefiller | None = None
         self._buckets = buckets
         self.class_names: Sequence[str] | None = None  # for prediction
         self._whole = data, buckets
@@ -78,7 +78,7 @@ class EvalLoader(Loader):
 
     def close(self) -> None:
         super().close()
-        self._lending = None  # the bad samples may be mended by the next run
+        self._refiller = None  # the bad samples may be mended by the next run
 
     def restrict(self, ids: Ids | None) -> None:
         """Deliver only these samples, which then have the ids from 0 on. None brings all back."""
@@ -99,10 +99,10 @@ class EvalLoader(Loader):
             self._agree(schedule)
             what = f"{self._data.origin}, rank {schedule.ranks.rank}"
             tally = self._tally(what, schedule.wanted // schedule.ranks.size)
-            lending = self._lending_for(schedule)
+            refiller = self._refiller_for(schedule)
             delivered = 0
             for step in range(schedule.steps):
-                batch = self._good_batch(step, lending, tally)
+                batch = self._good_batch(step, refiller, tally)
                 delivered += batch is not None
                 # A rank that is alone keeps nobody waiting when it takes fewer steps.
                 if batch is None and (schedule.ranks.size > 1 or (step + 1 == schedule.steps and not delivered)):
@@ -116,23 +116,23 @@ class EvalLoader(Loader):
                     yield batch
                 del batch
 
-    def _good_batch(self, step: int, lending: Lending, tally: Tally) -> Any:
+    def _good_batch(self, step: int, refiller: StepRefiller, tally: Tally) -> Any:
         """Return None if no good sample can be found for the step."""
-        if step == lending.end_stretch and self.rendering.config.loading.on_bad_sample != "raise":
-            lending.secure_end()
-        left_out = lending.left_out.get(step, [])
+        if step == refiller.end_stretch and self.rendering.config.loading.on_bad_sample != "raise":
+            refiller.secure_end()
+        left_out = refiller.left_out.get(step, [])
         tally.add(left_out, len(left_out))
         while True:
-            delivery, batch = self._deliver(Task(0, step, self.schedule().steps, lending.replanned))
+            delivery, batch = self._deliver(Task(0, step, self.schedule().steps, refiller.replanned))
             tally.add(delivery.bad, delivery.size + len(delivery.bad))
-            if delivery.size or not lending.refill(step, delivery.bad):
+            if delivery.size or not refiller.refill(step, delivery.bad):
                 self.latest_records = delivery.records
                 return batch
 
-    def _lending_for(self, schedule: EvalSchedule) -> Lending:
-        if self._lending is None:
-            self._lending = Lending(schedule, partial(_fault_at, self._read_data, schedule, self.rendering))
-        return self._lending
+    def _refiller_for(self, schedule: EvalSchedule) -> StepRefiller:
+        if self._refiller is None:
+            self._refiller = StepRefiller(schedule, partial(_fault_at, self._read_data, schedule, self.rendering))
+        return self._refiller
 
     def _agree(self, schedule: EvalSchedule) -> None:
         if self._agreed is not schedule:
@@ -141,8 +141,8 @@ class EvalLoader(Loader):
             agreed("evaluation", mine, lambda first: differences(first, mine))
             self._agreed = schedule
 
-    def _maker(self, first: Task) -> Maker:
-        return IndexedMaker(self._read_data, self.schedule(), self.rendering)
+    def _builder(self, first: Task) -> BatchBuilder:
+        return IndexedBuilder(self._read_data, self.schedule(), self.rendering)
 
 
 def _fault_at(data: Dataset, schedule: EvalSchedule, rendering: Rendering, place: int) -> BadSample | None:

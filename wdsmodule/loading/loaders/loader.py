@@ -19,13 +19,13 @@ from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.schema import Schema
 from wdsmodule.errors import Changed
 from wdsmodule.loading.bad_samples import BadSamples, Tally
-from wdsmodule.loading.destinations import Destination, Placement
-from wdsmodule.loading.driver import Driver
-from wdsmodule.loading.feeder import BackgroundFeeder, Delivery, Feeder, InlineFeeder
-from wdsmodule.loading.makers import Maker
-from wdsmodule.loading.rendering import Rendering
-from wdsmodule.loading.shared_memory import ALIGNMENT
-from wdsmodule.loading.workers import Workers
+from wdsmodule.loading.building.builders import BatchBuilder
+from wdsmodule.loading.building.rendering import Rendering
+from wdsmodule.loading.ranks.driver import Driver
+from wdsmodule.loading.transport.destinations import Destination, Placement
+from wdsmodule.loading.transport.feeder import BackgroundFeeder, Delivery, Feeder, InlineFeeder
+from wdsmodule.loading.transport.shared_memory import ALIGNMENT
+from wdsmodule.loading.transport.workers import Workers
 from wdsmodule.sampling.schedule import Ranks, Schedule, Task
 from wdsmodule.storage import open_files
 from wdsmodule.transforms.compiled import load_kernels
@@ -81,7 +81,7 @@ class Loader(ABC):
         """The samples as they are stored. None for a stream."""
 
     @abstractmethod
-    def _maker(self, first: Task) -> Maker: ...
+    def _builder(self, first: Task) -> BatchBuilder: ...
 
     def _ranks(self) -> Ranks:
         """Nodes matter only to remote data, and telling them apart may take a word with the other ranks."""
@@ -118,14 +118,14 @@ class Loader(ABC):
 
     def _start_feeder(self, first: Task, destination: Destination) -> Feeder:
         loading = self.rendering.config.loading
-        maker = self._maker(first)
-        if maker.uses_kernels:
+        builder = self._builder(first)
+        if builder.uses_kernels:
             load_kernels()
-        room = _slot_bytes(self.indexed_data, self.rendering, maker.schedule)
+        room = _slot_bytes(self.indexed_data, self.rendering, builder.schedule)
         if not loading.num_workers:
-            return InlineFeeder(maker, room)
+            return InlineFeeder(builder, room)
         workers = Workers(
-            maker, processes=loading.num_workers, slot_bytes=room, start_method=loading.multiprocessing_context
+            builder, processes=loading.num_workers, slot_bytes=room, start_method=loading.multiprocessing_context
         )
         return BackgroundFeeder(workers, first, destination)
 

@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 from wdsmodule.errors import ConfigError, listed
 from wdsmodule.kinds.kind import Kind
 from wdsmodule.kinds.plain import Plain, type_of
-from wdsmodule.loading.rendering import Rendering, Row
+from wdsmodule.loading.building.rendering import Rendering, Row
 from wdsmodule.sample import Shape
 from wdsmodule.seeding import DRAWS_OF_USERS_CODE, seed_globals
 from wdsmodule.transforms.finishing import Finishing, Floats

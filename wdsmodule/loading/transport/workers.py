@@ -23,8 +23,16 @@ from torch.utils.data import DataLoader, Dataset
 
 from wdsmodule.errors import DataError
 from wdsmodule.loading.batch import Batch
-from wdsmodule.loading.makers import Maker
-from wdsmodule.loading.shared_memory import SHARED_MEMORY, Parking, Slot, received, sent, sent_if_large, shared
+from wdsmodule.loading.building.builders import BatchBuilder
+from wdsmodule.loading.transport.shared_memory import (
+    SHARED_MEMORY,
+    Parking,
+    Slot,
+    received,
+    sent,
+    sent_if_large,
+    shared,
+)
 from wdsmodule.parallel import exit_with, garbage_collection_paused
 from wdsmodule.sampling.schedule import Task
 from wdsmodule.storage.open_files import allow_more_files
@@ -45,8 +53,8 @@ def _slot_of(ring: torch.Tensor | None, job: _Job) -> Slot | None:
 
 
 class _Jobs(Dataset[Any]):
-    def __init__(self, maker: Maker, ring: torch.Tensor | None) -> None:
-        self._maker = maker
+    def __init__(self, builder: BatchBuilder, ring: torch.Tensor | None) -> None:
+        self._builder = builder
         self._ring = ring
 
     def __getitem__(self, job: _Job) -> bytes | None:
@@ -54,14 +62,14 @@ class _Jobs(Dataset[Any]):
         if job.task is None:
             return None
         try:
-            if self._maker.uses_kernels:
+            if self._builder.uses_kernels:
                 load_kernels()  # a worker that was not forked reads them from Numba's cache
             return _pickled(self._batch(job.task, _slot_of(self._ring, job)))
         except Exception as error:
             return _pickled_error(error)
 
     def _batch(self, task: Task, slot: Slot | None) -> Batch:
-        batch = self._maker.make(task, slot)
+        batch = self._builder.build(task, slot)
         parking = Parking(slot) if slot is not None and not batch.pixel_columns else None
         for name, column in batch.columns.items():
             column = column if parking is None else parking.parked(column)
@@ -103,8 +111,8 @@ def _unpickled(result: bytes) -> Batch | Exception:
 class _Sampler:
     """Gives out `upcoming` and the tasks that follow it, each with the slot that is free by then."""
 
-    def __init__(self, maker: Maker, slots: int, first: Task) -> None:
-        self._schedule = maker.schedule
+    def __init__(self, builder: BatchBuilder, slots: int, first: Task) -> None:
+        self._schedule = builder.schedule
         self._slots = slots
         self.upcoming: Task | None = first
         self.running: deque[_Job] = deque()
@@ -160,8 +168,8 @@ def worker_deaths_explained() -> Iterator[None]:
 class Workers:
     """`start` and `close` belong to the consumer's thread, and the rest to the feeder's."""
 
-    def __init__(self, maker: Maker, *, processes: int, slot_bytes: int, start_method: str | None) -> None:
-        self._maker = maker
+    def __init__(self, builder: BatchBuilder, *, processes: int, slot_bytes: int, start_method: str | None) -> None:
+        self._builder = builder
         self._processes = processes
         self._slot_bytes = slot_bytes
         self._start_method = start_method
@@ -174,10 +182,10 @@ class Workers:
         slots = _TASKS_PER_WORKER * self._processes + 1  # those given out, and the one being finished
         if self._slot_bytes:
             self._ring = shared(torch.empty(slots, self._slot_bytes, dtype=torch.uint8, device="cpu"))
-        self._sampler = _Sampler(self._maker, slots, first)
+        self._sampler = _Sampler(self._builder, slots, first)
         with cpu_as_default_device(), garbage_collection_paused():
             loader = DataLoader(
-                _Jobs(self._maker, self._ring),
+                _Jobs(self._builder, self._ring),
                 batch_size=None,
                 sampler=self._sampler,
                 num_workers=self._processes,
@@ -191,7 +199,7 @@ class Workers:
             self._results = iter(loader)
 
     def following(self, task: Task) -> Task | None:
-        return self._maker.schedule.following(task)
+        return self._builder.schedule.following(task)
 
     @property
     def has_tasks(self) -> bool:

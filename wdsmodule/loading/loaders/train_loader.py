@@ -12,15 +12,15 @@ from typing import Any
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.errors import warn
 from wdsmodule.formats.source import same_data
-from wdsmodule.loading.agreement import EpochWatch, agreed
 from wdsmodule.loading.bad_samples import BadSamples
-from wdsmodule.loading.driver import Driver
-from wdsmodule.loading.loader import Loader
-from wdsmodule.loading.makers import Maker
-from wdsmodule.loading.position import Order, Position, differences
-from wdsmodule.loading.rendering import Rendering
-from wdsmodule.loading.training_data import TrainingData
-from wdsmodule.sampling.building import TrainOrder
+from wdsmodule.loading.building.builders import BatchBuilder
+from wdsmodule.loading.building.rendering import Rendering
+from wdsmodule.loading.loaders.loader import Loader
+from wdsmodule.loading.loaders.training_data import TrainingData
+from wdsmodule.loading.ranks.agreement import EpochWatch, agreed
+from wdsmodule.loading.ranks.driver import Driver
+from wdsmodule.loading.ranks.position import OrderRecord, Position, differences
+from wdsmodule.sampling.building import ScheduleSettings
 from wdsmodule.sampling.lanes import Layout
 from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.sampling.training import TrainSchedule
@@ -28,7 +28,7 @@ from wdsmodule.sampling.training import TrainSchedule
 log = logging.getLogger("wdsmodule")
 
 
-class TrainingLoader(Loader):
+class ResumableLoader(Loader):
     """What training loaders share, whether or not their epochs end."""
 
     def __init__(
@@ -38,7 +38,7 @@ class TrainingLoader(Loader):
         self.dataset = data.samples(rendering)
         self._data = data
         self._position = position
-        self._scheduled: tuple[Ranks, Order, TrainSchedule] | None = None
+        self._scheduled: tuple[Ranks, OrderRecord, TrainSchedule] | None = None
         self._agreed: tuple[Ranks, int] | None = None  # with rank 0, on this seed
 
     @property
@@ -55,7 +55,7 @@ class TrainingLoader(Loader):
         self._position.set_epoch(epoch)
 
     @property
-    def sampler(self) -> TrainingLoader:
+    def sampler(self) -> ResumableLoader:
         """Lets a loop written for DistributedSampler call `loader.sampler.set_epoch`."""
         if self.driver.sets_epoch:
             raise AttributeError("sampler")
@@ -76,13 +76,13 @@ class TrainingLoader(Loader):
     def schedule(self) -> TrainSchedule:
         return self._order_and_schedule()[1]
 
-    def _order_and_schedule(self) -> tuple[Order, TrainSchedule]:
+    def _order_and_schedule(self) -> tuple[OrderRecord, TrainSchedule]:
         ranks = self._ranks()
         order = self._order(ranks)
         if self._scheduled is None or self._scheduled[:2] != (ranks, order):
             self.close()
             config = self.rendering.config
-            train_order = TrainOrder(
+            settings = ScheduleSettings(
                 config.ordering,
                 weights=config.paths.train_weights,
                 repeats=order["repeats"],
@@ -91,11 +91,11 @@ class TrainingLoader(Loader):
                 shape=self.rendering.shape,
             )
             layouts = [Layout(**layout) for layout in order["layouts"]]
-            self._scheduled = ranks, order, self._data.schedule(train_order, layouts)
+            self._scheduled = ranks, order, self._data.schedule(settings, layouts)
         schedule = self._scheduled[2]
         return {**order, "steps": schedule.steps}, schedule
 
-    def _order(self, ranks: Ranks, first_ranks_seed: int | None = None) -> Order:
+    def _order(self, ranks: Ranks, first_ranks_seed: int | None = None) -> OrderRecord:
         """Describe the order to follow, under the names by which the user is told of a change.
 
         The keys are a stored format. What the user did not set is taken over from a checkpoint.
@@ -144,7 +144,7 @@ class TrainingLoader(Loader):
         if self._agreed and self._agreed[0] == ranks:
             return
 
-        def changes_from(first: Order) -> list[str]:
+        def changes_from(first: OrderRecord) -> list[str]:
             mine = self._order(ranks, first["seed"])
             changes = differences(first, mine)
             if not changes and first["layouts"] != mine["layouts"]:
@@ -153,7 +153,7 @@ class TrainingLoader(Loader):
 
         self._agreed = ranks, agreed("training", self._order(ranks), changes_from)["seed"]
 
-    def _tell_of_takeover(self, order: Order, ranks: Ranks) -> None:
+    def _tell_of_takeover(self, order: OrderRecord, ranks: Ranks) -> None:
         if ranks.rank != 0 or not self._position.restored:
             return
         if order["seed"] != self._own_seed():
@@ -196,21 +196,21 @@ class TrainingLoader(Loader):
                 yield batch
                 del delivery, batch
 
-    def _maker(self, first: Task) -> Maker:
+    def _builder(self, first: Task) -> BatchBuilder:
         assert self._scheduled is not None
-        return self._data.maker(self._scheduled[2], self.rendering, first)
+        return self._data.builder(self._scheduled[2], self.rendering, first)
 
 
-def _keeps_layouts(before: Order, now: Order) -> bool:
+def _keeps_layouts(before: OrderRecord, now: OrderRecord) -> bool:
     return same_data(before, now) and all(before[name] == now[name] for name in ("shuffle_window", "train_weights"))
 
 
-class TrainLoader(TrainingLoader):
+class TrainLoader(ResumableLoader):
     """Training batches; each pass is the next epoch. A DataModule makes it."""
 
     def __len__(self) -> int:
         return self.schedule().steps
 
 
-class EndlessTrainLoader(TrainingLoader):
+class EndlessTrainLoader(ResumableLoader):
     """The training batches of `streaming=True` without `train_size`. It has no length."""

@@ -12,10 +12,10 @@ import torch
 from torch.utils.data import default_collate
 
 from wdsmodule.errors import ConfigError
-from wdsmodule.loading import users_code
 from wdsmodule.loading.batch import Batch
-from wdsmodule.loading.rendering import GEOMETRY, Rendering, Row
-from wdsmodule.loading.shared_memory import ALIGNMENT, Slot
+from wdsmodule.loading.building import users_code
+from wdsmodule.loading.building.rendering import GEOMETRY, Rendering, Row
+from wdsmodule.loading.transport.shared_memory import ALIGNMENT, Slot
 from wdsmodule.seeding import DRAWS_OF_USERS_CODE, seed_globals
 from wdsmodule.transforms.finishing import Finishing, Floats
 from wdsmodule.transforms.tokenizer import tokenize

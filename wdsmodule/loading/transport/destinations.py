@@ -28,7 +28,8 @@ _STEPS_AHEAD_OF_DEVICE = 1
 class Destination(Protocol):
     def prepare(self, batch: Batch) -> Any: ...
 
-    def hand_over(self, prepared: Any) -> Any: ...
+    def hand_over(self, prepared: Any) -> Any:
+        return prepared
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def _pinned(tensor: torch.Tensor) -> torch.Tensor:
     return pinned.copy_(tensor)
 
 
-class HostMemory:
+class HostMemory(Destination):
     """Reuses a batch's memory, but only once no tensor refers to it: fresh pages cost more than the conversion."""
 
     def __init__(self) -> None:
@@ -106,9 +107,6 @@ class HostMemory:
         finishing.apply_on_host(np.asarray(pixels), noise, images)
         return images
 
-    def hand_over(self, prepared: Any) -> Any:
-        return prepared
-
     def _buffer(self, shape: tuple[int, ...]) -> Floats:
         """The result must reach the user through `torch.from_numpy` alone, which keeps this very object alive."""
         size = math.prod(shape)
@@ -120,24 +118,18 @@ class HostMemory:
         return view
 
 
-class OtherDevice:
+class OtherDevice(HostMemory):
     """For devices such as MPS, whose backends may not be used from two threads."""
 
     def __init__(self, device: torch.device) -> None:
+        super().__init__()
         self._device = device
-        self._host = HostMemory()
-
-    def prepare(self, batch: Batch) -> Any:
-        return self._host.prepare(batch)
 
     def hand_over(self, prepared: Any) -> Any:
-        return map_tensors(prepared, self._moved)
-
-    def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self._device)
+        return map_tensors(prepared, lambda tensor: tensor.to(self._device))
 
 
-class PinnedMemory:
+class PinnedMemory(Destination):
     """Host batches that a later copy to `device` does not have to wait for."""
 
     def __init__(self, device: torch.device) -> None:
@@ -156,9 +148,6 @@ class PinnedMemory:
 
         with torch.cuda.device(self._device):  # or pinning would create a context on GPU 0
             return batch.assembled(map_tensors(batch.values(finish), pin))
-
-    def hand_over(self, prepared: Any) -> Any:
-        return prepared
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from wdsmodule.sampling.evaluation import EvalSchedule
 Check = Callable[[int], BadSample | None]  # of the sample at a place
 
 
-class Lending:
+class StepRefiller:
     """One rank's changes to its schedule. They hold for later passes too."""
 
     def __init__(self, schedule: EvalSchedule, check: Check) -> None:

@@ -3,37 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.selection import all_labels
 from wdsmodule.dataset.stream import ExampleStream
 from wdsmodule.hashing import digest_of
-from wdsmodule.loading.finished_samples import FinishedSamples
-from wdsmodule.loading.makers import IndexedMaker, Maker, StreamMaker
-from wdsmodule.loading.rendering import Rendering
-from wdsmodule.sampling.building import TrainOrder, bucket_schedule, sequence_schedule, stream_schedule
+from wdsmodule.loading.building.builders import BatchBuilder, IndexedBuilder, StreamBuilder
+from wdsmodule.loading.building.rendering import Rendering
+from wdsmodule.loading.loaders.finished_samples import FinishedSamples
+from wdsmodule.sampling.building import ScheduleSettings, bucket_schedule, sequence_schedule, stream_schedule
 from wdsmodule.sampling.extent import Buckets
 from wdsmodule.sampling.lanes import Layout, choose_layout
 from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.sampling.training import TrainSchedule
-
-
-class TrainingData(Protocol):
-    @property
-    def dataset(self) -> Dataset | None:
-        """None for a stream."""
-
-    def description(self) -> dict[str, Any]:
-        """What a checkpoint keeps of the data."""
-
-    def layouts(self, window: int | None, ranks: Ranks) -> list[Layout]: ...
-
-    def schedule(self, order: TrainOrder, layouts: Sequence[Layout]) -> TrainSchedule: ...
-
-    def maker(self, schedule: TrainSchedule, rendering: Rendering, first: Task) -> Maker: ...
-
-    def samples(self, rendering: Rendering) -> FinishedSamples | None: ...
 
 
 class IndexedData:
@@ -45,6 +28,7 @@ class IndexedData:
         self._buckets = buckets
 
     def description(self) -> dict[str, Any]:
+        """What a checkpoint keeps of the data."""
         return {**self.dataset.description, "buckets": self._buckets and self._buckets.digest}
 
     def layouts(self, window: int | None, ranks: Ranks) -> list[Layout]:
@@ -53,17 +37,17 @@ class IndexedData:
             room //= sum(bool(source.staged_blocks) for source in self._sources)
         return [choose_layout(source.extent, window, ranks.nodes, room) for source in self._sources]
 
-    def schedule(self, order: TrainOrder, layouts: Sequence[Layout]) -> TrainSchedule:
+    def schedule(self, settings: ScheduleSettings, layouts: Sequence[Layout]) -> TrainSchedule:
         extent, labels = self.dataset.extent, None
         if self._buckets is not None:
-            return bucket_schedule(order, extent, self._buckets, layouts)
-        if order.ordering.balance_classes:
+            return bucket_schedule(settings, extent, self._buckets, layouts)
+        if settings.ordering.balance_classes:
             extent.require_random_access("balance_classes")
             labels = all_labels(self.dataset)
-        return sequence_schedule(order, extent, [source.extent for source in self._sources], layouts, labels)
+        return sequence_schedule(settings, extent, [source.extent for source in self._sources], layouts, labels)
 
-    def maker(self, schedule: TrainSchedule, rendering: Rendering, first: Task) -> Maker:
-        return IndexedMaker(self.dataset, schedule, rendering)
+    def builder(self, schedule: TrainSchedule, rendering: Rendering, first: Task) -> BatchBuilder:
+        return IndexedBuilder(self.dataset, schedule, rendering)
 
     def samples(self, rendering: Rendering) -> FinishedSamples:
         return FinishedSamples(self.dataset, rendering, self._buckets)
@@ -84,11 +68,14 @@ class StreamedData:
     def layouts(self, window: int | None, ranks: Ranks) -> list[Layout]:
         return []
 
-    def schedule(self, order: TrainOrder, layouts: Sequence[Layout]) -> TrainSchedule:
-        return stream_schedule(order, self._streams[0].origin)
+    def schedule(self, settings: ScheduleSettings, layouts: Sequence[Layout]) -> TrainSchedule:
+        return stream_schedule(settings, self._streams[0].origin)
 
-    def maker(self, schedule: TrainSchedule, rendering: Rendering, first: Task) -> Maker:
-        return StreamMaker(self._streams, schedule, rendering, first)
+    def builder(self, schedule: TrainSchedule, rendering: Rendering, first: Task) -> BatchBuilder:
+        return StreamBuilder(self._streams, schedule, rendering, first)
 
     def samples(self, rendering: Rendering) -> None:
         return None
+
+
+TrainingData = IndexedData | StreamedData

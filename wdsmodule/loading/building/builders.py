@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Sequence
 from itertools import islice
-from typing import Protocol
 
 import numpy as np
 from torch.utils.data import get_worker_info
@@ -16,11 +15,11 @@ from wdsmodule.errors import SampleError
 from wdsmodule.hashing import seed_of
 from wdsmodule.loading.bad_samples import VERIFY
 from wdsmodule.loading.batch import Batch, SampleRecord
-from wdsmodule.loading.collating import Collator
-from wdsmodule.loading.cutting import DatasetEntryPoints, decoded_cache, is_worth_kernels
-from wdsmodule.loading.prefetch import Lookahead
-from wdsmodule.loading.rendering import Rendering, Row
-from wdsmodule.loading.shared_memory import Slot
+from wdsmodule.loading.building.collating import Collator
+from wdsmodule.loading.building.cutting import DatasetEntryPoints, decoded_cache, is_worth_kernels
+from wdsmodule.loading.building.prefetch import Lookahead
+from wdsmodule.loading.building.rendering import Rendering, Row
+from wdsmodule.loading.transport.shared_memory import Slot
 from wdsmodule.sample import BadSample, Shape
 from wdsmodule.sampling.schedule import Schedule, Task
 from wdsmodule.sampling.training import TrainSchedule
@@ -42,18 +41,7 @@ def _nothing_good(first: BadSample) -> SampleError:
     )
 
 
-class Maker(Protocol):
-    uses_kernels: bool
-
-    @property
-    def schedule(self) -> Schedule: ...
-
-    def make(self, task: Task, slot: Slot | None) -> Batch: ...
-
-    def close(self) -> None: ...
-
-
-class IndexedMaker:
+class IndexedBuilder:
     def __init__(self, dataset: Dataset, schedule: Schedule, rendering: Rendering) -> None:
         self.schedule = schedule
         self._dataset = dataset
@@ -65,7 +53,7 @@ class IndexedMaker:
             settings = repr(rendering.recipe), rendering.framing.resize_size
             self._cutter = decoded_cache(dataset, schedule.shapes, settings)
 
-    def make(self, task: Task, slot: Slot | None) -> Batch:
+    def build(self, task: Task, slot: Slot | None) -> Batch:
         worker, workers = _worker()
         if worker == 0 and self._dataset.staged_blocks:
             self._lookahead = self._lookahead or Lookahead(
@@ -109,7 +97,7 @@ class IndexedMaker:
         self._lookahead = None
 
 
-class StreamMaker:
+class StreamBuilder:
     """Each worker reads on in its own streams, whatever epoch a task belongs to."""
 
     def __init__(
@@ -125,7 +113,7 @@ class StreamMaker:
         self._taken = np.zeros(len(streams))
         self._open: list[Generator[Example | BadSample, None, None]] = []
 
-    def make(self, task: Task, slot: Slot | None) -> Batch:
+    def build(self, task: Task, slot: Slot | None) -> Batch:
         self._open = self._open or self._opened()
         step = self.schedule.step(task)
         collator = Collator(self._rendering, slot, self.schedule.batch_size)
@@ -168,3 +156,6 @@ class StreamMaker:
     def close(self) -> None:
         while self._open:
             self._open.pop().close()
+
+
+BatchBuilder = IndexedBuilder | StreamBuilder

@@ -12,10 +12,10 @@ import torch
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.errors import SampleError
 from wdsmodule.hashing import Purpose, seed_of
-from wdsmodule.loading.collating import Collator
-from wdsmodule.loading.destinations import HostMemory
-from wdsmodule.loading.rendering import Rendering
-from wdsmodule.loading.workers import cpu_as_default_device
+from wdsmodule.loading.building.collating import Collator
+from wdsmodule.loading.building.rendering import Rendering
+from wdsmodule.loading.transport.destinations import HostMemory
+from wdsmodule.loading.transport.workers import cpu_as_default_device
 from wdsmodule.sample import BadSample
 from wdsmodule.sampling.evaluation import subset_ids
 from wdsmodule.sampling.extent import Buckets

@@ -1,0 +1,1 @@
+"""What a worker does: from a task's ids to a collated batch."""

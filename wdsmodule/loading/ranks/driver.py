@@ -1,0 +1,82 @@
+"""What drives a loader and tells it its rank: the user's own loop or, in a subclass, a Trainer."""
+
+from __future__ import annotations
+
+import os
+import socket
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from wdsmodule.errors import warn
+from wdsmodule.loading.ranks.agreement import gathered, is_distributed
+from wdsmodule.loading.ranks.position import Pass, Position
+from wdsmodule.sampling.schedule import Ranks
+
+_NODE_VARIABLES = ("NODE_RANK", "GROUP_RANK", "SLURM_NODEID")
+
+_counted: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # nodes, by process group
+
+
+@dataclass(frozen=True)
+class Driver:
+    sets_epoch = False
+
+    def ranks(self) -> Ranks:
+        return ranks_of_process_group()
+
+    def ranks_on_nodes(self) -> Ranks:
+        return with_nodes(self.ranks())
+
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def report_bad_samples(self, count: int) -> None:
+        """`count` is of all ranks, since the run began."""
+
+    def set_epoch(self, epoch: int) -> None:
+        """Lightning calls this before each epoch, as `loader.batch_sampler.sampler.set_epoch`."""
+
+    def next_pass(self, position: Position, steps: int) -> Pass:
+        return Pass(*position.upcoming(), steps)
+
+
+def ranks_of_process_group() -> Ranks:
+    if not is_distributed():
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            warn(
+                "WORLD_SIZE is set but torch.distributed is not initialised, "
+                "so every process reads all the data. Call init_process_group first."
+            )
+        return Ranks()
+    size = dist.get_world_size()
+    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    return Ranks.of(dist.get_rank(), size, nodes=size // per_node)
+
+
+def with_nodes(ranks: Ranks) -> Ranks:
+    """Find out which ranks share a node, where the launcher does not say so. Only torchrun sets LOCAL_WORLD_SIZE."""
+    if ranks.size == 1 or not is_distributed() or "LOCAL_WORLD_SIZE" in os.environ:
+        return ranks
+    group = dist.group.WORLD
+    if group not in _counted:
+        names = gathered("node", repr([socket.gethostname(), *map(os.environ.get, _NODE_VARIABLES)]))
+        if names is None:
+            return ranks
+        _counted[group] = count_nodes(names)
+    return Ranks.of(ranks.rank, ranks.size, _counted[group])
+
+
+def count_nodes(node_of_rank: Sequence[str]) -> int:
+    """Lanes need nodes of one size whose ranks follow each other. Any other layout counts as one node.
+
+    >>> count_nodes("aabb"), count_nodes("abab"), count_nodes("aaab")
+    (2, 1, 1)
+    """
+    sizes = [len(list(run)) for _, run in groupby(node_of_rank)]
+    return len(sizes) if len(sizes) == len(set(node_of_rank)) and len(set(sizes)) == 1 else 1

@@ -1,0 +1,1 @@
+"""How batches get from the workers to the model's device, ahead of need."""
