@@ -20,7 +20,7 @@ from benchmarks.data import Data, tars
 from benchmarks.race import apart, machine, print_table, spread
 from benchmarks.release import unpack_release
 from benchmarks.usual import stock
-from wdsmodule.tools.meter import batch_sizes, tree_cpu_s
+from wdsmodule.tools.timing import batch_sizes, tree_cpu_s
 
 RECIPES = ("torchvision_v1", "trivial_augment", "deit")
 STOCK = "stock DataLoader"

@@ -16,7 +16,7 @@ from benchmarks.compare import RELEASED, ours
 from benchmarks.data import Data
 from benchmarks.race import apart, machine, print_table, spread
 from benchmarks.release import unpack_release
-from wdsmodule.tools.meter import batch_sizes, rates
+from wdsmodule.tools.timing import batch_sizes, rates
 
 
 def _epochs(build: Callable[..., Any], scratch: Path, images: int, count: int) -> list[float]:

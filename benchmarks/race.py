@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import torch
 
 from wdsmodule.parallel import cores
-from wdsmodule.tools.meter import batch_sizes, rates, tree_cpu_s
+from wdsmodule.tools.timing import batch_sizes, rates, tree_cpu_s
 
 T = TypeVar("T")
 Rates = dict[str, float]

@@ -25,7 +25,7 @@ from benchmarks.data import encoded, tars, write_shards
 from benchmarks.race import apart, machine, print_table, spread
 from wdsmodule import ImageDataModule, index
 from wdsmodule.sampling.order import Shuffle
-from wdsmodule.tools.meter import tree_cpu_s
+from wdsmodule.tools.timing import tree_cpu_s
 
 _PER_SHARD = 1250
 _EPOCHS = 5

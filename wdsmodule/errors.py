@@ -6,6 +6,8 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
 
 
 class DataError(Exception):
@@ -62,3 +64,13 @@ def reraise_if_foreign(error: BaseException) -> None:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if not package.startswith(_DECODING_PACKAGES) and package not in sys.stdlib_module_names:
             raise error
+
+
+def required(module: str, needed_by: object, extra: str) -> Any:
+    """Import a package that only some features need."""
+    try:
+        return import_module(module)
+    except ImportError:
+        package = module.partition(".")[0]
+        remedy = f"Run `pip install {package}` (the extra wdsmodule[{extra}])"
+        raise ConfigError(f"{needed_by} needs {package}. {remedy}.") from None

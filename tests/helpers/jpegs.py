@@ -8,8 +8,8 @@ from PIL import Image, ImageFile
 
 from tests.helpers.making import encoded, noise, photo
 from wdsmodule import Limits, SampleError
+from wdsmodule.sample import Box
 from wdsmodule.transforms import geometry
-from wdsmodule.transforms.box import Box
 from wdsmodule.transforms.compiled import kernels, load_kernels
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.entry_points import scanned_entry_points

@@ -12,7 +12,7 @@ from PIL import Image, ImageFile, ImageOps
 from tests.helpers.making import encoded, flat, photo, write_files
 from tests.helpers.reading import read
 from wdsmodule import ImageNetDataModule, Limits, SampleError
-from wdsmodule.transforms.box import Box
+from wdsmodule.sample import Box
 from wdsmodule.transforms.decode import Picture
 
 

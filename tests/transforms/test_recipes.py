@@ -24,9 +24,9 @@ from wdsmodule import (
     TorchvisionV1Recipe,
     TorchvisionV2Recipe,
 )
+from wdsmodule.sample import Box
 from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms import geometry, trivial_augment
-from wdsmodule.transforms.box import Box
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.finishing import Erasure, Finishing, Normalisation
 from wdsmodule.transforms.mixing import Mixing, draw_mix

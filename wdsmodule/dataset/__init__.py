@@ -1,1 +1,1 @@
-"""Sources joined, selected and given their meaning: image, target and classes."""
+"""From the arguments to each split's data: sources that are joined, given a schema, labelled and selected."""

@@ -20,8 +20,8 @@ from wdsmodule.ids import Ids, locate, read_by_block, starts_of
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.bounded import Draft
 from wdsmodule.storage.eviction import KEPT, Protected
-from wdsmodule.storage.locks import turn_at
 from wdsmodule.storage.records import Damaged, Records, Rows
+from wdsmodule.storage.sharing import turn_at
 
 _MOST_SHARE_OF_CACHE = 0.55
 

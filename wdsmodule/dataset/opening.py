@@ -117,7 +117,7 @@ class Opener:
         def settled() -> Schema:
             return settle(look_at(source, joins, reading), outlines(joins), reading, optional)
 
-        if not source.storage.shards:
+        if not source.shards:
             return settled()
         arguments = reading.digest(), reading.extras, optional, source.contents.class_folders
         revision = source.revision(), [(join.origin, join.revision) for join in joins]

@@ -10,10 +10,9 @@ import numpy as np
 from wdsmodule.config.keys import drawn_from, taken_together
 from wdsmodule.config.sections import Reading
 from wdsmodule.dataset import advice
-from wdsmodule.dataset.detecting import detected_image, detected_target, image_kind, is_own_image
 from wdsmodule.dataset.fields import FOLDER
 from wdsmodule.dataset.keys import JoinOutline, is_served, places_named
-from wdsmodule.dataset.looking import Look
+from wdsmodule.dataset.looking import Look, detected_image, detected_target, image_kind, is_own_image
 from wdsmodule.dataset.places import OWN, Cell, Record
 from wdsmodule.dataset.schema import Choice, Column, Schema
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError

@@ -8,15 +8,15 @@ from typing import cast
 
 from wdsmodule.config.rules import DataPaths, DatasetObject, PathName, data_paths
 from wdsmodule.errors import ConfigError
-from wdsmodule.formats.arrow.arrow_files import ArrowFiles, NestedArrowFiles
+from wdsmodule.formats.arrow.arrow_files import ArrowFiles
 from wdsmodule.formats.folder.folders import Folders, LooseFiles, SplitFolders, ZipWrappers
-from wdsmodule.formats.format import Claim, Context
+from wdsmodule.formats.folder.zip_archive import require_local
+from wdsmodule.formats.format import Claim, Context, Nested
 from wdsmodule.formats.names import suffix
-from wdsmodule.formats.source import Opened, ReadOptions, UnopenedSource
+from wdsmodule.formats.source import ReadOptions, UnopenedSource
 from wdsmodule.formats.table.tables import Tables
-from wdsmodule.formats.tar.tar_files import NestedShards, ShardIndexes, Shards
+from wdsmodule.formats.tar.tar_files import ShardIndexes, Shards
 from wdsmodule.formats.user_dataset import ObjectSource
-from wdsmodule.formats.volumes.choosing import require_local
 from wdsmodule.parallel import garbage_collection_paused
 from wdsmodule.storage.location import Location, parse, with_options
 from wdsmodule.storage.retry import Missing
@@ -32,8 +32,8 @@ FORMATS = (
     ZipWrappers(),
     Folders(),
     LooseFiles(),
-    NestedShards(_SHARDS),
-    NestedArrowFiles(_ARROW),
+    Nested(_SHARDS),
+    Nested(_ARROW),
 )
 
 
@@ -47,7 +47,7 @@ def find(
     found: list[UnopenedSource] = []
     for are_objects, run in groupby(entries, lambda entry: isinstance(entry, DatasetObject)):
         if are_objects:
-            found += [Opened(ObjectSource(cast(DatasetObject, entry), options)) for entry in run]
+            found += [ObjectSource(cast(DatasetObject, entry), options) for entry in run]
         else:
             places = [place for entry in run for place in parse(cast(PathName, entry))]
             found += _find_at(with_options(places, options.storage_options), options, split, seen_splits)

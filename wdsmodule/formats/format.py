@@ -2,21 +2,63 @@
 
 from __future__ import annotations
 
+import os
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from wdsmodule.errors import ConfigError, listed, warn
-from wdsmodule.formats.directory import Directory
-from wdsmodule.formats.names import split_folders, split_of
+from wdsmodule.formats.folder.volume import Volume, has_settled
+from wdsmodule.formats.folder.zip_archive import is_in_zip, volume_of
+from wdsmodule.formats.names import COMPANION_SUFFIXES, is_media, split_folders, split_of, suffix
 from wdsmodule.formats.sidecars import Sidecar, directory_sidecar
 from wdsmodule.formats.source import ReadOptions, UnopenedSource
-from wdsmodule.formats.volumes.choosing import volume_of
-from wdsmodule.formats.volumes.volume import Volume
 from wdsmodule.formats.written import refuse_unfinished_output
-from wdsmodule.storage.file import File
-from wdsmodule.storage.location import Location
+from wdsmodule.hashing import digest_of
+from wdsmodule.storage.location import File, Location
 from wdsmodule.storage.reaching import matches, stat_all
 from wdsmodule.storage.retry import Missing
+
+_WORTH_CACHING_ENTRIES = 5_000
+
+
+@dataclass(frozen=True)
+class Directory:
+    """What detection needs to know of a local directory: its visible entries, sorted."""
+
+    location: Location
+    files: list[str]  # without the images and arrays, and the files that share a stem with one
+    folders: list[str]
+    images: int  # or arrays
+
+    @classmethod
+    def listed(cls, location: Location, options: ReadOptions) -> Directory:
+        cache, volume = options.cache, volume_of(location.url, options)
+        key, began = digest_of("directory", location.url), time.time_ns()
+        try:
+            stamp = volume.stamp(location.url)
+            if (last := cache.recall(key)) and last["stamp"] == stamp:
+                return cls(location, **last["entries"])
+            entries = volume.entries(location.url)
+        except OSError as error:
+            raise ConfigError(f"{location} cannot be listed: {error.strerror}. Check its permissions.") from None
+        files = [name for name, is_dir in entries if not is_dir]
+        stems = [name.rpartition(".")[0] for name in files if is_media(name)]
+        summary: dict[str, Any] = {
+            "files": sorted(filter(partial(_stands_alone, set(stems)), files)),
+            "folders": sorted(name for name, is_dir in entries if is_dir),
+            "images": len(stems),
+        }
+        if len(entries) >= _WORTH_CACHING_ENTRIES and has_settled(stamp, began):
+            cache.remember(key, {"stamp": stamp, "entries": summary})
+        return cls(location, **summary)
+
+
+def _stands_alone(image_stems: set[str], name: str) -> bool:
+    is_companion = suffix(name) in COMPANION_SUFFIXES and name.rpartition(".")[0] in image_stems
+    return not is_media(name) and not is_companion
 
 
 @dataclass(frozen=True)
@@ -48,6 +90,20 @@ class Format:
 
     def claims(self, places: Iterable[Location]) -> list[Claim]:
         return [Claim(self, place) for place in places]
+
+
+@dataclass(frozen=True)
+class Nested(Format):
+    """A format's files anywhere below a directory that holds nothing else to read."""
+
+    format: Format
+
+    def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
+        place = directory.location
+        if is_in_zip(place):
+            return None
+        paths = sorted(os.path.join(folder, name) for folder, names in Volume().walk(place.url) for name in names)
+        return self.format.claim_among(list(map(place.child, paths)), place, context)
 
 
 class Context:

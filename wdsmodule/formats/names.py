@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
 import re
+import sys
 import unicodedata
 from collections.abc import Collection
 from functools import lru_cache
+from importlib.util import find_spec
 from typing import Literal
 
 IMAGE_SUFFIXES = frozenset(
@@ -34,6 +37,8 @@ _LITTER = frozenset(["__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycach
 
 FieldKind = Literal["image", "array", "plugin image", "label", "caption", "json", "other"]
 MEDIA_KINDS: tuple[FieldKind, ...] = ("image", "array", "plugin image")
+PLUGINS = {"pillow_heif": ("heic", "heif"), "pi_heif": ("heic", "heif"), "pillow_jxl": ("jxl",)}
+INSTALL_PLUGINS = "Run `pip install pillow-heif` for HEIC, or `pip install pillow-jxl-plugin` for JPEG XL"
 
 
 def suffix(name: str) -> str:
@@ -155,3 +160,19 @@ def without_media_suffix(key: str) -> str:
     stem, _, ending = key.rpartition(".")
     has_suffix = stem and (is_media(key) or ending.lower() in COMPANION_SUFFIXES)
     return composed(stem if has_suffix else key)
+
+
+def _installed_plugins() -> list[str]:
+    return [name for name in PLUGINS if name in sys.modules or find_spec(name)]
+
+
+def plugin_suffixes() -> frozenset[str]:
+    return frozenset(ending for name in _installed_plugins() for ending in PLUGINS[name])
+
+
+def register_plugins() -> None:
+    """Pillow's plugins for HEIC and JPEG XL are used if the user has installed one."""
+    for name in _installed_plugins():
+        plugin = importlib.import_module(name)  # which registers JPEG XL
+        if hasattr(plugin, "register_heif_opener"):
+            plugin.register_heif_opener()

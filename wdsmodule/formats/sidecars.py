@@ -13,14 +13,13 @@ from wdsmodule.errors import ConfigError, DataError, ShardError, warn
 from wdsmodule.formats.names import alternatives, field_kind
 from wdsmodule.hashing import digest_of
 from wdsmodule.parallel import map_threads
-from wdsmodule.storage.atomic import published
 from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.compression import BadCompression
-from wdsmodule.storage.file import File, service_of
-from wdsmodule.storage.location import Location
+from wdsmodule.storage.location import File, Location, service_of
 from wdsmodule.storage.reaching import matches, read_sidecar, read_small_file, stat
 from wdsmodule.storage.retry import Unreachable
 from wdsmodule.storage.services.service import REQUESTS_AT_ONCE, Access
+from wdsmodule.storage.sharing import published
 from wdsmodule.storage.text import decode_text
 
 MANIFEST = "wdsmodule.json"

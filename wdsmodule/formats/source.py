@@ -12,7 +12,7 @@ from wdsmodule.ids import Ids
 from wdsmodule.sample import BadSample, Limits, Sample
 from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.eviction import Protected
-from wdsmodule.storage.file import File
+from wdsmodule.storage.location import File
 from wdsmodule.storage.services.service import Access
 
 ALL_BYTES = 1 << 62
@@ -121,10 +121,50 @@ class Storage:
         return sum(block.cache_bytes for block in self.staged if block)
 
 
-class Source(Protocol):
-    """A source is picklable, and opens its files in the process that reads."""
+class Stream(Protocol):
+    """Shards that are read front to back, with no index and no count."""
+
+    @property
+    def shards(self) -> Sequence[File]: ...
+
+    @property
+    def contents(self) -> Contents: ...
+
+    def read(self, shard: int, wanted: Wanted) -> Generator[Sample | BadSample, None, None]: ...
+
+
+class UnopenedSource(Protocol):
+    """A container that has been recognised. One that is cheap to open is a Source at once."""
 
     origin: str  # its path, as messages show it
+    listed_classes: Sequence[str] | None = None  # if they spare opening it
+
+    @property
+    def kind(self) -> str:
+        """For messages only."""
+
+    @property
+    def shards(self) -> Sequence[File]: ...
+
+    def open(self, *, recount: bool = False) -> Source:
+        """Open it, and download what has to be counted. `recount` distrusts the counts of sidecars."""
+
+    def open_if_counted(self) -> Source | None:
+        """Open it, unless that means downloading it to count its samples."""
+        return self.open()
+
+    def stream(self, classes: Sequence[str] | None) -> Stream | None:
+        """Return None if it cannot be streamed. `classes` is the user's list."""
+        return None
+
+    def first_shard(self) -> UnopenedSource:
+        """Return only the first shard if opening all of them would download them."""
+        return self
+
+
+class Source(UnopenedSource, Protocol):
+    """A source is picklable, and opens its files in the process that reads."""
+
     block_sizes: Ids  # runs that are cheap to read together, such as the samples of each shard
     fingerprints: Fingerprints
     contents: Contents
@@ -139,6 +179,17 @@ class Source(Protocol):
     def revision(self, *, of_images: bool = False) -> str:
         """Return a digest that changes when a label, caption or other value does, and if asked when an image does."""
 
+    @property
+    def kind(self) -> str:
+        return self.storage.kind
+
+    @property
+    def shards(self) -> Sequence[File]:
+        return self.storage.shards
+
+    def open(self, *, recount: bool = False) -> Source:
+        return self
+
     def __len__(self) -> int:
         return int(self.block_sizes.sum())
 
@@ -146,77 +197,3 @@ class Source(Protocol):
     def within_reach(self) -> int:
         """How many of the first samples can be looked at cheaply: of shards that must be fetched, those of one."""
         return int(self.block_sizes[self.block_sizes > 0][0]) if self.storage.staged and len(self) else len(self)
-
-
-class Stream(Protocol):
-    """Shards that are read front to back, with no index and no count."""
-
-    @property
-    def shards(self) -> Sequence[File]: ...
-
-    @property
-    def contents(self) -> Contents: ...
-
-    def read(self, shard: int, wanted: Wanted) -> Generator[Sample | BadSample, None, None]: ...
-
-
-class UnopenedSource(Protocol):
-    """A container that has been recognised, and perhaps not opened yet."""
-
-    @property
-    def origin(self) -> str: ...
-
-    @property
-    def kind(self) -> str:
-        """For messages only."""
-
-    @property
-    def shards(self) -> Sequence[File]: ...
-
-    @property
-    def listed_classes(self) -> Sequence[str] | None:
-        """The class names, if they spare opening it."""
-
-    def open(self, *, recount: bool = False) -> Source:
-        """Open it, and download what has to be counted. `recount` distrusts the counts of sidecars."""
-
-    def open_if_counted(self) -> Source | None:
-        """Open it, unless that means downloading it to count its samples."""
-
-    def stream(self, classes: Sequence[str] | None) -> Stream | None:
-        """Return None if it cannot be streamed. `classes` is the user's list."""
-
-    def first_shard(self) -> UnopenedSource:
-        """Return only the first shard if opening all of them would download them."""
-
-
-@dataclass(frozen=True, eq=False)
-class Opened:
-    """A container that is cheap enough to open as soon as it is found."""
-
-    source: Source
-    listed_classes = None
-
-    @property
-    def origin(self) -> str:
-        return self.source.origin
-
-    @property
-    def kind(self) -> str:
-        return self.source.storage.kind
-
-    @property
-    def shards(self) -> Sequence[File]:
-        return self.source.storage.shards
-
-    def open(self, *, recount: bool = False) -> Source:
-        return self.source
-
-    def open_if_counted(self) -> Source:
-        return self.source
-
-    def stream(self, classes: Sequence[str] | None) -> None:
-        return None
-
-    def first_shard(self) -> Opened:
-        return self

@@ -17,6 +17,7 @@ from PIL import Image, ImageOps
 
 from wdsmodule.config.rules import DatasetObject
 from wdsmodule.errors import ConfigError, SampleError, listed
+from wdsmodule.formats.folder.volume import read_file
 from wdsmodule.formats.names import LABEL_KEYS, UNNAMED_TARGET, column_name, fields_named, is_media_field
 from wdsmodule.formats.source import (
     ALL_BYTES,
@@ -29,7 +30,6 @@ from wdsmodule.formats.source import (
     Wanted,
     everything,
 )
-from wdsmodule.formats.volumes.local_disk import read_file
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids
 from wdsmodule.sample import BadSample, Sample

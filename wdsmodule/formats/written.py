@@ -44,7 +44,7 @@ def provenance_of(source: Source) -> dict[str, Any]:
     """Describe data so that it is known again, also in another place. It holds no path."""
     own = source.fingerprints
     described = {"data": own.names, "content": own.content, "sizes": own.sizes, "packed": own.packed}
-    if source.storage.shards or source.contents.is_costly_to_scan:
+    if source.shards or source.contents.is_costly_to_scan:
         return described
     return {**described, "place": digest_of(source.origin), "files": source.revision(of_images=True)}
 

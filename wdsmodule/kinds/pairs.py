@@ -11,8 +11,7 @@ from PIL import Image
 
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError, listed
 from wdsmodule.kinds.kind import Kind, OpenPicture, Scene
-from wdsmodule.sample import Shape
-from wdsmodule.transforms.box import Box
+from wdsmodule.sample import Box, Shape
 from wdsmodule.transforms.decode import Picture, check_scale
 from wdsmodule.transforms.geometry import mirrored
 from wdsmodule.transforms.jpeg import Pixels

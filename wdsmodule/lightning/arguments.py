@@ -11,10 +11,13 @@ from wdsmodule.config.whole import RULES, Configs, is_by_split
 from wdsmodule.errors import warn
 from wdsmodule.kinds.table import TARGETS
 from wdsmodule.lightning.checks import checked_configs
-from wdsmodule.lightning.saved_values import refuse_unsaved
+from wdsmodule.lightning.saved_values import plain, refuse_unsaved
 from wdsmodule.lightning.trainer import keeps_its_loaders
 from wdsmodule.sample import Limits
 from wdsmodule.transforms.choosing import recipe_of
+
+SIZES = ("image_size", "train_crop_size", "val_crop_size", "val_resize_size")
+Sizes = dict[str, int | None]
 
 
 class Arguments:
@@ -76,3 +79,29 @@ class Argument:
 
 def configs_in(datamodule: Any) -> Configs:
     return datamodule._arguments.configs()
+
+
+class CropSizes:
+    """Carries crop sizes that were changed during a run through a checkpoint."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        self._arguments = arguments
+        self._at_start = self._now()
+
+    def _now(self) -> Sizes:
+        return {name: plain(self._arguments[name]) for name in SIZES}
+
+    def begin_run(self) -> None:
+        self._at_start = self._now()
+
+    def state(self) -> dict[str, Sizes]:
+        return {"at start": self._at_start, "now": self._now()}
+
+    def restore(self, state: dict[str, Sizes] | None) -> None:
+        """Restore the checkpoint's crop sizes, unless the user has passed new ones."""
+        if state is None or self._now() not in (state["at start"], state["now"]):
+            return
+        self._at_start = dict(state["at start"])
+        for name, size in state["now"].items():
+            if size != self._arguments[name]:
+                self._arguments[name] = size

@@ -17,9 +17,8 @@ from wdsmodule.config.whole import RULES, Configs
 from wdsmodule.dataset.labelling import Labelling
 from wdsmodule.errors import Changed, ConfigError
 from wdsmodule.kinds.table import TargetType
-from wdsmodule.lightning.arguments import Argument, Arguments
+from wdsmodule.lightning.arguments import Argument, Arguments, CropSizes
 from wdsmodule.lightning.checks import has_classes, warnings_of_arguments
-from wdsmodule.lightning.crop_sizes import CropSizes
 from wdsmodule.lightning.hyperparameters import WithHyperparameters
 from wdsmodule.lightning.loader_cache import LoaderCache, known_num_classes
 from wdsmodule.lightning.summary import summary

@@ -7,11 +7,11 @@ from typing import Any
 
 from wdsmodule.config import rules
 from wdsmodule.errors import ConfigError, listed, warn
-from wdsmodule.formats.directory import Directory
+from wdsmodule.formats.folder.zip_archive import volume_of
+from wdsmodule.formats.format import Directory
 from wdsmodule.formats.names import is_shard, is_split_name, split_of, suffix
 from wdsmodule.formats.source import ReadOptions
 from wdsmodule.formats.tar.imagenet import TRAIN_TAR, VAL_TAR
-from wdsmodule.formats.volumes.choosing import volume_of
 from wdsmodule.kinds.table import TargetType
 from wdsmodule.lightning.image import ImageDataModule, NamedPathArgument, PathArgument
 from wdsmodule.lightning.saved_values import refuse_unsaved

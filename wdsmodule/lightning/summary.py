@@ -13,7 +13,7 @@ def summary(split: str, loader: Loader, classes: int | None) -> str:
     if data is None:
         facts = ["streamed shards"]
     else:
-        backends = dict.fromkeys(part.source.storage.kind for part in data.parts)
+        backends = dict.fromkeys(part.source.kind for part in data.parts)
         facts = [" and ".join(backends), _counted(len(data), "sample", "samples")]
     if classes:
         facts.append(_counted(classes, "class", "classes"))

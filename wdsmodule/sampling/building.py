@@ -16,8 +16,7 @@ from wdsmodule.hashing import Groups, Purpose, seed_of
 from wdsmodule.sample import Shape
 from wdsmodule.sampling.evaluation import EvalSchedule, StoredShapeSchedule
 from wdsmodule.sampling.extent import Buckets, Extent
-from wdsmodule.sampling.lanes import Layout
-from wdsmodule.sampling.order import Balanced, Mixture
+from wdsmodule.sampling.order import Balanced, Layout, Mixture
 from wdsmodule.sampling.schedule import Pacing, Ranks
 from wdsmodule.sampling.training import BucketSchedule, Draws, Epochs, GlobalBatches, SequenceSchedule, TrainSchedule
 

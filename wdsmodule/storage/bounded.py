@@ -19,8 +19,8 @@ from wdsmodule.errors import ConfigError, DataError
 from wdsmodule.sample import GIB
 from wdsmodule.storage import open_files
 from wdsmodule.storage.eviction import Evictor, NoRoom, Protected
-from wdsmodule.storage.locks import lock, locked, this_process, turn_at
 from wdsmodule.storage.open_files import OpenFile, open_file
+from wdsmodule.storage.sharing import lock, locked, this_process, turn_at
 
 _PATIENCE_S = 3600  # for other processes to finish with the entries that fill the store
 

@@ -21,12 +21,11 @@ from numpy.typing import NDArray
 from wdsmodule.config.sections import DEFAULT_CACHE_GB
 from wdsmodule.errors import Changed, warn
 from wdsmodule.sample import GIB
-from wdsmodule.storage.atomic import published
 from wdsmodule.storage.bounded import BoundedStore
 from wdsmodule.storage.location import local_path
-from wdsmodule.storage.locks import Reservation, is_alive, reserved, this_process, turn_at
 from wdsmodule.storage.open_files import open_file
 from wdsmodule.storage.records import Damaged, ReadAt, Records, Rows, no_rows, opened
+from wdsmodule.storage.sharing import Reservation, is_alive, published, reserved, this_process, turn_at
 
 T = TypeVar("T", bound=np.generic)
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from wdsmodule.storage.locks import is_alive, locked, reserved
+from wdsmodule.storage.sharing import is_alive, locked, reserved
 
 # An entry's suffix says what it holds. A shard has none.
 KEPT = ".kept"  # a few samples of a shard, which cost many times their size to fetch again

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote
 
 from braceexpand import braceexpand
 
-from wdsmodule.errors import ConfigError, warn
+from wdsmodule.errors import Changed, ConfigError, warn
 from wdsmodule.storage.secrets import holds_secret, is_secret_option, option_entries, redact
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
@@ -23,6 +23,7 @@ _SIGNING = re.compile(
 )
 
 Kind = Literal["local", "http", "fsspec", "pipe"]
+_SERVICE_VARIABLES = ("AWS_ENDPOINT_URL", "FSSPEC_S3_ENDPOINT_URL", "HF_ENDPOINT")
 
 
 def _expand_variables(text: str) -> str:
@@ -177,3 +178,44 @@ def _locate(text: str) -> Location:
         variables += tuple((os.environ.get(name, ""), f"${name}") for name in re.findall(r"\$([A-Za-z_]\w*)", text))
         return Location("pipe", text, variables)  # the shell expands them, so that a value stays text
     return literal(os.path.expanduser(_expand_variables(text)), variables)
+
+
+@dataclass(frozen=True)
+class File:
+    """A file as it was when we looked at it. A command has neither size nor version."""
+
+    location: Location
+    size: int | None
+    version: str
+    modified: str = field(default="", compare=False)  # an HTTP server's Last-Modified
+    commit: str = field(default="", compare=False)  # of the Hub repository that it is read from
+
+    @property
+    def identity(self) -> list[object]:
+        """What must stay equal for a cached copy to be valid. It may hold secrets: store only its digest."""
+        place = self.location
+        if place.kind == "local":
+            return [place.url, self.size, self.version]
+        url = place.unsigned if self.version else place.url
+        return [url, self.size, self.version, service_of(place)]
+
+    def changed(self) -> Changed:
+        return Changed(f"{self.location} has changed since this run began. Restore it, or start the run again.")
+
+
+def service_of(place: Location) -> list[object] | None:
+    """Return what decides, besides its text, what a location stands for."""
+    if place.kind == "pipe":
+        return [os.getcwd(), place.variables]
+    if place.kind != "fsspec":
+        return None
+    return [*map(os.environ.get, _SERVICE_VARIABLES), *endpoints(place.options)]
+
+
+def strong_tag(etag: str) -> str:
+    """Spell an ETag in one way.
+
+    >>> strong_tag('W/"a"'), strong_tag("a")
+    ('"a"', '"a"')
+    """
+    return '"{}"'.format(etag.removeprefix("W/").strip('"'))

@@ -10,8 +10,7 @@ from wdsmodule.errors import Changed, ShardError, warn
 from wdsmodule.hashing import digest_of
 from wdsmodule.sample import GIB, Limits
 from wdsmodule.storage.compression import BadCompression, Chunks, expanded
-from wdsmodule.storage.file import File
-from wdsmodule.storage.location import Location
+from wdsmodule.storage.location import File, Location
 from wdsmodule.storage.retry import Unreachable
 from wdsmodule.storage.services.command import Command
 from wdsmodule.storage.services.disk import Disk

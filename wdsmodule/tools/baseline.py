@@ -110,7 +110,7 @@ def baseline_loader(
     """Return the name of the usual way to read `dataset`, and that loader."""
     transform = pil_transform(rendering)
     source, *others = sources = [part.source for part in dataset.parts]
-    places = [file.location for source in sources for file in source.storage.shards if is_shard(file.location.name)]
+    places = [file.location for source in sources for file in source.shards if is_shard(file.location.name)]
     # The library hands other URLs to curl, credentials and all, and cuts a path at "::".
     are_plain = all(place.kind == "local" and "::" not in place.url for place in places)
     if are_plain and len(places) == len(dataset.block_sizes):

@@ -48,7 +48,7 @@ def bench(
         `microseconds_per_image` of each stage.
     """
     from wdsmodule.tools.baseline import baseline_loader
-    from wdsmodule.tools.stages import stage_times
+    from wdsmodule.tools.timing import stage_times
 
     counts = list(workers or sorted({0, cores(), *(2**power for power in range(cores().bit_length()))}))
     if min(counts) < 0 or seconds <= 0:
@@ -115,7 +115,7 @@ def _datamodule(
 
 
 def _measure(loader: Iterable[Any], workers: int, seconds: float) -> dict[str, Any]:
-    from wdsmodule.tools.meter import batch_sizes, rates
+    from wdsmodule.tools.timing import batch_sizes, rates
 
     sizes = batch_sizes(loader)
     sum(islice(sizes, 2 * workers + 2))

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from wdsmodule.dataset.schema import Example
+from wdsmodule.formats.folder.volume import read_file
 from wdsmodule.formats.names import is_media
 from wdsmodule.formats.source import ALL_BYTES
-from wdsmodule.formats.volumes.local_disk import read_file
 from wdsmodule.sample import Limits
 
 _FILE_NAME = re.compile(r"\d{6,}_[\w-]*\.\w+")

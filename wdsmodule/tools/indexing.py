@@ -51,7 +51,7 @@ def index(
         _write_manifest_of(sources, target)
     if not counts_only:
         _find_entry_points(splits, path)
-    shards = sum(len(source.storage.shards) for source in sources)
+    shards = sum(len(source.shards) for source in sources)
     return {"samples": sum(map(len, sources)), "shards": shards, "manifest": target and str(target)}
 
 
@@ -70,9 +70,9 @@ def _find_entry_points(splits: Splits, path: str | Path) -> None:
 
 def _write_manifest_of(sources: list[Source], target: Path) -> None:
     source, *others = sources
-    files = source.storage.shards
+    files = source.shards
     directories = {posixpath.dirname(file.location.path) for file in files if file.location.kind != "pipe"}
-    if others or source.storage.kind != "shards" or len(directories) > 1:
+    if others or source.kind != "shards" or len(directories) > 1:
         raise ConfigError(
             f"A manifest describes the shards of one directory, which {source.origin} is not. Index each apart."
         )

@@ -24,8 +24,7 @@ from wdsmodule.kinds.targets import Classified, Label, NoTarget
 from wdsmodule.tools.census import examine
 from wdsmodule.tools.opening import Split, open_splits, read_as
 from wdsmodule.tools.sheet import batch_tiles, draw_sheet, stored_tiles
-from wdsmodule.tools.suggesting import suggested_yaml
-from wdsmodule.tools.yaml_config import is_config, load_datamodule
+from wdsmodule.tools.yaml_config import is_config, load_datamodule, suggested_yaml
 
 
 def inspect(

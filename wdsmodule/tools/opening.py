@@ -69,7 +69,7 @@ def _has_lone_folder(part: Part, *, is_captioned: bool) -> bool:
     """One folder around captioned images, or around all of a tar, is no class."""
     contents = part.source.contents
     has_one_class = contents.class_folders and len(contents.classes or ()) == 1
-    return has_one_class and (is_captioned or bool(part.source.storage.shards))
+    return has_one_class and (is_captioned or bool(part.source.shards))
 
 
 def _labels_look_like_text(part: Part, target_key: str) -> bool:
@@ -89,7 +89,7 @@ def refuse_overlap(dataset: Dataset, out: Path) -> None:
     for source in (part.source for part in dataset.parts):
         tree = source.storage.tree
         is_inside_tree = tree is not None and target.is_relative_to(Path(tree).resolve())
-        shards = [Path(file.location.url) for file in source.storage.shards if file.location.kind == "local"]
+        shards = [Path(file.location.url) for file in source.shards if file.location.kind == "local"]
         directories = {parent for path in shards for parent in (path.resolve().parent, path.parent.resolve())}
         if is_inside_tree or directories & {target, target / "train", target / "val"}:
             raise ConfigError(f"{out} is where the input {source.origin} lies. Choose a directory apart from it.")

@@ -23,7 +23,7 @@ from wdsmodule.ids import Ids, chunks
 from wdsmodule.kinds.table import TargetType
 from wdsmodule.parallel import cores, map_processes, map_threads, progress
 from wdsmodule.sample import BadSample, Limits
-from wdsmodule.sampling.lanes import choose_layout
+from wdsmodule.sampling.order import choose_layout
 from wdsmodule.tools.encoding import Encoder
 from wdsmodule.tools.opening import Split, open_splits, read_as, refuse_overlap
 from wdsmodule.tools.subsets import capped, chosen_classes

@@ -18,7 +18,7 @@ from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.formats.names import field_kind
 from wdsmodule.hashing import permute
 from wdsmodule.sample import BadSample
-from wdsmodule.storage.atomic import published
+from wdsmodule.storage.sharing import published
 from wdsmodule.tools.encoding import checked
 
 if TYPE_CHECKING:

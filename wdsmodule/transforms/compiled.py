@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
-from wdsmodule.storage.locks import turn_at
+from wdsmodule.storage.sharing import turn_at
 
 log = logging.getLogger("wdsmodule")
 

@@ -17,10 +17,9 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from wdsmodule.errors import SampleError, reraise_if_foreign
-from wdsmodule.formats.plugins import INSTALL_PLUGINS, register_plugins
-from wdsmodule.sample import Limits, Shape
+from wdsmodule.formats.names import INSTALL_PLUGINS, register_plugins
+from wdsmodule.sample import Box, Limits, Shape
 from wdsmodule.transforms import jpeg
-from wdsmodule.transforms.box import Box
 from wdsmodule.transforms.compiled import kernels
 from wdsmodule.transforms.entry_points import EntryPoints, decode_part
 from wdsmodule.transforms.jpeg import Pixels

@@ -10,7 +10,7 @@ import simplejpeg
 from numpy.typing import NDArray
 
 from wdsmodule.errors import reraise_if_foreign
-from wdsmodule.transforms.box import Box
+from wdsmodule.sample import Box
 from wdsmodule.transforms.jpeg import Pixels
 
 _CLOSEST_PIXELS = 16  # between two entry points of a row

@@ -10,8 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from PIL import Image
 
-from wdsmodule.sample import Shape
-from wdsmodule.transforms.box import Box
+from wdsmodule.sample import Box, Shape
 from wdsmodule.transforms.compiled import kernels
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.jpeg import Pixels

@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from wdsmodule.sample import Shape
-from wdsmodule.transforms.box import Box
+from wdsmodule.sample import Box, Shape
 
 Partner = Literal["previous", "opposite"]
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from wdsmodule.errors import ConfigError
+from wdsmodule.errors import required
 from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms.jpeg import Pixels
 
@@ -21,18 +21,13 @@ from wdsmodule.transforms.jpeg import Pixels
 def timm_policy(
     policy: str, size: int, mean: tuple[float, ...], interpolation: str
 ) -> Callable[[Image.Image], Image.Image]:
-    try:
-        from timm.data.auto_augment import rand_augment_transform
-    except ImportError:
-        raise ConfigError(
-            f"augment={policy!r} needs timm. Run `pip install timm` (the extra wdsmodule[timm])."
-        ) from None
+    auto_augment = required("timm.data.auto_augment", f"augment={policy!r}", "timm")
     settings = {
         "translate_const": int(size * 0.45),
         "img_mean": tuple(min(255, round(255 * channel)) for channel in mean),
         "interpolation": Image.Resampling[interpolation.upper()],
     }
-    return rand_augment_transform(policy, settings)
+    return auto_augment.rand_augment_transform(policy, settings)
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,9 @@ from numbers import Real
 from random import Random
 from typing import Any, Literal
 
-from wdsmodule.sample import Shape
+from wdsmodule.sample import Box, Shape
 from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms import geometry, trivial_augment
-from wdsmodule.transforms.box import Box
 from wdsmodule.transforms.geometry import Interpolation
 from wdsmodule.transforms.rand_augment import RandAugmentation, timm_policy
 from wdsmodule.transforms.recipe import Channels, Recipe

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from wdsmodule.errors import ConfigError
+from wdsmodule.errors import ConfigError, required
 from wdsmodule.sample import Shape
 from wdsmodule.transforms.recipes import TorchvisionV1Recipe
 from wdsmodule.transforms.views import View
@@ -39,12 +39,7 @@ class TimmRecipe(TorchvisionV1Recipe):
 
 @cache
 def timm_recipe(model: str) -> TimmRecipe:
-    try:
-        import timm
-    except ImportError:
-        raise ConfigError(
-            f"The recipe '{PREFIX}{model}' needs timm. Run `pip install timm` (the extra wdsmodule[timm])."
-        ) from None
+    timm = required("timm", f"The recipe '{PREFIX}{model}'", "timm")
     try:
         record: Any = timm.get_pretrained_cfg(model)
     except RuntimeError:  # the model is known, and its tag is not

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from wdsmodule.errors import ConfigError
+from wdsmodule.errors import required
 
 _UNSET_LENGTH = 1 << 20  # transformers reports a huge limit for a tokenizer that has none
 
@@ -22,14 +22,8 @@ class HuggingFaceTokenizer:
     """
 
     def __init__(self, name: str, max_length: int | None = None) -> None:
-        try:
-            from transformers import AutoTokenizer
-        except ImportError:
-            raise ConfigError(
-                f"The tokenizer {name!r} needs transformers. Run `pip install transformers` "
-                "(the extra wdsmodule[transformers])."
-            ) from None
-        self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        transformers = required("transformers", f"The tokenizer {name!r}", "transformers")
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         self.max_length = max_length
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token

@@ -11,9 +11,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from wdsmodule.sample import Shape
+from wdsmodule.sample import Box, Shape
 from wdsmodule.transforms import geometry
-from wdsmodule.transforms.box import Box
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.geometry import Interpolation
 from wdsmodule.transforms.jpeg import Pixels

@@ -18,7 +18,7 @@ from uuid import uuid4
 import xxhash
 
 from wdsmodule.parallel import map_threads
-from wdsmodule.storage.atomic import published
+from wdsmodule.storage.sharing import published
 
 _JOB = "job.json"
 

@@ -27,10 +27,10 @@ from wdsmodule.formats.written import WRITING, member_key
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import starts_of
 from wdsmodule.kinds.targets import Target
-from wdsmodule.storage.atomic import published
 from wdsmodule.storage.location import literal
 from wdsmodule.storage.open_files import open_file
 from wdsmodule.storage.services.service import Access
+from wdsmodule.storage.sharing import published
 from wdsmodule.storage.text import never_a_formula
 from wdsmodule.writing.outputs import Values
 from wdsmodule.writing.parts import PartFile, Workspace

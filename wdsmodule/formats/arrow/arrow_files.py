@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import groupby, takewhile
@@ -14,17 +14,14 @@ from itertools import groupby, takewhile
 from wdsmodule.errors import ConfigError, ShardError, listed, warn
 from wdsmodule.formats.arrow.container import ArrowContainer
 from wdsmodule.formats.arrow.footers import BadFile, Footer, footer_of
-from wdsmodule.formats.directory import Directory
-from wdsmodule.formats.format import Claim, Context, Format, own_split_by
+from wdsmodule.formats.folder.zip_archive import is_in_zip
+from wdsmodule.formats.format import Claim, Context, Directory, Format, Nested, own_split_by
 from wdsmodule.formats.names import is_split_name, split_of, suffix
 from wdsmodule.formats.shards.container import bad_shard
 from wdsmodule.formats.shards.shard_list import ShardList, refuse_repeated
 from wdsmodule.formats.source import UnopenedSource
-from wdsmodule.formats.volumes.choosing import is_in_zip
-from wdsmodule.formats.volumes.local_disk import LocalDisk
 from wdsmodule.parallel import map_threads
-from wdsmodule.storage.file import File
-from wdsmodule.storage.location import Location
+from wdsmodule.storage.location import File, Location
 from wdsmodule.storage.services.service import REQUESTS_AT_ONCE
 
 _KINDS = {"parquet": "Parquet", "arrow": "Arrow", "feather": "Arrow"}
@@ -68,12 +65,8 @@ class ArrowFiles(Format):
         )
         inner = (Directory.listed(place.child(name), context.options) for name in tried)
         if any(_is_data_file(name) for folder in inner for name in folder.files):
-            return self.claim_below(place, context)
+            return Nested(self).claim_directory(directory, context)
         return None
-
-    def claim_below(self, place: Location, context: Context) -> list[Claim] | None:
-        paths = sorted(os.path.join(folder, name) for folder, names in LocalDisk().walk(place.url) for name in names)
-        return self.claim_among([place.child(path) for path in paths if suffix(path) in _KINDS], place, context)
 
     def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
         """Files stay apart only if their columns or class lists differ."""
@@ -108,16 +101,6 @@ class ArrowFiles(Format):
                 )
             )
         return found
-
-
-@dataclass(frozen=True)
-class NestedArrowFiles(Format):
-    """Such files anywhere below a directory that holds nothing else to read."""
-
-    files: ArrowFiles
-
-    def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
-        return None if is_in_zip(directory.location) else self.files.claim_below(directory.location, context)
 
 
 def _footer(file: File, context: Context) -> Footer | None:

@@ -18,7 +18,7 @@ from wdsmodule.formats.arrow.footers import (
 )
 from wdsmodule.sample import GIB, Limits
 from wdsmodule.storage.compression import ChunkReader
-from wdsmodule.storage.file import File
+from wdsmodule.storage.location import File
 from wdsmodule.storage.reaching import download
 
 _ROWS_AT_ONCE = 256

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from wdsmodule.errors import ConfigError
+from wdsmodule.errors import required
 from wdsmodule.formats.names import (
     FILE_COLUMNS,
     IMAGE_COLUMN_SUFFIX,
@@ -21,15 +21,8 @@ from wdsmodule.formats.names import (
 
 
 def import_pyarrow(origin: object) -> Any:
-    try:
-        import pyarrow
-        import pyarrow.ipc
-        import pyarrow.parquet
-    except ImportError:
-        raise ConfigError(
-            f"{origin} needs pyarrow. Run `pip install pyarrow` (the extra wdsmodule[parquet])."
-        ) from None
-    return pyarrow
+    required("pyarrow.parquet", origin, "parquet")
+    return required("pyarrow", origin, "parquet")
 
 
 @dataclass(frozen=True)

@@ -21,14 +21,13 @@ from wdsmodule.errors import SampleError
 from wdsmodule.formats.arrow.batches import record_batches
 from wdsmodule.formats.arrow.columns import Columns
 from wdsmodule.formats.arrow.footers import BadFile, Footer, damage_named, footer_of
+from wdsmodule.formats.folder.volume import read_file
 from wdsmodule.formats.names import LABEL_KEYS, UNNAMED_TARGET, column_name, split_of
 from wdsmodule.formats.shards.container import NotInPlace, Stale, Summary
 from wdsmodule.formats.source import Contents, ReadOptions, Wanted
-from wdsmodule.formats.volumes.local_disk import read_file
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.bounded import Draft
-from wdsmodule.storage.file import File
-from wdsmodule.storage.location import local_path
+from wdsmodule.storage.location import File, local_path
 from wdsmodule.storage.records import ReadAt, Rows, gathered_rows
 
 _KEY_COLUMN = "__key__"

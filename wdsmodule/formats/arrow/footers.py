@@ -17,7 +17,7 @@ from wdsmodule.formats.shards.container import NotInPlace
 from wdsmodule.hashing import digest_of
 from wdsmodule.sample import Limits
 from wdsmodule.storage.eviction import NoRoom
-from wdsmodule.storage.file import File
+from wdsmodule.storage.location import File
 from wdsmodule.storage.reaching import download_range
 from wdsmodule.storage.services.service import Access
 

@@ -1,1 +1,1 @@
-"""Folders of images or arrays: class trees, flat folders, and files with same-stem captions."""
+"""Loose files, on a disk or in a zip: class trees, flat folders, and files with same-stem captions."""

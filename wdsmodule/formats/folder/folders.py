@@ -7,14 +7,13 @@ import re
 from collections.abc import Sequence
 
 from wdsmodule.errors import listed, warn
-from wdsmodule.formats.directory import Directory
 from wdsmodule.formats.folder.source import FolderSource
-from wdsmodule.formats.format import Claim, Context, Format
+from wdsmodule.formats.folder.volume import holds_media
+from wdsmodule.formats.folder.zip_archive import is_in_zip, require_local
+from wdsmodule.formats.format import Claim, Context, Directory, Format
 from wdsmodule.formats.names import TABLE_SUFFIXES, is_media, is_shard, split_folders, suffix
-from wdsmodule.formats.source import Opened, UnopenedSource
+from wdsmodule.formats.source import UnopenedSource
 from wdsmodule.formats.table.tables import EDM_LABELS
-from wdsmodule.formats.volumes.choosing import is_in_zip, require_local
-from wdsmodule.formats.volumes.volume import holds_media
 from wdsmodule.storage.location import Location
 
 _LABEL_FILE = re.compile(r".*(label|annot|ground_?truth|(?<![a-z])(train|val|test)).*\.(txt|json|xlsx?)", re.IGNORECASE)
@@ -45,7 +44,7 @@ class Folders(Format):
         for place, source in zip(places, sources, strict=True):
             if source.contents.class_folders and not context.options.named_classes and not keep_loose:
                 _warn_of_odd_classes(place, source, context)
-        return list(map(Opened, sources))
+        return sources
 
 
 def _warn_of_odd_classes(place: Location, source: FolderSource, context: Context) -> None:
@@ -94,4 +93,4 @@ class LooseFiles(Format):
     def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
         paths = [file.location.url for file in context.stat(places)]
         root = os.path.commonpath([os.path.dirname(path) for path in paths])
-        return [Opened(FolderSource(root, context.options, only=paths, keep_loose=context.split == "predict"))]
+        return [FolderSource(root, context.options, only=paths, keep_loose=context.split == "predict")]

@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
 
+from wdsmodule.formats.folder.volume import Tree, has_settled, holds_media
+from wdsmodule.formats.folder.zip_archive import volume_of
 from wdsmodule.formats.names import (
     ARRAY_SUFFIXES,
     COMPANION_SUFFIXES,
@@ -17,12 +19,10 @@ from wdsmodule.formats.names import (
     composed,
     fields_named,
     is_media,
+    plugin_suffixes,
     suffix,
 )
-from wdsmodule.formats.plugins import plugin_suffixes
 from wdsmodule.formats.source import ReadOptions
-from wdsmodule.formats.volumes.choosing import volume_of
-from wdsmodule.formats.volumes.volume import Tree, has_settled, holds_media
 from wdsmodule.hashing import digest_of
 from wdsmodule.storage.cache import Cache, StoredRecords
 from wdsmodule.storage.records import Records, Rows

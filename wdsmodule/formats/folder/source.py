@@ -8,11 +8,10 @@ import numpy as np
 
 from wdsmodule.errors import SampleError, listed, warn
 from wdsmodule.formats.folder.listing import Listing
-from wdsmodule.formats.names import field_kind
-from wdsmodule.formats.plugins import INSTALL_PLUGINS
+from wdsmodule.formats.folder.volume import as_spelt_on
+from wdsmodule.formats.folder.zip_archive import volume_of, zip_of
+from wdsmodule.formats.names import INSTALL_PLUGINS, field_kind
 from wdsmodule.formats.source import Contents, Fingerprints, ReadOptions, Source, Storage, Wanted, everything
-from wdsmodule.formats.volumes.choosing import volume_of, zip_of
-from wdsmodule.formats.volumes.volume import as_spelt_on
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, chunks
 from wdsmodule.sample import BadSample, Sample

@@ -9,7 +9,7 @@ from wdsmodule.formats.names import field_kind
 from wdsmodule.sample import BadSample, Sample
 
 
-def _parts(path: str) -> list[str]:
+def path_parts(path: str) -> list[str]:
     return [part for part in path.split("/") if part not in ("", ".")]
 
 
@@ -25,7 +25,7 @@ class ClassFolders:
     @classmethod
     def among(cls, folders: Iterable[str]) -> ClassFolders | None:
         """Take the first level at which the samples' folders differ."""
-        paths = [parts for parts in map(_parts, folders) if parts]
+        paths = [parts for parts in map(path_parts, folders) if parts]
         if not paths:
             return None
         levels = [set(names) for names in zip(*paths, strict=False)]
@@ -36,10 +36,10 @@ class ClassFolders:
     @classmethod
     def named(cls, names: Sequence[str], key: str) -> ClassFolders | None:
         """Take the first level at which one sample's folder has one of `names`."""
-        depth = next((depth for depth, folder in enumerate(_parts(key)[:-1]) if folder in names), None)
+        depth = next((depth for depth, folder in enumerate(path_parts(key)[:-1]) if folder in names), None)
         return None if depth is None else cls(names, depth)
 
     def label(self, sample: Sample | BadSample) -> None:
-        parts = _parts(sample.key)
+        parts = path_parts(sample.key)
         if isinstance(sample, Sample) and len(parts) > self.depth + 1:
             sample.folder = parts[self.depth]

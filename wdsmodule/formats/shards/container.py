@@ -10,7 +10,7 @@ from wdsmodule.errors import ShardError
 from wdsmodule.formats.source import Contents, ReadOptions, Wanted
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.bounded import Draft
-from wdsmodule.storage.file import File
+from wdsmodule.storage.location import File
 from wdsmodule.storage.records import ReadAt, Rows
 
 INDEX_VERSION = 1

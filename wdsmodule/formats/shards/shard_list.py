@@ -19,8 +19,7 @@ from wdsmodule.formats.source import ReadOptions, Source, Stream
 from wdsmodule.hashing import digest_of
 from wdsmodule.parallel import cores, garbage_collection_paused, map_processes, map_threads, progress
 from wdsmodule.storage.cache import StoredRecords
-from wdsmodule.storage.file import File
-from wdsmodule.storage.location import Location
+from wdsmodule.storage.location import File, Location
 
 _DOWNLOADS_AT_ONCE = 4
 _EMPTY_TAR_BYTES = 10240
@@ -37,7 +36,7 @@ class ShardList:
     container: Container
     options: ReadOptions
     counts: dict[File, int] = field(default_factory=dict)
-    listed_classes: list[str] | None = None
+    listed_classes: Sequence[str] | None = None
     digests: dict[File, str | None] = field(default_factory=dict)
     arrange: Callable[[ShardSource], Source] | None = None  # gives it the splits and labels of its layout
     _source: Source | None = field(default=None, init=False)

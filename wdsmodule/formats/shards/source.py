@@ -19,7 +19,7 @@ from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, read_by_block, starts_of
 from wdsmodule.parallel import garbage_collection_paused
 from wdsmodule.sample import BadSample, Sample
-from wdsmodule.storage.file import File
+from wdsmodule.storage.location import File
 
 Shard = LocalShard | StagedShard
 

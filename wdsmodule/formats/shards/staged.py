@@ -18,7 +18,7 @@ from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.bounded import Draft
 from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.eviction import Protected
-from wdsmodule.storage.file import File
+from wdsmodule.storage.location import File
 from wdsmodule.storage.open_files import OpenFile
 from wdsmodule.storage.records import Damaged, ReadAt, Records, Rows
 

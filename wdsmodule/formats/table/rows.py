@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO, TextIO
 
 from wdsmodule.errors import ConfigError
+from wdsmodule.formats.arrow.columns import import_pyarrow
 from wdsmodule.formats.table.spreadsheet import is_spaced_list, spaced_rows, spreadsheet_rows
 from wdsmodule.storage.text import decode_text
 
@@ -84,11 +85,7 @@ def _json_lines(stream: TextIO, path: str) -> Iterator[TableRow]:
 
 
 def _parquet(file: BinaryIO, path: str) -> Iterator[TableRow]:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise ConfigError(f"{path} needs pyarrow. Run `pip install pyarrow` (the extra wdsmodule[parquet]).") from None
+    pyarrow = import_pyarrow(path)
     try:
         table = pyarrow.parquet.ParquetFile(file)
         columns = [field.name for field in table.schema_arrow if "binary" not in str(field.type)]

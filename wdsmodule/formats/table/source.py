@@ -11,6 +11,8 @@ import numpy as np
 
 from wdsmodule.config.keys import drawn_from
 from wdsmodule.errors import ConfigError, SampleError, warn
+from wdsmodule.formats.folder.volume import as_spelt_on
+from wdsmodule.formats.folder.zip_archive import volume_of
 from wdsmodule.formats.names import (
     ARRAY_SUFFIXES,
     FILE_COLUMNS,
@@ -23,13 +25,10 @@ from wdsmodule.formats.names import (
 from wdsmodule.formats.source import Contents, Fingerprints, ReadOptions, Source, Storage, Wanted, everything
 from wdsmodule.formats.table.implied_labels import implied_labels
 from wdsmodule.formats.table.records import cell_of, table_records
-from wdsmodule.formats.volumes.choosing import volume_of
-from wdsmodule.formats.volumes.volume import as_spelt_on
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, chunks
 from wdsmodule.sample import BadSample, Sample
-from wdsmodule.storage.file import File
-from wdsmodule.storage.location import local_path
+from wdsmodule.storage.location import File, local_path
 from wdsmodule.storage.records import Rows
 from wdsmodule.storage.text import LEGACY_NOTE
 

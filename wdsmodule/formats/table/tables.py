@@ -6,14 +6,12 @@ import re
 from collections.abc import Sequence
 
 from wdsmodule.errors import ConfigError, NoLabels, listed
-from wdsmodule.formats.directory import Directory
-from wdsmodule.formats.format import Claim, Context, Format
+from wdsmodule.formats.folder.zip_archive import require_local
+from wdsmodule.formats.format import Claim, Context, Directory, Format
 from wdsmodule.formats.names import TABLE_SUFFIXES, suffix
-from wdsmodule.formats.source import Opened, UnopenedSource
+from wdsmodule.formats.source import UnopenedSource
 from wdsmodule.formats.table.source import TableSource
-from wdsmodule.formats.volumes.choosing import require_local
-from wdsmodule.storage.file import File
-from wdsmodule.storage.location import Location
+from wdsmodule.storage.location import File, Location
 
 _SUFFIXES_WHEN_NAMED = TABLE_SUFFIXES | {"txt", "tab", "xlsx", "xls", "json", "lst", "list"}
 EDM_LABELS = "dataset.json"
@@ -43,7 +41,7 @@ class Tables(Format):
         for file in (_described(place, context) for place in places):
             sidecar = context.sidecar(file.location.parent)
             classes = sidecar.classes_for(context.options.label_field) if sidecar.ours else None
-            found.append(Opened(TableSource(file, context.options, classes, context.split)))
+            found.append(TableSource(file, context.options, classes, context.split))
         return found
 
 

@@ -1,21 +1,123 @@
-"""Tars as a kind of shard."""
+"""Tars as a kind of shard, read through an index with one record per sample.
+
+A record is the key and then, for each field, its name, offset, size, header CRC and data hash, joined by NUL.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from zlib import crc32
 
-from wdsmodule.formats.shards.container import NotInPlace, Summary
+import xxhash
+
+from wdsmodule.errors import SampleError
+from wdsmodule.formats.shards.class_folders import carries_labels
+from wdsmodule.formats.shards.container import NotInPlace, Stale, Summary
 from wdsmodule.formats.source import Contents, ReadOptions, Wanted
-from wdsmodule.formats.tar.index import index_rows, read_samples
+from wdsmodule.formats.tar.grouping import as_text, group_members
+from wdsmodule.formats.tar.headers import BLOCK, walk, with_inner_tars
 from wdsmodule.formats.tar.stream import TarStream
-from wdsmodule.sample import BadSample, Sample
+from wdsmodule.sample import BadSample, Limits, Sample
 from wdsmodule.storage.bounded import Draft
 from wdsmodule.storage.compression import HEAD_BYTES, BadCompression, expanded, is_compressed
-from wdsmodule.storage.file import File
+from wdsmodule.storage.location import File
 from wdsmodule.storage.reaching import download
 from wdsmodule.storage.records import ReadAt, Rows, reader
+
+_MOST_FIELD_SETS = 64
+_MOST_SKIPPED_BYTES = 1 << 14
+_MOST_HASHED_BYTES = 64 << 20
+
+
+def index_rows(read_at: ReadAt, size: int, main_field: str | None, *, copy: bool, problem: str | None = None) -> Rows:
+    """Index a tar. For a `copy` in our cache the data is hashed too, since nothing else vouches for it."""
+    contents = with_inner_tars(walk(read_at, size), read_at)
+    contents.problem = problem or contents.problem
+    groups, problem = group_members(contents, main_field)
+    for key, members in groups:
+        for field, (_, offset, length, check) in members.items():
+            hashed = copy and offset > 0 and length <= _MOST_HASHED_BYTES
+            digest = xxhash.xxh3_64_intdigest(read_at(length, offset)) if hashed else 0
+            key += b"\0%b\0%d\0%d\0%d\0%d" % (field, offset, length, check, digest)
+        yield key
+    distinct = list(dict.fromkeys(tuple(members) for _, members in groups))[:_MOST_FIELD_SETS]
+    field_sets = [[as_text(field) for field in fields] for fields in distinct]
+    labelled = any(map(carries_labels, field_sets))
+    folders = [] if labelled else sorted(map(as_text, {key.rpartition(b"/")[0] for key, _ in groups}))
+    content = xxhash.xxh3_128_hexdigest(array("I", [member[3] for member in contents.members]).tobytes())
+    return asdict(Summary(len(groups), size, content, field_sets, folders, problem))
+
+
+# Where a field's wanted bytes lie, and what vouches for them: their offset and size, the field, its header's CRC, and
+# the data's hash or else 0. It is a plain tuple because one is made for every field of every sample.
+_Place = tuple[int, int, str, int, int]
+
+
+def read_samples(
+    read_at: ReadAt, rows: Iterable[bytes], origin: str, wanted: Wanted, limits: Limits
+) -> list[Sample | BadSample]:
+    samples: list[Sample | BadSample] = []
+    for row in rows:
+        key, *parts = as_text(row).split("\0")
+        try:
+            fields = dict.fromkeys(parts[::5], b"")
+            for run in _runs(_wanted_places(parts, wanted, limits)):
+                _read_run(read_at, run, fields)
+            samples.append(Sample(origin, key, fields))
+        except SampleError as error:
+            samples.append(BadSample(origin, key, str(error)))
+    return samples
+
+
+def _wanted_places(parts: list[str], wanted: Wanted, limits: Limits) -> list[_Place]:
+    places = []
+    for at in range(0, len(parts), 5):
+        field = parts[at]
+        if most_bytes := wanted(field):
+            offset, size, header_crc, data_hash = map(int, parts[at + 1 : at + 5])
+            if offset < 0:
+                raise SampleError(f"has a link for {field!r} that leads out of the shard")
+            limits.check_member(field, size)
+            is_whole = size <= most_bytes
+            places.append((offset, size if is_whole else most_bytes, field, header_crc, data_hash if is_whole else 0))
+    return sorted(places)
+
+
+def _runs(places: list[_Place]) -> list[list[_Place]]:
+    """Group the members that lie close enough to take in one read."""
+    runs: list[list[_Place]] = []
+    end = -_MOST_SKIPPED_BYTES
+    for place in places:
+        offset, size = place[:2]
+        if not end <= offset < end + _MOST_SKIPPED_BYTES:
+            runs.append([])
+        runs[-1].append(place)
+        end = offset + size
+    return runs
+
+
+def _read_run(read_at: ReadAt, run: list[_Place], fields: dict[str, bytes]) -> None:
+    first_offset, (last_offset, last_size) = run[0][0], run[-1][:2]
+    start = first_offset - BLOCK
+    content = _read_all(read_at, last_offset + last_size - start, start)
+    for offset, size, field, header_crc, data_hash in run:
+        at = offset - start
+        data = content[at : at + size]
+        if crc32(content[at - BLOCK : at]) != header_crc or (data_hash and xxhash.xxh3_64_intdigest(data) != data_hash):
+            raise Stale
+        fields[field] = data
+
+
+def _read_all(read_at: ReadAt, size: int, offset: int) -> bytes:
+    data = read_at(size, offset)
+    while len(data) < size:  # one call returns at most 2 GiB
+        if not (more := read_at(size - len(data), offset + len(data))):
+            raise Stale
+        data += more
+    return data
 
 
 @dataclass(frozen=True)

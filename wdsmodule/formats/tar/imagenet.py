@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from wdsmodule.errors import ConfigError, reraise_if_foreign
+from wdsmodule.errors import ConfigError, required, reraise_if_foreign
 from wdsmodule.formats.rearranged import Rearranged, keys_of
 from wdsmodule.formats.source import Source
 
@@ -18,7 +18,7 @@ _GROUND_TRUTH, _META = "data/ILSVRC2012_validation_ground_truth.txt", "data/meta
 
 
 def labelled_by_devkit(source: Source) -> Source | None:
-    file, *others = source.storage.shards
+    file, *others = source.shards
     if others or file.location.name != VAL_TAR or file.location.kind != "local":
         return None
     devkit = Path(file.location.parent.url, _DEVKIT)
@@ -56,9 +56,6 @@ def _devkit_files(devkit: Path) -> list[bytes]:
 
 def _synsets(meta: bytes, devkit: Path) -> dict[int, str]:
     """The kit's ids start at 1, and are not in the order of the synsets."""
-    try:
-        from scipy.io import loadmat
-    except ImportError:
-        raise ConfigError(f"{devkit} needs scipy. Run `pip install scipy` (the extra wdsmodule[imagenet]).") from None
+    loadmat = required("scipy.io", devkit, "imagenet").loadmat
     synsets = np.atleast_1d(loadmat(io.BytesIO(meta), squeeze_me=True)["synsets"])
     return {int(row["ILSVRC2012_ID"]): str(row["WNID"]) for row in synsets if row["num_children"] == 0}

@@ -12,7 +12,7 @@ from wdsmodule.errors import listed, warn
 from wdsmodule.formats.format import Context
 from wdsmodule.formats.names import is_media_field, shard_stem, split_folders, split_of
 from wdsmodule.formats.rearranged import Rearranged, keys_of
-from wdsmodule.formats.shards.class_folders import ClassFolders
+from wdsmodule.formats.shards.class_folders import ClassFolders, path_parts
 from wdsmodule.formats.shards.source import ShardSource
 from wdsmodule.formats.source import ReadOptions, Source
 from wdsmodule.formats.tar.imagenet import labelled_by_devkit
@@ -37,16 +37,12 @@ def arranged(source: ShardSource, context: Context) -> Source:
     return source if source.contents.class_folders else _tar_per_class(source, options)
 
 
-def _parts(path: str) -> list[str]:
-    return [part for part in path.split("/") if part not in ("", ".")]
-
-
 def _own_split(source: ShardSource, context: Context, *, by_folders: bool) -> Source | None:
     """Take one split's folder from a tar that holds several."""
-    if context.split is None or len(source.storage.shards) > 1 or not len(source) or not source.fingerprints.content:
+    if context.split is None or len(source.shards) > 1 or not len(source) or not source.fingerprints.content:
         return None
     first_key = source.read(np.zeros(1, np.int64), lambda field: 0)[0].key
-    if not any(map(split_of, {part for path in [*source.folders, first_key] for part in _parts(path)})):
+    if not any(map(split_of, {part for path in [*source.folders, first_key] for part in path_parts(path)})):
         return None
 
     def folder_of_each() -> dict[str, Any]:
@@ -58,9 +54,9 @@ def _own_split(source: ShardSource, context: Context, *, by_folders: bool) -> So
     splits = split_folders(top.names) if top else []
     if top is None or len(splits) < 2 or set(splits) <= set(context.options.named_classes):
         return None
-    where = source.storage.shards[0].location
+    where = source.shards[0].location
     own = {place.name for place in context.own_split(map(where.child, splits), where)}
-    inside = [_parts(folder)[top.depth :] for folder, _ in runs]
+    inside = [path_parts(folder)[top.depth :] for folder, _ in runs]
     sizes = [size for _, size in runs]
     is_own = [bool(parts) and parts[0] in own for parts in inside]
     ids = np.flatnonzero(np.repeat(is_own, sizes))
@@ -75,7 +71,7 @@ def _own_split(source: ShardSource, context: Context, *, by_folders: bool) -> So
 
 def _tar_per_class(source: ShardSource, options: ReadOptions) -> Source:
     """Take each tar for a class, unless their names only number them."""
-    names = [shard_stem(file.location.name) for file in source.storage.shards]
+    names = [shard_stem(file.location.name) for file in source.shards]
     has_only_images = all(is_media_field(field) for fields in source.contents.field_sets for field in fields)
     are_synsets = all(map(_SYNSET.fullmatch, names))
     is_settled = are_synsets or set(names) <= set(options.named_classes)

@@ -9,8 +9,9 @@ from functools import partial
 from itertools import groupby
 
 from wdsmodule.errors import ConfigError, listed, warn
-from wdsmodule.formats.directory import Directory
-from wdsmodule.formats.format import Claim, Context, Format
+from wdsmodule.formats.folder.volume import Volume, holds_media
+from wdsmodule.formats.folder.zip_archive import is_in_zip
+from wdsmodule.formats.format import Claim, Context, Directory, Format
 from wdsmodule.formats.names import is_shard, suffix
 from wdsmodule.formats.shards.shard_list import ShardList, refuse_repeated
 from wdsmodule.formats.sidecars import UNFINISHED, Sidecar, parse_sidecar
@@ -18,12 +19,8 @@ from wdsmodule.formats.source import UnopenedSource
 from wdsmodule.formats.table.rows import holds_records
 from wdsmodule.formats.tar.container import Tar
 from wdsmodule.formats.tar.layouts import arranged
-from wdsmodule.formats.volumes.choosing import is_in_zip
-from wdsmodule.formats.volumes.local_disk import LocalDisk
-from wdsmodule.formats.volumes.volume import holds_media
 from wdsmodule.formats.written import Written, refuse_unfinished_output
-from wdsmodule.storage.file import File
-from wdsmodule.storage.location import Location, literal
+from wdsmodule.storage.location import File, Location, literal
 from wdsmodule.storage.reaching import read_sidecar, stat
 
 _SCHEMES_IN_AN_INDEX = ("http", "https", "s3", "gs", "hf")
@@ -86,20 +83,6 @@ def _add_shards(found: ShardList, shards: list[File], sidecar: Sidecar, context:
 
 
 @dataclass(frozen=True)
-class NestedShards(Format):
-    """Shards anywhere below a directory that holds nothing else to read."""
-
-    shards: Shards
-
-    def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
-        place = directory.location
-        if is_in_zip(place):
-            return None
-        paths = sorted(os.path.join(folder, name) for folder, names in LocalDisk().walk(place.url) for name in names)
-        return self.shards.claim_among(list(map(place.child, paths)), place, context)
-
-
-@dataclass(frozen=True)
 class ShardIndexes(Format):
     """A wids index, or any other sidecar, which lists the shards to read."""
 
@@ -136,7 +119,7 @@ def _holds_images_too(directory: Directory, shards: int) -> bool:
     """A preview picture beside the shards does not count."""
     if directory.images > shards:
         return True
-    return any(holds_media(LocalDisk(), f"{directory.location.url}/{folder}") for folder in directory.folders)
+    return any(holds_media(Volume(), f"{directory.location.url}/{folder}") for folder in directory.folders)
 
 
 def _refuse_unfinished(directory: Location) -> None:

@@ -18,9 +18,9 @@ from wdsmodule.formats.names import is_shard
 from wdsmodule.formats.sidecars import MANIFEST, UNFINISHED, directory_sidecar, write_manifest
 from wdsmodule.formats.tar.headers import BLOCK
 from wdsmodule.sample import BadSample
-from wdsmodule.storage.atomic import DRAFT_PATTERN, published
 from wdsmodule.storage.location import literal
 from wdsmodule.storage.services.service import Access
+from wdsmodule.storage.sharing import DRAFT_PATTERN, published
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _MODE_AND_OWNER = b"0000444\0" + b"0000000\0" * 2

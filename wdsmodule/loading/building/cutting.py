@@ -28,7 +28,7 @@ _SHARE_LEFT_TO_SHARDS = 0.8  # of the cache: copies that need more leave no room
 def typical_bytes(part: Part) -> int:
     """Return about the size of a sample's image, without a download."""
     source = part.source
-    sizes = [file.size or 0 for file in source.storage.shards]
+    sizes = [file.size or 0 for file in source.shards]
     if sizes and all(sizes):
         return sum(sizes) // max(1, len(source))
     return part.schema.image.typical_bytes
@@ -36,7 +36,7 @@ def typical_bytes(part: Part) -> int:
 
 def _identity(source: Source) -> list[object]:
     """Slots are checked against each image's bytes, so this only has to keep data sets apart."""
-    return [source.fingerprints.sizes if source.storage.shards else source.origin, len(source)]
+    return [source.fingerprints.sizes if source.shards else source.origin, len(source)]
 
 
 def is_worth_kernels(dataset: Dataset) -> bool:

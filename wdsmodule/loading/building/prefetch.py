@@ -13,7 +13,7 @@ from wdsmodule.formats.source import StagedBlock
 from wdsmodule.sampling.schedule import Schedule, Task
 from wdsmodule.storage.bounded import BoundedStore
 from wdsmodule.storage.eviction import Protected
-from wdsmodule.storage.locks import Reservation
+from wdsmodule.storage.sharing import Reservation
 
 _DOWNLOADS_AT_ONCE = 4
 _LOOKAHEAD_GROWTH = 16  # steps added with each batch, so that the first one does not wait for the whole horizon

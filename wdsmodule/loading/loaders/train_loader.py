@@ -21,7 +21,7 @@ from wdsmodule.loading.ranks.agreement import EpochWatch, agreed
 from wdsmodule.loading.ranks.driver import Driver
 from wdsmodule.loading.ranks.position import OrderRecord, Position, differences
 from wdsmodule.sampling.building import ScheduleSettings
-from wdsmodule.sampling.lanes import Layout
+from wdsmodule.sampling.order import Layout
 from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.sampling.training import TrainSchedule
 

@@ -14,7 +14,7 @@ from wdsmodule.loading.building.rendering import Rendering
 from wdsmodule.loading.loaders.finished_samples import FinishedSamples
 from wdsmodule.sampling.building import ScheduleSettings, bucket_schedule, sequence_schedule, stream_schedule
 from wdsmodule.sampling.extent import Buckets
-from wdsmodule.sampling.lanes import Layout, choose_layout
+from wdsmodule.sampling.order import Layout, choose_layout
 from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.sampling.training import TrainSchedule
 

@@ -10,8 +10,7 @@ import xxhash
 from wdsmodule.errors import ShardError
 from wdsmodule.sample import Limits
 from wdsmodule.storage.compression import Chunks, is_compressed
-from wdsmodule.storage.file import File
-from wdsmodule.storage.location import Location
+from wdsmodule.storage.location import File, Location
 from wdsmodule.storage.services.service import CHUNK_BYTES, Access, Matches, resumed
 
 _NOT_RUNNABLE = (126, 127)  # the shell's statuses, which no retry changes

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from wdsmodule.errors import ShardError
 from wdsmodule.sample import Limits
 from wdsmodule.storage.compression import Chunks
-from wdsmodule.storage.file import File
-from wdsmodule.storage.location import Location
+from wdsmodule.storage.location import File, Location
 from wdsmodule.storage.retry import Missing
 from wdsmodule.storage.services.service import CHUNK_BYTES, Access, Matches
 

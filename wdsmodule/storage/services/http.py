@@ -11,8 +11,7 @@ from wdsmodule.hashing import digest_of
 from wdsmodule.parallel import map_threads
 from wdsmodule.sample import Limits
 from wdsmodule.storage.compression import Chunks
-from wdsmodule.storage.file import File, strong_tag
-from wdsmodule.storage.location import Location
+from wdsmodule.storage.location import File, Location, strong_tag
 from wdsmodule.storage.retry import Missing
 from wdsmodule.storage.services.service import CHUNK_BYTES, REQUESTS_AT_ONCE, Access, Matches, fixed_directory, resumed
 

@@ -16,12 +16,11 @@ from urllib.parse import quote, unquote
 
 from fsspec.utils import glob_translate
 
-from wdsmodule.errors import ConfigError
+from wdsmodule.errors import required
 from wdsmodule.hashing import digest_of
 from wdsmodule.sample import Limits
 from wdsmodule.storage.compression import Chunks
-from wdsmodule.storage.file import File
-from wdsmodule.storage.location import Location
+from wdsmodule.storage.location import File, Location
 from wdsmodule.storage.retry import Missing
 from wdsmodule.storage.services.http import body
 from wdsmodule.storage.services.service import Access, Matches, fixed_directory, resumed
@@ -60,13 +59,7 @@ class _Repository:
         return f"{self._endpoint}/api/{self.kind}s/{self.name}"
 
     def _request(self, url: str) -> dict[str, Any]:
-        try:
-            from huggingface_hub import get_token
-        except ImportError:
-            raise ConfigError(
-                f"{self.location} needs a package that is not installed. Run `pip install huggingface_hub` "
-                "(the extra wdsmodule[hf])."
-            ) from None
+        get_token = required("huggingface_hub", self.location, "hf").get_token
         token = self.location.options.get("token", True)
         token = get_token() if token in (True, None) else token
 

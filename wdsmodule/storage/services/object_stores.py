@@ -12,8 +12,7 @@ from wdsmodule.hashing import digest_of
 from wdsmodule.parallel import map_threads
 from wdsmodule.sample import Limits
 from wdsmodule.storage.compression import Chunks
-from wdsmodule.storage.file import File, service_of, strong_tag
-from wdsmodule.storage.location import Location
+from wdsmodule.storage.location import File, Location, service_of, strong_tag
 from wdsmodule.storage.services.service import REQUESTS_AT_ONCE, Access, Matches, fixed_directory, resumed
 
 _RANGE_BYTES = 32 << 20  # per request

@@ -10,8 +10,7 @@ from typing import Protocol, TypeVar
 from wdsmodule.sample import Limits
 from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.compression import Chunks
-from wdsmodule.storage.file import File
-from wdsmodule.storage.location import Location
+from wdsmodule.storage.location import File, Location
 from wdsmodule.storage.retry import Retries
 
 R = TypeVar("R")

@@ -6,7 +6,9 @@ import errno
 import io
 import os
 import posixpath
+import re
 import struct
+import weakref
 import zlib
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
@@ -17,12 +19,15 @@ from typing import BinaryIO
 import numpy as np
 
 from wdsmodule.errors import ConfigError, SampleError, ShardError
+from wdsmodule.formats.folder.volume import Volume
+from wdsmodule.formats.folder.zip_index import ZipMember, name_hash, zip_rows
 from wdsmodule.formats.source import ALL_BYTES, ReadOptions
-from wdsmodule.formats.volumes.zip_index import ZipMember, name_hash, zip_rows
 from wdsmodule.hashing import digest_of
 from wdsmodule.sample import GIB, Limits
-from wdsmodule.storage.file import File
+from wdsmodule.storage.cache import Cache
+from wdsmodule.storage.location import File, Location, literal
 from wdsmodule.storage.open_files import open_file
+from wdsmodule.storage.reaching import stat
 from wdsmodule.storage.services.disk import local_file
 
 _INDEX_VERSION = 1
@@ -30,9 +35,10 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")  # its signature, and the lengths of t
 _USUAL_EXTRA_BYTES = 128
 _AFTER_SLASH = chr(ord("/") + 1)
 _CHUNK = 4096
+_archives: weakref.WeakKeyDictionary[Cache, dict[File, ZipArchive]] = weakref.WeakKeyDictionary()
 
 
-class ZipArchive:
+class ZipArchive(Volume):
     """Names are found by their sorted hashes, which take 12 bytes a file and are shared with forked workers."""
 
     def __init__(self, file: File, options: ReadOptions) -> None:
@@ -157,3 +163,32 @@ class ZipArchive:
 
     def digest(self, paths: Iterable[str]) -> str:
         return self._index.records.digest
+
+
+def zip_of(path: str) -> str | None:
+    """Return the zip that `path` names or goes through."""
+    ends = (match.end() for match in re.finditer(r"\.zip(?=/|$)", path, re.IGNORECASE))
+    return next((path[:end] for end in ends if os.path.isfile(path[:end])), None)
+
+
+def is_in_zip(place: Location) -> bool:
+    return place.kind == "local" and zip_of(place.url) is not None
+
+
+def volume_of(path: str, options: ReadOptions) -> Volume:
+    archive = zip_of(path)
+    if archive is None:
+        return Volume()
+    file = stat(literal(archive), options.access)
+    opened = _archives.setdefault(options.cache, {})
+    if file not in opened:
+        opened[file] = ZipArchive(file, options)
+    return opened[file]
+
+
+def require_local(place: Location) -> None:
+    if place.kind != "local":
+        raise ConfigError(
+            f"{place}: only shards, and Parquet or Arrow files that hold their images, are read remotely. "
+            "Download it, or publish `wdsmodule pack` output."
+        )

@@ -1,20 +1,21 @@
-"""Where an image's time goes."""
+"""How many images a loader gives, over all its processes, and where an image's time goes."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.schema import Example
-from wdsmodule.errors import SampleError
+from wdsmodule.errors import DataError, SampleError
 from wdsmodule.hashing import permute
 from wdsmodule.loading.building.collating import Collator
 from wdsmodule.loading.building.rendering import Rendering, Row
@@ -77,3 +78,32 @@ def stage_times(dataset: Dataset, rendering: Rendering) -> tuple[dict[str, int],
         torch.set_num_threads(threads)
     spent["augmenting"] -= spent["decoding"]
     return {stage: round(seconds / len(examples) * 1e6) for stage, seconds in spent.items()}, field
+
+
+def tree_cpu_s() -> float:
+    me = psutil.Process()
+    total = time.process_time() + sum(me.cpu_times()[2:4])  # with the children that have ended
+    for child in me.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            total += sum(child.cpu_times()[:4])
+    return total
+
+
+def batch_sizes(loader: Iterable[Any]) -> Iterator[int]:
+    """Go through epoch after epoch, yielding each batch's number of images."""
+    while True:
+        batch = None
+        for batch in loader:
+            images = batch["image"] if isinstance(batch, dict) else batch[0]
+            yield len(images[0] if isinstance(images, list) else images)
+        if batch is None:
+            raise DataError("The loader gave no batch.")
+
+
+def rates(sizes: Iterator[int], *, seconds: float = 0, images: int = 0) -> dict[str, float]:
+    """Measure until both minima are reached. Warm the loader up first, so that it starts and ends equally far ahead."""
+    start, cpu_start, count = time.perf_counter(), tree_cpu_s(), 0
+    while count < max(images, 1) or time.perf_counter() - start < seconds:
+        count += next(sizes)
+    wall, cpu = time.perf_counter() - start, tree_cpu_s() - cpu_start
+    return {"images_per_s": round(count / wall, 1), "images_per_cpu_s": round(count / cpu, 1)}

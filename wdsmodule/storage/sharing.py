@@ -1,4 +1,4 @@
-"""Locks, reservations and the identity of processes: how running jobs keep out of each other's way.
+"""Atomic writes, locks and reservations: how running jobs keep out of each other's way.
 
 `flock` may hold only within a node, or not at all. So a lock here saves work, and nothing is lost without it.
 """
@@ -16,12 +16,28 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import BinaryIO
 from uuid import uuid4
 
 import psutil
 
 from wdsmodule.hashing import digest_of
-from wdsmodule.storage.atomic import published
+
+DRAFT_PATTERN = ".*.wdsmodule-draft"
+_NAME = re.compile(r"([0-9a-f]{12}-\d+)\.[0-9a-f]{8}")
+
+
+@contextmanager
+def published(path: Path) -> Iterator[BinaryIO]:
+    """Give a file that takes the name `path` only if the block ends without an error."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(DRAFT_PATTERN.replace("*", uuid4().hex))
+    try:
+        with open(draft, "xb") as file:
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def lock(descriptor: int, operation: int) -> bool:
@@ -90,9 +106,6 @@ def is_alive(process: str) -> bool | None:
         return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
-
-
-_NAME = re.compile(r"([0-9a-f]{12}-\d+)\.[0-9a-f]{8}")
 
 
 class Reservation:
