@@ -1,8 +1,10 @@
 """A map-style Dataset in the place of a path."""
 
 import os
+import random
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 import torchvision
@@ -10,8 +12,8 @@ from PIL import Image
 from torch.utils.data import TensorDataset
 
 from tests.helpers.making import CLASSES, Pictures, noise, png, write_files, write_folders, write_shards
-from tests.helpers.reading import module, numbers, read, targets
-from wdsmodule import ConfigError
+from tests.helpers.reading import generic, module, numbers, only_batch, read, targets
+from wdsmodule import AspectBucketsRecipe, ConfigError, DataWarning
 from wdsmodule.tools.yaml_config import load_datamodule
 
 
@@ -90,3 +92,55 @@ def test_by_class_path(tmp_path):
     dm = load_datamodule(write_files(tmp_path, {"config.yaml": {"data": data}}) / "config.yaml")
 
     assert (len(dm.train_ds), {name: len(own) for name, own in dm.val_ds.items()}) == (7, {"object": 7, "folder": 3})
+
+
+class Computed(torch.utils.data.Dataset):
+    def __init__(self, item, count=4):
+        self.item, self.count = item, count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, number):
+        return self.item(number)
+
+
+def drawing(number):
+    return {"image": noise(number), "draws": np.array([random.random(), np.random.rand(), float(torch.rand(()))])}
+
+
+def test_its_draws_differ_by_sample_epoch_and_seed_and_not_by_workers():
+    def draws(seed, workers):
+        loader = generic(Computed(drawing), extras=["draws"], seed=seed, num_workers=workers).train_dataloader()
+        return torch.cat([batch["draws"] for _ in range(2) for batch in loader])
+
+    first = draws(0, 0)
+
+    assert len(torch.cat([first, draws(1, 0)]).unique()) == 2 * 2 * 4 * 3
+    assert torch.equal(first, draws(0, 2))
+
+
+def test_its_arrays_keep_their_type_and_values():
+    large = 2**40 + 1
+    data = Computed(lambda n: {"image": noise(n), "ids": torch.tensor([large, n]), "box": np.float64([n, 0.1])}, 2)
+    batch = only_batch(generic(None, data, target_type="value", target_key="ids", extras=["box"]).val_dataloader())
+
+    assert (batch["target"].dtype, batch["target"].tolist()) == (torch.int64, [[large, 0], [large, 1]])
+    assert batch["box"].tolist() == [[0, 0.1], [1, 0.1]]
+
+
+def test_items_after_the_second_get_a_warning_whose_remedy_works():
+    data = Computed(lambda n: (noise(n), n % 2, 10 * n))
+    with pytest.warns(DataWarning, match=r"gives 3 items.*extras=\['2'\]"):
+        list(module(None, data).val_dataloader())
+    batch = only_batch(module(None, data, extras=["2"]).val_dataloader())
+
+    assert (batch["target"].tolist(), batch["2"].tolist()) == ([0, 1, 0, 1], [0, 10, 20, 30])
+
+
+def test_two_of_one_class_and_length_have_their_own_buckets():
+    wide, tall = Computed(lambda n: noise(n, 8, 16), 1), Computed(lambda n: noise(n, 16, 8), 1)
+    dm = generic(wide, tall, recipe=AspectBucketsRecipe(buckets=[(4, 8), (8, 4)]))
+    shapes = [only_batch(loader)["image"].shape[-2:] for loader in (dm.train_dataloader(), dm.val_dataloader())]
+
+    assert shapes == [(4, 8), (8, 4)]

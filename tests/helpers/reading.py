@@ -71,8 +71,7 @@ def read(path, target_type="c2i", train=None, **options):
     dm.setup("validate")
     found = []
     for images, targets in dm.val_dataloader():
-        colours = ((images.mean(dim=(2, 3)) + 1) * 127.5).round().int().tolist()
-        found += zip(targets.tolist() if torch.is_tensor(targets) else targets, map(tuple, colours), strict=True)
+        found += zip(targets.tolist() if torch.is_tensor(targets) else targets, colours(images), strict=True)
     return found, dm
 
 
@@ -88,3 +87,19 @@ def samples(path, **options):
 def noisy(image):
     tensor = v2.functional.to_image(v2.RandomCrop(8)(image)).float()
     return tensor + random.random() + np.random.rand()
+
+
+def generic(train=None, val=None, **options):
+    """As `module`, with values in [-1, 1], no target unless asked, and all of validation in one batch."""
+    defaults = {"target_type": "none", "recipe": "adm", "batch_size": 1, "val_batch_size": 64}
+    return module(train, val, **{**defaults, **options})
+
+
+def only_batch(loader):
+    (batch,) = loader
+    return batch
+
+
+def colours(images):
+    """The mean colour of each image in [-1, 1]."""
+    return list(map(tuple, ((images.mean(dim=(2, 3)) + 1) * 127.5).round().int().tolist()))

@@ -1,6 +1,7 @@
 """`sample_transform` and `collate_fn`."""
 
 import random
+from collections import UserDict
 from itertools import chain
 
 import numpy as np
@@ -9,8 +10,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from tests.helpers.making import npy, rich, write_shards
-from tests.helpers.reading import module, number, train_loaders
-from wdsmodule import ConfigError
+from tests.helpers.reading import module, number, only_batch, train_loaders
+from wdsmodule import ConfigError, DataWarning
 
 
 @pytest.fixture
@@ -84,3 +85,43 @@ def test_mistakes_in_a_transform_are_named(shards):
         list(module(shards, sample_transform=lambda sample: None).train_dataloader())
     with pytest.raises(ConfigError, match=r"'rows' cannot be stacked.*collate_fn"):
         list(module(shards, extras=["t5"], sample_transform=lambda own: {**own, "rows": own["t5"]}).train_dataloader())
+
+
+class Encoding(UserDict):
+    """As a BatchEncoding is."""
+
+
+def as_encoding(samples):
+    batch = Encoding(image=torch.stack([sample["image"] for sample in samples]))
+    batch.rows = len(samples)
+    return batch
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_what_collate_fn_returns_keeps_its_type(tmp_path, workers):
+    dm = module(None, write_shards(tmp_path, [3]), collate_fn=as_encoding, num_workers=workers)
+    batch = only_batch(dm.val_dataloader())
+
+    assert (type(batch), batch.rows, len(batch["image"])) == (Encoding, 3, 3)
+
+
+def test_a_key_that_only_some_samples_get_is_listed_with_a_warning(tmp_path):
+    def flagged(sample):
+        return {**sample, "flag": 7} if sample["target"] == 1 else sample
+
+    with pytest.warns(DataWarning, match="Only some samples have 'flag'"):
+        batch = only_batch(module(None, write_shards(tmp_path, [3]), sample_transform=flagged).val_dataloader())
+
+    assert batch["flag"] == [None, 7, None]
+
+
+def test_renamed_keys_arrive_in_a_dict_and_are_refused_for_a_tuple(tmp_path):
+    def renamed(sample):
+        return {"pixel_values": sample["image"], "labels": sample["target"]}
+
+    shards = write_shards(tmp_path, [3])
+    batch = only_batch(module(None, shards, sample_transform=renamed).val_dataloader())
+    with pytest.raises(ConfigError, match=r"output='tuple' needs \['image', 'target'\]"):
+        list(module(None, shards, sample_transform=renamed, output="tuple").val_dataloader())
+
+    assert (list(batch), batch["labels"].tolist()) == (["pixel_values", "labels"], [0, 1, 2])

@@ -1,0 +1,141 @@
+"""A joined record belongs to one sample, and is never taken for that sample's image."""
+
+import numpy as np
+import pytest
+
+from tests.helpers.making import encoded, flat, npy, write_files, write_tar
+from tests.helpers.reading import colours, generic, only_batch
+from wdsmodule import ConfigError, DataWarning, Join, inspect
+
+RED, BLUE = (200, 40, 40), (40, 40, 200)
+
+
+def mask(value):
+    return encoded(np.full((16, 16), value, np.uint8))
+
+
+def mask_values(batch, name="mask"):
+    return [int(own.unique()) for own in batch[name]]
+
+
+@pytest.fixture
+def splits(tmp_path):
+    """Both splits number their files from 0."""
+    files = {"train/images/0.png": flat(RED), "train/masks/0.png": mask(1)}
+    return write_files(tmp_path, files | {"val/images/0.png": flat(BLUE), "val/masks/0.png": mask(2)})
+
+
+def test_png_photos_do_not_swap_with_their_masks(splits):
+    dm = generic(None, splits / "val/images", join=splits / "val/masks", paired_masks={"mask": "png"})
+    batch = only_batch(dm.val_dataloader())
+
+    assert (colours(batch["image"]), mask_values(batch)) == ([BLUE], [2])
+
+
+def test_png_photos_do_not_swap_with_their_conditioning_images(splits):
+    dm = generic(None, splits / "val/images", join=splits / "train/images", paired_images={"control": "png"})
+    batch = only_batch(dm.val_dataloader())
+
+    assert (colours(batch["image"]), colours(batch["control"])) == ([BLUE], [RED])
+
+
+def test_one_join_for_splits_whose_names_repeat_is_refused_and_the_remedy_works(splits):
+    paths, masks = (splits / "train/images", splits / "val/images"), {"paired_masks": {"mask": "png"}}
+    with pytest.raises(ConfigError, match=r"different samples under the same keys.*join=\{'train': ..., 'val': ...\}"):
+        generic(*paths, join=splits / "train/masks", **masks).setup("fit")
+    dm = generic(*paths, join={"train": splits / "train/masks", "val": splits / "val/masks"}, **masks)
+    train, val = only_batch(dm.train_dataloader()), only_batch(dm.val_dataloader())
+
+    assert (colours(train["image"]), mask_values(train)) == ([RED], [1])
+    assert (colours(val["image"]), mask_values(val)) == ([BLUE], [2])
+
+
+def test_one_join_serves_two_splits_that_hold_the_same_samples(splits):
+    images = splits / "train/images"
+    dm = generic(images, images, join=splits / "train/masks", paired_masks={"mask": "png"})
+
+    assert mask_values(only_batch(dm.val_dataloader())) == [1]
+
+
+def test_two_joins_of_one_folder_name_stay_apart(splits):
+    images, joins = splits / "val/images", [splits / "train/masks", splits / "val/masks"]
+    with pytest.raises(ConfigError, match=r"several joins.*'train_masks.png', 'val_masks.png'"):
+        generic(None, images, join=joins, paired_masks={"mask": "masks.png"}).setup("validate")
+    dm = generic(None, images, join=joins, paired_masks={"one": "train_masks.png", "two": "val_masks.png"})
+    batch = only_batch(dm.val_dataloader())
+
+    assert (mask_values(batch, "one"), mask_values(batch, "two")) == ([1], [2])
+
+
+def test_a_suffix_of_the_joined_names_is_offered_to_strip(tmp_path):
+    images = {"images/a.png": flat(RED), "images/b.png": flat(BLUE)}
+    write_files(tmp_path, images | {"masks/a_mask.png": mask(1), "masks/b_mask.png": mask(2)})
+    masks = {"paired_masks": {"mask": "png"}}
+    with pytest.raises(ConfigError, match=r"Set the Join's strip to '_mask\$'"):
+        generic(None, tmp_path / "images", join=tmp_path / "masks", **masks).setup("validate")
+    dm = generic(None, tmp_path / "images", join=Join(tmp_path / "masks", strip="_mask$"), **masks)
+    batch = only_batch(dm.val_dataloader())
+
+    assert (colours(batch["image"]), mask_values(batch)) == ([RED, BLUE], [1, 2])
+
+
+def test_the_latents_of_repa_match_once_their_infix_is_stripped(tmp_path):
+    write_files(tmp_path / "images", {f"00000/img{n:08d}.png": flat(RED) for n in range(3)})
+    write_files(tmp_path / "vae", {f"00000/img-mean-std-{n:08d}.npy": npy(np.full(2, n)) for n in range(3)})
+    with pytest.raises(ConfigError, match="strip to '-mean-std-'"):
+        generic(None, tmp_path / "images", join=tmp_path / "vae", extras=["npy"]).setup("validate")
+    dm = generic(None, tmp_path / "images", join=Join(tmp_path / "vae", strip="-mean-std-"), extras=["npy"])
+
+    assert only_batch(dm.val_dataloader())["npy"].tolist() == [[0, 0], [1, 1], [2, 2]]
+
+
+def test_a_strip_that_is_no_regular_expression_is_refused():
+    with pytest.raises(ConfigError, match="no regular expression"):
+        Join("masks", strip="(")
+
+
+@pytest.mark.parametrize("image_key", [None, "jpg"])
+def test_a_mask_beside_its_photo_is_no_sample_of_its_own(tmp_path, image_key):
+    photos = {"a.jpg": flat(RED, "JPEG"), "b.jpg": flat(BLUE, "JPEG")}
+    write_files(tmp_path, photos | {"a.png": mask(1), "b.png": mask(2)})
+    batch = only_batch(generic(None, tmp_path, image_key=image_key, paired_masks={"mask": "png"}).val_dataloader())
+
+    assert (batch["key"], mask_values(batch)) == (["a.jpg", "b.jpg"], [1, 2])
+
+
+def test_masks_in_a_tar_of_folders_get_a_remedy_that_works(tmp_path):
+    tar = write_tar(tmp_path / "set.tar", {"ant/0.png": flat(RED), "ant/0.mask.png": mask(1)})
+    with pytest.raises(ConfigError, match="set image_key='png'"):
+        generic(None, tar, paired_masks={"mask": "mask.png"}).setup("validate")
+    batch = only_batch(generic(None, tar, image_key="png", paired_masks={"mask": "mask.png"}).val_dataloader())
+
+    assert (colours(batch["image"]), mask_values(batch)) == ([RED], [1])
+
+
+def test_bare_images_are_predicted_on_although_training_has_masks(splits):
+    new = write_files(splits / "new", {"0.png": flat(BLUE)})  # under a name that the join has too
+    dm = generic(splits / "train/images", predict_dir=new, join=splits / "train/masks", paired_masks={"mask": "png"})
+    batch = only_batch(dm.predict_dataloader())
+
+    assert (colours(batch["image"]), "mask" in batch) == ([BLUE], False)
+
+
+def test_the_line_at_setup_and_inspect_say_where_each_entry_comes_from(splits, monkeypatch):
+    lines = []
+    monkeypatch.setattr("wdsmodule.lightning.image.rank_zero_info", lines.append)
+    images, masks = splits / "val/images", splits / "val/masks"
+    generic(None, images, join=masks, paired_masks={"mask": "png"}).setup("validate")
+    config = f"val_dir: {images}\njoin: {masks}\npaired_masks: {{mask: png}}\noutput: dict\ntarget_type: none\n"
+    report = inspect(write_files(splits, {"data.yaml": config}) / "data.yaml")
+
+    assert lines[0].endswith("image from png, mask from png in masks")
+    assert report["batch"] == {"image": "png", "mask": "png in masks"}
+
+
+@pytest.mark.parametrize("named", [{"extras": ["npy"]}, {"target_type": "value", "target_key": "npy"}])
+def test_an_array_that_stays_while_its_image_flips_gets_a_warning(splits, named, recwarn):
+    join = write_files(splits / "depth", {"0.npy": npy(np.zeros((4, 4)))})
+    generic(splits / "train/images", join=join, recipe={"name": "adm", "flip_p": 0}, **named).setup("fit")
+    assert not recwarn.list
+    with pytest.warns(DataWarning, match="flips or crops each image at random, but .* stays as it is stored"):
+        generic(splits / "train/images", join=join, **named).setup("fit")
