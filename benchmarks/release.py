@@ -10,7 +10,7 @@ import tarfile
 from pathlib import Path
 from typing import Any
 
-RELEASE = "c671c23"
+RELEASE = "b7a6329"
 
 
 def unpack_release(folder: Path) -> None:
