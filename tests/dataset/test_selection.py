@@ -222,10 +222,10 @@ def test_a_hugging_face_tokenizer_works_from_yaml(tmp_path, shards):
 
 
 def test_balancing_without_a_usable_label_is_refused(tmp_path):
-    named = write_shards(tmp_path / "named", [12], lambda n: {**rich(n), "cls": "ant"})
+    unlabelled = write_shards(tmp_path / "unlabelled", [12], lambda n: {**rich(n), "cls": -1})
 
     with pytest.raises(ConfigError, match="no usable label"):
-        module(named, num_classes=3, balance_classes=True).setup("fit")
+        module(unlabelled, num_classes=3, balance_classes=True).setup("fit")
 
 
 @pytest.mark.parametrize("backend", ["folder", "table"])
