@@ -10,6 +10,7 @@ from wdsmodule.config.sections import DEFAULT_BATCH_SIZE
 from wdsmodule.config.whole import RULES, Configs, is_by_split
 from wdsmodule.errors import warn
 from wdsmodule.kinds.table import TARGETS
+from wdsmodule.lightning.argument_types import unwrapped
 from wdsmodule.lightning.checks import checked_configs
 from wdsmodule.lightning.saved_values import plain, refuse_unsaved
 from wdsmodule.lightning.trainer import keeps_its_loaders
@@ -44,6 +45,7 @@ class Arguments:
 
 
 def _checked(name: str, value: Any) -> Any:
+    value = unwrapped(value)
     if is_by_split(name, value):
         for own in value.values():
             _checked(name, own)

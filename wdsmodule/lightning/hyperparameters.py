@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from pytorch_lightning.utilities.parsing import AttributeDict, collect_init_args
 
 from wdsmodule.config.whole import RULES
+from wdsmodule.lightning.argument_types import unwrapped
 from wdsmodule.lightning.base import DataModuleBase
 from wdsmodule.lightning.saved_values import plain_argument
 
@@ -29,7 +30,11 @@ class SubclassArguments:
         if frame is None or constructor.__module__.startswith("wdsmodule."):
             return cls()
         calls = collect_init_args(frame, [], classes=(DataModuleBase,))
-        return cls(calls[-1], is_whole=inspect.getfullargspec(constructor).varkw is not None)
+        return cls(_all_unwrapped(calls[-1]), is_whole=inspect.getfullargspec(constructor).varkw is not None)
+
+
+def _all_unwrapped(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: unwrapped(value) for name, value in arguments.items()}
 
 
 class Hyperparameters(dict[str, Any]):
@@ -145,4 +150,6 @@ class WithHyperparameters(DataModuleBase):
 
     def _adopt_saved_hyperparameters(self) -> None:
         if saved := vars(self).get("_hparams"):
-            self._subclass_arguments = SubclassArguments(dict(saved), is_whole=True, saved_as_given=set(saved))
+            self._subclass_arguments = SubclassArguments(
+                _all_unwrapped(saved), is_whole=True, saved_as_given=set(saved)
+            )

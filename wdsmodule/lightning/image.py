@@ -9,14 +9,24 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from pytorch_lightning.utilities import rank_zero_info
-from torch.utils.data import Dataset as TorchDataset
 
-from wdsmodule.config.keys import Join
 from wdsmodule.config.sections import DEFAULT_CACHE_GB, SPLITS
 from wdsmodule.config.whole import RULES, Configs
 from wdsmodule.dataset.labelling import Labelling
 from wdsmodule.errors import Changed, ConfigError
 from wdsmodule.kinds.table import TargetType
+from wdsmodule.lightning.argument_types import (
+    Function,
+    FunctionsBySplit,
+    ImageDefault,
+    ImageKey,
+    JoinArgument,
+    NamedPathArgument,
+    Pairs,
+    PathArgument,
+    RecipeArgument,
+    TargetKey,
+)
 from wdsmodule.lightning.arguments import Argument, Arguments, CropSizes
 from wdsmodule.lightning.checks import has_classes, warnings_of_arguments
 from wdsmodule.lightning.hyperparameters import WithHyperparameters
@@ -42,16 +52,6 @@ from wdsmodule.sample import BadSample, Limits
 from wdsmodule.storage import open_files
 from wdsmodule.storage.secrets import redact
 from wdsmodule.transforms.choosing import recipe_of
-from wdsmodule.transforms.recipe import Recipe
-
-PathArgument = str | Path | TorchDataset | list[str | Path | TorchDataset]
-NamedPathArgument = PathArgument | dict[str, PathArgument]
-
-JoinArgument = str | Path | Join | dict[Any, str | None]  # a mapping, since YAML reads a bare `on` as true
-Joins = JoinArgument | list[JoinArgument]
-ImageKey = str | dict[str, float]
-TargetKey = str | list[str] | dict[str, float]
-Pairs = dict[str, str]
 
 _SPLITS_OF_STAGE = {"fit": ("val", "train"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
@@ -169,25 +169,25 @@ class ImageDataModule(WithHyperparameters):
         ddp_equalize: bool | Literal["drop", "pad"] = "drop",
         seed: int | None = None,
         # what a sample becomes
-        recipe: str | Recipe = "trivial_augment",
+        recipe: ImageDefault | RecipeArgument = ImageDefault("trivial_augment"),
         image_size: int | None = None,
         target_type: TargetType | dict[str, TargetType] = "c2i",
         num_classes: int | None = None,
         classes: list[str] | None = None,
-        train_transform: Callable[[Any], Any] | None = None,
-        val_transform: Callable[[Any], Any] | None = None,
-        target_transform: Callable[[Any], Any] | None = None,
+        train_transform: Function | None = None,
+        val_transform: Function | None = None,
+        target_transform: Function | None = None,
         image_key: ImageKey | dict[str, ImageKey | None] | None = None,
         target_key: TargetKey | dict[str, TargetKey | None] | None = None,
-        image_root: str | Path | dict[str, str | Path] | None = None,
-        exif_transpose: bool = True,
+        image_root: str | dict[str, str | Path] | Path | None = None,
+        exif_transpose: ImageDefault | bool = ImageDefault(True),
         output: Literal["tuple", "dict"] = "tuple",
         extras: list[str] | dict[str, list[str] | None] | None = None,
         paired_images: Pairs | dict[str, Pairs | None] | None = None,
         paired_masks: Pairs | dict[str, Pairs | None] | None = None,
-        join: Joins | dict[str, Joins | None] | None = None,
-        sample_transform: Callable[[Any], Any] | dict[str, Callable[[Any], Any] | None] | None = None,
-        collate_fn: Callable[[Any], Any] | dict[str, Callable[[Any], Any] | None] | None = None,
+        join: JoinArgument | None = None,
+        sample_transform: FunctionsBySplit | Function | None = None,
+        collate_fn: FunctionsBySplit | Function | None = None,
         tokenizer: Callable[[list[str]], Any] | None = None,
         caption_separator: str | None = None,
         target_dropout: float = 0.0,

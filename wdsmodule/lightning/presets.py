@@ -13,11 +13,18 @@ from wdsmodule.formats.names import is_shard, is_split_name, split_of, suffix
 from wdsmodule.formats.source import ReadOptions
 from wdsmodule.formats.tar.imagenet import TRAIN_TAR, VAL_TAR
 from wdsmodule.kinds.table import TargetType
-from wdsmodule.lightning.image import ImageDataModule, NamedPathArgument, PathArgument
+from wdsmodule.lightning.argument_types import (
+    GenericDefault,
+    ImageNetDefault,
+    NamedPathArgument,
+    PathArgument,
+    RecipeArgument,
+    unwrapped,
+)
+from wdsmodule.lightning.image import ImageDataModule
 from wdsmodule.lightning.saved_values import refuse_unsaved
 from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.location import parse
-from wdsmodule.transforms.recipe import Recipe
 
 _IMAGENET_COUNTS = {"train": 1_281_167, "val": 50_000}
 
@@ -52,7 +59,7 @@ class GenericDataModule(ImageDataModule):
         target_type: TargetType | dict[str, TargetType] = "c2i",
         image_size: int = 256,
         *,
-        recipe: str | Recipe = "adm",
+        recipe: GenericDefault | RecipeArgument = GenericDefault("adm"),
         train_crop_size: int | None = None,
         val_crop_size: int | None = None,
         **kwargs: Any,
@@ -62,7 +69,7 @@ class GenericDataModule(ImageDataModule):
             train_dir,
             val_dir,
             target_type=target_type,
-            recipe=recipe,
+            recipe=unwrapped(recipe),
             image_size=None if apart else image_size,
             train_crop_size=train_crop_size or (image_size if apart else None),
             val_crop_size=val_crop_size or (image_size if apart else None),
@@ -88,9 +95,9 @@ class ImageNetDataModule(ImageDataModule):
         batch_size: int | None = None,
         num_workers: int = 4,
         *,
-        recipe: str | Recipe = "torchvision_v1",
+        recipe: ImageNetDefault | RecipeArgument = ImageNetDefault("torchvision_v1"),
         num_classes: int | None = 1000,
-        exif_transpose: bool = False,
+        exif_transpose: ImageNetDefault | bool = ImageNetDefault(False),
         **kwargs: Any,
     ) -> None:
         refuse_unsaved({"root": root, **kwargs})
@@ -102,9 +109,9 @@ class ImageNetDataModule(ImageDataModule):
             val_dir,
             batch_size,
             num_workers,
-            recipe=recipe,
+            recipe=unwrapped(recipe),
             num_classes=None if kwargs.get("classes") and num_classes == 1000 else num_classes,
-            exif_transpose=exif_transpose,
+            exif_transpose=unwrapped(exif_transpose),
             **kwargs,
         )
 

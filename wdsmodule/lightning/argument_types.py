@@ -1,0 +1,115 @@
+"""The constructors' types, as LightningCLI needs them.
+
+It tries the members of a union in order, also to save a config. `Path` and `Callable` then take any value for their
+own, so they come last.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypedDict
+
+from jsonargparse.typing import register_type
+from torch.utils.data import Dataset
+
+from wdsmodule.config.keys import Join
+from wdsmodule.transforms import timm_recipe
+from wdsmodule.transforms.recipe import Recipe
+
+_Paths = str | list[str | Dataset | Path] | Dataset
+PathArgument = _Paths | Path
+NamedPathArgument = _Paths | dict[str, PathArgument] | Path
+ImageKey = str | dict[str, float]
+TargetKey = str | list[str] | dict[str, float]
+Pairs = dict[str, str]
+Function = Callable[[Any], Any]
+
+_OneJoin = str | Join | dict[Any, str | None]  # a mapping, since YAML reads a bare `on` as true
+_JoinsOfSplit = str | list[_OneJoin] | _OneJoin | None
+
+
+class JoinsBySplit(TypedDict, total=False):
+    train: _JoinsOfSplit
+    val: _JoinsOfSplit
+    test: _JoinsOfSplit
+    predict: _JoinsOfSplit
+
+
+class FunctionsBySplit(TypedDict, total=False):
+    """Within a TypedDict, it is `Any` that takes a `class_path`."""
+
+    train: Function | Any
+    val: Function | Any
+    test: Function | Any
+    predict: Function | Any
+
+
+JoinArgument = str | JoinsBySplit | list[_OneJoin | Path] | _OneJoin | dict[str, Any] | Path
+
+
+class TimmName:
+    """Parses `timm:NAME` as a mapping, to which `--data.recipe.flip_p=0` can add. A string could only be replaced."""
+
+    @staticmethod
+    def parse(name: object) -> dict[str, Any]:
+        if not isinstance(name, str) or not name.startswith(timm_recipe.PREFIX):
+            raise ValueError("Expected 'timm:NAME'")
+        return {"name": name}
+
+
+register_type(TimmName, serializer=TimmName.parse, deserializer=TimmName.parse)
+RecipeArgument = TimmName | str | Recipe | dict[str, Any]
+
+
+class Default:
+    """A default that differs between the DataModules.
+
+    Where a config changes the class, LightningCLI keeps every earlier value that the new class accepts, defaults too.
+    So each class has a type of its own for these, which the others do not accept.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __init_subclass__(cls) -> None:
+        def saved(default: object) -> Any:
+            if not isinstance(default, cls):
+                raise ValueError("Expected the default")
+            return default.value
+
+        register_type(cls, serializer=saved, deserializer=saved)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    # A subclass that takes **kwargs may get one from LightningCLI, and look at it.
+    def __str__(self) -> str:
+        return str(self.value)
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return unwrapped(other) == self.value
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+
+class ImageDefault(Default): ...
+
+
+class ImageNetDefault(Default): ...
+
+
+class GenericDefault(Default): ...
+
+
+def unwrapped(argument: Any) -> Any:
+    """Return an argument as it would be without LightningCLI."""
+    if (
+        isinstance(argument, dict)
+        and list(argument) == ["name"]
+        and str(argument["name"]).startswith(timm_recipe.PREFIX)
+    ):
+        return argument["name"]
+    return argument.value if isinstance(argument, Default) else argument
