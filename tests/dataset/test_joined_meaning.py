@@ -139,3 +139,65 @@ def test_an_array_that_stays_while_its_image_flips_gets_a_warning(splits, named,
     assert not recwarn.list
     with pytest.warns(DataWarning, match="flips or crops each image at random, but .* stays as it is stored"):
         generic(splits / "train/images", join=join, **named).setup("fit")
+
+
+@pytest.fixture
+def roots(tmp_path):
+    """Each split numbers its files from 0, and `masks` holds all three splits."""
+    files = {f"photos/{split}/0.png": flat(RED) for split in ("train", "val", "test")}
+    files |= {f"masks/{split}/0.png": mask(value) for value, split in enumerate(("train", "val", "test"))}
+    return write_files(tmp_path, files | {"photos/train/1.png": flat(BLUE), "masks/train/1.png": mask(0)})
+
+
+@pytest.mark.parametrize(
+    ("role", "path", "expected"),
+    [("predict", "train", [0, 0]), ("test", "val", [1]), ("val", "test", [2]), ("val", "", [1]), ("predict", "", [2])],
+)
+def test_a_join_gives_the_split_that_the_data_is_stored_as(roots, role, path, expected):
+    dm = generic(**{f"{role}_dir": roots / "photos" / path} if role != "val" else {"val": roots / "photos" / path})
+    dm.join, dm.paired_masks = roots / "masks", {"mask": "png"}
+
+    assert mask_values(only_batch(getattr(dm, f"{role}_dataloader")())) == expected
+
+
+def test_data_of_no_split_is_not_joined_with_one_in_silence(roots):
+    bare = write_files(roots / "new/photos", {"0.png": flat(BLUE)})
+
+    with pytest.warns(DataWarning, match=r"of no known split, and is joined with .*masks/test"):
+        generic(predict_dir=bare, join=roots / "masks", paired_masks={"mask": "png"}).predict_dataloader()
+
+
+def test_held_out_samples_are_not_given_the_records_of_a_stored_validation_split(roots):
+    join = {"train": roots / "masks/train", "val": roots / "masks/val"}
+    dm = generic(roots / "photos/train", val_split=0.5, join=join, paired_masks={"mask": "png"})
+
+    with pytest.raises(ConfigError, match=r"other samples' records\. Give one join"):
+        dm.setup("fit")
+    dm.join = join["train"]
+    assert mask_values(only_batch(dm.val_dataloader())) == [0]
+
+
+def test_two_datasets_of_one_class_and_length_do_not_share_a_join(tmp_path):
+    class Flat:
+        def __init__(self, colour):
+            self.colour = colour
+
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, number):
+            return flat(self.colour)
+
+    dm = generic(Flat(RED), Flat(BLUE), join=write_files(tmp_path / "texts", {"0.txt": "red"}), target_type="t2i")
+
+    with pytest.raises(ConfigError, match="different samples under the same keys"):
+        dm.setup("fit")
+
+
+def test_a_mask_beside_its_image_is_named_by_its_whole_ending(tmp_path):
+    write_files(tmp_path, {"a.png": flat(RED), "a_mask.png": mask(1), "b.png": flat(BLUE), "b_mask.png": mask(2)})
+
+    with pytest.raises(ConfigError, match=r"name its whole ending, such as '_mask.png'"):
+        generic(None, tmp_path, paired_masks={"mask": "png"}).setup("validate")
+    batch = only_batch(generic(None, tmp_path, paired_masks={"mask": "_mask.png"}).val_dataloader())
+    assert (colours(batch["image"]), mask_values(batch)) == ([RED, BLUE], [1, 2])

@@ -143,5 +143,5 @@ def test_a_remote_primary_larger_than_the_cache_with_a_local_table(tmp_path, ser
     options = {"target_type": "t2i", "target_key": "long", "cache_gb": 5 * size / GIB}
     loader = module(f"{server.url}/set", join=captions_table(tmp_path, range(60)), **options).train_dataloader()
 
-    assert (len(loader), server.fetches.total()) == (10, 0)
+    assert (len(loader), server.fetches.total()) == (10, 1)  # the shard that the schema is settled from
     assert all(batch["target"] == [f"new {n}" for n in numbers([batch])] for batch in loader)

@@ -150,3 +150,12 @@ def test_bare_images_are_predicted_on_although_training_has_a_table(tmp_path):
     batch = only_batch(dm.predict_dataloader())
 
     assert (batch["key"], batch["target"].tolist(), "score" in batch) == (["a.png"], [-1], False)
+
+
+def test_validation_spells_its_labels_as_training_does(tmp_path):
+    def shards(name, lists):
+        return write_shards(tmp_path / name, [len(lists)], lambda n: {"png": png(n), "json": {"labels": lists[n]}})
+
+    dm = generic(shards("a", [[0, 1], [0], [1], [1, 0]]), shards("b", [[0, 1], [1, 0]]), target_type="multilabel")
+
+    assert only_batch(dm.val_dataloader())["target"].tolist() == [[1, 1], [1, 1]]

@@ -144,3 +144,22 @@ def test_two_of_one_class_and_length_have_their_own_buckets():
     shapes = [only_batch(loader)["image"].shape[-2:] for loader in (dm.train_dataloader(), dm.val_dataloader())]
 
     assert shapes == [(4, 8), (8, 4)]
+
+
+def test_further_values_are_copied_and_pictures_among_them_keep_their_pixels():
+    class Reusing(torch.utils.data.Dataset):
+        buffer = np.zeros(2, np.int64)
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, number):
+            self.buffer[:] = number
+            pixels = np.full((8, 8, 3), 255 * number, np.uint8)
+            return {"image": pixels, "code": self.buffer, "thumb": Image.new("L", (1, 1), number), "control": pixels}
+
+    dm = generic(None, Reusing(), extras=["code", "thumb"], paired_images={"again": "control"})
+    batch = only_batch(dm.val_dataloader())
+
+    assert (batch["code"].tolist(), batch["thumb"].tolist()) == ([[0, 0], [1, 1]], [[[0]], [[1]]])
+    assert torch.equal(batch["again"], batch["image"])

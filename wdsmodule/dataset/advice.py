@@ -28,6 +28,8 @@ def missing(record: Record, joins: Sequence[str], argument: str, key: str, kind:
     if kind.is_file and "." in key and "/" in record.sample.key and len(files) == 1:
         remedy = f"If it lies beside the image in a tar of folders, set image_key={files[0]!r} to keep them together"
         return f"has no image or array {key!r}, only {files}. {remedy}"
+    if kind.is_file and None in record.sources:
+        return f"has no image or array {key!r}, as a join has no match for it. Check the Join's path, on and strip"
     if kind.is_file:
         return f"has no image or array {key!r}. Name one of {listed(files)}, or a table's column of file names"
     choices = value_keys(record, values_only=argument != "extras")
@@ -36,6 +38,8 @@ def missing(record: Record, joins: Sequence[str], argument: str, key: str, kind:
     elif isinstance(kind, Value) and len(files) > 1:  # one of them is the image
         others = [name for name in files if name not in fields_named(image_key)]
         choices = [*(name for name in others if field_kind(name.partition(":")[0]) == "array"), *choices]
+    if key and f"json:{key}" in choices:
+        return f"has only null in {key!r}. Give it a value, or take it out of {argument}"
     if not key and isinstance(kind, Target):
         remedy = f"Set target_key to one of {listed(choices, _MOST_CHOICES)}, or change target_type"
         return f"has no {kind.noun}. " + (remedy if choices else "Set target_type='none'")
@@ -43,6 +47,14 @@ def missing(record: Record, joins: Sequence[str], argument: str, key: str, kind:
         what = f"{kind.noun} in {key!r}" if isinstance(kind, Target) else repr(key)
         return f"has no {what}, nor any other value that {argument} could name"
     return f"has no {key!r}. Set {argument} to one of {listed(choices, _MOST_CHOICES)}"
+
+
+def only_file_taken(key: str, argument: str) -> str:
+    return (
+        f"has samples whose only file is {key!r}, which {argument} takes, so they have no image. If that file lies "
+        "elsewhere, give this split a join. If it lies beside the image in a folder, name its whole ending, such as "
+        "'_mask.png'"
+    )
 
 
 def file_keys(record: Record, joins: Sequence[str]) -> list[str]:

@@ -85,7 +85,8 @@ class JoinedData:
 
     def __init__(self, join: Join, options: ReadOptions, split: str | None) -> None:
         self.join = join
-        self.sources = [unopened.open() for unopened in detection.find(join.path, options, split)]
+        self.splits: set[str] = set()  # all that its path holds
+        self.sources = [unopened.open() for unopened in detection.find(join.path, options, split, self.splits)]
         self.origin = self.sources[0].origin
         self._limits = options.limits
         self._starts = starts_of(list(map(len, self.sources)))
@@ -185,7 +186,7 @@ def outlines(joins: Sequence[JoinedData]) -> list[JoinOutline]:
     names = [path[-1] if short_names.count(path[-1]) == 1 else "_".join(path[-2:]) for path in paths]
     names = [name if names.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(names, start=1)]
     return [
-        JoinOutline(name, short_name, join.field_names, join.is_written)
+        JoinOutline(join.origin, name, short_name, join.field_names, join.is_written)
         for name, short_name, join in zip(names, short_names, joins, strict=True)
     ]
 

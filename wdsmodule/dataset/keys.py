@@ -18,6 +18,7 @@ from wdsmodule.formats.names import STORED_TARGET, alternatives, is_media_field,
 class JoinOutline:
     """What keys need to know of a join."""
 
+    origin: str
     name: str  # which no other join of the split has
     short_name: str  # of its folder or file
     fields: frozenset[str]
@@ -77,6 +78,6 @@ def _places_of_value(name: str, path: str, typed: str, joins: Sequence[JoinOutli
 
 
 def _refuse_several(key: str, holders: dict[int, str], joins: Sequence[JoinOutline]) -> None:
-    if len(holders) > 1:
+    if len({joins[number - 1].origin for number in holders}) > 1:
         choices = [f"{joins[number - 1].name}.{field}" for number, field in holders.items()]
         raise ConfigError(f"The key {key!r} fits several joins. Write one of {choices} instead.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -83,6 +84,9 @@ class Labelling:
         if not part.schema.target.origin:  # data to predict on, in which no label was seen
             labeler = Labeler({}, self.class_list.count if isinstance(kind, Labels) else None, by_name=False)
             return replace(part, schema=part.schema.with_kind("target", replace(kind, labeler=labeler)))
+        is_in_doubt = isinstance(kind, Labels) and kind.may_be_lists and not part.schema.target.is_gathered
+        if is_in_doubt and self._defining_data_lists_labels():
+            part = replace(part, schema=part.schema.with_kind("target", Labels()))
         vocabulary = self._vocabulary(part, config, self.class_list.names or ())
         return replace(part, schema=self._with_labeler(part.schema, vocabulary, config))
 
@@ -105,6 +109,14 @@ class Labelling:
 
     def _defining_data(self) -> list[UnopenedPart]:
         return [unopened for search in self._defining for unopened in self._opener.find(*search)]
+
+    def _defining_data_lists_labels(self) -> bool:
+        """A small split may hold nothing but `[0, 1]` and `[1, 0]`, which it then spells as training does."""
+        with suppress(ConfigError):  # evaluation alone needs no training data
+            opened = [(own, own.source.open_if_counted()) for own in self._defining_data()]
+            kinds = [self._opener.part(own, source).schema.target_kind for own, source in opened if source is not None]
+            return any(isinstance(kind, Labels) and not kind.marks for kind in kinds)
+        return False
 
     def _unopened_vocabulary(self, unopened: UnopenedPart) -> Vocabulary:
         source = unopened.source

@@ -79,7 +79,9 @@ def _left_out(source: Source, joined: JoinedData, cache: Cache) -> Ids:
     if join.unmatched == "raise":
         remedy = (
             "Set the Join's unmatched to 'skip' or 'keep', or its on to a field of both sides ('name' for shards that "
-            "`pack` wrote). If each split has its own, give join={'train': ..., 'val': ...}."
+            "`pack` wrote). If each split has its own, give join={'train': ..., 'val': ...}. For names that differ in "
+            "other ways, "
+            "list each sample's files in a DataFrame."
         )
         raise ConfigError(f"{finding}. {offer or remedy}")
     warn(
@@ -141,7 +143,9 @@ def key_of_two_samples(one: Source, other: Source, joins: tuple[JoinedData, Join
 
     Only a join by key can: a field such as a class's id is meant to be shared.
     """
-    if any(own.join.on not in (None, "name") for own in joins) or _identity(one) == _identity(other):
+    if any(own.join.on not in (None, "name") for own in joins):
+        return None
+    if (_identity(one), one.revision()) == (_identity(other), other.revision()):
         return None
     if list(map(_identity, joins[0].sources)) != list(map(_identity, joins[1].sources)):
         return None

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from wdsmodule.config.keys import Join
-from wdsmodule.config.rules import DataPaths, data_paths
+from wdsmodule.config.rules import DataEntry, DataPaths, data_paths
 from wdsmodule.config.sections import Reading
 from wdsmodule.config.whole import Config
 from wdsmodule.dataset.dataset import Part
@@ -18,11 +19,13 @@ from wdsmodule.dataset.schema import Schema, as_plain, from_plain
 from wdsmodule.dataset.settling import settle
 from wdsmodule.errors import ConfigError, warn
 from wdsmodule.formats import detection
+from wdsmodule.formats.format import NoSuchSplit
+from wdsmodule.formats.names import split_in_path
 from wdsmodule.formats.source import ReadOptions, Source, Stream, UnopenedSource
 from wdsmodule.hashing import digest_of
 from wdsmodule.storage.cache import Cache
 
-_SCHEMA_VERSION = 1
+_SCHEMA_VERSION = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,27 +52,57 @@ class Opener:
         key = (data_paths("A data path", paths), config.split, stored_as)
         if key not in self._found:
             options = _read_options(config, self.cache)
-            joins = [
-                data for join in config.reading.join if (data := self._joined(join, config, stored_as)) is not None
-            ]
+            joins = self._joins_of(key[0], config, stored_as)
             if is_served(config.reading.image_key, outlines(joins)):
                 options = replace(options, main_field=None)  # or it would choose a column of the source's own table
             sources = detection.find(paths, options, stored_as, self.seen_splits)
             self._found[key] = [UnopenedPart(source, joins, config) for source in sources]
         return self._found[key]
 
-    def _joined(self, join: Join, config: Config, stored_as: str | None) -> JoinedData | None:
-        key, own = (join, config.split, stored_as), _read_options(config, self.cache)
+    def _joins_of(self, paths: Sequence[DataEntry], config: Config, stored_as: str | None) -> list[JoinedData]:
+        """Where a join holds several splits, take the one that the data is stored as, whatever it is used for."""
+        if not config.reading.join:
+            return []
+        named = self._split_named_by(paths, config, stored_as)
+        joins = []
+        for join in config.reading.join:
+            try:
+                joins.append(self._joined(join, config, named, stored_as))
+            except ConfigError:
+                if "join" not in config.optional:
+                    raise
+        return joins
+
+    def _split_named_by(self, paths: Sequence[DataEntry], config: Config, stored_as: str | None) -> str | None:
+        """Return `stored_as` where that chooses among the data's splits, and None if the paths name no one split."""
+        names = {split_in_path(os.fspath(own)) if isinstance(own, (str, os.PathLike)) else None for own in paths}
+        named = names.pop() if len(names) == 1 else None
+        if stored_as is None or named == stored_as or (named is None and stored_as != "predict"):
+            return stored_as
+        held: set[str] = set()
+        for source in detection.find(
+            paths, replace(_read_options(config, self.cache), main_field=None), stored_as, held
+        ):
+            source.open_if_counted()  # a tar shows its folders only then
+        return stored_as if len(held) > 1 else named
+
+    def _joined(self, join: Join, config: Config, named: str | None, stored_as: str | None) -> JoinedData:
+        key, own = (join, config.split, named, stored_as), _read_options(config, self.cache)
         if key not in self._joins:
             file_fields = [*filter(None, [own.main_field]), *own.file_fields]
             options = ReadOptions(self.cache, own.limits, own.storage_options, own.on_bad_shard)
             options = replace(options, file_fields=file_fields, extra_fields=own.extra_fields, joined_on=join.on or "")
             try:
+                self._joins[key] = JoinedData(join, options, named or stored_as)
+            except NoSuchSplit:
                 self._joins[key] = JoinedData(join, options, stored_as)
-            except ConfigError:
-                if "join" not in config.optional:
-                    raise
-        return self._joins.get(key)
+            if named is None and stored_as == "predict" and len(self._joins[key].splits) > 1:
+                warn(
+                    f"The data to predict on is of no known split, and is joined with {self._joins[key].origin}. "
+                    "If those records belong to other samples, give join by split, as in join={'train': ..., 'val': "
+                    "...}."
+                )
+        return self._joins[key]
 
     def part(self, unopened: UnopenedPart, source: Source) -> Part:
         """Give an opened source its meaning. Its labels are not numbered yet."""
@@ -97,7 +130,8 @@ class Opener:
                 if is_optional:
                     return False
                 finding = (
-                    f"{source.origin} and {other.origin} have different samples under the same keys, such as {key!r}, "
+                    f"{source.origin} ({config.split}) and {other.origin} ({earlier.config.split}) have different "
+                    f"samples under the same keys, such as {key!r}, "
                     f"so both would get the same records of {join.origin}."
                 )
                 if earlier.config.split == config.split:

@@ -84,6 +84,9 @@ class _Settling:
         """Bare images to predict on may have the very suffix that names the masks of other splits."""
         if column.argument not in self._optional or self._image_key or not (column.kind.is_file or self._reading.join):
             return False
+        return self._takes_the_only_file(column)
+
+    def _takes_the_only_file(self, column: Column) -> bool:
         places = [place for choice in column.choices for place in choice.places if place.source == OWN and place.field]
         files = [list(filter(is_media_field, fields)) for fields in self._look.field_sets()]
         return any(len(own) == 1 and place.may_mean(own[0]) for own in files for place in places)
@@ -131,7 +134,14 @@ class _Settling:
                     raise
                 self._left_out.append("image_key")
         choice = detected_image(self._look, self._joins, others)
-        return self._seen_image(Column("image", (choice,), ImageOrArray(), argument="image_key"))
+        try:
+            return self._seen_image(Column("image", (choice,), ImageOrArray(), argument="image_key"))
+        except NotFound:
+            if taker := next(filter(self._takes_the_only_file, others), None):
+                raise NotFound(
+                    f"{self._look.origin} {advice.only_file_taken(taker.choices[0].key, taker.argument)}."
+                ) from None
+            raise
 
     def _seen_image(self, column: Column) -> Column:
         values = [cell.value for choice in column.choices for cell in self._cells(column, choice)]

@@ -18,6 +18,7 @@ from wdsmodule.dataset.schema import Column
 from wdsmodule.dataset.selection import select, shared_files, split_off
 from wdsmodule.dataset.stream import ExampleStream
 from wdsmodule.errors import ConfigError, warn
+from wdsmodule.formats.names import split_in_path
 from wdsmodule.formats.source import Source
 from wdsmodule.kinds.plain import Plain, type_of, widest
 from wdsmodule.storage.cache import Cache
@@ -150,12 +151,7 @@ class Splits:
         held = [part for _, dataset in divided if dataset is not None for part in dataset.parts]
         if self.configs["val"].reading == self._config.reading:
             return Dataset(held)
-        found = [
-            own
-            for paths in self._config.paths.train_sources()
-            for own in self.opener.find(paths, self.configs["val"], "train")
-        ]
-        whole = self.dataset_of([(own, own.source.open()) for own in found])
+        whole = self._training_data_as_validated()
         as_validated = {(part.source.origin, part.source.fingerprints.names): part for part in whole.parts}
         try:
             return Dataset(
@@ -168,6 +164,20 @@ class Splits:
             raise ConfigError(
                 f"Validation's arguments find other samples in {whole.origin} than training's, so val_split cannot "
                 "hold some out. Give both splits the same image_key and joins that skip, or set val_dir."
+            ) from None
+
+    def _training_data_as_validated(self) -> Dataset:
+        config = self.configs["val"]
+        finding = "val_split holds out samples of train_dir, and reads them with validation's arguments"
+        for join in set(config.reading.join) - set(self._config.reading.join):
+            if split_in_path(str(join.path)) in ("val", "test"):
+                raise ConfigError(f"{finding}, so {join.path} would give them other samples' records. Give one join.")
+        try:
+            found = [own for paths in config.paths.train_sources() for own in self.opener.find(paths, config, "train")]
+            return self.dataset_of([(own, own.source.open()) for own in found])
+        except ConfigError as error:
+            raise ConfigError(
+                f"{finding}. Do not give {sorted(config.by_split)} by split, or mend this: {error}"
             ) from None
 
     def _named_sets(self, split: str) -> dict[str | None, Dataset]:

@@ -24,6 +24,10 @@ from wdsmodule.storage.retry import Missing
 _WORTH_CACHING_ENTRIES = 5_000
 
 
+class NoSuchSplit(ConfigError):
+    """A path holds several splits, but not the one that is asked for."""
+
+
 @dataclass(frozen=True)
 class Directory:
     """What detection needs to know of a local directory: its visible entries, sorted."""
@@ -181,7 +185,7 @@ def own_split_by(tags: list[str | None], places: list[Location], split: str | No
     if split == "predict":
         split = "test" if "test" in present else "val"
     if split not in present:
-        raise ConfigError(f"{where} holds the splits {present} but not {split!r}. Name the shards with a pattern.")
+        raise NoSuchSplit(f"{where} holds the splits {present} but not {split!r}. Name the shards with a pattern.")
     if untagged := [place.name for place, tag in zip(places, tags, strict=True) if tag is None]:
         warn(f"{where} has shards of several splits, and these belong to none and are left out: {listed(untagged, 5)}.")
     return [place for place, tag in zip(places, tags, strict=True) if tag == split]

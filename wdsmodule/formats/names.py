@@ -176,3 +176,13 @@ def register_plugins() -> None:
         plugin = importlib.import_module(name)  # which registers JPEG XL
         if hasattr(plugin, "register_heif_opener"):
             plugin.register_heif_opener()
+
+
+def split_in_path(path: str) -> str | None:
+    """Return the split that a path ends in, or lies directly in.
+
+    >>> [split_in_path(path) for path in ("coco/val2017", "set/train/images/", "test/set/images")]
+    ['val', 'train', None]
+    """
+    *_, above, name = ["", *path.rstrip("/").split("/")]
+    return split_of(name) or (split_of(above) if is_split_name(above) else None)

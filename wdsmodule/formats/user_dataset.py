@@ -95,15 +95,22 @@ class ObjectSource(Source):
                 field = name.lower() if self._options.main_field else "image"
                 field = "npy" if field == "image" and _is_array(value) and _as_picture(value) is None else field
                 fields[field] = self._encoded(value, wanted) if wanted(field) else b""
-            elif isinstance(value, (Image.Image, bytes)):
+            elif isinstance(value, Image.Image) and name in self._options.extra_fields:
+                document[name] = np.array(value)
+            elif isinstance(value, (Image.Image, bytes)) or self._is_paired_picture(name, value):
                 fields[name.lower()] = self._encoded(value, wanted) if wanted(name.lower()) else b""
             elif _is_array(value) and (array := _as_array(value)).dtype.kind in "biufc":
                 is_doubled = array.dtype == np.float64 and name not in self._options.extra_fields
-                document[name] = array.astype(np.float32) if is_doubled else array  # as a target's numbers are
+                # It is copied, since the Dataset may reuse its buffer and a transform may write to it.
+                document[name] = array.astype(np.float32 if is_doubled else array.dtype)
             else:
                 document[name] = json.loads(json.dumps(value, default=_as_plain))
         sample.document = document
         fields["json"] = json.dumps(document if wanted is everything else {}, default=_as_plain).encode()
+
+    def _is_paired_picture(self, name: str, value: Any) -> bool:
+        is_paired = name in self._options.file_fields and name != self._options.label_field
+        return is_paired and getattr(value, "ndim", 0) == 3 and 3 in value.shape and _as_picture(value) is not None
 
     def _image_name(self, values: dict[str, Any]) -> str | None:
         if main_field := self._options.main_field:

@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ class Labels(Classified):
     """Its value is a float32 vector with a one for each of the sample's classes."""
 
     marks: int = 0  # the length of the stored vectors, or 0 if samples list their classes
+    may_be_lists: bool = field(default=False, repr=False)  # every vector looked at is also a list of labels
 
     def fitted(self, values: Sequence[Any]) -> Classified:
         """A list of labels repeats none, and not every sample of a data set lists just the classes 0 and 1."""
@@ -39,7 +40,9 @@ class Labels(Classified):
         length = max(lengths, key=lengths.__getitem__, default=0)
         are_most = 2 * lengths[length] > sum(map(bool, lists))
         are_no_lists = lengths[length] == len(lists) or not all(map(_may_be_labels, vectors))
-        return replace(self, marks=length) if are_most and are_no_lists else super().fitted(values)
+        if are_most and are_no_lists:
+            return replace(self, marks=length, may_be_lists=all(map(_may_be_labels, vectors)))
+        return super().fitted(values)
 
     def tallied(self, stored: Any) -> str:
         return stored.strip() if isinstance(stored, str) else json.dumps(_as_plain(stored))

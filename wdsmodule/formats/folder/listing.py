@@ -47,7 +47,7 @@ def listing_rows(tree: Tree, main_field: str | None, asked: Sequence[str], only:
         paired = dict(_paired_files(names, asked, media)) if asked else {}
         companions = _companions([name for name in names if name not in paired], companion_suffixes)
         for name, stem in paired.items():
-            companions.setdefault(composed(stem), []).append(name[len(stem) + 1 :])
+            companions.setdefault(composed(stem), []).append(name[len(stem) :].removeprefix("."))
         top = folder.partition("/")[0]
         sizes.setdefault(top, 0)
         for name in names:
@@ -76,10 +76,19 @@ def _paired_files(names: list[str], asked: Sequence[str], media: Set[str]) -> It
         if suffix(name) in media:
             suffixes_of_stem.setdefault(composed(name.rpartition(".")[0]), set()).add(suffix(name))
     for ending in asked:
-        for name in (name for name in names if name.lower().endswith(f".{ending}")):
-            stem = name[: -len(ending) - 1]
+        tail = with_ending("", ending)
+        for name in (name for name in names if name.lower().endswith(tail)):
+            stem = name.removesuffix(name[-len(tail) :])
             if suffixes_of_stem.get(composed(stem), set()).difference(asked if ending in media else ()):
                 yield name, stem
+
+
+def with_ending(stem: str, ending: str) -> str:
+    """
+    >>> with_ending("a", "png"), with_ending("a", "_mask.png")
+    ('a.png', 'a_mask.png')
+    """
+    return stem + ending if ending.startswith(("_", "-")) else f"{stem}.{ending}"
 
 
 def _companions(names: list[str], suffixes: Set[str]) -> dict[str, list[str]]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from wdsmodule.errors import SampleError, listed, warn
-from wdsmodule.formats.folder.listing import Listing
+from wdsmodule.formats.folder.listing import Listing, with_ending
 from wdsmodule.formats.folder.volume import as_spelt_on
 from wdsmodule.formats.folder.zip_archive import volume_of, zip_of
 from wdsmodule.formats.names import INSTALL_PLUGINS, field_kind
@@ -58,7 +58,7 @@ class FolderSource(Source):
         fields = {}
         try:
             for ending in (own, *companions):
-                path = as_spelt_on(self._volume, self.origin, f"{stem}.{ending}")
+                path = as_spelt_on(self._volume, self.origin, with_ending(stem, ending))
                 fields[ending.lower()] = self._volume.read(path, wanted(ending.lower()), self._limits)
         except SampleError as error:
             return BadSample(self.origin, key, str(error))
@@ -78,7 +78,7 @@ class FolderSource(Source):
             for key, *endings in self._entries(ids):
                 if with_images:
                     yield f"{self.origin}/{key}"
-                yield from (f"{self.origin}/{key.rpartition('.')[0]}.{ending}" for ending in endings)
+                yield from (with_ending(f"{self.origin}/{key.rpartition('.')[0]}", ending) for ending in endings)
 
 
 def without_final_newline(data: bytes) -> bytes:
