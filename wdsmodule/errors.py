@@ -9,9 +9,16 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
+_MOST_NAME_CHARACTERS = 120
+_MOST_WORD_CHARACTERS = 400  # room for a long path
+_MOST_MESSAGE_CHARACTERS = 2000
+
 
 class DataError(Exception):
     """The data or the settings cannot be used; the message gives the place, the finding and the remedy."""
+
+    def __str__(self) -> str:
+        return bounded(super().__str__())
 
 
 class ConfigError(DataError, ValueError):
@@ -46,16 +53,44 @@ class DataWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, DataWarning, stacklevel=2)
+    warnings.warn(bounded(message), DataWarning, stacklevel=2)
+
+
+def shortened(text: str, most: int) -> str:
+    """
+    >>> shortened("abcdefghijkl", 7)
+    'ab...kl'
+    """
+    kept = (most - 3) // 2
+    return text if len(text) <= most else f"{text[:kept]}...{text[-kept:]}"
+
+
+def bounded(message: str) -> str:
+    """Keep a cell of base64, or an embedding, from filling the log. The place and the remedy are at the two ends."""
+    words = (shortened(word, _MOST_WORD_CHARACTERS) for word in message.split(" "))
+    return shortened(" ".join(words), _MOST_MESSAGE_CHARACTERS)
 
 
 def listed(names: Iterable[object], most: int = 20) -> str:
     """Return a list that is short enough for a message."""
     every = list(names)
-    return repr(every[:most]) + (f" and {len(every) - most:,} more" if len(every) > most else "")
+    shown = ", ".join(shortened(repr(name), _MOST_NAME_CHARACTERS) for name in every[:most])
+    return f"[{shown}]" + (f" and {len(every) - most:,} more" if len(every) > most else "")
 
 
-_DECODING_PACKAGES = ("wdsmodule", "PIL", "numpy", "simplejpeg", "pillow_", "pi_heif", "jxlpy", "pyarrow", "scipy")
+_DECODING_PACKAGES = (
+    "wdsmodule",
+    "PIL",
+    "numpy",
+    "simplejpeg",
+    "pillow_",
+    "pi_heif",
+    "jxlpy",
+    "pyarrow",
+    "scipy",
+    "tifffile",
+    "imagecodecs",
+)
 
 
 def reraise_if_foreign(error: BaseException) -> None:

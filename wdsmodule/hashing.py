@@ -108,3 +108,8 @@ class Groups:
 def digest_of(*parts: object) -> str:
     """Return 32 hex digits that name some plain data."""
     return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
+
+
+def hash_of_text(text: str) -> int:
+    """Return 63 well-spread bits."""
+    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogateescape")) >> 1

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
 
-from wdsmodule.errors import ConfigError, SampleError
+from wdsmodule.errors import ConfigError, SampleError, bounded
 
 GIB = 1 << 30
 
@@ -65,7 +65,7 @@ class BadSample:
     reason: str
 
     def __str__(self) -> str:
-        return f"{self.origin}: sample {self.key!r} {self.reason}"
+        return bounded(f"{self.origin}: sample {self.key!r} {self.reason}")
 
 
 @dataclass(frozen=True)

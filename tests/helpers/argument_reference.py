@@ -18,11 +18,13 @@ GROUPS = {
     "Batches and epochs": "per_device_batch_size val_batch_size train_size val_size ddp_equalize seed",
     "Images": (
         "train_crop_size val_resize_size val_crop_size random_erasing_p exif_transpose paired_images paired_masks "
-        "stored_augmentations"
+        "stored_augmentations image_mode"
     ),
     "Labels and captions": "num_classes classes tokenizer caption_separator target_dropout extras",
     "Your own code": "train_transform val_transform target_transform sample_transform collate_fn",
-    "Choosing samples": "keep_classes train_filter val_filter split_seed balance_classes train_weights",
+    "Choosing samples": (
+        "keep_classes train_filter val_filter predict_filter split_by fold split_seed balance_classes train_weights"
+    ),
     "Remote data and resources": (
         "storage_options cache_gb cache_decoded shuffle_window streaming multiprocessing_context"
     ),

@@ -43,6 +43,12 @@ def npy(array, **options):
     return buffer.getvalue()
 
 
+def safetensors(**arrays):
+    from safetensors.torch import save
+
+    return save({name: torch.as_tensor(array) for name, array in arrays.items()})
+
+
 def as_bytes(value):
     if isinstance(value, bytes):
         return value

@@ -82,7 +82,7 @@ class Join:
     """More fields for each sample, from other data that has the same keys.
 
     Args:
-        path: A table, shards or a folder.
+        path: A table or DataFrame, shards or a folder.
         on: A field or column that both sides have. By default, the sample's key without its file suffix.
         unmatched: For a sample that has no match, "raise" stops, "skip" leaves it out, and "keep" uses it as it is.
         strip: A regular expression to remove from the joined keys, such as "_mask$" for a_mask.png beside a.jpg.
@@ -94,7 +94,10 @@ class Join:
     strip: str | None = None
 
     def __post_init__(self) -> None:
-        rules.path("join", self.path)
+        if rules.frame_library(self.path):
+            object.__setattr__(self, "path", rules.FrameObject(self.path))  # which can be compared and hashed
+        elif not isinstance(self.path, rules.FrameObject):
+            rules.path("join", self.path)
         rules.one_of(*UNMATCHED)("unmatched", self.unmatched)
         if self.on is not None:
             rules.text("on", self.on)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from wdsmodule.errors import ConfigError
+from wdsmodule.errors import ConfigError, listed
 from wdsmodule.sample import Limits
+from wdsmodule.text import decode_text
 
 Rule = Callable[[str, Any], Any]  # takes the argument's name and a value that is not None
 
@@ -29,6 +31,17 @@ class DatasetObject:
 
     def __hash__(self) -> int:
         return id(self.dataset)
+
+
+class FrameObject(DatasetObject):
+    """The same for a DataFrame of pandas or polars, or a pyarrow Table."""
+
+
+def frame_library(value: object) -> str | None:
+    """Return the library that a DataFrame or Table belongs to, without importing any."""
+    kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(value).__mro__}
+    known = {("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table")}
+    return next((library for library, _ in kinds & known), None)
 
 
 DataEntry = PathName | DatasetObject
@@ -110,10 +123,26 @@ def class_name_or_label(name: str, value: Any) -> Any:
 
 
 def class_names(name: str, value: Any) -> tuple[str, ...]:
-    names = tuple(map(str, _items(name, value)))
+    is_file = isinstance(value, (str, os.PathLike))
+    names = _lines_of(name, os.fspath(value)) if is_file else tuple(map(str, _items(name, value)))
     if not names or len(set(names)) < len(names):
-        raise ConfigError(f"{name} is empty or repeats a name. List each class once.")
+        repeated = [own for own, count in Counter(names).items() if count > 1]
+        raise ConfigError(f"{name} is empty or repeats a name: {listed(repeated, 3)}. List each class once.")
     return names
+
+
+def _lines_of(name: str, file: str) -> tuple[str, ...]:
+    try:
+        content = Path(os.path.expandvars(file)).expanduser().read_bytes()
+    except OSError as error:
+        raise ConfigError(
+            f"{name}={file!r} is one string, and no file that can be read ({error.strerror}). "
+            "Give a list, or a file with one name on each line."
+        ) from None
+    lines = tuple(line.strip() for line in decode_text(content)[0].strip().splitlines())
+    if "" in lines:
+        raise ConfigError(f"{file} has an empty line after {lines[lines.index('') - 1]!r}. Give one name on each line.")
+    return lines
 
 
 def weights(name: str, value: Any) -> tuple[float, ...]:
@@ -170,17 +199,21 @@ def _is_dataset(value: object) -> bool:
 def _data_entry(name: str, value: Any) -> DataEntry:
     if isinstance(value, DatasetObject):
         return value
+    if frame_library(value):
+        return FrameObject(value)
     if _is_dataset(value):
         return DatasetObject(value)
     if not isinstance(value, (str, os.PathLike)):
-        raise ConfigError(f"{name} is a {type(value).__name__}. Give a path, a URL, or a Dataset that has a length.")
+        raise ConfigError(
+            f"{name} is a {type(value).__name__}. Give a path, a URL, a DataFrame, or a Dataset that has a length."
+        )
     return path(name, value)
 
 
 def data_paths(name: str, value: Any) -> tuple[DataEntry, ...]:
     if isinstance(value, Mapping):
         raise ConfigError(f"{name} is a mapping. Give a list, with train_weights to mix.")
-    is_list = isinstance(value, (Sequence, Set, ValuesView)) or hasattr(value, "dtype")
+    is_list = not frame_library(value) and (isinstance(value, (Sequence, Set, ValuesView)) or hasattr(value, "dtype"))
     if isinstance(value, Iterator):
         raise ConfigError(f"{name} is an iterator, which can be read only once. Give a list.")
     return tuple(_data_entry(name, entry) for entry in (value if is_list and not isinstance(value, str) else [value]))

@@ -19,6 +19,7 @@ from wdsmodule.sample import Limits
 
 DEFAULT_BATCH_SIZE = 128
 DEFAULT_CACHE_GB = 50.0
+_FOLD_TOLERANCE = 0.025  # so that 0.33 gives three folds, and 0.14 seven
 SPLITS = ("train", "val", "test", "predict")
 
 NamedSets = Mapping[str | None, tuple[DataEntry, ...]]
@@ -94,6 +95,7 @@ class Reading(Section):
     join: tuple[keys.Join, ...] = argument((), keys.joins, in_digest=False)
     caption_separator: str | None = argument(None, rules.separator)
     exif_transpose: bool = argument(True, rules.flag)
+    image_mode: Literal["rgb", "stored"] = argument("rgb", rules.one_of("rgb", "stored"), in_digest=False)
     limits: Limits = argument(Limits(), rules.limits)
     on_bad_shard: Literal["warn", "raise"] = argument("raise", rules.one_of("warn", "raise"), in_digest=False)
     storage_options: Mapping[str, Any] | None = argument(None, rules.mapping, in_digest=False, printable=False)
@@ -134,13 +136,36 @@ class Selection(Section):
     keep_classes: tuple[int | str, ...] | None = argument(None, rules.list_of(rules.class_name_or_label))
     train_filter: tuple[Condition, ...] = argument((), conditions)
     val_filter: tuple[Condition, ...] = argument((), conditions)
+    predict_filter: tuple[Condition, ...] = argument((), conditions)
     val_split: float = argument(0.0, rules.share)
+    split_by: str | None = argument(None, rules.text)
+    fold: int | None = argument(None, rules.whole_number(0))
     split_seed: int = argument(0, rules.whole_number(0))
 
     def __post_init__(self) -> None:
         refuse(
             self.val_split and self.val_filter, "val_split holds out part of what train_filter keeps. Unset val_filter."
         )
+        for name in ("split_by", "fold"):
+            refuse(
+                getattr(self, name) is not None and not self.val_split, f"{name} needs val_split, such as 0.2. Set it."
+            )
+        if self.fold is not None:
+            refuse(
+                self.folds < 2 or abs(self.folds * self.val_split - 1) > _FOLD_TOLERANCE,
+                f"val_split={self.val_split} gives no whole number of folds. Give 1 / the folds, such as 0.2 for 5.",
+            )
+            refuse(
+                self.fold >= self.folds,
+                f"fold={self.fold}, but val_split={self.val_split} gives the folds 0 to {self.folds - 1}. Choose one.",
+            )
+
+    @property
+    def folds(self) -> int:
+        return round(1 / self.val_split)
+
+    def filter_of(self, split: str) -> tuple[Condition, ...]:
+        return {"train": self.train_filter, "predict": self.predict_filter}.get(split, self.val_filter)
 
 
 @dataclass(frozen=True)
