@@ -93,11 +93,6 @@ def test_several_configurations_are_listed_and_one_can_be_chosen(tmp_path):
     assert (validated(tmp_path / "small"), validated(tmp_path / "large")) == ([0, 1, 2], [3, 4, 5])
 
 
-def test_validating_on_a_lone_train_split_gets_a_warning(tmp_path):
-    with pytest.warns(DataWarning, match="has only a train split"):
-        validated(write_parquet(tmp_path, [3], name="train-{}.parquet"))
-
-
 def test_a_damaged_file_is_refused_or_passed_over(tmp_path):
     damaged = write_parquet(tmp_path, [3, 3]) / "part-00000.parquet"
     damaged.write_bytes(damaged.read_bytes()[:-20])

@@ -190,7 +190,7 @@ def test_imagenet_is_found_under_its_root_and_its_counts_are_checked(tmp_path, l
         dm.setup("fit")
     (batch,) = dm.val_dataloader()
 
-    assert len(warned) == 2
+    assert sum("ImageNet-1k has" in str(own.message) for own in warned) == 2
     assert (dm.num_classes, sorted(numbers(dm.train_dataloader()))) == (1000, list(range(6)))
     assert (numbers([batch]), batch["target"].tolist()) == ([6, 7, 8], [0, 1, 2])
 
@@ -374,16 +374,6 @@ def test_a_column_of_ids_is_no_label(tmp_path):
 
     with pytest.raises(ConfigError, match="has no label"):
         targets(tmp_path / "files.csv")
-
-
-def test_a_split_column_needs_a_filter(tmp_path, recwarn):
-    rows = "file,label,Split\na.png,0,train\nb.png,1,val\n"
-    table = write_files(tmp_path, {"a.png": png(0), "b.png": png(1), "rows.csv": rows}) / "rows.csv"
-
-    assert targets(table, val_filter="split == val") == [1]
-    assert not recwarn
-    with pytest.warns(DataWarning, match="split column"):
-        targets(table)
 
 
 def test_val_split_keeps_the_captions_of_one_image_together(tmp_path):

@@ -11,7 +11,6 @@ from tests.helpers.reading import colours
 from wdsmodule import DataError, GenericDataModule
 
 CASES = sorted(Path(os.environ.get("WDSMODULE_TEST_DATA", os.devnull)).glob("published/*/expected.json"))
-CASES = [case for case in CASES if case.parent.name.startswith("masks_") and "class" not in case.parent.name]
 TARGET_TYPES = {"class": "c2i", "caption": "t2i", "none": "none"}
 
 

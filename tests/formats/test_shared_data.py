@@ -103,6 +103,21 @@ def test_a_pretrained_model_scores_as_it_does_through_timms_own_transform():
     assert abs(correct[0] - correct[1]) <= 1
 
 
+@torch.inference_mode()
+def test_some_of_imagenets_synsets_score_as_with_their_true_labels(tmp_path):
+    import timm
+
+    for path in (DATA / "imagenet-sample").glob("*.JPEG"):
+        (tmp_path / path.name[:9]).mkdir()
+        (tmp_path / path.name[:9] / path.name).symlink_to(path)
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    loader = wdsmodule.ImageNetDataModule(tmp_path, 25, 0, recipe="timm:resnet18.a1_in1k").val_dataloader()
+    predictions, labels = map(torch.cat, zip(*((model(images).argmax(1), own) for images, own in loader), strict=True))
+
+    assert labels.tolist() == list(range(0, 1000, 4))
+    assert (predictions == labels).sum() > 150
+
+
 def every_word(words):
     return "(?is)" + "".join(f"(?=.*{re.escape(word)})" for word in words)
 

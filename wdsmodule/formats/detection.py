@@ -6,14 +6,16 @@ from contextlib import suppress
 from itertools import groupby
 from typing import cast
 
-from wdsmodule.config.rules import DataPaths, DatasetObject, PathName, data_paths
+from wdsmodule.config.rules import DataPaths, DatasetObject, FrameObject, PathName, data_paths
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.arrow.arrow_files import ArrowFiles
-from wdsmodule.formats.folder.folders import Folders, LooseFiles, SplitFolders, ZipWrappers
+from wdsmodule.formats.folder.folders import Folders, LooseFiles, SafetensorsFolders, SplitFolders, ZipWrappers
 from wdsmodule.formats.folder.zip_archive import require_local
 from wdsmodule.formats.format import Claim, Context, Nested
 from wdsmodule.formats.names import suffix
 from wdsmodule.formats.source import ReadOptions, UnopenedSource
+from wdsmodule.formats.table.frames import Frame
+from wdsmodule.formats.table.source import TableSource
 from wdsmodule.formats.table.tables import Tables
 from wdsmodule.formats.tar.tar_files import ShardIndexes, Shards
 from wdsmodule.formats.user_dataset import ObjectSource
@@ -34,6 +36,7 @@ FORMATS = (
     LooseFiles(),
     Nested(_SHARDS),
     Nested(_ARROW),
+    SafetensorsFolders(),
 )
 
 
@@ -47,11 +50,17 @@ def find(
     found: list[UnopenedSource] = []
     for are_objects, run in groupby(entries, lambda entry: isinstance(entry, DatasetObject)):
         if are_objects:
-            found += [ObjectSource(cast(DatasetObject, entry), options) for entry in run]
+            found += [_object_source(cast(DatasetObject, entry), options, split) for entry in run]
         else:
             places = [place for entry in run for place in parse(cast(PathName, entry))]
             found += _find_at(with_options(places, options.storage_options), options, split, seen_splits)
     return found
+
+
+def _object_source(entry: DatasetObject, options: ReadOptions, split: str | None) -> UnopenedSource:
+    if isinstance(entry, FrameObject):
+        return TableSource(Frame(entry), options, None, split)
+    return ObjectSource(entry, options)
 
 
 @garbage_collection_paused()  # it makes several lasting objects for each file

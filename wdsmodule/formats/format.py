@@ -3,16 +3,30 @@
 from __future__ import annotations
 
 import os
+import re
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from wdsmodule.errors import ConfigError, listed, warn
 from wdsmodule.formats.folder.volume import Volume, has_settled
 from wdsmodule.formats.folder.zip_archive import is_in_zip, volume_of
-from wdsmodule.formats.names import COMPANION_SUFFIXES, is_media, split_folders, split_of, suffix
+from wdsmodule.formats.names import (
+    COMPANION_SUFFIXES,
+    PICKLE_REMEDY,
+    PICKLE_SUFFIXES,
+    is_media,
+    is_split_name,
+    is_surely_media,
+    shard_stem,
+    split_folders,
+    split_of,
+    suffix,
+)
 from wdsmodule.formats.sidecars import Sidecar, directory_sidecar
 from wdsmodule.formats.source import ReadOptions, UnopenedSource
 from wdsmodule.formats.written import refuse_unfinished_output
@@ -22,6 +36,7 @@ from wdsmodule.storage.reaching import matches, stat_all
 from wdsmodule.storage.retry import Missing
 
 _WORTH_CACHING_ENTRIES = 5_000
+_NAMES_LOOKED_AT = 1_000
 
 
 class NoSuchSplit(ConfigError):
@@ -49,7 +64,7 @@ class Directory:
         except OSError as error:
             raise ConfigError(f"{location} cannot be listed: {error.strerror}. Check its permissions.") from None
         files = [name for name, is_dir in entries if not is_dir]
-        stems = [name.rpartition(".")[0] for name in files if is_media(name)]
+        stems = [name.rpartition(".")[0] for name in files if is_surely_media(name)]
         summary: dict[str, Any] = {
             "files": sorted(filter(partial(_stands_alone, set(stems)), files)),
             "folders": sorted(name for name, is_dir in entries if is_dir),
@@ -137,9 +152,17 @@ class Context:
             raise ConfigError(
                 f"{place} holds no shards (.tar, .tgz); it has {has}. Check the path, or leave webdataset unset."
             )
+        names = (name for _, names in self.volume(place).walk(place.url) for name in names)
+        endings = Counter(filter(None, map(suffix, islice(names, _NAMES_LOOKED_AT))))
+        remedy = "Give the path of a table, or pass a Dataset that reads such files" if endings else "Check the path"
+        if endings.keys() & PICKLE_SUFFIXES:
+            remedy = PICKLE_REMEDY
+        has += (
+            f", with files of the kinds {listed((f'.{own}' for own, _ in endings.most_common()), 5)}" if endings else ""
+        )
         raise ConfigError(
             f"{place} holds no shards, images, arrays, Parquet or Arrow files, or metadata table; "
-            f"it has {has}. Check the path."
+            f"it has {has}. {remedy}."
         )
 
     def volume(self, place: Location) -> Volume:
@@ -149,7 +172,13 @@ class Context:
         places = list(places)
         tags = split_tags(places)
         self.seen_splits |= set(filter(None, tags))
-        return own_split_by(tags, places, self.split, where)
+        own = own_split_by(tags, places, self.split, where)
+        names = {re.sub(r"[-_]?\d+(-of-\d+)?$", "", shard_stem(place.name).lower()) for place in own}
+        if len(set(tags)) > 1 and self.split and any(map(is_split_name, names)) and len(names) > 1:
+            warn(
+                f"{where}: {self.split} takes the shards of {listed(sorted(names))}. To take only some, give a pattern."
+            )
+        return own
 
     def sidecar(self, directory: Location) -> Sidecar:
         if directory not in self._sidecars:

@@ -16,7 +16,10 @@ IMAGE_SUFFIXES = frozenset(
 )
 PLUGIN_SUFFIXES = frozenset(["heic", "heif", "jxl"])  # images that Pillow decodes only with a plugin
 PICKLE_SUFFIXES = frozenset(["pyd", "pkl", "pickle", "pth", "pt"])
-ARRAY_SUFFIXES = frozenset(["npy", "npz"])
+PICKLE_REMEDY = "Such files are pickles, which are never loaded. Store them as npy or safetensors, or pass a Dataset"
+NUMPY_SUFFIXES = frozenset(["npy", "npz"])
+SAFETENSORS = "safetensors"  # as often a model's weights as a sample, so it counts only where nothing else does
+ARRAY_SUFFIXES = NUMPY_SUFFIXES | {SAFETENSORS}
 COMPANION_SUFFIXES = frozenset(["txt", "caption", "cls", "json"])  # of a file that belongs to an image
 TABLE_SUFFIXES = frozenset(["csv", "tsv", "jsonl", "ndjson", "parquet"])
 LABEL_KEYS = ("label", "labels", "cls", "class", "class_id", "class_name", "category", "synset")
@@ -33,6 +36,7 @@ _SHARD = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz)$", re.IGNORECASE)
 _SPLIT = re.compile(
     r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id|idation)?|dev)|(?P<test>test(?:ing)?))(?![a-z])"
 )
+_LABEL_FILE = re.compile(r".*(label|annot|ground_?truth|(?<![a-z])(train|val|test)).*\.(txt|json|xlsx?)", re.IGNORECASE)
 _LITTER = frozenset(["__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"])
 
 FieldKind = Literal["image", "array", "plugin image", "label", "caption", "json", "other"]
@@ -48,6 +52,15 @@ def suffix(name: str) -> str:
 
 def is_media(name: str) -> bool:
     return (last := suffix(name)) in IMAGE_SUFFIXES or last in ARRAY_SUFFIXES or last in PLUGIN_SUFFIXES
+
+
+def is_surely_media(name: str) -> bool:
+    return is_media(name) and suffix(name) != SAFETENSORS
+
+
+def may_hold_labels(name: str) -> bool:
+    """Say whether a file among images is named like a table of their labels."""
+    return suffix(name) in TABLE_SUFFIXES or bool(_LABEL_FILE.fullmatch(name))
 
 
 def is_shard(name: str) -> bool:

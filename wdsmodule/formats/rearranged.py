@@ -50,6 +50,9 @@ class Rearranged(Source):
                     sample.folder = self.contents.classes[label]
         return samples
 
+    def identities(self, ids: Ids) -> Ids:
+        return self.whole.identities(self.ids_in_whole(ids))
+
     def revision(self, *, of_images: bool = False) -> str:
         return digest_of(self.whole.revision(of_images=of_images), self._digest)
 

@@ -20,7 +20,7 @@ from wdsmodule.storage.reaching import matches, read_sidecar, read_small_file, s
 from wdsmodule.storage.retry import Unreachable
 from wdsmodule.storage.services.service import REQUESTS_AT_ONCE, Access
 from wdsmodule.storage.sharing import published
-from wdsmodule.storage.text import decode_text
+from wdsmodule.text import decode_text
 
 MANIFEST = "wdsmodule.json"
 _FORMAT = "wdsmodule-manifest"

@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Protocol
 
+import numpy as np
+
 from wdsmodule.config.rules import PathName
+from wdsmodule.hashing import hash_of_text, hashed
 from wdsmodule.ids import Ids
 from wdsmodule.sample import BadSample, Limits, Sample
 from wdsmodule.storage.cache import Cache
@@ -81,11 +84,11 @@ class Contents:
     classes: Sequence[str] | None = None  # its class folders, or what its numeric labels stand for
     class_folders: bool = False  # samples are labelled by the folder that they lie in
     names_files: bool = False  # a sample is a row with the file that it names, and two rows may name the same
-    has_split_column: bool = False
+    tables: Sequence[str] = ()  # that lie among its class folders, and are not read
     main_field: str | None = None  # what the samples call it, where the container has chosen or renamed it
     is_costly_to_scan: bool = False  # reading a label means reading its image too
     provenance: Sequence[Mapping[str, Any]] = ()  # of the data that SampleWriter made it from
-    file_root: str | None = None  # the directory that a table's file names start from
+    file_root: str | None = None  # the directory that its keys start from, if they name files
 
 
 class StagedBlock(Protocol):
@@ -175,6 +178,10 @@ class Source(UnopenedSource, Protocol):
     def read_seeded(self, ids: Ids, wanted: Wanted, seeds: Seeds) -> list[Sample | BadSample]:
         """The same for a source that may draw at random, with a seed for each sample."""
         return self.read(ids, wanted)
+
+    def identities(self, ids: Ids) -> Ids:
+        """Return a hash of where each sample is stored, which is the same in any other source that holds it."""
+        return hashed(hash_of_text(self.origin), ids).view(np.int64)
 
     def revision(self, *, of_images: bool = False) -> str:
         """Return a digest that changes when a label, caption or other value does, and if asked when an image does."""

@@ -30,7 +30,7 @@ from wdsmodule.formats.source import (
     Wanted,
     everything,
 )
-from wdsmodule.hashing import digest_of
+from wdsmodule.hashing import digest_of, hashed
 from wdsmodule.ids import Ids
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.seeding import DRAWS_OF_DATASETS, globals_preserved, seed_globals
@@ -150,6 +150,12 @@ class ObjectSource(Source):
         else:
             picture.save(buffer, "TIFF")
         return buffer.getvalue()
+
+    def identities(self, ids: Ids) -> Ids:
+        dataset = self._dataset
+        while type(dataset).__name__ == "Subset" and hasattr(dataset, "indices"):  # as torch's `random_split` gives
+            dataset, ids = dataset.dataset, np.asarray(dataset.indices, np.int64)[ids]
+        return hashed(id(dataset), ids).view(np.int64)
 
     def revision(self, *, of_images: bool = False) -> str:
         return self._revision

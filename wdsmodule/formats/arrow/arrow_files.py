@@ -11,8 +11,8 @@ from functools import partial
 from importlib.util import find_spec
 from itertools import groupby, takewhile
 
-from wdsmodule.errors import ConfigError, ShardError, listed, warn
-from wdsmodule.formats.arrow.container import ArrowContainer
+from wdsmodule.errors import ConfigError, ShardError, listed
+from wdsmodule.formats.arrow.container import ArrowContainer, is_partition
 from wdsmodule.formats.arrow.footers import BadFile, Footer, footer_of
 from wdsmodule.formats.folder.zip_archive import is_in_zip
 from wdsmodule.formats.format import Claim, Context, Directory, Format, Nested, own_split_by
@@ -48,6 +48,7 @@ class ArrowFiles(Format):
         own = [file for file in files if _is_data_file(file.name)]
         if not own or not _holds_images(own, context):
             return None
+        own = _without_variants(own, where)
         if not where.is_glob:
             _refuse_several_configurations(own, where)
         return self.claims(_own_split(own, where, context))
@@ -78,7 +79,7 @@ class ArrowFiles(Format):
             raise ShardError(f"{context.origin} has no file that can be read. Fetch or write it again.")
         first = next(iter(footers.values()))
         found = []
-        for columns, run in groupby(files, lambda file: footers.get(file, first).columns):
+        for columns, run in groupby(files, lambda file: footers.get(file, first).columns.as_asked(options)):
             shards = list(run)
             own = {file: footers[file] for file in shards if file in footers}
             label_column = columns.label_column(options.label_field)
@@ -119,7 +120,11 @@ def _holds_images(places: list[Location], context: Context, *, if_damaged: bool 
     for place in places:
         with suppress(BadFile):
             (file,) = context.stat([place])
-            return footer_of(file, context.options.access).columns.holds_images(context.options.main_field)
+            return (
+                footer_of(file, context.options.access)
+                .columns.as_asked(context.options)
+                .holds_images(context.options.main_field)
+            )
     return if_damaged
 
 
@@ -127,6 +132,25 @@ def _split_of(place: Location, where: Location) -> str | None:
     """Take the file's name, or else the nearest folder below `where` that is named as a split."""
     name, *folders = reversed(_EVALUATION.sub("test", place.path.removeprefix(_fixed_part(where)).lower()).split("/"))
     return split_of(name) or next((split_of(folder) for folder in folders if is_split_name(folder)), None)
+
+
+def _without_variants(places: list[Location], where: Location) -> list[Location]:
+    """Leave out a split such as `validation_ood` where there is one named just `validation`, as `datasets` does."""
+    names = {place: _stated_split(place, where) for place in places}
+    exact = {split_of(name) for name in names.values() if is_split_name(name)}
+    is_asked_for_whole = where.is_glob and len(set(map(split_of, names.values()))) == 1  # as by `validation*`
+
+    def is_variant(name: str) -> bool:
+        return not is_split_name(name) and bool(exact & set(map(split_of, name.split("_")))) and "_" in name
+
+    return places if is_asked_for_whole else [place for place in places if not is_variant(names[place])]
+
+
+def _stated_split(place: Location, where: Location) -> str:
+    """Return the name before a file's number, or else that of its folder, if either mentions a split."""
+    name, *folders = reversed(place.path.removeprefix(_fixed_part(where)).lower().split("/"))
+    stem = re.sub(r"[-_]\d+(-of-\d+.*)?$", "", name.rpartition(".")[0])
+    return next(filter(split_of, [stem, *folders[:1]]), "")
 
 
 def _fixed_part(where: Location) -> str:
@@ -137,18 +161,15 @@ def _own_split(places: list[Location], where: Location, context: Context) -> lis
     tags = [_split_of(place, where) for place in places]
     present = set(filter(None, tags))
     context.seen_splits |= present
-    if present == {"train"} and context.split in ("val", "test") and not where.is_glob:
-        warn(
-            f"{where} has only a train split, and {context.split} takes it. If it is the training data too, "
-            "hold part of it out with val_split. Otherwise name its files with a pattern."
-        )
     return own_split_by(tags, places, context.split, where)
 
 
 def _refuse_several_configurations(places: list[Location], where: Location) -> None:
     def configuration(place: Location) -> str:
         folders = place.path.removeprefix(where.path).strip("/").split("/")[:-1]
-        return "/".join(takewhile(lambda name: not is_split_name(_EVALUATION.sub("test", name)), folders))
+        return "/".join(
+            takewhile(lambda name: not is_split_name(_EVALUATION.sub("test", name)) and not is_partition(name), folders)
+        )
 
     names = sorted(set(map(configuration, places)))
     if len(names) > 1:

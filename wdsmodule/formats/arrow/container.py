@@ -7,14 +7,19 @@ A record is a line of JSON with the key and those offsets, followed by the row's
 
 from __future__ import annotations
 
+import io
 import json
 import mmap
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
+from urllib.parse import unquote
 
+import numpy as np
 import xxhash
 
 from wdsmodule.errors import SampleError
@@ -27,7 +32,7 @@ from wdsmodule.formats.shards.container import NotInPlace, Stale, Summary
 from wdsmodule.formats.source import Contents, ReadOptions, Wanted
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.bounded import Draft
-from wdsmodule.storage.location import File, local_path
+from wdsmodule.storage.location import File, Location, local_path
 from wdsmodule.storage.records import ReadAt, Rows, gathered_rows
 
 _KEY_COLUMN = "__key__"
@@ -44,10 +49,10 @@ class ArrowContainer:
 
     @property
     def settings(self) -> list[object]:
-        return ["arrow"]
+        return ["arrow", *self.columns.arrays, *self.columns.nested]
 
     def is_never_in_place(self, file: File) -> bool:
-        return file in self.footers and self.footers[file].is_compressed
+        return bool(self.columns.arrays) or (file in self.footers and self.footers[file].is_compressed)
 
     def expanded_bytes(self, file: File) -> int:
         return self.footers[file].content_bytes if file in self.footers else 0
@@ -74,9 +79,12 @@ class ArrowContainer:
     def _rows(self, file: File, options: ReadOptions, place: Place) -> Rows:
         count, problem, content_bytes = 0, None, 0
         digest, stem = xxhash.xxh3_128(), file.location.name.rpartition(".")[0]
+        is_written = self.columns.arrays and not self.columns.images and "key" in self.columns.others  # by SampleWriter
+        key_column = "key" if is_written else _KEY_COLUMN
         encode = json.JSONEncoder(default=str, separators=(",", ":")).encode
         try:
-            columns = footer_of(file, options.access).columns
+            footer_of(file, options.access)  # which says what is wrong with a file that has none
+            columns = self.columns
             with closing(record_batches(file, options.limits)) as batches:
                 for row in (row for batch in batches for row in _as_rows(batch, columns)):
                     places: dict[str, Any] = {}
@@ -89,42 +97,90 @@ class ArrowContainer:
                             places[columns.field_of(column)] = data
                     values = encode(row).encode()
                     digest.update(values)
-                    yield encode([str(row.get(_KEY_COLUMN) or f"{stem}/{count}"), places]).encode() + b"\n" + values
+                    yield encode([str(row.get(key_column) or f"{stem}/{count}"), places]).encode() + b"\n" + values
                     count += 1
         except BadFile as error:
             problem = str(error)
-        return asdict(Summary(count, content_bytes, digest.hexdigest(), [self.columns.fields], [], problem))
+        return Summary(count, content_bytes, digest.hexdigest(), [self.columns.fields], [], problem).stored()
 
     def read(
         self, read_at: ReadAt, rows: list[bytes], file: File, wanted: Wanted, options: ReadOptions
     ) -> list[Sample | BadSample]:
         origin = str(file.location)
+        partitions = partitions_of(file.location)
         samples: list[Sample | BadSample] = []
         for row in rows:
             head, _, values = row.partition(b"\n")
             key, places = json.loads(head)
             try:
                 fields = {name: _read(read_at, name, where, file, wanted, options) for name, where in places.items()}
-                samples.append(Sample(origin, key, {**fields, "json": self._with_target(values)}))
+                samples.append(Sample(origin, key, {**fields, "json": self._completed(values, partitions)}))
             except SampleError as error:
                 samples.append(BadSample(origin, key, str(error)))
         return samples
 
-    def _with_target(self, values: bytes) -> bytes:
-        if self.label_column is None or column_name(self.label_column) in LABEL_KEYS:
+    def _completed(self, values: bytes, partitions: dict[str, str]) -> bytes:
+        has_unusual_label = self.label_column is not None and column_name(self.label_column) not in LABEL_KEYS
+        if not has_unusual_label and not partitions:
             return values
-        row = json.loads(values)
-        return json.dumps({**row, UNNAMED_TARGET: row.get(self.label_column)}).encode()
+        row = partitions | json.loads(values)
+        return json.dumps(row | ({UNNAMED_TARGET: row.get(self.label_column)} if has_unusual_label else {})).encode()
 
 
 def _as_rows(batch: Any, columns: Columns) -> list[dict[str, Any]]:
     with damage_named():
-        return batch.select([*columns.images, *columns.binaries, *columns.others]).to_pylist()
+        rows = batch.select(
+            [*columns.images, *columns.binaries, *columns.nested, *columns.arrays, *columns.others]
+        ).to_pylist()
+        for column in columns.arrays:
+            shape = getattr(batch.schema.field(column).type, "shape", None)  # a tensor's values come flat
+            for row in rows:
+                row[column] = _as_npy(row[column], columns.lists[column], shape)
+        return rows
+
+
+def _as_npy(values: list[Any] | None, dtype: str, shape: Sequence[int] | None) -> bytes | None:
+    """Lists that make no array give an empty file, and so a bad sample."""
+    if values is None:
+        return None
+    buffer = io.BytesIO()
+    with suppress(ValueError, TypeError):
+        array = np.array(values, dtype)
+        np.save(buffer, array if shape is None or None in shape else array.reshape(shape), allow_pickle=False)
+    return buffer.getvalue()
+
+
+def _images_within(value: Any, name: str) -> Iterator[tuple[str, bytes]]:
+    """Name each by its way there, as `images.0` or `views.left`."""
+    if isinstance(value, dict) and isinstance(value.get("bytes"), bytes):
+        yield name, value["bytes"]
+    elif isinstance(value, (dict, list)):
+        for place, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _images_within(item, f"{name}.{place}")
+
+
+def _without_bytes(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_bytes(item) for name, item in value.items() if not isinstance(item, bytes)}
+    return list(map(_without_bytes, value)) if isinstance(value, list) else value
+
+
+def partitions_of(location: Location) -> dict[str, str]:
+    """Return the columns that Spark and Hive keep only in the names of folders, as in `label=ant`."""
+    folders = takewhile(is_partition, reversed(location.path.split("/")[:-1]))
+    return {name: unquote(value) for name, _, value in (folder.partition("=") for folder in folders)}
+
+
+def is_partition(folder: str) -> bool:
+    return bool(re.fullmatch(r"\w+=.+", folder))
 
 
 def _take_files(row: dict[str, Any], columns: Columns) -> Iterator[tuple[str, bytes | str]]:
     """Take the bytes out of a row. An image without any has only its path, and a null one is left out."""
-    for column in columns.binaries:
+    for column in columns.nested:
+        yield from _images_within(row[column], column)
+        row[column] = _without_bytes(row[column])
+    for column in (*columns.binaries, *columns.arrays):
         if (data := row.pop(column)) is not None:
             yield column, data
     for column in columns.images:

@@ -21,7 +21,7 @@ from wdsmodule.storage.location import File
 from wdsmodule.storage.reaching import download_range
 from wdsmodule.storage.services.service import Access
 
-_FOOTER_VERSION = 1
+_FOOTER_VERSION = 2
 _TAIL_BYTES = 1 << 16
 _MOST_METADATA_BYTES = 256 << 20
 PARQUET_MAGIC, ARROW_FILE_MAGIC = b"PAR1", b"ARROW1\0\0"

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Sequence
 
-from wdsmodule.errors import listed, warn
 from wdsmodule.formats.folder.source import FolderSource
 from wdsmodule.formats.folder.volume import holds_media
 from wdsmodule.formats.folder.zip_archive import is_in_zip, require_local
@@ -15,8 +13,6 @@ from wdsmodule.formats.names import TABLE_SUFFIXES, is_media, is_shard, split_fo
 from wdsmodule.formats.source import UnopenedSource
 from wdsmodule.formats.table.tables import EDM_LABELS
 from wdsmodule.storage.location import Location
-
-_LABEL_FILE = re.compile(r".*(label|annot|ground_?truth|(?<![a-z])(train|val|test)).*\.(txt|json|xlsx?)", re.IGNORECASE)
 
 
 class SplitFolders(Format):
@@ -40,28 +36,16 @@ class Folders(Format):
 
     def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
         keep_loose = context.split == "predict"
-        sources = [FolderSource(place.url, context.options, keep_loose=keep_loose) for place in places]
-        for place, source in zip(places, sources, strict=True):
-            if source.contents.class_folders and not context.options.named_classes and not keep_loose:
-                _warn_of_odd_classes(place, source, context)
-        return sources
+        return [FolderSource(place.url, context.options, keep_loose=keep_loose) for place in places]
 
 
-def _warn_of_odd_classes(place: Location, source: FolderSource, context: Context) -> None:
-    classes = source.contents.classes or ()
-    if len(classes) == 1:
-        inner = Directory.listed(place.child(classes[0]), context.options)
-        if inner.folders:
-            warn(
-                f"{place} has one folder, so every image gets the class {classes[0]!r}. If the classes are "
-                f"{listed(inner.folders, 3)}, give {inner.location} instead. Otherwise list that one in classes."
-            )
-    files = Directory.listed(place, context.options).files
-    if tables := [name for name in files if suffix(name) in TABLE_SUFFIXES or _LABEL_FILE.fullmatch(name)]:
-        warn(
-            f"{place} is labelled by its folders, {listed(classes, 3)}, but also holds {tables[0]!r}. If the labels "
-            "are in that file, give its path instead. Otherwise list the folders in classes."
-        )
+class SafetensorsFolders(Folders):
+    """A folder that holds nothing else to read."""
+
+    def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
+        place = directory.location
+        is_claimed = not context.options.webdataset and holds_media(context.volume(place), place.url, is_media)
+        return self.claims([place]) if is_claimed else None
 
 
 class ZipWrappers(Format):

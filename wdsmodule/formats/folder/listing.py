@@ -11,14 +11,17 @@ from contextlib import suppress
 from wdsmodule.formats.folder.volume import Tree, has_settled, holds_media
 from wdsmodule.formats.folder.zip_archive import volume_of
 from wdsmodule.formats.names import (
-    ARRAY_SUFFIXES,
     COMPANION_SUFFIXES,
     IMAGE_SUFFIXES,
+    NUMPY_SUFFIXES,
     PLUGIN_SUFFIXES,
+    SAFETENSORS,
+    TABLE_SUFFIXES,
     alternatives,
     composed,
     fields_named,
     is_media,
+    may_hold_labels,
     plugin_suffixes,
     suffix,
 )
@@ -27,7 +30,7 @@ from wdsmodule.hashing import digest_of
 from wdsmodule.storage.cache import Cache, StoredRecords
 from wdsmodule.storage.records import Records, Rows
 
-_LISTING_VERSION = 3
+_LISTING_VERSION = 4
 _TEXT_ORDER = ("txt", "caption", "cls", "json")
 
 
@@ -39,7 +42,7 @@ def listing_rows(tree: Tree, main_field: str | None, asked: Sequence[str], only:
     present = {suffix(name) for names in tree.values() for name in names}
     media = _media_suffixes(present if only is None else set(map(suffix, only)), main_field)
     lacking = PLUGIN_SUFFIXES - media if media & (IMAGE_SUFFIXES | PLUGIN_SUFFIXES) or not media & present else set()
-    companion_suffixes = present & ((COMPANION_SUFFIXES | ARRAY_SUFFIXES) - media)
+    companion_suffixes = present & ((COMPANION_SUFFIXES | NUMPY_SUFFIXES) - media)
     field_sets: dict[tuple[str, ...], None] = {}
     sizes: dict[str, int] = {}  # of the top-level folders
     for folder in sorted(tree, key=lambda folder: (folder.partition("/")[0], folder)):
@@ -58,7 +61,17 @@ def listing_rows(tree: Tree, main_field: str | None, asked: Sequence[str], only:
                 sizes[top] += 1
                 yield os.fsencode("\0".join([path, *endings]))
     undecodable = Counter(ending for names in tree.values() for ending in map(suffix, names) if ending in lacking)
-    return {"sizes": sizes, "field_sets": list(field_sets), "undecodable": undecodable}
+    return {"sizes": sizes, "field_sets": list(field_sets), "undecodable": undecodable, "tables": _tables(tree)}
+
+
+def _tables(tree: Tree) -> list[str]:
+    """Return a few tables at the top, or directly in a class folder, that belong to no image."""
+    tables: list[str] = []
+    for folder in sorted(folder for folder in tree if "/" not in folder):
+        names = [name for name in tree[folder] if (suffix(name) in TABLE_SUFFIXES if folder else may_hold_labels(name))]
+        stems = {name.rpartition(".")[0] for name in tree[folder] if is_media(name)} if names else set()
+        tables += sorted(os.path.join(folder, name) for name in names if name.rpartition(".")[0] not in stems)
+    return tables[:3]
 
 
 def _media_suffixes(present: set[str], main_field: str | None) -> Set[str]:
@@ -66,7 +79,8 @@ def _media_suffixes(present: set[str], main_field: str | None) -> Set[str]:
     asked = {field for field, _ in alternatives(main_field or "")}
     if texts := [ending for ending in _TEXT_ORDER if ending in asked & present]:
         return {texts[0]}
-    return asked & present or (IMAGE_SUFFIXES | plugin_suffixes()) & present or ARRAY_SUFFIXES
+    images, arrays = (IMAGE_SUFFIXES | plugin_suffixes()) & present, NUMPY_SUFFIXES & present
+    return asked & present or images or arrays or {SAFETENSORS}
 
 
 def _paired_files(names: list[str], asked: Sequence[str], media: Set[str]) -> Iterator[tuple[str, str]]:
@@ -108,11 +122,11 @@ class Listing:
         self._root = root
         self._volume = volume_of(root, options)
         self._main_field = options.main_field
-        if options.joined_on is not None and not holds_media(self._volume, root):
+        if options.joined_on is not None and not holds_media(self._volume, root, is_media):
             self._main_field = ";".join(_TEXT_ORDER)  # a joined folder may hold only these
         self._only = None if only is None else frozenset(os.path.relpath(path, root) for path in only)
         named = fields_named(*options.file_fields, *options.extra_fields)
-        self._asked = sorted(field for field in named if is_media(f".{field}") and field not in ARRAY_SUFFIXES)
+        self._asked = sorted(field for field in named if is_media(f".{field}") and field not in NUMPY_SUFFIXES)
         key = digest_of("folder", _LISTING_VERSION, root, self._main_field, sorted(plugin_suffixes()), *self._asked)
         self._stored = self._unchanged(options.cache, key) or self._made_anew(options.cache, key)
 

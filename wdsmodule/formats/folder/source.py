@@ -8,7 +8,7 @@ import numpy as np
 
 from wdsmodule.errors import SampleError, listed, warn
 from wdsmodule.formats.folder.listing import Listing, with_ending
-from wdsmodule.formats.folder.volume import as_spelt_on
+from wdsmodule.formats.folder.volume import as_spelt_on, file_identities
 from wdsmodule.formats.folder.zip_archive import volume_of, zip_of
 from wdsmodule.formats.names import INSTALL_PLUGINS, field_kind
 from wdsmodule.formats.source import Contents, Fingerprints, ReadOptions, Source, Storage, Wanted, everything
@@ -44,7 +44,13 @@ class FolderSource(Source):
             warn(f"{root} has {counts} images, which cannot be decoded and are left out. {INSTALL_PLUGINS}.")
         self.block_sizes = np.array([records.count - self._first], np.int64)
         self.fingerprints = Fingerprints.of_content(digest_of(records.digest, self._first))
-        self.contents = Contents(field_sets, list(class_sizes) if by_folder else None, class_folders=by_folder)
+        self.contents = Contents(
+            field_sets,
+            list(class_sizes) if by_folder else None,
+            class_folders=by_folder,
+            tables=records.about["tables"],
+            file_root=root,
+        )
         self.storage = Storage("zip" if zip_of(root) else "folder", tree=root)
 
     def _entries(self, ids: Ids) -> list[list[str]]:
@@ -66,6 +72,9 @@ class FolderSource(Source):
             fields[name] = without_final_newline(fields[name])
         folder, inside, _ = key.partition("/")
         return Sample(self.origin, key, fields, folder if self.contents.class_folders and inside else None)
+
+    def identities(self, ids: Ids) -> Ids:
+        return file_identities(self.origin, (key for key, *_ in self._entries(ids)))
 
     def revision(self, *, of_images: bool = False) -> str:
         key = digest_of("revision", self.fingerprints.content, self.origin, of_images)

@@ -6,13 +6,16 @@ import errno
 import os
 import stat
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
+import numpy as np
 import xxhash
 
 from wdsmodule.errors import ConfigError, DataError, SampleError, reraise_if_foreign
-from wdsmodule.formats.names import is_hidden, is_media
+from wdsmodule.formats.names import is_hidden, is_surely_media, without_media_suffix
+from wdsmodule.hashing import hash_of_text
+from wdsmodule.ids import Ids
 from wdsmodule.sample import Limits
 
 Tree = dict[str, list[str]]  # each relative directory's file names
@@ -107,8 +110,8 @@ class Volume:
         return digest.hexdigest()
 
 
-def holds_media(volume: Volume, root: str) -> bool:
-    return any(is_media(name) for _, names in volume.walk(root) for name in names)
+def holds_media(volume: Volume, root: str, counts: Callable[[str], bool] = is_surely_media) -> bool:
+    return any(counts(name) for _, names in volume.walk(root) for name in names)
 
 
 def has_settled(modified_ns: int, now_ns: int) -> bool:
@@ -124,3 +127,10 @@ def as_spelt_on(volume: Volume, directory: str, name: str) -> str:
         return path
     spellings = [os.path.join(directory, unicodedata.normalize(form, name)) for form in ("NFC", "NFD")]
     return next(filter(volume.is_file, spellings), path)
+
+
+def file_identities(root: str, names: Iterable[str]) -> Ids:
+    """Hash the paths of files, without the suffixes that a table may leave out."""
+    root = os.path.realpath(root)
+    paths = (os.path.normpath(os.path.join(root, without_media_suffix(name))) for name in names)
+    return np.fromiter(map(hash_of_text, paths), np.int64)

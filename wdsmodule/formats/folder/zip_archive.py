@@ -30,7 +30,7 @@ from wdsmodule.storage.open_files import open_file
 from wdsmodule.storage.reaching import stat
 from wdsmodule.storage.services.disk import local_file
 
-_INDEX_VERSION = 1
+_INDEX_VERSION = 2
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # its signature, and the lengths of the name and the extra data after it
 _USUAL_EXTRA_BYTES = 128
 _AFTER_SLASH = chr(ord("/") + 1)

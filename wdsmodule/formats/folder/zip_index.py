@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 import zipfile
 from typing import NamedTuple
+from zlib import crc32
 
 import numpy as np
 import xxhash
@@ -12,9 +13,9 @@ import xxhash
 from wdsmodule.errors import ShardError
 from wdsmodule.formats.names import is_hidden
 from wdsmodule.storage.records import Rows
-from wdsmodule.storage.text import decode_text
 
 _UTF8_FLAG, _ENCRYPTED_FLAG = 0x800, 0x1
+_UNICODE_PATH = 0x7075  # the id of an extra field
 _NUMBERS = struct.Struct("<QQQIB")
 
 
@@ -40,7 +41,8 @@ def zip_rows(path: str) -> Rows:
     """One record per file, and a last one with the hashes of their names."""
     try:
         with zipfile.ZipFile(path) as archive:
-            members = sorted(((_name(info), info) for info in archive.infolist()), key=lambda pair: pair[0])
+            infos = archive.infolist()
+            members = sorted(zip(_names(infos), infos, strict=True), key=lambda pair: pair[0])
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, struct.error) as error:
         raise ShardError(f"{path} is a truncated or damaged zip ({error}). Fetch or write it again.") from None
     members = [(name, info) for name, info in members if _is_visible_file(name)]
@@ -54,12 +56,30 @@ def zip_rows(path: str) -> Rows:
     return {"growth": sum(info.file_size - info.compress_size for _, info in members)}
 
 
-def _name(info: zipfile.ZipInfo) -> str:
-    """Many programs write UTF-8 without setting its flag."""
-    name = info.filename
-    if not info.flag_bits & _UTF8_FLAG and not name.isascii():
-        name = decode_text(name.encode("cp437"))[0]
-    return name.replace("\\", "/").lstrip("/").removeprefix("./")
+def _names(infos: list[zipfile.ZipInfo]) -> list[str]:
+    """Names that state no encoding are in code page 437, unless all are UTF-8, as many programs write them."""
+    stated = list(map(_stated_name, infos))
+    unstated = [info.orig_filename.encode("cp437") for info, name in zip(infos, stated, strict=True) if name is None]
+    try:
+        decoded = iter([name.decode() for name in unstated])
+    except UnicodeDecodeError:
+        decoded = (name.decode("cp437") for name in unstated)
+    names = (next(decoded) if name is None else name for name in stated)
+    return [name.partition("\0")[0].replace("\\", "/").lstrip("/").removeprefix("./") for name in names]
+
+
+def _stated_name(info: zipfile.ZipInfo) -> str | None:
+    """`info.filename` cannot serve, since only some versions of Python read the Unicode field into it."""
+    if info.flag_bits & _UTF8_FLAG:
+        return info.orig_filename
+    extra = info.extra
+    while len(extra) >= 4:
+        kind, length = struct.unpack_from("<HH", extra)
+        content, extra = extra[4 : 4 + length], extra[4 + length :]
+        # The field holds only while the name that it was made for is unchanged.
+        if kind == _UNICODE_PATH and content[:5] == struct.pack("<BI", 1, crc32(info.orig_filename.encode("cp437"))):
+            return content[5:].decode() or None
+    return None
 
 
 def _is_visible_file(name: str) -> bool:

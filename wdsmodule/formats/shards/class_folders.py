@@ -23,14 +23,17 @@ class ClassFolders:
     depth: int  # the number of folders above them
 
     @classmethod
-    def among(cls, folders: Iterable[str]) -> ClassFolders | None:
-        """Take the first level at which the samples' folders differ."""
+    def among(cls, folders: Iterable[str], named_classes: Sequence[str] = ()) -> ClassFolders | None:
+        """Take the first level at which the samples' folders differ, unless the user has named only a deeper one's."""
         paths = [parts for parts in map(path_parts, folders) if parts]
         if not paths:
             return None
         levels = [set(names) for names in zip(*paths, strict=False)]
         shared = next((depth for depth, names in enumerate(levels) if len(names) > 1), len(levels))
         depth = min(shared, max(map(len, paths)) - 1)
+        named = [depth for depth, names in enumerate(levels) if names & set(named_classes)]
+        if named and named[0] > depth:
+            depth = named[0]
         return cls(sorted({parts[depth] for parts in paths if len(parts) > depth}), depth)
 
     @classmethod

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from wdsmodule.errors import ShardError
@@ -30,6 +30,11 @@ class Summary:
     field_sets: list[list[str]]
     folders: list[str]  # of its samples, if they carry no label of their own
     problem: str | None
+    tables: list[str] = field(default_factory=list)  # a few that lie among those folders
+
+    def stored(self) -> dict[str, Any]:
+        """Leave out what is new and empty, so that jobs of release 0.2 can go on sharing the cache."""
+        return {name: value for name, value in vars(self).items() if name != "tables" or value}
 
 
 class NotInPlace(Exception):

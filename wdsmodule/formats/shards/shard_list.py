@@ -110,7 +110,10 @@ class ShardList:
         stored = [shard for shard in shards if isinstance(shard, LocalShard) and shard.index and shard.summary]
         if len(stored) == len(shards) >= _WORTH_ONE_LIST:
             cache = self.options.cache
-            cache.remember(self._list_key, {"summaries": [list(vars(shard.summary).values()) for shard in stored]})
+            cache.remember(
+                self._list_key,
+                {"summaries": [list(shard.summary.stored().values()) for shard in stored if shard.summary]},
+            )
             cache.supersede(digest_of("latest summaries", self.origin, self.options.main_field), self._list_key)
             for shard in stored:
                 shard.list_key = self._list_key

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
-from wdsmodule.errors import listed, warn
-from wdsmodule.formats.shards.class_folders import ClassFolders, carries_labels
+from wdsmodule.errors import warn
+from wdsmodule.formats.shards.class_folders import ClassFolders, carries_labels, path_parts
 from wdsmodule.formats.shards.container import Summary, bad_shard
 from wdsmodule.formats.shards.local import LocalShard
 from wdsmodule.formats.shards.staged import StagedShard
 from wdsmodule.formats.source import Fingerprints, ReadOptions, Source, Storage, Wanted, everything
-from wdsmodule.hashing import digest_of
-from wdsmodule.ids import Ids, read_by_block, starts_of
+from wdsmodule.hashing import digest_of, hash_of_text, hashed
+from wdsmodule.ids import Ids, locate, read_by_block, starts_of
 from wdsmodule.parallel import garbage_collection_paused
 from wdsmodule.sample import BadSample, Sample
-from wdsmodule.storage.location import File
+from wdsmodule.storage.location import File, Location
 
 Shard = LocalShard | StagedShard
 
@@ -62,27 +63,29 @@ class ShardSource(Source):
         self.folders = {folder for summary in summaries.values() for folder in summary.folders}
         self.has_no_labels = all_seen and not any(map(carries_labels, self.contents.field_sets))
         self.class_folders: ClassFolders | None = None
+        # The folders of shards that are still to be fetched are known only by the names that the user has listed.
+        # One that is named by digits would be taken for a label.
+        may_be_folders = options.derives_labels and not all_seen
+        self._unseen_folders = {name for name in options.named_classes if may_be_folders and not name.isdecimal()}
 
-    def label_by_folders(self) -> None:
-        self.class_folders = self._find_class_folders()
+    def label_by_folders(self, named_classes: Sequence[str]) -> None:
+        self.class_folders = ClassFolders.among(self.folders, named_classes)
         if self.class_folders is not None:
             self.contents = replace(self.contents, classes=self.class_folders.names, class_folders=True)
-
-    def _find_class_folders(self) -> ClassFolders | None:
-        found = ClassFolders.among(self.folders)
-        if found is not None and len(found.names) == 1:
-            warn(
-                f"{self.origin} has no labels and one folder, so every sample gets the class "
-                f"{listed(found.names)}. For unlabelled data set target_type='none'."
-            )
-        return found
 
     def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]:
         samples = read_by_block(self._starts, ids, lambda shard, numbers: self._shards[shard].read(numbers, wanted))
         if self.class_folders is not None:
             for sample in samples:
                 self.class_folders.label(sample)
+        for sample in samples if self._unseen_folders else ():
+            if isinstance(sample, Sample) and "/" in sample.key and not carries_labels(sample.fields):
+                sample.folder = next((own for own in path_parts(sample.key)[:-1] if own in self._unseen_folders), None)
         return samples
+
+    def identities(self, ids: Ids) -> Ids:
+        shards, numbers = locate(self._starts, ids)
+        return hashed(shard_identities(self.shards)[shards], numbers).view(np.int64)
 
     def revision(self, *, of_images: bool = False) -> str:
         return self._revision
@@ -91,6 +94,17 @@ class ShardSource(Source):
     @garbage_collection_paused()
     def _revision(self) -> str:
         return digest_of([file.identity for file in self.storage.shards], self.block_sizes.tolist())
+
+
+def shard_identities(shards: Sequence[File]) -> Ids:
+    """Hash where shards lie. Only links to their directories are followed, as each look is a round trip."""
+    real_directory = cache(os.path.realpath)
+
+    def place(location: Location) -> str:
+        directory, _, name = location.url.rpartition("/")
+        return f"{real_directory(directory)}/{name}" if location.kind == "local" else location.unsigned
+
+    return np.array([hash_of_text(place(file.location)) for file in shards], np.int64)
 
 
 def _digest_if_whole(values: list[Any]) -> str:

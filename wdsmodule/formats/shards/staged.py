@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from wdsmodule.errors import ShardError
@@ -79,7 +79,7 @@ class StagedShard:
         if summary.problem and self.options.on_bad_shard == "raise":
             self.options.cache.bounded.discard(self.name)  # the next try may fetch a better copy
         elif not self._may_be_passing(summary):
-            self.options.cache.remember(self.name, asdict(summary))
+            self.options.cache.remember(self.name, summary.stored())
         return self._with(summary)
 
     def prefetch(self, protected: Protected) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 from dataclasses import dataclass
 
@@ -43,8 +44,22 @@ class NameColumn:
         return str(row.get(self.column, ""))
 
 
-def implied_labels(head: list[TableRow], file_column: str, origin: str) -> OneHot | NameColumn | None:
+@dataclass(frozen=True)
+class FolderOfFile:
+    """In a list of nothing but paths, the folder that each file lies in."""
+
+    column: str
+    classes = None
+
+    def label(self, row: TableRow) -> str:
+        return posixpath.basename(posixpath.dirname(str(row.get(self.column, "")).replace("\\", "/")))
+
+
+def implied_labels(head: list[TableRow], file_column: str, origin: str) -> OneHot | NameColumn | FolderOfFile | None:
     others = list(dict.fromkeys(name for row in head for name in row if name != file_column))
+    if not others:
+        by_folder = FolderOfFile(file_column)
+        return by_folder if all(map(by_folder.label, head)) else None
     if any(column_name(name) in (*LABEL_KEYS, UNNAMED_TARGET) for name in others):
         return None
     flags = [name for name in others if all(_flag(row.get(name)) is not None for row in head)]

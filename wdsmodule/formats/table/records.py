@@ -40,14 +40,18 @@ def _file_column(path: str, rows: list[TableRow], asked: Sequence[str]) -> str:
     else:
         known = [name for name in columns if column_name(name) in FILE_COLUMNS]
         filled = _naming_files(columns, rows)
-        first_of_two = columns[:1] if len(columns) == 2 else []
+        first_of_two = columns[:1] if len(columns) == 2 or columns == ["column 1"] else []
+        if column_name(columns[0]) in LABEL_KEYS and isinstance(rows[0].get(columns[-1]), list):
+            first_of_two = []  # a label and its array
         choices = [name for name in known if name in filled] or known or filled or first_of_two
         if len(filled) == 1 and not set(known) & set(filled) and column_name(filled[0]) not in CAPTION_KEYS:
             choices = filled
     if len(choices) != 1:
         finding = f"several columns of file names, {listed(choices)}" if choices else "no column of file names"
         finding = f"no column {asked[0]!r}" if asked else finding
-        offered = choices or _naming_files(columns, rows) or columns
+        lists = [name for name in columns if isinstance(rows[0].get(name), list)]
+        texts = [name for name in columns if isinstance(rows[0].get(name), str)]
+        offered = choices or _naming_files(columns, rows) or [*lists, *texts] or columns
         raise ConfigError(f"{path} has {finding}. Set image_key to one of {listed(offered)}.")
     return choices[0]
 
@@ -78,14 +82,14 @@ def table_records(file: BinaryIO, path: str, main_field: str | None, joined_on: 
     kaggle = others == ["PredictionString"]
     unnamed = others[0] if len(others) == 1 and column_name(others[0]) not in _NAMED_COLUMNS else None
     unnamed = unnamed if joined_on is None else None
-    split_column, splits = next((name for name in others if column_name(name) == "split"), None), set[str]()
+    holds_arrays = joined_on is None and bool(asked) and isinstance(cell_of(head[0], column), list)
+    if holds_arrays:  # its rows name no file
+        column = next((name for name in others if column_name(name) in ("key", "__key__")), "")
     encode = json.JSONEncoder(default=str, separators=(",", ":")).encode
-    for row in chain(head, rows):
+    for number, row in enumerate(chain(head, rows)):
         if unnamed is not None and unnamed in row:
             row[UNNAMED_TARGET] = str(row[unnamed]).partition(" ")[0] if kaggle else row[unnamed]
-        if split_column is not None and len(splits) < 2:
-            splits.add(str(row.get(split_column)))
-        name = cell_of(row, column)
+        name = cell_of(row, column) if column else number
         name = "" if name is None else str(name).strip().replace("\0", "")
         yield name.encode(errors="backslashreplace") + b"\0" + encode(row).encode()
-    return {"legacy": table.has_legacy_encoding, "kaggle": kaggle, "column": column, "splits": len(splits) > 1}
+    return {"legacy": table.has_legacy_encoding, "kaggle": kaggle, "column": column, "arrays": holds_arrays}

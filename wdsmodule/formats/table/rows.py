@@ -7,14 +7,16 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, BinaryIO, TextIO
+from typing import BinaryIO, TextIO
 
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.arrow.columns import import_pyarrow
+from wdsmodule.formats.names import is_media
+from wdsmodule.formats.table.json_documents import TableRow, json_records
 from wdsmodule.formats.table.spreadsheet import is_spaced_list, spaced_rows, spreadsheet_rows
-from wdsmodule.storage.text import decode_text
+from wdsmodule.text import decode_text
 
-TableRow = dict[str, Any]
+_BARE_PATH = re.compile(r"[^\t,;|#]+/[^\s,;|#/]+")
 
 
 @dataclass(frozen=True)
@@ -32,41 +34,23 @@ def read_table(file: BinaryIO, path: str, file_columns: Collection[str]) -> Tabl
         raise ConfigError(f"{path} is a workbook or zip archive. Save the sheet as CSV.")
     text, legacy = decode_text(head + file.read())
     start = text[:4096].lstrip()
-    if path.lower().endswith(".json") and (records := _json_records(text, path)) is not None:
+    if path.lower().endswith(".json") and (records := json_records(text, path)) is not None:
         return Table(iter(records), legacy)
     stream = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")  # StringIO takes four bytes a letter
     if start.startswith("{") or path.lower().endswith((".jsonl", ".ndjson")):
         return Table(_json_lines(stream, path), legacy)
+    first_lines = start.splitlines()[: -1 if len(text) > 4096 else None]
     if is_spaced_list(start.splitlines()[:-1] or start.splitlines()):
         return Table(spaced_rows(stream, path), legacy)
+    if _is_list_of_bare_paths(first_lines):
+        return Table(({"column 1": line.strip()} for line in stream if line.strip()), legacy)
     return Table(spreadsheet_rows(stream, path, file_columns) if start else iter(()), legacy)
 
 
-def holds_records(path: str) -> bool:
-    """Say whether a `.json` file begins as a table does."""
-    with open(path, "rb") as file:
-        start = decode_text(file.read(4096))[0]
-    return bool(re.match(r'\s*(\[|\{\s*"labels"|\{.*\}\s*\n\s*\{)', start))
-
-
-def _json_records(text: str, path: str) -> list[TableRow] | None:
-    """Read an array of objects, or the pairs of EDM's dataset.json. None means JSON Lines under this suffix."""
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        if getattr(error, "msg", None) == "Extra data":
-            return None
-        raise ConfigError(f"{path} is no valid JSON: {error}. Write it again.") from None
-    if isinstance(document, dict) and isinstance(pairs := document.get("labels"), list):
-        document = [{"file_name": pair[0], "label": pair[1]} if _is_pair(pair) else pair for pair in pairs]
-    for number, record in enumerate(document if isinstance(document, list) else [None], start=1):
-        if not isinstance(record, dict):
-            raise ConfigError(f"{path}: entry {number} is no object. Write an array with one object for each sample.")
-    return document
-
-
-def _is_pair(value: object) -> bool:
-    return isinstance(value, list) and len(value) == 2
+def _is_list_of_bare_paths(lines: list[str]) -> bool:
+    """Such lines, as `pie/17`, have neither a suffix nor a header by which a CSV's first row is known."""
+    lines = [line.strip() for line in lines if line.strip()]
+    return bool(lines) and all(_BARE_PATH.fullmatch(line) and not is_media(line) for line in lines)
 
 
 def _json_lines(stream: TextIO, path: str) -> Iterator[TableRow]:

@@ -6,49 +6,70 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from typing import BinaryIO
 
 import numpy as np
 
 from wdsmodule.config.keys import drawn_from
 from wdsmodule.errors import ConfigError, SampleError, warn
-from wdsmodule.formats.folder.volume import as_spelt_on
+from wdsmodule.formats.folder.volume import as_spelt_on, file_identities
 from wdsmodule.formats.folder.zip_archive import volume_of
 from wdsmodule.formats.names import (
     ARRAY_SUFFIXES,
     FILE_COLUMNS,
     IMAGE_COLUMN_SUFFIX,
+    PICKLE_SUFFIXES,
     alternatives,
     column_name,
     is_media,
     suffix,
 )
 from wdsmodule.formats.source import Contents, Fingerprints, ReadOptions, Source, Storage, Wanted, everything
-from wdsmodule.formats.table.implied_labels import implied_labels
+from wdsmodule.formats.table import advice
+from wdsmodule.formats.table.frames import Frame
+from wdsmodule.formats.table.implied_labels import FolderOfFile, implied_labels
 from wdsmodule.formats.table.records import cell_of, table_records
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, chunks
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.location import File, local_path
 from wdsmodule.storage.records import Rows
-from wdsmodule.storage.text import LEGACY_NOTE
+from wdsmodule.text import LEGACY_NOTE, decode_text
 
-_TABLE_VERSION = 1
+_TABLE_VERSION = 2
 _GUESSED_SUFFIXES = (".jpg", ".JPEG", ".png", ".jpeg", ".webp", ".JPG", ".PNG", ".tif", ".npy")
 _KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
 
 
-def _image_root(table: str, options: ReadOptions, split: str | None, *, is_kaggle: bool) -> str:
+class TableFile:
+    def __init__(self, file: File, options: ReadOptions) -> None:
+        self.origin = file.location.url
+        self.directory = os.path.dirname(self.origin)
+        self.identity = file.identity
+        self._options = options
+
+    def open(self) -> BinaryIO:
+        try:
+            return volume_of(self.origin, self._options).open(self.origin, self._options.limits)
+        except OSError as error:
+            raise ConfigError(f"{self.origin} cannot be read: {error.strerror}. Check its permissions.") from None
+
+
+def _image_root(directory: str, options: ReadOptions, split: str | None, *, is_kaggle: bool) -> str:
     given = options.file_root_for(split)
     if given is not None:
         return local_path(os.fspath(given))
-    beside = os.path.dirname(table)
+    beside = os.path.abspath(directory)
     kaggle_val = f"{beside}/{_KAGGLE_IMAGES}/val"
-    return kaggle_val if is_kaggle and volume_of(table, options).is_directory(kaggle_val) else beside
+    return kaggle_val if is_kaggle and volume_of(beside, options).is_directory(kaggle_val) else beside
 
 
 class TableSource(Source):
-    def __init__(self, file: File, options: ReadOptions, classes: Sequence[str] | None, split: str | None) -> None:
-        self.origin = file.location.url
+    def __init__(
+        self, file: TableFile | Frame, options: ReadOptions, classes: Sequence[str] | None, split: str | None
+    ) -> None:
+        self.origin = file.origin
+        self._file = file
         self._options = options
         self._is_joined = options.joined_on is not None
         self._main_field = None if self._is_joined else options.main_field
@@ -61,32 +82,36 @@ class TableSource(Source):
         if records.about["legacy"]:
             warn(f"{self.origin}: {LEGACY_NOTE}")
         self.storage = Storage("table")
-        self._root = _image_root(self.origin, options, split, is_kaggle=records.about["kaggle"])
+        self._root = _image_root(file.directory, options, split, is_kaggle=records.about["kaggle"])
         self._volume = volume_of(self._root, options)
+        self._has_own_file = not self._is_joined and not records.about["arrays"]
+        self._starts_at_root = False  # even a name that begins with a slash
         self._implied = None
-        if options.derives_labels and split != "predict":
+        if options.derives_labels and split != "predict" and not records.about["arrays"]:
             head = [json.loads(row) for _, row in self._entries(np.arange(min(records.count, 100)))]
             self._implied = implied_labels(head, records.about["column"], self.origin)
         self.contents = Contents(
             classes=classes if self._implied is None else self._implied.classes,
-            names_files=True,
-            has_split_column=records.about["splits"],
-            file_root=self._root,
+            names_files=not records.about["arrays"],
+            file_root=None if records.about["arrays"] else self._root,
         )
         self.block_sizes = np.array([records.count], np.int64)
         self.fingerprints = Fingerprints.of_content(records.digest)
-        if not self._is_joined:
+        if self._has_own_file:
             self._check_files()
 
     def _check_files(self) -> None:
         records = self._table.records
         names = [name for name, _ in self._entries(np.linspace(0, records.count - 1, 32).astype(np.int64))]
-        if not any(name and self._volume.is_file(self._find(name)) for name in names):
-            raise ConfigError(
-                f"{self.origin} names files such as {names[0]!r} that are not in {self._root}. "
-                "Set image_root to the directory that the names start from."
-            )
         header = records.about["column"]
+
+        def are_found() -> bool:
+            return any(name and self._volume.is_file(self._find(name)) for name in names)
+
+        self._starts_at_root = not are_found()
+        if not are_found() or suffix(names[0]) in PICKLE_SUFFIXES:
+            finding, may_be_misread = advice.absent_files(names[0], header, self._root)
+            raise ConfigError(f"{self.origin} {finding} {self._offer() if may_be_misread else ''}".strip())
         is_guessed = column_name(header) not in FILE_COLUMNS and not self._main_field
         if is_guessed and self._volume.is_file(self._find(header)):
             raise ConfigError(
@@ -95,12 +120,19 @@ class TableSource(Source):
             )
 
     def _build(self) -> Rows:
-        try:
-            file = volume_of(self.origin, self._options).open(self.origin, self._options.limits)
-        except OSError as error:
-            raise ConfigError(f"{self.origin} cannot be read: {error.strerror}. Check its permissions.") from None
-        with file:
-            return (yield from table_records(file, self.origin, self._main_field, self._options.joined_on))
+        with self._file.open() as file:
+            try:
+                return (yield from table_records(file, self.origin, self._main_field, self._options.joined_on))
+            except ConfigError as error:
+                raise ConfigError(f"{error} {self._offer()}".strip()) from None
+
+    def _offer(self) -> str:
+        if isinstance(self._file, Frame):
+            return ""
+        with self._file.open() as file:
+            start = file.read(1024)
+        is_text = not start.startswith((b"PAR1", b"PK", b"\xd0\xcf"))
+        return advice.dataframe_offer(decode_text(start)[0].strip().partition("\n")[0].strip() if is_text else "")
 
     def _entries(self, ids: Ids) -> Iterator[tuple[str, bytes]]:
         for record in self._table.read(ids.tolist(), self._build, self.origin):
@@ -109,6 +141,7 @@ class TableSource(Source):
 
     def _find(self, name: str) -> str:
         """Return the file that a cell means, which may be a Windows path or lack its suffix."""
+        name = name.lstrip("/") if self._starts_at_root else name
         plain = as_spelt_on(self._volume, self._root, name)
         if is_media(name) and "\\" not in name and ":" not in name:
             return plain
@@ -127,18 +160,30 @@ class TableSource(Source):
                     raise SampleError("names no file")
                 files = self._files_of(name, row).items()
                 fields = {field: self._volume.read(path, wanted(field), self._options.limits) for field, path in files}
-                fields["json"] = row
-                if self._implied is not None:
-                    fields["cls"] = self._implied.label(json.loads(row)).encode()
-                samples.append(Sample(self.origin, name, fields))
+                samples.append(self._labelled(Sample(self.origin, name, {**fields, "json": row})))
             except SampleError as error:
                 samples.append(BadSample(self.origin, name or f"row {number + 1}", str(error)))
         return samples
 
+    def _labelled(self, sample: Sample) -> Sample:
+        if self._implied is not None:
+            label = self._implied.label(json.loads(sample.fields["json"]))
+            if isinstance(self._implied, FolderOfFile):
+                sample.folder = label or None
+            else:
+                sample.fields["cls"] = label.encode()
+        return sample
+
+    def identities(self, ids: Ids) -> Ids:
+        if not self._has_own_file:
+            return super().identities(ids)
+        names = (name.lstrip("/") if self._starts_at_root else name for name, _ in self._entries(ids))
+        return file_identities(self._root, names)
+
     def _files_of(self, name: str, row: bytes) -> dict[str, str]:
         """Return a row's files by field: its own, and those of the further columns that are asked for."""
         files = {}
-        if not self._is_joined and not drawn_from(self._main_field):
+        if self._has_own_file and not drawn_from(self._main_field):
             path = self._find(name)
             files[suffix(path) if is_media(path) else "img"] = path
         values = json.loads(row) if self._file_columns else {}

@@ -10,7 +10,7 @@ from wdsmodule.formats.folder.zip_archive import require_local
 from wdsmodule.formats.format import Claim, Context, Directory, Format
 from wdsmodule.formats.names import TABLE_SUFFIXES, suffix
 from wdsmodule.formats.source import UnopenedSource
-from wdsmodule.formats.table.source import TableSource
+from wdsmodule.formats.table.source import TableFile, TableSource
 from wdsmodule.storage.location import File, Location
 
 _SUFFIXES_WHEN_NAMED = TABLE_SUFFIXES | {"txt", "tab", "xlsx", "xls", "json", "lst", "list"}
@@ -41,7 +41,7 @@ class Tables(Format):
         for file in (_described(place, context) for place in places):
             sidecar = context.sidecar(file.location.parent)
             classes = sidecar.classes_for(context.options.label_field) if sidecar.ours else None
-            found.append(TableSource(file, context.options, classes, context.split))
+            found.append(TableSource(TableFile(file, context.options), context.options, classes, context.split))
         return found
 
 

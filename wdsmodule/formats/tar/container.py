@@ -8,12 +8,14 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from itertools import islice
 from zlib import crc32
 
 import xxhash
 
 from wdsmodule.errors import SampleError
+from wdsmodule.formats.names import TABLE_SUFFIXES, suffix
 from wdsmodule.formats.shards.class_folders import carries_labels
 from wdsmodule.formats.shards.container import NotInPlace, Stale, Summary
 from wdsmodule.formats.source import Contents, ReadOptions, Wanted
@@ -48,7 +50,9 @@ def index_rows(read_at: ReadAt, size: int, main_field: str | None, *, copy: bool
     labelled = any(map(carries_labels, field_sets))
     folders = [] if labelled else sorted(map(as_text, {key.rpartition(b"/")[0] for key, _ in groups}))
     content = xxhash.xxh3_128_hexdigest(array("I", [member[3] for member in contents.members]).tobytes())
-    return asdict(Summary(len(groups), size, content, field_sets, folders, problem))
+    names = (as_text(member[0]) for member in contents.members) if any(folders) else ()
+    tables = list(islice((name for name in names if suffix(name) in TABLE_SUFFIXES), 3))
+    return Summary(len(groups), size, content, field_sets, folders, problem, tables).stored()
 
 
 # Where a field's wanted bytes lie, and what vouches for them: their offset and size, the field, its header's CRC, and
@@ -156,7 +160,8 @@ class Tar:
 
     def contents(self, summaries: Mapping[File, Summary], classes: Sequence[str] | None) -> Contents:
         field_sets = dict.fromkeys(tuple(names) for summary in summaries.values() for names in summary.field_sets)
-        return Contents(list(field_sets), classes)
+        tables = [name for summary in summaries.values() for name in summary.tables]
+        return Contents(list(field_sets), classes, tables=tables[:3])
 
     def stream(self, shards: Sequence[File], options: ReadOptions, classes: Sequence[str] | None) -> TarStream:
         return TarStream(shards, options, classes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
-from wdsmodule.formats.names import alternatives, field_kind, is_hidden, is_media_field
+from wdsmodule.formats.names import SAFETENSORS, alternatives, field_kind, is_hidden, is_media_field
 from wdsmodule.formats.tar.headers import Member, Members
 
 Group = tuple[bytes, dict[bytes, Member]]  # a key and its fields
@@ -38,7 +38,7 @@ def key_and_field(name: bytes, *, in_hidden_folders: bool = False) -> tuple[byte
 def _census(fields: tuple[bytes, ...], main_field: str | None) -> tuple[int, int, bool]:
     """Count the images and the rest, and say whether `main_field` picks a field."""
     names = [as_text(field) for field in fields]
-    media = sum(map(is_media_field, names))
+    media = sum(is_media_field(name) and not name.endswith(SAFETENSORS) for name in names)
     picked = main_field is not None and any(field in names for field, _ in alternatives(main_field))
     return media, len(names) - media, picked
 

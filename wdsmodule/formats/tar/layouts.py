@@ -33,7 +33,7 @@ def arranged(source: ShardSource, context: Context) -> Source:
         return source
     if (validation := labelled_by_devkit(source)) is not None:
         return validation
-    source.label_by_folders()
+    source.label_by_folders(options.named_classes)
     return source if source.contents.class_folders else _tar_per_class(source, options)
 
 

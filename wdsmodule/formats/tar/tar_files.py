@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,11 +13,10 @@ from wdsmodule.errors import ConfigError, listed, warn
 from wdsmodule.formats.folder.volume import Volume, holds_media
 from wdsmodule.formats.folder.zip_archive import is_in_zip
 from wdsmodule.formats.format import Claim, Context, Directory, Format
-from wdsmodule.formats.names import is_shard, suffix
+from wdsmodule.formats.names import is_media, is_shard, suffix
 from wdsmodule.formats.shards.shard_list import ShardList, refuse_repeated
-from wdsmodule.formats.sidecars import UNFINISHED, Sidecar, parse_sidecar
+from wdsmodule.formats.sidecars import MANIFEST, UNFINISHED, Sidecar, parse_sidecar
 from wdsmodule.formats.source import UnopenedSource
-from wdsmodule.formats.table.rows import holds_records
 from wdsmodule.formats.tar.container import Tar
 from wdsmodule.formats.tar.layouts import arranged
 from wdsmodule.formats.written import Written, refuse_unfinished_output
@@ -69,7 +69,26 @@ class Shards(Format):
                     ShardList(context.origin, [], Tar(), context.options, listed_classes=classes, arrange=arrange)
                 )
             _add_shards(found[-1], shards, sidecar, context)
+            if sidecar.ours and classes and context.options.has_labels and not context.options.named_classes:
+                _check_unlisted([file for file in shards if sidecar.count(file) is None], context)
         return found
+
+
+def _check_unlisted(shards: list[File], context: Context) -> None:
+    """A manifest's class names hold only for the shards that it lists."""
+    if not shards:
+        return
+    names = listed([file.location.name for file in shards], 3)
+    finding = f"{shards[0].location.parent} has shards that its manifest does not list, or with other sizes: {names}"
+    remedy = "Keep each pack in its own directory, and list those. If all share one class list, set classes."
+    if shards[0].location.kind == "local" and _is_packed(shards[0], context):
+        raise ConfigError(f"{finding}. They are from another `pack`, whose labels may mean other classes. {remedy}")
+    warn(f"{finding}. Their labels get that manifest's class names. {remedy}")
+
+
+def _is_packed(shard: File, context: Context) -> bool:
+    source = ShardList(context.origin, [shard], Tar(), context.options).open()
+    return any("name" in fields for fields in source.contents.field_sets)
 
 
 def _add_shards(found: ShardList, shards: list[File], sidecar: Sidecar, context: Context) -> None:
@@ -92,14 +111,23 @@ class ShardIndexes(Format):
         if suffix(place.name) != "json" or is_in_zip(place):
             return None
         stat(place, context.options.access)
+        if place.kind == "local" and not _mentions_shards(place.url):
+            return None  # a table, which may be too large to parse at every start
         sidecar = parse_sidecar(place, read_sidecar(place, context.options.access, "its shards"))
-        if not (sidecar and sidecar.counts) and place.kind == "local" and holds_records(place.url):
-            return None
+        lists_shards = sidecar is not None and sidecar.counts and not all(map(is_media, sidecar.counts))
+        if place.kind == "local" and not lists_shards and place.name != MANIFEST:
+            return None  # it may be a table
         if not sidecar or not sidecar.counts:
             raise ConfigError(f"{place} is no list of shards. Give a wids index, a manifest, or an array of records.")
         counts = {_listed_shard(name, place): count for name, count in sidecar.counts.items()}
         context.counts |= counts
         return self.shards.claims(context.own_split(counts, place))
+
+
+def _mentions_shards(path: str) -> bool:
+    with open(path, "rb") as file:
+        start = file.read(1 << 16)
+    return len(start) < 1 << 16 or bool(re.search(rb"shard|\.tar|\.tgz", start))
 
 
 def _listed_shard(name: str, index: Location) -> Location:
