@@ -71,7 +71,7 @@ def test_albumentations_gives_channels_first_with_or_without_its_tensor_step(tmp
 def test_a_transform_that_changes_more_than_was_perhaps_meant_gets_one_warning(tmp_path, options, finding):
     shards = write_shards(tmp_path, [6])
     with pytest.warns(DataWarning, match=finding) as caught:
-        dm = module(shards, shards, **options)
+        dm = module(shards, val_split=0.5, batch_size=2, **options)
         dm.setup("fit")
         dm.train_dataloader()
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from wdsmodule.errors import Ambiguous, SampleError
 from wdsmodule.kinds.kind import Kind, Scene
+from wdsmodule.sample import Limits
+from wdsmodule.transforms.stored_pixels import stored_pixels
 
 
 class ImageOrArray(Kind):
@@ -33,6 +36,18 @@ class Array(ImageOrArray):
         if isinstance(stored, bytes):
             raise SampleError("has no array where the other samples have one")
         return stored
+
+
+@dataclass(frozen=True)
+class StoredImage(Array):
+    """An image that is decoded whole, with its file's channels and depth, and is an array from then on."""
+
+    limits: Limits
+    exif_transpose: bool
+
+    def decode(self, stored: Any) -> Any:
+        is_image = isinstance(stored, bytes)
+        return stored_pixels(stored, self.limits, exif_transpose=self.exif_transpose) if is_image else stored
 
 
 def _cut(data: bytes, scene: Scene) -> Any:

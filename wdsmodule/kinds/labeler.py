@@ -91,7 +91,8 @@ class Labeler:
         number = as_number(text) or 0
         count = len(self.own_names) if self.own_names else self.count
         if number < 0:
-            raise SampleError(f"has the label {number}, which means unlabelled")
+            hint = ". If it is the negative class, set classes=['-1', '1']" if number == -1 and count == 2 else ""
+            raise SampleError(f"has the label {number}, which means unlabelled{hint}")
         if count is not None and number >= count:
             hint = ". If labels count from 1, add a class for 0" if number == count else ""
             raise SampleError(f"has the label {number}, out of range for {count} classes{hint}")

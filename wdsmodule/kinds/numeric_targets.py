@@ -30,11 +30,15 @@ class Labels(Classified):
     """Its value is a float32 vector with a one for each of the sample's classes."""
 
     marks: int = 0  # the length of the stored vectors, or 0 if samples list their classes
+    is_signed: bool = False  # the marks are 1 and -1
     may_be_lists: bool = field(default=False, repr=False)  # every vector looked at is also a list of labels
 
     def fitted(self, values: Sequence[Any]) -> Classified:
         """A list of labels repeats none, and not every sample of a data set lists just the classes 0 and 1."""
         lists = [self._items(value) for value in values]
+        numbers = {_number(item) for items in lists for item in items}
+        if -1 in numbers and numbers <= {1, -1} and len(set(map(len, lists))) == 1:
+            return replace(self, marks=len(lists[0]), is_signed=True)
         vectors = list(filter(_may_be_marks, lists))
         lengths = Counter(map(len, vectors))
         length = max(lengths, key=lengths.__getitem__, default=0)
@@ -64,7 +68,9 @@ class Labels(Classified):
     def decode(self, stored: Any) -> NDArray[np.float32]:
         items, vector = self._items(stored), self.missing()
         if self.marks and items:
-            return _shares(items, self.marks)
+            return _shares(
+                [0 if _number(item) == -1 else item for item in items] if self.is_signed else items, self.marks
+            )
         if len(items) == len(vector) and _may_be_marks(items) and not _may_be_labels(items):
             raise SampleError(f"has the marks {items!r:.60}, where the other samples list their classes")
         vector[[self.labeler(label_text(item)) for item in items]] = 1
@@ -100,8 +106,12 @@ def _listed_items(text: str, *, is_one_name: bool) -> list[Any]:
     return [text] if is_one_name and text else text.split()
 
 
+def _number(item: Any) -> float | None:
+    return {"true": 1.0, "false": 0.0}.get(str(item).strip().lower(), parse_number(item))
+
+
 def _share(item: Any) -> float | None:
-    share = {"true": 1.0, "false": 0.0}.get(str(item).strip().lower(), parse_number(item))
+    share = _number(item)
     return share if share is not None and 0 <= share <= 1 else None
 
 
@@ -116,7 +126,9 @@ def _may_be_labels(marks: list[Any]) -> bool:
 def _shares(items: list[Any], length: int) -> NDArray[np.float32]:
     shares = list(map(_share, items))
     if None in shares:
-        raise SampleError(f"has the marks {items!r:.60}, which are not all from 0 to 1")
+        raise SampleError(
+            f"has the marks {items!r:.60}, which are not all from 0 to 1. Replace the others in a DataFrame"
+        )
     if len(shares) != length:
         raise SampleError(f"has {len(shares)} marks, where the other samples have {length}")
     return np.array(shares, np.float32)

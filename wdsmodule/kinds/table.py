@@ -6,7 +6,7 @@ from typing import Literal
 
 from wdsmodule.config import rules
 from wdsmodule.config.sections import Reading
-from wdsmodule.kinds.images import Array, Image, ImageOrArray
+from wdsmodule.kinds.images import Array, Image, ImageOrArray, StoredImage
 from wdsmodule.kinds.numeric_targets import Labels, Value
 from wdsmodule.kinds.pairs import Mask, PairedImage
 from wdsmodule.kinds.plain import Plain
@@ -21,7 +21,7 @@ TARGETS: dict[TargetType, type[Target]] = {
     "value": Value,
 }
 PAIRS = {"paired_images": PairedImage, "paired_masks": Mask}  # by the argument that names their columns
-KINDS = (ImageOrArray, Image, Array, Plain, *TARGETS.values(), *PAIRS.values())
+KINDS = (ImageOrArray, Image, Array, StoredImage, Plain, *TARGETS.values(), *PAIRS.values())
 
 
 def target_kind(reading: Reading) -> Target:

@@ -28,11 +28,17 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM", "JPEG200
 _PLUGIN_FORMATS = ("HEIF", "JXL")
 _HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
 _JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
-_TIFF = (b"II*\0", b"MM\0*")
+TIFF_MAGIC = (b"II*\0", b"MM\0*")
 _MOST_UNIT_FLOAT = 2.0  # reflectances and renders pass 1 a little
 FLOAT_NOTE = (
-    "Some float images have values above 1. Those that stay below 2 are clipped to [0, 1], and the others are taken "
-    "to run from 0 to 255. To keep the values as they are, store them as npy arrays."
+    "Some float images have values outside [0, 1]. Those that stay below 2 are clipped to [0, 1], and the others are "
+    "taken "
+    "to run from 0 to 255. To keep the values as they are, set image_mode='stored'."
+)
+CLIPPING_NOTE = "Some images have values outside 0 to 65,535, which are clipped. To keep them, set image_mode='stored'."
+DEPTH_NOTE = (
+    "Some 16-bit images use only the bottom of their range, as with 12 bits, and so become dark and lose most of "
+    "their levels in 8 bits. To keep them, set image_mode='stored'."
 )
 _SETTINGS_LOCK = threading.RLock()
 
@@ -70,7 +76,7 @@ def _orientation(exif: bytes | None) -> int:
     return value if isinstance(value, int) and 1 <= value <= 8 else 1
 
 
-def _oriented(pixels: Pixels, orientation: int) -> Pixels:
+def oriented(pixels: Pixels, orientation: int) -> Pixels:
     if orientation in (2, 3, 7, 8):
         pixels = pixels[:, ::-1]
     if orientation in (3, 4, 6, 7):
@@ -91,6 +97,18 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _note_of_loss(image: Image.Image) -> str | None:
+    """Tell of a deep image that loses most of its levels on its way to 8 bits, or is clipped."""
+    values = np.nan_to_num(np.asarray(image))
+    least, most = values.min(), values.max()
+    if image.mode == "F":
+        return FLOAT_NOTE if least < 0 or most > 1 else None
+    white = 65535 if image.mode[0] == "I" else 255  # Pillow has dropped the low byte of colours already
+    if least < 0 or most > white:
+        return CLIPPING_NOTE
+    return DEPTH_NOTE if 0 < most <= white // 4 else None
 
 
 def _needs_plugin(data: bytes) -> bool:
@@ -116,8 +134,8 @@ def _undecodable(error: Exception, data: bytes) -> SampleError:
     reraise_if_foreign(error)
     if isinstance(error, UnidentifiedImageError) and _needs_plugin(data):
         return SampleError(f"is a HEIC or JPEG XL image that cannot be decoded. {INSTALL_PLUGINS}")
-    if isinstance(error, UnidentifiedImageError) and data.startswith(_TIFF):
-        return SampleError(f"is a TIFF {_tiff_bands(data)} that Pillow cannot decode. Store it as an npy array")
+    if isinstance(error, UnidentifiedImageError) and data.startswith(TIFF_MAGIC):
+        return SampleError(f"is a TIFF {_tiff_bands(data)} that Pillow cannot decode. Set image_mode='stored'")
     if isinstance(error, UnidentifiedImageError):
         return SampleError(f"is not an image (it begins with {data[:12]!r})" if data else "is an empty file")
     return SampleError(f"cannot be decoded: {error or type(error).__name__}")
@@ -126,7 +144,7 @@ def _undecodable(error: Exception, data: bytes) -> SampleError:
 class Picture:
     """An image whose header has been read. `width` and `height` are those after EXIF rotation."""
 
-    __slots__ = ("_frame", "_image", "_orientation", "data", "entry_points", "format", "height", "note", "width")
+    __slots__ = ("_frame", "_image", "data", "entry_points", "format", "height", "note", "orientation", "width")
 
     def __init__(self, data: bytes, limits: Limits, *, exif_transpose: bool) -> None:
         self.data = data
@@ -145,8 +163,8 @@ class Picture:
                 "Raise limits.max_pixels to read it"
             )
         # Pillow itself turns a TIFF.
-        self._orientation = _orientation(exif) if exif_transpose and self.format != "TIFF" else 1
-        self.width, self.height = (height, width) if self._orientation > 4 else (width, height)
+        self.orientation = _orientation(exif) if exif_transpose and self.format != "TIFF" else 1
+        self.width, self.height = (height, width) if self.orientation > 4 else (width, height)
 
     @property
     def size(self) -> Shape:
@@ -165,10 +183,11 @@ class Picture:
         if self._frame and image.size != (self._frame.width, self._frame.height):
             raise SampleError("is a JPEG whose headers contradict each other")
         try:
+            has_16_bits = any(";16" in str(tile.args) for tile in getattr(image, "tile", ()))
             with _under_our_rules() if ImageFile.LOAD_TRUNCATED_IMAGES or self.format != "PNG" else nullcontext():
                 image.load()
-            if image.mode == "F" and np.nanmax(np.asarray(image)) > 1:
-                self.note = FLOAT_NOTE
+            if has_16_bits or image.mode[0] in "IF":
+                self.note = _note_of_loss(image)
             return np.array(_to_rgb(image))
         except MemoryError:
             raise
@@ -180,12 +199,12 @@ class Picture:
         pixels = None
         if self._frame:
             if box is not None and (part := self._by_entry_points(box, reduce)) is not None:
-                return _oriented(part, self._orientation)
-            rows = box.top + box.height if box and self._orientation <= 2 else self._frame.height
+                return oriented(part, self.orientation)
+            rows = box.top + box.height if box and self.orientation <= 2 else self._frame.height
             pixels = jpeg.decode(self.data, self._frame, rows, reduce)
         if pixels is None:
             pixels, reduce = self._decode_with_pillow(), 1
-        pixels = _oriented(pixels, self._orientation)
+        pixels = oriented(pixels, self.orientation)
         if box is None:
             return pixels
         box = box.reduced(reduce)
@@ -197,19 +216,27 @@ class Picture:
         if points is None or compiled is None or frame is None:
             return None
         stored = box.reduced(reduce).as_stored(
-            self._orientation, (-(-frame.height // reduce), -(-frame.width // reduce))
+            self.orientation, (-(-frame.height // reduce), -(-frame.width // reduce))
         )
         return decode_part(self.data, points, stored, reduce, compiled.jpeg_cutting)
 
     def stored_values(self) -> NDArray[Any]:
         """Return a mask as it is stored: a palette's indices and 16 bits stay, and any channels come first."""
+        with self.opened() as image:
+            values = oriented(np.atleast_3d(np.asarray(image)), self.orientation).transpose(2, 0, 1)
+        return values[0] if len(values) == 1 else values
+
+    @contextmanager
+    def opened(self) -> Iterator[Image.Image]:
+        """Give Pillow's image, not yet turned. What goes wrong in decoding it makes a bad sample."""
         image = self._image or self._open()
         try:
             with _under_our_rules():
-                values = _oriented(np.atleast_3d(np.asarray(image)), self._orientation).transpose(2, 0, 1)
+                yield image
+        except SampleError:
+            raise
         except Exception as error:
             raise _undecodable(error, self.data) from None
-        return values[0] if len(values) == 1 else values
 
     def pil(self) -> Image.Image:
         return Image.fromarray(self.pixels())

@@ -14,6 +14,7 @@ Pixels = NDArray[np.uint8]  # height, width, RGB
 
 MAGIC, END = b"\xff\xd8\xff", b"\xff\xd9"
 _SEQUENTIAL, _PROGRESSIVE, _SCAN, _RESTARTS, _APP1 = (0xC0, 0xC1), 0xC2, 0xDA, 0xDD, 0xE1
+_ARITHMETIC = (0xC9, 0xCA)  # Pillow decodes these only up to 64 KiB
 _UPSAMPLING_ROWS = 2  # the rows above a cut take their colour from the rows below it
 
 
@@ -31,7 +32,7 @@ def read_frame(data: bytes) -> Frame | None:
     frame, exif, restarts, components, at = None, None, False, 0, 2
     while at + 10 <= len(data) and data[at] == 0xFF:
         marker, end = data[at + 1], at + 2 + (data[at + 2] << 8 | data[at + 3])
-        if marker in _SEQUENTIAL or marker == _PROGRESSIVE:
+        if marker in _SEQUENTIAL or marker == _PROGRESSIVE or marker in _ARITHMETIC:
             height, width, components = data[at + 5] << 8 | data[at + 6], data[at + 7] << 8 | data[at + 8], data[at + 9]
             if frame or data[at + 4] != 8 or components not in (1, 3) or not height * width:
                 return None
