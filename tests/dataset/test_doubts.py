@@ -90,7 +90,7 @@ def test_each_split_may_have_its_own_root_and_sharing_files_gets_a_warning(tmp_p
     rows = "file,label\n0.png,0\n"
     write_files(tmp_path, {"train.csv": rows, "val.csv": rows, "train/0.png": flat("red"), "val/0.png": flat("blue")})
     roots = {split: tmp_path / split for split in ("train", "val")}
-    with pytest.warns(DataWarning, match=r"names 1 of the files that .*train.csv trains on.*image_root="):
+    with pytest.warns(DataWarning, match=r"1 of the 1 val samples .* are training samples too.*image_root="):
         read(tmp_path / "val.csv", train=tmp_path / "train.csv", image_root=roots["train"])
 
     assert read(tmp_path / "val.csv", train=tmp_path / "train.csv", image_root=roots)[0] == [(0, (0, 0, 255))]
@@ -99,7 +99,7 @@ def test_each_split_may_have_its_own_root_and_sharing_files_gets_a_warning(tmp_p
 def test_folders_that_may_be_no_classes(tmp_path):
     wrapped = write_folders(tmp_path / "wrapped/images", 3).parent
     numbered = write_files(tmp_path / "batches", {"one/a.png": png(0), "two/b.png": png(1), "labels.csv": "file,label"})
-    with pytest.warns(DataWarning, match=f"every image gets the class 'images'.*give {wrapped}/images"):
+    with pytest.warns(DataWarning, match=f"labelled by its folders.*give {wrapped}/images"):
         targets(wrapped)
     with pytest.warns(DataWarning, match="also holds 'labels.csv'"):
         targets(numbered)
@@ -130,7 +130,7 @@ HEIC = b"\0\0\0\x18ftypheic" + bytes(20)
 
 def test_images_that_need_a_plugin_are_counted(tmp_path):
     with pytest.warns(DataWarning, match=r"has 1 .heic images.*pip install pillow-heif"):
-        assert targets(write_files(tmp_path / "folder", {"a/1.png": png(0), "a/2.HEIC": HEIC})) == [0]
+        assert targets(write_files(tmp_path / "folder", {"a/1.png": png(0), "a/2.HEIC": HEIC}), "none") == [0]
     dm = read(write_tar(tmp_path / "0.tar", {"a.png": png(0), "b.heic": HEIC}), "none")[1]
 
     assert "pip install pillow-heif" in dm.bad_samples[0].reason
@@ -159,8 +159,10 @@ def test_float_tiffs_near_one_are_scaled_alike_and_other_bands_are_named(tmp_pat
     bands = encoded(Image.new("RGB", (4, 4)), "TIFF").replace(
         b"\x15\x01\x03\0\x01\0\0\0\x03", b"\x15\x01\x03\0\x01\0\0\0\x05"
     )
-    with pytest.warns(DataWarning, match="float images have values above 1"):
-        found, dm = read(write_files(tmp_path, {"a/1.tif": tiff(0.99), "a/2.tif": tiff(1.02), "a/3.tif": bands}))
+    with pytest.warns(DataWarning, match="float images have values outside"):
+        found, dm = read(
+            write_files(tmp_path, {"a/1.tif": tiff(0.99), "a/2.tif": tiff(1.02), "a/3.tif": bands}), "none"
+        )
 
     assert found[0][1] == pytest.approx(found[1][1], abs=1)
     assert "TIFF with 5 bands" in dm.bad_samples[0].reason

@@ -2,18 +2,45 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
-from wdsmodule.dataset.arrays import array_names
+from wdsmodule.dataset.arrays import array_names, array_shape
 from wdsmodule.dataset.places import OWN, Record
-from wdsmodule.errors import listed
-from wdsmodule.formats.names import PICKLE_SUFFIXES, field_kind, fields_named, is_media, is_media_field, suffix
+from wdsmodule.errors import SampleError, listed
+from wdsmodule.formats.names import (
+    PICKLE_REMEDY,
+    PICKLE_SUFFIXES,
+    field_kind,
+    fields_named,
+    is_media,
+    is_media_field,
+    suffix,
+)
 from wdsmodule.kinds.kind import Kind
 from wdsmodule.kinds.numeric_targets import Value
 from wdsmodule.kinds.targets import Target
 
 _MOST_CHOICES = 40
+_MOST_CHANNELS = 128
+_SPLIT_COLUMN = re.compile(r"(.*_)?(split|subset|set|partition)", re.IGNORECASE)
+WHOLE_SET = (
+    "has one file of arrays, which seems to hold a whole data set, while a file is read as one sample. "
+    "Pass a Dataset that returns its rows."
+)
+
+
+def holds_a_whole_set(record: Record) -> bool:
+    """Say whether a sample's arrays include a stack of images."""
+    for field, data in record.sample.fields.items():
+        for name in array_names(data) or [""] if field_kind(field) == "array" else ():
+            with suppress(SampleError):
+                shape = array_shape(data, name, record.own.limits) or ()
+                if len(shape) > 3 or (len(shape) == 3 and (name or shape[0] > _MOST_CHANNELS)):
+                    return True
+    return False
 
 
 def missing(record: Record, joins: Sequence[str], argument: str, key: str, kind: Kind, image_key: str = "") -> str:
@@ -21,9 +48,16 @@ def missing(record: Record, joins: Sequence[str], argument: str, key: str, kind:
     files = file_keys(record, joins)
     if argument == "image_key":
         what, fields = repr(key) if key else "image or array", sorted(record.sample.fields)
+        if (status := _download_status(record)) not in (None, "success"):
+            return (
+                f"is a failed download, with the status {status!r}. Leave those out with the filter 'status == success'"
+            )
+        if not files and (lists := _lists_of_numbers(record)):
+            return f"has no {what}. If its array is a list in JSON, set image_key to one of {listed(lists)}"
         choices = files or [field for field in fields if field_kind(field) == "other" and not _is_pickle(field)]
         if not choices:
-            return f"has no {what}, only {listed(fields)}. Check the path; pickles are never loaded"
+            remedy = PICKLE_REMEDY if any(map(_is_pickle, fields)) else "Join the data that holds the images"
+            return f"has no {what}, only {listed(fields)}. {remedy}"
         return f"has no {what}. Set image_key to one of {listed(choices)}"
     if kind.is_file and "." in key and "/" in record.sample.key and len(files) == 1:
         remedy = f"If it lies beside the image in a tar of folders, set image_key={files[0]!r} to keep them together"
@@ -79,6 +113,27 @@ def value_keys(record: Record, *, values_only: bool = True) -> list[str]:
             if not is_media_field(field) and not _is_pickle(field) and not (is_json and values_only):
                 names.append(field)
     return list(dict.fromkeys([*names, *within]))
+
+
+def split_column(record: Record) -> str | None:
+    with suppress(SampleError):
+        return next(filter(_SPLIT_COLUMN.fullmatch, _document(record)), None)
+    return None
+
+
+def _document(record: Record) -> dict[str, Any]:
+    document = record.own.document("json") if record.sample.fields.get("json") else None
+    return document if isinstance(document, dict) else {}
+
+
+def _download_status(record: Record) -> object:
+    """img2dataset keeps a row for each download that has failed."""
+    return _document(record).get("status")
+
+
+def _lists_of_numbers(record: Record) -> list[str]:
+    lists = {name: value for name, value in _document(record).items() if isinstance(value, list)}
+    return [name for name, value in lists.items() if value and isinstance(value[0], (int, float, list))]
 
 
 def _is_pickle(field: str) -> bool:

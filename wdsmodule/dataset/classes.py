@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from wdsmodule.dataset.imagenet import synsets_of_numbers
 from wdsmodule.errors import ConfigError, listed, warn
 from wdsmodule.formats.names import composed
 from wdsmodule.kinds.labeler import Labeler, are_mostly_words, as_number
@@ -21,6 +22,7 @@ class ClassList:
 
     names: Sequence[str] | None = None
     count: int | None = None
+    owner: str = field(default="the classes argument", compare=False, repr=False)  # of given names, as messages call it
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,12 @@ def resolve_classes(given: ClassList, vocabularies: Sequence[Vocabulary]) -> Cla
         )
     if given.count is not None and len(names) > given.count:
         raise ConfigError(f"{origin} has {len(names)} classes, but num_classes={given.count}. Leave it unset.")
+    if given.count is not None and len(names) < given.count:
+        warn(
+            f"{origin} has {len(names):,} classes, which get the labels 0 to {len(names) - 1}, but "
+            f"num_classes={given.count}. If they are some of a larger set, give all its names in classes. Otherwise "
+            f"set num_classes={len(names)}."
+        )
     if any(vocabulary.by_name for vocabulary in vocabularies):
         _warn_of_numeric_names(origin, names)
     return ClassList(names, given.count or len(names))
@@ -88,7 +96,9 @@ def labeler_for(vocabulary: Vocabulary, classes: ClassList, given: ClassList) ->
     names, own = classes.names, vocabulary.names
     places = _places(names or ())
     if own is None:
-        return Labeler(places, classes.count, by_name=False)
+        return Labeler(places, classes.count, by_name=set(places) == {"-1", "1"})
+    if vocabulary.by_name and (numbered := synsets_of_numbers(own, names or ())):
+        return Labeler(places, classes.count, by_name=False, own_names=numbered)
     if vocabulary.by_name:
         named_after_numbers = names is None and all(name.isdecimal() for name in own)
         return Labeler(places, classes.count, by_name=not named_after_numbers)
@@ -97,17 +107,40 @@ def labeler_for(vocabulary: Vocabulary, classes: ClassList, given: ClassList) ->
     return Labeler(places, classes.count, by_name=False, own_names=None if is_same_list or is_renamed else own)
 
 
+def unknown_classes(vocabulary: Vocabulary, labeler: Labeler) -> list[str]:
+    """Return the names of a source's classes that the common list lacks."""
+    if not labeler.by_name and not labeler.own_names:
+        return []
+    meant = map(labeler.name if vocabulary.by_name else labeler.spelt, vocabulary.names or ())
+    return [name for name in meant if name is not None and name not in labeler.places]
+
+
+def is_of_classes(vocabulary: Vocabulary, classes: ClassList) -> bool:
+    """Say whether data has the classes of a list from elsewhere, such as a checkpoint's, or others altogether."""
+    if vocabulary.names is None:
+        return (vocabulary.count or 0) <= (classes.count or 0)
+    if classes.names is None and not vocabulary.by_name:
+        return len(vocabulary.names) == classes.count
+    labeler = labeler_for(vocabulary, classes, given=ClassList())
+    total, unknown = len(vocabulary.names), len(unknown_classes(vocabulary, labeler))
+    is_other_data = 2 * unknown > total
+    if is_other_data and (unknown < total or (classes.names is None and total < (classes.count or 0))):
+        warn(
+            f"{vocabulary.origin} has classes that {classes.owner} does not name, so it keeps a list of its own. "
+            "If its labels must match the model's, give the model's names in classes."
+        )
+    return not is_other_data
+
+
 def refuse_unknown_classes(
     vocabulary: Vocabulary, labeler: Labeler, given: ClassList, keep: Collection[str | int] | None
 ) -> None:
-    if not labeler.by_name and not labeler.own_names:
-        return
-    unknown = [name for name in vocabulary.names or () if labeler.spelt(name) not in labeler.places]
+    unknown = unknown_classes(vocabulary, labeler)
     if keep is not None:
         kept = set(keep)
         unknown = [name for name in unknown if name in kept]
     if unknown:
-        lacking = "the classes argument" if given.names is not None else "the training data"
+        lacking = given.owner if given.names is not None else "the training data"
         raise ConfigError(
             f"{vocabulary.origin} has classes that {lacking} lacks: {listed(unknown)}. "
             "List every class in classes, or choose some with keep_classes."
@@ -171,6 +204,11 @@ def _lists_several(text: str, known: Collection[str]) -> bool:
 
 def _warn_of_odd_numbers(origin: str, tally: Mapping[str, int], given: ClassList, *, defines_classes: bool) -> None:
     numbers = {number for number in map(as_number, tally) if number is not None}
+    if numbers == {-1, 1} and set(given.names or ()) != {"-1", "1"}:
+        warn(
+            f"{origin} has only the labels 1 and -1, and -1 means unlabelled, so those samples are left out. "
+            "If they are the negative examples, set classes=['-1', '1']."
+        )
     if not numbers or min(numbers) != 1 or len(numbers) < 2:
         return
     count = len(given.names) if given.names else given.count

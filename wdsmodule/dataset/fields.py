@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsmodule.dataset.arrays import ARRAY_MAGIC, load_array
+from wdsmodule.dataset.arrays import array_of_list, array_suffix, load_array
 from wdsmodule.errors import Ambiguous, SampleError, reraise_if_foreign
 from wdsmodule.formats.names import (
     MEDIA_KINDS,
@@ -21,7 +21,7 @@ from wdsmodule.formats.names import (
     suffix,
 )
 from wdsmodule.sample import GIB, Limits, Sample
-from wdsmodule.storage.text import LEGACY_NOTE, decode_text
+from wdsmodule.text import LEGACY_NOTE, decode_text
 
 MOST_JSON_LEVELS = 100  # deeper values could not be passed between processes
 FOLDER = "(folder)"  # the field that a class folder's name is read as
@@ -112,12 +112,14 @@ class Fields:
         kind = field_kind(field)
         if kind == "json" or (path and not is_file and kind not in MEDIA_KINDS):
             value = _lookup(self.document(field), path) if path else self.document(field)
+            if is_file and isinstance(value, list):
+                value = array_of_list(value)
             return value if not is_file or isinstance(value, np.ndarray) else ABSENT
         if not is_file and kind not in MEDIA_KINDS:
             return self.text(field)
         data = self.data(field)
         may_be_either = is_file and (kind != "image" or field == "image")
-        if kind == "array" or (may_be_either and data.startswith(ARRAY_MAGIC)):
+        if kind == "array" or (may_be_either and array_suffix(data)):
             array = load_array(data, path, self.limits)
             return ABSENT if array is None else array
         return data

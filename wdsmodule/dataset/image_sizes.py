@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wdsmodule.dataset.arrays import array_shape
+from wdsmodule.dataset.arrays import array_shape, array_suffix
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.places import Place, Record
 from wdsmodule.dataset.schema import Column, Schema
@@ -40,11 +40,19 @@ def _image_size(schema: Schema, column: Column, record: Record) -> Shape | None:
     return None
 
 
+def _shape_at(places: Sequence[Place], column: Column, record: Record) -> tuple[int, ...] | None:
+    """The header of an array's file is enough. A list in JSON and a stored image have to be decoded."""
+    for data, path in _files_at(places, record):
+        if array_suffix(data) and (shape := array_shape(data, path, record.own.limits)) is not None:
+            return shape
+    cell = record.find(places, is_file=True)
+    return None if cell is None else column.kind.decode(cell.value).shape
+
+
 def _array_shape(column: Column, record: Record) -> str | None:
     shapes = set()
     for choice in column.choices:
-        found = (array_shape(data, path, record.own.limits) for data, path in _files_at(choice.places, record))
-        if (shape := next((own for own in found if own is not None), None)) is not None:
+        if (shape := _shape_at(choice.places, column, record)) is not None:
             shapes.add(json.dumps(shape))
     return _SEVERAL_SHAPES if len(shapes) > 1 else next(iter(shapes), None)
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from wdsmodule.config.keys import Join
@@ -20,7 +19,7 @@ from wdsmodule.errors import ConfigError
 from wdsmodule.formats import detection
 from wdsmodule.formats.names import is_shard, is_split_name, without_media_suffix
 from wdsmodule.formats.source import ALL_BYTES, ReadOptions, Seeds, Source, Wanted
-from wdsmodule.hashing import digest_of
+from wdsmodule.hashing import digest_of, hash_of_text
 from wdsmodule.ids import Ids, read_by_block, spread, starts_of
 from wdsmodule.sample import BadSample, Limits, Sample
 from wdsmodule.storage.cache import Cache
@@ -30,7 +29,7 @@ _SAMPLES_FOR_FIELDS = 8
 
 
 def key_hash(key: str | None) -> int:
-    return NO_KEY if key is None else xxhash.xxh3_64_intdigest(key.encode(errors="surrogateescape")) >> 1 or 1
+    return NO_KEY if key is None else hash_of_text(key) or 1
 
 
 @dataclass(frozen=True)
@@ -127,6 +126,16 @@ class JoinedData:
         seen = [record.sample.fields for record in self.some_samples(lambda field: 0)]
         return frozenset(name for fields in (*known, *seen) for name in fields)
 
+    @cached_property
+    def list_names(self) -> frozenset[str]:
+        """Of the values in its JSON that may be arrays."""
+        records = (
+            self.some_samples(lambda field: ALL_BYTES if field == "json" else 0) if "json" in self.field_names else []
+        )
+        documents = (measured(record, Record.document) for record in records)
+        values = (pair for own in documents if isinstance(own, dict) for pair in own.items())
+        return frozenset(name.lower() for name, value in values if isinstance(value, list))
+
     def matches(self, hashes: Ids) -> NDArray[np.intp]:
         """Count the samples that have each hash."""
         counts = self._hashes.searchsorted(hashes, "right") - self._hashes.searchsorted(hashes, "left")
@@ -186,7 +195,7 @@ def outlines(joins: Sequence[JoinedData]) -> list[JoinOutline]:
     names = [path[-1] if short_names.count(path[-1]) == 1 else "_".join(path[-2:]) for path in paths]
     names = [name if names.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(names, start=1)]
     return [
-        JoinOutline(join.origin, name, short_name, join.field_names, join.is_written)
+        JoinOutline(join.origin, name, short_name, join.field_names, join.list_names, join.is_written)
         for name, short_name, join in zip(names, short_names, joins, strict=True)
     ]
 

@@ -22,6 +22,7 @@ class JoinOutline:
     name: str  # which no other join of the split has
     short_name: str  # of its folder or file
     fields: frozenset[str]
+    lists: frozenset[str]  # in its JSON
     is_written: bool  # by SampleWriter
 
     @property
@@ -39,7 +40,8 @@ class JoinOutline:
 
 
 def is_served(key: str | None, joins: Sequence[JoinOutline]) -> bool:
-    return any(join.field(name) or join.prefixed(name) for name, _ in alternatives(key or "") for join in joins)
+    names = [name for name, _ in alternatives(key or "")]
+    return any(join.field(name) or join.prefixed(name) or name in join.lists for name in names for join in joins)
 
 
 def places_named(

@@ -14,6 +14,7 @@ from wdsmodule.dataset.classes import (
     ClassList,
     Vocabulary,
     counted_classes,
+    is_of_classes,
     labeler_for,
     refuse_unknown_classes,
     resolve_classes,
@@ -24,7 +25,7 @@ from wdsmodule.dataset.opening import Opener, UnopenedPart
 from wdsmodule.dataset.scan import can_scan
 from wdsmodule.dataset.schema import Schema
 from wdsmodule.dataset.selection import label_scan
-from wdsmodule.errors import ConfigError, listed
+from wdsmodule.errors import ConfigError, listed, warn
 from wdsmodule.formats.names import split_folders
 from wdsmodule.formats.source import Contents
 from wdsmodule.kinds.labeler import Labeler
@@ -36,19 +37,28 @@ class Labelling:
     """`defining` lists the data whose labels make the class list, as `Opener.find` takes it: normally training's."""
 
     def __init__(
-        self, opener: Opener, defining: Sequence[tuple[DataPaths, Config, str | None]], given: ClassList
+        self,
+        opener: Opener,
+        defining: Sequence[tuple[DataPaths, Config, str | None]],
+        given: ClassList,
+        *,
+        is_settled: bool = False,
     ) -> None:
         self._opener = opener
         self._defining = defining
         self._given = given
+        self._is_settled = is_settled  # also where it has only a count
         self._warned_of: set[str] = set()
+
+    def settled_as(self, classes: ClassList) -> Labelling:
+        return Labelling(self._opener, self._defining, classes, is_settled=True)
 
     @cached_property
     def class_list(self) -> ClassList:
         """The classes as far as they are known without a download. Streamed data is indexed only as a last resort."""
-        if self._given.names is not None:
+        if self._given.names is not None or self._is_settled:
             return resolve_classes(self._given, [])
-        vocabularies = []
+        vocabularies, doubts = [], []
         for unopened in self._defining_data():
             is_streamed = unopened.config.paths.streaming and unopened.config.split == "train"
             stays_closed = unopened.source.listed_classes or (is_streamed and self._opener.stream(unopened))
@@ -56,8 +66,20 @@ class Labelling:
             if source is None:
                 vocabularies.append(self._unopened_vocabulary(unopened))
             else:
-                vocabularies.append(self._vocabulary(self._opener.part(unopened, source), unopened.config))
-        return resolve_classes(self._given, vocabularies)
+                part = self._opener.part(unopened, source)
+                vocabularies.append(self._vocabulary(part, unopened.config, self._given.count is not None))
+                if source.contents.class_folders and unopened.config.split != "predict":
+                    doubts.append(part.schema.doubt_of_classes)
+        classes = resolve_classes(self._given, vocabularies)
+        if doubt := next(filter(None, doubts), None):
+            warn(doubt)
+        elif doubts and len(classes.names or ()) == 1:
+            warn(
+                f"{vocabularies[0].origin} has one folder, so every sample gets the class "
+                f"{listed(classes.names or ())}. "
+                "For unlabelled data set target_type='none'. Otherwise list it in classes."
+            )
+        return classes
 
     @cached_property
     def num_classes(self) -> int:
@@ -77,6 +99,14 @@ class Labelling:
             raise ConfigError("The number of classes is unknown, as no sample has a numeric label. Set num_classes.")
         return count
 
+    def suits(self, part: Part, config: Config) -> bool:
+        """Say whether a part's classes are among those that were given."""
+        if not isinstance(part.schema.target_kind, Classified):
+            return True
+        # The count on trial cannot vouch for the labels; only the user's own can.
+        is_counted = config.classes.num_classes is not None
+        return is_of_classes(self._vocabulary(part, config, is_counted, self._given.names or ()), self._given)
+
     def labelled(self, part: Part, config: Config) -> Part:
         kind = part.schema.target_kind
         if not isinstance(kind, Classified):
@@ -87,7 +117,7 @@ class Labelling:
         is_in_doubt = isinstance(kind, Labels) and kind.may_be_lists and not part.schema.target.is_gathered
         if is_in_doubt and self._defining_data_lists_labels():
             part = replace(part, schema=part.schema.with_kind("target", Labels()))
-        vocabulary = self._vocabulary(part, config, self.class_list.names or ())
+        vocabulary = self._vocabulary(part, config, self._given.count is not None, self.class_list.names or ())
         return replace(part, schema=self._with_labeler(part.schema, vocabulary, config))
 
     def labelled_stream(self, unopened: UnopenedPart, schema: Schema) -> Schema:
@@ -127,7 +157,7 @@ class Labelling:
             source.origin, stream.contents if stream else Contents(classes=source.listed_classes)
         )
 
-    def _vocabulary(self, part: Part, config: Config, known_names: Sequence[str] = ()) -> Vocabulary:
+    def _vocabulary(self, part: Part, config: Config, is_counted: bool, known_names: Sequence[str] = ()) -> Vocabulary:
         origin, contents, storage = part.source.origin, part.source.contents, part.source.storage
         kind, reading = part.schema.target_kind, config.reading
         if columns := taken_together(reading.target_key):
@@ -136,7 +166,7 @@ class Labelling:
             return Vocabulary(origin, count=kind.marks)
         # Labels in fields of their own can be taken for numbers unseen; those in JSON are often names.
         has_label_fields = bool(storage.shards) and reading.target_key is None
-        are_numbers = self._given.count is not None and (has_label_fields or contents.is_costly_to_scan)
+        are_numbers = is_counted and (has_label_fields or contents.is_costly_to_scan)
         has_names = isinstance(kind, Classified) and kind.has_names
         if contents.classes is not None or storage.remote or (are_numbers and not has_names):
             return self._listed_vocabulary(origin, contents)
@@ -144,7 +174,9 @@ class Labelling:
         vocabulary = Vocabulary.of_labels(origin, tally, known_names if contents.names_files else ())
         if origin not in self._warned_of and reading.has_labels:
             self._warned_of.add(origin)
-            defines_classes = any(unopened.source.origin == origin for unopened in self._defining_data())
+            defines_classes = self._given == ClassList() and any(
+                unopened.source.origin == origin for unopened in self._defining_data()
+            )
             warn_of_odd_labels(vocabulary, tally, self._given, defines_classes=defines_classes)
         return vocabulary
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from wdsmodule.config.sections import Reading
 from wdsmodule.dataset.joined_data import JoinedData, as_records, read_records
 from wdsmodule.dataset.keys import JoinOutline, places_named
@@ -20,10 +22,11 @@ from wdsmodule.formats.source import ALL_BYTES, Contents, Source, Stream, Wanted
 from wdsmodule.ids import chunks, spread
 from wdsmodule.kinds.images import Array, Image, ImageOrArray
 from wdsmodule.kinds.targets import Target
-from wdsmodule.sample import BadSample
+from wdsmodule.sample import BadSample, Sample
 
 _MOST_SAMPLES = 48
 _LEAST_SAMPLES = 4
+_NEIGHBOURS = 8
 _ENOUGH_BYTES = 64 << 20
 
 
@@ -33,6 +36,8 @@ class Look:
     contents: Contents
     records: Sequence[Record] = ()  # none if they cannot be had without a download
     is_of_first_shard: bool = False
+    neighbours: Sequence[Sample] = ()  # the first ones, which show what samples that lie far apart cannot
+    samples: int | None = None
 
     def field_sets(self, source: int = OWN) -> list[tuple[str, ...]]:
         """Return the combinations of fields that are known to occur in the source, or in one of its joins."""
@@ -47,7 +52,15 @@ def look_at(source: Source, joins: Sequence[JoinedData], reading: Reading) -> Lo
     records = _enough(
         record for group in groups for record in read_records(source, joins, group, wanted, reading.limits)
     )
-    return Look(source.origin, source.contents, records, is_of_first_shard=source.within_reach < len(source))
+    first = np.arange(0 if source.contents.is_costly_to_scan else min(source.within_reach, _NEIGHBOURS))
+    return Look(
+        source.origin,
+        source.contents,
+        records,
+        is_of_first_shard=source.within_reach < len(source),
+        neighbours=[sample for sample in source.read(first, lambda field: 0) if isinstance(sample, Sample)],
+        samples=len(source),
+    )
 
 
 def look_at_stream(origin: str, stream: Stream, reading: Reading) -> Look:

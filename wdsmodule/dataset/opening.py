@@ -153,7 +153,7 @@ class Opener:
 
         if not source.shards:
             return settled()
-        arguments = reading.digest(), reading.extras, optional, source.contents.class_folders
+        arguments = reading.digest(), reading.extras, reading.image_mode, optional, source.contents.class_folders
         revision = source.revision(), [(join.origin, join.revision) for join in joins]
         key = digest_of("schema", _SCHEMA_VERSION, revision, arguments)
         if (plain := self.cache.recall(key)) is None:

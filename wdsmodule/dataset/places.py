@@ -10,6 +10,7 @@ from typing import Any
 from wdsmodule.dataset.fields import ABSENT, FOLDER, Fields
 from wdsmodule.errors import Ambiguous, SampleError, listed
 from wdsmodule.formats.names import (
+    SAFETENSORS,
     STORED_TARGET,
     UNNAMED_TARGET,
     FieldKind,
@@ -97,6 +98,7 @@ def only_field(
     """Return the field of the first of `kinds` that occurs. Among several, `option` has to choose."""
     for kind in kinds:
         found = [field for field in fields if field_kind(field) == kind and field not in besides]
+        found = [field for field in found if not field.endswith(SAFETENSORS)] or found
         if len(found) > 1:
             raise Ambiguous(f"has several {kind} fields. Set {option} to one of {listed(found)}.")
         if found:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from wdsmodule.dataset import advice
 from wdsmodule.dataset.places import OWN, Cell, OnlyFile, Place, Record, UsualTarget, WantedFields
 from wdsmodule.errors import Ambiguous, SampleError
+from wdsmodule.formats.names import field_kind
 from wdsmodule.formats.source import ALL_BYTES
 from wdsmodule.hashing import digest_of
 from wdsmodule.kinds.images import Image
@@ -88,8 +92,11 @@ class Example:
 
     @property
     def data(self) -> bytes:
-        """The image or array as it is stored."""
-        return self.record.data(self.image)
+        """The image or array as it is stored, or as an `npy` if it is a list in JSON."""
+        if field_kind(self.image.field) != "json":
+            return self.record.data(self.image)
+        np.save(buffer := io.BytesIO(), self.image.value, allow_pickle=False)
+        return buffer.getvalue()
 
 
 @dataclass(frozen=True)
@@ -102,6 +109,8 @@ class Schema:
     joins: tuple[str, ...] = ()  # their names
     left_out: tuple[str, ...] = _remark(())  # what the arguments ask for, and data to predict on does without
     warnings: tuple[str, ...] = _remark(())
+    split_column: str = _remark("")  # a value that says which split each sample is meant for
+    doubt_of_classes: str = _remark("")  # a warning, for the case that its folders make the class list
 
     @cached_property
     def digest(self) -> str:

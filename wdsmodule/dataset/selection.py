@@ -1,28 +1,25 @@
-"""Choosing samples without repacking: by class, by a stored value, and a held-out split."""
+"""Choosing samples without repacking: by class, and by a stored value."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from wdsmodule.config.conditions import Condition
 from wdsmodule.dataset import advice
-from wdsmodule.dataset.dataset import Dataset, Part
+from wdsmodule.dataset.dataset import Dataset, Measure, Part
 from wdsmodule.dataset.joined_data import outlines
 from wdsmodule.dataset.keys import places_named
 from wdsmodule.dataset.places import Record
 from wdsmodule.dataset.scan import Scan
 from wdsmodule.dataset.schema import Choice, Column
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError, listed, warn
-from wdsmodule.formats.source import Source, everything
-from wdsmodule.hashing import Groups, Purpose, digest_of, hashed
-from wdsmodule.ids import Ids, apportion
+from wdsmodule.formats.source import everything
 from wdsmodule.kinds.plain import Plain
 from wdsmodule.kinds.targets import Classified, Label
 
@@ -51,15 +48,41 @@ def all_labels(dataset: Dataset) -> NDArray[np.int32]:
     return np.concatenate([labels_of(part) for part in dataset.filled_parts])
 
 
+def class_counts(dataset: Dataset, classes: int) -> list[int]:
+    """Count the samples of each class. One with several labels counts for each."""
+    counts = np.zeros(classes)
+    for part in dataset.filled_parts:
+        kind, scan = part.schema.target_kind, label_scan(part)
+        if isinstance(kind, Label):
+            labels = labels_of(part)
+            counts += np.bincount(labels[labels >= 0], minlength=classes)[:classes]
+            continue
+        stored = part.chosen_of(np.array([text for chunk in scan.chunks() for text in chunk], object))
+        for text, count in Counter(stored.tolist()).items():
+            with suppress(SampleError):
+                counts += 0 if text is None else count * kind.decode(text)
+    return np.rint(counts).astype(int).tolist()
+
+
 def _scalar(column: Column, record: Record) -> Any:
     cell = column.find(record)
     return cell.value if cell and isinstance(cell.value, (str, int, float)) else None
 
 
-def _passing(part: Part, condition: Condition) -> NDArray[np.bool_]:
-    source, key = part.source, condition.key
+def scan_of_values(part: Part, what: str, key: str, measure: Measure) -> Scan:
     column = Column(key, (Choice(key, places_named(key, outlines(part.joins))),), Plain(key))
-    scan = part.scan(f"values of {key!r}", column, _scalar)
+    return part.scan(f"{what} of {key!r}", column, measure)
+
+
+def value_choices(part: Part) -> str:
+    """Name the keys that a filter could use, as the first sample shows them."""
+    (first,) = part.records(np.zeros(1, np.int64), [everything] * len(part.wanted))
+    keys = advice.value_keys(first) if isinstance(first, Record) else []
+    return listed(keys, 40) if keys else "its fields, or join a table that has it"
+
+
+def _passing(part: Part, condition: Condition) -> NDArray[np.bool_]:
+    source, scan = part.source, scan_of_values(part, "values", condition.key, _scalar)
     codes = {True: 1, False: 0, None: -1}
     try:
         results = scan.column(
@@ -68,11 +91,9 @@ def _passing(part: Part, condition: Condition) -> NDArray[np.bool_]:
     except Ambiguous as error:
         raise ConfigError(f"{source.origin}: {condition.key!r} {error}") from None
     if (unknown := int((results < 0).sum())) == len(results):
-        (first,) = part.records(np.zeros(1, np.int64), [everything] * len(part.wanted))
-        choices = listed(advice.value_keys(first), 40) if isinstance(first, Record) else "its fields"
         raise ConfigError(
             f"{source.origin}: no sample has a {condition.key!r} to compare with {condition.value!r}. "
-            f"Filter on one of {choices}."
+            f"Filter on one of {value_choices(part)}."
         )
     if unknown:
         warn(f"{source.origin}: {unknown:,} samples have no {condition.key!r} to compare, and are left out.")
@@ -92,66 +113,3 @@ def select(dataset: Dataset, labels: Collection[int] | None, conditions: Sequenc
     if not any(map(len, parts)):
         raise ConfigError(f"{dataset.origin}: no sample is left after choosing classes and filtering. Loosen them.")
     return Dataset(parts)
-
-
-def held_out(strata: NDArray[np.integer], ids: Ids, fraction: float, seed: int) -> NDArray[np.bool_]:
-    """Mark a seeded `fraction` of each stratum. Each id has a fixed lot, so a changed filter moves few samples."""
-    by_lot = np.argsort(hashed(seed, Purpose.HOLD_OUT, ids), kind="stable")
-    groups = Groups(strata[by_lot].astype(np.int64) + 1)
-    quotas = apportion(groups.sizes, round(fraction * len(ids)))
-    rank = np.arange(len(ids)) - np.repeat(groups.starts[:-1], groups.sizes)
-    marked = np.zeros(len(ids), bool)
-    marked[by_lot[groups.members[rank < np.repeat(quotas, groups.sizes)]]] = True
-    return marked
-
-
-def _file_numbers(source: Source, ids: Ids) -> list[int]:
-    return [xxhash.xxh3_64_intdigest(sample.key.encode()) >> 1 for sample in source.read(ids, lambda field: 0)]
-
-
-def _files(part: Part) -> Ids:
-    """Number the files that a table's rows name."""
-    source = part.source
-    return Scan(source, part.cache, "file names", partial(_file_numbers, source), source.revision(), "").column(
-        list, np.int64, meaning="numbers"
-    )
-
-
-def _held_out_of(part: Part, fraction: float, seed: int) -> NDArray[np.bool_]:
-    source = part.source
-    stratified = isinstance(part.schema.target_kind, Label) and not source.storage.remote
-    strata = labels_of(part) if stratified else np.zeros(len(part), np.int8)
-    ids = part.source_ids(np.arange(len(part)))
-
-    def compute() -> NDArray[np.bool_]:
-        if not source.contents.names_files:
-            return held_out(strata, ids, fraction, seed)
-        # Several rows may name one file, which must stay in one split.
-        _, first, file_of_row = np.unique(_files(part)[ids], return_index=True, return_inverse=True)
-        return held_out(strata[first], ids[first], fraction, seed)[file_of_row]
-
-    slot = digest_of("held out", source.origin, fraction, seed)
-    inputs = xxhash.xxh3_128_hexdigest(strata.tobytes()), part.choice_digest(), source.fingerprints.names
-    return part.cache.array(digest_of(slot, inputs), compute, slot=slot, length=len(part))
-
-
-def split_off(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
-    """Return the rest and the held-out part, stratified by class where the labels are at hand."""
-    rest, held = [], []
-    for part in dataset.filled_parts:
-        marked = _held_out_of(part, fraction, seed)
-        rest.append(part.where(~marked))
-        held.append(part.where(marked))
-    if not any(map(len, held)) or not any(map(len, rest)):
-        raise ConfigError(
-            f"val_split={fraction} of the {len(dataset):,} samples of {dataset.origin} leaves a split empty. Change it."
-        )
-    return Dataset(rest), Dataset(held)
-
-
-def shared_files(one: Part, other: Part) -> int:
-    """Count the files that two different tables both name."""
-    roots = one.source.contents.file_root, other.source.contents.file_root
-    if roots[0] is None or roots[0] != roots[1] or one.source.origin == other.source.origin:
-        return 0
-    return int(np.isin(np.unique(one.chosen_of(_files(one))), _files(other)).sum())

@@ -11,13 +11,14 @@ from wdsmodule.config.keys import drawn_from, taken_together
 from wdsmodule.config.sections import Reading
 from wdsmodule.dataset import advice
 from wdsmodule.dataset.fields import FOLDER
+from wdsmodule.dataset.folder_evidence import doubt_of_classes, warnings_of_masks
 from wdsmodule.dataset.keys import JoinOutline, is_served, places_named
 from wdsmodule.dataset.looking import Look, detected_image, detected_target, image_kind, is_own_image
 from wdsmodule.dataset.places import OWN, Cell, Record
 from wdsmodule.dataset.schema import Choice, Column, Schema
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError
 from wdsmodule.formats.names import STORED_TARGET, fields_named, is_media_field
-from wdsmodule.kinds.images import ImageOrArray
+from wdsmodule.kinds.images import ImageOrArray, StoredImage
 from wdsmodule.kinds.kind import Kind
 from wdsmodule.kinds.numeric_targets import Labels
 from wdsmodule.kinds.plain import Plain
@@ -37,8 +38,12 @@ def settle(look: Look, joins: Sequence[JoinOutline], reading: Reading, optional:
     """`optional` lists the arguments that the data may do without."""
     try:
         return _Settling(look, joins, reading, optional).schema()
-    except Ambiguous as error:
-        raise ConfigError(f"{look.origin}: a sample {error}") from None
+    except ConfigError as error:
+        if look.samples == 1 and any(map(advice.holds_a_whole_set, look.records)):
+            raise ConfigError(f"{look.origin} {advice.WHOLE_SET}") from None
+        if isinstance(error, Ambiguous):
+            raise ConfigError(f"{look.origin}: a sample {error}") from None
+        raise
 
 
 class _Settling:
@@ -76,8 +81,15 @@ class _Settling:
         columns = [image, *filter(None, map(self._seen_if_required, [target, *others]))]
         for column in columns[1:]:
             self._refuse_misfit(column, image)
+        if not reading.image_key and not reading.pairs:
+            self._warnings += warnings_of_masks(self._look)
         return replace(
-            self._schema, columns=tuple(columns), left_out=tuple(self._left_out), warnings=tuple(self._warnings)
+            self._schema,
+            columns=tuple(columns),
+            left_out=tuple(self._left_out),
+            warnings=tuple(self._warnings),
+            split_column=next(filter(None, map(advice.split_column, self._look.records[:1])), ""),
+            doubt_of_classes=doubt_of_classes(self._look),
         )
 
     def _is_the_image_itself(self, column: Column) -> bool:
@@ -144,6 +156,9 @@ class _Settling:
             raise
 
     def _seen_image(self, column: Column) -> Column:
+        reading = self._reading
+        if reading.image_mode == "stored":
+            return self._seen(replace(column, kind=StoredImage(reading.limits, reading.exif_transpose)))
         values = [cell.value for choice in column.choices for cell in self._cells(column, choice)]
         return self._seen(replace(column, kind=image_kind(column, values, self._look)))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,33 +12,27 @@ from wdsmodule.config.sections import SPLITS
 from wdsmodule.config.whole import Configs
 from wdsmodule.dataset.classes import ClassList, class_labels
 from wdsmodule.dataset.dataset import Dataset, Part
+from wdsmodule.dataset.holding_out import split_off
 from wdsmodule.dataset.labelling import Labelling
 from wdsmodule.dataset.opening import Opener, UnopenedPart
+from wdsmodule.dataset.overlap import may_overlap, overlap_warning, shared_samples, streamed_samples
 from wdsmodule.dataset.places import Record
 from wdsmodule.dataset.schema import Column
-from wdsmodule.dataset.selection import select, shared_files, split_off
+from wdsmodule.dataset.selection import select
 from wdsmodule.dataset.stream import ExampleStream
-from wdsmodule.errors import ConfigError, warn
+from wdsmodule.errors import ConfigError, DataError, warn
 from wdsmodule.formats.names import split_in_path
 from wdsmodule.formats.source import Source
 from wdsmodule.kinds.plain import Plain, type_of, widest
 from wdsmodule.storage.cache import Cache
 
-Divided = list[tuple[Dataset, Dataset | None]]  # for each training source, what is trained on and what is held out
+Divided = Sequence[tuple[Dataset, Dataset | None]]  # for each training source, what is trained on and what is held out
 
 
 class Splits:
     """It serves all configs that open the same data as those that it was made from."""
 
-    def __init__(
-        self,
-        configs: Configs,
-        *,
-        settled_classes: ClassList | None = None,
-        must_look: bool = False,
-        takes_all_splits: bool = False,
-    ) -> None:
-        """With `settled_classes`, no data is opened to learn the class list."""
+    def __init__(self, configs: Configs, *, must_look: bool = False, takes_all_splits: bool = False) -> None:
         self.configs = configs
         self._config = config = configs["train"]  # for what no split has its own of
         self._takes_all_splits = takes_all_splits
@@ -46,14 +41,35 @@ class Splits:
             raise ConfigError("No data is named. Set train_dir, val_dir, test_dir or predict_dir.")
         self.opener = Opener(Cache(config.caching.cache_dir, config.caching.cache_gb), must_look=must_look)
         first = next((own for own in named if own.reading.has_classes), named[0])
+        self.defining_split = first.split  # whose labels make the class list
         sets = config.paths.train_sources() if first.split == "train" else config.paths.sets(first.split).values()
-        self.labelling = Labelling(
-            self.opener,
-            [] if settled_classes else [(paths, first, self._stored_as(first.split)) for paths in sets],
-            settled_classes or ClassList(config.classes.classes, config.classes.num_classes),
-        )
+        defining = [(paths, first, self._stored_as(first.split)) for paths in sets]
+        self._begin(Labelling(self.opener, defining, ClassList(config.classes.classes, config.classes.num_classes)))
+
+    def _begin(self, labelling: Labelling) -> None:
+        self.labelling = labelling
         self._evaluation: dict[str, dict[str | None, Dataset]] = {}
         self._divided: Divided | None = None
+        self._suited: dict[str, bool] = {}
+
+    def labelled_by(self, classes: ClassList) -> Splits:
+        """Return the same data under a class list from elsewhere, for which no training data is needed."""
+        relabelled = copy.copy(self)
+        relabelled._begin(self.labelling.settled_as(classes))
+        return relabelled
+
+    def suits(self, split: str) -> bool:
+        """Say whether a split has the classes that were given, and not others altogether."""
+        if split not in self._suited:
+            parts = [(self.opener.part(own, own.source.open()), own.config) for own in self._found(split)]
+            self._suited[split] = all(self.labelling.suits(*own) for own in parts)
+        return self._suited[split]
+
+    def _found(self, split: str) -> list[UnopenedPart]:
+        if split == "val" and self._config.selection.val_split:
+            split = "train"
+        sets = self._config.paths.train_sources() if split == "train" else self._config.paths.sets(split).values()
+        return [unopened for paths in sets for unopened in self.find(paths, split)]
 
     def _stored_as(self, split: str) -> str | None:
         return None if self._takes_all_splits else split
@@ -63,9 +79,16 @@ class Splits:
 
     def open_sources(self, split: str) -> None:
         """Index and count a split, without reading its labels. Remote shards without counts are downloaded for it."""
-        for paths in self._config.paths.sets(split).values():
-            for unopened in self.find(paths, split):
-                unopened.source.open()
+        is_held_out = split == "val" and self._config.selection.val_split
+        for unopened in self._found(split):
+            (unopened.source.open_if_counted if is_held_out else unopened.source.open)()
+
+    def stored_samples(self, split: str) -> int | None:
+        """Count what the paths of a split hold, if they are named and that takes no download."""
+        if not self._config.paths.sets(split) or (split == "train" and self._config.paths.streaming):
+            return None
+        sources = [own.source.open_if_counted() for own in self._found(split)]
+        return None if None in sources else sum(len(own or ()) for own in sources)
 
     def whole(self, paths: DataPaths, split: str) -> Dataset:
         return self.dataset_of([(own, own.source.open()) for own in self.find(paths, split)])
@@ -84,21 +107,11 @@ class Splits:
 
     def narrowed(self, dataset: Dataset, split: str) -> Dataset:
         """Apply `keep_classes` and the split's filter."""
-        if split == "predict":
-            return dataset
         selection, labels = self._config.selection, None
-        if selection.keep_classes is not None:
+        if selection.keep_classes is not None and split != "predict":
             classes = self.labelling.class_list
             labels = class_labels(selection.keep_classes, classes.names, classes.count)
-        conditions = selection.train_filter if split == "train" else selection.val_filter
-        if not any(condition.key.lower().endswith("split") for condition in conditions):
-            for part in dataset.parts:
-                if part.source.contents.has_split_column:
-                    warn(
-                        f"{part.source.origin} has a split column, but {split} takes all its rows. Choose them with "
-                        "train_filter='split == train' and val_filter='split == val'."
-                    )
-        return select(dataset, labels, conditions)
+        return select(dataset, labels, selection.filter_of(split))
 
     def training(self) -> list[Dataset] | None:
         """Return a data set for each weighted source, or None if some shards have no count."""
@@ -109,12 +122,12 @@ class Splits:
         if self._divided is None:
             opened = [self.whole_if_counted(paths, "train") for paths in self._config.paths.train_sources()]
             if all(dataset is not None for dataset in opened):
-                self._divided = [self.divided(self.narrowed(dataset, "train")) for dataset in opened if dataset]
+                self._divided = self.divided([self.narrowed(dataset, "train") for dataset in opened if dataset])
         return self._divided
 
-    def divided(self, dataset: Dataset) -> tuple[Dataset, Dataset | None]:
+    def divided(self, datasets: Sequence[Dataset]) -> Divided:
         selection = self._config.selection
-        return split_off(dataset, selection.val_split, selection.split_seed) if selection.val_split else (dataset, None)
+        return split_off(datasets, selection) if selection.val_split else [(dataset, None) for dataset in datasets]
 
     def streams(self) -> list[ExampleStream]:
         return [self._stream(self.find(paths, "train")) for paths in self._config.paths.train_sources()]
@@ -138,6 +151,10 @@ class Splits:
         if split not in self._evaluation:
             is_held_out = split == "val" and self._config.selection.val_split
             self._evaluation[split] = {None: self._held_out()} if is_held_out else self._named_sets(split)
+            # Without groups, a held-out part is apart by construction.
+            if split != "predict" and (not is_held_out or self._config.selection.split_by):
+                for dataset in self._evaluation[split].values():
+                    self._warn_of_overlap(dataset, split)
         return self._evaluation[split]
 
     def _held_out(self) -> Dataset:
@@ -182,16 +199,10 @@ class Splits:
 
     def _named_sets(self, split: str) -> dict[str | None, Dataset]:
         self.open_sources(split)  # before the class list, which may come from the same shards
-        sets = self._config.paths.sets(split)
-        found = [unopened for paths in sets.values() for unopened in self.find(paths, split)]
-        if any(unopened.joins for unopened in found):
+        if any(unopened.joins for unopened in self._found(split)):
             self._open_splits_before(split)
-        named = {name: self.narrowed(self.whole(paths, split), split) for name, paths in sets.items()}
-        if split != "predict":
-            for part in (part for dataset in named.values() for part in dataset.parts):
-                if part.source.contents.names_files:
-                    self._warn_of_shared_files(part, split)
-        return named
+        sets = self._config.paths.sets(split)
+        return {name: self.narrowed(self.whole(paths, split), split) for name, paths in sets.items()}
 
     def _open_splits_before(self, split: str) -> None:
         """Let the opener compare what they join with what `split` does."""
@@ -207,14 +218,22 @@ class Splits:
                 return [part for dataset in self.training() or () for part in dataset.parts]
         return []
 
-    def _warn_of_shared_files(self, part: Part, split: str) -> None:
-        for own in self._training_if_there():
-            if shared := shared_files(part, own):
-                warn(
-                    f"{part.source.origin} names {shared:,} of the files that {own.source.origin} trains on, in "
-                    f"{own.source.contents.file_root}. If each table has its own folder of images, set "
-                    f"image_root={{'train': ..., '{split}': ...}}."
-                )
+    def _warn_of_overlap(self, dataset: Dataset, split: str) -> None:
+        try:
+            sources = [unopened.source for unopened in self._found("train")]
+        except DataError:  # evaluation alone needs no training data
+            return
+        suspects = [part for part in dataset.filled_parts if any(may_overlap(part.source, own) for own in sources)]
+        if not suspects:
+            return
+        if trained := self._training_if_there():
+            count = sum(shared_samples(part, trained) for part in suspects)
+        else:
+            count = sum(streamed_samples(part, sources) for part in suspects if part.source.shards)
+        if count:
+            selection = self._config.selection
+            has_filters = bool(selection.train_filter or selection.val_filter)
+            warn(overlap_warning(dataset, split, count, trained, has_filters=has_filters))
 
 
 def _with_types_of_extras(part: Part) -> Part:

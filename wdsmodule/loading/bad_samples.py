@@ -76,7 +76,7 @@ class Tally:
             raise SampleError(
                 f"{self._what}: {count:,} of the {self._seen:,} samples read are bad, which is more than "
                 f"{_TOLERATED_COUNT} and {_TOLERATED_SHARE:.0%}. The first: {self.first}. "
-                f"Check image_key and target_key, or mend the data; {VERIFY}."
+                f"Mend the data, or the argument that reads it; {VERIFY}."
             )
 
     @property

@@ -42,8 +42,11 @@ def _nothing_good(first: BadSample) -> SampleError:
 
 
 class IndexedBuilder:
-    def __init__(self, dataset: Dataset, schedule: Schedule, rendering: Rendering) -> None:
+    def __init__(
+        self, dataset: Dataset, schedule: Schedule, rendering: Rendering, *, keeps_records: bool = False
+    ) -> None:
         self.schedule = schedule
+        self._keeps_records = keeps_records
         self._dataset = dataset
         self._rendering = rendering
         self._lookahead: Lookahead | None = None
@@ -73,7 +76,7 @@ class IndexedBuilder:
                 if stand_ins is None:
                     continue
                 row = self._stand_in(stand_ins, row, step.shape, step.seeds[place])
-            if self._rendering.config.split == "predict" and isinstance(example, Example):
+            if self._keeps_records and isinstance(example, Example):
                 target = example.target.value if example.target.field else None
                 records.append(SampleRecord(number, row.key, target, row.geometry))
             collator.add(row)

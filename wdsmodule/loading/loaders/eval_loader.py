@@ -52,7 +52,8 @@ class EvalLoader(Loader):
         self.class_names: Sequence[str] | None = None  # for prediction
         self._whole = data, buckets
         self._size = size
-        self.latest_records: list[SampleRecord] = []  # of the batch handed over last, for prediction
+        self.keeps_records = False  # for SampleWriter
+        self.latest_records: list[SampleRecord] = []  # of the batch handed over last
         self._scheduled: tuple[Ranks, EvalSchedule] | None = None
         self._agreed: EvalSchedule | None = None
 
@@ -89,6 +90,10 @@ class EvalLoader(Loader):
             self._data = self._data.where(keep)
             self._buckets = self._buckets and replace(self._buckets, of_id=self._buckets.of_id[keep])
         self._scheduled = None
+
+    @property
+    def is_subset(self) -> bool:
+        return 0 < self._size < len(self._whole[0])
 
     def __len__(self) -> int:
         return self.schedule().steps
@@ -142,7 +147,7 @@ class EvalLoader(Loader):
             self._agreed = schedule
 
     def _builder(self, first: Task) -> BatchBuilder:
-        return IndexedBuilder(self._read_data, self.schedule(), self.rendering)
+        return IndexedBuilder(self._read_data, self.schedule(), self.rendering, keeps_records=self.keeps_records)
 
 
 def _fault_at(data: Dataset, schedule: EvalSchedule, rendering: Rendering, place: int) -> BadSample | None:

@@ -20,7 +20,7 @@ from wdsmodule.loading.loaders.training_data import TrainingData
 from wdsmodule.loading.ranks.agreement import EpochWatch, agreed
 from wdsmodule.loading.ranks.driver import Driver
 from wdsmodule.loading.ranks.position import OrderRecord, Position, differences
-from wdsmodule.sampling.building import ScheduleSettings
+from wdsmodule.sampling.building import ENDLESS, ScheduleSettings
 from wdsmodule.sampling.order import Layout
 from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.sampling.training import TrainSchedule
@@ -73,6 +73,10 @@ class ResumableLoader(Loader):
         self._position.load_state_dict(state)
         self.close()
 
+    def largest_batch(self) -> int:
+        """Return the most samples that a global batch can have without padding."""
+        return min(self.rendering.config.ordering.train_size or ENDLESS, self._data.largest_batch())
+
     def schedule(self) -> TrainSchedule:
         return self._order_and_schedule()[1]
 
@@ -111,6 +115,7 @@ class ResumableLoader(Loader):
             "repeats": self._repeats(),
             "shuffle_window": ordering.shuffle_window,
             "seed": self._seed(first_ranks_seed),
+            "holds out": bool(self.rendering.config.selection.val_split),
         }
         before = self._position.order
         if before is not None and _keeps_layouts(before, order):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.selection import all_labels
 from wdsmodule.dataset.stream import ExampleStream
@@ -12,7 +14,7 @@ from wdsmodule.hashing import digest_of
 from wdsmodule.loading.building.builders import BatchBuilder, IndexedBuilder, StreamBuilder
 from wdsmodule.loading.building.rendering import Rendering
 from wdsmodule.loading.loaders.finished_samples import FinishedSamples
-from wdsmodule.sampling.building import ScheduleSettings, bucket_schedule, sequence_schedule, stream_schedule
+from wdsmodule.sampling.building import ENDLESS, ScheduleSettings, bucket_schedule, sequence_schedule, stream_schedule
 from wdsmodule.sampling.extent import Buckets
 from wdsmodule.sampling.order import Layout, choose_layout
 from wdsmodule.sampling.schedule import Ranks, Task
@@ -30,6 +32,9 @@ class IndexedData:
     def description(self) -> dict[str, Any]:
         """What a checkpoint keeps of the data."""
         return {**self.dataset.description, "buckets": self._buckets and self._buckets.digest}
+
+    def largest_batch(self) -> int:
+        return len(self.dataset) if self._buckets is None else int(np.bincount(self._buckets.of_id).max())
 
     def layouts(self, window: int | None, ranks: Ranks) -> list[Layout]:
         room = self.dataset.extent.cache_limit
@@ -64,6 +69,9 @@ class StreamedData:
     def description(self) -> dict[str, Any]:
         names = [[file.location.name for file in stream.shards] for stream in self._streams]
         return {"samples": None, "data": digest_of("stream", names), "buckets": None}
+
+    def largest_batch(self) -> int:
+        return ENDLESS
 
     def layouts(self, window: int | None, ranks: Ranks) -> list[Layout]:
         return []

@@ -10,7 +10,7 @@ from wdsmodule.errors import ConfigError, warn
 from wdsmodule.formats.source import same_data
 
 STATE_VERSION = 1
-_NOT_SETTINGS = ("data", "content", "sizes", "packed", "samples", "layouts", "steps")
+_NOT_SETTINGS = ("data", "content", "sizes", "packed", "samples", "layouts", "steps", "holds out")
 
 OrderRecord = dict[str, Any]  # all that decides which batch comes when, as plain data
 
@@ -26,6 +26,8 @@ def differences(before: OrderRecord, now: OrderRecord) -> list[str]:
             "no count" if order["samples"] is None else f"{order['samples']:,} samples" for order in (before, now)
         )
         found.append("the data has changed ({} before, {} now)".format(*counts))
+        if now.get("holds out"):
+            found.append("val_split has been drawn anew, so validation now holds samples that were trained on")
     return found
 
 

@@ -1,0 +1,205 @@
+"""Validation stays apart from training, or the user is told."""
+
+import csv
+from collections import Counter
+
+import pandas as pd
+import pytest
+import torch
+
+from tests.helpers.making import Pictures, key, png, write_files, write_folders, write_parquet, write_shards
+from tests.helpers.reading import module, numbers
+from tests.helpers.training import Recorder, trainer
+from wdsmodule import ConfigError, DataWarning, SampleWriter, inspect
+
+pytestmark = pytest.mark.filterwarnings("error::wdsmodule.DataWarning")
+
+
+def patients(root, count=60):
+    """Patient `p` has 1 to 4 scans, and every fifth patient is ill."""
+    of_scan = [patient for patient in range(count) for _ in range(1 + patient % 4)]
+    rows = [
+        {
+            "file": f"{key(n)}.png",
+            "label": int(patient % 5 == 0),
+            "patient": f"p{patient}",
+            "split": ["train", "val"][n % 2],
+        }
+        for n, patient in enumerate(of_scan)
+    ]
+    write_files(root, {row["file"]: png(n) for n, row in enumerate(rows)})
+    pd.DataFrame(rows).to_csv(root / "rows.csv", index=False)
+    return root / "rows.csv", rows
+
+
+def overlaps(root):
+    table, _ = patients(root / "table", 4)
+    shards = write_shards(root / "shards", [4, 4, 4])
+    lone = write_folders(root / "lone/train", 6).parent
+    above = write_folders(root / "above/train", 6).parent
+    write_folders(above / "val", 3, first=6)
+    listing = "".join(f"{path.relative_to(above)},{path.parent.name}\n" for path in sorted(above.rglob("*.png")))
+    write_files(above, {"metadata.csv": f"file_name,label\n{listing}"})
+    (root / "link").symlink_to(shards)
+    pictures, parquet = Pictures(9), write_parquet(root / "hub", [6], name="train-{}.parquet")
+    subsets = [torch.utils.data.Subset(pictures, ids) for ids in (range(6), range(4, 9))]
+    filters = {"train_filter": "patient != p0", "val_filter": "patient != p1"}
+    return {
+        "a split column": (
+            table,
+            table,
+            {},
+            "10 of the 10 .*train_filter='split == train' and val_filter='split == val'",
+        ),
+        "filters": (table, table, filters, "7 of the 8 .*no sample meets both"),
+        "a lone train folder": (lone, lone, {}, "6 of the 6 .*val_split"),
+        "a lone train split": (parquet, parquet, {}, "6 of the 6 .*val_split"),
+        "a table above both": (above, above, {}, "9 of the 9 .*its own rows"),
+        "a table above a folder": (above, above / "val", {}, "3 of the 3"),
+        "a frame": (table, pd.read_csv(table)[3:5], {"image_root": table.parent}, "2 of the 2"),
+        "a linked shard": (shards / "shard-00[01].tar", root / "link/shard-00[12].tar", {}, "4 of the 8"),
+        "a stream": (shards / "shard-00[01].tar", shards / "shard-00[12].tar", {"streaming": True}, "4 of the 8"),
+        "subsets": (*subsets, {"num_classes": 3}, "2 of the 5"),
+    }
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *("a split column", "filters", "a lone train folder", "a lone train split", "a table above both"),
+        *("a table above a folder", "a frame", "a linked shard", "a stream", "subsets"),
+    ],
+)
+def test_validation_that_holds_training_samples_gets_a_warning_with_their_count(tmp_path, case):
+    train, val, options, finding = overlaps(tmp_path)[case]
+
+    with pytest.warns(DataWarning, match=finding):
+        module(train, val, batch_size=2, **options).setup("fit")
+
+
+def test_the_filters_that_the_warning_offers_part_the_splits(tmp_path):
+    table, _ = patients(tmp_path, 4)
+    dm = module(table, table, batch_size=1, train_filter="split == train", val_filter="split == val")
+
+    assert (sorted(numbers(dm.train_dataloader())), numbers(dm.val_dataloader())) == ([0, 2, 4, 6, 8], [1, 3, 5, 7, 9])
+
+
+def test_a_test_set_is_checked_against_what_is_left_to_train_on(tmp_path):
+    shards = write_shards(tmp_path, [12])
+
+    with pytest.warns(DataWarning, match="9 of the 12 test samples"):
+        module(shards, test_dir=shards, val_split=0.25).setup("test")
+
+
+def test_verifying_lists_images_that_two_splits_hold(tmp_path):
+    files = {"train/ant/a.png": png(0), "train/bee/b.png": png(1), "val/ant/c.png": png(2), "val/bee/d.png": png(0)}
+    config = write_files(
+        tmp_path, {"c.yaml": f"data: {{train_dir: {tmp_path}/set/train, val_dir: {tmp_path}/set/val}}"}
+    )
+
+    for path in (write_files(tmp_path / "set", files), config / "c.yaml"):
+        assert inspect(path, verify=True)["identical_images"] == ["val 'bee/d.png' is train 'ant/a.png'"]
+
+
+def test_a_split_of_the_exact_name_is_taken_alone_and_a_path_names_another(tmp_path):
+    for first, name in enumerate(["train", "train_small", "train_val", "validation", "validation_ood"]):
+        write_parquet(tmp_path / "data", [3], first=3 * first, name=name + "-{:05d}-of-00001.parquet")
+    dm = module(tmp_path, {"own": tmp_path, "ood": tmp_path / "data/validation_ood-*"}, batch_size=3)
+
+    assert sorted(numbers(dm.train_dataloader())) == [0, 1, 2]
+    assert {name: numbers(own) for name, own in dm.val_dataloader().items()} == {
+        "own": [9, 10, 11],
+        "ood": [12, 13, 14],
+    }
+
+
+def test_tars_that_only_mention_a_split_are_not_merged_into_it_in_silence(tmp_path):
+    for first, name in enumerate(["train", "train_extra", "val"]):
+        write_shards(tmp_path, [3], first=3 * first, name=name + "-{:03d}.tar")
+
+    with pytest.warns(DataWarning, match=r"train takes the shards of \['train', 'train_extra'\]"):
+        module(tmp_path).setup("fit")
+
+
+@pytest.mark.parametrize("split_by", ["patient", None])
+def test_folds_cover_the_data_once_with_whole_groups_and_even_classes(tmp_path, split_by):
+    table, rows = patients(tmp_path)
+    held = []
+    for fold in range(5):
+        dm = module(table, batch_size=1, val_batch_size=64, val_split=0.2, split_by=split_by, fold=fold)
+        held.append(numbers(dm.val_dataloader()))
+        assert sorted([*numbers(dm.train_dataloader()), *held[-1]]) == list(range(150))
+    ill = [sum(rows[n]["label"] for n in own) for own in held]
+    folds_of_patient = Counter(patient for own in held for patient in {rows[n]["patient"] for n in own})
+
+    assert sorted(n for own in held for n in own) == list(range(150))
+    assert (list(map(len, held)), ill) == ([30] * 5, [6] * 5)
+    assert (set(folds_of_patient.values()) == {1}) == bool(split_by)
+
+
+def test_groups_stay_whole_across_sources_and_without_a_fold(tmp_path):
+    def scan(n):
+        return {"png": png(n), "cls": n % 2, "json": {"patient": n % 10 if n < 20 else float(n % 10)}}
+
+    sources = [write_shards(tmp_path / "a", [20], scan), write_shards(tmp_path / "b", [20], scan, first=20)]
+    held = [
+        numbers(
+            module(sources, train_weights=[1, 1], val_split=0.4, split_by="patient", split_seed=seed).val_dataloader()
+        )
+        for seed in (0, 1)
+    ]
+
+    assert sorted(Counter(n % 10 for n in held[0]).values()) == [4] * 4
+    assert held[0] != held[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "finding"),
+    [
+        ({"fold": 0}, "fold needs val_split"),
+        ({"fold": 5, "val_split": 0.2}, "the folds 0 to 4"),
+        ({"fold": 0, "val_split": 0.3}, "no whole number of folds"),
+        ({"split_by": "person", "val_split": 0.2}, "Set split_by to one of .*json:patient"),
+        ({"split_by": "label", "val_split": 0.2, "fold": 0}, "2 groups, too few to fill 5 parts"),
+    ],
+)
+def test_folds_that_cannot_be_had_are_refused(tmp_path, options, finding):
+    with pytest.raises(ConfigError, match=finding):
+        module(patients(tmp_path, 10)[0], **options).setup("fit")
+
+
+class Predicting(Recorder):
+    def predict_step(self, batch):
+        return {"prediction": batch["target"]}
+
+
+@pytest.mark.parametrize("way", ["held out", "validation loader", "predict_filter"])
+def test_out_of_fold_predictions_are_of_the_held_out_samples(tmp_path, way):
+    table, rows = patients(tmp_path / "data", 10)
+    dm = module(table, val_split=0.25, split_by="patient", fold=1)
+    expected = numbers(dm.val_dataloader())
+    if way == "predict_filter":
+        dm, expected = module(predict_dir=table, predict_filter="split == val"), list(range(1, len(rows), 2))
+    data = {"dataloaders": dm.val_dataloader()} if way == "validation loader" else {"datamodule": dm}
+    trainer(callbacks=[SampleWriter(tmp_path / "out.csv")]).predict(Predicting(tmp_path), **data)
+    written = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
+
+    assert [(row["key"], int(row["prediction"])) for row in written] == [
+        (rows[n]["file"], rows[n]["label"]) for n in expected
+    ]
+
+
+def test_a_checkpoint_is_not_evaluated_or_resumed_on_its_training_samples_in_silence(tmp_path):
+    def data(**options):
+        return module(tmp_path / "shards", **{"val_split": 0.25, "fold": 0, **options})
+
+    write_shards(tmp_path / "shards", [24])
+    (first := trainer()).fit(Recorder(tmp_path), data())
+    first.save_checkpoint(checkpoint := tmp_path / "end.ckpt")
+    trainer().validate(Recorder(tmp_path), data(), ckpt_path=checkpoint, verbose=False)
+
+    with pytest.warns(DataWarning, match="holds out other samples than it did for the checkpoint"):
+        trainer().predict(Predicting(tmp_path), data(fold=1), ckpt_path=checkpoint)
+    write_shards(tmp_path / "shards", [24, 6])
+    with pytest.warns(DataWarning, match="validation now holds samples that were trained on"):
+        trainer(max_epochs=2).fit(Recorder(tmp_path), data(), ckpt_path=checkpoint)
