@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from typing import Any
 
@@ -114,7 +115,15 @@ class Classifier(pl.LightningModule):
 
 class CLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.link_arguments("data.num_classes", "model.init_args.num_classes", apply_on="instantiate")
+        parser.link_arguments("data", "model.init_args.num_classes", self.num_classes, apply_on="instantiate")
+
+    def num_classes(self, data: wdsmodule.ImageDataModule) -> int | None:
+        """A model that is only evaluated has its checkpoint's classes, and the training data may be gone."""
+        checkpoint = self.config[self.subcommand].get("ckpt_path")
+        if self.subcommand == "fit" or not checkpoint or not os.path.isfile(checkpoint):
+            return data.num_classes
+        saved = torch.load(checkpoint, map_location="meta", weights_only=True).get("hyper_parameters", {})
+        return saved.get("num_classes") or data.num_classes
 
     def after_fit(self) -> None:
         metrics = self.trainer.callback_metrics
@@ -127,7 +136,12 @@ class CLI(LightningCLI):
 def main(arguments: list[str] | None = None) -> CLI:
     warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's own use of a name that torch has deprecated
     return CLI(
-        pl.LightningModule, wdsmodule.ImageDataModule, subclass_mode_model=True, subclass_mode_data=True, args=arguments
+        pl.LightningModule,
+        wdsmodule.ImageDataModule,
+        subclass_mode_model=True,
+        subclass_mode_data=True,
+        save_config_kwargs={"overwrite": True},  # a requeued job, and a prediction, use the directory of their fit
+        args=arguments,
     )
 
 

@@ -1,5 +1,6 @@
 """The shipped configs, and those of released versions, under LightningCLI."""
 
+import csv
 import inspect
 import json
 from dataclasses import asdict
@@ -51,7 +52,8 @@ def test_every_config_trains_a_step(config, prepared, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("IMAGENET", str(prepared / config.stem))
     without_download = ["--model.pretrained=false", "--trainer.limit_val_batches=1"] * (config.stem == "finetune")
-    cli = train_example.main(["fit", f"--config={config}", *ONE_STEP, *without_download])
+    with_checkpoints = ["--trainer.enable_checkpointing=true"] * (config.stem == "folds")
+    cli = train_example.main(["fit", f"--config={config}", *ONE_STEP, *without_download, *with_checkpoints])
 
     assert cli.trainer.global_step == 1
     assert torch.isfinite(cli.trainer.callback_metrics["train_loss"])
@@ -186,3 +188,30 @@ def test_the_generative_arguments_in_yaml(tmp_path):
     dm = load_datamodule(write_files(tmp_path, {"data.yaml": text}) / "data.yaml")
 
     assert sorted(next(iter(dm.train_dataloader()))[1]) == [f"new {n}" for n in range(6)]
+
+
+@pytest.mark.slow
+def test_the_folds_config_predicts_each_digit_once_with_a_model_that_has_not_seen_its_group(
+    prepared, tmp_path, monkeypatch
+):
+    (tmp_path / "data").symlink_to(prepared / "data")
+    monkeypatch.chdir(tmp_path)
+    groups = {
+        row["file_name"]: row["run"] for row in csv.DictReader(Path("data/digits/grouped.csv").read_text().splitlines())
+    }
+    keys = []
+    for fold in range(5):
+        flags = [
+            f"--config={REPOSITORY}/configs/folds.yaml",
+            f"--data.fold={fold}",
+            f"--trainer.default_root_dir={fold}/run",
+        ]
+        flags += ["--data.num_workers=0", "--trainer.max_steps=1", "--trainer.enable_progress_bar=false"]
+        train_example.main(["fit", *flags])
+        train_example.main(
+            ["predict", *flags, f"--ckpt_path={fold}/run/checkpoints/model.ckpt", f"--trainer.callbacks.out={fold}.csv"]
+        )
+        keys.append([row["key"] for row in csv.DictReader(Path(f"{fold}.csv").read_text().splitlines())])
+
+    assert sorted(key for own in keys for key in own) == sorted(groups)
+    assert sum(len({groups[key] for key in own}) for own in keys) == len(set(groups.values()))

@@ -1,16 +1,20 @@
 """What code written for an ordinary DataModule does with ours."""
 
 import csv
+import re
+import warnings
 
+import lightning.pytorch
 import pytest
+import pytorch_lightning
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.tuner import Tuner
 
 from examples.progressive import ProgressiveResizing
 from tests.helpers.making import flat, key, png, write_files, write_shards
-from tests.helpers.reading import as_rank, global_batches, ids_of, module, noisy, train_loaders
-from tests.helpers.training import Recorder, recorded, records, trainer
+from tests.helpers.reading import as_rank, global_batches, ids_of, module, noisy, numbers, train_loaders
+from tests.helpers.training import Recorder, UnifiedRecorder, recorded, records, trainer
 from wdsmodule import ConfigError, DataWarning
 
 
@@ -147,3 +151,45 @@ def test_a_size_that_was_assigned_during_the_run_comes_back_unless_the_user_give
 def test_a_change_that_the_trainer_would_never_take_up_gets_a_warning(tmp_path, shards):
     with pytest.warns(DataWarning, match="reload_dataloaders_every_n_epochs=1"):
         trainer(callbacks=[ProgressiveResizing({1: 8})]).fit(Recorder(tmp_path), module(shards))
+
+
+@pytest.mark.filterwarnings("error::wdsmodule.DataWarning")
+@pytest.mark.parametrize("argument", ["batch_size", "per_device_batch_size"])
+def test_the_batch_size_finder_grows_the_batch_up_to_the_datas_size(tmp_path, shards, argument):
+    dm = module(shards, **{argument: 2})
+    found = Tuner(trainer(default_root_dir=tmp_path)).scale_batch_size(Recorder(tmp_path / "trial"), datamodule=dm)
+
+    assert found == getattr(dm, argument) == dm.train_dataloader().batch_size == 25
+
+
+class OnlyTraining(pytorch_lightning.LightningModule):
+    def __init__(self, _):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+
+    def training_step(self, batch):
+        assert self.trainer.datamodule.val_dataloader() == []
+        return self.weight.sum()
+
+    configure_optimizers = Recorder.configure_optimizers
+
+
+@pytest.mark.parametrize(
+    ("model", "package"),
+    [(Recorder, pytorch_lightning), (OnlyTraining, pytorch_lightning), (UnifiedRecorder, lightning.pytorch)],
+)
+def test_a_fit_without_validation_data_warns_of_nothing(tmp_path, shards, model, package):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer(package=package, num_sanity_val_steps=2).fit(model(tmp_path), module(shards))
+
+    assert [str(own.message) for own in caught if re.search("val|zero", str(own.message))] == []
+
+
+def test_assigning_the_same_pattern_again_finds_new_shards(tmp_path):
+    dm = module(write_shards(tmp_path, [6]) / "*.tar")
+    assert len(dm.train_dataloader()) == 1
+
+    write_shards(tmp_path, [6], first=6, name="new-{}.tar")
+    dm.train_dir = dm.train_dir
+    assert sorted(numbers(dm.train_dataloader())) == list(range(12))

@@ -86,7 +86,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         elif isinstance(value, list):
             yield f"{name}: {len(value):,}" if key != "sweep" else f"{name}:"
             for item in value:
-                yield f"  {BadSample(**item) if 'reason' in item and isinstance(item, dict) else _inline(item)}"
+                yield f"  {BadSample(**item) if isinstance(item, dict) and 'reason' in item else _inline(item)}"
         elif key == "splits":
             yield from (f"{split}: {_inline(totals)}" for split, totals in value.items())
         elif value is not None or key in ("samples", "classes"):

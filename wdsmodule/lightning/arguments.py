@@ -18,6 +18,7 @@ from wdsmodule.sample import Limits
 from wdsmodule.transforms.choosing import recipe_of
 
 SIZES = ("image_size", "train_crop_size", "val_crop_size", "val_resize_size")
+_NAMING_DATA = ("train_dir", "val_dir", "test_dir", "predict_dir", "join")
 Sizes = dict[str, int | None]
 
 
@@ -30,13 +31,20 @@ class Arguments:
         refuse_unsaved(values)
         self.values = {name: _checked(name, value) for name, value in values.items()}
         self.assigned: set[str] = set()  # since the constructor
+        self.is_batch_size_searched = False
+
+    def _stored_as(self, name: str) -> str:
+        """Lightning's batch size finder knows only `batch_size`, and runs on one device."""
+        is_per_device = self.is_batch_size_searched and self.values["per_device_batch_size"] is not None
+        return "per_device_batch_size" if name == "batch_size" and is_per_device else name
 
     def __getitem__(self, name: str) -> Any:
         if name == "batch_size" and self.values[name] is None and self.values["per_device_batch_size"] is None:
             return DEFAULT_BATCH_SIZE  # Lightning's batch size finder needs a number
-        return self.values[name]
+        return self.values[self._stored_as(name)]
 
     def __setitem__(self, name: str, value: Any) -> None:
+        name = self._stored_as(name)
         self.values[name] = _checked(name, value)
         self.assigned.add(name)
 
@@ -71,8 +79,11 @@ class Argument:
 
     def __set__(self, datamodule: Any, value: Any) -> None:
         # A subclass may assign before it calls our constructor, which then overwrites the value.
-        vars(datamodule).setdefault("_arguments", Arguments({}))[self._name] = value
-        if keeps_its_loaders(getattr(datamodule, "trainer", None)):
+        arguments = vars(datamodule).setdefault("_arguments", Arguments({}))
+        arguments[self._name] = value
+        if self._name in _NAMING_DATA and "_loaders" in vars(datamodule):
+            datamodule._loaders.forget_data()  # the same pattern may match more by now
+        if keeps_its_loaders(getattr(datamodule, "trainer", None)) and not arguments.is_batch_size_searched:
             warn(
                 f"{self._name} was changed during training, but the Trainer keeps the loaders that it has. "
                 "Set its reload_dataloaders_every_n_epochs=1."

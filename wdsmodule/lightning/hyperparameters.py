@@ -120,7 +120,7 @@ class WithHyperparameters(DataModuleBase):
     """Takes the place of Lightning's own bookkeeping, and works beside a subclass's `save_hyperparameters`."""
 
     _preset_arguments: ClassVar[tuple[str, ...]] = ()  # attributes that a preset's constructor takes besides ours
-    _derived_arguments: ClassVar[tuple[str, ...]] = ()  # of ours, those that it works out from them
+    _derived_arguments: tuple[str, ...] = ()  # of ours, those that it works out from them
 
     def _begin_hyperparameters(self, constructor_frame: FrameType | None) -> None:
         self._subclass_arguments = SubclassArguments.of(self, constructor_frame)

@@ -12,8 +12,10 @@ from pytorch_lightning.utilities import rank_zero_info
 
 from wdsmodule.config.sections import DEFAULT_CACHE_GB, SPLITS
 from wdsmodule.config.whole import RULES, Configs
+from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.labelling import Labelling
-from wdsmodule.errors import Changed, ConfigError
+from wdsmodule.dataset.selection import class_counts
+from wdsmodule.errors import Changed, ConfigError, shortened
 from wdsmodule.kinds.table import TargetType
 from wdsmodule.lightning.argument_types import (
     Function,
@@ -28,16 +30,19 @@ from wdsmodule.lightning.argument_types import (
     TargetKey,
 )
 from wdsmodule.lightning.arguments import Argument, Arguments, CropSizes
+from wdsmodule.lightning.base import HiddenWhenIdle
 from wdsmodule.lightning.checks import has_classes, warnings_of_arguments
+from wdsmodule.lightning.evaluating_checkpoints import preprocessing, warnings_of_checkpoint
 from wdsmodule.lightning.hyperparameters import WithHyperparameters
 from wdsmodule.lightning.loader_cache import LoaderCache, known_num_classes
 from wdsmodule.lightning.summary import summary
 from wdsmodule.lightning.trainer import (
     TrainerDriver,
+    evaluated_split,
     has_trained,
+    has_validation_step,
     is_finding_batch_size,
     is_fitting,
-    is_predicting,
     is_running,
     is_stopping,
     redact_saved_config,
@@ -84,7 +89,7 @@ class ImageDataModule(WithHyperparameters):
     sample_transform and collate_fn.
 
     Args:
-        train_dir: The training data: a directory, file, pattern, URL or map-style Dataset, or a list of them.
+        train_dir: The training data: a directory, file, pattern, URL, DataFrame or Dataset, or a list of them.
         val_dir: The validation data, in the same forms. A mapping from names gives several sets.
         batch_size: The batch size over all GPUs together. The default is 128.
         num_workers: The number of loading processes for each GPU. With 0, the training process loads.
@@ -105,7 +110,7 @@ class ImageDataModule(WithHyperparameters):
         image_size: The side of both training and validation images. The default is the recipe's.
         target_type: "c2i" gives labels, "t2i" captions, "multilabel" several labels, "value" numbers, "none" zeros.
         num_classes: The number of classes. By default it is read from the data.
-        classes: The class names, in the order of their labels. By default they are read from the data.
+        classes: The class names, in the order of their labels, or a file with one on each line. By default the data's.
         train_transform: Replaces the recipe in training. It gets an RGB PIL image, or a stored array as a tensor.
         val_transform: Replaces the recipe in validation, test and prediction.
         target_transform: A function that is applied to each label or caption.
@@ -113,6 +118,7 @@ class ImageDataModule(WithHyperparameters):
         target_key: The target's field or column, such as "json:label". It may be a list, or a mapping to weights.
         image_root: The directory that a table's file names start from, or a mapping from splits to directories.
         exif_transpose: Whether to turn images as their EXIF orientation says.
+        image_mode: "stored" keeps a file's channels and depth, channels first, and treats the result as an array.
         output: "tuple" gives (images, targets). "dict" gives "image", "target", "key" and the extras.
         extras: Further fields, JSON values or columns to put in dict batches.
         paired_images: Further images that get the same crop and normalisation, such as {"control": "cond.png"}.
@@ -127,7 +133,10 @@ class ImageDataModule(WithHyperparameters):
         keep_classes: Use only these classes, given by name or label. They keep their labels.
         train_filter: Conditions that training samples must meet, such as "json:aesthetic >= 5".
         val_filter: Conditions that validation and test samples must meet.
+        predict_filter: Conditions that samples to predict on must meet.
         val_split: The share of train_dir to hold out for validation.
+        split_by: A field, such as a patient's id, whose groups val_split keeps whole.
+        fold: Which of the 1 / val_split parts validates, from 0. Without predict_dir, it is predicted on too.
         split_seed: Seeds val_split. It is separate from seed, so that runs share their validation set.
         balance_classes: Whether to train on every class equally often.
         train_weights: Mix the entries of train_dir in these proportions.
@@ -173,7 +182,7 @@ class ImageDataModule(WithHyperparameters):
         image_size: int | None = None,
         target_type: TargetType | dict[str, TargetType] = "c2i",
         num_classes: int | None = None,
-        classes: list[str] | None = None,
+        classes: list[str] | str | Path | None = None,
         train_transform: Function | None = None,
         val_transform: Function | None = None,
         target_transform: Function | None = None,
@@ -181,6 +190,7 @@ class ImageDataModule(WithHyperparameters):
         target_key: TargetKey | dict[str, TargetKey | None] | None = None,
         image_root: str | dict[str, str | Path] | Path | None = None,
         exif_transpose: ImageDefault | bool = ImageDefault(True),
+        image_mode: Literal["rgb", "stored"] = "rgb",
         output: Literal["tuple", "dict"] = "tuple",
         extras: list[str] | dict[str, list[str] | None] | None = None,
         paired_images: Pairs | dict[str, Pairs | None] | None = None,
@@ -196,7 +206,10 @@ class ImageDataModule(WithHyperparameters):
         keep_classes: list[int | str] | None = None,
         train_filter: str | list[str] | None = None,
         val_filter: str | list[str] | None = None,
+        predict_filter: str | list[str] | None = None,
         val_split: float = 0.0,
+        split_by: str | None = None,
+        fold: int | None = None,
         split_seed: int = 0,
         balance_classes: bool = False,
         train_weights: list[float] | None = None,
@@ -218,6 +231,8 @@ class ImageDataModule(WithHyperparameters):
         self._begin_hyperparameters(inspect.currentframe())
         self._crop_sizes = CropSizes(self._arguments)
         self._loaders = LoaderCache()
+        self._checkpoint_state: dict[str, Any] = {}  # of the weights that are evaluated
+        self._is_set_up = False
         self.plain_driver = Driver()  # drives the loaders while no Trainer does
         self._checked_configs()
 
@@ -230,7 +245,7 @@ class ImageDataModule(WithHyperparameters):
     def __str__(self) -> str:
         """Lightning's own would open every split, and fails on loaders that are not DataLoaders."""
         paths = {f"{split}_dir": self._arguments[f"{split}_dir"] for split in sorted(SPLITS)}
-        shown = [f"{name}={redact(str(path))}" for name, path in paths.items() if path is not None]
+        shown = [f"{name}={shortened(redact(str(path)), 200)}" for name, path in paths.items() if path is not None]
         return f"{type(self).__name__}({', '.join(shown)})"
 
     @property
@@ -258,8 +273,19 @@ class ImageDataModule(WithHyperparameters):
         return list(names or map(str, range(self.num_classes or 0)))
 
     @classes.setter
-    def classes(self, names: list[str] | None) -> None:
+    def classes(self, names: list[str] | str | Path | None) -> None:
         Argument("classes").__set__(self, names)
+
+    @property
+    def class_counts(self) -> list[int] | None:
+        """The number of training samples of each class, in label order. None for data without labels."""
+        configs = self._checked_configs()
+        if not configs["train"].reading.has_classes:
+            return None
+        datasets = None if configs["train"].paths.streaming else self._loaders.splits(configs).training()
+        if datasets is None:
+            raise ConfigError("A stream's classes cannot be counted. Leave streaming unset, and run `wdsmodule index`.")
+        return class_counts(Dataset([part for own in datasets for part in own.parts]), self.num_classes or 0)
 
     @property
     def bad_samples(self) -> list[BadSample]:
@@ -269,6 +295,7 @@ class ImageDataModule(WithHyperparameters):
     def prepare_data(self) -> None:
         """Index, count and scan the data into the cache. Lightning runs this once per node, with no time limit."""
         stage = self.trainer.state.fn if self.trainer is not None else None
+        self._arguments.is_batch_size_searched = is_finding_batch_size(self.trainer)
         for split in _splits_of(stage):
             if self._is_named(split):  # a subclass may name them in `setup`
                 self._prepared(split)
@@ -277,9 +304,13 @@ class ImageDataModule(WithHyperparameters):
         """Open what a stage needs and schedule it, so that every mistake is refused before the first step."""
         if self.trainer is not None:
             redact_saved_config(self.trainer)
+            self._is_set_up = True
+            # The finder takes itself off the Trainer while it searches, so this cannot be asked later.
+            self._arguments.is_batch_size_searched = is_finding_batch_size(self.trainer)
             if is_fitting(self.trainer) and not has_trained(self.trainer):
                 self._loaders.position.reset()  # a checkpoint's state is loaded after this
                 self._crop_sizes.begin_run()
+            self._loaders.class_lists.is_training |= is_fitting(self.trainer)
         summaries = []
         for split in _splits_of(stage):
             if self._is_named(split) or self._is_required(split, stage):
@@ -294,21 +325,26 @@ class ImageDataModule(WithHyperparameters):
         """Return the training loader. It is made anew only if an argument has been changed."""
         if is_running(self.trainer) and not is_fitting(self.trainer) and not self._is_named("train"):
             return []  # type: ignore[return-value]  # DeepSpeed asks for it even to validate
+        self._loaders.class_lists.is_training |= evaluated_split(self.trainer) is None
         return self._train_loader()
 
     def val_dataloader(self) -> EvalLoader | dict[str, EvalLoader] | list[EvalLoader]:
         """Return a loader, a dict of them for named sets, or an empty list if there is nothing to validate."""
         return self._eval_dataloader("val") if self._is_named("val") else []
 
+    def _lacks_validation(self) -> bool:
+        """Lightning warns of an empty list, and before `setup` of a model and data that disagree about validating."""
+        is_ours = type(self).val_dataloader is ImageDataModule.val_dataloader
+        if not is_ours or not is_fitting(self.trainer) or self._is_named("val"):
+            return False
+        return self._is_set_up or not has_validation_step(self.trainer)
+
     def test_dataloader(self) -> EvalLoader | dict[str, EvalLoader]:
         return self._eval_dataloader("test")
 
     def predict_dataloader(self) -> EvalLoader | dict[str, EvalLoader]:
-        loaders = self._eval_dataloader("predict")
-        if is_predicting(self.trainer):  # `setup` could not tell of them yet
-            for loader in loaders.values() if isinstance(loaders, dict) else [loaders]:
-                rank_zero_info(f"wdsmodule: {summary('predict', loader, classes=None)}")
-        return loaders
+        """Without predict_dir, return the loader of the samples that val_split holds out."""
+        return self._eval_dataloader("predict")
 
     def denormalize(self, images: torch.Tensor) -> torch.Tensor:
         """Undo the recipe's normalisation of one image or a batch, and return values in [0, 1] to show or save."""
@@ -321,22 +357,25 @@ class ImageDataModule(WithHyperparameters):
         return (images * std + mean).clamp(0, 1)
 
     def state_dict(self) -> dict[str, Any]:
-        position = self._loaders.position
+        position, training = self._loaders.position, self._loaders.training
         cut_short = position.step < position.stop and is_stopping(self.trainer)
         return {
             **position.state_dict(),
             "cut_short": cut_short,
             "classes": self._loaders.class_state(),
             "crop sizes": self._crop_sizes.state(),
+            "preprocessing": None if training is None else preprocessing(training.rendering.config),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._loaders.restore_classes(state_dict.get("classes"))
-        if is_running(self.trainer) and not is_fitting(self.trainer):
+        self._loaders.class_lists.restore(state_dict.get("classes"))
+        if evaluated_split(self.trainer):
+            self._checkpoint_state = state_dict
             return  # validating an old checkpoint must not turn training back
         self._loaders.position.load_state_dict(state_dict)
         self._crop_sizes.restore(state_dict.get("crop sizes"))
         if is_fitting(self.trainer):
+            self._loaders.class_lists.is_training = True
             warn_of_untested_version(self.trainer)
             settle_counters(self.trainer, state_dict)
             if state_dict.get("cut_short"):
@@ -344,6 +383,8 @@ class ImageDataModule(WithHyperparameters):
 
     def teardown(self, stage: str | None = None) -> None:
         self._loaders.close()
+        self._checkpoint_state = {}
+        self._is_set_up = self._arguments.is_batch_size_searched = False
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown()
@@ -356,38 +397,35 @@ class ImageDataModule(WithHyperparameters):
         return configs
 
     def _from_classes(self, configs: Configs, ask: Callable[[Labelling], T]) -> T:
-        """Ask the data, or else a checkpoint: where a model only predicts, its training data may be gone."""
-        of_checkpoint = self._loaders.with_checkpoint_classes(configs)
+        """Ask the data, or else a checkpoint: where a model is only evaluated, its training data may be gone."""
+        of_checkpoint = self._loaders.class_lists.by_checkpoint(self._loaders.splits(configs))
         has_labelled_data = any(map(self._is_named, ("train", "val", "test")))
-        if of_checkpoint is not None and (is_predicting(self.trainer) or not has_labelled_data):
-            return ask(of_checkpoint.labelling)
+        split = self._stored_split(evaluated_split(self.trainer) or ("train" if has_labelled_data else "predict"))
         try:
-            return ask(self._loaders.splits(configs).labelling)
+            return ask(self._loaders.labelled(configs, split).labelling)
         except ConfigError:
             if of_checkpoint is None:
                 raise
             return ask(of_checkpoint.labelling)
 
     def _train_loader(self) -> TrainLoader | EndlessTrainLoader:
-        if is_finding_batch_size(self.trainer):
+        if self._arguments.is_batch_size_searched:
             self._keep_batch_within_data()
         return self._loaders.for_training(self._checked_configs(), self._driver())
 
     def _keep_batch_within_data(self) -> None:
         """The finder doubles the batch past the data's size before it looks at that size."""
         loader = self._loaders.for_training(self._checked_configs(), self._driver())
-        if loader.dataset is None:
-            return
-        ranks = self._driver().ranks().size
-        most_per_rank = (self.train_size or len(loader.dataset)) // ranks
-        if 0 < most_per_rank < loader.batch_size:
-            if self.per_device_batch_size is None:
-                self.batch_size = most_per_rank * ranks
-            else:
-                self.per_device_batch_size = most_per_rank
+        if (most := loader.largest_batch()) < loader.batch_size:
+            self.batch_size = most
 
     def _driver(self) -> Driver:
         return self.plain_driver if self.trainer is None else TrainerDriver(self.trainer)
+
+    def _stored_split(self, split: str) -> str:
+        """Out-of-fold predictions are of the samples that are held out."""
+        is_out_of_fold = split == "predict" and self._arguments["predict_dir"] is None and self._arguments["val_split"]
+        return "val" if is_out_of_fold else split
 
     def _is_named(self, split: str) -> bool:
         return self._arguments[f"{split}_dir"] is not None or (split == "val" and bool(self._arguments["val_split"]))
@@ -400,20 +438,30 @@ class ImageDataModule(WithHyperparameters):
 
     def _prepared(self, split: str) -> Sequence[TrainLoader | EndlessTrainLoader | EvalLoader]:
         """Open a split, and return the loaders that can be made by now."""
-        if split == "predict" and is_predicting(self.trainer) and self._is_named(split):
-            self._loaders.splits(self._checked_configs()).open_sources(split)
+        stored = self._stored_split(split)
+        if split == evaluated_split(self.trainer) and self._is_named(stored):
+            self._loaders.splits(self._checked_configs()).open_sources(stored)
             return []  # the class list may yet come from a checkpoint
         if split == "train":
             return [self._train_loader()]
-        return list(self._loaders.for_evaluation(self._checked_configs(), self._driver(), split).values())
+        return list(self._loaders.for_evaluation(self._checked_configs(), self._driver(), stored).values())
 
     def _eval_dataloader(self, split: str) -> EvalLoader | dict[str, EvalLoader]:
-        loaders = self._loaders.for_evaluation(self._checked_configs(), self._driver(), split)
+        configs, stored = self._checked_configs(), self._stored_split(split)
+        loaders = self._loaders.for_evaluation(configs, self._driver(), stored)
+        if split == evaluated_split(self.trainer):  # `setup` could not tell of them yet
+            splits = self._loaders.labelled(configs, stored)
+            self._loaders.bad_samples.note(warnings_of_checkpoint(self._checkpoint_state, splits, stored))
+            for loader in loaders.values():
+                classes = None if split == "predict" else self._loaders.settled_num_classes(configs[stored])
+                rank_zero_info(f"wdsmodule: {summary(stored, loader, classes)}")
         return (
             loaders[None] if None in loaders else {name: loader for name, loader in loaders.items() if name is not None}
         )
 
 
+_validation = HiddenWhenIdle(ImageDataModule.val_dataloader, ImageDataModule._lacks_validation)
+ImageDataModule.val_dataloader = _validation  # type: ignore[method-assign,assignment]
 for _name in RULES.keys() - vars(ImageDataModule).keys():
     setattr(ImageDataModule, _name, Argument(_name))
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
 from wdsmodule.config import rules
+from wdsmodule.dataset.classes import ClassList
+from wdsmodule.dataset.imagenet import synsets
 from wdsmodule.errors import ConfigError, listed, warn
 from wdsmodule.formats.folder.zip_archive import volume_of
 from wdsmodule.formats.format import Directory
@@ -83,11 +86,11 @@ class ImageNetDataModule(ImageDataModule):
     EXIF is ignored, as in published results.
 
     Args:
-        root: The directory or URL that holds the splits.
+        root: The directory or URL that holds the splits, or the class folders of a set to validate on.
+        val_dir: Validate on this in the place of root's own split, such as ImageNet-A, -R or -V2.
     """
 
     _preset_arguments = ("root",)
-    _derived_arguments = ("train_dir", "val_dir")
 
     def __init__(
         self,
@@ -95,6 +98,7 @@ class ImageNetDataModule(ImageDataModule):
         batch_size: int | None = None,
         num_workers: int = 4,
         *,
+        val_dir: NamedPathArgument | None = None,
         recipe: ImageNetDefault | RecipeArgument = ImageNetDefault("torchvision_v1"),
         num_classes: int | None = 1000,
         exif_transpose: ImageNetDefault | bool = ImageNetDefault(False),
@@ -102,8 +106,10 @@ class ImageNetDataModule(ImageDataModule):
     ) -> None:
         refuse_unsaved({"root": root, **kwargs})
         self._root = root
-        train_dir, val_dir = _imagenet_splits(rules.path("root", root), kwargs.get("cache_dir"))
-        val_dir = None if kwargs.get("val_split") else val_dir
+        self._derived_arguments = ("train_dir",) if val_dir is not None else ("train_dir", "val_dir")
+        train_dir, own_val_dir = _imagenet_splits(rules.path("root", root), kwargs.get("cache_dir"))
+        if val_dir is None and not kwargs.get("val_split"):
+            val_dir = own_val_dir
         super().__init__(
             train_dir,
             val_dir,
@@ -114,6 +120,7 @@ class ImageNetDataModule(ImageDataModule):
             exif_transpose=unwrapped(exif_transpose),
             **kwargs,
         )
+        self._loaders.class_lists.published = ClassList(synsets(), len(synsets()), owner="ImageNet-1k")
 
     @property
     def root(self) -> str | Path:
@@ -124,15 +131,17 @@ class ImageNetDataModule(ImageDataModule):
         self._root = root
         if "_arguments" in vars(self):  # a subclass may assign it before it calls our constructor
             self.train_dir, val_dir = _imagenet_splits(root, self.cache_dir)
-            self.val_dir = None if self.val_split else val_dir
+            if "val_dir" in self._derived_arguments:
+                self.val_dir = None if self.val_split else val_dir
 
     def setup(self, stage: str | None = None) -> None:
         super().setup(stage)
-        loaders = {"train": self._loaders.training, "val": self._loaders.evaluation.get("val", {}).get(None)}
-        for split, loader in loaders.items():
-            dataset = None if loader is None else loader.indexed_data
-            count = sum(len(part.source) for part in dataset.parts) if dataset else None
-            if count not in (None, _IMAGENET_COUNTS[split]) and not (split == "val" and self.val_split):
+        # A root that is itself a set of class folders is one of ImageNet's kin, with a size of its own.
+        is_kin = isinstance(self.val_dir, str) and self.train_dir is None
+        is_original = {"train": stage in (None, "fit"), "val": "val_dir" in self._derived_arguments and not is_kin}
+        for split in ("train", "val") if stage in (None, "fit", "validate") else ():
+            count = self._loaders.splits(self._checked_configs()).stored_samples(split) if is_original[split] else None
+            if count not in (None, _IMAGENET_COUNTS[split]):
                 warn(
                     f"{parse(self.root)[0]} has {count:,} {split} images, and ImageNet-1k has "
                     f"{_IMAGENET_COUNTS[split]:,}. Results will not compare with published ones; check the download."
@@ -160,6 +169,8 @@ def _imagenet_splits(root: str | Path, cache_dir: str | Path | None) -> tuple[st
         in_repository = sorted(top.glob("data/*.parquet"))
         found = {split_of(entry.name): top for entry in beside or in_repository}
     found |= {split_of(entry.name): entry for entry in sorted(folders, key=lambda entry: is_split_name(entry.name))}
+    if not found and directory.folders and all(re.fullmatch(r"n?\d+", name) for name in directory.folders):
+        return None, place.url  # ImageNet-A, -R or -V2
     if not found.keys() & {"train", "val"}:
         raise ConfigError(
             f"{place} has neither train and val directories nor shards with those words in their names; it has "

@@ -64,10 +64,13 @@ class SampleWriter(CallbackBase):
 
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
         loader = trainer.predict_dataloaders
-        if not isinstance(loader, EvalLoader) or loader.rendering.config.split != "predict":
+        if not isinstance(loader, EvalLoader):
             raise ConfigError(
                 "SampleWriter stores one set of a wdsmodule DataModule. Give a single path in predict_dir."
             )
+        if loader.is_subset:
+            raise ConfigError("SampleWriter stores every sample, but val_size chooses only some. Set it to 0.")
+        loader.keeps_records = True
         loader.restrict(None)
         origin = _origin(loader)
         job = {"data or settings": _settings_digest(loader, origin), "weights": _weights_digest(pl_module)}
@@ -107,6 +110,7 @@ class SampleWriter(CallbackBase):
         assert run is not None
         is_cut_short = trainer.num_predict_batches[0] < len(run.loader)
         counts = _from_all_ranks(run.written)
+        run.loader.keeps_records = False
         run.loader.restrict(None)
         if is_cut_short:
             warn(
@@ -178,7 +182,9 @@ def _settings_digest(loader: EvalLoader, origin: Origin) -> str:
     rendering = loader.rendering
     recipe = type(rendering.recipe).__name__ if rendering.recipe.is_users_code else repr(rendering.recipe)
     data = [[own["data"], own["sizes"], own.get("files")] for own in origin.provenance]
-    return digest_of(data, len(loader.indexed_data), rendering.config.reading.digest(), recipe, repr(rendering.framing))
+    chosen = [part.choice_digest() for part in loader.indexed_data.parts if part.chosen is not None]
+    reading = rendering.config.reading.digest()
+    return digest_of(data, len(loader.indexed_data), reading, recipe, repr(rendering.framing), *chosen)
 
 
 def _weights_digest(model: torch.nn.Module) -> str:

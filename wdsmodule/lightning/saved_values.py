@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import asdict
 from numbers import Integral, Real
 from typing import Any
 
@@ -32,7 +31,7 @@ def plain(value: object) -> Any:
     if isinstance(value, Recipe):
         return plain(as_mapping(value)) or not_saved(type(value).__name__)
     if isinstance(value, (Limits, Join)):
-        return plain(asdict(value))
+        return plain(vars(value))
     if isinstance(value, Mapping):
         return {plain(name): plain(item) for name, item in value.items()}
     if isinstance(value, (Sequence, Set, np.ndarray)) and not callable(value):

@@ -29,8 +29,15 @@ def is_fitting(trainer: Any) -> bool:
     return is_running(trainer) and trainer.state.fn == "fit"
 
 
-def is_predicting(trainer: Any) -> bool:
-    return is_running(trainer) and trainer.state.fn == "predict"
+def evaluated_split(trainer: Any) -> str | None:
+    """Return the split that a Trainer is evaluating outside of a fit, which may be with a checkpoint's weights."""
+    return (
+        {"validate": "val", "test": "test", "predict": "predict"}.get(trainer.state.fn) if is_running(trainer) else None
+    )
+
+
+def has_validation_step(trainer: Any) -> bool:
+    return trainer.lightning_module.validation_step.__module__.split(".")[-2:] != ["core", "module"]
 
 
 def _has_callback(trainer: Any, name: str) -> bool:
@@ -63,7 +70,7 @@ def has_trained(trainer: Any) -> bool:
 
 
 def keeps_its_loaders(trainer: Any) -> bool:
-    if not is_fitting(trainer) or is_finding_batch_size(trainer):
+    if not is_fitting(trainer):
         return False
     return trainer.fit_loop._combined_loader is not None and not trainer.reload_dataloaders_every_n_epochs
 

@@ -21,7 +21,7 @@ from wdsmodule.kinds.targets import Classified
 from wdsmodule.parallel import progress
 from wdsmodule.sample import BadSample
 from wdsmodule.storage.sharing import published
-from wdsmodule.storage.text import never_a_formula
+from wdsmodule.text import never_a_formula
 from wdsmodule.tools.dumped import DumpedSample, dumped_stem
 from wdsmodule.tools.encoding import checked, media_suffix, other_fields, safe_field
 from wdsmodule.tools.opening import Split, open_splits, read_as, refuse_overlap

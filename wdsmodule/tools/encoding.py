@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from wdsmodule.dataset.arrays import load_array
+from wdsmodule.dataset.arrays import array_suffix, load_array
 from wdsmodule.dataset.schema import Example
 from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.formats.names import field_kind, fields_named, suffix
@@ -34,7 +34,7 @@ def safe_field(name: str) -> str:
 
 def media_suffix(example: Example, picture: Picture | None) -> str:
     if picture is None:
-        return "npz" if example.data.startswith(b"PK") else "npy"
+        return array_suffix(example.data) or "npy"
     return SUFFIXES.get(picture.format, picture.format.lower())
 
 
@@ -53,7 +53,9 @@ def checked(example: Example, *, decode: bool) -> Picture | None:
 def other_fields(example: Example) -> dict[str, bytes]:
     """Return the fields besides the image, and besides one that held only the target."""
     kind, target = example.schema.target_kind, example.target
-    fields = {name: data for name, data in example.sample.fields.items() if name != example.image.field}
+    fields = {
+        name: data for name, data in example.sample.fields.items() if name != example.image.field or name == "json"
+    }
     if [name for name in fields if field_kind(name) == kind.noun] == [target.field] and kind.encode(target.value):
         del fields[target.field]
     return fields

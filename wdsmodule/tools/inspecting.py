@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +20,11 @@ from wdsmodule.dataset.opening import UnopenedPart
 from wdsmodule.dataset.schema import origins
 from wdsmodule.dataset.selection import all_labels
 from wdsmodule.dataset.splits import Splits
-from wdsmodule.errors import ConfigError, DataWarning
+from wdsmodule.errors import ConfigError, DataError, DataWarning, warn
 from wdsmodule.kinds.table import TARGETS, TargetType
 from wdsmodule.kinds.targets import Classified, Label, NoTarget
 from wdsmodule.tools.census import examine
+from wdsmodule.tools.identical import identical_images
 from wdsmodule.tools.opening import Split, open_splits, read_as
 from wdsmodule.tools.sheet import batch_tiles, draw_sheet, stored_tiles
 from wdsmodule.tools.yaml_config import is_config, load_datamodule, suggested_yaml
@@ -46,7 +49,7 @@ def inspect(
     Args:
         path: A folder, table, pattern or URL, or a LightningCLI config.
         overlays: Further configs that change the first, in order.
-        verify: Decode everything, and list each bad sample and shard.
+        verify: Decode everything, and list each bad sample and shard, and images that several splits hold.
         grid: Draw a contact sheet to this PNG file. For a config it shows a batch as the model gets it.
         overwrite: Replace an existing contact sheet.
         target_type: The kind of target, as in the DataModule. By default it is detected.
@@ -83,6 +86,10 @@ def inspect(
     seen_splits = splits.opener.seen_splits
     if len(seen_splits) > 1:
         report = {"split_examined": split, **report}
+    if len(seen_splits) > 1 and verify:
+        arguments: dict[str, Any] = {**given, "target_type": "none", "target_key": None, "cache_dir": cache_dir}
+        stored: list[Split] = [own for own in ("train", "val", "test") if own in seen_splits]
+        _compare_splits(report, lambda: {own: open_splits(path, own, **arguments).whole(path, own) for own in stored})
     if isinstance(path, (str, os.PathLike)):
         report["yaml"] = suggested_yaml(path, split, seen_splits, given, report)
     if grid is not None:
@@ -114,13 +121,32 @@ def _inspect_config(
     else:
         dataset, is_whole = _opened(splits, paths, split, verify=verify)
         dataset = splits.narrowed(dataset, split)
-        dataset = splits.divided(dataset)[0] if split == "train" else dataset
+        dataset = splits.divided([dataset])[0][0] if split == "train" else dataset
     report = _report(splits, dataset, splits.find(paths, stored_as), is_whole=is_whole, verify=verify)
+    if verify:
+        _compare_splits(report, partial(_named_sets, splits))
     if grid is not None:
         loader = getattr(dm, f"{split}_dataloader")()
         draw_sheet(batch_tiles(dm, next(iter(loader.values())) if isinstance(loader, dict) else loader), Path(grid))
         dm.teardown()
     return report
+
+
+def _named_sets(splits: Splits) -> dict[str, Dataset]:
+    trained = splits.training() if splits.configs["train"].is_named else None
+    sets = {"train": Dataset([part for own in trained for part in own.parts])} if trained else {}
+    for split in ("val", "test"):
+        sets |= {name or split: dataset for name, dataset in splits.evaluation(split).items()}
+    return sets
+
+
+def _compare_splits(report: dict[str, Any], open_sets: Callable[[], dict[str, Dataset]]) -> None:
+    """The split that was asked for is still reported if another cannot be read."""
+    try:
+        if len(sets := open_sets()) > 1:
+            report["identical_images"] = identical_images(sets)
+    except DataError as error:
+        warn(f"The splits cannot be compared for identical images. {error}")
 
 
 def _opened(splits: Splits, paths: DataPaths, split: str, *, verify: bool) -> tuple[Dataset, bool]:

@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from wdsmodule.config.sections import Reading
+from wdsmodule.config.sections import Reading, Selection
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.selection import split_off
+from wdsmodule.dataset.holding_out import split_off
 from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.formats.names import is_shard
 from wdsmodule.formats.sidecars import UNFINISHED
@@ -149,7 +149,9 @@ def pack(
         dataset, skipped = capped(dataset, max_per_class, seed=seed, encoder=encoder, processes=processes)
     splits = {"": dataset}
     if val_split:
-        splits = dict(zip(("train", "val"), split_off(dataset, val_split, seed), strict=True))
+        splits = dict(
+            zip(("train", "val"), split_off([dataset], Selection(val_split=val_split, split_seed=seed))[0], strict=True)
+        )
 
     revisions = [part.source.revision(of_images=True) for part in dataset.parts]
     job = digest_of(repr((encoder, size, pattern, sorted, seed, names)), _as_released(reading).digest(), revisions)

@@ -31,7 +31,7 @@ from wdsmodule.storage.location import literal
 from wdsmodule.storage.open_files import open_file
 from wdsmodule.storage.services.service import Access
 from wdsmodule.storage.sharing import published
-from wdsmodule.storage.text import never_a_formula
+from wdsmodule.text import never_a_formula
 from wdsmodule.writing.outputs import Values
 from wdsmodule.writing.parts import PartFile, Workspace
 

@@ -1,0 +1,50 @@
+"""Which class list labels a split: the data's own, a checkpoint's, or one that a preset knows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from wdsmodule.dataset.classes import ClassList
+from wdsmodule.dataset.splits import Splits
+from wdsmodule.lightning.checks import has_classes
+
+
+class ClassLists:
+    def __init__(self) -> None:
+        self.of_checkpoint: ClassList | None = None
+        self.published: ClassList | None = None  # for evaluating a model that was trained elsewhere
+        self.is_training = False  # since the checkpoint was loaded, so that validation has to follow the training data
+        self._relabelled: dict[str, tuple[Splits, ClassList, Splits]] = {}
+
+    def restore(self, state: dict[str, Any] | None) -> None:
+        self.of_checkpoint = ClassList(**state, owner="the checkpoint") if state else None
+        self.is_training = False
+
+    def labelling(self, splits: Splits, split: str) -> Splits:
+        """Return the data as `split` is labelled."""
+        config = splits.configs["train"]
+        of_checkpoint, published = self.by_checkpoint(splits), self._relabel(splits, self.published)
+        if of_checkpoint and split == "predict":
+            return of_checkpoint
+        if of_checkpoint and split != "train" and not self.is_training and _serves(of_checkpoint, split):
+            return of_checkpoint
+        if published and config.paths.train_dir is None and _serves(published, splits.defining_split):
+            return published
+        return splits
+
+    def by_checkpoint(self, splits: Splits) -> Splits | None:
+        return self._relabel(splits, self.of_checkpoint)
+
+    def _relabel(self, splits: Splits, classes: ClassList | None) -> Splits | None:
+        """The user's own `classes` have the last word."""
+        if classes is None or splits.configs["train"].classes.classes or not has_classes(splits.configs):
+            return None
+        earlier = self._relabelled.get(classes.owner)
+        if earlier is None or earlier[0] is not splits or earlier[1] != classes:
+            earlier = self._relabelled[classes.owner] = splits, classes, splits.labelled_by(classes)
+        return earlier[2]
+
+
+def _serves(relabelled: Splits, split: str) -> bool:
+    given_count = relabelled.configs["train"].classes.num_classes
+    return given_count in (None, relabelled.labelling.class_list.count) and relabelled.suits(split)
