@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from torch.utils.data import default_collate
 
+from tests.helpers.making import safetensors
 from tests.truth import containers, telling
 from tests.truth.containers import CONTAINERS, Item
 from tests.truth.telling import CLASS_NAMES, Identity
@@ -20,7 +21,7 @@ def identities(world, split, role="image"):
 
 
 def stored_splits(world):
-    return ["train"] if world.validation == "val_split" else ["train", "val"]
+    return ["train"] if world.holds_out else ["train", "val"]
 
 
 def name_of(world, identity):
@@ -33,6 +34,8 @@ def _main_files(world, identity):
     shape = (1, *(side // 4 for side in identity.shape)) if world.has_buckets else (1, 2, 2)
     if world.main == "npy":
         return {"npy": telling.stored_array(identity, shape)}
+    if world.main == "safetensors":
+        return {"safetensors": safetensors(latent=telling.array(identity, shape))}
     if world.holds_arrays:  # a sample has either name, or both
         names = [["first"], ["second"], ["first", "second"]][identity.number % 3]
         other = telling.array(identity._replace(role="other latent"))
@@ -74,6 +77,7 @@ def _target(world, identity):
         "drawn": {"short": caption, "long": f"{caption}."},
         "marks": {"labels": marks},
         "marks as text": {"labels": " ".join(map(str, marks))},
+        "signed marks": {"labels": [2 * mark - 1 for mark in marks]},
         "too many marks": {"labels": [*marks, 0]},
         "labels": {"labels": labels},
         "names": {"labels": [CLASS_NAMES[own] for own in labels]},
@@ -123,7 +127,7 @@ def _join_argument(world, root):
     for role in [*world.joined, *(["target"] if world.target_is_joined else [])]:
         for split, path in _write_join(world, root, role).items():
             by_split[split].append({"path": str(path), **settings})
-    if world.validation == "val_split" or by_split["train"] == by_split["val"]:
+    if world.holds_out or by_split["train"] == by_split["val"]:
         return by_split["train"]
     return dict(by_split)
 
@@ -175,8 +179,8 @@ def _image_arguments(world):
         keys[world.main] = "a.jpg;a.png" if world.has_other_image else "jpg;png"
         if _own_ending(world, "mask") == "png":
             keys[world.main] = "jpg"
-    elif world.spelling == "folder" and world.main == "npy" and world.container in ("shards", "tgz", "http"):
-        keys["npy"] = "npy"
+    elif world.spelling == "folder" and world.container in ("shards", "tgz", "http"):
+        keys |= {"npy": "npy", "safetensors": "safetensors"}
     return {
         "image_key": keys.get(world.main),
         "extras": extras,
@@ -192,6 +196,8 @@ def _paths(world, root, url):
         items = [_item(world, identity) for identity in identities(world, split)]
         path = CONTAINERS[world.container](root / "data" / f"{split[0]}-set", items)
         paths[f"{split}_dir"] = f"{url}/{path.relative_to(root)}/" if world.container == "http" else path
+    if world.container == "frame":
+        paths["image_root"] = {split: root / "data" / f"{split[0]}-set" for split in stored_splits(world)}
     if world.predicts:
         bare = [Item(f"new{own.number}", {"png": telling.picture(own, "png")}) for own in identities(world, "predict")]
         paths["predict_dir"] = containers.folder(root / "new", bare)
@@ -205,6 +211,7 @@ def unchanged(sample):
 def build(world, root, url):
     """Write the data under `root`, which `url` serves, and return the arguments of GenericDataModule."""
     validation = {"val_dir": {}, "val_size": {"val_size": 3}, "val_split": {"val_split": 0.4}}
+    validation["fold"] = {"val_split": 0.5, "fold": world.ranks % 2}
     users_code = {None: {}, "sample_transform": {"sample_transform": unchanged}}
     return {
         **_paths(world, root, url),

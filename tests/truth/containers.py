@@ -6,6 +6,7 @@ import json
 from dataclasses import dataclass, field
 
 import numpy as np
+import pandas
 import torch
 
 import wdsmodule
@@ -79,6 +80,11 @@ def spreadsheet(path, items):
     return write_files(path, {"table.csv": text.getvalue()}) / "table.csv"
 
 
+def frame(path, items):
+    """Its file names start from `path`."""
+    return pandas.DataFrame(_rows(path, items))
+
+
 def _arrow_table(items):
     import pyarrow
 
@@ -133,6 +139,6 @@ def keyed_table(path, items):
 
 
 WITH_FIELDS = {"folder": folder, "zip": zip_file, "shards": shards, "tgz": compressed_shards, "http": shards}
-TABLES = {"csv": spreadsheet, "jsonl": json_lines}
+TABLES = {"csv": spreadsheet, "jsonl": json_lines, "frame": frame}
 WITH_COLUMNS = {"parquet": parquet, "arrow": arrow, "dataset": Items}
 CONTAINERS = {**WITH_FIELDS, **TABLES, **WITH_COLUMNS, "packed": packed}

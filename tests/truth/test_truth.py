@@ -7,6 +7,7 @@ import os
 import tempfile
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -27,7 +28,7 @@ def reason_to_refuse(world):
     """Return words that the refusal must have, or None if the world has one right reading."""
     reasons = []
     is_one_join = world.has_joins and world.joins.layout == "one for all splits"
-    if is_one_join and world.names_repeat and world.validation != "val_split":
+    if is_one_join and world.names_repeat and not world.holds_out:
         reasons.append("'train': .*'val': |have no match")
     joined = [*world.joined, *(["target"] if world.spelling == "array" else [])]
     if not world.joins.names_the_join and any(building.has_rival(world, role) for role in joined):
@@ -93,7 +94,7 @@ def delivered(world, loaders):
 def check_splits(world, modules):
     trained = set(delivered(world, [dm.train_dataloader() for dm in modules]))  # padding repeats some
     validated = delivered(world, [dm.val_dataloader() for dm in modules])
-    if world.validation == "val_split":
+    if world.holds_out:
         assert sorted([*trained, *validated]) == building.identities(world, "train")
     else:
         assert sorted(trained) == building.identities(world, "train")
@@ -105,9 +106,17 @@ def check_splits(world, modules):
     assert [dm.bad_samples for dm in modules] == [[]] * world.ranks
 
 
+def check_without_training_data(world, arguments, state):
+    """Validation lacks the first class, so its own list would shift every label."""
+    dm = GenericDataModule(**{**arguments, "train_dir": None, "val_size": 0})
+    dm.load_state_dict(state)
+    assert delivered(replace(world, ranks=1), [dm.val_dataloader()]) == building.identities(world, "val")
+
+
 def check(world, server):
     with tempfile.TemporaryDirectory(dir=server.root) as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore", DataWarning)
+        warnings.filterwarnings("error", ".*are training samples too")
         root = Path(scratch)
         arguments = building.build(world, root, f"{server.url}/{root.name}")
         warm_the_cache(world, arguments)
@@ -119,6 +128,8 @@ def check(world, server):
         for dm in modules:
             dm.setup()
         check_splits(world, modules)
+        if world.has_checkpoint and not world.holds_out:
+            check_without_training_data(world, arguments, modules[0].state_dict())
 
 
 @pytest.fixture(scope="module")

@@ -10,11 +10,20 @@ SPELLINGS = {
     "none": ["nothing"],
     "c2i": ["number", "name", "decimal", "nested", "cls", "folder"],
     "t2i": ["caption", "txt", "list", "drawn"],
-    "multilabel": ["marks", "marks as text", "too many marks", "labels", "names", "separated names", "columns"],
+    "multilabel": [
+        "marks",
+        "marks as text",
+        "signed marks",
+        "too many marks",
+        "labels",
+        "names",
+        "separated names",
+        "columns",
+    ],
     "value": ["score", "array"],
 }
 _NEED_FIELDS = ("cls", "folder", "txt")
-_ARRAYS = ("npy", "npz alternatives", "npz weights")
+_ARRAYS = ("npy", "npz alternatives", "npz weights", "safetensors")
 
 
 @dataclass(frozen=True)
@@ -45,14 +54,19 @@ class World:
     joins: Joins
     has_buckets: bool
     ranks: int
-    validation: str  # "val_dir", "val_size" or "val_split"
+    validation: str  # "val_dir", "val_size", "val_split" or "fold"
     predicts: bool  # on bare images
     users_code: str | None
+    has_checkpoint: bool  # whose class list serves a validation without training data
     warmed_by: str | None
 
     @property
     def holds_arrays(self):
         return self.main in _ARRAYS
+
+    @property
+    def holds_out(self):
+        return self.validation in ("val_split", "fold")
 
     @property
     def has_joins(self):
@@ -115,9 +129,10 @@ def worlds(draw):
         ),
         has_buckets=one_of(False, True),
         ranks=one_of(1, 2, 3),
-        validation=one_of("val_dir", "val_dir", "val_size", "val_split"),
+        validation=one_of("val_dir", "val_dir", "val_size", "val_split", "fold"),
         predicts=main not in _ARRAYS and one_of(False, True),
         users_code=one_of(None, None, "sample_transform", "collate_fn"),
+        has_checkpoint=one_of(False, True),
         warmed_by=one_of(None, "the other image" if has_other_image else "no target", "other classes"),
     )
 
