@@ -2,12 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo data test test-install gpu-test quick truth fuzz lint reference compare
+.PHONY: demo data folds test test-install gpu-test quick truth fuzz lint reference compare
 
 demo: data
 	@$(BIN)/python train_example.py fit --config configs/demo.yaml
 
 data: data/shards/train/wdsmodule.json data/shards/val/wdsmodule.json
+
+FOLD = --config configs/folds.yaml --data.fold=$$fold --trainer.default_root_dir=folds/$$fold
+folds: data
+	for fold in 0 1 2 3 4; do \
+		$(BIN)/python train_example.py fit $(FOLD) && \
+		$(BIN)/python train_example.py predict $(FOLD) --ckpt_path=folds/$$fold/checkpoints/model.ckpt \
+			--trainer.callbacks.out=folds/$$fold.csv || exit; \
+	done
 
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal

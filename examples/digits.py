@@ -1,4 +1,4 @@
-"""Write scikit-learn's handwritten digits as class folders, with tables of captions and of coarse copies for training.
+"""Write scikit-learn's handwritten digits as class folders, with tables of captions, coarse copies and groups.
 
 The data is the test part of UCI's Optical Recognition of Handwritten Digits, by E. Alpaydin and C. Kaynak.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import csv
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+RUN_LENGTH = 60  # the data does not name its writers, so runs of neighbouring digits stand in for groups
 
 
 def _save(image: Image.Image, path: Path) -> None:
@@ -21,7 +23,7 @@ def _save(image: Image.Image, path: Path) -> None:
     image.save(path)
 
 
-def _write_table(path: Path, rows: list[tuple[str, str]]) -> None:
+def _write_table(path: Path, rows: Sequence[tuple[str, ...]]) -> None:
     with open(path, "w", newline="") as file:
         csv.writer(file).writerows(rows)
 
@@ -29,15 +31,18 @@ def _write_table(path: Path, rows: list[tuple[str, str]]) -> None:
 def write_digits(root: Path) -> None:
     digits = load_digits()
     captions, pairs = [("file_name", "caption")], [("file_name", "coarse")]
+    grouped = [("file_name", "label", "run")]
     for number, (values, label) in enumerate(zip(digits.images, digits.target, strict=True)):
         split = "val" if number % 5 == 0 else "train"
         name = f"{split}/{label}/{number:04d}.png"
         image = Image.fromarray((values * 255 / 16).round().astype(np.uint8))
         _save(image, root / name)
+        grouped.append((name, str(label), str(number // RUN_LENGTH)))
         if split == "train":
             _save(image.reduce(2), root / f"coarse/{number:04d}.png")
             captions.append((name, f"a handwritten {WORDS[label]}"))
             pairs.append((name, f"coarse/{number:04d}.png"))
+    _write_table(root / "grouped.csv", grouped)
     _write_table(root / "pairs.csv", pairs)
     _write_table(root / "captions.csv", captions)
     training = len(captions) - 1
