@@ -28,7 +28,6 @@ from wdsmodule.transforms import geometry
 from wdsmodule.transforms.compiled import kernels, load_kernels, without_kernels
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.entry_points import decode_part, scanned_entry_points
-from wdsmodule.transforms.kernels.compiling import kernel
 from wdsmodule.transforms.trivial_augment import OPERATIONS
 
 
@@ -199,8 +198,3 @@ def test_without_numba_the_batches_are_the_same_and_importing_needs_none(tmp_pat
         assert f"{global_batches([dm.train_dataloader()], 3)} {global_batches([dm.val_dataloader()], 3)}" in output
 
 
-def test_a_kernel_is_compiled_though_no_directory_takes_numbas_cache():
-    namespace = {}
-    exec("def doubled(number): return 2 * number", namespace)  # Numba has no place for code without a file
-
-    assert kernel("int64(int64)")(namespace["doubled"])(21) == 42

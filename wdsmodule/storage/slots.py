@@ -7,14 +7,15 @@ slots all fail it and count as empty, so writers need no lock and a kill does no
 from __future__ import annotations
 
 import os
+import shutil
 import struct
 import time
-from contextlib import suppress
 
 import xxhash
 
 from wdsmodule.errors import reraise_if_foreign
 from wdsmodule.hashing import digest_of
+from wdsmodule.sample import GIB
 from wdsmodule.storage.bounded import BoundedStore
 from wdsmodule.storage.eviction import NoRoom, Protected
 from wdsmodule.storage.open_files import OpenFile
@@ -23,6 +24,8 @@ _HEAD = struct.Struct("<QQ")  # the checksum, and the length of the content
 HEAD_BYTES = _HEAD.size
 _FILE_BYTES = 64 << 20
 _TOUCH_EVERY_S = 600
+_LEFT_FREE_BYTES, _LEFT_FREE_SHARE = 10 * GIB, 0.2  # of the disk, whichever is less: checkpoints may go there too
+_WRITERS_AT_ONCE = 128  # that may each use their allowance before they look at the disk again
 
 
 class Slots:
@@ -40,7 +43,31 @@ class Slots:
         self._protected = protected
         self._touched_at: dict[int, float] = {}
         self._absent: set[int] = set()  # files that are tried again only when they are due to be touched
-        self.is_writable = True  # until the disk proves full or read-only
+        self._most_files = store.limit // (self._per_file * self._slot_bytes)  # later slots could never be kept
+        self._no_room_at = 0.0
+        self._allowance = 0  # the bytes that may be written before the free space is checked again
+        self._is_writable = True  # until the disk proves full or read-only
+        self.note: str | None = None  # something to tell the user once
+
+    def takes(self, number: int) -> bool:
+        """Say whether content for a slot would be kept, and so is worth making."""
+        if self._is_writable and self._allowance <= 0:
+            self._renew_allowance()
+        return self._is_writable and self._place(number)[0] is not None
+
+    def _renew_allowance(self) -> None:
+        try:
+            disk = shutil.disk_usage(self._store.directory)
+        except OSError:  # it is made with the first file
+            return
+        spare = disk.free - min(_LEFT_FREE_BYTES, _LEFT_FREE_SHARE * disk.total)
+        self._allowance = int(min(spare / _WRITERS_AT_ONCE, _FILE_BYTES))
+        if spare < self._slot_bytes:
+            self._is_writable = False
+            self.note = (
+                f"The disk of the cache {self._store.directory.parent} is nearly full, so no more entry points or "
+                "decoded pixels are kept, and loading stays slower. Free some space, or set cache_dir to another disk."
+            )
 
     def read(self, number: int, source_hash: int) -> memoryview | None:
         """Return the content that was stored for the bytes whose hash is `source_hash`."""
@@ -58,30 +85,38 @@ class Slots:
 
     def write(self, number: int, source_hash: int, content: bytes) -> None:
         file, offset = self._place(number)
-        if file is None or not self.is_writable:
+        if file is None or HEAD_BYTES + len(content) > self._slot_bytes or not self.takes(number):
             return
+        self._allowance -= self._slot_bytes
         head = _HEAD.pack(xxhash.xxh3_64_intdigest(content, source_hash), len(content))
         try:
             os.pwrite(file.descriptor, head + content, offset)
         except OSError as error:
             reraise_if_foreign(error)
-            self.is_writable = False
+            self._is_writable = False
 
     def _place(self, number: int) -> tuple[OpenFile | None, int]:
         file_number, slot = divmod(number, self._per_file)
         return self._file(file_number), slot * self._slot_bytes
 
     def _file(self, number: int) -> OpenFile | None:
+        if number >= self._most_files:
+            return None
         name = f"{self._key[:20]}{number:012x}{self._suffix}"
         now = time.time()
         if now - self._touched_at.get(number, 0) > _TOUCH_EVERY_S:
             self._touched_at[number] = now
             self._absent.discard(number)
-            if not self._store.touch(name) and self._protected is not None:
-                slots = min(self._per_file, self._count - number * self._per_file)
-                with suppress(NoRoom, OSError):
-                    self._store.create_empty(name, slots * self._slot_bytes, self._protected)
+            if not self._store.touch(name) and now - self._no_room_at > _TOUCH_EVERY_S:
+                self._create(name, min(self._per_file, self._count - number * self._per_file))
         file = None if number in self._absent else self._store.unguarded(name)
         if file is None:
             self._absent.add(number)
         return file
+
+    def _create(self, name: str, slots: int) -> None:
+        try:
+            if self._protected is not None:
+                self._store.create_empty(name, slots * self._slot_bytes, self._protected)
+        except (NoRoom, OSError):
+            self._no_room_at = time.time()  # each try takes the cache's lock, and the next file would fare no better

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shutil
+from wdsmodule.transforms.compiled import COMPILED
 import re
 from collections import Counter
 from contextlib import suppress
@@ -46,6 +48,10 @@ def _small_files(store: Cache) -> list[Path]:
     return [path for path in paths if _KEY.fullmatch(path.name)]
 
 
+def _compiled_code(store: Cache) -> list[Path]:
+    return [path for path in store.root.glob(f"{COMPILED}/*") if _KEY.fullmatch(path.name)]
+
+
 def _bytes_by_kind(store: Cache) -> Counter[str]:
     sizes = Counter({"shards": 0, "indexes": 0})
     for entry in store.bounded.evictor.entries():
@@ -53,6 +59,9 @@ def _bytes_by_kind(store: Cache) -> Counter[str]:
     for path in _small_files(store):
         with suppress(FileNotFoundError):
             sizes["indexes"] += path.stat().st_size
+    for path in (path for build in _compiled_code(store) for path in build.glob("*/*")):
+        with suppress(FileNotFoundError):
+            sizes["compiled code"] += path.stat().st_size
     return sizes
 
 
@@ -66,3 +75,5 @@ def _clear(store: Cache) -> None:
     for path in _small_files(store):
         if path.name not in in_use:
             path.unlink(missing_ok=True)
+    for build in _compiled_code(store):
+        shutil.rmtree(build, ignore_errors=True)

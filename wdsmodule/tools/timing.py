@@ -43,7 +43,7 @@ def stage_times(dataset: Dataset, rendering: Rendering) -> tuple[dict[str, int],
             with timed("decoding"):
                 return super().pixels(*args, **kwargs)
 
-    load_kernels()
+    load_kernels(dataset.cache.root)
     reach = int(dataset.block_sizes.max()) if dataset.remote else len(dataset)
     ids = permute(np.arange(min(reach, _PROFILED)), reach, 0)
     with timed("reading"):

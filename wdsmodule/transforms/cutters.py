@@ -49,14 +49,12 @@ class DecodedCache(Cutter):
             return np.frombuffer(planes, np.uint8).reshape(3, height, width).transpose(1, 2, 0)
         pixels = view.cut(picture)
         self._slots.write(number, source_hash, pixels.transpose(2, 0, 1).tobytes())
+        picture.note = picture.note or self._slots.note
         return pixels
 
 
 class EntryPointCache(Cutter):
-    """Keeps the entry points of JPEGs, as their stride and then their entries.
-
-    The first reading of a sample only stores an empty mark, so that a run which never repeats a sample scans none.
-    """
+    """Keeps the entry points of JPEGs, as their stride and then their entries."""
 
     def __init__(self, store: BoundedStore, key: str, *, samples: int, image_bytes: int, may_grow: bool) -> None:
         slot_bytes = min(int(_SHARE_OF_DATA * image_bytes), _MOST_SLOT_BYTES)
@@ -72,20 +70,18 @@ class EntryPointCache(Cutter):
 
     def cut(self, number: int, picture: Picture, view: View) -> Pixels:
         picture.entry_points = partial(self.look_up, number)  # only a cut that needs them pays for reading them
-        return view.cut(picture)
+        pixels = view.cut(picture)
+        picture.note = picture.note or self._slots.note
+        return pixels
 
-    def look_up(self, number: int, jpeg: bytes, *, at_first_sight: bool = False) -> EntryPoints | None:
-        """Return a sample's entry points if they are stored, or find them now if it has been seen before."""
+    def look_up(self, number: int, jpeg: bytes) -> EntryPoints | None:
+        """Return a sample's entry points. They are found at first sight, but only if they can then be kept."""
         source_hash = xxhash.xxh3_64_intdigest(jpeg)
-        stored = self._slots.read(number, source_hash)
-        if stored:
+        if stored := self._slots.read(number, source_hash):
             numbers = np.frombuffer(stored, np.int64)
             return EntryPoints(int(numbers[0]), numbers[1:])
         compiled = kernels()
-        if compiled is None or not self._slots.is_writable:  # scanning at every reading would only cost
-            return None
-        if stored is None and not at_first_sight:
-            self._slots.write(number, source_hash, b"")
+        if compiled is None or not self._slots.takes(number):
             return None
         points = scanned_entry_points(jpeg, self._most_entries, compiled.jpeg_cutting)
         self._slots.write(number, source_hash, np.int64(points.stride).tobytes() + points.entries.tobytes())

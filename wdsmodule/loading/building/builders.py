@@ -48,7 +48,7 @@ class IndexedBuilder:
         self.schedule = schedule
         self._keeps_records = keeps_records
         self._dataset = dataset
-        self._rendering = rendering
+        self.rendering = rendering
         self._lookahead: Lookahead | None = None
         self.uses_kernels = not rendering.recipe.is_users_code and is_worth_kernels(dataset)
         self._cutter = DatasetEntryPoints(dataset) if self.uses_kernels else Cutter()
@@ -60,11 +60,11 @@ class IndexedBuilder:
         worker, workers = _worker()
         if worker == 0 and self._dataset.staged_blocks:
             self._lookahead = self._lookahead or Lookahead(
-                self._dataset, self.schedule, reserves=self._rendering.training
+                self._dataset, self.schedule, reserves=self.rendering.training
             )
             self._lookahead.advance(task, workers)
         step = self.schedule.step(task)
-        collator = Collator(self._rendering, slot, self.schedule.batch_size)
+        collator = Collator(self.rendering, slot, self.schedule.batch_size)
         bad, records = [], []
         for place, (number, example) in enumerate(
             zip(step.ids.tolist(), self._dataset.read(step.ids, step.seeds), strict=True)
@@ -85,7 +85,7 @@ class IndexedBuilder:
         return batch
 
     def _row(self, number: int, example: Example | BadSample, shape: Shape, seed: int) -> Row | BadSample:
-        return self._rendering.row(example, shape, seed, self._cutter, number)
+        return self.rendering.row(example, shape, seed, self._cutter, number)
 
     def _stand_in(self, candidates: Iterator[int], bad: BadSample, shape: Shape, seed: int) -> Row:
         for number in candidates:
@@ -109,7 +109,7 @@ class StreamBuilder:
         self.schedule = schedule
         self.uses_kernels = not rendering.recipe.is_users_code
         self._streams = streams
-        self._rendering = rendering
+        self.rendering = rendering
         weights = np.array(rendering.config.paths.train_weights or [1.0])
         self._shares = weights / weights.sum()
         self._seed = seed_of(schedule.batches.seed, first.epoch, first.step)  # a resumed run does not replay the start
@@ -119,7 +119,7 @@ class StreamBuilder:
     def build(self, task: Task, slot: Slot | None) -> Batch:
         self._open = self._open or self._opened()
         step = self.schedule.step(task)
-        collator = Collator(self._rendering, slot, self.schedule.batch_size)
+        collator = Collator(self.rendering, slot, self.schedule.batch_size)
         bad: list[BadSample] = []
         for seed in step.seeds:
             collator.add(self._next_good(self._open[self._most_behind()], step.shape, seed, bad))
@@ -135,7 +135,7 @@ class StreamBuilder:
                 seed=seed_of(self._seed, number),
                 reader=ranks.rank * workers + worker,
                 readers=ranks.size * workers,
-                buffer=self._rendering.config.ordering.shuffle_window or _STREAM_BUFFER,
+                buffer=self.rendering.config.ordering.shuffle_window or _STREAM_BUFFER,
             )
             for number, stream in enumerate(self._streams)
         ]
@@ -150,7 +150,7 @@ class StreamBuilder:
 
     def _next_good(self, examples: Iterator[Example | BadSample], shape: Shape, seed: int, bad: list[BadSample]) -> Row:
         for example in islice(examples, _BAD_IN_A_ROW):
-            row = self._rendering.row(example, shape, seed)
+            row = self.rendering.row(example, shape, seed)
             if isinstance(row, Row):
                 return row
             bad.append(row)

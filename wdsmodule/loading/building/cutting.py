@@ -86,13 +86,13 @@ def store_entry_points(part: Part) -> None:
     cache = _entry_point_cache(part) if is_worth_kernels(dataset) else None
     if cache is None:
         return
-    load_kernels()
+    load_kernels(part.cache.root)
 
     def scan(ids: Ids) -> int:
         with suppress(ConfigError):
             for number, example in zip(ids.tolist(), dataset.read(ids), strict=True):
                 if isinstance(example, Example) and example.data.startswith(jpeg.MAGIC):
-                    cache.look_up(number, example.data, at_first_sight=True)
+                    cache.look_up(number, example.data)
         return len(ids)
 
     with progress("Finding entry points", len(dataset), "image") as bar:

@@ -120,7 +120,7 @@ class Loader(ABC):
         loading = self.rendering.config.loading
         builder = self._builder(first)
         if builder.uses_kernels:
-            load_kernels()
+            load_kernels(self.rendering.config.caching.cache_dir)
         room = _slot_bytes(self.indexed_data, self.rendering, builder.schedule)
         if not loading.num_workers:
             return InlineFeeder(builder, room)

@@ -63,7 +63,8 @@ class _Jobs(Dataset[Any]):
             return None
         try:
             if self._builder.uses_kernels:
-                load_kernels()  # a worker that was not forked reads them from Numba's cache
+                # A worker that was not forked reads them from the cache.
+                load_kernels(self._builder.rendering.config.caching.cache_dir)
             return _pickled(self._batch(job.task, _slot_of(self._ring, job)))
         except Exception as error:
             return _pickled_error(error)

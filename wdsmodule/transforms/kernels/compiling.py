@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numba
 
@@ -17,6 +17,8 @@ float32, float64 = _types.float32, _types.float64
 BYTES = numba.types.Array(numba.uint8, 1, "C", readonly=True)
 
 
+is_cached = False  # `transforms.compiled` sets this, once it has given Numba a directory
+
 _njit: Any = numba.njit
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
@@ -25,10 +27,9 @@ def kernel(signature: Any) -> Callable[[F], F]:
     """Compile a function that Python calls, now and once for the machine."""
 
     def compiled(function: F) -> F:
-        checks_bounds = cast(Any, numba.config).BOUNDSCHECK  # the cache would not tell such code from the usual
         try:
-            return _njit(signature, cache=not checks_bounds, nogil=True, **_OPTIONS)(function)
-        except (RuntimeError, OSError):  # no directory takes Numba's cache
+            return _njit(signature, cache=is_cached, nogil=True, **_OPTIONS)(function)
+        except OSError:  # the disk is full
             return _njit(signature, nogil=True, **_OPTIONS)(function)
 
     return compiled

@@ -3,8 +3,6 @@
 A scan is one stream of Huffman codes for rows of units (MCUs), and each block's DC value is coded as a difference from
 the last. An entry point holds the place of a unit in that stream and the DC values there. It takes 64 bits: 28 for
 the place in bits, and 12 for each component's value. Each row has one every few units, and one at its end.
-
-Numba's cache notices changes to a kernel's own file only, so all the steps of these two kernels stay in this one.
 """
 
 from typing import Any
@@ -39,6 +37,13 @@ _ONES, _LOW_SEVENS = 0x0101010101010101, 0x7F7F7F7F7F7F7F7F  # in each byte of a
 _LIMITS, _OFFSETS, _SYMBOLS = 1 << _QUICK_BITS, (1 << _QUICK_BITS) + 17, (1 << _QUICK_BITS) + 34
 _TABLE_SIZE = _SYMBOLS + 256
 
+# A table of skips passes several AC codes at once. An entry has three bytes: the bits used, the coefficients passed, and
+# the coefficients passed before its last code.
+_SKIP_BITS = 11
+_END_OF_BLOCK = 128  # added to the coefficients passed
+_NO_SKIP = 0xFF << 16  # for a longer code
+_SPARE_BYTES = 512  # follow the unstuffed data. A block takes at most 64 codes of 31 bits, and a window 8 bytes more.
+
 
 @step
 def _byte(data: Bytes, at: int) -> int:
@@ -49,6 +54,22 @@ def _byte(data: Bytes, at: int) -> int:
 @step
 def _word(data: Bytes, at: int) -> int:
     return _byte(data, at) << 8 | _byte(data, at + 1)
+
+
+@step
+def _eight_bytes(data: Bytes, at: int) -> int:
+    """The compiler makes this one load and a byte swap. The callers have checked that all eight are there."""
+    word = uint64(0)
+    for byte in range(8):
+        word = word << uint64(8) | uint64(data[uint64(at + byte)])
+    return word
+
+
+@step
+def _holds_ff(word: int) -> bool:
+    """Adding 1 to the low seven bits of a byte carries into the eighth only if all are set."""
+    carries = (word & uint64(_LOW_SEVENS)) + uint64(_ONES)
+    return carries & word & ~uint64(_LOW_SEVENS) != 0
 
 
 # Reading the header
@@ -234,9 +255,8 @@ def _advanced(data: Bytes, place: int, bits: int) -> int:
 
 
 @step
-def _read_difference(data: Bytes, place: int, tables: NDArray[np.int32], number: int) -> tuple[int, int]:
-    """Return the place after a block's DC code, and the difference that it holds."""
-    bits = _bits_at(data, place)
+def _difference(bits: int, tables: NDArray[np.int32], number: int) -> tuple[int, int]:
+    """Return how many of 32 `bits` a block's DC code takes, and the difference that it holds."""
     entry = _decoded_symbol(bits >> 16, tables, number)
     length, size = entry >> 8, entry & 255
     if length == 0 or size >= _DC_SIZES:
@@ -244,7 +264,7 @@ def _read_difference(data: Bytes, place: int, tables: NDArray[np.int32], number:
     difference = bits >> (32 - length - size) & ((1 << size) - 1)
     if size and difference < 1 << (size - 1):
         difference -= (1 << size) - 1
-    return _advanced(data, place, length + size), difference
+    return length + size, difference
 
 
 @step
@@ -288,27 +308,100 @@ def _unpack(entry: int, values: Numbers) -> int:
 
 
 @step
-def _after_unit(data: Bytes, place: int, layout: Numbers, tables: NDArray[np.int32], values: Numbers) -> int:
+def _unstuff(data: Bytes, at: int, plain: Bytes, ff_places: NDArray[np.int32]) -> tuple[int, int, int]:
+    """Copy the codes up to the next marker without their stuffing, and note where each FF lies in `plain`.
+
+    Return the bytes copied, the number of FFs, and the marker's place. The caller has made room for all of `data`.
+    """
+    size, ffs = 0, 0
+    while at + 1 < len(data):
+        while at + 8 < len(data):
+            word = _eight_bytes(data, at)
+            if _holds_ff(word):
+                break
+            for byte in range(8):
+                plain[uint64(size + byte)] = word >> uint64(56 - 8 * byte)
+            at, size = at + 8, size + 8
+        while at + 1 < len(data) and data[uint64(at)] != 0xFF:
+            plain[uint64(size)], at, size = data[uint64(at)], at + 1, size + 1
+        if _word(data, at) != 0xFF00 or at + 1 >= len(data):
+            break
+        plain[uint64(size)], ff_places[uint64(ffs)] = 0xFF, size
+        at, size, ffs = at + 2, size + 1, ffs + 1
+    for spare in range(size, size + _SPARE_BYTES):
+        plain[spare] = 0
+    return size, ffs, at
+
+
+@step
+def _skip_of(entry: int) -> tuple[int, int]:
+    """Return the bits and the coefficients that one AC code passes."""
+    zeros, size = entry >> 4 & 15, entry & 15
+    return (entry >> 8) + size, _END_OF_BLOCK if size == 0 and zeros != 15 else zeros + 1
+
+
+@step
+def _fill_skips(tables: NDArray[np.int32], number: int, skips: NDArray[np.uint32]) -> None:
+    """Only the last code's extra bits may lie outside an index."""
+    for index in range(1 << _SKIP_BITS):
+        skip, used, passed = _NO_SKIP, 0, 0
+        while used < _SKIP_BITS and passed < 64:
+            entry = _decoded_symbol(index << (16 - _SKIP_BITS + used) & 0xFFFF, tables, number)
+            if entry == 0 or used + (entry >> 8) > _SKIP_BITS:
+                break
+            bits, coefficients = _skip_of(entry)
+            skip = passed << 16 | (passed + coefficients) << 8 | used + bits
+            used, passed = used + bits, passed + coefficients
+        skips[index] = skip
+
+
+@step
+def _window(plain: Bytes, place: int) -> int:
+    """Return at least the next 57 bits, from the top of a word."""
+    return _eight_bytes(plain, place >> 3) << uint64(place & 7)
+
+
+@step
+def _after_plain_coefficients(plain: Bytes, place: int, tables: Any, number: int, skips: NDArray[np.uint32]) -> int:
+    window, coefficient = _window(plain, place), 1
+    while coefficient < 64:
+        skip = int64(skips[window >> uint64(64 - _SKIP_BITS)])
+        bits, coefficients = skip & 0xFF, skip >> 8 & 0xFF
+        if coefficient + (skip >> 16) >= 64:  # its last code belongs to the next block, or it is _NO_SKIP
+            entry = _decoded_symbol(int64(window >> uint64(48)), tables, number)
+            if entry == 0:
+                return _FAILED
+            bits, coefficients = _skip_of(entry)
+        # Loading from the old place does not have to wait for the look-up, and still leaves 26 bits.
+        window = _window(plain, place) << uint64(bits)
+        place, coefficient = place + bits, coefficient + coefficients
+    return place if coefficient % _END_OF_BLOCK <= 64 else _FAILED
+
+
+@step
+def _after_unit(plain: Bytes, size: int, place: int, layout: Numbers, tables: Any, skips: Any, values: Numbers) -> int:
+    """Places count unstuffed bits here. Each block begins within `size`, so _SPARE_BYTES bounds its reads."""
     for block in range(layout[_BLOCKS]):
-        place, difference = _read_difference(data, place, tables, layout[_BLOCK_DC_TABLES + block])
-        component = layout[_BLOCK_COMPONENTS + block]
+        bits, difference = _difference(int64(_window(plain, place) >> uint64(32)), tables, layout[_BLOCK_DC_TABLES + block])
+        component, ac_table = layout[_BLOCK_COMPONENTS + block], layout[_BLOCK_AC_TABLES + block]
         values[component] += difference
-        if place == _FAILED or not -1024 <= values[component] < 1024:  # or a new difference might need 12 bits
+        if bits == _FAILED or not -1024 <= values[component] < 1024:  # or a new difference might need 12 bits
             return _FAILED
-        place = _after_coefficients(data, place, tables, layout[_BLOCK_AC_TABLES + block])
-        if place == _FAILED or place >> 3 >= len(data):
+        place = _after_plain_coefficients(plain, place + bits, tables, ac_table, skips[ac_table - 4])
+        if not 0 <= place <= 8 * size:
             return _FAILED
     return place
 
 
 @step
-def _after_marker(data: Bytes, start: int, place: int, marker: int) -> int:
-    """Check that the codes from byte `start` to `place` hold no marker, and that `marker` follows their padding."""
-    end = _advanced(data, place, -place & 7) >> 3
-    for at in range(start, end):
-        if _byte(data, at) == 0xFF and _byte(data, at + 1) != 0:
-            return _FAILED
-    return (end + 2) << 3 if _word(data, end) == 0xFF00 | marker else _FAILED
+def _restuff(entries: Numbers, start: int, ff_places: NDArray[np.int32]) -> None:
+    """Convert rising places in the unstuffed codes that began at byte `start` into places in the file."""
+    ffs_before = 0
+    for number in range(len(entries)):
+        byte = (entries[number] & ((1 << _PLACE_BITS) - 1)) >> 3
+        while ffs_before < len(ff_places) and ff_places[ffs_before] < byte:
+            ffs_before += 1
+        entries[number] += (start + ffs_before) << 3
 
 
 @kernel(numba.boolean(BYTES, int64[::1]))
@@ -328,22 +421,30 @@ def find_entry_points(data: Bytes, stride: int, entries: Numbers) -> int:
     rows, columns, restart_rows = layout[_ROWS], layout[_COLUMNS], layout[_RESTART_ROWS]
     if rows * (-(-columns // stride) + 1) > len(entries):  # bounds `count`
         return 0
-    values = np.zeros(3, np.int64)
-    count, start, place = 0, layout[_DATA], layout[_DATA] << 3
-    for row in range(rows):
-        if restart_rows and row and row % restart_rows == 0:
-            place = _after_marker(data, start, place, 0xD0 + (row // restart_rows - 1) % 8)
-            start, values[:] = place >> 3, 0
-        for column in range(columns):
-            if place == _FAILED:
-                return 0
-            if column % stride == 0:
-                entries[count], count = _packed(place, values), count + 1
-            place = _after_unit(data, place, layout, tables, values)
-        if place == _FAILED:
+    skips, filled = np.empty((4, 1 << _SKIP_BITS), np.uint32), 0
+    for number in layout[_BLOCK_AC_TABLES : _BLOCK_AC_TABLES + layout[_BLOCKS]]:
+        if not filled >> number & 1:
+            _fill_skips(tables, number, skips[number - 4])
+        filled |= 1 << number
+    plain, ff_places = np.empty(len(data) + _SPARE_BYTES, np.uint8), np.empty(len(data) // 2, np.int32)
+    count, start, run_rows = 0, layout[_DATA], restart_rows or rows
+    for first_row in range(0, rows, run_rows):  # from one marker to the next
+        size, ffs, end = _unstuff(data, start, plain, ff_places)
+        first, place, values = count, int64(0), np.zeros(3, np.int64)
+        for _ in range(min(run_rows, rows - first_row)):
+            for column in range(columns):
+                if column % stride == 0:
+                    entries[count], count = _packed(place, values), count + 1
+                place = _after_unit(plain, size, place, layout, tables, skips, values)
+                if place == _FAILED:
+                    return 0
+            entries[count], count = _packed(place, values), count + 1
+        marker = _END if first_row + run_rows >= rows else 0xD0 + first_row // run_rows % 8
+        if (place + 7) >> 3 != size or _word(data, end) != 0xFF00 | marker:
             return 0
-        entries[count], count = _packed(place, values), count + 1
-    return count if _after_marker(data, start, place, _END) != _FAILED else 0
+        _restuff(entries[first:count], start, ff_places[:ffs])
+        start = end + 2
+    return count
 
 
 # Writing. A writer is the number of bytes written, and the bits that wait for a whole byte with their number.
@@ -365,20 +466,11 @@ def _with_bits(out: Bytes, writer: Writer, bits: int, count: int) -> Writer:
 
 
 @step
-def _holds_ff(word: int) -> bool:
-    """Adding 1 to the low seven bits of a byte carries into the eighth only if all are set."""
-    carries = (word & uint64(_LOW_SEVENS)) + uint64(_ONES)
-    return carries & word & ~uint64(_LOW_SEVENS) != 0
-
-
-@step
 def _with_words(out: Bytes, writer: Writer, data: Bytes, at: int, last: int) -> tuple[Writer, int]:
     """Copy eight bytes at a time for as long as no stuffing is involved, and return where that ends."""
     size, waiting, shift = writer
     while at + 8 <= last:
-        word = uint64(0)
-        for byte in range(8):
-            word = word << uint64(8) | uint64(data[uint64(at + byte)])
+        word = _eight_bytes(data, at)
         shifted = uint64(waiting) << uint64(63 - shift) << uint64(1) | word >> uint64(shift)
         if _holds_ff(word) or _holds_ff(shifted):
             break
@@ -478,11 +570,12 @@ def _with_first_unit(
     """
     for block in range(layout[_BLOCKS]):
         component, dc_table = layout[_BLOCK_COMPONENTS + block], layout[_BLOCK_DC_TABLES + block]
-        start, difference = _read_difference(data, place, tables, dc_table)
+        bits, difference = _difference(_bits_at(data, place), tables, dc_table)
         writer = _with_difference(out, writer, difference + gaps[component], dc_codes[dc_table])
         gaps[component] = 0
-        if start == _FAILED or writer[0] == _FAILED:
+        if bits == _FAILED or writer[0] == _FAILED:
             return (_FAILED, 0, 0), _FAILED
+        start = _advanced(data, place, bits)
         place = _after_coefficients(data, start, tables, layout[_BLOCK_AC_TABLES + block])
         writer = _with_run(out, writer, data, start, place)
         if writer[0] == _FAILED:
