@@ -11,7 +11,7 @@ import train_example
 from tests.helpers.making import CLASSES, flat, png, write_files, write_folders, write_shards, write_tar, write_zip
 from tests.helpers.reading import module, only_batch, read, targets
 from tests.helpers.training import Recorder, trainer
-from wdsmodule import ConfigError, DataWarning, ImageNetDataModule, pack
+from wdsmodule import ConfigError, DataWarning, GenericDataModule, ImageNetDataModule, pack
 from wdsmodule.dataset.imagenet import synsets
 
 pytestmark = pytest.mark.filterwarnings("error::wdsmodule.DataWarning")
@@ -56,10 +56,25 @@ def test_data_with_other_classes_keeps_its_own_list(tmp_path, checkpoint):
 
     assert evaluated(checkpoint, module(None, folders(tmp_path / "other", "oak", "yew"))) == [0, 1]
     assert evaluated(checkpoint, module(None, numbered)) == [7, 8]
-    with pytest.warns(DataWarning, match="keeps a list of its own"):
+    with pytest.warns(DataWarning, match="keeps a list of its own|'cat' has the label 0 here"):
         assert evaluated(checkpoint, module(None, folders(tmp_path / "few", "cat", "oak", "yew"))) == [0, 1, 2]
     with pytest.raises(ConfigError, match=r"classes that the checkpoint lacks: \['yew'\]"):
         evaluated(checkpoint, module(None, folders(tmp_path / "most", "bee", "cat", "yew")))
+
+
+def test_the_checkpoints_list_serves_another_class_of_datamodule_and_is_then_its_classes(tmp_path, checkpoint):
+    dm = GenericDataModule(None, folders(tmp_path / "val", "cat"), output="dict", num_workers=0, image_size=8)
+    with pytest.warns(DataWarning) as caught:
+        assert evaluated(checkpoint, dm) == [2]
+
+    assert dm.classes == CLASSES
+    assert [str(own.message)[:20] for own in caught if own.category is DataWarning] == ["Since the checkpoint"]
+
+
+@pytest.mark.parametrize(("names", "options"), [(["cat"], {"classes": ["cat"]}), (["Ant", "Cat"], {})])
+def test_a_label_that_differs_from_the_checkpoints_is_never_silent(tmp_path, checkpoint, names, options):
+    with pytest.warns(DataWarning, match="'[cC]at' has the label [01] here, and 2 in the checkpoint"):
+        evaluated(checkpoint, module(None, folders(tmp_path / "val", *names), **options))
 
 
 def test_a_later_fit_validates_by_its_own_training_data(tmp_path, checkpoint):
@@ -232,8 +247,9 @@ def zip_of_raw_names(path, names):
         ([("Käfer/1.png".encode(), None), (b"Wurm/1.png", None)], ["Käfer", "Wurm"]),
         ([(b"\xc3\xa4x/1.png", None), (b"\xc3\xa4x/\x81.png", None), (b"b/11111.png", None)], ["b", "├ñx"]),
         ([(b"???/1.png", "кот/1.png"), (b"???/2.png", "пёс/2.png")], ["кот", "пёс"]),
+        ([(name.encode("cp932"), None) for name in ("ソファ/1.png", "ソース/表.png")], ["â\\âtâ@", "â\\ü[âX"]),
     ],
-    ids=["code page 437", "unflagged UTF-8", "decided once", "Unicode field"],
+    ids=["code page 437", "unflagged UTF-8", "decided once", "Unicode field", "Shift JIS"],
 )
 def test_a_zips_names_follow_the_format(tmp_path, names, classes):
     found, dm = read(zip_of_raw_names(tmp_path / "set.zip", names))

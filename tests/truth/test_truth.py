@@ -5,8 +5,9 @@
 
 import os
 import tempfile
+import threading
 import warnings
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -113,8 +114,17 @@ def check_without_training_data(world, arguments, state):
     assert delivered(replace(world, ranks=1), [dm.val_dataloader()]) == building.identities(world, "val")
 
 
+@contextmanager
+def downloads_ended():
+    """One that was begun ahead of need would write into the cache while that is being removed."""
+    yield
+    for thread in threading.enumerate():
+        if thread.name == "wdsmodule-prefetch":
+            thread.join()
+
+
 def check(world, server):
-    with tempfile.TemporaryDirectory(dir=server.root) as scratch, warnings.catch_warnings():
+    with tempfile.TemporaryDirectory(dir=server.root) as scratch, warnings.catch_warnings(), downloads_ended():
         warnings.simplefilter("ignore", DataWarning)
         warnings.filterwarnings("error", ".*are training samples too")
         root = Path(scratch)

@@ -14,9 +14,16 @@ class ClassLists:
         self.of_checkpoint: ClassList | None = None
         self.published: ClassList | None = None  # for evaluating a model that was trained elsewhere
         self.is_training = False  # since the checkpoint was loaded, so that validation has to follow the training data
+        self._restored_for: str | None = None
         self._relabelled: dict[str, tuple[Splits, ClassList, Splits]] = {}
 
-    def restore(self, state: dict[str, Any] | None) -> None:
+    @property
+    def evaluated_split(self) -> str | None:
+        """The split that the checkpoint was loaded for, whose labels are those that the user has seen last."""
+        return None if self.is_training else self._restored_for
+
+    def restore(self, state: dict[str, Any] | None, evaluated_split: str | None) -> None:
+        self._restored_for = evaluated_split
         self.of_checkpoint = ClassList(**state, owner="the checkpoint") if state else None
         self.is_training = False
 

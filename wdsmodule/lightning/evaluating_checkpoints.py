@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from wdsmodule.config.whole import Config
@@ -36,6 +36,8 @@ def warnings_of_checkpoint(state: dict[str, Any], splits: Splits, split: str) ->
     ]
     if changes:
         yield f"Since the checkpoint, {'; '.join(changes)}. Unless that is meant, use its recipe and sizes."
+    if config.reading.has_classes and (names := (state.get("classes") or {}).get("names")):
+        yield from _warnings_of_labels(names, splits.labelling.class_list.names or ())
     order = state.get("order") or {}
     if split == "val" and config.selection.val_split and order.get("holds out"):
         trained = Dataset([part for dataset in splits.training() or () for part in dataset.parts])
@@ -44,3 +46,14 @@ def warnings_of_checkpoint(state: dict[str, Any], splits: Splits, split: str) ->
                 "val_split holds out other samples than it did for the checkpoint, so validation holds samples that "
                 "the model was trained on. Use the same data, fold, split_by, split_seed and filters."
             )
+
+
+def _warnings_of_labels(before: Sequence[str], now: Sequence[str]) -> Iterator[str]:
+    trained = {name.casefold(): label for label, name in enumerate(before)}
+    moved = [(name, label) for label, name in enumerate(now) if trained.get(name.casefold(), label) != label]
+    if moved and list(before) != list(now):
+        name, label = moved[0]
+        yield (
+            f"{name!r} has the label {label} here, and {trained[name.casefold()]} in the checkpoint. To evaluate by "
+            f"the model's labels, give its {len(before):,} names in classes, spelt as the data spells them."
+        )

@@ -45,6 +45,7 @@ from wdsmodule.lightning.trainer import (
     is_fitting,
     is_running,
     is_stopping,
+    offer_state_of_other_classes,
     redact_saved_config,
     reopen_epoch,
     settle_counters,
@@ -311,6 +312,8 @@ class ImageDataModule(WithHyperparameters):
                 self._loaders.position.reset()  # a checkpoint's state is loaded after this
                 self._crop_sizes.begin_run()
             self._loaders.class_lists.is_training |= is_fitting(self.trainer)
+            if evaluated_split(self.trainer):
+                offer_state_of_other_classes(self.trainer)
         summaries = []
         for split in _splits_of(stage):
             if self._is_named(split) or self._is_required(split, stage):
@@ -368,7 +371,7 @@ class ImageDataModule(WithHyperparameters):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._loaders.class_lists.restore(state_dict.get("classes"))
+        self._loaders.class_lists.restore(state_dict.get("classes"), evaluated_split(self.trainer))
         if evaluated_split(self.trainer):
             self._checkpoint_state = state_dict
             return  # validating an old checkpoint must not turn training back
@@ -400,7 +403,8 @@ class ImageDataModule(WithHyperparameters):
         """Ask the data, or else a checkpoint: where a model is only evaluated, its training data may be gone."""
         of_checkpoint = self._loaders.class_lists.by_checkpoint(self._loaders.splits(configs))
         has_labelled_data = any(map(self._is_named, ("train", "val", "test")))
-        split = self._stored_split(evaluated_split(self.trainer) or ("train" if has_labelled_data else "predict"))
+        evaluated = evaluated_split(self.trainer) or self._loaders.class_lists.evaluated_split
+        split = self._stored_split(evaluated or ("train" if has_labelled_data else "predict"))
         try:
             return ask(self._loaders.labelled(configs, split).labelling)
         except ConfigError:

@@ -84,6 +84,20 @@ def _saved_loop(trainer: Any) -> dict[str, Any]:
     return trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop", {})
 
 
+def offer_state_of_other_classes(trainer: Any) -> None:
+    """Lightning files a DataModule's state under the name of its class, and passes over that of any other."""
+    connector = trainer._checkpoint_connector
+
+    def restore_datamodule() -> None:
+        del connector.restore_datamodule
+        checkpoint = connector._loaded_checkpoint
+        for state in [own for own in checkpoint.values() if isinstance(own, dict) and "cut_short" in own]:
+            checkpoint.setdefault(type(trainer.datamodule).__qualname__, state)
+        connector.restore_datamodule()
+
+    connector.restore_datamodule = restore_datamodule
+
+
 def reopen_epoch(trainer: Any) -> None:
     """Lightning counts an epoch that a stop cut short as done, and a resume would skip the rest of it."""
     for tracker in _saved_loop(trainer).get("epoch_progress", {}).values():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 import zipfile
 from typing import NamedTuple
@@ -64,8 +65,14 @@ def _names(infos: list[zipfile.ZipInfo]) -> list[str]:
         decoded = iter([name.decode() for name in unstated])
     except UnicodeDecodeError:
         decoded = (name.decode("cp437") for name in unstated)
-    names = (next(decoded) if name is None else name for name in stated)
-    return [name.partition("\0")[0].replace("\\", "/").lstrip("/").removeprefix("./") for name in names]
+    names = [next(decoded) if name is None else name for name in stated]
+    return [_with_slashes(name.partition("\0")[0]).lstrip("/").removeprefix("./") for name in names]
+
+
+def _with_slashes(name: str) -> str:
+    """Some programs on Windows write backslashes. Beside slashes, one may be half of a letter in Shift JIS or Big5."""
+    is_half_a_letter = "/" in name and re.search(r"[^\x00-\x7f]\\", name)
+    return name if is_half_a_letter else name.replace("\\", "/")
 
 
 def _stated_name(info: zipfile.ZipInfo) -> str | None:

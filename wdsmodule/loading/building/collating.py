@@ -49,10 +49,11 @@ class Collator:
     def _refuse_other_form(self, row: Row, first: Row) -> None:
         if _form(row) != _form(first):
             are_stored_arrays = row.view is None and not self._rendering.recipe.is_users_code
-            buckets = " To batch arrays by their shape, set recipe='aspect_buckets'." if are_stored_arrays else ""
+            may_be_bucketed = are_stored_arrays and _form(row)[0] == _form(first)[0]
+            buckets = " To batch arrays by their shape, set recipe='aspect_buckets'." if may_be_bucketed else ""
             raise ConfigError(
                 f"{row.origin}: sample {row.key!r} gives {_form(row)}, but {first.key!r} in the same batch gives "
-                f"{_form(first)}. Give the split a transform that returns one shape, or use a batch of 1 (to "
+                f"{_form(first)}. Give the split a transform that returns one type and shape, or use a batch of 1 (to "
                 f"evaluate, on a count that the ranks divide).{buckets}"
             )
 
