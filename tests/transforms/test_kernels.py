@@ -1,8 +1,12 @@
 """The compiled kernels give the very pixels that the code without them gives, and stay within their arrays."""
 
+import errno
+import os
+import shutil
 from collections import Counter
 from random import Random
 from textwrap import dedent
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,6 +28,8 @@ from tests.helpers.processes import run
 from tests.helpers.reading import global_batches, module, train_loaders
 from wdsmodule import Limits
 from wdsmodule.sample import GIB
+from wdsmodule.storage import open_files
+from wdsmodule.storage.bounded import BoundedStore
 from wdsmodule.transforms import geometry
 from wdsmodule.transforms.compiled import kernels, load_kernels, without_kernels
 from wdsmodule.transforms.decode import Picture
@@ -132,10 +138,10 @@ def epochs(data, count=1, **options):
 
 
 @pytest.mark.parametrize("kind", CONTAINERS)
-def test_entry_points_are_found_at_the_second_reading_and_serve_later_runs(tmp_path, kind, calls):
+def test_entry_points_are_found_at_first_sight_and_serve_later_runs(tmp_path, kind, calls):
     data = CONTAINERS[kind](tmp_path)
-    first = epochs(data)
-    assert not calls
+    with without_kernels():
+        first = epochs(data)
     assert epochs(data) == first
     assert calls["find_entry_points"] == 12
     calls.clear()
@@ -169,6 +175,69 @@ def test_entries_that_are_torn_or_stale_are_never_used(tmp_path, cache, harm):
     assert epochs(data, 2) == epochs(data, 2, cache_dir=tmp_path / "fresh")
 
 
+def test_paired_images_get_entry_points_too(tmp_path, calls):
+    data = write_shards(tmp_path, [12], lambda n: {**photos(n), "cond.jpg": photos(n)["png"]})
+    dm = module(data, image_key="png", paired_images={"control": "cond.jpg"}, recipe="torchvision_v1", image_size=32)
+    batches = [batch for _ in range(2) for batch in dm.train_dataloader()]
+
+    assert calls["find_entry_points"] == 24
+    assert all(batch["control"].equal(batch["image"]) for batch in batches)
+
+
+def test_nothing_is_scanned_or_tried_again_that_the_cache_has_no_room_for(tmp_path, calls, monkeypatch):
+    data, tries = write_shards(tmp_path, [60], photos), []
+    create = BoundedStore.create_empty
+    monkeypatch.setattr(BoundedStore, "create_empty", lambda *rest: tries.append(1) or create(*rest))
+    epochs(data, 3, cache_gb=8000 / GIB)
+
+    assert 0 < calls["find_entry_points"] == len(tries) < 12
+
+
+def test_a_nearly_full_disk_is_left_alone_with_a_warning(tmp_path, cache, calls, monkeypatch):
+    (cache / "bounded").mkdir()
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=10 * GIB, free=GIB))
+    with pytest.warns(wdsmodule.DataWarning, match="nearly full"):
+        epochs(CONTAINERS["shards"](tmp_path), 2)
+
+    assert not calls
+
+
+def test_the_entries_of_a_read_only_cache_are_used(tmp_path, calls, monkeypatch):
+    first = epochs(data := CONTAINERS["shards"](tmp_path))
+    calls.clear()
+    open_files.close_all()
+    plain_open = os.open
+
+    def read_only(path, flags, *rest, **options):
+        if flags & (os.O_RDWR | os.O_WRONLY) and "bounded" in str(path):
+            raise OSError(errno.EROFS, "Read-only file system")
+        return plain_open(path, flags, *rest, **options)
+
+    monkeypatch.setattr(os, "open", read_only)
+
+    assert epochs(data) == first
+    assert (calls["find_entry_points"], calls["cut"] > 6) == (0, True)
+
+
+@pytest.mark.slow
+def test_compiled_code_is_announced_kept_in_the_cache_and_repaired(cache, monkeypatch):
+    monkeypatch.delenv("NUMBA_CACHE_DIR")
+    script = """
+        from wdsmodule.transforms import compiled
+
+        compiled._MODULES = ["operations"]  # the quickest to compile
+        compiled.load_kernels()
+        print(compiled.kernels().operations.sum_of_greys(__import__("numpy").ones((3, 2, 2), "uint8")))
+    """
+    outputs = [run("-c", dedent(script)), run("-c", dedent(script))]
+    next(cache.glob("compiled/*/*/*.nbi")).write_bytes(b"")
+    outputs += [run("-c", dedent(script)), run("-c", dedent(script))]
+
+    assert [("is compiling" in own, own.split()[-1]) for own in outputs] == [(True, "4"), (False, "4")] * 2
+    assert wdsmodule.cache(clear=True)["removed_bytes"] > 0
+    assert not list(cache.glob("compiled/*"))
+
+
 def test_entry_points_push_out_no_shard(tmp_path, server):
     write_shards(tmp_path / "set", [4] * 6, photos, manifest=True)
     size = sum(path.stat().st_size for path in (tmp_path / "set").iterdir())
@@ -196,5 +265,3 @@ def test_without_numba_the_batches_are_the_same_and_importing_needs_none(tmp_pat
     for recipe in ("trivial_augment", "clip", "adm"):
         dm = module(data, data, image_size=32, recipe=recipe)
         assert f"{global_batches([dm.train_dataloader()], 3)} {global_batches([dm.val_dataloader()], 3)}" in output
-
-

@@ -80,6 +80,17 @@ def test_geometric_augmentations_move_all_and_the_others_only_the_image(tmp_path
     assert recipe != "trivial_augment" or is_same[was_moved].all()
 
 
+def test_mask_fill_is_the_value_of_what_an_augmentation_moves_in(tmp_path):
+    shards = write_shards(tmp_path, [40], paired)
+    zeros, marked = (
+        next(iter(module(shards, recipe=recipe, batch_size=40, **PAIRS).train_dataloader()))["mask"]
+        for recipe in ("trivial_augment", {"name": "trivial_augment", "mask_fill": -100})
+    )
+
+    assert (zeros == 0).any()
+    assert marked.equal(zeros.where(zeros > 0, -100))
+
+
 def test_a_tables_file_columns_a_joined_folder_and_parquet_columns(tmp_path):
     import pyarrow.parquet
 
@@ -111,7 +122,7 @@ def test_a_tables_file_columns_a_joined_folder_and_parquet_columns(tmp_path):
     ("options", "finding"),
     [
         ({"recipe": "deit"}, "mixes images"),
-        ({"train_transform": Grayscale()}, "Use sample_transform"),
+        ({"train_transform": Grayscale(), "image_key": "png"}, "Grayscale cannot move .* use sample_transform"),
         ({"output": "tuple"}, "output='dict'"),
         ({"paired_images": {"image": "cond.png"}}, "batches have already"),
         ({"paired_images": {"control": "absent.png"}, "image_key": "png"}, "no image or array 'absent.png'"),

@@ -19,9 +19,11 @@ def test_one_view_treats_two_images_alike(name):
     pictures = [Picture(encoded(photo(0), format), Limits(), exif_transpose=True) for format in ("PNG", "BMP")]
     for seed in range(20):
         view = recipe.draw(pictures[0].size, (32, 32), framing, Random(seed))
-        first, second = (recipe.apply(view.cut(picture), view, Random(n)).value for n, picture in enumerate(pictures))
+        first, second = ({"image": view.cut(picture)} for picture in pictures)
+        recipe.apply(first, view, Random(0))
+        recipe.apply(second, view, Random(1))
 
-        assert np.array_equal(first, second)
+        assert np.array_equal(first["image"], second["image"])
 
 
 def test_crop_top_left_says_where_a_flipped_crop_lies_in_the_flipped_image(tmp_path):

@@ -104,6 +104,14 @@ def function(name: str, value: Any) -> Callable[..., Any]:
     return value
 
 
+def functions(name: str, value: Any) -> Any:
+    """Take one, or a list or dict of them."""
+    if isinstance(value, Mapping) and value and not callable(value):
+        return {view: function(f"{name}[{view!r}]", own) for view, own in value.items()}
+    is_list = isinstance(value, (list, tuple)) and value and not callable(value)
+    return list_of(function)(name, value) if is_list else function(name, value)
+
+
 def _items(name: str, value: Any) -> tuple[Any, ...]:
     if isinstance(value, str):
         raise ConfigError(f"{name} is one string. Give a list: [{value!r}].")

@@ -222,8 +222,8 @@ class Images(Section):
     val_resize_size: int | None = argument(None, rules.whole_number(1))
     val_crop_size: int | None = argument(None, rules.whole_number(1))
     random_erasing_p: float | None = argument(None, rules.share)
-    train_transform: Callable[[Any], Any] | None = argument(None, rules.function)
-    val_transform: Callable[[Any], Any] | None = argument(None, rules.function)
+    train_transform: Any = argument(None, rules.functions)
+    val_transform: Any = argument(None, rules.functions)
     stored_augmentations: bool = argument(False, rules.flag)
 
     def __post_init__(self) -> None:

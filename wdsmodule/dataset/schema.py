@@ -129,6 +129,9 @@ class Schema:
         assert isinstance(self.target.kind, Target)
         return self.target.kind
 
+    def has_column(self, name: str) -> bool:
+        return any(column.name == name for column in self.columns)
+
     def only(self, column: Column) -> Schema:
         """Return what a scan of one column sees, and is cached under."""
         return replace(self, columns=(column,))

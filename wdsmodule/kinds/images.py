@@ -49,6 +49,12 @@ class StoredImage(Array):
         is_image = isinstance(stored, bytes)
         return stored_pixels(stored, self.limits, exif_transpose=self.exif_transpose) if is_image else stored
 
+    def render(self, value: Any, scene: Scene) -> Any:
+        array = _chosen_copy(value, scene)
+        if array.ndim > 1:
+            scene.image_size = array.shape[-2:]  # which lets pairs come at that size
+        return array
+
 
 def _cut(data: bytes, scene: Scene) -> Any:
     style = scene.style
@@ -57,7 +63,7 @@ def _cut(data: bytes, scene: Scene) -> Any:
     picture = style.open_picture(data)
     scene.image_size = picture.size
     scene.view = style.recipe.draw(picture.size, scene.shape, style.framing, scene.rng)
-    pixels = scene.cutter.cut(scene.number, picture, scene.view)
+    pixels = scene.cutters["image"].cut(scene.number, picture, scene.view)
     scene.note = picture.note
     return pixels
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -38,8 +38,8 @@ class Scene:
     shape: Shape
     rng: Random
     choice: float  # among stored copies and captions: uniform in [0, 1) for training, and 0 for evaluation
-    cutter: Cutter
-    number: int  # the sample's id, for the cutter
+    cutters: Mapping[str, Cutter]  # by column
+    number: int  # the sample's id, for the cutters
     view: View | None = None  # None for an array
     image_size: Shape = (0, 0)
     copy_number: int = 0  # of an array's stored augmentations

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,12 +32,13 @@ class Paired(Kind):
         return opened
 
     def render(self, value: Any, scene: Scene) -> Any:
-        if scene.view is None:
+        if scene.view is None and not scene.image_size[0]:
             raise Ambiguous("holds arrays, which have no view for pairs to share. Use extras.")
         opened = self.check(value, scene.image_size, scene.style.open_picture)
-        return self.viewed(opened, scene.view, scene.image_size)
+        whole = View(scene.image_size, of_masks=View(scene.image_size) if scene.style.recipe.is_users_code else None)
+        return self.viewed(opened, scene.view or whole, scene)
 
-    def viewed(self, opened: Any, view: View, image_size: Shape, /) -> NDArray[Any]:
+    def viewed(self, opened: Any, view: View, scene: Scene, /) -> NDArray[Any]:
         raise NotImplementedError
 
 
@@ -48,12 +50,13 @@ class PairedImage(Paired):
             raise SampleError(f"has an array of {stored.shape} for {self.name!r}. Only a mask may be one")
         return stored
 
-    def viewed(self, picture: Picture, view: View, image_size: Shape) -> Pixels:
-        if picture.size == image_size:
-            pixels = view.cut(picture)
+    def viewed(self, picture: Picture, view: View, scene: Scene) -> Pixels:
+        if picture.size == scene.image_size:
+            pixels = scene.cutters[self.name].cut(scene.number, picture, view)
         else:
             method = Image.Resampling[view.interpolation.upper()]
-            pixels = np.asarray(picture.pil().resize(view.shape[::-1], method, _area(view, image_size, picture.size)))
+            area = _area(view, scene.image_size, picture.size)
+            pixels = np.asarray(picture.pil().resize(view.shape[::-1], method, area))
         if view.flipped:
             pixels = mirrored(pixels)
         if view.augmentation is not None:
@@ -67,8 +70,18 @@ class Mask(Paired):
             raise SampleError(f"has an array of {stored.shape} for {self.name!r}. A mask has 2 or 3 axes")
         return stored
 
-    def viewed(self, opened: Any, view: View, image_size: Shape) -> NDArray[Any]:
-        return _nearest_values(opened.stored_values() if isinstance(opened, Picture) else opened, view, image_size)
+    def viewed(self, opened: Any, view: View, scene: Scene) -> NDArray[Any]:
+        values = opened.stored_values() if isinstance(opened, Picture) else opened
+        if view.of_masks is not None:
+            is_at_scale = values.shape[-2:] == scene.image_size
+            return values if is_at_scale else _nearest_values(values, view.of_masks, scene.image_size)
+        mask = _nearest_values(values, view, scene.image_size)
+        mask = mask.astype(np.float32 if mask.dtype.kind == "f" else np.int64)
+        if view.augmentation is None:
+            return mask
+        numbered = np.arange(1, math.prod(view.shape) + 1, dtype=np.int32).reshape(view.shape)
+        places, fill = view.augmentation.moved_places(numbered), mask.dtype.type(scene.style.recipe.mask_fill)
+        return np.where(places > 0, mask.reshape(*mask.shape[:-2], -1)[..., places - 1], fill)
 
     def collate(self, values: list[Any], notes: set[str]) -> Any:
         if len(shapes := {mask.shape for mask in values}) > 1:
@@ -92,13 +105,9 @@ def _area(view: View, image_size: Shape, size: Shape) -> tuple[float, float, flo
 
 
 def _nearest_values(values: NDArray[Any], view: View, image_size: Shape) -> NDArray[Any]:
-    """Take the nearest of the stored `values`, whose last two axes are the picture's. What moves in is 0."""
+    """Take the nearest of the stored `values`, whose last two axes are the picture's."""
     left, top, right, bottom = _area(view, image_size, (values.shape[-2], values.shape[-1]))
     height, width = view.shape
     rows = (top + (np.arange(height) + 0.5) * (bottom - top) / height).astype(np.intp)
     columns = (left + (np.arange(width) + 0.5) * (right - left) / width).astype(np.intp)
-    mask = values[..., rows, :][..., columns[::-1] if view.flipped else columns]
-    if view.augmentation is not None:
-        places = view.augmentation.moved_places(np.arange(1, height * width + 1, dtype=np.int32).reshape(view.shape))
-        mask = np.where(places > 0, mask.reshape(*mask.shape[:-2], -1)[..., places - 1], mask.dtype.type(0))
-    return mask.astype(np.float32 if mask.dtype.kind == "f" else np.int64)
+    return values[..., rows, :][..., columns[::-1] if view.flipped else columns]

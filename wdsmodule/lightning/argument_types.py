@@ -22,6 +22,7 @@ ImageKey = str | dict[str, float]
 TargetKey = str | list[str] | dict[str, float]
 Pairs = dict[str, str]
 Function = Callable[[Any], Any]
+Transforms = Function | list[Function] | dict[str, Function]
 
 _OneJoin = str | Join | dict[Any, str | None]  # a mapping, since YAML reads a bare `on` as true
 _JoinsOfSplit = str | list[_OneJoin] | _OneJoin | None

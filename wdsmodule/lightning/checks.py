@@ -73,12 +73,6 @@ def _check_pairs(config: Config) -> None:
     remedy = "Choose another recipe, or set its mixup_alpha and cutmix_alpha to 0."
     refuse(mixes and config.reading.pairs, f"The recipe mixes images, which pairs cannot follow. {remedy}")
     refuse(mixes and config.batches.collate_fn, f"The recipe mixes batches, which collate_fn makes itself. {remedy}")
-    refuse(
-        config.reading.pairs
-        and (images.train_transform if config.split == "train" else images.val_transform) is not None,
-        "Pairs share the recipe's view, and train_transform or val_transform would replace it. "
-        "Use sample_transform instead, which gets the image and its pairs together.",
-    )
 
 
 def _check_ordering(config: Config) -> None:

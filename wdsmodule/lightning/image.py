@@ -28,6 +28,7 @@ from wdsmodule.lightning.argument_types import (
     PathArgument,
     RecipeArgument,
     TargetKey,
+    Transforms,
 )
 from wdsmodule.lightning.arguments import Argument, Arguments, CropSizes
 from wdsmodule.lightning.base import HiddenWhenIdle
@@ -57,7 +58,7 @@ from wdsmodule.loading.ranks.driver import Driver
 from wdsmodule.sample import BadSample, Limits
 from wdsmodule.storage import open_files
 from wdsmodule.storage.secrets import redact
-from wdsmodule.transforms.choosing import recipe_of
+from wdsmodule.transforms.choosing import statistics_of
 
 _SPLITS_OF_STAGE = {"fit": ("val", "train"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
@@ -112,7 +113,7 @@ class ImageDataModule(WithHyperparameters):
         target_type: "c2i" gives labels, "t2i" captions, "multilabel" several labels, "value" numbers, "none" zeros.
         num_classes: The number of classes. By default it is read from the data.
         classes: The class names, in the order of their labels, or a file with one on each line. By default the data's.
-        train_transform: Replaces the recipe in training. It gets an RGB PIL image, or a stored array as a tensor.
+        train_transform: Replaces the recipe in training. It gets a PIL image. A list or dict gives several views.
         val_transform: Replaces the recipe in validation, test and prediction.
         target_transform: A function that is applied to each label or caption.
         image_key: The image's field or column, such as "jpg;png" or "npz:latents". A mapping to weights draws one.
@@ -184,8 +185,8 @@ class ImageDataModule(WithHyperparameters):
         target_type: TargetType | dict[str, TargetType] = "c2i",
         num_classes: int | None = None,
         classes: list[str] | str | Path | None = None,
-        train_transform: Function | None = None,
-        val_transform: Function | None = None,
+        train_transform: Transforms | None = None,
+        val_transform: Transforms | None = None,
         target_transform: Function | None = None,
         image_key: ImageKey | dict[str, ImageKey | None] | None = None,
         target_key: TargetKey | dict[str, TargetKey | None] | None = None,
@@ -350,13 +351,10 @@ class ImageDataModule(WithHyperparameters):
         return self._eval_dataloader("predict")
 
     def denormalize(self, images: torch.Tensor) -> torch.Tensor:
-        """Undo the recipe's normalisation of one image or a batch, and return values in [0, 1] to show or save."""
-        settings = self._checked_configs()["train"].images
-        has_recipe = settings.train_transform is None and self._is_named("train")
-        if settings.val_transform is not None and not has_recipe:
-            raise ConfigError("val_transform replaces the recipe, so its mean and std are unknown. Undo them yourself.")
-        recipe = recipe_of(settings.recipe)
-        mean, std = torch.tensor([recipe.mean, recipe.std], device=images.device)[..., None, None]
+        """Undo the normalisation of one image or a batch, and return values in [0, 1] to show or save."""
+        trains, *evaluates = map(self._is_named, SPLITS)
+        statistics = statistics_of(self._checked_configs()["train"].images, trains=trains, evaluates=any(evaluates))
+        mean, std = torch.tensor([statistics.mean, statistics.std], device=images.device)[..., None, None]
         return (images * std + mean).clamp(0, 1)
 
     def state_dict(self) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from wdsmodule.loading.loaders.eval_loader import EvalLoader
 from wdsmodule.loading.ranks.agreement import is_distributed
 from wdsmodule.storage import open_files
 from wdsmodule.storage.location import local_path
+from wdsmodule.transforms.users.user_transform import UserTransform, library_of
 from wdsmodule.writing.outputs import rows_of
 from wdsmodule.writing.parts import PartFile
 from wdsmodule.writing.stores import Origin, Prediction, Store, store_at
@@ -180,7 +181,10 @@ def _origin(loader: EvalLoader) -> Origin:
 def _settings_digest(loader: EvalLoader, origin: Origin) -> str:
     """Fingerprints that only some runs know, and the data's place, are left out."""
     rendering = loader.rendering
-    recipe = type(rendering.recipe).__name__ if rendering.recipe.is_users_code else repr(rendering.recipe)
+    recipe = repr(rendering.recipe)
+    if isinstance(rendering.recipe, UserTransform):
+        is_albumentations = library_of(rendering.recipe.transform) == "albumentations"
+        recipe = "AlbumentationsTransform" if is_albumentations else "UserTransform"
     data = [[own["data"], own["sizes"], own.get("files")] for own in origin.provenance]
     chosen = [part.choice_digest() for part in loader.indexed_data.parts if part.chosen is not None]
     reading = rendering.config.reading.digest()

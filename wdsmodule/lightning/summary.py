@@ -6,6 +6,7 @@ from collections.abc import Sized
 
 from wdsmodule.dataset.schema import origins
 from wdsmodule.loading.loaders.loader import Loader
+from wdsmodule.transforms.users.user_transform import UserTransform
 
 
 def summary(split: str, loader: Loader, classes: int | None) -> str:
@@ -20,6 +21,9 @@ def summary(split: str, loader: Loader, classes: int | None) -> str:
     facts.append(f"batch {loader.batch_size:,} per rank")
     facts.append(_counted(len(loader), "step", "steps") if isinstance(loader, Sized) else "steps without end")
     facts.append(_sizes(loader))
+    recipe = loader.rendering.recipe
+    if split == "train" and loader.rendering.config.reading.paired_masks and getattr(recipe, "augment", None):
+        facts.append(f"mask_fill {recipe.mask_fill} where the augmentation moves an area in")
     schemas = loader.rendering.schemas
     facts += [f"{name} from {origin}" for name, origin in origins(schemas).items()]
     if left_out := dict.fromkeys(name for schema in schemas for name in schema.left_out):
@@ -33,9 +37,10 @@ def _counted(count: int, one: str, several: str) -> str:
 
 def _sizes(loader: Loader) -> str:
     rendering = loader.rendering
-    if rendering.recipe.is_users_code:
-        return "your transform"
-    if loader.indexed_data is not None and loader.indexed_data.holds_arrays:
+    holds_arrays = loader.indexed_data is not None and loader.indexed_data.holds_arrays
+    if isinstance(rendering.recipe, UserTransform):
+        return "your transform" if holds_arrays else rendering.recipe.way
+    if holds_arrays:
         return "arrays as they are stored"
     if rendering.bucket_shapes:
         return "aspect-ratio buckets"

@@ -26,9 +26,9 @@ class Batch:
 
     size: int = 0
     columns: dict[str, Any] = field(default_factory=dict)
-    pixel_columns: Sequence[str] = ()  # which hold uint8, the images first
-    finishing: Finishing | None = None  # set if there are any
-    noise: Floats | None = None  # for the erased boxes
+    finishing: dict[str, Finishing] = field(default_factory=dict)  # of the columns that hold uint8 pixels
+    view_columns: list[str] | dict[str, str] | None = None  # that together are the "image"
+    noise: Floats | None = None  # for the images' erased boxes
     form: Literal["tuple", "dict", "collated"] = "tuple"  # the user's collate_fn has made all, kept as the "image"
     records: list[SampleRecord] = field(default_factory=list)
     bad: list[BadSample] = field(default_factory=list)
@@ -37,15 +37,19 @@ class Batch:
     def values(self, finish: Callable[[Any, Finishing, Floats | None], Any]) -> dict[str, Any]:
         """Return all that the model gets, by name. `finish` turns uint8 pixels into floats."""
         values = dict(self.columns)
-        if self.finishing is not None:
-            values["image"] = finish(values["image"], self.finishing, self.noise)
-            for name in self.pixel_columns[1:]:
-                values[name] = finish(values[name], self.finishing.for_pairs(), None)
-            if self.finishing.mixing is not None:
-                values["target"] = self.finishing.mixing.soft_targets(values["target"])
-        return values
+        for name, finishing in self.finishing.items():
+            values[name] = finish(values[name], finishing, self.noise if name == "image" else None)
+            if finishing.mixing is not None:
+                values["target"] = finishing.mixing.soft_targets(values["target"])
+        return with_views_gathered(values, self.view_columns)
 
     def assembled(self, values: dict[str, Any]) -> Any:
         if self.form == "collated":
             return values["image"]
         return values if self.form == "dict" else (values["image"], values["target"])
+
+
+def with_views_gathered(values: dict[str, Any], columns: list[str] | dict[str, str] | None) -> dict[str, Any]:
+    if isinstance(columns, dict):
+        return {"image": {name: values.pop(column) for name, column in columns.items()}} | values
+    return values if columns is None else {"image": [values.pop(column) for column in columns]} | values

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import shutil
-from wdsmodule.transforms.compiled import COMPILED
 import re
+import shutil
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.eviction import ENTRY_POINTS, KEPT, PIXELS
+from wdsmodule.transforms.compiled import COMPILED
 
 _KINDS_OF_SUFFIXES = {
     "": "shards",

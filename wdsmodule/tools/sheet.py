@@ -92,18 +92,23 @@ def batch_tiles(dm: ImageDataModule, loader: Any) -> list[Tile]:
         raise ConfigError(f"collate_fn gives a {type(batch).__name__}, so no sheet can be drawn. Unset it to look.")
     columns = batch if isinstance(batch, dict) else dict(zip(("image", "target"), batch, strict=False))
     images, targets = columns.get("image"), columns.get("caption", columns.get("target"))
+    views = dict(enumerate(images)) if isinstance(images, list) else images
+    if isinstance(views, dict) and views and all(isinstance(own, torch.Tensor) for own in views.values()):
+        (_, images), *further = views.items()
+        columns = columns | {f"view {name}": own for name, own in further}
     if not isinstance(images, torch.Tensor):
         raise ConfigError(f"The transform gives a {type(images).__name__}, not one tensor, so no sheet can be drawn.")
     recipe, reading = loader.rendering.recipe, loader.rendering.config.reading
 
     def picture_of(image: NDArray[Any]) -> Image.Image:
-        if recipe.is_users_code or image.shape[:1] != (3,) or image.ndim != 3:
+        statistics = recipe.normalisation
+        if statistics is None or image.shape[:1] != (3,) or image.ndim != 3:
             return array_picture(image)
-        values = image.transpose(1, 2, 0) * recipe.std + recipe.mean
+        values = image.transpose(1, 2, 0) * statistics.std + statistics.mean
         return Image.fromarray((values.clip(0, 1) * 255).round().astype(np.uint8))
 
     names = dm.classes if reading.has_classes and dm.target_transform is None else None
-    pairs = [name for name in reading.pairs if name in columns]
+    pairs = [name for name in columns if name in reading.pairs or name.startswith("view ")]
     tiles = []
     for number, image in enumerate(images[: TILES // (1 + len(pairs))].numpy()):
         has_text = reading.target_type != "none" and targets is not None and not isinstance(targets, dict)

@@ -9,9 +9,11 @@ from typing import Any, cast
 from wdsmodule.config.sections import Images
 from wdsmodule.errors import ConfigError
 from wdsmodule.transforms import recipe_names, timm_recipe
+from wdsmodule.transforms.finishing import Normalisation
 from wdsmodule.transforms.recipe import Recipe
 from wdsmodule.transforms.recipes import RECIPES
-from wdsmodule.transforms.user_transform import user_transform
+from wdsmodule.transforms.users.pipeline import Pairs
+from wdsmodule.transforms.users.user_transform import SeveralViews, UserTransform
 from wdsmodule.transforms.views import Framing
 
 
@@ -51,9 +53,32 @@ def as_mapping(recipe: Any) -> dict[str, Any] | None:
     return None
 
 
-def recipe_for(images: Images, *, training: bool) -> Recipe:
+def recipe_for(images: Images, *, training: bool, pairs: Pairs = Pairs()) -> Recipe:  # noqa: B008
     transform = images.train_transform if training else images.val_transform
-    return recipe_of(images.recipe) if transform is None else user_transform(transform)
+    if transform is None:
+        return recipe_of(images.recipe)
+    return UserTransform(transform, pairs) if callable(transform) else SeveralViews(transform, pairs)
+
+
+def statistics_of(images: Images, *, trains: bool, evaluates: bool) -> Normalisation:
+    """Return the normalisation to undo: that of the recipe where a split uses it, and else that of the transforms."""
+    training, evaluation = recipe_for(images, training=True), recipe_for(images, training=False)
+    if trains and not training.is_users_code:
+        known = training.normalisation
+    elif evaluation.is_users_code:
+        known = (
+            evaluation.normalisation
+            if not trains or training.normalisation in (None, evaluation.normalisation)
+            else None
+        )
+    else:
+        known = (training.normalisation if trains and not evaluates else None) or evaluation.normalisation
+    if known is None:
+        raise ConfigError(
+            "val_transform replaces the recipe, and its mean and std are unknown or differ from train_transform's. "
+            "End both in the same Normalize, or undo them yourself."
+        )
+    return known
 
 
 def framing_for(images: Images, *, training: bool, flips_by_default: bool = True) -> Framing:

@@ -51,6 +51,9 @@ class Normalisation:
             piece -= offset
 
 
+PixelColumns = dict[str, Normalisation]  # those that hold channels-first uint8, with what is still to be done to each
+
+
 @dataclass
 class Finishing:
     """What remains to be done to a batch of uint8 pixels."""
@@ -63,10 +66,6 @@ class Finishing:
     @property
     def noise_size(self) -> int:
         return sum(erasure.size for erasure in self.erasures.values()) if self.erases_with_noise else 0
-
-    def for_pairs(self) -> Finishing:
-        """A paired image is only normalised."""
-        return Finishing(self.normalisation)
 
     def draw_noise(self, noise: Floats) -> None:
         """Fill `noise` with the values of all erased boxes, one box after the other."""

@@ -63,9 +63,14 @@ def _filters_down_first(size: Shape, shape: Shape, interpolation: Interpolation)
     """
     if interpolation == "bilinear":
         return True
-    rows_lost, columns_lost = size[0] - shape[0], size[1] - shape[1]
     is_tall = size[0] > 2 * size[1]
-    return is_tall and rows_lost > max(0, 2 * columns_lost)
+    return is_tall and order_of_passes_shows(size, shape)
+
+
+def order_of_passes_shows(size: Shape, shape: Shape) -> bool:
+    """Say whether some version of Pillow may filter down first, and so give other bicubic edges than another."""
+    rows_lost, columns_lost = size[0] - shape[0], size[1] - shape[1]
+    return rows_lost > max(0, 2 * columns_lost)
 
 
 def _resized_by_pillow(pixels: Pixels, shape: Shape, interpolation: Interpolation, crop: Box, window: Window) -> Pixels:
@@ -81,8 +86,10 @@ def _resized_by_pillow(pixels: Pixels, shape: Shape, interpolation: Interpolatio
     return np.array(image.resize(between, method).resize(shape[::-1], method))[crop.rows, crop.columns]
 
 
-def resized_crop(picture: Picture, box: Box, shape: Shape, interpolation: Interpolation) -> Pixels:
-    spare = min(box.height / shape[0], box.width / shape[1]) / _OVERSAMPLING
+def resized_crop(
+    picture: Picture, box: Box, shape: Shape, interpolation: Interpolation, *, is_exact: bool = False
+) -> Pixels:
+    spare = 0 if is_exact else min(box.height / shape[0], box.width / shape[1]) / _OVERSAMPLING
     reduce = next((factor for factor in (8, 4, 2) if spare >= factor), 1)
     return resize(picture.pixels(box, reduce), shape, interpolation)
 
@@ -97,6 +104,8 @@ def _reach(kept: slice, size: int, resized: int, interpolation: Interpolation) -
 
 def crop_of_resized(picture: Picture, resized: Shape, crop: Box, interpolation: Interpolation) -> Pixels:
     """Decode only what reaches the crop."""
+    if resized == picture.size:
+        return picture.pixels(crop)
     if _is_blown_up(picture.size, resized):
         return resize_then_crop(picture.pixels(), resized, crop, interpolation)
     top, height = _reach(crop.rows, picture.height, resized[0], interpolation)
@@ -164,6 +173,13 @@ def halved(pixels: Pixels, times: int) -> Pixels:
 
 def planes_of(pixels: Pixels) -> Pixels:
     return np.ascontiguousarray(pixels.transpose(2, 0, 1))
+
+
+def as_image(pixels: Pixels) -> Image.Image:
+    """Pillow joins three planes several times as fast as numpy interleaves them."""
+    if pixels.strides[2] == 1:
+        return Image.fromarray(pixels)
+    return Image.merge("RGB", [Image.fromarray(plane) for plane in pixels.transpose(2, 0, 1)])
 
 
 def mirrored(pixels: Pixels) -> Pixels:

@@ -14,6 +14,7 @@ from PIL import Image
 
 from wdsmodule.errors import required
 from wdsmodule.seeding import GlobalSeeds
+from wdsmodule.transforms.geometry import as_image
 from wdsmodule.transforms.jpeg import Pixels
 
 
@@ -39,7 +40,7 @@ class RandAugmentation:
 
     def __call__(self, pixels: Pixels) -> Pixels:
         self.seeds.apply()
-        return np.asarray(self.policy(Image.fromarray(pixels)))
+        return np.asarray(self.policy(as_image(pixels)))
 
     def moved(self, pixels: Pixels) -> Pixels:
         self.seeds.apply()

@@ -5,27 +5,20 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Sequence, Sized
+from functools import cached_property
 from numbers import Real
 from random import Random
-from typing import Any, ClassVar, Literal, NamedTuple, SupportsFloat, cast
-
-from numpy.typing import NDArray
+from typing import Any, ClassVar, Literal, SupportsFloat, cast
 
 from wdsmodule.errors import ConfigError
 from wdsmodule.sample import Shape
 from wdsmodule.transforms import geometry
-from wdsmodule.transforms.finishing import Finishing, Normalisation
+from wdsmodule.transforms.finishing import Finishing, Normalisation, PixelColumns
 from wdsmodule.transforms.geometry import mirrored
-from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.mixing import Mixing, draw_mix
 from wdsmodule.transforms.views import Augmentation, Erasure, Framing, View
 
 Channels = tuple[float, float, float]
-
-
-class Rendered(NamedTuple):
-    value: Any
-    is_pixels: bool  # channels-first uint8, which is still to be finished
 
 
 class Recipe(ABC):
@@ -35,6 +28,7 @@ class Recipe(ABC):
     default_erasing_p: ClassVar[float] = 0.0
     fixed_train_crop: ClassVar[bool] = False  # training crops as validation does, so its crops can be cached
     is_users_code: ClassVar[bool] = False  # its results have any shape, and it has seeded the global generators
+    view_columns: ClassVar[list[str] | dict[str, str] | None] = None  # that stand for the image, if it makes several
 
     mean: Channels
     std: Channels
@@ -45,6 +39,7 @@ class Recipe(ABC):
     label_smoothing: float = 0.0
     mix_partner: Literal["previous", "opposite"] = "previous"
     repeats: int = 1
+    mask_fill: float = 0
 
     @abstractmethod
     def train_view(self, size: Shape, shape: Shape, rng: Random) -> View:
@@ -89,21 +84,20 @@ class Recipe(ABC):
             return self.flip_p
         return 0.5 if framing.flips_by_default else 0.0
 
-    def apply(self, pixels: Pixels, view: View, rng: Random) -> Rendered:
-        """Take what `view.cut` gave through the rest of the view."""
-        if view.flipped:
-            pixels = mirrored(pixels)
+    def apply(self, values: dict[str, Any], view: View | None, rng: Random) -> PixelColumns:
+        """Take a sample's image, as `view` has cut it, through the rest of the view. An array has none."""
+        if view is None:
+            return {}
+        pixels = mirrored(values["image"]) if view.flipped else values["image"]
         if view.augmentation is not None:
             pixels = view.augmentation(pixels)
-        return Rendered(pixels.transpose(2, 0, 1), is_pixels=True)
-
-    def apply_to_array(self, array: NDArray[Any], rng: Random) -> Rendered:
-        return Rendered(array, is_pixels=False)
+        values["image"] = pixels.transpose(2, 0, 1)
+        return {"image": self._statistics}
 
     def finish(self, views: Sequence[View], rng: Random, *, mixed_classes: int | None) -> Finishing:
-        """Draw the last steps of a batch. It is mixed only if the number of its classes is given."""
+        """Draw the last steps of a batch's images. They are mixed only if the number of their classes is given."""
         finishing = Finishing(
-            Normalisation(tuple(self.mean), tuple(self.std)),
+            self._statistics,
             erasures={row: view.erasure for row, view in enumerate(views) if view.erasure},
             erases_with_noise=self.erasing_value == "random",
         )
@@ -111,6 +105,27 @@ class Recipe(ABC):
             share, box = draw_mix(self.mixup_alpha, self.cutmix_alpha, views[0].shape, rng)
             finishing.mixing = Mixing(self.mix_partner, share, box, mixed_classes, self.label_smoothing)
         return finishing
+
+    @cached_property
+    def _statistics(self) -> Normalisation:
+        return Normalisation(tuple(self.mean), tuple(self.std))
+
+    @property
+    def normalisation(self) -> Normalisation | None:
+        """That of its results, if it is known."""
+        return self._statistics
+
+    @property
+    def decodes_parts(self) -> bool:
+        return True
+
+    def fixed_cut(self, framing: Framing) -> object:
+        """Return what tells this cut from others, if it is the same at every reading and so can be cached."""
+        return (repr(self), framing.resize_size) if self.fixed_train_crop or not framing.training else None
+
+    def cut_shapes(self, shapes: list[Shape]) -> list[Shape]:
+        """Return the shapes that it cuts images to, as far as they are known. `shapes` are the schedule's."""
+        return shapes
 
     def _require(self, holds: bool, name: str, remedy: str) -> None:
         if not holds:

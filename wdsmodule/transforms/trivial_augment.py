@@ -16,16 +16,12 @@ from numpy.typing import NDArray
 from PIL import Image, ImageEnhance
 
 from wdsmodule.transforms.compiled import kernels
-from wdsmodule.transforms.geometry import planes_of
+from wdsmodule.transforms.geometry import as_image, planes_of
 from wdsmodule.transforms.jpeg import Pixels
 
 LEVELS = 31
 Operation = Callable[[Pixels, float], Pixels]  # the strength runs from -1 to 1
 _VALUES = np.arange(256)
-
-
-def _image(pixels: Pixels) -> Image.Image:
-    return Image.merge("RGB", [Image.fromarray(plane) for plane in pixels.transpose(2, 0, 1)])
 
 
 def _rotate(pixels: Pixels, degrees: float) -> Pixels:
@@ -37,14 +33,14 @@ def _rotate(pixels: Pixels, degrees: float) -> Pixels:
     if compiled := kernels():
         return compiled.operations.affine(planes_of(pixels), matrix).transpose(1, 2, 0)
     return np.asarray(
-        _image(pixels).transform((width, height), Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
+        as_image(pixels).transform((width, height), Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
     )
 
 
 def _saturate(pixels: Pixels, factor: float) -> Pixels:
     if compiled := kernels():
         return compiled.operations.saturation(planes_of(pixels), factor).transpose(1, 2, 0)
-    return np.asarray(ImageEnhance.Color(_image(pixels)).enhance(factor))
+    return np.asarray(ImageEnhance.Color(as_image(pixels)).enhance(factor))
 
 
 def _looked_up(pixels: Pixels, table_for: Callable[[Pixels], NDArray[np.number]]) -> Pixels:
@@ -65,7 +61,7 @@ def _away_from(grey: int, pixels: Pixels, strength: float) -> Pixels:
 def _mean_grey(pixels: Pixels) -> float:
     if compiled := kernels():
         return compiled.operations.sum_of_greys(planes_of(pixels)) / math.prod(pixels.shape[:2])
-    return np.asarray(_image(pixels).convert("L")).mean()
+    return np.asarray(as_image(pixels).convert("L")).mean()
 
 
 def _contrast(pixels: Pixels, strength: float) -> Pixels:

@@ -54,6 +54,9 @@ class View:
     flipped: bool = False
     augmentation: Augmentation | None = None
     erasure: Erasure | None = None
+    is_exact: bool = False  # a JPEG is never decoded at reduced size
+    of_masks: View | None = None  # what masks get in its place, where a user's transform moves them itself
+    seed: int = 0  # of that transform
 
     @property
     def shape(self) -> Shape:
@@ -69,7 +72,7 @@ class View:
     def cut(self, picture: Picture) -> Pixels:
         """Decode, resize and crop. This is the costly part, and the one that can be cached."""
         if self.region is not None:
-            return geometry.resized_crop(picture, self.region, self.resized, self.interpolation)
+            return geometry.resized_crop(picture, self.region, self.resized, self.interpolation, is_exact=self.is_exact)
         if self.crop is not None and not self.halvings:
             return geometry.crop_of_resized(picture, self.resized, self.crop, self.interpolation)
         pixels = geometry.halved(picture.pixels(), self.halvings)

@@ -16,14 +16,13 @@ from wdsmodule.hashing import seed_of
 from wdsmodule.loading.bad_samples import VERIFY
 from wdsmodule.loading.batch import Batch, SampleRecord
 from wdsmodule.loading.building.collating import Collator
-from wdsmodule.loading.building.cutting import DatasetEntryPoints, decoded_cache, is_worth_kernels
+from wdsmodule.loading.building.cutting import cutters_for, is_worth_kernels
 from wdsmodule.loading.building.prefetch import Lookahead
 from wdsmodule.loading.building.rendering import Rendering, Row
 from wdsmodule.loading.transport.shared_memory import Slot
 from wdsmodule.sample import BadSample, Shape
 from wdsmodule.sampling.schedule import Schedule, Task
 from wdsmodule.sampling.training import TrainSchedule
-from wdsmodule.transforms.cutters import Cutter
 
 _STREAM_BUFFER = 1000
 _BAD_IN_A_ROW = 10_000
@@ -32,6 +31,11 @@ _BAD_IN_A_ROW = 10_000
 def _worker() -> tuple[int, int]:
     info = get_worker_info()
     return (info.id, info.num_workers) if info else (0, 1)
+
+
+def _gains_by_kernels(rendering: Rendering) -> bool:
+    recipe = rendering.recipe
+    return recipe.decodes_parts or bool(recipe.view_columns and recipe.cut_shapes([]))
 
 
 def _nothing_good(first: BadSample) -> SampleError:
@@ -50,11 +54,8 @@ class IndexedBuilder:
         self._dataset = dataset
         self.rendering = rendering
         self._lookahead: Lookahead | None = None
-        self.uses_kernels = not rendering.recipe.is_users_code and is_worth_kernels(dataset)
-        self._cutter = DatasetEntryPoints(dataset) if self.uses_kernels else Cutter()
-        if rendering.config.loading.cache_decoded and rendering.crops_are_fixed:
-            settings = repr(rendering.recipe), rendering.framing.resize_size
-            self._cutter = decoded_cache(dataset, schedule.shapes, settings)
+        self.uses_kernels = is_worth_kernels(dataset) and _gains_by_kernels(rendering)
+        self._cutters = cutters_for(dataset, rendering, schedule.shapes, with_entry_points=self.uses_kernels)
 
     def build(self, task: Task, slot: Slot | None) -> Batch:
         worker, workers = _worker()
@@ -85,7 +86,7 @@ class IndexedBuilder:
         return batch
 
     def _row(self, number: int, example: Example | BadSample, shape: Shape, seed: int) -> Row | BadSample:
-        return self.rendering.row(example, shape, seed, self._cutter, number)
+        return self.rendering.row(example, shape, seed, self._cutters, number)
 
     def _stand_in(self, candidates: Iterator[int], bad: BadSample, shape: Shape, seed: int) -> Row:
         for number in candidates:
@@ -107,7 +108,7 @@ class StreamBuilder:
         self, streams: Sequence[ExampleStream], schedule: TrainSchedule, rendering: Rendering, first: Task
     ) -> None:
         self.schedule = schedule
-        self.uses_kernels = not rendering.recipe.is_users_code
+        self.uses_kernels = _gains_by_kernels(rendering)
         self._streams = streams
         self.rendering = rendering
         weights = np.array(rendering.config.paths.train_weights or [1.0])

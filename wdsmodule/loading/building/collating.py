@@ -30,38 +30,46 @@ class Collator:
         self._slot = slot
         self._most_rows = most_rows
         self._notes: set[str] = set()
+        self._rooms: dict[str, Slot] = {}  # in the slot, for the columns of pixels that fit there
+        self._pixel_bytes = 0
+        self._image_columns = rendering.image_columns
         self.rows: list[Row] = []
 
     def add(self, row: Row) -> None:
         if self._batches.runs_users_code:
-            row.values, row.pixel_columns = users_code.transformed(row, self._rendering, self._notes), ()
+            row.values, row.pixel_columns = users_code.transformed(row, self._rendering, self._notes), {}
         elif self.rows:
             self._refuse_other_form(row, self.rows[0])
-        if self._slot is not None:
-            for number, name in enumerate(row.pixel_columns):
-                room = self._in_slot(number, row.values[name].shape)[len(self.rows)]
-                room[...] = row.values[name]
-                row.values[name] = room  # so that the decoded picture can be freed
+        else:
+            self._lay_out_slot(row)
+        for name, rooms in self._rooms.items():
+            room = rooms[len(self.rows)]
+            room[...] = row.values[name]
+            row.values[name] = room  # so that the decoded picture can be freed
         if row.note:
             self._notes.add(row.note)
         self.rows.append(row)
 
     def _refuse_other_form(self, row: Row, first: Row) -> None:
-        if _form(row) != _form(first):
-            are_stored_arrays = row.view is None and not self._rendering.recipe.is_users_code
-            may_be_bucketed = are_stored_arrays and _form(row)[0] == _form(first)[0]
-            buckets = " To batch arrays by their shape, set recipe='aspect_buckets'." if may_be_bucketed else ""
-            raise ConfigError(
-                f"{row.origin}: sample {row.key!r} gives {_form(row)}, but {first.key!r} in the same batch gives "
-                f"{_form(first)}. Give the split a transform that returns one type and shape, or use a batch of 1 (to "
-                f"evaluate, on a count that the ranks divide).{buckets}"
-            )
+        for name in self._image_columns:
+            form, first_form = _form(row.values[name]), _form(first.values[name])
+            if form != first_form:
+                are_stored_arrays = row.view is None and not self._rendering.recipe.is_users_code
+                may_be_bucketed = are_stored_arrays and form[0] == first_form[0]
+                buckets = " To batch arrays by their shape, set recipe='aspect_buckets'." if may_be_bucketed else ""
+                raise ConfigError(
+                    f"{row.origin}: sample {row.key!r} gives {form}, but {first.key!r} in the same batch gives "
+                    f"{first_form}. Give the split a transform that returns one type and shape, or use a batch of 1 "
+                    f"(to evaluate, on a count that the ranks divide).{buckets}"
+                )
 
-    def _in_slot(self, number: int, shape: tuple[int, ...]) -> Slot:
-        """Return the room for the images, which have the number 0, or for one of their pairs."""
-        assert self._slot is not None
-        size = self._most_rows * math.prod(shape)
-        return self._slot[number * size :][:size].reshape(self._most_rows, *shape)
+    def _lay_out_slot(self, first: Row) -> None:
+        for name in first.pixel_columns:
+            shape = self._most_rows, *first.values[name].shape
+            end = self._pixel_bytes + math.prod(shape)
+            if self._slot is not None and end <= len(self._slot):
+                self._rooms[name] = self._slot[self._pixel_bytes : end].reshape(shape)
+                self._pixel_bytes = end
 
     def batch(self, mix_seed: int = 0) -> Batch:
         rows, batches = self.rows, self._batches
@@ -79,8 +87,9 @@ class Collator:
         )
         columns = {name: columns[name] if name in columns else self._column(name) for name in names} | columns
         if batches.output == "dict" and not batches.runs_users_code:
-            columns = dict.fromkeys(["image", "target", "key"]) | columns | self._further_columns()
-        batch = Batch(len(rows), columns, rows[0].pixel_columns, form=batches.output, notes=self._notes)
+            columns = dict.fromkeys([self._image_columns[0], "target", "key"]) | columns | self._further_columns()
+        views = None if batches.runs_users_code else self._rendering.recipe.view_columns
+        batch = Batch(len(rows), columns, view_columns=views, form=batches.output, notes=self._notes)
         self._finish(batch, Random(mix_seed))
         return batch
 
@@ -92,12 +101,13 @@ class Collator:
 
     def _column(self, name: str) -> Any:
         values, kind = [row.values.get(name) for row in self.rows], self._rendering.kinds.get(name)
-        if kind is None or self._batches.runs_users_code:
+        if self._batches.runs_users_code:
             return users_code.column(name, self.rows, kind, self._notes)
-        if name in (pixel_columns := self.rows[0].pixel_columns) and self._slot is not None:
-            return self._in_slot(pixel_columns.index(name), self.rows[0].values[name].shape)[: len(values)]
-        if name == "image" and not isinstance(values[0], np.ndarray):  # as the user's transform gave it
+        if name in self._rooms:
+            return self._rooms[name][: len(values)]
+        if name in self._image_columns and not isinstance(values[0], np.ndarray):  # as the user's transform gave it
             return default_collate(list(map(_as_plain_tensor, values)))
+        kind = kind or self._rendering.kinds["image"]  # of one of its views
         if name == "target" and self._batches.target_transform is not None:
             return default_collate(values)
         return kind.collate(values, self._notes)
@@ -117,12 +127,12 @@ class Collator:
         """Draw the last steps. The user's code has had finished images, so those are mixed here and now."""
         recipe, classes = self._rendering.recipe, self._rendering.num_classes
         views = [row.view for row in self.rows if row.view]
-        if batch.pixel_columns:
-            batch.finishing = recipe.finish(views, rng, mixed_classes=classes)
-            pixel_bytes = len(batch.pixel_columns) * self._most_rows * batch.columns["image"][0].size
-            batch.noise = self._noise(batch.finishing, after=pixel_bytes)
-        elif views and (mixing := recipe.finish(views, rng, mixed_classes=classes).mixing):
-            users_code.mix(batch.columns, mixing, views[0].shape)
+        finishing = recipe.finish(views, rng, mixed_classes=classes) if views else Finishing()
+        batch.finishing = {name: Finishing(own) for name, own in self.rows[0].pixel_columns.items()}
+        if "image" in batch.finishing and not recipe.is_users_code:
+            batch.finishing["image"], batch.noise = finishing, self._noise(finishing, after=self._pixel_bytes)
+        elif finishing.mixing:
+            users_code.mix(batch.columns, finishing.mixing, views[0].shape)
 
     def _noise(self, finishing: Finishing, after: int) -> Floats | None:
         """Draw the noise into the slot, behind the pixels, if there is room."""
@@ -138,8 +148,7 @@ class Collator:
         return noise
 
 
-def _form(row: Row) -> str | tuple[Any, ...]:
-    value = row.values["image"]
+def _form(value: Any) -> str | tuple[Any, ...]:
     return (value.dtype, tuple(value.shape)) if isinstance(value, (np.ndarray, torch.Tensor)) else type(value).__name__
 
 

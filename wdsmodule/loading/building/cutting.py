@@ -13,6 +13,7 @@ from wdsmodule.errors import ConfigError
 from wdsmodule.formats.source import Source
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, chunks, starts_of
+from wdsmodule.loading.building.rendering import Cutters, Rendering
 from wdsmodule.parallel import cores, map_processes, progress
 from wdsmodule.sample import Shape
 from wdsmodule.transforms import jpeg
@@ -45,7 +46,16 @@ def is_worth_kernels(dataset: Dataset) -> bool:
     return any(typical_bytes(part) >= LEAST_IMAGE_BYTES for part in dataset.filled_parts)
 
 
-def decoded_cache(dataset: Dataset, shapes: Sequence[Shape], settings: object) -> DecodedCache:
+def cutters_for(dataset: Dataset, rendering: Rendering, shapes: Sequence[Shape], *, with_entry_points: bool) -> Cutters:
+    recipe, columns = rendering.recipe, ["image", *rendering.paired_images]
+    cuts_parts = with_entry_points and recipe.decodes_parts
+    cutters = {name: DatasetEntryPoints(dataset, name) if cuts_parts else Cutter() for name in columns}
+    if rendering.config.loading.cache_decoded and (settings := recipe.fixed_cut(rendering.framing)):
+        cutters["image"] = _decoded_cache(dataset, recipe.cut_shapes(list(shapes)), settings)
+    return cutters
+
+
+def _decoded_cache(dataset: Dataset, shapes: Sequence[Shape], settings: object) -> DecodedCache:
     key = digest_of(
         dataset.fingerprints.names,
         [schema.only(schema.image).digest for schema in dataset.schemas],
@@ -56,23 +66,25 @@ def decoded_cache(dataset: Dataset, shapes: Sequence[Shape], settings: object) -
     return DecodedCache(dataset.cache.bounded, key, samples=len(dataset), most_values=most_values)
 
 
-def _entry_point_cache(part: Part) -> EntryPointCache | None:
+def _entry_point_cache(part: Part, name: str = "image") -> EntryPointCache | None:
     """A slot holds the entry points of one image, so a sample that draws among several gets none."""
-    if not len(part) or part.schema.image.is_drawn or typical_bytes(part) < LEAST_IMAGE_BYTES:
+    column = next(own for own in part.schema.columns if own.name == name)
+    image_bytes = typical_bytes(part) if name == "image" else column.typical_bytes
+    if not len(part) or column.is_drawn or image_bytes < LEAST_IMAGE_BYTES:
         return None
     source, store = part.source, part.cache.bounded
     may_grow = source.storage.cache_bytes <= _SHARE_LEFT_TO_SHARDS * store.limit
-    key = digest_of(_identity(source))
-    return EntryPointCache(store, key, samples=len(source), image_bytes=typical_bytes(part), may_grow=may_grow)
+    key = digest_of(_identity(source), *([] if name == "image" else [name]))
+    return EntryPointCache(store, key, samples=len(source), image_bytes=image_bytes, may_grow=may_grow)
 
 
 class DatasetEntryPoints(Cutter):
     """Finds each sample's entry points under its id in its source, so that every selection of it shares them."""
 
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, dataset: Dataset, column: str) -> None:
         self._parts = dataset.parts
         self._starts = starts_of([len(part) for part in dataset.parts]).tolist()
-        self._cutters = [_entry_point_cache(part) or Cutter() for part in dataset.parts]
+        self._cutters = [_entry_point_cache(part, column) or Cutter() for part in dataset.parts]
 
     def cut(self, number: int, picture: Picture, view: View) -> Pixels:
         place = bisect_right(self._starts, number) - 1

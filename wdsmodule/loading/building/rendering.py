@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -19,15 +20,18 @@ from wdsmodule.errors import Ambiguous, SampleError
 from wdsmodule.kinds.kind import Kind, OpenPicture, Scene, Style
 from wdsmodule.kinds.targets import Target
 from wdsmodule.sample import BadSample, Shape
-from wdsmodule.seeding import DRAWS_OF_KEYS, GlobalSeeds
+from wdsmodule.seeding import DRAWS_OF_KEYS, GlobalSeeds, globals_preserved
 from wdsmodule.transforms.choosing import framing_for, recipe_for
 from wdsmodule.transforms.cutters import Cutter
+from wdsmodule.transforms.finishing import PixelColumns
 from wdsmodule.transforms.recipe import Recipe
+from wdsmodule.transforms.users.pipeline import Pairs
 from wdsmodule.transforms.views import Framing, View
 
 GEOMETRY = ("original_size", "crop_top_left", "target_size")
 Geometry = dict[str, Sequence[int]]
-_AFRESH = Cutter()
+Cutters = Mapping[str, Cutter]  # by column
+_AFRESH: Cutters = defaultdict(Cutter)
 
 
 @dataclass(slots=True)
@@ -35,7 +39,7 @@ class Row:
     origin: str
     key: str
     values: dict[str, Any]  # by column
-    pixel_columns: Sequence[str]  # whose values are channels-first uint8, which is still to be finished
+    pixel_columns: PixelColumns
     view: View | None  # None for an array
     geometry: Geometry | None  # with aspect-ratio buckets
     dropped: bool
@@ -58,7 +62,12 @@ class Rendering:
     def of(cls, config: Config, schemas: Sequence[Schema]) -> Rendering:
         training, flips = config.split == "train", schemas[0].target_kind.flips_by_default
         framing = framing_for(config.images, training=training, flips_by_default=flips)
-        return cls(config, schemas, recipe_for(config.images, training=training), framing)
+        shared = [name for name in config.reading.pairs if all(own.has_column(name) for own in schemas)]
+        masks = tuple(name for name in shared if name in (config.reading.paired_masks or ()))
+        pairs = Pairs(tuple(name for name in shared if name not in masks), masks)
+        recipe = recipe_for(config.images, training=training, pairs=pairs)
+        recipe.cut_shapes([])  # a transform is recognised here, once, and refused if it cannot move the pairs
+        return cls(config, schemas, recipe, framing)
 
     @property
     def training(self) -> bool:
@@ -71,10 +80,6 @@ class Rendering:
     @cached_property
     def bucket_shapes(self) -> list[Shape] | None:
         return self.recipe.bucket_shapes(self.framing.crop_size)
-
-    @property
-    def crops_are_fixed(self) -> bool:
-        return not self.recipe.is_users_code and (not self.training or self.recipe.fixed_train_crop)
 
     @cached_property
     def kinds(self) -> Mapping[str, Kind]:
@@ -90,8 +95,20 @@ class Rendering:
         return self.schemas[0].target_kind
 
     @cached_property
-    def pixel_columns(self) -> list[str]:
-        return ["image", *(name for name, kind in self.kinds.items() if kind.gives_pixels)]
+    def paired_images(self) -> list[str]:
+        return [name for name, kind in self.kinds.items() if kind.gives_pixels]
+
+    @cached_property
+    def image_columns(self) -> list[str]:
+        """The image, or its views, and then the paired images."""
+        views = self.recipe.view_columns or ["image"]
+        return [*(views.values() if isinstance(views, dict) else views), *self.paired_images]
+
+    @cached_property
+    def _pixel_columns_of_pairs(self) -> PixelColumns:
+        """A user's transform says itself what becomes of them."""
+        normalisation = None if self.recipe.is_users_code else self.recipe.normalisation
+        return dict.fromkeys(self.paired_images, normalisation) if normalisation else {}
 
     @cached_property
     def _style(self) -> Style:
@@ -99,14 +116,14 @@ class Rendering:
         return Style(self.recipe, self.framing, self.config.images.stored_augmentations, open_picture)
 
     def row(
-        self, example: Example | BadSample, shape: Shape, seed: int, cutter: Cutter = _AFRESH, number: int = 0
+        self, example: Example | BadSample, shape: Shape, seed: int, cutters: Cutters = _AFRESH, number: int = 0
     ) -> Row | BadSample:
         if isinstance(example, BadSample):
             return example
         rng, batches, training = Random(seed), self.config.batches, self.framing.training
         # Drawn first and always, so that turning a caption option on leaves the pixels as they were.
         choice, dropout = rng.random(), rng.random()
-        scene = Scene(self._style, shape, rng, choice if training else 0.0, cutter, number)
+        scene = Scene(self._style, shape, rng, choice if training else 0.0, cutters, number)
         try:
             values = self._rendered(_drawn_cells(example.cells, seed) if training else example.cells, scene)
             geometry = _geometry(example, scene) if self.bucket_shapes else None
@@ -114,16 +131,13 @@ class Rendering:
             return _as_bad_sample(error, example)
 
         # The user's own code runs out here, where nothing that it raises is taken for a bad sample.
-        if scene.view is None:
-            values["image"], is_pixels = self.recipe.apply_to_array(values["image"], rng)
-        else:
-            values["image"], is_pixels = self.recipe.apply(values["image"], scene.view, rng)
+        pixel_columns = self.recipe.apply(values, scene.view, rng) | self._pixel_columns_of_pairs
         dropped = training and dropout < batches.target_dropout
         if not batches.runs_users_code:
             if batches.target_transform is not None and not self.recipe.is_users_code:
                 GlobalSeeds.draw(rng).apply()
             values["target"] = self.final_target(values["target"], dropped=dropped)
-        sample, pixel_columns = example.sample, self.pixel_columns if is_pixels else ()
+        sample = example.sample
         note = sample.note or scene.note
         return Row(sample.origin, sample.key, values, pixel_columns, scene.view, geometry, dropped, seed, note)
 
@@ -141,7 +155,8 @@ class Rendering:
         if isinstance(example, BadSample):
             return example
         try:
-            self._rendered(example.cells, scene := Scene(self._style, shape, Random(0), 0.0, _AFRESH, 0))
+            with globals_preserved():
+                self._rendered(example.cells, scene := Scene(self._style, shape, Random(0), 0.0, _AFRESH, 0))
             if self.bucket_shapes:
                 _geometry(example, scene)
         except (SampleError, Ambiguous) as error:

@@ -13,6 +13,7 @@ from torch.utils.data import default_collate
 from wdsmodule.errors import ConfigError, listed
 from wdsmodule.kinds.kind import Kind
 from wdsmodule.kinds.plain import Plain, type_of
+from wdsmodule.loading.batch import with_views_gathered
 from wdsmodule.loading.building.rendering import Rendering, Row
 from wdsmodule.sample import Shape
 from wdsmodule.seeding import DRAWS_OF_USERS_CODE, seed_globals
@@ -41,12 +42,14 @@ def transformed(row: Row, rendering: Rendering, notes: set[str]) -> dict[str, An
 
 def _as_dict(row: Row, rendering: Rendering) -> dict[str, Any]:
     sample = {**row.values, "key": row.key}
-    if row.pixel_columns and row.view is not None:
-        finishing = rendering.recipe.finish([row.view], Random(0), mixed_classes=None)
-        for name in row.pixel_columns:
-            sample[name] = _finished(sample[name], finishing if name == "image" else finishing.for_pairs())
+    for name, normalisation in row.pixel_columns.items():
+        finishing = Finishing(normalisation)
+        if name == "image" and row.view is not None and row.view.erasure:
+            finishing = rendering.recipe.finish([row.view], Random(0), mixed_classes=None)
+        sample[name] = _finished(sample[name], finishing)
     sample |= {name: torch.tensor(pair) for name, pair in (row.geometry or {}).items()}
-    return {name: _as_tensor(value) for name, value in sample.items()}
+    tensors = {name: _as_tensor(value) for name, value in sample.items()}
+    return with_views_gathered(tensors, rendering.recipe.view_columns)
 
 
 def _check_keys(sample: dict[str, Any], given: set[str], rendering: Rendering, notes: set[str]) -> None:

@@ -143,15 +143,17 @@ class Loader(ABC):
 
 def _slot_bytes(data: Dataset | None, rendering: Rendering, schedule: Schedule) -> int:
     """Return the shared memory for one batch, or 0 if its size is unknown. What does not fit gets memory of its own."""
-    if rendering.recipe.is_users_code or rendering.config.batches.runs_users_code:
+    recipe, holds_arrays = rendering.recipe, data is not None and data.holds_arrays
+    if rendering.config.batches.runs_users_code or (recipe.is_users_code and holds_arrays):
         return 0
-    if data is not None and data.holds_arrays:
+    if data is not None and holds_arrays:
         size = schedule.batch_size * max(_array_bytes(schema, rendering) for schema in data.schemas)
     else:
+        areas = list(map(math.prod, recipe.cut_shapes(list(schedule.shapes))))
+        pixel_bytes = schedule.batch_size * 3 * (sum(areas) if recipe.view_columns else max(areas, default=0))
         # An erased box covers at most a third of an image, and about half of that on average. Its noise is float32.
-        pixel_bytes = schedule.batch_size * 3 * max(map(math.prod, schedule.shapes))
-        noise_p = rendering.framing.erasing_p if rendering.recipe.erasing_value == "random" else 0.0
-        size = len(rendering.pixel_columns) * pixel_bytes + round(4 * pixel_bytes * noise_p / 3)
+        noise_p = rendering.framing.erasing_p if recipe.erasing_value == "random" and not recipe.is_users_code else 0.0
+        size = (1 + len(rendering.paired_images)) * pixel_bytes + round(4 * pixel_bytes * noise_p / 3)
     return size + -size % ALIGNMENT
 
 

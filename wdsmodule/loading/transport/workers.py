@@ -8,6 +8,7 @@ from __future__ import annotations
 import gc
 import os
 import pickle
+import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -71,10 +72,10 @@ class _Jobs(Dataset[Any]):
 
     def _batch(self, task: Task, slot: Slot | None) -> Batch:
         batch = self._builder.build(task, slot)
-        parking = Parking(slot) if slot is not None and not batch.pixel_columns else None
+        parking = Parking(slot) if slot is not None and not batch.finishing else None
         for name, column in batch.columns.items():
             column = column if parking is None else parking.parked(column)
-            holds_images = name == "image" or name in batch.pixel_columns
+            holds_images = name in self._builder.rendering.image_columns or name == "image"
             batch.columns[name] = sent(column, slot) if holds_images else sent_if_large(column)
         batch.noise = sent(batch.noise, slot)
         return batch
@@ -136,6 +137,8 @@ def _start_worker(_: int) -> None:
     gc.enable()
     allow_more_files()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if opencv := sys.modules.get("cv2"):
+        opencv.setNumThreads(0)  # the workers have the cores to themselves already
     exit_with(os.getppid())
 
 

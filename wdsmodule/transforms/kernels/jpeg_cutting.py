@@ -37,7 +37,8 @@ _ONES, _LOW_SEVENS = 0x0101010101010101, 0x7F7F7F7F7F7F7F7F  # in each byte of a
 _LIMITS, _OFFSETS, _SYMBOLS = 1 << _QUICK_BITS, (1 << _QUICK_BITS) + 17, (1 << _QUICK_BITS) + 34
 _TABLE_SIZE = _SYMBOLS + 256
 
-# A table of skips passes several AC codes at once. An entry has three bytes: the bits used, the coefficients passed, and
+# A table of skips passes several AC codes at once. An entry has three bytes: the bits used, the coefficients passed,
+# and
 # the coefficients passed before its last code.
 _SKIP_BITS = 11
 _END_OF_BLOCK = 128  # added to the coefficients passed
@@ -382,7 +383,9 @@ def _after_plain_coefficients(plain: Bytes, place: int, tables: Any, number: int
 def _after_unit(plain: Bytes, size: int, place: int, layout: Numbers, tables: Any, skips: Any, values: Numbers) -> int:
     """Places count unstuffed bits here. Each block begins within `size`, so _SPARE_BYTES bounds its reads."""
     for block in range(layout[_BLOCKS]):
-        bits, difference = _difference(int64(_window(plain, place) >> uint64(32)), tables, layout[_BLOCK_DC_TABLES + block])
+        bits, difference = _difference(
+            int64(_window(plain, place) >> uint64(32)), tables, layout[_BLOCK_DC_TABLES + block]
+        )
         component, ac_table = layout[_BLOCK_COMPONENTS + block], layout[_BLOCK_AC_TABLES + block]
         values[component] += difference
         if bits == _FAILED or not -1024 <= values[component] < 1024:  # or a new difference might need 12 bits

@@ -1,0 +1,198 @@
+"""A pipeline of Albumentations. It takes arrays by keyword, and has generators that the global seeds miss.
+
+Its pixels are always its own: a leading crop still runs, on an image of which only that crop has been decoded.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import albumentations
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from wdsmodule.sample import Box, Shape
+from wdsmodule.transforms.decode import Picture
+from wdsmodule.transforms.finishing import Normalisation, PixelColumns
+from wdsmodule.transforms.jpeg import Pixels
+from wdsmodule.transforms.users.pipeline import (
+    SCALING,
+    Pairs,
+    Pipeline,
+    Values,
+    fits,
+    movable_mask,
+    name_of,
+    normalisation_of,
+    planes_in,
+    with_results,
+)
+from wdsmodule.transforms.views import View
+
+_CROPS = ("RandomResizedCrop", "RandomCrop", "CenterCrop")
+_FIXED = ("Resize", "SmallestMaxSize", "LongestMaxSize", "CenterCrop")
+_MAY_CHANGE_THE_TYPE = (None, "Lambda", "Normalize", "ToFloat", "FromFloat", "ToTensorV2")
+_BLACK = np.zeros((), np.uint8)
+
+
+def _kind_of(step: Any) -> str | None:
+    name = type(step).__name__
+    return name if type(step) is getattr(albumentations, name, None) else None
+
+
+def _is_certain(step: Any, kinds: Sequence[str]) -> bool:
+    return _kind_of(step) in kinds and step.p >= 1 and not getattr(step, "pad_if_needed", False)
+
+
+def _with_inner_steps(steps: Sequence[Any]) -> list[Any]:
+    return [own for step in steps for own in (step, *_with_inner_steps(getattr(step, "transforms", ())))]
+
+
+@dataclass(slots=True)
+class _OwnCut(View):
+    """The leading steps that draw nothing, as a cut that can be cached."""
+
+    steps: Sequence[Any] = field(default=())
+
+    def cut(self, picture: Picture) -> Pixels:
+        pixels = picture.pixels()
+        for step in self.steps:
+            pixels = step(image=pixels)["image"]
+        return pixels
+
+
+class AlbumentationsPipeline(Pipeline):
+    def __init__(self, transform: Any, pairs: Pairs) -> None:
+        super().__init__(transform, pairs)
+        self._targets = {name: f"paired_{number}" for number, name in enumerate([*pairs.images, *pairs.masks])}
+        self._targets |= dict.fromkeys(pairs.masks[:1], "mask")  # which some steps choose their crop by
+        if pairs:
+            self.transform = transform = copy.deepcopy(transform)
+            further = [name for name in self._targets if self._targets[name] != "mask"]
+            transform.add_targets({self._targets[name]: "mask" if name in pairs.masks else "image" for name in further})
+        self._pipeline, self._crop = transform, None
+        self._fixed_steps: list[Any] = []
+        self._end_steps: list[Any] = []
+        if not _is_certain(transform, ["Compose"]) or transform.processors:
+            self.why_no_start = "it is no plain Compose that always runs"
+            return
+        steps = list(transform.transforms)
+        end_at, self.statistics = _ending(steps)
+        if not any(_kind_of(step) in _MAY_CHANGE_THE_TYPE for step in _with_inner_steps(steps[:end_at])):
+            self.end, steps, self._end_steps = self.statistics, steps[:end_at], steps[end_at:]
+        self._find_start(steps)
+        self._pipeline = copy.copy(transform)
+        self._pipeline.transforms = steps[len(self._fixed_steps) :]
+
+    def _find_start(self, steps: list[Any]) -> None:
+        if steps and _is_certain(steps[0], _CROPS) and _can_be_foreseen(steps[0]):
+            self._crop, self.start = steps[0], name_of(steps[0])
+            self.shape = getattr(self._crop, "size", None) or (self._crop.height, self._crop.width)
+            self.fixed_start = repr(self._crop) if self.start == "CenterCrop" else None
+            return
+        self.why_no_start = f"it begins with {name_of(steps[0]) if steps else 'no step'}, and not with a plain crop"
+        fixed = []
+        for step in steps if not self.pairs else ():
+            if not _is_certain(step, _FIXED) or not isinstance(getattr(step, "max_size", 0), int):
+                break
+            fixed.append(step)
+        if fixed and hasattr(fixed[-1], "height"):
+            self._fixed_steps, self.fixed_start, self.shape = fixed, repr(fixed), (fixed[-1].height, fixed[-1].width)
+
+    def check_pairs(self) -> None:
+        for step in _with_inner_steps([self.transform]):
+            if not isinstance(step, (albumentations.BasicTransform, albumentations.BaseCompose)):
+                raise self._cannot_move_pairs(step)
+
+    def draw(self, size: Shape, seed: int) -> View:
+        if self._fixed_steps and self.shape:
+            return _OwnCut(self.shape, steps=self._fixed_steps)
+        return View(size, crop=self._crop and _foreseen_box(self._crop, size, seed), of_masks=View(size))
+
+    def run(self, values: Values, view: View, seed: int) -> PixelColumns:
+        images = {name: _in_place(values[name].transpose(1, 2, 0), view) for name in self.pairs.images}
+        images = self._through(self._pipeline, {"image": _in_place(values["image"], view), **images}, values, seed)
+        if self.end is not None and all(fits(self.end, planes_in(image)) for image in images.values()):
+            return with_results(values, images, self.end)
+        for step in self._end_steps:
+            images = {name: step(image=image)["image"] for name, image in images.items()}
+        return with_results(values, {name: _as_tensor_unless_uint8(image) for name, image in images.items()})
+
+    def run_on_array(self, values: Values, seed: int) -> PixelColumns:
+        images = {name: _channels_last(values[name]).copy() for name in ("image", *self.pairs.images)}
+        images = self._through(self.transform, images, values, seed)
+        values["image"] = _as_tensor(images.pop("image"))
+        return with_results(values, {name: _as_tensor_unless_uint8(image) for name, image in images.items()})
+
+    def _through(self, pipeline: Any, images: Values, values: Values, seed: int) -> Values:
+        """Store the masks' results, and return the images'."""
+        masks = {name: movable_mask(_channels_last(values[name])) for name in self.pairs.masks}
+        pipeline.set_random_seed(seed)
+        results = pipeline(**{self._targets.get(name, name): own for name, own in (images | masks).items()})
+        is_transposed = any(getattr(step, "transpose_mask", False) for step in getattr(pipeline, "transforms", ()))
+        for name in masks:
+            mask = np.asarray(results[self._targets[name]])
+            values[name] = mask.transpose(2, 0, 1) if mask.ndim == 3 and not is_transposed else mask
+        return {name: results[self._targets.get(name, name)] for name in images}
+
+
+def _ending(steps: Sequence[Any]) -> tuple[int, Normalisation | None]:
+    """Return where the steps begin that only normalise and make a tensor, and what they amount to."""
+    end_at = len(steps) - bool(steps and _is_certain(steps[-1], ["ToTensorV2"]))
+    last: Any = steps[end_at - 1] if end_at else None
+    if _is_certain(last, ["Normalize"]) and last.normalization == "standard":
+        normalisation = normalisation_of(last.mean, last.std, last.max_pixel_value)
+        return (end_at - 1, normalisation) if normalisation else (len(steps), None)
+    if _is_certain(last, ["ToFloat"]) and last.max_value in (None, 255):
+        return end_at - 1, SCALING
+    keeps_uint8 = not any(_kind_of(step) in _MAY_CHANGE_THE_TYPE for step in _with_inner_steps(steps[:end_at]))
+    return (end_at, SCALING) if keeps_uint8 else (len(steps), None)
+
+
+def _foreseen_box(crop: Any, size: Shape, seed: int) -> Box:
+    crop.set_random_seed(seed)
+    image = np.broadcast_to(_BLACK, (*size, 3))
+    left, top, right, bottom = crop.get_params_dependent_on_data({"shape": image.shape}, {"image": image})[
+        "crop_coords"
+    ]
+    return Box(top, left, bottom - top, right - left)
+
+
+def _can_be_foreseen(crop: Any) -> bool:
+    """Versions differ in how a Compose shares its generators, so try whether the crop falls where we expect it."""
+    side = 2 * max(getattr(crop, "size", None) or (crop.height, crop.width))
+    trial = albumentations.Compose([own := copy.deepcopy(crop)])
+    for seed in range(3):
+        box = _foreseen_box(own, (side, side + 1), seed)
+        trial.set_random_seed(seed)
+        trial(image=np.zeros((side, side + 1, 3), np.uint8))
+        if tuple(own.params.get("crop_coords", ())) != (box.left, box.top, box.columns.stop, box.rows.stop):
+            return False
+    return True
+
+
+def _in_place(pixels: Pixels, view: View) -> Pixels:
+    """Return an image of the full size, in which only the crop means anything."""
+    if view.crop is None:
+        return pixels.copy()
+    whole = np.empty((*view.resized, 3), np.uint8)
+    whole[view.crop.rows, view.crop.columns] = pixels
+    return whole
+
+
+def _channels_last(array: NDArray[Any]) -> NDArray[Any]:
+    return array.transpose(1, 2, 0) if array.ndim == 3 else array
+
+
+def _as_tensor(result: Any) -> Any:
+    if not isinstance(result, np.ndarray):
+        return result
+    return torch.from_numpy(np.ascontiguousarray(np.atleast_3d(result).transpose(2, 0, 1)))
+
+
+def _as_tensor_unless_uint8(result: Any) -> Any:
+    return result if isinstance(result, np.ndarray) and result.dtype == np.uint8 else _as_tensor(result)
