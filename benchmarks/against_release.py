@@ -13,6 +13,7 @@ from benchmarks.compare import OURS, RELEASED, Event, ours, print_results
 from benchmarks.data import Data
 from benchmarks.race import machine, race
 from benchmarks.release import unpack_release
+from wdsmodule.transforms.compiled import load_kernels
 
 
 def against_release(jpegs: Path, *, samples: int = 1000, workers: int = 2, rounds: int = 7, seconds: float = 1) -> None:
@@ -26,6 +27,7 @@ def against_release(jpegs: Path, *, samples: int = 1000, workers: int = 2, round
         seconds: The least length of one.
     """
     print(f"{machine()}; {samples:,} images, {workers} workers, {rounds} rounds.\n")
+    load_kernels()
     with TemporaryDirectory(prefix="wdsmodule-release-") as scratch:
         data = Data(jpegs, Path(scratch), samples)
         joined = {"join": data.arrays(), "target_type": "value", "target_key": "arrays.npy"}

@@ -17,11 +17,12 @@ from benchmarks.data import SHARDS, Data, tars
 from benchmarks.race import Rates, machine, print_table, race, spread
 from benchmarks.release import RELEASE, released_datamodule, unpack_release
 from wdsmodule import ImageDataModule
+from wdsmodule.transforms.compiled import load_kernels
 
 OURS, BASELINE, FOLDER = "wdsmodule", "webdataset", "ImageFolder"
 OURS_FOLDER, OURS_PACKED, OURS_CACHED = f"{OURS}, folders", f"{OURS}, packed to 256", f"{OURS}, cache_decoded"
 RELEASED = f"release {RELEASE}"
-EVENTS = ("crop", "train", "val", "adm", "pngs", "arrays", "photos")
+EVENTS = ("crop", "train", "val", "adm", "pngs", "arrays", "photos", "v1", "v2", "centre", "albumentations")
 PEERS = {"DALI (CPU)": peers.dali, "litData": peers.litdata, "TurboLoader": peers.turboloader}
 ARGUMENTS: dict[str, dict[str, Any]] = {
     "crop": {"recipe": "torchvision_v1", "train_crop_size": 176},
@@ -41,7 +42,7 @@ class Event:
 
 
 def ours(
-    path: Path | str, work: str, batch_size: int, workers: int, release: Path | None = None, **arguments: Any
+    path: Any, work: str, batch_size: int, workers: int, release: Path | None = None, **arguments: Any
 ) -> Iterable[Any]:
     kind = ImageDataModule if release is None else released_datamodule(release)
     split = "val" if work == "val" else "train"
@@ -116,6 +117,28 @@ class Program:
         event = Event("12-megapixel photos", (3, 176, 176), max(SHARDS, self.data.samples // 25))
         return self._of_shards(event, self.data.photos(), "crop", batch_size=SHARDS // 2)
 
+    def _own(self, title: str, name: str) -> Event:
+        event, folders = Event(title, (3, 224, 224), self.data.samples), self.data.folders()
+        split = "val" if name == "centre" else "train"
+        stock = "OpenCV in a stock DataLoader" if name == "albumentations" else "a stock DataLoader"
+        event.loaders[stock] = partial(usual.stock_with_own, folders, name, self.batch_size, self.workers)
+        transform: dict[str, Any] = {f"{split}_transform": usual.own_pipeline(name)}
+        event.loaders[OURS] = self._ours(folders, split, **transform)
+        event.comparisons.append((OURS, [stock]))
+        return event
+
+    def v1(self) -> Event:
+        return self._own("Your torchvision crop, flip and normalise", "v1")
+
+    def v2(self) -> Event:
+        return self._own("The same with v2", "v2")
+
+    def centre(self) -> Event:
+        return self._own("Your resize, centre crop and normalise", "centre")
+
+    def albumentations(self) -> Event:
+        return self._own("Your Albumentations crop, flip and normalise", "albumentations")
+
 
 def _medians(results: Results, measure: str) -> dict[str, float]:
     return {name: statistics.median(rates[measure] for rates in rounds) for name, rounds in results.items()}
@@ -168,7 +191,7 @@ def compare(
 
     Args:
         jpegs: A folder of JPEGs, which is only read.
-        only: Some of crop, train, val, adm, pngs, arrays and photos.
+        only: Some of crop, train, val, adm, pngs, arrays, photos, v1, v2, centre and albumentations.
         samples: The images of an epoch.
         batch_size: Of every loader.
         workers: Processes or threads of every loader.
@@ -180,6 +203,7 @@ def compare(
     """
     print(f"{machine()}; {samples:,} images, batches of {batch_size}, {workers} workers, {rounds} rounds.\n")
     finished = []
+    load_kernels()  # or each loader would compile them into its own cache
     with TemporaryDirectory(prefix="wdsmodule-compare-") as scratch:
         program = Program(Data(jpegs, Path(scratch), samples), batch_size, workers, with_peers, with_release)
         for name in only or EVENTS:

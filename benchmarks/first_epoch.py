@@ -17,6 +17,22 @@ from benchmarks.data import Data
 from benchmarks.race import apart, machine, print_table, spread
 from benchmarks.release import unpack_release
 from wdsmodule.tools.timing import batch_sizes, rates
+from wdsmodule.transforms.compiled import load_kernels
+
+
+class _Huge(torch.utils.data.Dataset[tuple[bytes, int]]):
+    """Its entry points would take many times `cache_gb`."""
+
+    classes = ("photo",)
+
+    def __init__(self, jpegs: list[bytes]) -> None:
+        self._jpegs = jpegs
+
+    def __len__(self) -> int:
+        return 100_000_000
+
+    def __getitem__(self, number: int) -> tuple[bytes, int]:
+        return self._jpegs[number % len(self._jpegs)], 0
 
 
 def _epochs(build: Callable[..., Any], scratch: Path, images: int, count: int) -> list[float]:
@@ -39,26 +55,31 @@ def first_epoch(jpegs: Path, *, samples: int = 2000, batch_size: int = 25, worke
         rounds: Measurements of each loader, taken in turns.
     """
     print(f"{machine()}; {samples:,} images, batches of {batch_size}, {workers} workers, {rounds} rounds.\n")
+    load_kernels()
     with TemporaryDirectory(prefix="wdsmodule-first-epoch-") as scratch:
         data = Data(jpegs, Path(scratch), samples)
         contenders = None, data.made("release", unpack_release)
 
-        def ratios(images: int, count: int, **arguments: Any) -> list[float]:
-            builds = (
-                partial(ours, data.shards(), "train", batch_size, workers, own, **arguments) for own in contenders
-            )
-            now, before = (apart(partial(_epochs, build, data.scratch, images, count)) for build in builds)
-            return [mine / theirs for mine, theirs in zip(now, before, strict=True)]
+        huge = _Huge([path.read_bytes() for path in data.jpegs])
 
-        turns = [ratios(samples, 3) + ratios(samples, 1, train_size=samples // 8) for _ in range(rounds)]
-    titles = [
-        "First epoch",
-        "Second epoch, which finds the entry points",
-        "Third epoch",
-        "Short epochs that repeat no sample",
-    ]
-    rows = [[title, spread(values)] for title, values in zip(titles, zip(*turns, strict=True), strict=True)]
-    print_table([["From an empty cache", f"Images per CPU-second against {RELEASED}"], *rows])
+        def measured(source: Any, count: int, **arguments: Any) -> list[list[float]]:
+            builds = (partial(ours, source, "train", batch_size, workers, own, **arguments) for own in contenders)
+            return [apart(partial(_epochs, build, data.scratch, samples, count)) for build in builds]
+
+        def ratios() -> dict[str, float]:
+            now, before = measured(data.shards(), 3)
+            huge_now, huge_before = measured(huge, 1)
+            return {
+                f"First epoch, against that of {RELEASED}": now[0] / before[0],
+                "The same at the start of 100 million samples": huge_now[0] / huge_before[0],
+                "First epoch, against the third": now[0] / now[2],
+                "Second epoch, against the third": now[1] / now[2],
+                f"Third epoch, against that of {RELEASED}": now[2] / before[2],
+            }
+
+        turns = [ratios() for _ in range(rounds)]
+    rows = [[title, spread(turn[title] for turn in turns)] for title in turns[0]]
+    print_table([["From an empty cache", "Ratio per CPU-second"], *rows])
 
 
 if __name__ == "__main__":

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 import webdataset as wds
 from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
 
 
 def _adm_crop(image: Image.Image, size: int = 256) -> Image.Image:
@@ -67,3 +69,36 @@ def stock(urls: list[str], recipe: str, batch_size: int, workers: int, *, pin_me
 def image_folder(folder: Path, work: str, batch_size: int, workers: int) -> Iterable[Any]:
     files = ImageFolder(folder, TRANSFORMS[work])
     return DataLoader(files, batch_size, shuffle=work != "val", num_workers=workers, persistent_workers=True)
+
+
+def own_pipeline(name: str) -> Any:
+    """Return a pipeline as users bring it."""
+    statistics = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+    if name == "albumentations":
+        import albumentations as A
+
+        return A.Compose([A.RandomResizedCrop((224, 224)), A.HorizontalFlip(), A.Normalize(), A.ToTensorV2()])
+    if name == "v2":
+        to_float = v2.ToDtype(torch.float32, scale=True)
+        crop = [v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()]
+        return v2.Compose([*crop, v2.ToImage(), to_float, v2.Normalize(*statistics)])
+    start = (
+        [T.Resize(256), T.CenterCrop(224)] if name == "centre" else [T.RandomResizedCrop(224), T.RandomHorizontalFlip()]
+    )
+    return T.Compose([*start, T.ToTensor(), T.Normalize(*statistics)])
+
+
+def _read_by_opencv(path: str) -> Any:
+    import cv2
+
+    cv2.setNumThreads(0)
+    return cv2.imread(path, cv2.IMREAD_COLOR_RGB)
+
+
+def stock_with_own(folder: Path, name: str, batch_size: int, workers: int) -> Iterable[Any]:
+    pipeline = own_pipeline(name)
+    if name == "albumentations":
+        files = ImageFolder(folder, lambda pixels: pipeline(image=pixels)["image"], loader=_read_by_opencv)
+    else:
+        files = ImageFolder(folder, pipeline)
+    return DataLoader(files, batch_size, shuffle=name != "centre", num_workers=workers, persistent_workers=True)
