@@ -63,10 +63,10 @@ def open_file(
     file = _pool.pop(path, None)
     if file is None or not is_usable(file):
         file = _opened(path, flags)
+        with suppress(KeyError):
+            while len(_pool) >= _capacity():
+                _pool.popitem(last=False)
     _pool[path] = file
-    with suppress(KeyError):
-        while len(_pool) > _capacity():
-            _pool.popitem(last=False)
     return file
 
 

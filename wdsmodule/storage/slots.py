@@ -10,6 +10,8 @@ import os
 import shutil
 import struct
 import time
+from typing import Any
+from weakref import WeakValueDictionary
 
 import xxhash
 
@@ -43,11 +45,18 @@ class Slots:
         self._protected = protected
         self._touched_at: dict[int, float] = {}
         self._absent: set[int] = set()  # files that are tried again only when they are due to be touched
+        self._open: WeakValueDictionary[int, OpenFile] = WeakValueDictionary()  # while the pool keeps them
         self._most_files = store.limit // (self._per_file * self._slot_bytes)  # later slots could never be kept
         self._no_room_at = 0.0
         self._allowance = 0  # the bytes that may be written before the free space is checked again
         self._is_writable = True  # until the disk proves full or read-only
         self.note: str | None = None  # something to tell the user once
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_open": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _open=WeakValueDictionary())
 
     def takes(self, number: int) -> bool:
         """Say whether content for a slot would be kept, and so is worth making."""
@@ -71,9 +80,12 @@ class Slots:
 
     def read(self, number: int, source_hash: int) -> memoryview | None:
         """Return the content that was stored for the bytes whose hash is `source_hash`."""
-        file, offset = self._place(number)
+        file_number, place = divmod(number, self._per_file)
+        # An evicted file reads as empty, so only writing has to check that one which is open is still there.
+        is_due = time.time() - self._touched_at.get(file_number, 0) > _TOUCH_EVERY_S
+        file = (None if is_due else self._open.get(file_number)) or self._file(file_number)
         try:
-            slot = b"" if file is None else file.read_at(self._slot_bytes, offset)
+            slot = b"" if file is None else file.read_at(self._slot_bytes, place * self._slot_bytes)
         except OSError as error:
             reraise_if_foreign(error)
             return None
@@ -112,6 +124,8 @@ class Slots:
         file = None if number in self._absent else self._store.unguarded(name)
         if file is None:
             self._absent.add(number)
+        else:
+            self._open[number] = file
         return file
 
     def _create(self, name: str, slots: int) -> None:

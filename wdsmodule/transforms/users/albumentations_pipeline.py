@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from random import Random
 from typing import Any
 
 import albumentations
@@ -36,7 +37,6 @@ from wdsmodule.transforms.views import View
 _CROPS = ("RandomResizedCrop", "RandomCrop", "CenterCrop")
 _FIXED = ("Resize", "SmallestMaxSize", "LongestMaxSize", "CenterCrop")
 _MAY_CHANGE_THE_TYPE = (None, "Lambda", "Normalize", "ToFloat", "FromFloat", "ToTensorV2")
-_BLACK = np.zeros((), np.uint8)
 
 
 def _kind_of(step: Any) -> str | None:
@@ -154,8 +154,8 @@ def _ending(steps: Sequence[Any]) -> tuple[int, Normalisation | None]:
 
 
 def _foreseen_box(crop: Any, size: Shape, seed: int) -> Box:
-    crop.set_random_seed(seed)
-    image = np.broadcast_to(_BLACK, (*size, 3))
+    crop.py_random = Random(seed)  # seeding its other generator too would take ten times as long
+    image = np.ndarray((*size, 3), np.uint8, b"\0", strides=(0, 0, 0))  # only its size is looked at
     left, top, right, bottom = crop.get_params_dependent_on_data({"shape": image.shape}, {"image": image})[
         "crop_coords"
     ]

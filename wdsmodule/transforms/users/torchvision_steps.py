@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -18,7 +19,6 @@ from wdsmodule.transforms.users.pipeline import SCALING, name_of, normalisation_
 from wdsmodule.transforms.views import View
 
 TO_TENSOR = ("ToImage", "PILToTensor")  # which keep uint8
-_ONE_PIXEL = torch.zeros((), dtype=torch.uint8, device="cpu")
 
 
 def kind_of(step: Any) -> str | None:
@@ -90,7 +90,7 @@ class Start:
         is_bicubic = self.resize is not None and _filter_of(self.resize) == "bicubic"
         state = torch.get_rng_state() if is_bicubic else None
         view = StartView(size, "bicubic" if is_bicubic else "bilinear", of_masks=View(size), is_exact=True)
-        if kind_of(self.resize) == "RandomResizedCrop":
+        if name_of(self.resize) == "RandomResizedCrop":
             view.resized, view.region = self.shape or size, _drawn_box(self.resize, size, view)
         elif self.resize is not None:
             view.resized = _resized(self.resize.size, size)
@@ -135,16 +135,22 @@ def _resized(wanted: int | Sequence[int], size: Shape) -> Shape:
     return (long, short) if size[1] <= size[0] else (short, long)
 
 
+@lru_cache(maxsize=1024)
+def _image_of_size(size: Shape) -> torch.Tensor:
+    """A draw looks at nothing but the size."""
+    return torch.zeros((), dtype=torch.uint8, device="cpu").expand(3, *size)
+
+
 def _drawn_box(step: Any, size: Shape, view: StartView) -> Box:
-    if kind_of(step) == "CenterCrop":
+    if name_of(step) == "CenterCrop":
         view.moves.append((step, {}))
         return Box(round((size[0] - step.size[0]) / 2), round((size[1] - step.size[1]) / 2), *step.size)
-    image = _ONE_PIXEL.expand(3, *size)  # only its size is looked at
+    image = _image_of_size(size)
     if isinstance(step, v2.Transform):
         drawn = step.make_params([image])
         view.moves.append((step, drawn))
         return Box(drawn["top"], drawn["left"], drawn["height"], drawn["width"])
-    settings = (step.size,) if kind_of(step) == "RandomCrop" else (step.scale, step.ratio)
+    settings = (step.size,) if name_of(step) == "RandomCrop" else (step.scale, step.ratio)
     return Box(*step.get_params(image, *settings))
 
 
