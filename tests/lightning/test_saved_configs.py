@@ -47,6 +47,27 @@ def test_classes_are_built_wherever_they_are_named():
         assert isinstance(dm.val_dir, torch.utils.data.Dataset)
 
 
+def test_transforms_come_alone_in_a_list_or_by_name():
+    crop, plain = (
+        {"class_path": "torchvision.transforms.RandomCrop", "init_args": {"size": 8}},
+        {"class_path": "torch.nn.Identity"},
+    )
+    for dm in built(section(train_transform=[crop, plain], val_transform=plain)):
+        kinds = [type(own).__name__ for own in (*dm.train_transform, dm.val_transform)]
+        assert kinds == ["RandomCrop", "Identity", "Identity"]
+    bare_crop = {"class_path": crop["class_path"]}
+    for given in (
+        [section(train_transform=crop)],
+        [section(train_transform=bare_crop)],
+        [section(), section(train_transform=crop)],
+    ):
+        assert [dm.train_transform.size for dm in built(*given, flags=["--data.train_transform.size=4"])] == [
+            (4, 4)
+        ] * 2
+    for dm in built(section(train_transform={"small": crop, "whole": plain})):
+        assert (list(dm.train_transform), dm.train_transform["small"].size) == (["small", "whole"], (8, 8))
+
+
 @pytest.mark.parametrize(
     ("recipe", "flags"),
     [("timm:resnet18.a1_in1k", ["--data.recipe.flip_p=0"]), ({"name": "timm:resnet18.a1_in1k", "flip_p": 0}, [])],

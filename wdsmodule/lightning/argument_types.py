@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypedDict
 
+import yaml
+from jsonargparse import ArgumentParser, Namespace
 from jsonargparse.typing import register_type
 from torch.utils.data import Dataset
 
@@ -22,7 +24,6 @@ ImageKey = str | dict[str, float]
 TargetKey = str | list[str] | dict[str, float]
 Pairs = dict[str, str]
 Function = Callable[[Any], Any]
-Transforms = Function | list[Function] | dict[str, Function]
 
 _OneJoin = str | Join | dict[Any, str | None]  # a mapping, since YAML reads a bare `on` as true
 _JoinsOfSplit = str | list[_OneJoin] | _OneJoin | None
@@ -45,6 +46,26 @@ class FunctionsBySplit(TypedDict, total=False):
 
 
 JoinArgument = str | JoinsBySplit | list[_OneJoin | Path] | _OneJoin | dict[str, Any] | Path
+
+
+class SavedViews:
+    """Only saves a list or dict of transforms. That has to be parsed after `Function`, which would then save it as text."""
+
+    @staticmethod
+    def save(views: object) -> Any:
+        if not isinstance(views, (list, dict)) or "class_path" in views:
+            raise ValueError("Expected several transforms")
+        parser = ArgumentParser(exit_on_error=False)
+        parser.add_argument("--views", type=list[Function] if isinstance(views, list) else dict[str, Function])
+        return yaml.safe_load(parser.dump(Namespace(views=views), skip_validation=True))["views"]
+
+    @staticmethod
+    def parse(value: object) -> None:
+        raise ValueError("Expected one of the other types")
+
+
+register_type(SavedViews, serializer=SavedViews.save, deserializer=SavedViews.parse)
+Transforms = SavedViews | Function | list[Function] | dict[str, Function]
 
 
 class TimmName:
