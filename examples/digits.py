@@ -1,4 +1,4 @@
-"""Write scikit-learn's handwritten digits as class folders, with tables of captions, coarse copies and groups.
+"""Write scikit-learn's handwritten digits as class folders, with captions, coarse copies, groups and masks.
 
 The data is the test part of UCI's Optical Recognition of Handwritten Digits, by E. Alpaydin and C. Kaynak.
 """
@@ -9,6 +9,7 @@ import csv
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -28,6 +29,17 @@ def _write_table(path: Path, rows: Sequence[tuple[str, ...]]) -> None:
         csv.writer(file).writerows(rows)
 
 
+def _write_scenes(root: Path, digits: Any) -> None:
+    """Each scene has four digits. Its mask is 0 for the background, and one more than the digit where there is ink."""
+    for first in range(0, len(digits.images) - 3, 4):
+        ink = digits.images[first : first + 4]
+        labels = (ink > 5) * (1 + digits.target[first : first + 4, None, None])
+        for folder, values in (("images", ink * 255 / 16), ("masks", labels)):
+            scene = np.block([[values[0], values[1]], [values[2], values[3]]]).repeat(2, 0).repeat(2, 1)
+            split = "val" if first % 20 == 0 else "train"
+            _save(Image.fromarray(scene.round().astype(np.uint8)), root / split / folder / f"{first:04d}.png")
+
+
 def write_digits(root: Path) -> None:
     digits = load_digits()
     captions, pairs = [("file_name", "caption")], [("file_name", "coarse")]
@@ -42,6 +54,7 @@ def write_digits(root: Path) -> None:
             _save(image.reduce(2), root / f"coarse/{number:04d}.png")
             captions.append((name, f"a handwritten {WORDS[label]}"))
             pairs.append((name, f"coarse/{number:04d}.png"))
+    _write_scenes(root / "scenes", digits)
     _write_table(root / "grouped.csv", grouped)
     _write_table(root / "pairs.csv", pairs)
     _write_table(root / "captions.csv", captions)

@@ -69,6 +69,9 @@ def prepared(tmp_path_factory):
     write_files(root, {f"captioned/{n}.txt": f"picture {n}\n" for n in range(10)})
     table = "file,caption\n" + "".join(f"{n}.png,picture {n}\n" for n in range(10))
     write_files(root, {"tables/captions.csv": table, "config.yaml": "data: {train_dir: shards, batch_size: 8}"})
+    for first, split in enumerate(("train", "val")):
+        folders = [f"scenes/{split}/{kind}" for kind in ("images", "masks")]
+        write_files(root, {f"{folder}/{n}.png": png(10 * first + n) for folder in folders for n in range(8)})
     write_shards(root / "pairs", [8], paired)
     write_shards(root / "embedded", [8], embedded)
     write_zip(root / "pets.zip", {f"{folder}/{n}.png": png(n) for folder in pets for n in range(4)})

@@ -2,7 +2,10 @@
 
 from collections import defaultdict
 
+import albumentations as A
+import torch
 from torch.utils.data import default_collate
+from torchvision.transforms import v2
 
 from tests.helpers.making import safetensors
 from tests.truth import containers, telling
@@ -204,6 +207,15 @@ def _paths(world, root, url):
     return paths
 
 
+def _transforms(world):
+    if world.transform == "v2":
+        scaling = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5], [0.5])]
+        pipeline = v2.Compose([v2.RandomResizedCrop(8), v2.RandomVerticalFlip(), *scaling])
+    else:
+        pipeline = A.Compose([A.RandomCrop(6, 6), A.HorizontalFlip(), A.Normalize(0.5, 0.5)])
+    return {"train_transform": pipeline, "val_transform": pipeline} if world.transform else {}
+
+
 def unchanged(sample):
     return sample
 
@@ -217,6 +229,7 @@ def build(world, root, url):
         **_paths(world, root, url),
         **_image_arguments(world),
         **_target_arguments(world),
+        **_transforms(world),
         **validation[world.validation],
         **users_code.get(world.users_code, {"collate_fn": default_collate}),
         "join": _join_argument(world, root) if world.has_joins else None,

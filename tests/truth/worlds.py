@@ -57,6 +57,7 @@ class World:
     validation: str  # "val_dir", "val_size", "val_split" or "fold"
     predicts: bool  # on bare images
     users_code: str | None
+    transform: str | None  # the library whose pipeline takes the place of the recipe
     has_checkpoint: bool  # whose class list serves a validation without training data
     warmed_by: str | None
 
@@ -107,6 +108,7 @@ def worlds(draw):
     has_classes = target_type in ("c2i", "multilabel")
     # Remote labels are not read in advance, and a Dataset's would all have to be.
     must_be_given = has_classes and (container == "http" or spelling == "too many marks")
+    has_buckets = one_of(False, True)
     return World(
         container=container,
         names_repeat=one_of(False, True),
@@ -127,7 +129,8 @@ def worlds(draw):
             name_ending=one_of("", "", "_more"),
             names_the_join=one_of(False, True),
         ),
-        has_buckets=one_of(False, True),
+        has_buckets=has_buckets,
+        transform=None if has_buckets or main in _ARRAYS else one_of(None, "v2", "albumentations"),
         ranks=one_of(1, 2, 3),
         validation=one_of("val_dir", "val_dir", "val_size", "val_split", "fold"),
         predicts=main not in _ARRAYS and one_of(False, True),
