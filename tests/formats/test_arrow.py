@@ -1,5 +1,7 @@
 """Parquet and Arrow files that hold their images."""
 
+import os
+
 import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
@@ -10,6 +12,7 @@ import wdsmodule
 from tests.helpers.making import CLASSES, noise, png, write_arrow, write_files, write_parquet, write_shards
 from tests.helpers.reading import module, numbers, read, targets
 from wdsmodule import ConfigError, DataWarning, ImageNetDataModule, ShardError
+from wdsmodule.formats.arrow import container
 from wdsmodule.sample import GIB
 from wdsmodule.storage.cache import Cache
 
@@ -151,3 +154,48 @@ def test_what_the_datasets_library_writes(tmp_path, how):
     assert (dm.classes, len(dm.train_ds)) == (CLASSES, 6)
     assert batch["image"].equal(expected["image"])
     assert batch["target"].tolist() == [1, 2, 0, 1]
+
+
+def test_a_stream_without_its_end_marker_is_whole(tmp_path):
+    (file,) = write_arrow(tmp_path, [6]).iterdir()
+    file.write_bytes(file.read_bytes().removesuffix(b"\xff" * 4 + bytes(4)))
+
+    assert validated(file) == list(range(6))
+
+
+@pytest.mark.parametrize("counts", [[8] * 12, [9] * 5 + [8] * 7])
+def test_a_remote_saved_set_is_counted_from_a_few_of_its_files(tmp_path, server, counts):
+    write_files(write_arrow(tmp_path / "set", counts, name="data-{:05d}-of-00012.arrow"), {"state.json": {}})
+    loader = module(None, f"{server.url}/set/data-{{00000..00011}}-of-00012.arrow", batch_size=1).val_dataloader()
+
+    assert len(loader) == sum(counts)
+    assert len(server.fetches) <= 6
+    assert numbers(loader) == list(range(sum(counts)))
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "arrow"])
+def test_a_small_file_of_huge_values_is_refused_before_it_is_expanded(tmp_path, suffix, monkeypatch):
+    table, path = pyarrow.table({"jpg": [bytes(40 << 20)], "label": [0]}), tmp_path / f"set.{suffix}"
+    write = pyarrow.parquet.write_table if suffix == "parquet" else pyarrow.feather.write_feather
+    write(table, path, compression="zstd")
+    before = pyarrow.default_memory_pool().total_bytes_allocated()
+    with pytest.raises(ShardError, match=r"a piece that expands by 41,9.*raise limits.max_member_gb"):
+        validated(path, limits={"max_member_gb": 0.01})
+
+    assert pyarrow.default_memory_pool().total_bytes_allocated() - before < 1 << 20
+
+
+def test_a_file_that_is_cut_while_it_is_indexed_is_an_error(tmp_path, monkeypatch):
+    (file,) = write_parquet(tmp_path, [12], compression="none").iterdir()
+    place = container._Finder.place
+    monkeypatch.setattr(container._Finder, "place", lambda *rest: os.truncate(file, 10) or place(*rest))
+
+    with pytest.raises(ShardError, match="changed"):
+        validated(file)
+
+
+def test_a_remote_row_group_that_is_too_large_for_memory_goes_through_the_disk(tmp_path, server, monkeypatch):
+    monkeypatch.setattr("wdsmodule.formats.arrow.batches._BYTES_AT_ONCE", 1000)
+    write_parquet(tmp_path, [11])
+
+    assert validated(f"{server.url}/part-00000.parquet") == list(range(11))

@@ -14,7 +14,8 @@ from tests.helpers.processes import exit_codes
 from tests.helpers.reading import global_batches, identities, module, numbers, train_loaders
 from wdsmodule import ADMRecipe, DataWarning, ShardError
 from wdsmodule.sample import GIB
-from wdsmodule.storage.bounded import Draft
+from wdsmodule.storage.bounded import BoundedStore, Draft
+from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.records import Records
 from wdsmodule.transforms.decode import Picture
 
@@ -174,3 +175,31 @@ def test_decoded_pixels_stay_within_the_limit_and_the_part_that_fits_is_kept(tmp
     assert list(map(identities, loader)) == first
     assert 200 - 24_000 // (3 * 8 * 8) <= len(decodes) < 100
     assert sum(path.stat().st_size for path in stored(cache / "bounded")) <= 24_000
+
+
+def test_a_compressed_shard_that_is_replaced_in_mid_run_is_never_read(tmp_path, cache):
+    shards = write_shards(tmp_path / "set", [3, 3], name="{}.tgz", mode="w:gz")
+    loader = module(None, shards).val_dataloader()
+    write_shards(shards, [3, 3], first=10, name="{}.tgz", mode="w:gz")
+    shutil.rmtree(cache / "bounded")
+
+    with pytest.raises(ShardError, match="changed"):
+        list(loader)
+
+
+def test_one_reader_does_not_release_the_lock_of_another_thread(cache):
+    store, name = Cache(cache).bounded, 32 * "a"
+    store.fill(name, 1, lambda draft: draft.write(b"x"), "")
+    with store.reading(name):
+        with store.reading(name):
+            pass
+        assert not store.evictor.remove_if_idle(name)
+
+    assert store.evictor.remove_if_idle(name)
+
+
+def test_a_copy_that_keeps_vanishing_is_not_fetched_for_ever(tmp_path, monkeypatch):
+    monkeypatch.setattr(BoundedStore, "fill", lambda *_: None)
+
+    with pytest.raises(ShardError, match="was fetched 20 times"):
+        module(None, write_shards(tmp_path, [3], name="{}.tgz", mode="w:gz")).val_dataloader()

@@ -72,3 +72,27 @@ def test_a_hidden_repository_names_the_login_and_never_the_token(hub):
         module(None, "hf://datasets/org/hidden/0.tar").setup("validate")
 
     assert hub.TOKEN not in str(refusal.getrepr())
+
+
+def test_offline_only_the_cache_is_read(hub, tmp_path, monkeypatch):
+    hub.push(img2dataset(tmp_path / "repo", 2))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(DataError, match="HF_HUB_OFFLINE is set"):
+        module(None, ROOT).val_dataloader()
+    assert (hub.api_calls, hub.requests) == ([], [])
+
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    expected, asked = numbers(module(None, ROOT).val_dataloader()), len(hub.api_calls) + len(hub.requests)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+    assert numbers(module(None, ROOT).val_dataloader()) == expected
+    assert len(hub.api_calls) + len(hub.requests) == asked
+
+
+def test_the_stored_token_is_withheld_if_the_user_says_so(hub, tmp_path, monkeypatch):
+    hub.push(img2dataset(tmp_path / "repo", 2))
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+    with pytest.raises(DataError, match="401"):
+        module(None, ROOT).val_dataloader()
+
+    assert numbers(module(None, ROOT, storage_options={"token": True}).val_dataloader()) == list(range(4))

@@ -20,7 +20,7 @@ from wdsmodule.sample import GIB
 from wdsmodule.storage import open_files
 from wdsmodule.storage.eviction import Evictor, NoRoom, Protected
 from wdsmodule.storage.open_files import OpenFile, open_file
-from wdsmodule.storage.sharing import lock, locked, this_process, turn_at
+from wdsmodule.storage.sharing import locked, this_process, turn_at
 
 _PATIENCE_S = 3600  # for other processes to finish with the entries that fill the store
 
@@ -63,12 +63,9 @@ class BoundedStore:
         except (FileNotFoundError, NotADirectoryError):
             yield None
             return
-        lock(file.descriptor, fcntl.LOCK_SH)
-        try:
+        with file.read_locked():
             _touch(file.descriptor)
             yield file if _is_linked(file) else None
-        finally:
-            lock(file.descriptor, fcntl.LOCK_UN)
 
     def unguarded(self, name: str) -> OpenFile | None:
         """Open an entry to read and write without a lock. It may be emptied at any time, so its user checks all."""

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 import resource
+import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from wdsmodule.storage.records import reader
+from wdsmodule.storage.sharing import lock
 
 _LEFT_TO_OTHERS = 128  # descriptors
 _MOST_OPEN = 8192
@@ -27,6 +30,8 @@ class OpenFile:
         self.descriptor = os.open(path, flags)
         self.read_at = reader(self.descriptor)
         self.memo: Any = None  # what its reader has learnt of it
+        self._readers = 0
+        self._readers_lock = threading.Lock()
         self._path = path
         self._status = os.fstat(self.descriptor)
         self._checked_at = time.monotonic()
@@ -34,6 +39,20 @@ class OpenFile:
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.descriptor >= 0:
             close(self.descriptor)
+
+    @contextmanager
+    def read_locked(self) -> Iterator[None]:
+        """Threads share the descriptor and so its lock, which only the last of them may release."""
+        with self._readers_lock:
+            lock(self.descriptor, fcntl.LOCK_SH)
+            self._readers += 1
+        try:
+            yield
+        finally:
+            with self._readers_lock:
+                self._readers -= 1
+                if not self._readers:
+                    lock(self.descriptor, fcntl.LOCK_UN)
 
     def is_still_at_its_path(self) -> bool:
         """Replacing or moving a file shows on its descriptor. Changing a link or directory above it does not."""

@@ -44,6 +44,8 @@ def _status(error: BaseException) -> int | None:
     cause: BaseException | None = error
     while cause is not None:
         status = getattr(getattr(cause, "response", None), "status_code", None) or getattr(cause, "status", None)
+        if type(cause).__name__ == "HttpError":  # gcsfs's
+            status = getattr(cause, "code", None)
         if isinstance(status, int):
             return status
         cause = cause.__cause__

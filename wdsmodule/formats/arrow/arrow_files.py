@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from itertools import groupby, takewhile
 
@@ -22,6 +23,7 @@ from wdsmodule.formats.shards.shard_list import ShardList, refuse_repeated
 from wdsmodule.formats.source import UnopenedSource
 from wdsmodule.parallel import map_threads
 from wdsmodule.storage.location import File, Location
+from wdsmodule.storage.reaching import read_sidecar
 from wdsmodule.storage.services.service import REQUESTS_AT_ONCE
 
 _KINDS = {"parquet": "Parquet", "arrow": "Arrow", "feather": "Arrow"}
@@ -73,7 +75,8 @@ class ArrowFiles(Format):
         """Files stay apart only if their columns or class lists differ."""
         refuse_repeated(places)
         files, options = context.stat(places), context.options
-        results = map_threads(partial(_footer, context=context), files, REQUESTS_AT_ONCE)
+        read = cache(partial(_footer, context=context))
+        results = _footers_of_saved_set(files, read, context) or map_threads(read, files, REQUESTS_AT_ONCE)
         footers = {file: footer for file, footer in zip(files, results, strict=True) if footer is not None}
         if not footers:
             raise ShardError(f"{context.origin} has no file that can be read. Fetch or write it again.")
@@ -111,6 +114,31 @@ def _footer(file: File, context: Context) -> Footer | None:
         if context.options.on_bad_shard == "raise":
             raise bad_shard(file, str(error)) from None
         return None
+
+
+def _footers_of_saved_set(files: list[File], read: Callable[[File], Footer | None], context: Context) -> list[Footer]:
+    """Counting a remote Arrow file takes a request for each of its batches, so count only a few of `save_to_disk`'s.
+
+    It shares the rows evenly, and gives one more to each of the first files. Every count is checked at its download.
+    """
+    directory = files[0].location.parent
+    saved = [directory.child(f"data-{number:05d}-of-{len(files):05d}.arrow") for number in range(len(files))]
+    if directory.kind == "local" or len(files) < 3 or [file.location for file in files] != saved:
+        return []
+    first, last = read(files[0]), read(files[-1])
+    if first is None or last is None or first.columns != last.columns or first.rows - last.rows not in (0, 1):
+        return []
+    if read_sidecar(directory.child("state.json"), context.options.access, "a quick start") is None:
+        return []
+    larger = (
+        bisect_left(files, True, key=lambda file: (read(file) or last).rows == last.rows)
+        if first.rows > last.rows
+        else 0
+    )
+    return [
+        replace(last, rows=last.rows + (number < larger), digest=None, content_bytes=file.size or 0)
+        for number, file in enumerate(files)
+    ]
 
 
 def _holds_images(places: list[Location], context: Context, *, if_damaged: bool = True) -> bool:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import io
 import json
-import mmap
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -36,6 +35,7 @@ from wdsmodule.storage.location import File, Location, local_path
 from wdsmodule.storage.records import ReadAt, Rows, gathered_rows
 
 _KEY_COLUMN = "__key__"
+_FIRST_STRIDE_BYTES, _MOST_STRIDE_BYTES = 1 << 10, 1 << 23
 Place = Callable[[str, bytes], int]  # gives the offset of a column's next value
 
 
@@ -66,8 +66,7 @@ class ArrowContainer:
     def index_in_place(self, file: File, read_at: ReadAt, options: ReadOptions) -> Rows:
         if file not in self.footers or self.is_never_in_place(file):
             raise NotInPlace
-        with open(file.location.url, "rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as content:
-            return (yield from self._rows(file, options, _Finder(content).place))
+        return (yield from self._rows(file, options, _Finder(read_at).place))
 
     def copy(self, file: File, draft: Draft, options: ReadOptions) -> Rows:
         def append(column: str, data: bytes) -> int:
@@ -83,9 +82,10 @@ class ArrowContainer:
         key_column = "key" if is_written else _KEY_COLUMN
         encode = json.JSONEncoder(default=str, separators=(",", ":")).encode
         try:
-            footer_of(file, options.access)  # which says what is wrong with a file that has none
+            if file not in self.footers:
+                footer_of(file, options.access)  # which says what is wrong with it
             columns = self.columns
-            with closing(record_batches(file, options.limits)) as batches:
+            with closing(record_batches(file, options.access)) as batches:
                 for row in (row for batch in batches for row in _as_rows(batch, columns)):
                     places: dict[str, Any] = {}
                     for column, data in _take_files(row, columns):
@@ -214,16 +214,22 @@ def _read(read_at: ReadAt, name: str, where: Any, file: File, wanted: Wanted, op
 class _Finder:
     """Finds values in an uncompressed file. A column's lie in order, so each search ends at once."""
 
-    def __init__(self, content: mmap.mmap) -> None:
-        self._content = content
+    def __init__(self, read_at: ReadAt) -> None:
+        self._read_at = read_at  # and no memory map, which kills its process if the file is cut
         self._ends: dict[str, int] = {}  # of each column's last value
         self._seen: dict[bytes, int] = {}  # a dictionary page holds a repeated value once
 
     def place(self, column: str, data: bytes) -> int:
         digest = xxhash.xxh3_128_digest(data)
         if digest not in self._seen:
-            offset = self._content.find(data, self._ends.get(column, 0))
-            if offset < 0:
-                raise NotInPlace
+            offset = self._find(data, self._ends.get(column, 0))
             self._seen[digest], self._ends[column] = offset, offset + len(data)
         return self._seen[digest]
+
+    def _find(self, data: bytes, start: int) -> int:
+        stride = _FIRST_STRIDE_BYTES
+        while (at := (window := self._read_at(len(data) + stride, start)).find(data)) < 0:
+            if len(window) < len(data) + stride:
+                raise NotInPlace
+            start, stride = start + stride, min(8 * stride, _MOST_STRIDE_BYTES)
+        return start + at

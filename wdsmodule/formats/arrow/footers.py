@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -12,6 +11,7 @@ import xxhash
 
 from wdsmodule.errors import DataError, reraise_if_foreign
 from wdsmodule.formats.arrow.columns import Columns, import_pyarrow
+from wdsmodule.formats.arrow.messages import CONTINUATION, Header
 from wdsmodule.formats.names import suffix
 from wdsmodule.formats.shards.container import NotInPlace
 from wdsmodule.hashing import digest_of
@@ -25,8 +25,7 @@ _FOOTER_VERSION = 2
 _TAIL_BYTES = 1 << 16
 _MOST_METADATA_BYTES = 256 << 20
 PARQUET_MAGIC, ARROW_FILE_MAGIC = b"PAR1", b"ARROW1\0\0"
-_CONTINUATION = b"\xff\xff\xff\xff"
-_RECORD_BATCH = 3  # the type of a message
+_HEADER_BYTES = 1 << 12
 
 
 class BadFile(Exception):
@@ -37,7 +36,7 @@ class BadFile(Exception):
 class Footer:
     columns: Columns
     rows: int
-    digest: str
+    digest: str | None  # None if the rows were inferred from those of other files
     content_bytes: int  # once it is expanded
     is_compressed: bool  # in the columns that hold files
 
@@ -111,42 +110,29 @@ def _parquet_footer(pyarrow: Any, file: File, limits: Limits) -> Footer:
 def _arrow_footer(pyarrow: Any, file: File, limits: Limits) -> Footer:
     """A stream has no footer, so this hops from the header of each message to the next."""
     size = file.size or 0
+    held_from, held = 0, b""
 
     def read(start: int, length: int) -> bytes:
+        nonlocal held_from, held
         if start + length > size or not 0 <= length <= _MOST_METADATA_BYTES:
             raise BadFile(f"is truncated or damaged: it ends inside the message at byte {start:,}")
-        return download_range(file, start, start + length, limits) if length else b""
+        if start + length > held_from + len(held):  # one request gives a message's prefix and header
+            held_from, held = start, download_range(file, start, min(size, start + max(length, _HEADER_BYTES)), limits)
+        return held[start - held_from :][:length]
 
-    at = len(ARROW_FILE_MAGIC) if read(0, 8) == ARROW_FILE_MAGIC else 0
+    is_stream = read(0, 8) != ARROW_FILE_MAGIC
+    at = 0 if is_stream else len(ARROW_FILE_MAGIC)
     schema, rows, digest = None, 0, xxhash.xxh3_128()
-    while True:
+    while not (is_stream and at == size):  # a stream need not have its end marker
         prefix = read(at, 8)
-        if not prefix.startswith(_CONTINUATION):
+        if not prefix.startswith(CONTINUATION):
             raise BadFile(f"is damaged or no Arrow file: there is no message at byte {at:,}")
         header = read(at + 8, int.from_bytes(prefix[4:], "little"))
         if not header and schema is not None:
-            return Footer(Columns.of(schema), rows, digest.hexdigest(), size, is_compressed=False)
+            break
         digest.update(header)
         schema = schema or pyarrow.ipc.read_schema(pyarrow.py_buffer(prefix + header))
-        body_bytes, batch_rows = _message_sizes(header)
-        rows += batch_rows
-        at += 8 + len(header) + body_bytes
-
-
-def _message_sizes(header: bytes) -> tuple[int, int]:
-    """Return the length of a message's body and its number of rows, from the FlatBuffers table of its header."""
-
-    def number(form: str, at: int | None) -> int:
-        return 0 if at is None else struct.unpack_from(form, header, at)[0]
-
-    def field_at(table: int, slot: int) -> int | None:
-        layout = table - number("<i", table)
-        offset = number("<H", layout + 4 + 2 * slot) if 4 + 2 * slot < number("<H", layout) else 0
-        return table + offset if offset else None
-
-    message = number("<I", 0)
-    kind, content, body_bytes = (field_at(message, slot) for slot in (1, 2, 3))
-    rows = 0
-    if number("<B", kind) == _RECORD_BATCH and content is not None:
-        rows = number("<Q", field_at(content + number("<I", content), 0))
-    return number("<Q", body_bytes), rows
+        message = Header(header)
+        rows += message.rows
+        at += 8 + len(header) + message.body_bytes
+    return Footer(Columns.of(schema), rows, digest.hexdigest(), size, is_compressed=False)

@@ -26,6 +26,7 @@ _INDEX_BYTES_PER_SAMPLE = 160  # about what three fields take
 
 
 _READS_TRIED = 5  # another node, which our locks may not reach, can evict a copy in the middle of a read
+_FETCHES_TRIED = 20  # the same can happen before the read begins
 _CROWDED_EVICTIONS = 2
 
 
@@ -120,7 +121,7 @@ class StagedShard:
     @contextmanager
     def _open(self) -> Iterator[tuple[ReadAt, Records, Summary]]:
         store = self.options.cache.bounded
-        while True:
+        for _ in range(_FETCHES_TRIED):
             with store.reading(self.name) as copy:
                 if copy is not None:
                     copy.memo = copy.memo or self._index_of(copy)
@@ -130,6 +131,10 @@ class StagedShard:
                         return
                     store.discard(self.name)
             store.fill(self.name, self.cache_bytes, self._copy, str(self.file.location))
+        raise ShardError(
+            f"{self.file.location} was fetched {_FETCHES_TRIED} times, and its copy was gone or damaged each time. "
+            "Check the disk of cache_dir, raise cache_gb, or give each job its own cache_dir."
+        )
 
     def _index_of(self, copy: OpenFile) -> tuple[Records, Summary, float] | None:
         try:

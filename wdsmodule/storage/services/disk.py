@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+import stat
 from collections.abc import Sequence
 
 from wdsmodule.errors import ShardError
@@ -30,9 +31,17 @@ class Disk:
             with open(file.location.url, "rb") as stream:
                 if start:
                     stream.seek(start)
-                yield from iter(lambda: stream.read(CHUNK_BYTES), b"")
+                while chunk := _unchanged(stream.read(CHUNK_BYTES), file, stream.fileno()):
+                    yield chunk
         except OSError as error:
             raise ShardError(f"{file.location} cannot be read: {error.strerror}. Check the file.") from None
+
+
+def _unchanged(chunk: bytes, file: File, descriptor: int) -> bytes:
+    status = os.fstat(descriptor)
+    if file.version and stat.S_ISREG(status.st_mode) and local_file(file.location, status) != file:
+        raise file.changed()
+    return chunk
 
 
 def _stat(location: Location) -> File:

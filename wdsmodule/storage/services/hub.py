@@ -16,7 +16,7 @@ from urllib.parse import quote, unquote
 
 from fsspec.utils import glob_translate
 
-from wdsmodule.errors import required
+from wdsmodule.errors import ShardError, required
 from wdsmodule.hashing import digest_of
 from wdsmodule.sample import Limits
 from wdsmodule.storage.compression import Chunks
@@ -32,6 +32,11 @@ _PATH = re.compile(
 )
 
 Tree = dict[str, list[Any]]  # each file's size and blob id, by its path in the repository
+
+
+def _is_set(variable: str) -> bool:
+    """Read a switch as huggingface_hub does."""
+    return os.environ.get(variable, "").upper() in ("1", "ON", "YES", "TRUE")
 
 
 @dataclass(frozen=True)
@@ -60,8 +65,11 @@ class _Repository:
 
     def _request(self, url: str) -> dict[str, Any]:
         get_token = required("huggingface_hub", self.location, "hf").get_token
-        token = self.location.options.get("token", True)
-        token = get_token() if token in (True, None) else token
+        if _is_set("HF_HUB_OFFLINE"):
+            raise ShardError(f"{self.location} is not in the cache, and HF_HUB_OFFLINE is set. Unset it to fetch that.")
+        token = self.location.options.get("token")
+        if token is True or (token is None and not _is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN")):
+            token = get_token()
 
         def authorise(request: Any) -> Any:
             if token and url.startswith(f"{self._endpoint}/"):
@@ -83,7 +91,11 @@ class _Repository:
 
     def commit(self, access: Access) -> str:
         url = f"{self._api}/revision/{quote(self.revision, safe='')}?expand=sha"
-        return access.cache.for_this_start(digest_of("commit", url), lambda _: self._page(url, access)[0]["sha"])
+
+        def ask(earlier: str | None) -> str:
+            return earlier if earlier and _is_set("HF_HUB_OFFLINE") else self._page(url, access)[0]["sha"]
+
+        return access.cache.for_this_start(digest_of("commit", url), ask)
 
     def tree(self, directory: str, access: Access, *, recursive: bool = False) -> Tree:
         inner = f"/{quote(directory, safe='')}" if directory else ""
