@@ -15,7 +15,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from tests.helpers.making import encoded, photo, write_shards
+from tests.helpers.making import encoded, photo, write_files, write_shards
 from tests.helpers.reading import module, only_batch
 from wdsmodule import ConfigError, cache
 from wdsmodule.lightning.summary import summary
@@ -254,3 +254,12 @@ def test_a_recognised_pipeline_can_go_to_a_spawned_worker(transform):
     recipe = UserTransform(transform, Pairs(masks=("mask",)))
 
     assert recipe.way == pickle.loads(pickle.dumps(recipe)).way
+
+
+def test_bare_images_to_predict_on_reach_a_pipeline_as_those_with_masks_do(tmp_path, shards):
+    scaling = v2.ToDtype({tv_tensors.Image: torch.float32, "others": None}, scale=True)
+    pipeline = v2.Compose([scaling, v2.Pad(2, fill={tv_tensors.Image: 0.5, "others": 9}), v2.Resize((8, 8))])
+    bare = write_files(tmp_path, {f"{n}.jpg": sample(n)["jpg"] for n in range(6)})
+    dm = module(None, shards, predict_dir=bare, val_transform=pipeline, **PAIRS)
+
+    assert only_batch(dm.predict_dataloader())["image"].equal(only_batch(dm.val_dataloader())["image"])

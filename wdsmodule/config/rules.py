@@ -100,7 +100,7 @@ def one_of(*choices: object) -> Rule:
 
 def function(name: str, value: Any) -> Callable[..., Any]:
     if not callable(value):
-        raise ConfigError(f"{name}={value!r} is not callable. Give a function or object.")
+        raise ConfigError(f"{name}={value!r} is not callable. Give one function or object there.")
     return value
 
 

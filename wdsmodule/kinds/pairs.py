@@ -13,7 +13,7 @@ from PIL import Image
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError, listed
 from wdsmodule.kinds.kind import Kind, OpenPicture, Scene
 from wdsmodule.sample import Box, Shape
-from wdsmodule.transforms.decode import Picture, check_scale
+from wdsmodule.transforms.decode import CLIPPING_NOTE, DEPTH_NOTE, FLOAT_NOTE, Picture, check_scale
 from wdsmodule.transforms.geometry import mirrored
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.views import View
@@ -57,6 +57,8 @@ class PairedImage(Paired):
             method = Image.Resampling[view.interpolation.upper()]
             area = _area(view, scene.image_size, picture.size)
             pixels = np.asarray(picture.pil().resize(view.shape[::-1], method, area))
+        if picture.note in (DEPTH_NOTE, FLOAT_NOTE, CLIPPING_NOTE):
+            scene.note = f"{self.name!r} loses levels in 8 bits. To keep its values, name it in paired_masks."
         if view.flipped:
             pixels = mirrored(pixels)
         if view.augmentation is not None:

@@ -49,7 +49,7 @@ JoinArgument = str | JoinsBySplit | list[_OneJoin | Path] | _OneJoin | dict[str,
 
 
 class SavedViews:
-    """Only saves a list or dict of transforms. That has to be parsed after `Function`, which would then save it as text."""
+    """Only saves several transforms. They have to be parsed after `Function`, which would then save them as text."""
 
     @staticmethod
     def save(views: object) -> Any:

@@ -55,6 +55,7 @@ from wdsmodule.lightning.trainer import (
 from wdsmodule.loading.loaders.eval_loader import EvalLoader
 from wdsmodule.loading.loaders.train_loader import EndlessTrainLoader, TrainLoader
 from wdsmodule.loading.ranks.driver import Driver
+from wdsmodule.loading.transport.destinations import map_tensors
 from wdsmodule.sample import BadSample, Limits
 from wdsmodule.storage import open_files
 from wdsmodule.storage.secrets import redact
@@ -350,12 +351,16 @@ class ImageDataModule(WithHyperparameters):
         """Without predict_dir, return the loader of the samples that val_split holds out."""
         return self._eval_dataloader("predict")
 
-    def denormalize(self, images: torch.Tensor) -> torch.Tensor:
-        """Undo the normalisation of one image or a batch, and return values in [0, 1] to show or save."""
+    def denormalize(self, images: Any) -> Any:
+        """Undo the normalisation of an image, a batch or its views, and return values in [0, 1] to show or save."""
         trains, *evaluates = map(self._is_named, SPLITS)
         statistics = statistics_of(self._checked_configs()["train"].images, trains=trains, evaluates=any(evaluates))
-        mean, std = torch.tensor([statistics.mean, statistics.std], device=images.device)[..., None, None]
-        return (images * std + mean).clamp(0, 1)
+
+        def undone(view: torch.Tensor) -> torch.Tensor:
+            mean, std = torch.tensor([statistics.mean, statistics.std], device=view.device)[..., None, None]
+            return (view * std + mean).clamp(0, 1)
+
+        return map_tensors(images, undone)
 
     def state_dict(self) -> dict[str, Any]:
         position, training = self._loaders.position, self._loaders.training

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from wdsmodule.config.sections import Images
-from wdsmodule.errors import ConfigError
+from wdsmodule.errors import ConfigError, warn
 from wdsmodule.transforms import recipe_names, timm_recipe
 from wdsmodule.transforms.finishing import Normalisation
 from wdsmodule.transforms.recipe import Recipe
@@ -73,6 +73,8 @@ def statistics_of(images: Images, *, trains: bool, evaluates: bool) -> Normalisa
         )
     else:
         known = (training.normalisation if trains and not evaluates else None) or evaluation.normalisation
+    if known and trains and training.normalisation not in (None, known):
+        warn("denormalize undoes the recipe's normalisation, which is not train_transform's. Set val_transform too.")
     if known is None:
         raise ConfigError(
             "val_transform replaces the recipe, and its mean and std are unknown or differ from train_transform's. "

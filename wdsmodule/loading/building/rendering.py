@@ -64,7 +64,8 @@ class Rendering:
         framing = framing_for(config.images, training=training, flips_by_default=flips)
         shared = [name for name in config.reading.pairs if all(own.has_column(name) for own in schemas)]
         masks = tuple(name for name in shared if name in (config.reading.paired_masks or ()))
-        pairs = Pairs(tuple(name for name in shared if name not in masks), masks)
+        are_elsewhere = bool(config.reading.pairs or config.by_split & {"paired_images", "paired_masks"})
+        pairs = Pairs(tuple(name for name in shared if name not in masks), masks, are_elsewhere)
         recipe = recipe_for(config.images, training=training, pairs=pairs)
         recipe.cut_shapes([])  # a transform is recognised here, once, and refused if it cannot move the pairs
         return cls(config, schemas, recipe, framing)

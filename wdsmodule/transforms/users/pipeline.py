@@ -27,6 +27,7 @@ class Pairs:
 
     images: tuple[str, ...] = ()
     masks: tuple[str, ...] = ()
+    are_in_other_splits: bool = False  # whose images the same transform has to get in the same form
 
     def __bool__(self) -> bool:
         return bool(self.images or self.masks)
@@ -52,7 +53,7 @@ class Pipeline:
     def _cannot_move_pairs(self, step: Any) -> ConfigError:
         return ConfigError(
             f"{name_of(step)} cannot move {[*self.pairs.images, *self.pairs.masks]} together with the image. Give a "
-            "Compose of Albumentations or of torchvision.transforms.v2, with steps that take masks. Or use "
+            "Compose of Albumentations or of torchvision.transforms.v2, without that step. Or use "
             "sample_transform, which gets the image and its pairs as a dict."
         )
 

@@ -40,7 +40,9 @@ class TorchvisionPipeline(Pipeline):
     def __init__(self, transform: Any, pairs: Pairs) -> None:
         super().__init__(transform, pairs)
         steps = known.flattened(transform)
-        self._steps = steps = _for_tv_tensors(steps) if pairs else steps
+        could_move_pairs = _step_that_leaves_pairs(_for_tv_tensors(steps)) is None
+        self._takes_tv_tensors = bool(pairs) or (pairs.are_in_other_splits and could_move_pairs)
+        self._steps = steps = _for_tv_tensors(steps) if self._takes_tv_tensors else steps
         end_at, end = known.ending(steps)
         # Every sample of a batch has to reach the end as uint8.
         starts_from_pil = any(kind_of(step) in ("ToTensor", "PILToTensor") for step in steps[end_at:])
@@ -49,10 +51,12 @@ class TorchvisionPipeline(Pipeline):
         self.end = end if keeps_uint8 or is_from_pil else None
         self._before_end, self._end_steps = (steps[:end_at], steps[end_at:]) if self.end else (steps, [])
         self.statistics = known.ending([step for step in steps if kind_of(step) != "RandomErasing"])[1]
+        if end is None and keeps_uint8:
+            self.statistics = SCALING
 
         # A step that only makes a tensor may as well come after the crop.
         conversion = self._before_end[:1] if self._before_end and kind_of(steps[0]) in TO_TENSOR else []
-        start = Start.of(self._before_end[len(conversion) :], on_tensors=bool(conversion or pairs))
+        start = Start.of(self._before_end[len(conversion) :], on_tensors=bool(conversion) or self._takes_tv_tensors)
         self._start = None
         if isinstance(start, str):
             self.why_no_start = start
@@ -64,9 +68,8 @@ class TorchvisionPipeline(Pipeline):
         self._after_start = [*conversion, *between] if between else []
 
     def check_pairs(self) -> None:
-        for step in known.with_inner_steps(self._steps):
-            if not isinstance(step, v2.Transform) or isinstance(step, _LEAVE_PAIRS_BEHIND):
-                raise self._cannot_move_pairs(step)
+        if (step := _step_that_leaves_pairs(self._steps)) is not None:
+            raise self._cannot_move_pairs(step)
 
     def draw(self, size: Shape, seed: int) -> View:
         return (self._start and self._start.draw(size)) or View(size, of_masks=View(size))
@@ -74,19 +77,19 @@ class TorchvisionPipeline(Pipeline):
     def run(self, values: Values, view: View, seed: int) -> PixelColumns:
         steps = self._after_start if isinstance(view, StartView) else self._before_end
         pixels = mirrored(values["image"]) if view.flipped else values["image"]
-        if self.pairs:
+        if self._takes_tv_tensors:
             moves = view.moves if isinstance(view, StartView) else []
             images = self._with_pairs(planes_of(pixels), values, steps, moves)
         else:
             images = {"image": _through(steps, as_image(pixels)) if steps else pixels}
         if self.end is not None and all(fits(self.end, _plain_planes(image)) for image in images.values()):
             return with_results(values, images, self.end)
-        if not steps and not self.pairs:
+        if not steps and not self._takes_tv_tensors:
             images = {"image": as_image(pixels)}
         return with_results(values, {name: _through(self._end_steps, own) for name, own in images.items()}, SCALING)
 
     def run_on_array(self, values: Values, seed: int) -> PixelColumns:
-        if not self.pairs:
+        if not self._takes_tv_tensors:
             return super().run_on_array(values, seed)
         images = self._with_pairs(values["image"], values, self._steps, [])
         values["image"] = images.pop("image")
@@ -102,6 +105,13 @@ class TorchvisionPipeline(Pipeline):
         sample = _through(steps, sample)
         values |= {name: sample[name].numpy() for name in masks}
         return {name: sample[name] for name in images}
+
+
+def _step_that_leaves_pairs(steps: list[Any]) -> Any:
+    inner = known.with_inner_steps(steps)
+    return next(
+        (own for own in inner if not isinstance(own, v2.Transform) or isinstance(own, _LEAVE_PAIRS_BEHIND)), None
+    )
 
 
 def _through(steps: list[Any], value: Any) -> Any:
