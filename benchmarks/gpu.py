@@ -118,8 +118,7 @@ def gpu(
         rounds: Measurements of each feed, taken in turns.
     """
     if not torch.cuda.is_available():
-        print("There is no GPU, so nothing is measured.")
-        return
+        raise SystemExit("There is no GPU, so nothing is measured.")
     workers = workers or max(1, cores() - 2)
     shard_count = _SHARDS_PER_WORKER * workers
     print(f"{torch.cuda.get_device_name()}, {machine()}; batches of {batch_size}, {workers} workers.\n")

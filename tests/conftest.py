@@ -7,6 +7,8 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it would ask PyPI for its latest version
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+if not os.environ.get("WDSMODULE_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Lightning initialises CUDA even for the CPU, after which no rank can fork
 # Each test has a cache of its own, and would compile the kernels into it.
 os.environ.setdefault("NUMBA_CACHE_DIR", os.path.join(os.path.dirname(os.path.dirname(__file__)), ".pytest_cache"))
 

@@ -5,25 +5,27 @@ from __future__ import annotations
 import gc
 import multiprocessing
 import os
-import signal
+import pickle
 import sys
 import threading
-import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import cycle
 from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from wdsmodule.children import ChildDied, Children, Work
 from wdsmodule.errors import DataError
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_job: Callable[[Any], Any]  # set in each pool process, so that it is not pickled with every item
+_JOBS_AHEAD = 2  # for each process or thread
 
 
 class _Bar(tqdm):
@@ -48,55 +50,72 @@ def map_processes(job: Callable[[T], R], items: Iterable[T], processes: int) -> 
         yield from map(job, items)
         return
     # Forking spares the children the import of torch, and the user's script a __main__ guard.
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
-    pool = ProcessPoolExecutor(processes, context, initializer=_start_process, initargs=(job, os.getpid()))
+    children = Children(partial(_answering, job), processes, "fork" if sys.platform == "linux" else None)
+    turns: deque[int] = deque()
     try:
-        yield from _in_order(pool, _run_job, items, ahead=2 * processes)
-    except BrokenProcessPool:
-        raise DataError("A helper process was killed, most often for lack of memory. Run this again.") from None
+        for child, item in zip(cycle(range(processes)), items):
+            children.send(child, item)
+            turns.append(child)
+            if len(turns) > _JOBS_AHEAD * processes:
+                yield _result_of(children, turns.popleft())
+        while turns:
+            yield _result_of(children, turns.popleft())
+    finally:
+        children.close()
+
+
+def _answering(job: Callable[[Any], Any], number: int) -> Work:
+    def answer(item: Any) -> bytes:
+        try:
+            return pickle.dumps((job(item), None))
+        except Exception as error:
+            return pickle.dumps((None, sendable(error)))
+
+    return answer
+
+
+def sendable(error: Exception) -> Exception:
+    """Return an error that can go to the parent. One that is not ours takes its traceback along as its message."""
+    if isinstance(error, (DataError, OSError)):
+        return error
+    story = f"In a helper process of wdsmodule:\n{''.join(traceback.format_exception(error))}"
+    with suppress(Exception):  # its class may be local to a function, or take other arguments
+        return pickle.loads(pickle.dumps(type(error)(_Verbatim(story))))
+    return RuntimeError(story)
+
+
+class _Verbatim(str):
+    """A KeyError prints the repr of its message."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _result_of(children: Children, child: int) -> Any:
+    try:
+        while (answer := children.receive(child, timeout_s=1)) is None:
+            pass
+    except ChildDied as death:
+        raise DataError(f"A helper process {death}. Run this again.") from None
+    result, error = pickle.loads(answer)
+    if error is not None:
+        raise error
+    return result
 
 
 def map_threads(job: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
     """The same for work that waits on a disk or a network."""
-    yield from _in_order(ThreadPoolExecutor(threads), job, items, ahead=2 * threads)
-
-
-def _in_order(pool: Executor, job: Callable[[T], R], items: Iterable[T], ahead: int) -> Generator[R, None, None]:
+    pool = ThreadPoolExecutor(threads)
     running: deque[Future[R]] = deque()
     try:
         for item in items:
             running.append(pool.submit(job, item))
-            if len(running) > ahead:
+            if len(running) > _JOBS_AHEAD * threads:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _start_process(job: Callable[[Any], Any], parent: int) -> None:
-    global _job
-    _job = job
-    gc.freeze()  # inherited garbage may hold CUDA tensors, which a forked process cannot free
-    gc.enable()  # the parent may have paused it
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    exit_with(parent)
-
-
-def exit_with(parent: int) -> None:
-    """End this process when `parent` is gone, whatever it is waiting for."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def _run_job(item: Any) -> Any:
-    return _job(item)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -55,6 +56,44 @@ def nodes(data, log):
     dist.barrier()
 
 
+SIGNALS = (signal.SIGUSR1, signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGRTMIN + 3)
+
+
+def signalled(data, log, method):
+    """Every process gets signals that this one handles, as from a scheduler. Then this one alone is killed."""
+
+    def handle(*_):
+        with open(f"{log}/handled", "a") as file:
+            print(os.getpid(), file=file)
+
+    for sign in SIGNALS:
+        signal.signal(sign, handle)
+    loader = module(data, num_workers=2, multiprocessing_context=method).train_dataloader()
+    for epoch in range(3):
+        for step, batch in enumerate(loader):
+            record(log, 0, batch)
+            for sign in SIGNALS if (epoch, step) == (0, 2) else ():
+                os.killpg(0, sign)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def restarted(data, log):
+    """Under torchrun: the first attempt dies after rank 1 has taken more of rank 0's orders than rank 0 gave."""
+    attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+    store, rank, size = next(dist.rendezvous("env://"))
+    # Gloo's own keys have to be kept apart too, or it would connect to the dead processes.
+    dist.init_process_group("gloo", store=dist.PrefixStore(attempt, store), rank=rank, world_size=size)
+    type(dist.group.WORLD).get_group_store = lambda group: store  # ours are left to ourselves
+    if attempt == "0":
+        threading.Timer(5, os._exit, [1]).start()
+        for _ in range(1 + rank):
+            next(iter(module(data).train_dataloader()))
+        time.sleep(60)
+    for batch in module(data).train_dataloader():
+        record(log, rank, batch)
+    dist.barrier()
+
+
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    {"fit": fit, "nodes": nodes}[sys.argv[1]](*sys.argv[2:])
+    globals()[sys.argv[1]](*sys.argv[2:])

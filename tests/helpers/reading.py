@@ -8,6 +8,7 @@ from itertools import chain
 
 import numpy as np
 import torch
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from wdsmodule import GenericDataModule, ImageDataModule
@@ -103,3 +104,26 @@ def only_batch(loader):
 def colours(images):
     """The mean colour of each image in [-1, 1]."""
     return list(map(tuple, ((images.mean(dim=(2, 3)) + 1) * 127.5).round().int().tolist()))
+
+
+def odd_tensors(samples):
+    """A collate_fn whose tensors lose something if they are only copied."""
+    images = torch.stack([sample["image"] for sample in samples])
+    return {
+        "channels last": images.contiguous(memory_format=torch.channels_last),
+        "mask": tv_tensors.Mask(images[:, 0] > 0),
+        "sparse": torch.eye(3).to_sparse(),
+        "packed": torch.nn.utils.rnn.pack_sequence([torch.ones(1), torch.ones(2)], enforce_sorted=False),
+        "bfloat16": torch.tensor([0.5, 2], dtype=torch.bfloat16),
+    }
+
+
+def assert_odd_tensors_on(device, batch):
+    packed = batch.pop("packed")
+    assert {own.device.type for own in (*batch.values(), packed.data, packed.sorted_indices)} == {device.type}
+    assert (packed.batch_sizes.tolist(), type(batch["mask"]), batch["sparse"].is_sparse) == (
+        [2, 1],
+        tv_tensors.Mask,
+        True,
+    )
+    assert batch["channels last"].is_contiguous(memory_format=torch.channels_last)

@@ -12,7 +12,7 @@ import torch
 from torchvision import transforms
 
 from tests.helpers.making import encoded, npy, photo, write_shards
-from tests.helpers.reading import module
+from tests.helpers.reading import assert_odd_tensors_on, module, odd_tensors
 from tests.helpers.training import trainer
 from wdsmodule.loading.transport.feeder import READY_BATCHES
 
@@ -23,7 +23,7 @@ pytestmark = [
 ]
 
 GPU_CYCLES_PER_MS = 2_000_000
-FLOAT_TRANSFORM = transforms.Compose([transforms.RandomResizedCrop(32), transforms.ToTensor()])
+FLOAT_TRANSFORM = transforms.Compose([transforms.RandomResizedCrop(32), transforms.ToTensor(), torch.clone])
 
 
 def sample(number):
@@ -76,6 +76,21 @@ def test_batches_on_the_gpu_equal_those_on_the_cpu(shards, kind, workers):
 
     assert all(batch["image"].is_cuda for batch in found)
     assert_same(found, expected)
+
+
+def nested(samples):
+    return torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_tensors_of_every_kind_keep_their_kind(shards, workers):
+    odd, jagged = (
+        next(iter(small(shards, collate_fn=own, num_workers=workers).train_dataloader().to("cuda")))
+        for own in (odd_tensors, nested)
+    )
+
+    assert_odd_tensors_on(torch.device("cuda"), odd)
+    assert (jagged.is_cuda, [len(row) for row in jagged.unbind()]) == (True, [2, 3])
 
 
 def test_unmixed_pixels_are_equal_to_the_last_bit(shards):
@@ -144,7 +159,8 @@ def test_device_memory_stays_bounded_when_the_loop_never_waits_for_the_gpu(shard
         torch.cuda._sleep(60 * GPU_CYCLES_PER_MS)
         batch["image"].sum()
 
-    assert torch.cuda.memory_reserved() - before <= (READY_BATCHES + 5) * batch_bytes
+    # About READY_BATCHES + 5 are in use. The allocator rounds up and keeps some; without a bound there would be 60.
+    assert torch.cuda.memory_reserved() - before <= 3 * (READY_BATCHES + 5) * batch_bytes
     loader.close()
 
 
@@ -226,7 +242,7 @@ def test_workers_start_beside_garbage_that_holds_cuda_tensors(shards):
         gc.collect()
         return FLOAT_TRANSFORM(image)
 
-    loader = small(shards, train_transform=collecting, train_size=16).train_dataloader()
+    loader = small(shards, train_transform=collecting, train_size=16, multiprocessing_context="fork").train_dataloader()
     gc.disable()
     try:
         garbage = [next(iter(small(shards, num_workers=0).train_dataloader().to("cuda")))]

@@ -9,7 +9,7 @@ import torch
 from pytorch_lightning.strategies import SingleDeviceStrategy
 
 from tests.helpers.making import write_shards
-from tests.helpers.reading import module
+from tests.helpers.reading import assert_odd_tensors_on, module, odd_tensors
 from tests.helpers.training import trainer
 from wdsmodule import ImageDataModule
 from wdsmodule.loading.transport import destinations
@@ -41,8 +41,12 @@ class Cuda:
         yield
         del self.local.stream
 
-    def pinned_empty(self, shape, dtype):
-        self.pinned.append(torch.empty(shape, dtype=dtype))
+    def pinned_empty_like(self, tensor, dtype):
+        self.pinned.append(torch.empty_like(tensor, dtype=dtype))
+        return self.pinned[-1]
+
+    def pin_memory(self, tensor):
+        self.pinned.append(tensor.clone())
         return self.pinned[-1]
 
     def upload(self, tensor, non_blocking):
@@ -79,17 +83,22 @@ class Event:
 def cuda(monkeypatch):
     fake, move = Cuda(), torch.Tensor.to
 
-    def to(tensor, device, non_blocking=False):
-        if device == META and tensor.device != META:
+    def to(tensor, device=None, non_blocking=False, **others):
+        if others:
+            return move(tensor, device, **others)
+        if device == META and tensor.device != META and tensor.layout == torch.strided:
             fake.upload(tensor, non_blocking)
-        return move(tensor, device)
+        with torch._C.DisableTorchFunctionSubclass():
+            moved = move(tensor, device)
+        return moved if type(tensor) is torch.Tensor else moved.as_subclass(type(tensor))
 
     stand_ins = {"Stream": Stream, "Event": Event, "stream": fake.stream, "current_stream": fake.current_stream}
     for name, stand_in in {**stand_ins, "device": nullcontext}.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(torch.Tensor, "to", to)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: fake.guarded.append((tensor, stream)))
-    monkeypatch.setattr(destinations, "pinned_empty", fake.pinned_empty)
+    monkeypatch.setattr(destinations, "pinned_empty_like", fake.pinned_empty_like)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: fake.pin_memory(tensor))
     monkeypatch.setattr(Placement, "destination", lambda placement: CudaDevice(placement.device))
     return fake
 
@@ -106,6 +115,13 @@ def test_a_batch_is_three_transfers_on_a_side_stream_that_the_model_then_waits_f
     loader.close()
 
     assert len(cuda.default.awaited) == 8
+
+
+def test_tensors_of_every_kind_keep_their_kind(shards, cuda):
+    (batch,) = module(shards, batch_size=48, num_workers=1, collate_fn=odd_tensors).train_dataloader().to(META)
+
+    assert_odd_tensors_on(META, batch)
+    assert any(own.dtype == torch.bfloat16 and own.tolist() == [0.5, 2] for own in cuda.pinned)
 
 
 class OnMeta(SingleDeviceStrategy):

@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -15,6 +16,7 @@ from tempfile import TemporaryDirectory
 import lightning
 import psutil
 import pytest
+import torch
 
 from tests.helpers import jobs
 from tests.helpers.making import labelled, write_shards, write_tar
@@ -102,19 +104,50 @@ def die(image):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def test_a_killed_worker_ends_the_run_with_a_clear_error(tmp_path, shards):
+@pytest.mark.parametrize("in_thread", [False, True])
+def test_a_killed_worker_ends_the_run_with_a_clear_error(tmp_path, shards, in_thread):
+    def fit():
+        dm = module(shards, num_workers=2, train_transform=die, multiprocessing_context="fork")
+        trainer().fit(Recorder(tmp_path / "log"), dm)
+
     before = set(psutil.Process().children())
-    with pytest.raises((DataError, RuntimeError), match=r"worker .*(killed|exited)"):
-        trainer().fit(Recorder(tmp_path / "log"), module(shards, num_workers=2, train_transform=die))
+    with ThreadPoolExecutor() as pool, pytest.raises(DataError, match="worker was killed by SIGKILL"):
+        pool.submit(fit).result(60) if in_thread else fit()
 
     assert set(psutil.Process().children()) <= before
 
 
-def test_a_small_dev_shm_is_named(shards, monkeypatch):
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_signals_to_all_reach_only_the_ranks_handler_and_workers_end_with_it(tmp_path, shards, method):
+    job = start("-m", jobs.__name__, "signalled", shards, tmp_path, method)
+    output = finish(job)
+
+    assert job.returncode == -signal.SIGKILL, output
+    assert (tmp_path / "handled").read_text().split() == [str(job.pid)] * len(jobs.SIGNALS)
+    assert recorded(tmp_path) == global_batches(train_loaders(1, shards), epochs=3)
+    assert survivors(job.pid) == []
+
+
+def test_ranks_agree_again_after_torchrun_has_restarted_them(tmp_path, shards):
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1"]
+    output = finish(
+        job := start(*launch, f"--master-port={free_port()}", "-m", jobs.__name__, "restarted", shards, tmp_path)
+    )
+
+    assert job.returncode == 0, output
+    assert recorded(tmp_path) == global_batches(train_loaders(1, shards))
+
+
+def nested_batch(samples):
+    return {"views": [torch.zeros(1 << 20)]}
+
+
+@pytest.mark.parametrize("options", [{"image_size": 256}, {"collate_fn": nested_batch}])
+def test_a_small_dev_shm_is_named(shards, monkeypatch, options):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1 << 20))
 
-    with pytest.raises(DataError, match=r"/dev/shm has 1 MiB free.*--shm-size"):
-        list(module(shards, num_workers=2, image_size=256).train_dataloader())
+    with pytest.raises(DataError, match=r"^/dev/shm has 1 MiB free.*--shm-size"):
+        list(module(shards, num_workers=2, multiprocessing_context="fork", **options).train_dataloader())
 
 
 def test_ten_thousand_shards_under_256_open_files(tmp_path):

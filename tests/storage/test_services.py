@@ -15,6 +15,8 @@ from tests.helpers.making import write_shards
 from tests.helpers.processes import run
 from tests.helpers.reading import global_batches, ids_of, module, numbers, train_loaders
 from wdsmodule import ConfigError, DataWarning, ShardError
+from wdsmodule.storage.location import parse
+from wdsmodule.storage.retry import Retries
 
 pytestmark = pytest.mark.slow
 
@@ -124,3 +126,21 @@ def test_google_storage_is_reached_without_grpc_and_a_refusal_is_not_retried(mon
         module(None, "gs://bucket/0.tar").setup("validate")
 
     assert asked == ["bucket/0.tar"]
+
+
+def test_a_refusal_that_gcsfs_gives_as_a_code_is_not_retried():
+    class HttpError(Exception):
+        code = 401
+
+    def request():
+        raise HttpError
+
+    with pytest.raises(ShardError, match=r"refused access \(401\)"):
+        Retries(parse("gs://bucket/a.tar")[0], allowed=0).call(request)
+
+
+def test_a_command_outlives_the_schedulers_signal(tmp_path):
+    write_shards(tmp_path, [3])
+    loader = module(None, f"pipe:kill -USR1 $$; cat {tmp_path}/shard-000.tar", limits={"retries": 0}).val_dataloader()
+
+    assert numbers(loader) == [0, 1, 2]

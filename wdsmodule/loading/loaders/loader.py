@@ -125,7 +125,7 @@ class Loader(ABC):
         if not loading.num_workers:
             return InlineFeeder(builder, room)
         workers = Workers(
-            builder, processes=loading.num_workers, slot_bytes=room, start_method=loading.multiprocessing_context
+            builder, first, processes=loading.num_workers, slot_bytes=room, start_method=loading.multiprocessing_context
         )
         return BackgroundFeeder(workers, first, destination)
 

@@ -8,6 +8,7 @@ goes on unchecked.
 from __future__ import annotations
 
 import json
+import os
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -31,7 +32,9 @@ def is_distributed() -> bool:
 def _store() -> dist.Store | None:
     if not is_distributed() or dist.get_world_size() == 1:
         return None
-    return dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+    # torchrun keeps its store when it restarts a job.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"attempt {attempt}", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
 
 
 def agreed(topic: str, mine: OrderRecord, changes_from: Changes) -> OrderRecord:

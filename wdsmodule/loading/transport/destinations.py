@@ -17,10 +17,13 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from wdsmodule.loading.batch import Batch
+from wdsmodule.loading.transport.shared_memory import is_dense
 from wdsmodule.transforms.finishing import Finishing, Floats, Normalisation
 
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes; numpy has no bfloat16
 _SPARE_BUFFERS = 4
 _STEPS_AHEAD_OF_DEVICE = 1
 
@@ -62,6 +65,9 @@ def map_tensors(value: Any, move: Callable[[torch.Tensor], torch.Tensor]) -> Any
         return move(torch.from_numpy(value))
     if isinstance(value, torch.Tensor):
         return move(value)
+    if isinstance(value, PackedSequence):  # its batch_sizes must stay on the host
+        data, *indices = map_tensors([value.data, value.sorted_indices, value.unsorted_indices], move)
+        return PackedSequence(data, value.batch_sizes, *indices)
     if isinstance(value, (MutableMapping, list)):
         moved = copy.copy(value)  # which keeps its type and its attributes, as those of a BatchEncoding
         for place, item in value.items() if isinstance(value, Mapping) else enumerate(value):
@@ -78,19 +84,20 @@ def map_tensors(value: Any, move: Callable[[torch.Tensor], torch.Tensor]) -> Any
     return value
 
 
-def pinned_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """Torch reuses this memory, but only once every copy from it has ended."""
-    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+def pinned_empty_like(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """It keeps the memory format. Torch reuses this memory, but only once every copy from it has ended."""
+    return torch.empty_like(tensor, dtype=dtype, device="cpu", pin_memory=True)
 
 
 def _pinned(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.device.type != "cpu":
+    """Copy with numpy, since torch would wake a thread pool on the workers' cores."""
+    if tensor.device.type != "cpu" or not is_dense(tensor):
         return tensor
-    pinned = pinned_empty(tuple(tensor.shape), tensor.dtype)
-    if tensor.dtype == torch.uint8:
-        pinned.numpy()[...] = tensor.numpy()  # torch would wake a thread pool on the workers' cores
-        return pinned
-    return pinned.copy_(tensor)
+    if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.is_complex():
+        return tensor.pin_memory()  # which keeps a subclass, such as torchvision's Mask
+    pinned, same_width = pinned_empty_like(tensor, tensor.dtype), _INTEGERS[tensor.element_size()]
+    pinned.view(same_width).numpy()[...] = tensor.view(same_width).numpy()
+    return pinned
 
 
 class HostMemory(Destination):
@@ -139,7 +146,7 @@ class PinnedMemory(Destination):
         finished: list[torch.Tensor] = []
 
         def finish(pixels: Any, finishing: Finishing, noise: Floats | None) -> torch.Tensor:
-            finished.append(pinned_empty(tuple(pixels.shape), torch.float32))
+            finished.append(pinned_empty_like(torch.as_tensor(pixels, device="cpu").contiguous(), torch.float32))
             finishing.apply_on_host(np.asarray(pixels), noise, finished[-1].numpy())
             return finished[-1]
 
@@ -153,8 +160,9 @@ class PinnedMemory(Destination):
 @dataclass(frozen=True)
 class _OnSideStream:
     result: Any
-    tensors: list[torch.Tensor]  # all that are in `result`
+    tensors: list[torch.Tensor]  # all that have been uploaded
     ready: torch.cuda.Event
+    is_whole: bool  # `record_stream` cannot guard sparse and nested tensors, so the model's own stream has to move them
 
 
 class CudaDevice:
@@ -168,15 +176,18 @@ class CudaDevice:
 
     def prepare(self, batch: Batch) -> _OnSideStream:
         self._keep_pace_with_device()
-        tensors = []
+        tensors, left_on_host = [], []
 
         def upload(tensor: torch.Tensor) -> torch.Tensor:
+            if not is_dense(tensor):
+                left_on_host.append(tensor)
+                return tensor
             tensors.append(self._upload(tensor))
             return tensors[-1]
 
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             values = map_tensors(batch.values(self._finished), upload)
-            return _OnSideStream(batch.assembled(values), tensors, self._stream.record_event())
+            return _OnSideStream(batch.assembled(values), tensors, self._stream.record_event(), not left_on_host)
 
     def hand_over(self, prepared: _OnSideStream) -> Any:
         consumer = torch.cuda.current_stream(self._device)
@@ -184,7 +195,7 @@ class CudaDevice:
         for tensor in prepared.tensors:
             tensor.record_stream(consumer)  # or a later batch could get its memory while the model still reads it
         self._hand_overs.append(consumer.record_event(torch.cuda.Event(blocking=True)))
-        return prepared.result
+        return prepared.result if prepared.is_whole else map_tensors(prepared.result, lambda own: own.to(self._device))
 
     def _keep_pace_with_device(self) -> None:
         """A loop that never synchronises can queue many steps, and each would hold its batch's memory."""

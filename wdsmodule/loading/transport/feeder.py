@@ -18,7 +18,7 @@ import numpy as np
 from wdsmodule.loading.batch import Batch, SampleRecord
 from wdsmodule.loading.building.builders import BatchBuilder
 from wdsmodule.loading.transport.destinations import Destination
-from wdsmodule.loading.transport.workers import Workers, cpu_as_default_device, worker_deaths_explained
+from wdsmodule.loading.transport.workers import Workers, cpu_as_default_device
 from wdsmodule.sample import BadSample
 from wdsmodule.sampling.schedule import Task
 from wdsmodule.seeding import globals_preserved
@@ -26,9 +26,6 @@ from wdsmodule.seeding import globals_preserved
 READY_BATCHES = 2
 THREAD_NAME = "wdsmodule-feeder"
 _STOP_PATIENCE_S = 5.0  # the thread may be waiting for a GPU that another rank has stalled
-
-# A forked child keeps these alive, since collecting them would shut down the parent's workers.
-_inherited: list[Workers] = []
 
 
 @dataclass(frozen=True)
@@ -69,18 +66,16 @@ class BackgroundFeeder:
     def __init__(self, workers: Workers, first: Task, destination: Destination) -> None:
         self._workers = workers
         self._expected: tuple[Task | None, Destination] = first, destination
-        workers.start(first)
         # The thread has no reference to this object, so dropping it stops the thread and the workers.
         self._thread = _FeederThread(workers, destination)
         self._stop = weakref.finalize(self, _stop, self._thread, workers, os.getpid())
         self._thread.start()
 
     def get(self, task: Task, destination: Destination) -> Delivery:
-        with worker_deaths_explained():
-            if (task, destination) != self._expected:
-                self._thread.jump(task, destination)
-            self._expected = None, destination  # an interrupt leaves it open whether the batch was taken
-            delivery = self._thread.take()
+        if (task, destination) != self._expected:
+            self._thread.jump(task, destination)
+        self._expected = None, destination  # an interrupt leaves it open whether the batch was taken
+        delivery = self._thread.take()
         self._expected = self._workers.following(task), destination
         return delivery
 
@@ -92,11 +87,9 @@ Feeder = InlineFeeder | BackgroundFeeder
 
 
 def _stop(thread: _FeederThread, workers: Workers, owner: int) -> None:
-    if os.getpid() != owner:
-        _inherited.append(workers)
-        return
-    thread.stop()
-    workers.close()
+    if os.getpid() == owner:  # and not a forked copy, which has neither the thread nor the workers
+        thread.stop()
+        workers.close()
 
 
 class _FeederThread(threading.Thread):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import shutil
 from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ Slot = NDArray[np.uint8]
 
 
 def shared(tensor: torch.Tensor) -> torch.Tensor:
-    """Move a tensor to shared memory here: where a queue does it, a failure ends in a hang or a bus error."""
+    """Move a tensor to shared memory after a look at the free space, since torch may fail with a bus error."""
     free = shutil.disk_usage(SHARED_MEMORY).free if os.path.isdir(SHARED_MEMORY) else None
     try:
         if free is None or tensor.nbytes <= free:
@@ -38,6 +39,19 @@ def shared(tensor: torch.Tensor) -> torch.Tensor:
         f"{tensor.nbytes / 2**20:,.0f} MiB more. Enlarge it (docker run --shm-size=8g, or a memory-backed emptyDir "
         "in Kubernetes), or lower num_workers or the batch size. With num_workers=0 none is needed."
     )
+
+
+class SharingPickler(ForkingPickler):
+    """Names a full /dev/shm, wherever in a batch the tensor lies that does not fit."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and is_dense(value) and not value.is_shared():
+            shared(value)
+        return NotImplemented
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
 @dataclass(frozen=True)
@@ -79,8 +93,6 @@ def _view(place: _InSlot, slot: Slot | None) -> NDArray[Any]:
 
 def sent(value: Any, slot: Slot | None) -> Any:
     """Return what to put into the pipe for `value`."""
-    if isinstance(value, torch.Tensor):
-        return shared(value)
     if not isinstance(value, np.ndarray):
         return value
     if slot is not None and np.may_share_memory(value, slot):

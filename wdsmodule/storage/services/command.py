@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Sequence
 from contextlib import closing
 
 import xxhash
 
+from wdsmodule.children import PARENTS_SIGNALS
 from wdsmodule.errors import ShardError
 from wdsmodule.sample import Limits
 from wdsmodule.storage.compression import Chunks, is_compressed
@@ -15,6 +17,8 @@ from wdsmodule.storage.services.service import CHUNK_BYTES, Access, Matches, res
 
 _NOT_RUNNABLE = (126, 127)  # the shell's statuses, which no retry changes
 _HEAD_BYTES = 1024
+# A scheduler's signal is meant for the rank. The others are how we, Ctrl-C and `timeout` end a command.
+_PASSED_OVER = " ".join(str(int(own)) for own in PARENTS_SIGNALS - {signal.SIGTERM, signal.SIGINT, signal.SIGALRM})
 
 
 class Command:
@@ -69,7 +73,7 @@ class _Attempts:
         from webdataset.gopen import gopen_pipe
 
         location = self._file.location
-        pipe = gopen_pipe(location.url, "rb")
+        pipe = gopen_pipe(f"pipe:trap '' {_PASSED_OVER}; {location.url.removeprefix('pipe:')}", "rb")
         pipe.ignore_errors = True  # its own error quotes the command, secrets included
         try:
             yield from iter(lambda: pipe.stream.read1(CHUNK_BYTES), b"")

@@ -1,0 +1,151 @@
+"""Child processes that answer jobs over pipes, leave every signal to their parent, and end with it.
+
+A scheduler may signal every process of a job. A child must then neither die, nor run a handler that it has inherited,
+which could save a stale checkpoint over the real one. So only its pipe tells a child to end: that closes when the
+parent closes it or dies, however the child was started.
+"""
+
+from __future__ import annotations
+
+import gc
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection
+from multiprocessing.util import Finalize
+from queue import SimpleQueue
+from typing import Any
+
+import psutil
+
+Work = Callable[[Any], bytes]  # answers one job
+_GRACE_S = 2.0  # for a child to finish the job at hand once its pipe has closed
+
+# These tell of a process's own faults, or stop and continue it.
+_OWN_SIGNALS = "KILL STOP SEGV BUS FPE ILL ABRT TRAP SYS PIPE XFSZ CHLD TSTP TTIN TTOU CONT"
+PARENTS_SIGNALS = set(signal.valid_signals()) - {getattr(signal, f"SIG{name}") for name in _OWN_SIGNALS.split()}
+
+_parents_ends: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+
+def _close_inherited_ends() -> None:
+    """A copy in any forked process would keep a pipe open after its parent has died."""
+    for end in list(_parents_ends):
+        end.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited_ends)
+
+
+class ChildDied(Exception):
+    """The message completes a sentence that names the process."""
+
+
+class Children:
+    """`begin` runs in each child, with its number, and returns how it answers. Each answers its jobs in order."""
+
+    def __init__(self, begin: Callable[[int], Work], count: int, start_method: str | None) -> None:
+        context: Any = multiprocessing.get_context(start_method)
+        self._ends: list[Connection] = []
+        self._processes: list[Any] = []
+        # This runs before multiprocessing's own exit, which would send SIGTERM and then wait for ever.
+        self.close = Finalize(self, _stop, (self._ends, self._processes), exitpriority=0)
+        if context.get_start_method() != "fork":
+            with _signals_held():  # starting it lets some signals through again
+                resource_tracker.ensure_running()
+        for number in range(count):
+            mine, theirs = context.Pipe()
+            self._ends.append(mine)
+            _parents_ends.add(mine)
+            process = context.Process(target=_serve, args=(theirs, begin, number), daemon=True)
+            # A fork server would pass the held signals on to the user's own processes.
+            with theirs, nullcontext() if context.get_start_method() == "forkserver" else _signals_held():
+                process.start()
+            self._processes.append(process)
+
+    def send(self, number: int, job: object) -> None:
+        with suppress(ConnectionError):  # `receive` tells of its death
+            self._ends[number].send(job)
+
+    def receive(self, number: int, timeout_s: float) -> bytes | None:
+        """Return a child's next answer, or None if that takes longer."""
+        end, process = self._ends[number], self._processes[number]
+        with suppress(EOFError, ConnectionError, psutil.NoSuchProcess):
+            if end.poll(timeout_s):
+                return end.recv_bytes()
+            if psutil.Process(process.pid).status() != psutil.STATUS_ZOMBIE:  # a process of its own may hold the pipe
+                return None
+        process.join(_GRACE_S)
+        raise ChildDied(_cause_of_death(process.exitcode))
+
+
+def _cause_of_death(status: int | None) -> str:
+    if status is None or status >= 0:
+        return f"exited with status {status}. Its own error stands above"
+    causes = {signal.SIGKILL: ", most often for lack of memory", signal.SIGBUS: ", most often as /dev/shm is full"}
+    return f"was killed by {signal.Signals(-status).name}{causes.get(signal.Signals(-status), '')}"
+
+
+def _stop(ends: list[Connection], processes: list[Any]) -> None:
+    for end in ends:
+        end.close()
+    deadline = time.monotonic() + 2 * _GRACE_S
+    for process in processes:
+        process.join(max(0, deadline - time.monotonic()))
+        process.kill()
+        process.join()
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """A child inherits this, and so is safe until it has set its own handlers."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, PARENTS_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _leave_signals_to_the_parent() -> None:
+    signal.set_wakeup_fd(-1)  # through which the parent's event loop would hear of them twice
+    for number in signal.valid_signals():
+        if number in PARENTS_SIGNALS:
+            # Unlike SIG_IGN, a handler is not passed on to the programs that the user's code starts.
+            signal.signal(number, lambda *_: None)
+            signal.siginterrupt(number, False)
+        elif callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, PARENTS_SIGNALS)
+
+
+def _serve(pipe: Connection, begin: Callable[[int], Work], number: int) -> None:
+    _leave_signals_to_the_parent()
+    gc.freeze()  # inherited garbage may hold CUDA tensors, which a forked process cannot free
+    gc.enable()  # the parent may have paused it
+    jobs: SimpleQueue[list[Any]] = SimpleQueue()
+    threading.Thread(target=_take_jobs, args=(pipe, jobs), daemon=True).start()
+    work = begin(number)
+    while job := jobs.get():
+        answer = work(*job)
+        try:
+            pipe.send_bytes(answer)
+        except ConnectionError:
+            return
+
+
+def _take_jobs(pipe: Connection, jobs: SimpleQueue[list[Any]]) -> None:
+    """Reading apart from the work keeps both sides from waiting to send, and notices the end during a job."""
+    try:
+        with suppress(EOFError, ConnectionError):
+            while True:
+                jobs.put([pipe.recv()])
+    finally:
+        jobs.put([])
+        time.sleep(_GRACE_S)
+        os._exit(0)
