@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo data folds test test-install gpu-test quick truth fuzz lint reference compare
+.PHONY: demo data folds test test-install test-services gpu-test quick truth fuzz lint reference compare
 
 demo: data
 	@$(BIN)/python train_example.py fit --config configs/demo.yaml
@@ -29,8 +29,12 @@ quick: .venv/with-dev
 # GPU nodes often have no network, so this installs nothing: it uses .venv if that exists, and else PYTHON as it is.
 GPU_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-test:
-	$(GPU_PYTHON) -m pytest -m cuda tests/loading/test_cuda.py
-	$(GPU_PYTHON) -m benchmarks.gpu $${JPEGS:+--jpegs "$$JPEGS"} $(FLAGS)
+	$(GPU_PYTHON) -m tests.helpers.gpu_check
+	WDSMODULE_TEST_GPU=1 $(GPU_PYTHON) -u -m pytest -v -m cuda tests/loading/test_cuda.py
+	$(GPU_PYTHON) -u -m benchmarks.gpu $${JPEGS:+--jpegs "$$JPEGS"} $(FLAGS)
+
+test-services: .venv/with-dev
+	$(BIN)/pytest -v tests/services/real_servers.py
 
 truth: .venv/with-dev
 	WDSMODULE_TRUTH_EXAMPLES=$${EXAMPLES:-20000} $(BIN)/pytest -n 2 tests/truth
