@@ -48,6 +48,10 @@ class SampleError(DataError):
     """One sample cannot be used, or too many cannot."""
 
 
+class DiskFull(DataError, OSError):
+    """There is no room for an output."""
+
+
 class DataWarning(UserWarning):
     """The run goes on, but perhaps not as the user meant it to."""
 

@@ -35,9 +35,10 @@ class _Bar(tqdm):
 _Bar.set_lock(threading.RLock())  # the default lock is a named semaphore, which a killed run leaves behind
 
 
-def progress(what: str, total: int, unit: str) -> tqdm:
+def progress(what: str, total: int, unit: str, *, shown: bool = True) -> tqdm:
     """Return a bar that shows only once the work has proved long."""
-    return _Bar(desc=what, total=total, unit=unit, delay=1, mininterval=0.2 if sys.stderr.isatty() else 10)
+    interval_s = 0.2 if sys.stderr.isatty() else 10
+    return _Bar(desc=what, total=total, unit=unit, delay=1, mininterval=interval_s, disable=not shown)
 
 
 def cores() -> int:

@@ -25,3 +25,11 @@ def never_a_formula(cell: object) -> object:
     if isinstance(cell, str) and (cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))):
         return f"'{cell}"
     return cell
+
+
+def without_formula_guard(text: str) -> str:
+    """
+    >>> without_formula_guard("'-1x"), without_formula_guard("'tis")
+    ('-1x', "'tis")
+    """
+    return text[1:] if text[:1] == "'" and never_a_formula(text[1:]) == text else text

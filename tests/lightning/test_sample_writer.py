@@ -146,7 +146,7 @@ def test_a_table_has_file_and_class_names_in_the_datas_order(tmp_path, name, ran
         (f"{key(n)}.png", CLASSES[n % 3]) for n in range(9)
     ]
     assert rows[0]["note"] == ("'=1+1" if name.endswith("csv") else "=1+1")
-    assert sorted(path.name for path in tmp_path.iterdir()) == [name, "photos", "train"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [f".{name}.made-from", name, "photos", "train"]
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ def test_a_killed_run_cannot_be_read_and_continues_on_any_ranks(tmp_path, ranks,
     model = predict(data, out, ranks=ranks)
 
     assert_holds_latents_of(out, data)
-    assert ranks > 1 or len(model.predicted) <= 40 - (17 if torn else 22) + 2
+    assert ranks > 1 or len(model.predicted) <= 40 - (17 if torn else 22) + 2 * 6  # a stored batch is computed twice
 
 
 def test_nothing_is_overwritten_unasked_and_nothing_of_the_users_ever(tmp_path):

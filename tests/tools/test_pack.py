@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -33,8 +32,8 @@ from tests.helpers.making import (
 from tests.helpers.processes import exit_codes
 from tests.helpers.reading import module, samples, targets
 from wdsmodule import ConfigError, SampleError, dump, index, pack
-from wdsmodule.formats.tar.writer import ShardWriter
 from wdsmodule.tools.encoding import Encoder
+from wdsmodule.writing.packs import PackOutput
 
 
 def contents(root):
@@ -175,8 +174,7 @@ def test_a_killed_pack_continues_and_ends_with_the_same_bytes(tmp_path, survived
         pack(source, out, **options)
 
     assert exit_codes(killed) == [-signal.SIGKILL]
-    assert all(len(samples(shutil.copy(shard, tmp_path))) == 4 for shard in out.glob("*.tar"))
-    with pytest.raises(ConfigError, match="unfinished" if survived else "holds no"):
+    with pytest.raises(ConfigError, match="unfinished"):
         module(out).setup("fit")
     monkeypatch.setattr(Encoder, "encode", lambda self, n, *rest: encoded_now.append(n) or original(self, n, *rest))
 
@@ -351,7 +349,7 @@ def test_a_dump_into_its_own_input_is_refused(folders):
 def test_a_pack_that_is_continued_after_images_were_overwritten_never_mixes_them(tmp_path, monkeypatch):
     source, out = write_folders(tmp_path / "source", 6), tmp_path / "out"
     with monkeypatch.context() as patch:
-        patch.setattr(ShardWriter, "finish", lambda *_: sys.exit("killed"))
+        patch.setattr(PackOutput, "finish", lambda *_, **__: sys.exit("killed"))
         with pytest.raises(SystemExit, match="killed"):
             pack(source, out, shard_size=2)
     for path in source.rglob("*.png"):

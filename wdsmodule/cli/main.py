@@ -8,6 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from importlib.metadata import version
 from inspect import Parameter, getdoc, signature
 from typing import Any, Literal, get_args, get_origin, get_type_hints
@@ -15,7 +16,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import docstring_parser
 from jsonargparse import ArgumentError, ArgumentParser
 
-from wdsmodule.errors import DataError
+from wdsmodule.errors import DataError, DataWarning
 from wdsmodule.sample import BadSample
 from wdsmodule.storage.secrets import redact
 from wdsmodule.tools.benchmarking import bench
@@ -23,9 +24,12 @@ from wdsmodule.tools.caching import cache
 from wdsmodule.tools.dumping import dump
 from wdsmodule.tools.indexing import index
 from wdsmodule.tools.inspecting import inspect
+from wdsmodule.tools.launcher import with_other_tasks
 from wdsmodule.tools.packing import pack
+from wdsmodule.writing.team import Team
 
 COMMANDS: dict[str, Callable[..., dict[str, Any]]] = {f.__name__: f for f in (pack, index, inspect, dump, bench, cache)}
+_SHARED = ("pack", "index")  # among the tasks of a launcher
 _MOST_SHOWN = 12  # entries of a mapping, outside --json
 
 
@@ -127,13 +131,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _printable(f"wdsmodule: warning: {message}"), file=sys.stderr
         )
         try:
-            report = _call(COMMANDS[parsed.command], options)
+            with with_other_tasks(words) if parsed.command in _SHARED else nullcontext(Team()) as team:
+                if team.rank:
+                    warnings.simplefilter("ignore", DataWarning)  # the first task gives the same ones
+                report = _call(COMMANDS[parsed.command], options)
         except (DataError, OSError) as error:
             _fail(error)
             return 1
         except KeyboardInterrupt:
             _fail("interrupted")
             return 130
+    if team.rank:
+        return 0
     text = json.dumps(report, indent=2) if as_json else "\n".join(map(_printable, _lines(report)))
     encoding = sys.stdout.encoding or "utf-8"
     try:

@@ -23,6 +23,7 @@ from wdsmodule.hashing import digest_of, hash_of_text
 from wdsmodule.ids import Ids, read_by_block, spread, starts_of
 from wdsmodule.sample import BadSample, Limits, Sample
 from wdsmodule.storage.cache import Cache
+from wdsmodule.text import without_formula_guard
 
 NO_KEY = 0  # the hash of a sample that has none
 _SAMPLES_FOR_FIELDS = 8
@@ -57,7 +58,7 @@ class JoinKey:
             text = str(int(cell.value) if is_whole else cell.value).strip()
         else:
             return None
-        key = without_media_suffix(text)
+        key = without_media_suffix(without_formula_guard(text))  # as SampleWriter puts it before a key in a CSV
         return re.sub(self.strip, "", key) if self.strip else key
 
     def read(self, source: Source, ids: Ids) -> list[str | None]:

@@ -16,7 +16,7 @@ from wdsmodule.errors import ConfigError, warn
 from wdsmodule.formats.names import is_media_field
 from wdsmodule.formats.rearranged import Rearranged
 from wdsmodule.formats.source import Seeds, Source, Wanted
-from wdsmodule.formats.written import was_made_from
+from wdsmodule.formats.written import made_from, was_made_from
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, spread
 from wdsmodule.sample import BadSample, Sample
@@ -49,7 +49,7 @@ def matched(source: Source, joins: Sequence[JoinedData], cache: Cache) -> Source
 
 def _left_out(source: Source, joined: JoinedData, cache: Cache) -> Ids:
     join, none = joined.join, np.empty(0, np.int64)
-    if joined.is_written and not all(was_made_from(written, source) for written in joined.sources):
+    if not all(was_made_from(provenance, source) for provenance in filter(None, map(made_from, joined.sources))):
         warn(
             f"{joined.origin} was written from other data than {source.origin}, or from images that have changed "
             "since. Unless the keys still name the same images, write it again."

@@ -21,7 +21,7 @@ from wdsmodule.sample import GIB, BadSample
 from wdsmodule.storage.cache import Cache, StoredRecords
 from wdsmodule.storage.records import Rows
 
-_SCAN_VERSION = 4
+_SCAN_VERSION = 5
 _CHUNK = 2048
 
 

@@ -156,6 +156,10 @@ class UnopenedSource(Protocol):
         """Open it, unless that means downloading it to count its samples."""
         return self.open()
 
+    def index_share(self, share: slice, *, recount: bool) -> None:
+        """Do for some of its shards what `open` would, into the cache."""
+        return
+
     def stream(self, classes: Sequence[str] | None) -> Stream | None:
         """Return None if it cannot be streamed. `classes` is the user's list."""
         return None

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -14,13 +17,15 @@ import xxhash
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.names import is_media_field
 from wdsmodule.formats.rearranged import Rearranged
+from wdsmodule.formats.sidecars import UNFINISHED
 from wdsmodule.formats.source import ALL_BYTES, Source, Wanted, everything, same_data
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, spread
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.location import Location
 
-WRITING = ".wdsmodule-writing"  # a directory that stands in the output until all of it is there
+WRITING = ".wdsmodule-writing"  # the directory of an output's work in progress
+JOB = "job.json"  # stands in that until all of the output is there
 _UNSAFE = re.compile(r"[.%\x00-\x1f\ud800-\udfff]|^/|/$|(?<=/)/|(?:^|(?<=/))[_@]")
 _REPEAT = "%%"
 _IMAGES_COMPARED = 16
@@ -64,7 +69,21 @@ def _some_images(source: Source) -> str:
     return digest.hexdigest()
 
 
-def was_made_from(written: Source, source: Source) -> bool:
+def provenance_file(table: Path) -> Path:
+    """A table has no manifest, so what it was made from lies beside it."""
+    return table.with_name(f".{table.name}.made-from")
+
+
+def made_from(source: Source) -> Sequence[Mapping[str, Any]]:
+    """Return nothing for data that SampleWriter did not write, or for a table that has been replaced since."""
+    with suppress(OSError, ValueError):
+        noted = json.loads(provenance_file(Path(source.origin)).read_bytes())
+        if noted["bytes"] == os.path.getsize(source.origin):
+            return noted["made_from"]
+    return source.contents.provenance
+
+
+def was_made_from(provenance: Sequence[Mapping[str, Any]], source: Source) -> bool:
     now = provenance_of(source)
 
     def is_same(before: Mapping[str, Any]) -> bool:
@@ -74,7 +93,7 @@ def was_made_from(written: Source, source: Source) -> bool:
             return before.get("files") == now.get("files")
         return "some images" not in before or before["some images"] == _some_images(source)
 
-    return any(map(is_same, written.contents.provenance))
+    return any(map(is_same, provenance))
 
 
 class Written(Rearranged):
@@ -87,5 +106,8 @@ class Written(Rearranged):
 
 
 def refuse_unfinished_output(directory: Location) -> None:
-    if os.path.exists(f"{directory.url}/{WRITING}"):
-        raise ConfigError(f"{directory} is an unfinished output of SampleWriter. Run the same prediction to finish it.")
+    if any(os.path.exists(f"{directory.url}/{mark}") for mark in (f"{WRITING}/{JOB}", UNFINISHED)):
+        raise ConfigError(
+            f"{directory} is an unfinished output of `wdsmodule pack` or SampleWriter. "
+            "Run the same command or prediction again to finish it."
+        )

@@ -3,40 +3,46 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
-import torch.distributed as dist
 
 from wdsmodule.config import rules
-from wdsmodule.dataset.matching import Matched
-from wdsmodule.errors import ConfigError, DataError, warn
-from wdsmodule.formats.written import provenance_to_store
-from wdsmodule.hashing import digest_of
-from wdsmodule.ids import Ids
+from wdsmodule.errors import ConfigError, listed, warn
 from wdsmodule.lightning.base import CallbackBase
+from wdsmodule.lightning.prediction_jobs import job_of, origin_of
 from wdsmodule.lightning.trainer import recount_prediction_batches
+from wdsmodule.loading.batch import SampleRecord
 from wdsmodule.loading.building.rendering import GEOMETRY
 from wdsmodule.loading.loaders.eval_loader import EvalLoader
-from wdsmodule.loading.ranks.agreement import is_distributed
-from wdsmodule.storage import open_files
+from wdsmodule.sampling.continued import REHEARSALS
 from wdsmodule.storage.location import local_path
-from wdsmodule.transforms.users.user_transform import UserTransform, library_of
-from wdsmodule.writing.outputs import rows_of
-from wdsmodule.writing.parts import PartFile
-from wdsmodule.writing.stores import Origin, Prediction, Store, store_at
-
-_PART_BYTES = 256 << 20
-_PART_SAMPLES = 50_000
-_FILLERS_PER_RANK = 2
-_WEIGHTS_LOOKED_AT = 256  # of each tensor
+from wdsmodule.writing.outputs import rows_of, single_precision
+from wdsmodule.writing.predictions import PredictionOutput, Progress, store_at
+from wdsmodule.writing.store import Prediction
+from wdsmodule.writing.team import Team
 
 T = TypeVar("T")
+
+
+@dataclass
+class _Run:
+    """One rank's share of one prediction."""
+
+    team: Team
+    loader: EvalLoader
+    output: PredictionOutput
+    progress: Progress
+    writes: bool
+    rehearsed: list[list[Prediction]] = field(default_factory=list)
+
+    @property
+    def is_rehearsing(self) -> bool:
+        return bool(self.progress.stored_batch) and len(self.rehearsed) < REHEARSALS
 
 
 class SampleWriter(CallbackBase):
@@ -44,19 +50,21 @@ class SampleWriter(CallbackBase):
 
     Args:
         out: A directory for WebDataset shards, or a file that ends in .csv, .jsonl or .parquet. All nodes must see it.
-        overwrite: Replace an earlier output, and an unfinished one of other data or settings.
+        overwrite: Replace an earlier output, and an unfinished one of other data, settings or results.
+        compare_rows: Continue an unfinished output only if a stored batch comes out the same again.
     """
 
-    def __init__(self, out: str | Path, *, overwrite: bool = False) -> None:
+    def __init__(self, out: str | Path, *, overwrite: bool = False, compare_rows: bool = True) -> None:
         self.out = Path(local_path(os.fspath(rules.path("out", out))))
         self.overwrite = overwrite
+        self.compare_rows = compare_rows
         self._store = store_at(self.out)
         self._run: _Run | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Refuse to replace anything before the model and the checkpoint are loaded."""
         if stage == "predict":
-            _on_first_rank(self._refuse_earlier_output)
+            Team.of_process_group().on_first(self._refuse_earlier_output)
 
     def _refuse_earlier_output(self) -> None:
         is_continued = self._store.workspace.job() is not None
@@ -71,150 +79,76 @@ class SampleWriter(CallbackBase):
             )
         if loader.is_subset:
             raise ConfigError("SampleWriter stores every sample, but val_size chooses only some. Set it to 0.")
+        team = Team.of_process_group()
         loader.keeps_records = True
-        loader.restrict(None)
-        origin = _origin(loader)
-        job = {"data or settings": _settings_digest(loader, origin), "weights": _weights_digest(pl_module)}
-        done = _on_first_rank(partial(self._begin, job))
-        ranks = loader.driver.ranks()
+        loader.deliver_all()
+        origin = origin_of(loader, team)
+        output = PredictionOutput(self._store, job_of(loader, origin, pl_module), origin, len(loader.indexed_data))
+        progress = self._on_first(team, partial(output.take_over, overwrite=self.overwrite))
         # The ranks of a tensor-parallel group get the same batches, and only its first one writes.
-        writes = _from_all_ranks(ranks.rank).index(ranks.rank) == trainer.global_rank
-        self._run = _Run(loader, origin, done, writes=writes)
-        if len(done):
-            loader.restrict(self._run.ids)
+        replica = loader.driver.ranks().rank
+        self._run = _Run(team, loader, output, progress, writes=team.gathered(replica).index(replica) == team.rank)
+        if progress.stored_batch:
+            proven = np.array(list(progress.stored_batch)[: loader.batch_size])
+            loader.continue_with(np.flatnonzero(~progress.is_done), proven)
             recount_prediction_batches(trainer)
 
-    def _begin(self, job: dict[str, str]) -> Ids:
-        """Return the ids that an earlier run of the same job has stored."""
-        workspace = self._store.workspace
-        earlier = workspace.job()
-        if earlier == job:
-            return np.array([number for part in workspace.parts(verify=True) for number in part.ids], np.int64)
-        if earlier is not None and not self.overwrite:
-            changed = " and ".join(name for name in job if earlier.get(name) != job[name])
-            raise ConfigError(
-                f"{self.out} is unfinished, and was begun with other {changed}. Go back to those, or pass "
-                "overwrite=True to start again."
-            )
-        workspace.remove()
-        workspace.note_job(job)
-        return np.empty(0, np.int64)
+    def _on_first(self, team: Team, job: Callable[[], T]) -> T:
+        return team.on_first(self._store.workspace.explaining_errors(self.out)(job))
 
     def on_predict_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        assert self._run is not None
-        self._run.add(outputs, self._store)
+        run = self._run
+        assert run is not None
+        predictions = _predictions(run.loader.latest_records, outputs)
+        if run.is_rehearsing:
+            run.rehearsed.append(predictions)
+            if not run.is_rehearsing and (anew := self._on_first(run.team, partial(self._judge_rehearsal, run))):
+                run.progress = anew
+                run.loader.deliver_all()
+                recount_prediction_batches(trainer)
+        elif run.writes:
+            with self._store.workspace.explaining_errors(self.out):
+                run.output.add(run.progress, predictions, single_precision(outputs))
+
+    def _judge_rehearsal(self, run: _Run) -> Progress | None:
+        """Return the progress of a new beginning, if the stored rows cannot be kept."""
+        if not self.compare_rows:
+            return None
+        verdict = run.output.compare(run.progress, *run.rehearsed)
+        if verdict.changed:
+            return run.output.begin_anew(
+                f"a model, transforms or data that gave other values of {listed(verdict.changed)}",
+                overwrite=self.overwrite,
+                other_remedy=" If the values differ only by chance or by the batch's size, pass compare_rows=False.",
+            )
+        if verdict.random:
+            warn(
+                f"{self.out} is continued, though {listed(verdict.random)} come out differently each time and so "
+                "cannot be compared with what is stored. If you have changed the code, write to another place."
+            )
+        return None
 
     def on_predict_end(self, trainer: Any, pl_module: Any) -> None:
         run, self._run = self._run, None
         assert run is not None
         is_cut_short = trainer.num_predict_batches[0] < len(run.loader)
-        counts = _from_all_ranks(run.written)
+        parts, counts = zip(*run.team.gathered((run.output.own_parts, run.output.written)), strict=True)
         run.loader.keeps_records = False
-        run.loader.restrict(None)
+        run.loader.deliver_all()
         if is_cut_short:
             warn(
                 f"{self.out} stays unfinished, since the Trainer's limits let only some batches through. Run it whole."
             )
         else:
-            _on_first_rank(partial(self._finish, run.origin, len(run.done) + sum(counts)))
-
-    def _finish(self, origin: Origin, expected: int) -> None:
-        parts = self._store.workspace.parts()
-        ids = [number for part in parts for number in part.ids]
-        if not len(ids) == len(set(ids)) == expected:
-            raise DataError(
-                f"{self.out} holds {len(ids):,} samples, but the ranks wrote {expected:,}. Give a place that all nodes "
-                "share, and that no other job writes to."
-            )
-        self._store.finish(parts, origin)
-        open_files.close_all()
-        self._store.workspace.remove()
+            self._on_first(run.team, partial(run.output.finish, run.progress, set().union(*parts), sum(counts)))
 
 
-class _Run:
-    """One rank's share of one prediction."""
-
-    def __init__(self, loader: EvalLoader, origin: Origin, done: Ids, *, writes: bool) -> None:
-        self.loader = loader
-        self.origin = origin
-        self.done = done
-        self.written = 0
-        self._writes = writes
-        self._is_done = np.zeros(len(loader.indexed_data), bool)
-        self._is_done[done] = True
-        # Every rank needs a batch, so a few samples that are done may have to be predicted again.
-        remaining = np.flatnonzero(~self._is_done)
-        self.ids = np.union1d(remaining, np.sort(done)[: _FILLERS_PER_RANK * loader.driver.ranks().size])
-        self._part: PartFile | None = None
-        self._uses_of_key = Counter[str]()  # in that part
-
-    def add(self, outputs: Any, store: Store) -> None:
-        records = self.loader.latest_records
-        rows = rows_of(outputs, [record.key for record in records])
-        if self._part is None or self._part.size >= _PART_BYTES or len(self._part.ids) >= _PART_SAMPLES:
-            self._part = store.workspace.new_part()
-            self._uses_of_key.clear()
-        ids, pieces = [], []
-        for record, row in zip(records, rows, strict=True):
-            number = int(self.ids[record.id])
-            if self._writes and not self._is_done[number]:
-                values = {**(record.geometry or {}), **row}
-                values |= {name: np.asarray(values[name]).tolist() for name in GEOMETRY if name in values}
-                prediction = Prediction(number, record.key, record.target, values)
-                pieces.append(store.encoded(prediction, self.origin, self._uses_of_key[record.key]))
-                self._uses_of_key[record.key] += 1
-                ids.append(number)
-        if ids:
-            self._part.append(ids, b"".join(pieces))
-            self.written += len(ids)
-
-
-def _origin(loader: EvalLoader) -> Origin:
-    data = loader.indexed_data
-    sources = [part.source.whole if isinstance(part.source, Matched) else part.source for part in data.parts]
-    provenance = _on_first_rank(lambda: list(map(provenance_to_store, sources)))
-    return Origin(data.target_kind, loader.class_names, provenance)
-
-
-def _settings_digest(loader: EvalLoader, origin: Origin) -> str:
-    """Fingerprints that only some runs know, and the data's place, are left out."""
-    rendering = loader.rendering
-    recipe = repr(rendering.recipe)
-    if isinstance(rendering.recipe, UserTransform):
-        is_albumentations = library_of(rendering.recipe.transform) == "albumentations"
-        recipe = "AlbumentationsTransform" if is_albumentations else "UserTransform"
-    data = [[own["data"], own["sizes"], own.get("files")] for own in origin.provenance]
-    chosen = [part.choice_digest() for part in loader.indexed_data.parts if part.chosen is not None]
-    reading = rendering.config.reading.digest()
-    return digest_of(data, len(loader.indexed_data), reading, recipe, repr(rendering.framing), *chosen)
-
-
-def _weights_digest(model: torch.nn.Module) -> str:
-    """Look at the start of each tensor: enough to tell two checkpoints apart, and quick for any size."""
-    tensors = (value for value in model.parameters() if type(value.data) is torch.Tensor and not value.is_meta)
-    return digest_of([tensor.detach().flatten()[:_WEIGHTS_LOOKED_AT].float().tolist() for tensor in tensors])
-
-
-def _from_all_ranks(value: T) -> list[T]:
-    if not is_distributed():
-        return [value]
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
-def _on_first_rank(job: Callable[[], T]) -> T:
-    """Every rank gets the result or the error, so that none waits for one that has stopped."""
-    outcome: list[Any] = [None]
-    if not is_distributed() or dist.get_rank() == 0:
-        try:
-            outcome = [job()]
-        except (DataError, OSError) as error:
-            outcome = [error]
-    if is_distributed():
-        dist.broadcast_object_list(outcome)
-    if isinstance(outcome[0], Exception):
-        raise outcome[0]
-    return outcome[0]
+def _predictions(records: Sequence[SampleRecord], outputs: Any) -> list[Prediction]:
+    predictions = []
+    for record, row in zip(records, rows_of(outputs, [record.key for record in records]), strict=True):
+        values = {**(record.geometry or {}), **row}
+        values |= {name: np.asarray(values[name]).tolist() for name in GEOMETRY if name in values}
+        predictions.append(Prediction(record.id, record.key, record.target, values))
+    return predictions

@@ -59,10 +59,12 @@ def warn_of_untested_version(trainer: Any) -> None:
 
 
 def recount_prediction_batches(trainer: Any) -> None:
-    """The loader has just become shorter, after the loop had measured it and taken its iterator."""
+    """The loader has changed its length after the loop had measured it. The loop goes on with a new pass over it."""
     loop = trainer.predict_loop
     loop.setup_data()
-    loop.reset()
+    loop._combined_loader.limits = loop.max_batches
+    loop._data_fetcher.setup(loop._combined_loader)
+    iter(loop._data_fetcher)
 
 
 def has_trained(trainer: Any) -> bool:

@@ -16,10 +16,10 @@ from wdsmodule.dataset.arrays import array_suffix, load_array
 from wdsmodule.dataset.schema import Example
 from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.formats.names import field_kind, fields_named, suffix
-from wdsmodule.formats.tar.writer import member
 from wdsmodule.sample import BadSample, Limits, Shape
 from wdsmodule.tools.dumped import DumpedSample
 from wdsmodule.transforms.decode import Picture, check_scale
+from wdsmodule.writing.tars import member
 
 SUFFIXES = {"JPEG": "jpg", "MPO": "jpg", "TIFF": "tif", "JPEG2000": "jp2"}
 _WRITABLE = {"jpg": "JPEG", "jpeg": "JPEG", "png": "PNG", "webp": "WEBP"}
@@ -104,15 +104,21 @@ class Encoder:
         return _WRITABLE.get(suffix(f".{self.image_field}"))
 
     @property
-    def decodes(self) -> bool:
-        return bool(self.resize or self.format or self._named_format or self.verify)
+    def converts(self) -> bool:
+        return bool(self.resize or self.format or self._named_format)
 
-    def encode(self, number: int, example: Example | BadSample) -> list[bytes] | BadSample:
+    @property
+    def decodes(self) -> bool:
+        return self.converts or self.verify
+
+    def encode(self, number: int, example: Example | BadSample) -> bytes | BadSample:
         if isinstance(example, BadSample):
             return example
         try:
             fields = self._fields(example)
-            return [piece for name, content in fields.items() for piece in member(f"{number:09d}.{name}", content)]
+            return b"".join(
+                [own for name, content in fields.items() for own in member(f"{number:09d}.{name}", content)]
+            )
         except SampleError as error:
             return BadSample(example.sample.origin, example.sample.key, str(error))
 

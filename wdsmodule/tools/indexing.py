@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 import warnings
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ from wdsmodule.errors import ConfigError, DataWarning
 from wdsmodule.formats.sidecars import MANIFEST, write_manifest
 from wdsmodule.formats.source import Source
 from wdsmodule.loading.building.cutting import store_entry_points
+from wdsmodule.tools.launcher import team_of_command
 from wdsmodule.tools.opening import open_splits
+from wdsmodule.writing.team import Team
 
 
 def index(
@@ -46,26 +49,34 @@ def index(
     if target is not None and target.exists() and not overwrite:
         raise ConfigError(f"{target} exists. Pass --overwrite to replace it.")
     splits = open_splits(path, "all", target_type="none", image_key=image_key, cache_dir=cache_dir)
-    sources = [unopened.source.open(recount=recount) for unopened in splits.find(path, "train")]
+    launched = team_of_command()
+    team = launched.sharing(splits.opener.cache.root)
+    found = [unopened.source for unopened in splits.find(path, "train")]
+    if team.size > 1:
+        for unopened in found:
+            unopened.index_share(slice(team.rank, None, team.size), recount=recount)
+        team.gathered(None)  # every shard is in the cache
+    sources = [unopened.open(recount=recount) for unopened in found]
     if target is not None:
-        _write_manifest_of(sources, target)
+        launched.on_first(partial(_write_manifest_of, sources, target))
     if not counts_only:
-        _find_entry_points(splits, path)
+        _find_entry_points(splits, path, team)
     shards = sum(len(source.shards) for source in sources)
     return {"samples": sum(map(len, sources)), "shards": shards, "manifest": target and str(target)}
 
 
-def _find_entry_points(splits: Splits, path: str | Path) -> None:
+def _find_entry_points(splits: Splits, path: str | Path, team: Team) -> None:
     """Each split is opened as training opens it, so that training finds what is stored here."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DataWarning)
+        processes = team.own_cores()
         opener, config = splits.opener, splits.configs["train"]
         for unopened in [
             own for split in sorted(opener.seen_splits) or ["train"] for own in opener.find(path, config, split)
         ]:
             if all(file.location.kind == "local" for file in unopened.source.shards):
                 with suppress(ConfigError):  # it has several images a sample, and no image_key to choose one
-                    store_entry_points(opener.part(unopened, unopened.source.open()))
+                    store_entry_points(opener.part(unopened, unopened.source.open()), team.rank, team.size, processes)
 
 
 def _write_manifest_of(sources: list[Source], target: Path) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
@@ -14,22 +15,26 @@ import numpy as np
 from wdsmodule.config.sections import Reading, Selection
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.holding_out import split_off
-from wdsmodule.errors import ConfigError, SampleError
-from wdsmodule.formats.names import is_shard
+from wdsmodule.dataset.schema import Example
+from wdsmodule.errors import ConfigError, SampleError, warn
 from wdsmodule.formats.sidecars import UNFINISHED
-from wdsmodule.formats.tar.writer import ShardSize, ShardWriter
 from wdsmodule.hashing import Purpose, digest_of, seed_of
 from wdsmodule.ids import Ids, chunks
 from wdsmodule.kinds.table import TargetType
-from wdsmodule.parallel import cores, map_processes, map_threads, progress
+from wdsmodule.parallel import map_processes, map_threads, progress
 from wdsmodule.sample import BadSample, Limits
 from wdsmodule.sampling.order import choose_layout
-from wdsmodule.tools.encoding import Encoder
+from wdsmodule.tools.encoding import Encoder, checked
+from wdsmodule.tools.launcher import team_of_command
 from wdsmodule.tools.opening import Split, open_splits, read_as, refuse_overlap
 from wdsmodule.tools.subsets import capped, chosen_classes
+from wdsmodule.writing.cutting import ShardSize
+from wdsmodule.writing.packs import PackOutput, Progress
+from wdsmodule.writing.team import Team
 
 SAMPLES_PER_JOB = 32
 _READERS = 4
+_IMAGES_LOOKED_AT = 4
 
 
 def pack(
@@ -88,7 +93,7 @@ def pack(
         ignore_exif: Do not turn images by their EXIF orientation when they are encoded anew.
         verify: Decode every image. Without it, copied images are checked by their header and last bytes.
         overwrite: Replace an earlier pack in OUT.
-        processes: How many processes pack. The default is one for each core.
+        processes: How many processes pack. The default is one for each core. Under a launcher, in each task.
         target_type: The kind of target, as in the DataModule. By default it is detected.
         image_key: The field or column of the image.
         target_key: The field or column of the label or caption.
@@ -103,7 +108,6 @@ def pack(
         The numbers of `samples`, `shards` and `bytes`, the same for each of the `splits`, and the `skipped` inputs.
     """
     size = ShardSize.parse(shard_size)
-    processes = processes or cores()
     out = Path(out)
     encoder = Encoder(
         image_pairs=tuple(paired_images or ()),
@@ -139,6 +143,8 @@ def pack(
     if (classes or labels or max_per_class) and not reading.has_labels:
         raise ConfigError(f"{dataset.origin} has no class labels to choose by. Drop that option, or set --target-key.")
     refuse_overlap(dataset, out)
+    team = team_of_command().sharing(out)
+    processes = processes or team.own_cores()
 
     dataset, names, relabel = chosen_classes(
         opened.labelling.class_list if reading.has_classes else None, dataset, classes, labels
@@ -155,72 +161,70 @@ def pack(
 
     revisions = [part.source.revision(of_images=True) for part in dataset.parts]
     job = digest_of(repr((encoder, size, pattern, sorted, seed, names)), _as_released(reading).digest(), revisions)
-    writers = {
-        name: ShardWriter(out / name, pattern, size, digest_of(job, asdict(part.fingerprints)))
-        for name, part in splits.items()
-    }
-    # Left beside the new one, an earlier pack with or without splits would be read in its place.
-    others = [out] if val_split else [out / "train", out / "val"]
-    stale = [ShardWriter(other, pattern, size, "removal") for other in others if _is_pack(other)]
-    touched = [*stale, *writers.values()]
-    replaced = [path for writer in touched for path in writer.in_the_way(overwrite=overwrite)]
-    if replaced:
-        _rehearse(dataset, encoder)
-    for writer in touched:
-        writer.begin(overwrite=overwrite)
-    for writer in stale:
-        writer.close()
-
+    jobs = {folder: digest_of(job, asdict(part.fingerprints)) for folder, part in splits.items()}
+    if any(theirs != jobs for theirs in team.gathered(jobs)):
+        raise ConfigError(f"{dataset.origin} is not the same for all tasks. Give a place that all nodes share.")
+    output = PackOutput(out, jobs, pattern, size)
     shuffle_seed = None if sorted else seed_of(seed, Purpose.PACK)
-    for name, writer in writers.items():
-        writer.write(_encoded(splits[name], encoder, start=writer.journal.done, seed=shuffle_seed, processes=processes))
-        skipped += writer.journal.skipped
-        if not writer.journal.shards:
-            for unfinished in writers.values():
-                if not unfinished.journal.shards:
-                    unfinished.close()
-            raise SampleError(f"No input is readable. The first: {BadSample(**skipped[0])}.")
-        writer.finish(names, target_field if names else None)
-    for writer in writers.values():
-        writer.close()
-    totals = _totals([shard for writer in writers.values() for shard in writer.journal.shards])
-    of_splits = {name: _totals(writer.journal.shards) for name, writer in writers.items() if name}
-    return {**totals, "splits": of_splits, "skipped": skipped}
+
+    def begin() -> tuple[str, dict[str, Progress]]:
+        in_the_way = output.in_the_way(overwrite=overwrite)
+        if any(path.name != UNFINISHED for path in in_the_way):
+            _rehearse(dataset, encoder)
+        if encoder.converts:
+            _warn_of_lost_levels(dataset)
+        return output.begin(in_the_way)
+
+    with output.workspace.explaining_errors(out):
+        report = team.on_first(partial(output.finish_placing, overwrite=overwrite))
+        if report is None:
+            run, progress_of = team.on_first(begin)
+            for folder, part in splits.items():
+                encode = partial(_encoded, part, encoder, seed=shuffle_seed, processes=processes, team=team)
+                output.write(team, run, folder, progress_of[folder], len(part), encode)
+            inputs = {folder: len(part) for folder, part in splits.items()}
+            label_field = target_field if names else None
+            report = team.on_first(partial(output.finish, run, inputs, classes=names, label_field=label_field))
+    return {**report, "skipped": skipped + report["skipped"]}
 
 
-def _totals(shards: list[Any]) -> dict[str, Any]:
-    return {
-        "samples": sum(shard[1] for shard in shards),
-        "shards": len(shards),
-        "bytes": sum(shard[2] for shard in shards),
-    }
-
-
-def _is_pack(directory: Path) -> bool:
-    return directory.is_dir() and any(is_shard(name) or name == UNFINISHED for name in os.listdir(directory))
+def _first_examples(dataset: Dataset) -> list[Example | BadSample]:
+    return dataset.read(np.arange(min(len(dataset), SAMPLES_PER_JOB)), whole=True)
 
 
 def _rehearse(dataset: Dataset, encoder: Encoder) -> None:
     """Meet options that cannot work before an earlier pack is gone."""
-    for example in dataset.read(np.arange(min(len(dataset), SAMPLES_PER_JOB)), whole=True):
+    for example in _first_examples(dataset):
         if not isinstance(encoder.encode(0, example), BadSample):
             return
 
 
+def _warn_of_lost_levels(dataset: Dataset) -> None:
+    for example in _first_examples(dataset)[:_IMAGES_LOOKED_AT]:
+        with suppress(SampleError):
+            picture = checked(example, decode=True) if isinstance(example, Example) else None
+            if picture is not None and picture.note:
+                warn(
+                    f"{dataset.origin} has images of more than 8 bits, which lose most of their levels when they are "
+                    "resized or converted. Pack them as they are, and read them with image_mode='stored'."
+                )
+                return
+
+
 def _encoded(
-    dataset: Dataset, encoder: Encoder, *, start: int, seed: int | None, processes: int
-) -> Iterator[list[bytes] | BadSample]:
+    dataset: Dataset, encoder: Encoder, stretches: Sequence[range], *, seed: int | None, processes: int, team: Team
+) -> Iterator[bytes | BadSample]:
     layout = choose_layout(dataset.extent, None, 1, dataset.extent.cache_limit)
     shuffle = None if seed is None else layout.shuffle(dataset.extent, seed)
 
     def batches() -> Iterator[tuple[Ids, Ids]]:
-        for places in chunks(start, len(dataset), 128 * SAMPLES_PER_JOB):
+        for places in chain.from_iterable(chunks(own.start, own.stop, 128 * SAMPLES_PER_JOB) for own in stretches):
             ids = places if shuffle is None else shuffle.ids(places)
             for start_of_job in range(0, len(ids), SAMPLES_PER_JOB):
                 job = slice(start_of_job, start_of_job + SAMPLES_PER_JOB)
                 yield places[job], ids[job]
 
-    def encode(batch: tuple[Ids, Ids]) -> list[list[bytes] | BadSample]:
+    def encode(batch: tuple[Ids, Ids]) -> list[bytes | BadSample]:
         places, ids = batch
         examples = zip(places.tolist(), dataset.read(ids, whole=True), strict=True)
         return [encoder.encode(place, example) for place, example in examples]
@@ -231,7 +235,8 @@ def _encoded(
         if encoder.decodes
         else map_threads(encode, batches(), min(processes - 1, _READERS) or 1)
     )
-    with progress("Packing", len(dataset) - start, "sample") as bar:
+    title = "Packing" if team.size == 1 else f"Packing, first of {team.size} tasks"
+    with progress(title, sum(map(len, stretches)), "sample", shown=team.rank == 0) as bar:
         for sample in chain.from_iterable(results):
             bar.update()
             yield sample

@@ -1,1 +1,1 @@
-"""What SampleWriter stores, and how a killed run is continued. It knows neither Lightning nor the loaders."""
+"""The one writer of `pack` and SampleWriter: what it stores, and how a killed run goes on. It knows no Lightning."""

@@ -15,12 +15,13 @@ from wdsmodule.formats.names import STORED_TARGET
 
 _NAME = re.compile(r"[a-z0-9_-]+")
 LONE_OUTPUT = "prediction"
+SINGLE_PRECISION = "float32"  # in a journal: the columns whose numbers JSON has made look longer
 
 Values = dict[str, Any]
 
 
 def rows_of(outputs: Any, keys: Sequence[str]) -> list[Values]:
-    named = outputs if isinstance(outputs, Mapping) else {LONE_OUTPUT: outputs}
+    named = _named(outputs)
     if outputs is None or not named:
         raise ConfigError("predict_step returned nothing for SampleWriter to store. Return a dict of tensors or lists.")
     rows: list[Values] = [{} for _ in keys]
@@ -40,6 +41,20 @@ def rows_of(outputs: Any, keys: Sequence[str]) -> list[Values]:
         for row, key, value in zip(rows, keys, column, strict=True):
             row[name] = _checked(_on_host(value), name, key)
     return rows
+
+
+def _named(outputs: Any) -> Mapping[Any, Any]:
+    return outputs if isinstance(outputs, Mapping) else {LONE_OUTPUT: outputs}
+
+
+def single_precision(outputs: Any) -> list[str]:
+    """Name the outputs that float32 holds exactly."""
+    firsts = {name: _on_host(column[0]) for name, column in _named(outputs).items()}
+    return [name for name, first in firsts.items() if getattr(first, "dtype", None) in ("float16", "float32")]
+
+
+def as_json(value: Any) -> Any:
+    return value.tolist() if isinstance(value, (np.ndarray, np.generic)) else value
 
 
 def _on_host(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The work in progress: files that ranks append to, each with a journal of the samples that it holds whole.
+"""The work in progress: files that one task appends to, each with a journal of what it holds whole.
 
 A journal's line is written after the bytes that it accounts for, and has their checksum. So whatever a kill or a
 crash leaves, the lines that still hold say exactly what is done.
@@ -7,85 +7,97 @@ crash leaves, the lines that still hold say exactly what is done.
 from __future__ import annotations
 
 import json
-import shutil
-from collections.abc import Mapping
-from contextlib import suppress
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from uuid import uuid4
+from typing import Any
 
+import numpy as np
 import xxhash
 
-from wdsmodule.parallel import map_threads
-from wdsmodule.storage.sharing import published
+from wdsmodule.ids import Ids
 
-_JOB = "job.json"
+_HASH_BY_DIGITS = {16: xxhash.xxh3_64_hexdigest, 32: xxhash.xxh3_128_hexdigest}  # release 0.2 wrote the first
+
+
+@dataclass
+class Entry:
+    """One line of a journal."""
+
+    ids: Ids
+    start: int  # in the part's file
+    size: int = 0
+    checksum: str = ""
+    about: dict[str, Any] = field(default_factory=dict)
+
+    def line(self) -> str:
+        return json.dumps({"ids": self.ids.tolist(), "bytes": self.size, "checksum": self.checksum, **self.about})
+
+    @classmethod
+    def of_line(cls, line: bytes, start: int) -> Entry:
+        about = json.loads(line)
+        return cls(np.array(about.pop("ids"), np.int64), start, about.pop("bytes"), about.pop("checksum"), about)
 
 
 @dataclass
 class PartFile:
     path: Path
-    ids: list[int] = field(default_factory=list)
-    size: int = 0
+    entries: list[Entry] = field(default_factory=list)
+    count: int = 0  # of ids
 
     @property
     def journal(self) -> Path:
         return self.path.with_suffix(".journal")
 
-    def append(self, ids: list[int], content: bytes) -> None:
-        with open(self.path, "ab") as file:
-            file.write(content)
-        line = {"ids": ids, "bytes": len(content), "checksum": xxhash.xxh3_64_hexdigest(content)}
+    @property
+    def size(self) -> int:
+        """Of the bytes that the journal accounts for."""
+        return self.entries[-1].start + self.entries[-1].size if self.entries else 0
+
+    @property
+    def ids(self) -> Ids:
+        return np.concatenate([entry.ids for entry in self.entries])
+
+    @contextmanager
+    def appending(self, ids: Sequence[int]) -> Iterator[tuple[Callable[[bytes], None], dict[str, Any]]]:
+        """Give a function to write with, and a dict for what else the journal should say of those bytes."""
+        entry, digest = Entry(np.array(ids, np.int64), self.size), xxhash.xxh3_128()
+        with open(self.path, "r+b" if self.entries else "xb") as file:  # one that another job has removed stays gone
+
+            def write(content: bytes) -> None:
+                file.write(content)
+                digest.update(content)
+
+            file.seek(entry.start)
+            yield write, entry.about
+            entry.size = file.tell() - entry.start
+        entry.checksum = digest.hexdigest()
         with open(self.journal, "a") as journal:
-            print(json.dumps(line), file=journal)
-        self.ids += ids
-        self.size += len(content)
+            journal.write(entry.line() + "\n")
+        self._add(entry)
+
+    def _add(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        self.count += len(entry.ids)
+
+    def content(self, entry: Entry) -> bytes:
+        with open(self.path, "rb") as file:
+            file.seek(entry.start)
+            return file.read(entry.size)
 
     @classmethod
     def load(cls, journal: Path, *, verify: bool) -> PartFile:
-        """With `verify`, cut the journal back to the lines whose bytes are there."""
-        part, lines = cls(journal.with_suffix(".part")), journal.read_text().split("\n")[:-1]
-        kept = []
+        """Take the lines up to the first whose bytes are missing, or with `verify` are not what was written."""
+        part = cls(journal.with_suffix(".part"))
         with suppress(ValueError, FileNotFoundError), open(part.path, "rb") as file:
-            for line in lines:
-                entry = json.loads(line)
-                if verify and xxhash.xxh3_64_hexdigest(file.read(entry["bytes"])) != entry["checksum"]:
+            length = os.fstat(file.fileno()).st_size
+            for line in journal.read_bytes().split(b"\n")[:-1]:
+                entry = Entry.of_line(line, part.size)
+                if entry.start + entry.size > length:
                     break
-                part.ids += entry["ids"]
-                part.size += entry["bytes"]
-                kept.append(line + "\n")
-        if verify:
-            with published(journal) as rewritten:
-                rewritten.write("".join(kept).encode())
+                if verify and _HASH_BY_DIGITS[len(entry.checksum)](file.read(entry.size)) != entry.checksum:
+                    break
+                part._add(entry)
         return part
-
-
-class Workspace:
-    def __init__(self, directory: Path) -> None:
-        self.directory = directory
-
-    def job(self) -> dict[str, str] | None:
-        """Return what the unfinished run was of, if there is one."""
-        with suppress(FileNotFoundError, NotADirectoryError):
-            return json.loads((self.directory / _JOB).read_bytes())
-        return None
-
-    def note_job(self, job: Mapping[str, str]) -> None:
-        with published(self.directory / _JOB) as file:
-            file.write(json.dumps(job).encode())
-
-    def new_part(self) -> PartFile:
-        return PartFile(self.directory / f"{uuid4().hex}.part")
-
-    def parts(self, *, verify: bool = False) -> list[PartFile]:
-        """Return them in the order of their samples."""
-        journals = sorted(self.directory.glob("*.journal"))
-        parts = map_threads(partial(PartFile.load, verify=verify), journals, threads=8)
-        return sorted((part for part in parts if part.ids), key=lambda part: part.ids[0])
-
-    def remove(self) -> None:
-        """The job's file goes first, so that no kill leaves a job with some of its parts gone."""
-        (self.directory / _JOB).unlink(missing_ok=True)
-        with suppress(FileNotFoundError):
-            shutil.rmtree(self.directory)

@@ -62,6 +62,13 @@ class ShardList:
             self._search_for_counts(self._uncounted(known))
         return None if self._uncounted(known) else self._opened(known, self.counts)
 
+    def index_share(self, share: slice, *, recount: bool) -> None:
+        unknown = [file for file in self.shards[share] if self._recall(file) is None]
+        if not recount:
+            self._search_for_counts(self._uncounted([None] * len(self.shards)))
+            unknown = [file for file in unknown if not self._can_wait(file, self.counts)]
+        self._surveyed(unknown)
+
     def first_shard(self) -> ShardList:
         if self.shards[0].location.kind == "local" and not self.container.is_never_in_place(self.shards[0]):
             return self
@@ -130,16 +137,16 @@ class ShardList:
         for files in by_directory.values():
             self.counts |= scattered_counts(files, self.options.access)
 
-    def _opened(self, known: list[Shard | None], counts: dict[File, int]) -> Source:
-        def can_wait(file: File) -> bool:
-            is_copied = file.location.kind != "local" or self.container.is_never_in_place(file)
-            if not is_copied or file not in counts:
-                return False
-            # A shard that is said to be empty is never read, so nothing else would show that to be wrong.
-            return counts[file] > 0 or (file.size or 0) <= _EMPTY_TAR_BYTES
+    def _can_wait(self, file: File, counts: dict[File, int]) -> bool:
+        is_copied = file.location.kind != "local" or self.container.is_never_in_place(file)
+        if not is_copied or file not in counts:
+            return False
+        # A shard that is said to be empty is never read, so nothing else would show that to be wrong.
+        return counts[file] > 0 or (file.size or 0) <= _EMPTY_TAR_BYTES
 
+    def _opened(self, known: list[Shard | None], counts: dict[File, int]) -> Source:
         pairs = list(zip(self.shards, known, strict=True))
-        surveyed = self._surveyed([file for file, shard in pairs if shard is None and not can_wait(file)])
+        surveyed = self._surveyed([file for file, shard in pairs if shard is None and not self._can_wait(file, counts)])
         shards = [
             shard or surveyed.get(file) or StagedShard(file, self.container, self.options, counts[file])
             for file, shard in pairs

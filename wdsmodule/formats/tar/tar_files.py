@@ -15,7 +15,7 @@ from wdsmodule.formats.folder.zip_archive import is_in_zip
 from wdsmodule.formats.format import Claim, Context, Directory, Format
 from wdsmodule.formats.names import is_media, is_shard, suffix
 from wdsmodule.formats.shards.shard_list import ShardList, refuse_repeated
-from wdsmodule.formats.sidecars import MANIFEST, UNFINISHED, Sidecar, parse_sidecar
+from wdsmodule.formats.sidecars import MANIFEST, Sidecar, parse_sidecar
 from wdsmodule.formats.source import UnopenedSource
 from wdsmodule.formats.tar.container import Tar
 from wdsmodule.formats.tar.layouts import arranged
@@ -44,7 +44,7 @@ class Shards(Format):
                 f"{place} holds both shards, such as {names[0]!r}, and image files. "
                 "Set webdataset=True to read the shards, or webdataset=False to read the files."
             )
-        _refuse_unfinished(place)
+        refuse_unfinished_output(place)
         if absent := sorted(context.sidecar(place).counts.keys() - set(names)):
             warn(f"{place} lacks shards that its manifest lists, {listed(absent, 5)}. Fetch them if they belong.")
         return self.claims(context.own_split(map(place.child, names), place))
@@ -59,7 +59,7 @@ class Shards(Format):
             shards = list(neighbours)
             directory = shards[0].location.parent
             if directory.kind == "local":
-                _refuse_unfinished(directory)
+                refuse_unfinished_output(directory)
             sidecar = context.sidecar(directory)
             classes = sidecar.classes_for(context.options.label_field)
             if not found or found[-1].listed_classes != classes or sidecar.made_from != made_from:
@@ -148,9 +148,3 @@ def _holds_images_too(directory: Directory, shards: int) -> bool:
     if directory.images > shards:
         return True
     return any(holds_media(Volume(), f"{directory.location.url}/{folder}") for folder in directory.folders)
-
-
-def _refuse_unfinished(directory: Location) -> None:
-    refuse_unfinished_output(directory)
-    if os.path.exists(f"{directory.url}/{UNFINISHED}"):
-        raise ConfigError(f"{directory} is an unfinished `wdsmodule pack`. Run the same command again to finish it.")

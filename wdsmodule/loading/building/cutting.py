@@ -14,7 +14,7 @@ from wdsmodule.formats.source import Source
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, chunks, starts_of
 from wdsmodule.loading.building.rendering import Cutters, Rendering
-from wdsmodule.parallel import cores, map_processes, progress
+from wdsmodule.parallel import map_processes, progress
 from wdsmodule.sample import Shape
 from wdsmodule.transforms import jpeg
 from wdsmodule.transforms.compiled import load_kernels
@@ -92,8 +92,8 @@ class DatasetEntryPoints(Cutter):
         return self._cutters[place].cut(within if chosen is None else int(chosen[within]), picture, view)
 
 
-def store_entry_points(part: Part) -> None:
-    """Scan every JPEG of a source now, on all cores."""
+def store_entry_points(part: Part, task: int, tasks: int, processes: int) -> None:
+    """Scan one task's stretch of a source's JPEGs now."""
     dataset = Dataset([part])
     cache = _entry_point_cache(part) if is_worth_kernels(dataset) else None
     if cache is None:
@@ -107,6 +107,7 @@ def store_entry_points(part: Part) -> None:
                     cache.look_up(number, example.data)
         return len(ids)
 
-    with progress("Finding entry points", len(dataset), "image") as bar:
-        for count in map_processes(scan, chunks(0, len(dataset), 256), min(cores(), len(dataset) // 256)):
+    start, stop = (len(dataset) * own // tasks for own in (task, task + 1))
+    with progress("Finding entry points", stop - start, "image", shown=task == 0) as bar:
+        for count in map_processes(scan, chunks(start, stop, 256), min(processes, (stop - start) // 256)):
             bar.update(count)

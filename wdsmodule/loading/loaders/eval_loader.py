@@ -19,15 +19,18 @@ from wdsmodule.loading.building.builders import BatchBuilder, IndexedBuilder
 from wdsmodule.loading.building.rendering import Rendering
 from wdsmodule.loading.loaders.finished_samples import FinishedSamples
 from wdsmodule.loading.loaders.loader import Loader
-from wdsmodule.loading.loaders.refilling import StepRefiller
+from wdsmodule.loading.loaders.refilling import RepeatingRefiller, StepRefiller
 from wdsmodule.loading.ranks.agreement import agreed
 from wdsmodule.loading.ranks.driver import Driver
 from wdsmodule.loading.ranks.position import differences
 from wdsmodule.sample import BadSample
 from wdsmodule.sampling.building import eval_schedule
+from wdsmodule.sampling.continued import ContinuedSchedule
 from wdsmodule.sampling.evaluation import EvalSchedule
 from wdsmodule.sampling.extent import Buckets
 from wdsmodule.sampling.schedule import Ranks, Task
+
+_LEAST_PER_RANK = 2
 
 
 class EvalLoader(Loader):
@@ -50,7 +53,7 @@ class EvalLoader(Loader):
         self._refiller: StepRefiller | None = None
         self._buckets = buckets
         self.class_names: Sequence[str] | None = None  # for prediction
-        self._whole = data, buckets
+        self._continued: tuple[Ids, Ids] | None = None
         self._size = size
         self.keeps_records = False  # for SampleWriter
         self.latest_records: list[SampleRecord] = []  # of the batch handed over last
@@ -65,35 +68,48 @@ class EvalLoader(Loader):
         ranks = self._ranks()
         if self._scheduled is None or self._scheduled[0] != ranks:
             self.close()
-            schedule = eval_schedule(
-                self._data.extent,
-                size=self._size,
-                batch_size=self.batch_size,
-                ranks=ranks,
-                shape=self.rendering.shape,
-                buckets=self._buckets,
-            )
+            if self._continued is None:
+                schedule = self._schedule_of(self._data, self._buckets, ranks)
+            else:
+                schedule = self._continued_schedule(*self._continued, ranks)
             self._scheduled = ranks, schedule
             self._read_data = with_extracts(self._data, lambda: schedule.ids_at(np.arange(schedule.wanted)))
         return self._scheduled[1]
+
+    def _schedule_of(self, data: Dataset, buckets: Buckets | None, ranks: Ranks) -> EvalSchedule:
+        size, shape = self._size if data is self._data else 0, self.rendering.shape
+        return eval_schedule(
+            data.extent, size=size, batch_size=self.batch_size, ranks=ranks, shape=shape, buckets=buckets
+        )
+
+    def _continued_schedule(self, remaining: Ids, proven: Ids, ranks: Ranks) -> EvalSchedule:
+        keep = np.zeros(len(self._data), bool)
+        keep[remaining] = True
+        if len(remaining) < _LEAST_PER_RANK * ranks.size:  # every rank needs a batch, so some are predicted again
+            keep[: _LEAST_PER_RANK * ranks.size] = True
+        buckets, shape = self._buckets, self.rendering.shape
+        if buckets is not None:
+            # A batch may also hold samples of a bucket that was too small for one of its own.
+            shape = buckets.shapes[max(buckets.of_id[proven], key=np.bincount(buckets.of_id).__getitem__)]
+            buckets = replace(buckets, of_id=buckets.of_id[keep])
+        rest = self._schedule_of(self._data.where(keep), buckets, ranks)
+        return ContinuedSchedule(rest, np.flatnonzero(keep), proven, shape)
 
     def close(self) -> None:
         super().close()
         self._refiller = None  # the bad samples may be mended by the next run
 
-    def restrict(self, ids: Ids | None) -> None:
-        """Deliver only these samples, which then have the ids from 0 on. None brings all back."""
-        self._data, self._buckets = self._whole
-        if ids is not None:
-            keep = np.zeros(len(self._data), bool)
-            keep[ids] = True
-            self._data = self._data.where(keep)
-            self._buckets = self._buckets and replace(self._buckets, of_id=self._buckets.of_id[keep])
+    def continue_with(self, remaining: Ids, proven: Ids) -> None:
+        """Deliver a batch of `proven` on every rank, for rehearsal, and then only the `remaining` samples."""
+        self._continued = remaining, proven
         self._scheduled = None
+
+    def deliver_all(self) -> None:
+        self._continued = self._scheduled = None
 
     @property
     def is_subset(self) -> bool:
-        return 0 < self._size < len(self._whole[0])
+        return 0 < self._size < len(self._data)
 
     def __len__(self) -> int:
         return self.schedule().steps
@@ -103,7 +119,8 @@ class EvalLoader(Loader):
             schedule = self.schedule()
             self._agree(schedule)
             what = f"{self._data.origin}, rank {schedule.ranks.rank}"
-            tally = self._tally(what, schedule.wanted // schedule.ranks.size)
+            # What a killed run has left holds all the bad samples that it met, on any rank.
+            tally = self._tally(what, len(self._data) if self._continued else schedule.wanted // schedule.ranks.size)
             refiller = self._refiller_for(schedule)
             delivered = 0
             for step in range(schedule.steps):
@@ -136,7 +153,8 @@ class EvalLoader(Loader):
 
     def _refiller_for(self, schedule: EvalSchedule) -> StepRefiller:
         if self._refiller is None:
-            self._refiller = StepRefiller(schedule, partial(_fault_at, self._read_data, schedule, self.rendering))
+            kind = RepeatingRefiller if self._continued else StepRefiller
+            self._refiller = kind(schedule, partial(_fault_at, self._read_data, schedule, self.rendering))
         return self._refiller
 
     def _agree(self, schedule: EvalSchedule) -> None:

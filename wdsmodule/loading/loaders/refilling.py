@@ -93,3 +93,16 @@ class StepRefiller:
                     self.left_out.setdefault(borrower, []).extend(filter(None, verdicts))
                     changes[borrower] = (place,)
                 self.replanned = self.replanned | changes
+
+
+class RepeatingRefiller(StepRefiller):
+    """For a continued prediction, whose remainder has all the bad samples: an empty step repeats the first batch."""
+
+    def _first_step_of_end(self) -> None:
+        return None
+
+    def refill(self, step: int, bad: list[BadSample]) -> bool:
+        if step in self.replanned:
+            return False
+        self.replanned = self.replanned | {step: tuple(self._places(0))}
+        return True

@@ -76,6 +76,18 @@ def _appears_in_time(store: dist.Store, keys: list[str]) -> bool:
     return True
 
 
+def wait_for_first_rank() -> None:
+    """Return once rank 0 has come here, however long that takes."""
+    store = _store()
+    if store is None:
+        return
+    key = _next_key(store, "arrival")
+    if dist.get_rank() == 0:
+        store.set(key, "")
+    while not _appears_in_time(store, [key]):
+        pass
+
+
 def gathered(topic: str, mine: str) -> list[str] | None:
     """Return every rank's value, or None if some rank gives none in time, as when rank 0 looks at data on its own."""
     store = _store()

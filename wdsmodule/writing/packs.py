@@ -1,0 +1,203 @@
+"""The output of `pack`: a directory of shards for each split. Each shard is one part."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from wdsmodule.errors import ConfigError, SampleError, listed
+from wdsmodule.formats.names import is_shard
+from wdsmodule.formats.sidecars import MANIFEST, UNFINISHED
+from wdsmodule.formats.written import WRITING
+from wdsmodule.storage.sharing import DRAFT_PATTERN
+from wdsmodule.writing.cutting import Cutter, ShardSize
+from wdsmodule.writing.released_packs import ReleasedJournal
+from wdsmodule.writing.rounds import Encode, encoded_by
+from wdsmodule.writing.tars import END_OF_TAR, Shard, files_of_shards, listed_as_ours
+from wdsmodule.writing.team import Team
+from wdsmodule.writing.workspace import Workspace, taken_over
+
+_FOLDERS = ("", "train", "val")
+Report = dict[str, Any]
+
+
+@dataclass
+class Progress:
+    """The shards of one split, up to the first that is missing."""
+
+    shards: list[Shard] = field(default_factory=list)
+    skipped: list[dict[str, str]] = field(default_factory=list)
+    done: int = 0  # the inputs that they account for
+
+
+class PackOutput:
+    """`jobs` has a digest of the input and the options for each split, by its folder in `out`."""
+
+    def __init__(self, out: Path, jobs: Mapping[str, str], pattern: str, size: ShardSize) -> None:
+        if not re.fullmatch(r"[^%/.][^%/]*%\d*d[^%/]*\.tar|%\d*d[^%/]*\.tar", pattern):
+            raise ConfigError(f"{pattern!r} is no shard name pattern. Give one number and .tar, as in shard-%06d.tar.")
+        self.out = out
+        self.workspace = Workspace(out / WRITING)
+        self._jobs = jobs
+        self._job = {f"pack of {folder or 'all'}": job for folder, job in jobs.items()}
+        self._pattern = pattern
+        self._size = size
+
+    def _is_continued(self) -> bool:
+        earlier = self.workspace.job()
+        return earlier is not None and all(earlier.get(name) == job for name, job in self._job.items())
+
+    def _released_journal(self, folder: str) -> ReleasedJournal | None:
+        journal = ReleasedJournal.load(self.out / folder)
+        return journal if journal and journal.can_continue(self.out / folder, self._jobs.get(folder, "-")) else None
+
+    def finish_placing(self, *, overwrite: bool) -> Report | None:
+        """Return the report of a run that was killed after it had written everything."""
+        plan = self.workspace.plan()
+        if plan is None or not self._is_continued() or (overwrite and self.workspace.lost_file(plan)):
+            return None
+        self.workspace.place(plan)
+        return plan.about
+
+    def in_the_way(self, *, overwrite: bool) -> list[Path]:
+        """Return the files to be replaced, or refuse if that was not asked for or they are not of our making."""
+        for directory in (self.out, *(self.out / folder for folder in self._jobs)):
+            if directory.is_file():
+                raise ConfigError(f"{directory} is a file. Give a directory to write to.")
+        may_replace = overwrite or self._is_continued()
+        if self.workspace.job() is not None and not may_replace:
+            raise ConfigError(
+                f"{self.out} is unfinished, and was begun with other input or options. Go back to those, or pass "
+                "--overwrite to start again."
+            )
+        # Left beside the new one, an earlier pack with or without splits would be read in its place.
+        folders = [folder for folder in _FOLDERS if folder in self._jobs or _is_pack(self.out / folder)]
+        return [
+            path
+            for folder in folders
+            if self._released_journal(folder) is None
+            for path in self._earlier_pack(self.out / folder, may_replace=may_replace)
+        ]
+
+    def _earlier_pack(self, directory: Path, *, may_replace: bool) -> list[Path]:
+        """What vouches for the shards comes last, so that a kill while they are removed leaves them known as ours."""
+        shards = sorted(path for path in directory.glob("*") if is_shard(path.name))
+        ours = listed_as_ours(directory, shards, by_sample_writer=False)
+        if journal := ReleasedJournal.load(directory):
+            ours |= {*journal.claimed, *(shard[0] for shard in journal.shards)}
+        if plan := self.workspace.plan():
+            ours |= {Path(target).name for _, target, _ in plan.moves if (self.out / target).parent == directory}
+        present = [*shards, *filter(Path.exists, [directory / MANIFEST, directory / UNFINISHED])]
+        foreign = [path.name for path in shards if path.name not in ours]
+        if present and (foreign or not may_replace):
+            remedy = "" if foreign else ", or pass --overwrite to replace them"
+            shown = listed(foreign or [path.name for path in present], 3)
+            raise ConfigError(f"{directory} already holds {shown}. Choose an empty directory{remedy}.")
+        return present
+
+    def begin(self, in_the_way: Sequence[Path]) -> tuple[str, dict[str, Progress]]:
+        """Return the mark of this job's parts, and how far each split is."""
+        if not self._is_continued() or self.workspace.plan():
+            self.workspace.begin(self._job)
+        directories = {self.out / folder for folder in self._jobs}
+        emptied = {path.parent for path in in_the_way}
+        for directory in directories | emptied:
+            directory.mkdir(exist_ok=True)
+            (directory / UNFINISHED).touch()  # for those who read a split's folder by itself
+        for path in in_the_way:
+            if path.name != UNFINISHED:
+                path.unlink(missing_ok=True)
+        for directory in emptied:
+            (directory / UNFINISHED).write_bytes(b"")  # it may be another job's journal
+            if directory not in directories:
+                self._unmark(directory)
+        return self.workspace.run(), self._progress()
+
+    def _progress(self) -> dict[str, Progress]:
+        """Only sizes are checked: reading the shards would take as long as copying them has."""
+        written = {
+            (part.entries[0].about["folder"], int(part.ids[0])): part
+            for part in self.workspace.parts(verify=lambda name: False)
+        }
+        of_splits = {}
+        for folder in self._jobs:
+            progress = of_splits[folder] = Progress()
+            if journal := self._released_journal(folder):
+                progress.skipped, progress.done = journal.skipped, journal.done
+                for name, samples, size, digest in journal.shards:
+                    progress.shards.append(Shard(self.out / folder / name, samples, size - len(END_OF_TAR), digest))
+            while part := written.get((folder, len(progress.shards))):
+                (entry,) = part.entries
+                progress.shards.append(Shard(part.path, entry.about["samples"], entry.size, entry.checksum))
+                progress.skipped += entry.about["skipped"]
+                progress.done += entry.about["samples"] + len(entry.about["skipped"])
+        return of_splits
+
+    def write(self, team: Team, run: str, folder: str, progress: Progress, inputs: int, encode: Encode) -> None:
+        """All tasks call this, and take turns at the shards that follow `progress`."""
+        cutter = Cutter(encoded_by(team, self.workspace, range(progress.done, inputs), encode), self._size)
+        number = len(progress.shards)
+        if not number and not cutter.has_more:
+            team.on_first(self._give_up)
+            raise SampleError(f"No input is readable. The first: {cutter.take_skipped()[0]}.")
+        while cutter.has_more:
+            if number % team.size == team.rank:
+                with self.workspace.new_part(run).appending([number]) as (write, about):
+                    samples = 0
+                    for sample in cutter.shard():
+                        write(bytes(sample))
+                        samples += 1
+                    about |= {"folder": folder, "samples": samples, "skipped": list(map(asdict, cutter.take_skipped()))}
+            else:
+                for _ in cutter.shard():
+                    pass
+                cutter.take_skipped()
+            number += 1
+        team.gathered(None)  # all shards are written
+
+    def _give_up(self) -> None:
+        for folder in self._jobs:
+            if self._released_journal(folder) is None:
+                self._unmark(self.out / folder)
+        self.workspace.clear()
+
+    def finish(self, run: str, inputs: Mapping[str, int], **about: Any) -> Report:
+        """`about` goes into the manifests."""
+        of_splits = self._progress()
+        if self.workspace.run() != run or any(of_splits[folder].done != count for folder, count in inputs.items()):
+            raise taken_over(self.out)
+        files, removals = dict[Path, Path](), list[Path]()
+        for folder, progress in of_splits.items():
+            directory = self.out / folder
+            files |= files_of_shards(self.workspace, directory, self._pattern, progress.shards, **about)
+            removals += [*directory.glob(DRAFT_PATTERN), directory / UNFINISHED]
+        report = {
+            **_totals([shard for progress in of_splits.values() for shard in progress.shards]),
+            "splits": {folder: _totals(progress.shards) for folder, progress in of_splits.items() if folder},
+            "skipped": [sample for progress in of_splits.values() for sample in progress.skipped],
+        }
+        self.workspace.finish(self._job, files, removals, report)
+        return report
+
+    def _unmark(self, directory: Path) -> None:
+        (directory / UNFINISHED).unlink(missing_ok=True)
+        if directory != self.out:
+            with suppress(OSError):
+                directory.rmdir()  # an empty one would be taken for a split
+
+
+def _is_pack(directory: Path) -> bool:
+    return directory.is_dir() and any(is_shard(name) or name == UNFINISHED for name in os.listdir(directory))
+
+
+def _totals(shards: Sequence[Shard]) -> Report:
+    return {
+        "samples": sum(shard.samples for shard in shards),
+        "shards": len(shards),
+        "bytes": sum(shard.size + len(END_OF_TAR) for shard in shards),
+    }

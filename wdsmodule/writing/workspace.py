@@ -1,0 +1,152 @@
+"""The states of an output, and the steps between them. A kill at any point leaves one of these.
+
+absent    There is no job.json. The output is whole, or there is none.
+writing   job.json says what is being written. Tasks add parts, and readers refuse the output.
+placing   A plan says which files go where. Carrying it out can be repeated, and ends by deleting it.
+"""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from wdsmodule.errors import DataError, DiskFull
+from wdsmodule.formats.written import JOB
+from wdsmodule.parallel import map_threads
+from wdsmodule.storage.sharing import published
+from wdsmodule.writing.parts import PartFile
+
+Job = Mapping[str, str]  # digests of all that decides the output, by the names that messages give them
+_RUN = "run"  # in job.json: begins the name of each part, so that none of a job that was replaced is taken
+_READERS = 8
+
+
+@dataclass
+class Plan:
+    """Paths start from the directory that holds the workspace, so an unfinished output may be moved."""
+
+    job: dict[str, str]
+    moves: list[tuple[str, str, int]] = field(default_factory=list)  # from, to, bytes
+    removals: list[str] = field(default_factory=list)  # what is left of an earlier output
+    about: dict[str, Any] = field(default_factory=dict)  # what a rerun would otherwise read from the parts
+
+
+class Workspace:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self._base = directory.parent
+        self._plan_path = directory.with_name(f"{directory.name}.plan")  # it outlasts the directory
+
+    def _noted(self) -> dict[str, str] | None:
+        try:
+            return json.loads((self.directory / JOB).read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except ValueError:  # a crash has emptied it, so no job is the same
+            return {}
+
+    def job(self) -> Job | None:
+        """Return what the unfinished output is of, if there is one."""
+        plan = self.plan()
+        return plan.job if plan else self._noted()
+
+    def run(self) -> str:
+        """Return what the names of this job's parts begin with. Release 0.2 had no such mark."""
+        return (self._noted() or {}).get(_RUN, "")
+
+    def begin(self, job: Job) -> None:
+        """Drop all that is unfinished, and go to `writing`."""
+        if plan := self.plan():
+            self._remove([target for _, target, _ in plan.moves] + plan.removals)
+        self._plan_path.unlink(missing_ok=True)
+        run = uuid4().hex[:8]
+        with published(self.directory / JOB) as file:
+            file.write(json.dumps({**job, _RUN: run}).encode())
+        for path in self.directory.iterdir():
+            if path.name != JOB and not path.name.startswith(run):
+                path.unlink(missing_ok=True)
+
+    def new_part(self, run: str) -> PartFile:
+        return PartFile(self.directory / f"{run}{uuid4().hex}.part")
+
+    def new_file(self, suffix: str) -> Path:
+        """Name a file that has no journal, and that only a plan can make part of the output."""
+        return self.directory / f"{uuid4().hex}{suffix}"
+
+    def parts(self, verify: Callable[[str], bool]) -> list[PartFile]:
+        """Return them in the order of their first ids. `verify` picks by name those whose bytes are to be read."""
+        beginning = self.run() or "[0-9a-f]" * 8
+        journals = sorted(self.directory.glob(f"{beginning}*.journal"))
+        parts = map_threads(lambda journal: PartFile.load(journal, verify=verify(journal.stem)), journals, _READERS)
+        return sorted((part for part in parts if part.count), key=lambda part: part.entries[0].ids[0])
+
+    def plan(self) -> Plan | None:
+        with suppress(FileNotFoundError, NotADirectoryError, ValueError):
+            return Plan(**json.loads(self._plan_path.read_bytes()))
+        return None
+
+    def finish(self, job: Job, files: Mapping[Path, Path], removals: list[Path], about: dict[str, Any]) -> None:
+        """Go through `placing` to `absent`. `files` has the source of each file of the output."""
+        moves = [(self._named(source), self._named(target), source.stat().st_size) for target, source in files.items()]
+        plan = Plan(dict(job), moves, [self._named(path) for path in removals if path not in files], about)
+        if (of_twin := self.plan()) is None:  # the job may be running twice
+            with published(self._plan_path) as file:
+                file.write(json.dumps(asdict(plan)).encode())
+        self.place(of_twin or plan)
+
+    def lost_file(self, plan: Plan) -> Path | None:
+        """Return a file of the output that is whole neither where it was written nor where it belongs."""
+        for source, target, size in plan.moves:
+            found = [path for path in (self._base / source, self._base / target) if path.exists()]
+            if not found or found[0].stat().st_size != size:
+                return self._base / target
+        return None
+
+    def place(self, plan: Plan) -> None:
+        if lost := self.lost_file(plan):
+            raise DataError(f"{lost} was written, but is gone or cut short. Run this again with overwrite.")
+        for source, target, _ in plan.moves:
+            with suppress(FileNotFoundError):  # it was moved before the kill
+                os.replace(self._base / source, self._base / target)
+        self._remove(plan.removals)
+        self.clear()
+        self._plan_path.unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        (self.directory / JOB).unlink(missing_ok=True)
+        shutil.rmtree(self.directory, ignore_errors=True)  # NFS keeps a file that is open anywhere
+
+    def _named(self, path: Path) -> str:
+        return str(path.relative_to(self._base))
+
+    def _remove(self, names: list[str]) -> None:
+        for name in names:
+            (self._base / name).unlink(missing_ok=True)
+
+    @contextmanager
+    def explaining_errors(self, out: Path) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise DiskFull(
+                    f"{out} cannot be written: {error.strerror}. Make room and run this again; what is done is kept."
+                ) from None
+            if error.errno == errno.ENOENT and Path(error.filename or "").parent == self.directory:
+                raise taken_over(out) from None
+            raise
+
+
+def taken_over(out: Path) -> DataError:
+    return DataError(
+        f"{out} was finished or begun anew by another job, or some node does not see it. "
+        "Give a place that all nodes share, and that no other job writes to."
+    )
