@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import io
+import multiprocessing
+import os
 import random
 import resource
+import socket
 import time
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,6 +23,7 @@ from PIL import Image
 from benchmarks.data import Data, encoded
 from benchmarks.race import apart, machine, print_table, spread
 from wdsmodule import pack
+from wdsmodule.cli.main import main
 
 
 def _shard_writer(source: Path, out: Path, resize: int | None) -> None:
@@ -37,6 +43,26 @@ def _shard_writer(source: Path, out: Path, resize: int | None) -> None:
 
 def _pack(source: Path, out: Path, resize: int | None) -> None:
     pack(source, out, resize=resize, cache_dir=out / ".cache")
+
+
+def _as_tasks(tasks: int, source: Path, out: Path, resize: int | None) -> None:
+    """Each task is one process, with the environment that srun gives it."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    def task(number: int) -> None:
+        step = {"SLURM_STEP_NUM_TASKS": tasks, "SLURM_PROCID": number, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        os.environ.update({name: str(value) for name, value in step.items()})
+        options = ["--resize", str(resize), "--processes", "1", "--cache-dir", str(out / ".cache")]
+        with redirect_stdout(io.StringIO()):
+            main(["pack", str(source), str(out / "pack"), *options])
+
+    processes = [multiprocessing.get_context("fork").Process(target=task, args=[own]) for own in range(tasks)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
 
 
 def _run(tool: Callable[[Path, Path, int | None], None], source: Path, resize: int | None) -> tuple[float, float]:
@@ -65,6 +91,10 @@ def packing(jpegs: Path, *, samples: int = 2000, rounds: int = 5) -> None:
                 for _ in range(rounds)
             ]
             rows.append([f"Speed against `ShardWriter`, {title}", spread(theirs / mine for theirs, mine in turns)])
+        turns = [
+            [apart(partial(_run, partial(_as_tasks, tasks), small, 256))[0] for tasks in (1, 2)] for _ in range(rounds)
+        ]
+        rows.append(["Speed of 2 tasks against 1, resized to 256", spread(one / two for one, two in turns)])
         for size, source in ((samples, small), (10 * samples, large)):
             rows.append(
                 [f"Peak memory added by {size:,} images", f"{apart(partial(_run, _pack, source, None))[1]:.0f} MB"]
