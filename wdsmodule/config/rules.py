@@ -132,14 +132,14 @@ def class_name_or_label(name: str, value: Any) -> Any:
 
 def class_names(name: str, value: Any) -> tuple[str, ...]:
     is_file = isinstance(value, (str, os.PathLike))
-    names = _lines_of(name, os.fspath(value)) if is_file else tuple(map(str, _items(name, value)))
+    names = lines_of(name, os.fspath(value)) if is_file else tuple(map(str, _items(name, value)))
     if not names or len(set(names)) < len(names):
         repeated = [own for own, count in Counter(names).items() if count > 1]
         raise ConfigError(f"{name} is empty or repeats a name: {listed(repeated, 3)}. List each class once.")
     return names
 
 
-def _lines_of(name: str, file: str) -> tuple[str, ...]:
+def lines_of(name: str, file: str) -> tuple[str, ...]:
     try:
         content = Path(os.path.expandvars(file)).expanduser().read_bytes()
     except OSError as error:

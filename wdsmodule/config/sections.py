@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar
 
 from wdsmodule.config import keys, rules
 from wdsmodule.config.conditions import Condition, conditions
+from wdsmodule.config.key_set import KeySet, key_set
 from wdsmodule.config.rules import DataEntry, PathName, Rule
 from wdsmodule.errors import ConfigError
 from wdsmodule.hashing import digest_of
@@ -137,6 +138,7 @@ class Selection(Section):
     train_filter: tuple[Condition, ...] = argument((), conditions)
     val_filter: tuple[Condition, ...] = argument((), conditions)
     predict_filter: tuple[Condition, ...] = argument((), conditions)
+    exclude: KeySet = argument(KeySet(), key_set, printable=False)
     val_split: float = argument(0.0, rules.share)
     split_by: str | None = argument(None, rules.text)
     fold: int | None = argument(None, rules.whole_number(0))
@@ -181,6 +183,7 @@ class Ordering(Section):
     seed: int | None = argument(None, rules.whole_number(0))
     balance_classes: bool = argument(False, rules.flag)
     shuffle_window: int | None = argument(None, rules.whole_number(1))
+    on_changed_resume: Literal["raise", "continue"] = argument("raise", rules.one_of("raise", "continue"))
 
     def __post_init__(self) -> None:
         refuse(

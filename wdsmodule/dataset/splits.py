@@ -12,6 +12,7 @@ from wdsmodule.config.sections import SPLITS
 from wdsmodule.config.whole import Configs
 from wdsmodule.dataset.classes import ClassList, class_labels
 from wdsmodule.dataset.dataset import Dataset, Part
+from wdsmodule.dataset.exclusion import has_known_keys, warn_of_doubtful_keys, without
 from wdsmodule.dataset.holding_out import split_off
 from wdsmodule.dataset.labelling import Labelling
 from wdsmodule.dataset.opening import Opener, UnopenedPart
@@ -36,6 +37,7 @@ class Splits:
         self.configs = configs
         self._config = config = configs["train"]  # for what no split has its own of
         self._takes_all_splits = takes_all_splits
+        self._has_checked_keys = False
         named = [configs[split] for split in SPLITS if config.paths.sets(split)]
         if not named:
             raise ConfigError("No data is named. Set train_dir, val_dir, test_dir or predict_dir.")
@@ -148,6 +150,26 @@ class Splits:
 
     def evaluation(self, split: str) -> dict[str | None, Dataset]:
         """Return a split's sets by name; a single one has the name None."""
+        keys = self._config.selection.exclude
+        return {name: without(dataset, keys) for name, dataset in self._with_excluded(split).items()}
+
+    def check_excluded_keys(self) -> None:
+        keys = self._config.selection.exclude
+        if not keys or self._has_checked_keys:
+            return
+        self._has_checked_keys = True
+        parts = self._training_if_there()
+        are_all = bool(parts) or not self._config.is_named
+        for split in SPLITS[1:]:
+            try:
+                sets = self._with_excluded(split).values() if self.configs[split].is_named else []
+                parts += [part for dataset in sets for part in dataset.parts]
+            except DataError:  # it is told when that split is used
+                are_all = False
+        known = [part for part in parts if has_known_keys([part])]
+        warn_of_doubtful_keys(known, keys, are_all=are_all and len(known) == len(parts))
+
+    def _with_excluded(self, split: str) -> dict[str | None, Dataset]:
         if split not in self._evaluation:
             is_held_out = split == "val" and self._config.selection.val_split
             self._evaluation[split] = {None: self._held_out()} if is_held_out else self._named_sets(split)

@@ -107,6 +107,8 @@ def logged(datamodule: Any) -> AttributeDict:
     """Lightning refuses a name that the model has with another value, so such a name gets a prefix."""
     values = {name: plain_argument(name, value) for name, value in datamodule._arguments.values.items()}
     values |= _saved(datamodule)
+    if isinstance(values.get("exclude"), list):
+        values["exclude"] = f"{len(values['exclude']):,} keys"
     model = getattr(datamodule.trainer, "lightning_module", None)
     of_model = model.hparams_initial if model is not None else {}
 

@@ -42,6 +42,8 @@ def plain(value: object) -> Any:
 def plain_argument(name: str, value: object) -> Any:
     if name == "storage_options" and isinstance(value, Mapping):
         value = with_secrets_replaced(value, not_saved("a secret"))
+    if name == "exclude" and isinstance(value, (list, tuple, Set)):
+        return list(map(str, value))  # there may be a million, and none is a secret
     return plain(value)
 
 

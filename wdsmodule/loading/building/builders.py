@@ -38,7 +38,14 @@ def _gains_by_kernels(rendering: Rendering) -> bool:
     return recipe.decodes_parts or bool(recipe.view_columns and recipe.cut_shapes([]))
 
 
-def _nothing_good(first: BadSample) -> SampleError:
+def _is_excluded(example: Example | BadSample, rendering: Rendering) -> bool:
+    key = example.key if isinstance(example, BadSample) else example.sample.key
+    return key in rendering.config.selection.exclude
+
+
+def _nothing_good(first: BadSample | None) -> SampleError:
+    if first is None:
+        return SampleError("No sample can be found to train on in the place of an excluded one. Exclude fewer.")
     return SampleError(
         f"No good sample can be found to train on. The first bad one: {first}. "
         f"Check image_key and target_key, or mend the data; {VERIFY}."
@@ -71,28 +78,30 @@ class IndexedBuilder:
             zip(step.ids.tolist(), self._dataset.read(step.ids, step.seeds), strict=True)
         ):
             row = self._row(number, example, step.shape, step.seeds[place])
-            if isinstance(row, BadSample):
-                bad.append(row)
+            if not isinstance(row, Row):
+                bad += [row] if row else []
                 stand_ins = self.schedule.stand_ins(task, place)
                 if stand_ins is None:
                     continue
-                row = self._stand_in(stand_ins, row, step.shape, step.seeds[place])
-            if self._keeps_records and isinstance(example, Example):
-                target = example.target.value if example.target.field else None
+                number, row = self._stand_in(stand_ins, row, step.shape, step.seeds[place])
+            if self._keeps_records:
+                target = example.target.value if isinstance(example, Example) and example.target.field else None
                 records.append(SampleRecord(number, row.key, target, row.geometry))
             collator.add(row)
         batch = collator.batch(step.mix_seed)
         batch.bad, batch.records = bad, records
         return batch
 
-    def _row(self, number: int, example: Example | BadSample, shape: Shape, seed: int) -> Row | BadSample:
+    def _row(self, number: int, example: Example | BadSample, shape: Shape, seed: int) -> Row | BadSample | None:
+        if _is_excluded(example, self.rendering):
+            return None
         return self.rendering.row(example, shape, seed, self._cutters, number)
 
-    def _stand_in(self, candidates: Iterator[int], bad: BadSample, shape: Shape, seed: int) -> Row:
+    def _stand_in(self, candidates: Iterator[int], bad: BadSample | None, shape: Shape, seed: int) -> tuple[int, Row]:
         for number in candidates:
             row = self._row(number, self._dataset.read(np.array([number]), [seed])[0], shape, seed)
             if isinstance(row, Row):
-                return row
+                return number, row
         raise _nothing_good(bad)
 
     def close(self) -> None:
@@ -151,11 +160,13 @@ class StreamBuilder:
 
     def _next_good(self, examples: Iterator[Example | BadSample], shape: Shape, seed: int, bad: list[BadSample]) -> Row:
         for example in islice(examples, _BAD_IN_A_ROW):
+            if _is_excluded(example, self.rendering):
+                continue
             row = self.rendering.row(example, shape, seed)
             if isinstance(row, Row):
                 return row
             bad.append(row)
-        raise _nothing_good(bad[0])
+        raise _nothing_good(bad[0] if bad else None)
 
     def close(self) -> None:
         while self._open:
