@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +14,10 @@ from wdsmodule.config.sections import Ordering
 from wdsmodule.errors import ConfigError, warn
 from wdsmodule.hashing import Groups, Purpose, seed_of
 from wdsmodule.sample import Shape
+from wdsmodule.sampling.course import ChangedSchedule, Course
 from wdsmodule.sampling.evaluation import EvalSchedule, StoredShapeSchedule
 from wdsmodule.sampling.extent import Buckets, Extent
-from wdsmodule.sampling.order import Balanced, Layout, Mixture
+from wdsmodule.sampling.order import Balanced, Layout, Mixture, Shuffle
 from wdsmodule.sampling.schedule import Pacing, Ranks
 from wdsmodule.sampling.training import BucketSchedule, Draws, Epochs, GlobalBatches, SequenceSchedule, TrainSchedule
 
@@ -35,6 +36,7 @@ class ScheduleSettings:
     seed: int
     ranks: Ranks
     shape: Shape
+    course: Course = field(default_factory=Course)
 
     @property
     def rank_batch(self) -> int:
@@ -81,46 +83,64 @@ def sequence_schedule(
 
     `labels` are given where the classes are to be balanced.
     """
-    total = data.samples
-    length = settings.ordering.train_size or total
-    batches = settings.batches(settings.steps_for(length, data.origin))
-    lanes = max(layout.lanes for layout in layouts)
-    is_drawn = bool(settings.weights) or settings.ordering.balance_classes
-    is_one_pass = length == total and not is_drawn
-    if is_drawn or (length != total and not settings.ordering.pads):
-        length = batches.steps * batches.global_batch  # an endless sequence has no remainder to drop or pad
-    distinct = length if settings.repeats == 1 else math.ceil(length / (lanes * settings.repeats)) * lanes
-    draws: Draws
-    if settings.weights:
-        draws = _mixture(settings, settings.weights, sources, layouts, period=distinct)
-    elif labels is not None:
-        draws = _balanced(data, labels, settings.seed)
-    else:
-        draws = layouts[0].shuffle(data, settings.seed)
-    epochs = Epochs(
-        length,
-        stride=total if is_one_pass else distinct,
-        repeats=settings.repeats,
-        lanes=lanes,
-        nearby=any(layout.by_shard for layout in layouts),
-    )
-    return SequenceSchedule(batches, settings.shape, settings.pacing(layouts), draws=draws, epochs=epochs)
+    course, ordering = settings.course, settings.ordering
+    batches = settings.batches(settings.steps_for(ordering.train_size or data.samples, data.origin))
+    numbers = course.numbers or (range(len(sources)) if settings.weights else [None])
+    shuffles = [
+        layout.shuffle(source, settings.seed if number is None else seed_of(settings.seed, Purpose.SOURCE, number))
+        for number, source, layout in zip(numbers, sources, layouts, strict=True)
+    ]
+
+    def cut_for(global_batch: int, offsets: Sequence[int], shift: int) -> TrainSchedule:
+        epochs = cut_epochs(
+            data.samples,
+            ordering.train_size,
+            global_batch,
+            pads=ordering.pads,
+            is_drawn=bool(settings.weights) or ordering.balance_classes,
+            repeats=settings.repeats,
+            lanes=max(layout.lanes for layout in layouts),
+        )
+        epochs = replace(epochs, nearby=any(layout.by_shard for layout in layouts))
+        draws: Draws
+        if settings.weights:
+            draws = _mixture(settings, sources, shuffles, epochs.stride, global_batch, offsets)
+        else:
+            draws = shuffles[0] if labels is None else _balanced(data, labels, settings.seed)
+            epochs = replace(epochs, first=offsets[0] if offsets else 0)
+        own = replace(batches, shift=shift)
+        return SequenceSchedule(own, settings.shape, settings.pacing(layouts), draws=draws, epochs=epochs)
+
+    later = cut_for(batches.global_batch, course.offsets, 0)
+    if course.batch is None:
+        return later
+    return ChangedSchedule(course.epoch, cut_for(course.batch, course.offsets_then, course.shift), later)
+
+
+def cut_epochs(
+    samples: int, train_size: int, global_batch: int, *, pads: bool, is_drawn: bool, repeats: int, lanes: int
+) -> Epochs:
+    length = train_size or samples
+    is_one_pass = length == samples and not is_drawn
+    if is_drawn or (length != samples and not pads):  # an endless sequence has no remainder to drop or pad
+        length = (-(-length // global_batch) if pads else length // global_batch) * global_batch
+    distinct = length if repeats == 1 else math.ceil(length / (lanes * repeats)) * lanes
+    return Epochs(length, stride=samples if is_one_pass else distinct, repeats=repeats, lanes=lanes)
 
 
 def _mixture(
     settings: ScheduleSettings,
-    weights: Sequence[float],
     sources: Sequence[Extent],
-    layouts: Sequence[Layout],
-    *,
+    shuffles: list[Shuffle],
     period: int,
+    global_batch: int,
+    offsets: Sequence[int],
 ) -> Mixture:
-    shuffles = [
-        layout.shuffle(source, seed_of(settings.seed, Purpose.SOURCE, number))
-        for number, (source, layout) in enumerate(zip(sources, layouts, strict=True))
-    ]
-    distinct_per_batch = max(1, settings.global_batch // settings.repeats)
-    mixture = Mixture(shuffles, weights, period=period, batch_size=distinct_per_batch, seed=settings.seed)
+    weights = settings.weights or ()
+    distinct_per_batch = max(1, global_batch // settings.repeats)
+    mixture = Mixture(
+        shuffles, weights, period=period, batch_size=distinct_per_batch, seed=settings.seed, first=offsets or 0
+    )
     for source, weight, quota in zip(sources, weights, mixture.quotas, strict=True):
         if weight and not quota:
             raise ConfigError(

@@ -94,6 +94,20 @@ def interleave(quotas: Ids, index: Ids) -> tuple[Ids, Ids]:
     return source, turn
 
 
+def turns_taken(quotas: Ids, draws: int, *, lanes: int, batch_size: int) -> list[int]:
+    """Count each source's turns among the first draws of a Mixture's period, up to the end of their last batch."""
+    rows, batch_rows = quotas // lanes, max(1, batch_size // lanes)
+    left = int(rows.sum())
+    undecided = -(-draws // (lanes * batch_rows)) * batch_rows
+    if undecided >= left:
+        return quotas.tolist()
+    taken = []
+    for quota in rows.tolist():
+        taken.append(undecided * quota // max(1, left))
+        undecided, left = undecided - taken[-1], left - quota
+    return [own * lanes for own in taken]
+
+
 class Mixture:
     """An endless sequence in which every `period` draws hold each source's exact share.
 
@@ -102,7 +116,11 @@ class Mixture:
     interleaving would each see one source alone.
     """
 
-    def __init__(self, parts: list[Shuffle], weights: ArrayLike, *, period: int, batch_size: int, seed: int) -> None:
+    def __init__(
+        self, parts: list[Shuffle], weights: ArrayLike, *, period: int, batch_size: int, seed: int, first: ArrayLike = 0
+    ) -> None:
+        """`first` is the turn with which each source would begin epoch 0."""
+        self.first_turns = np.broadcast_to(first, len(parts))
         self.parts = parts
         self.first_ids = starts_of([part.size for part in parts])
         self.quotas = apportion(weights, period)
@@ -132,7 +150,7 @@ class Mixture:
         source[~whole], spare_turn = locate(starts_of(spare), position[~whole] - total_rows * self.lanes)
         turn[~whole] = rows[source[~whole]] * self.lanes + spare_turn
 
-        turn += epoch * self.quotas[source]
+        turn += self.first_turns[source] + epoch * self.quotas[source]
         passes, line = _lines(turn, **{name: values[source] for name, values in self._settings.items()})
         for number in np.unique(source).tolist():
             own = source == number

@@ -29,13 +29,14 @@ class GlobalBatches:
     ranks: Ranks
     batch_size: int  # this rank's
     steps: int
+    shift: int = 0
 
     @property
     def global_batch(self) -> int:
         return self.batch_size * self.ranks.size
 
     def positions(self, step: int) -> Ids:
-        start = step * self.global_batch
+        start = step * self.global_batch + self.shift
         return np.arange(start + self.ranks.first_position, start + self.global_batch, self.ranks.size)
 
     def seeds(self, task: Task) -> list[int]:
@@ -85,6 +86,7 @@ class Epochs:
     repeats: int = 1
     lanes: int = 1
     nearby: bool = False  # stand-ins should come from shards that are at hand
+    first: int = 0  # the draw with which epoch 0 would begin
 
 
 class SequenceSchedule(TrainSchedule):
@@ -96,7 +98,7 @@ class SequenceSchedule(TrainSchedule):
     def _ids_at(self, epoch: int, positions: Ids) -> Ids:
         epochs = self.epochs
         row, lane = np.divmod(positions % epochs.length, epochs.lanes)
-        return self.draws.ids(epoch * epochs.stride + row // epochs.repeats * epochs.lanes + lane)
+        return self.draws.ids(epochs.first + epoch * epochs.stride + row // epochs.repeats * epochs.lanes + lane)
 
     def ids(self, task: Task) -> Ids:
         return self._ids_at(task.epoch, self.batches.positions(task.step))
