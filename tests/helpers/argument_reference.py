@@ -15,7 +15,9 @@ GROUPS = {
         "cache_dir"
     ),
     "More data": "test_dir predict_dir join image_root webdataset",
-    "Batches and epochs": "per_device_batch_size val_batch_size train_size val_size ddp_equalize seed",
+    "Batches and epochs": (
+        "per_device_batch_size val_batch_size train_size val_size ddp_equalize seed on_changed_resume"
+    ),
     "Images": (
         "train_crop_size val_resize_size val_crop_size random_erasing_p exif_transpose paired_images paired_masks "
         "stored_augmentations image_mode"
@@ -23,7 +25,8 @@ GROUPS = {
     "Labels and captions": "num_classes classes tokenizer caption_separator target_dropout extras",
     "Your own code": "train_transform val_transform target_transform sample_transform collate_fn",
     "Choosing samples": (
-        "keep_classes train_filter val_filter predict_filter split_by fold split_seed balance_classes train_weights"
+        "keep_classes train_filter val_filter predict_filter exclude split_by fold split_seed balance_classes "
+        "train_weights"
     ),
     "Remote data and resources": (
         "storage_options cache_gb cache_decoded shuffle_window streaming multiprocessing_context"

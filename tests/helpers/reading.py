@@ -3,7 +3,6 @@
 import random
 import re
 import zlib
-from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
@@ -14,7 +13,7 @@ from torchvision.transforms import v2
 from wdsmodule import GenericDataModule, ImageDataModule
 from wdsmodule.formats.detection import find
 from wdsmodule.formats.source import ReadOptions
-from wdsmodule.loading.ranks.driver import Driver
+from wdsmodule.loading.ranks.driver import FixedDriver
 from wdsmodule.sampling.schedule import Ranks
 
 
@@ -36,14 +35,6 @@ def identities(batch):
     """Each sample's number, and a checksum of its pixels."""
     images = batch["image"].float().numpy()
     return [(number(key), zlib.crc32(image.tobytes())) for key, image in zip(batch["key"], images, strict=True)]
-
-
-@dataclass(frozen=True)
-class FixedDriver(Driver):
-    fixed: Ranks
-
-    def ranks(self):
-        return self.fixed
 
 
 def as_rank(dm, rank, size, nodes=1):

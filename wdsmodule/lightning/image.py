@@ -137,6 +137,7 @@ class ImageDataModule(WithHyperparameters):
         train_filter: Conditions that training samples must meet, such as "json:aesthetic >= 5".
         val_filter: Conditions that validation and test samples must meet.
         predict_filter: Conditions that samples to predict on must meet.
+        exclude: The keys of samples to leave out, or a file with one on each line. All others stay as they were.
         val_split: The share of train_dir to hold out for validation.
         split_by: A field, such as a patient's id, whose groups val_split keeps whole.
         fold: Which of the 1 / val_split parts validates, from 0. Without predict_dir, it is predicted on too.
@@ -146,6 +147,7 @@ class ImageDataModule(WithHyperparameters):
         shuffle_window: Shuffle within this many samples. By default local data is shuffled as a whole.
         streaming: True reads training shards front to back, without an index. By default that is a last resort.
         on_bad_sample: "warn" replaces or leaves out a sample that cannot be read. "raise" stops.
+        on_changed_resume: "continue" goes on from a checkpoint in mid-epoch with another batch size or other data.
         on_bad_shard: "raise" stops at a damaged shard. "warn" uses the samples that are whole.
         limits: Bounds on the size of images, files and compressed shards, and on waiting for a server.
         storage_options: Options for fsspec, such as {"anon": True}. Write a secret as "${NAME}".
@@ -210,6 +212,7 @@ class ImageDataModule(WithHyperparameters):
         train_filter: str | list[str] | None = None,
         val_filter: str | list[str] | None = None,
         predict_filter: str | list[str] | None = None,
+        exclude: list[str] | str | Path | None = None,
         val_split: float = 0.0,
         split_by: str | None = None,
         fold: int | None = None,
@@ -221,6 +224,7 @@ class ImageDataModule(WithHyperparameters):
         # faults and resources
         on_bad_sample: Literal["warn", "raise"] = "warn",
         on_bad_shard: Literal["warn", "raise"] = "raise",
+        on_changed_resume: Literal["raise", "continue"] = "raise",
         limits: Limits | None = None,
         storage_options: dict[str, Any] | None = None,
         cache_dir: str | Path | None = None,

@@ -80,6 +80,7 @@ class LoaderCache:
         if self.training is not None and self._is_current(self.training, config, driver, splits):
             return self.training
         data, rendering = _training_data(splits, config)
+        splits.check_excluded_keys()
         if config.reading.has_classes and (config.batches.target_dropout or rendering.recipe.mixes):
             rendering = replace(rendering, num_classes=known_num_classes(config) or splits.labelling.num_classes)
         self.bad_samples.note(warnings_of_arrays(rendering))
@@ -109,6 +110,7 @@ class LoaderCache:
             if config.reading.has_classes or (split == "predict" and has_classes(configs)):
                 with suppress(ConfigError):  # the data may have no labels, and the training data may be gone by now
                     loaders[name].class_names = splits.labelling.class_list.names
+        splits.check_excluded_keys()
         if not loaders:
             raise ConfigError(f"There is no {split} data. Set {split}_dir.")
         for loader in earlier.values():

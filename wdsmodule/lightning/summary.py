@@ -6,6 +6,7 @@ from collections.abc import Sized
 
 from wdsmodule.dataset.schema import origins
 from wdsmodule.loading.loaders.loader import Loader
+from wdsmodule.loading.loaders.train_loader import ResumableLoader
 from wdsmodule.transforms.users.user_transform import UserTransform
 
 
@@ -20,6 +21,8 @@ def summary(split: str, loader: Loader, classes: int | None) -> str:
         facts.append(_counted(classes, "class", "classes"))
     facts.append(f"batch {loader.batch_size:,} per rank")
     facts.append(_counted(len(loader), "step", "steps") if isinstance(loader, Sized) else "steps without end")
+    if isinstance(loader, ResumableLoader):
+        facts.append(f"seed {loader.seed}")
     facts.append(_sizes(loader))
     recipe = loader.rendering.recipe
     if split == "train" and loader.rendering.config.reading.paired_masks and getattr(recipe, "augment", None):

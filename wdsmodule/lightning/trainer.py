@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 
-from wdsmodule.errors import ConfigError, warn
+from wdsmodule.errors import warn
 from wdsmodule.loading.ranks.driver import Driver
 from wdsmodule.loading.ranks.position import Pass, Position
 from wdsmodule.sampling.building import ENDLESS
@@ -165,6 +165,32 @@ class TrainerDriver(Driver):
         elif loop.epoch_loop.restarted_on_train_batch_end and loop.restarted_mid_epoch and progress.is_last_batch:
             progress.current.completed = int(min(self.trainer.num_training_batches, ENDLESS))  # epochs may have grown
 
+    def _is_in_epoch_of(self, position: Position) -> bool:
+        """A checkpoint of release 0.1 does not have the Trainer's number for its epoch."""
+        epoch = position.epoch if position.trainer_epoch is None else position.trainer_epoch
+        return epoch == self.trainer.current_epoch and self.trainer.fit_loop.restarting
+
+    def step_reached(self, position: Position) -> int | None:
+        if not is_fitting(self.trainer) or not self._is_in_epoch_of(position):
+            return position.step
+        loop = self.trainer.fit_loop
+        if len(loop._combined_loader.flattened) > 1:  # they share one count
+            return None
+        return loop.epoch_loop.batch_progress.current.processed
+
+    def go_to_step(self, position: Position, step: int, *, ends_early: bool) -> int | None:
+        loop = self.trainer.fit_loop.epoch_loop
+        progress = loop.batch_progress
+        if is_fitting(self.trainer) and self._is_in_epoch_of(position):
+            # At the full count, Lightning would begin the same epoch anew. One short of it, it finds the pass empty.
+            count = int(min(step, self.trainer.num_training_batches)) - ends_early
+            shift = count - progress.current.processed
+            for name, own in asdict(progress.current).items():
+                setattr(progress.current, name, own + shift)
+            if ends_early and self.trainer.lightning_module.automatic_optimization:
+                loop._update_learning_rates("epoch", update_plateau_schedulers=False)  # as after a last batch
+        return progress.total.processed - step
+
     def next_pass(self, position: Position, steps: int) -> Pass:
         """Follow Lightning's count of batches: it alone knows whether the checkpoint's batch was trained on."""
         trainer = self.trainer
@@ -178,12 +204,11 @@ class TrainerDriver(Driver):
         in_step = hook == "training_step" and "DataLoaderIter" in type(loop._data_fetcher).__name__
         if hook is not None and not in_step:  # a hook of the user's is looking at the data
             return Pass(position.epoch, 0, steps, counts=False)
-        if steps < trainer.num_training_batches < ENDLESS:
-            raise ConfigError(
-                f"The Trainer's epoch has {trainer.num_training_batches:,} batches, and the DataModule's loader "
-                f"{steps:,}, so its place cannot be told. Mix data with train_weights, or lengthen it with train_size."
-            )
+        if position.is_ended:
+            return Pass(position.epoch, steps, steps)
         start = progress.current.ready
+        if steps < trainer.num_training_batches < ENDLESS and loop._combined_loader._mode == "max_size_cycle":
+            start %= steps  # beside a longer loader, this one takes several passes in an epoch
         if in_step:  # `training_step(dataloader_iter)` is under way, and may take several batches each time
             start = position.step if start > 1 else 0
         epoch, began = self._epoch_and_its_beginning(position, start)
@@ -195,6 +220,8 @@ class TrainerDriver(Driver):
             frozen=trainer.overfit_batches > 0,
             began=began,
             trainer_epoch=trainer.current_epoch,
+            logged_step=loop.epoch_loop._batches_that_stepped if steps >= trainer.num_training_batches else None,
+            accumulate=trainer.accumulate_grad_batches,
         )
 
     def _endless_pass(self) -> Pass:

@@ -26,6 +26,7 @@ from wdsmodule.kinds.targets import Classified, Label, NoTarget
 from wdsmodule.tools.census import examine
 from wdsmodule.tools.identical import identical_images
 from wdsmodule.tools.opening import Split, open_splits, read_as
+from wdsmodule.tools.replaying import inspect_step, is_checkpoint
 from wdsmodule.tools.sheet import batch_tiles, draw_sheet, stored_tiles
 from wdsmodule.tools.yaml_config import is_config, load_datamodule, suggested_yaml
 
@@ -33,6 +34,7 @@ from wdsmodule.tools.yaml_config import is_config, load_datamodule, suggested_ya
 def inspect(
     path: str | Path,
     *overlays: str | Path,
+    step: int | None = None,
     verify: bool = False,
     grid: str | Path | None = None,
     overwrite: bool = False,
@@ -47,8 +49,9 @@ def inspect(
     """Report what a DataModule would see.
 
     Args:
-        path: A folder, table, pattern or URL, or a LightningCLI config.
-        overlays: Further configs that change the first, in order.
+        path: A folder, table, pattern or URL, a LightningCLI config, or a checkpoint.
+        overlays: Further configs that change the first, in order. After a checkpoint, those of its run.
+        step: With a checkpoint, list the samples of this step, as Lightning logs it.
         verify: Decode everything, and list each bad sample and shard, and images that several splits hold.
         grid: Draw a contact sheet to this PNG file. For a config it shows a batch as the model gets it.
         overwrite: Replace an existing contact sheet.
@@ -65,6 +68,10 @@ def inspect(
     """
     if grid is not None and os.path.lexists(grid) and not overwrite:
         raise ConfigError(f"{grid} exists. Pass --overwrite to replace it.")
+    if is_checkpoint(path):
+        return inspect_step(path, overlays, step, grid, cache_dir)
+    if step is not None:
+        raise ConfigError(f"--step needs a checkpoint, and {path} does not end in .ckpt. Give one first.")
     if overlays and not all(map(is_config, (path, *overlays))):
         raise ConfigError("Several paths must all be YAML configs. To inspect several shards, put a pattern in quotes.")
     with warnings.catch_warnings():
@@ -127,7 +134,8 @@ def _inspect_config(
         _compare_splits(report, partial(_named_sets, splits))
     if grid is not None:
         loader = getattr(dm, f"{split}_dataloader")()
-        draw_sheet(batch_tiles(dm, next(iter(loader.values())) if isinstance(loader, dict) else loader), Path(grid))
+        loader = next(iter(loader.values())) if isinstance(loader, dict) else loader
+        draw_sheet(batch_tiles(dm, loader, next(iter(loader))), Path(grid))
         dm.teardown()
     return report
 

@@ -84,10 +84,9 @@ def stored_tiles(dataset: Dataset) -> list[Tile]:
     return tiles
 
 
-def batch_tiles(dm: ImageDataModule, loader: Any) -> list[Tile]:
+def batch_tiles(dm: ImageDataModule, loader: Any, batch: Any, most: int = TILES) -> list[Tile]:
     import torch
 
-    batch = next(iter(loader))
     if not isinstance(batch, (dict, tuple)):
         raise ConfigError(f"collate_fn gives a {type(batch).__name__}, so no sheet can be drawn. Unset it to look.")
     columns = batch if isinstance(batch, dict) else dict(zip(("image", "target"), batch, strict=False))
@@ -110,7 +109,7 @@ def batch_tiles(dm: ImageDataModule, loader: Any) -> list[Tile]:
     names = dm.classes if reading.has_classes and dm.target_transform is None else None
     pairs = [name for name in columns if name in reading.pairs or name.startswith("view ")]
     tiles = []
-    for number, image in enumerate(images[: TILES // (1 + len(pairs))].numpy()):
+    for number, image in enumerate(images[: most // (1 + len(pairs))].numpy()):
         has_text = reading.target_type != "none" and targets is not None and not isinstance(targets, dict)
         tiles.append((picture_of(image), _target_text(cast(Any, targets)[number], names) if has_text else ""))
         for name in pairs:

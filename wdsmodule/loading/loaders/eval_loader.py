@@ -21,7 +21,7 @@ from wdsmodule.loading.loaders.finished_samples import FinishedSamples
 from wdsmodule.loading.loaders.loader import Loader
 from wdsmodule.loading.loaders.refilling import RepeatingRefiller, StepRefiller
 from wdsmodule.loading.ranks.agreement import agreed
-from wdsmodule.loading.ranks.driver import Driver
+from wdsmodule.loading.ranks.driver import Driver, FixedDriver
 from wdsmodule.loading.ranks.position import differences
 from wdsmodule.sample import BadSample
 from wdsmodule.sampling.building import eval_schedule
@@ -59,6 +59,7 @@ class EvalLoader(Loader):
         self.latest_records: list[SampleRecord] = []  # of the batch handed over last
         self._scheduled: tuple[Ranks, EvalSchedule] | None = None
         self._agreed: EvalSchedule | None = None
+        self._alone: EvalLoader | None = None
 
     @property
     def indexed_data(self) -> Dataset:
@@ -97,7 +98,21 @@ class EvalLoader(Loader):
 
     def close(self) -> None:
         super().close()
+        if self._alone is not None:
+            self._alone.close()
         self._refiller = None  # the bad samples may be mended by the next run
+
+    def alone(self) -> EvalLoader:
+        """Return a loader of the whole set for this rank by itself, with batches of the same size."""
+        if self._alone is None:
+            config = self.rendering.config
+            config = replace(config, ordering=replace(config.ordering, val_batch_size=self.batch_size))
+            rendering, driver = replace(self.rendering, config=config), FixedDriver(Ranks())
+            self._alone = EvalLoader(
+                self._data, rendering, driver, self._bad_samples, buckets=self._buckets, size=self._size
+            )
+            self._alone._agreed = self._alone.schedule()  # the other ranks may be anywhere
+        return self._alone.to(self._device or self.driver.device())
 
     def continue_with(self, remaining: Ids, proven: Ids) -> None:
         """Deliver a batch of `proven` on every rank, for rehearsal, and then only the `remaining` samples."""

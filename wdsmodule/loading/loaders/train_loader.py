@@ -5,25 +5,34 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterator
-from dataclasses import asdict
+from contextlib import closing
+from dataclasses import asdict, replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.errors import warn
+from wdsmodule.errors import ConfigError, warn
 from wdsmodule.formats.source import same_data
 from wdsmodule.loading.bad_samples import BadSamples
-from wdsmodule.loading.building.builders import BatchBuilder
+from wdsmodule.loading.batch import SampleRecord
+from wdsmodule.loading.building.builders import BatchBuilder, IndexedBuilder
 from wdsmodule.loading.building.rendering import Rendering
 from wdsmodule.loading.loaders.loader import Loader
 from wdsmodule.loading.loaders.training_data import TrainingData
+from wdsmodule.loading.loaders.waiting import Waiting, likeliest_remedy
 from wdsmodule.loading.ranks.agreement import EpochWatch, agreed
+from wdsmodule.loading.ranks.changing import changed_course, course_of
 from wdsmodule.loading.ranks.driver import Driver
-from wdsmodule.loading.ranks.position import OrderRecord, Position, differences
+from wdsmodule.loading.ranks.position import OrderRecord, Pass, Position, differences
+from wdsmodule.loading.ranks.timeline import Mark
+from wdsmodule.loading.transport.destinations import Placement
+from wdsmodule.loading.transport.feeder import InlineFeeder
 from wdsmodule.sampling.building import ENDLESS, ScheduleSettings
 from wdsmodule.sampling.order import Layout
 from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.sampling.training import TrainSchedule
+from wdsmodule.transforms.compiled import load_kernels
 
 log = logging.getLogger("wdsmodule")
 
@@ -40,6 +49,8 @@ class ResumableLoader(Loader):
         self._position = position
         self._scheduled: tuple[Ranks, OrderRecord, TrainSchedule] | None = None
         self._agreed: tuple[Ranks, int] | None = None  # with rank 0, on this seed
+        self._trainer_epoch: int | None = None  # as a Trainer announces it that does not drive this loader
+        self._has_told_of_waiting = False
 
     @property
     def indexed_data(self) -> Dataset | None:
@@ -48,11 +59,84 @@ class ResumableLoader(Loader):
     @property
     def epoch(self) -> int:
         """The epoch that the next pass will be, or continue."""
-        return self._position.upcoming()[0]
+        return self._settled().upcoming()[0]
+
+    @property
+    def step(self) -> int:
+        """How many batches of the current epoch have been handed over, also before a checkpoint."""
+        position = self._settled()
+        return position.upcoming()[1] if position.open else position.step
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A restored position within that epoch is kept."""
-        self._position.set_epoch(epoch)
+        self._position.asked_epoch = epoch
+
+    def _announce_epoch(self, epoch: int) -> None:
+        """Lightning calls this before each epoch, just after `sampler.set_epoch` if there is a `sampler`."""
+        self._position.asked_epoch = None
+        self._follow_changes(may_go_on=self.driver.sets_epoch)
+        if self.driver.sets_epoch:
+            self.driver.set_epoch(epoch)
+        else:
+            self._position.follow_trainer(epoch)
+            self._trainer_epoch = epoch
+
+    def _settled(self) -> Position:
+        if not self.driver.sets_epoch:
+            self._follow_changes(may_go_on=True)
+        self._position.take_asked_epoch()
+        return self._position
+
+    def _follow_changes(self, *, may_go_on: bool) -> None:
+        position, before = self._position, self._position.order
+        if before is None or not position.restored or self.rendering.config.ordering.on_changed_resume != "continue":
+            return
+        now, schedule = self._order_and_schedule()
+        changes = differences(before, now)
+        step = self.driver.step_reached(position) if changes else None
+        if not step:
+            return
+        is_whole = step >= position.stop
+        course = changed_course(before, now, position.epoch, step, may_go_on=may_go_on and not is_whole)
+        ends = course.step >= now["steps"]
+        ends_early = ends and not is_whole
+        began = self.driver.go_to_step(position, course.step, ends_early=ends_early)
+        position.change_course({**now, "course": asdict(course)}, course.step, began, ends_early=ends_early)
+        if schedule.batches.ranks.rank == 0:
+            outcome = (
+                f"ends at step {step:,}, and the next follows the new order"
+                if ends
+                else f"goes on with its next sample, as step {course.step:,} of {now['steps']:,}"
+            )
+            log.warning(f"Since the checkpoint, {'; '.join(changes)}. Epoch {position.epoch} {outcome}.")
+
+    def batch_at(self, epoch: int, step: int) -> Any:
+        """Return this rank's batch of that step, exactly as a pass gives it. The position stays where it is."""
+        return self.replayed(epoch, step)[0]
+
+    def replayed(self, epoch: int, step: int) -> tuple[Any, list[SampleRecord]]:
+        self._settled()
+        order, schedule = self._order_and_schedule()
+        before, course, data = self._position.order, course_of(order), self._data.dataset
+        if data is None:
+            raise ConfigError("A stream has no fixed steps. Leave streaming unset, and run `wdsmodule index` once.")
+        if before is not None and self._position.restored and (changes := differences(before, order)):
+            raise ConfigError(f"Since the checkpoint, {'; '.join(changes)}. Restore those to get its batches.")
+        if epoch < 0 or not 0 <= step < schedule.steps:
+            raise ConfigError(f"There is no step {step} of epoch {epoch}. Give 0 to {schedule.steps - 1}.")
+        if (epoch, step) < (course.epoch, course.step):
+            raise ConfigError(
+                f"The order was changed at step {course.step:,} of epoch {course.epoch}. For the steps before that, "
+                "take an earlier checkpoint and its settings."
+            )
+        builder = IndexedBuilder(data, schedule, self.rendering, keeps_records=True)
+        if builder.uses_kernels:
+            load_kernels(self.rendering.config.caching.cache_dir)
+        # The destination of a pass may be in use by its feeder.
+        destination = Placement.on(self._device or self.driver.device()).destination()
+        with closing(InlineFeeder(builder, 0)) as feeder:
+            delivery = feeder.get(Task(epoch, step, step + 1), destination)
+        return destination.hand_over(delivery.prepared), delivery.records
 
     @property
     def sampler(self) -> ResumableLoader:
@@ -64,7 +148,7 @@ class ResumableLoader(Loader):
     @property
     def batch_sampler(self) -> SimpleNamespace:
         """Where Lightning announces an epoch, and where its DeepSpeed strategy looks for the batch size."""
-        return SimpleNamespace(sampler=self.driver if self.driver.sets_epoch else self, batch_size=self.batch_size)
+        return SimpleNamespace(sampler=SimpleNamespace(set_epoch=self._announce_epoch), batch_size=self.batch_size)
 
     def state_dict(self) -> dict[str, Any]:
         return self._position.state_dict()
@@ -93,6 +177,7 @@ class ResumableLoader(Loader):
                 seed=order["seed"],
                 ranks=ranks,
                 shape=self.rendering.shape,
+                course=course_of(order),
             )
             layouts = [Layout(**layout) for layout in order["layouts"]]
             self._scheduled = ranks, order, self._data.schedule(settings, layouts)
@@ -118,6 +203,8 @@ class ResumableLoader(Loader):
             "holds out": bool(self.rendering.config.selection.val_split),
         }
         before = self._position.order
+        if before is not None and "course" in before and not differences(before, order):
+            order["course"] = before["course"]
         if before is not None and _keeps_layouts(before, order):
             return {**order, "layouts": before["layouts"]}
         return {**order, "layouts": list(map(asdict, self._data.layouts(ordering.shuffle_window, ranks)))}
@@ -139,6 +226,11 @@ class ResumableLoader(Loader):
         if first_ranks_seed is not None:
             return first_ranks_seed
         return self._agreed[1] if self._agreed else self._own_seed()
+
+    @property
+    def seed(self) -> int:
+        """The seed of the order and of the augmentation."""
+        return self._seed(None)
 
     def _own_seed(self) -> int:
         seed = self.rendering.config.ordering.seed
@@ -177,9 +269,12 @@ class ResumableLoader(Loader):
         # A generator: Lightning calls iter() to probe a loader, and before it has restored its counters.
         with self._closing_on_error():
             self._agree()
+            self._settled().warn_of_lost_rest()
             order, schedule = self._order_and_schedule()
             ranks = schedule.batches.ranks
             this = self.driver.next_pass(self._position, schedule.steps)
+            if self._trainer_epoch is not None:
+                this = replace(this, trainer_epoch=self._trainer_epoch)
             watch = None if self.driver.sets_epoch else EpochWatch(order, this.epoch)
             if watch:
                 watch.begin(self._position.abandoned())
@@ -187,12 +282,17 @@ class ResumableLoader(Loader):
                 if not self._position.has_batches(this.start, this.stop, order):
                     return
                 self._tell_of_takeover(order, ranks)
-                self._position.begin(this, order)
+                self._position.begin(this, order, self._mark(this, ranks))
             tally = self._tally(f"Training epoch {this.epoch}, rank {ranks.rank}", this.stop * schedule.batch_size)
+            is_remote = self.indexed_data is None or self.indexed_data.remote
+            waiting = Waiting(partial(likeliest_remedy, self.rendering, ranks, is_remote=is_remote))
             for step in range(this.start, this.stop):
                 if watch:
                     watch.check(step, step - this.start)
-                delivery, batch = self._deliver(Task(0 if this.frozen else this.epoch, step, this.stop))
+                with waiting.for_batch():
+                    delivery, batch = self._deliver(Task(0 if this.frozen else this.epoch, step, this.stop))
+                if not self._has_told_of_waiting:
+                    self._has_told_of_waiting = waiting.tell(this.epoch, ranks.rank, at_end=step + 1 == this.stop)
                 tally.add(delivery.bad, delivery.size)
                 if step + 1 == this.stop:  # Lightning does not come back after the last batch
                     self._end_pass(tally, "replaced")
@@ -200,6 +300,13 @@ class ResumableLoader(Loader):
                     self._position.step = step + 1
                 yield batch
                 del delivery, batch
+
+    def _mark(self, this: Pass, ranks: Ranks) -> Mark | None:
+        if this.logged_step is None or this.frozen:
+            return None
+        excluded = self.rendering.config.selection.exclude.digest
+        steps = this.logged_step, this.epoch, this.start, this.stop, this.accumulate
+        return Mark(*steps, ranks.size, ranks.nodes, excluded)
 
     def _builder(self, first: Task) -> BatchBuilder:
         assert self._scheduled is not None

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.dataset.exclusion import has_known_keys, is_kept
 from wdsmodule.dataset.selection import all_labels
 from wdsmodule.dataset.stream import ExampleStream
 from wdsmodule.hashing import digest_of
@@ -31,7 +33,8 @@ class IndexedData:
 
     def description(self) -> dict[str, Any]:
         """What a checkpoint keeps of the data."""
-        return {**self.dataset.description, "buckets": self._buckets and self._buckets.digest}
+        sources = [dict(source.description) for source in self._sources]
+        return {**self.dataset.description, "buckets": self._buckets and self._buckets.digest, "sources": sources}
 
     def largest_batch(self) -> int:
         return len(self.dataset) if self._buckets is None else int(np.bincount(self._buckets.of_id).max())
@@ -55,7 +58,12 @@ class IndexedData:
         return IndexedBuilder(self.dataset, schedule, rendering)
 
     def samples(self, rendering: Rendering) -> FinishedSamples:
-        return FinishedSamples(self.dataset, rendering, self._buckets)
+        keys = rendering.config.selection.exclude
+        if not keys or not has_known_keys(self.dataset.parts):
+            return FinishedSamples(self.dataset, rendering, self._buckets)
+        keep = is_kept(self.dataset, keys)
+        buckets = self._buckets and replace(self._buckets, of_id=self._buckets.of_id[keep])
+        return FinishedSamples(self.dataset.where(keep), rendering, buckets)
 
 
 class StreamedData:

@@ -42,8 +42,29 @@ class Driver:
     def set_epoch(self, epoch: int) -> None:
         """Lightning calls this before each epoch, as `loader.batch_sampler.sampler.set_epoch`."""
 
+    def step_reached(self, position: Position) -> int | None:
+        """Return how many batches of the position's epoch were trained on, or None if its course cannot be changed."""
+        return position.step
+
+    def go_to_step(self, position: Position, step: int, *, ends_early: bool) -> int | None:
+        """Have the loop count on from `step`, and return what the position's `began` then is."""
+        return None
+
     def next_pass(self, position: Position, steps: int) -> Pass:
         return Pass(*position.upcoming(), steps)
+
+
+@dataclass(frozen=True)
+class FixedDriver(Driver):
+    """Takes one rank's place, whatever processes there are."""
+
+    fixed: Ranks
+
+    def ranks(self) -> Ranks:
+        return self.fixed
+
+    def ranks_on_nodes(self) -> Ranks:
+        return self.fixed
 
 
 def ranks_of_process_group() -> Ranks:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from wdsmodule.errors import ConfigError, warn
 from wdsmodule.formats.source import same_data
+from wdsmodule.loading.ranks.timeline import Mark, with_mark
 
 STATE_VERSION = 1
-_NOT_SETTINGS = ("data", "content", "sizes", "packed", "samples", "layouts", "steps", "holds out")
+_NOT_SETTINGS = ("data", "content", "sizes", "packed", "samples", "layouts", "steps", "holds out", "sources", "course")
 
 OrderRecord = dict[str, Any]  # all that decides which batch comes when, as plain data
 
@@ -40,6 +41,8 @@ class Pass:
     frozen: bool = False  # every epoch repeats the first
     began: int | None = None  # see Position
     trainer_epoch: int | None = None
+    logged_step: int | None = None  # Lightning's number of the first optimiser step
+    accumulate: int = 1
 
 
 class Position:
@@ -55,10 +58,21 @@ class Position:
         self.trainer_epoch: int | None = None  # the Trainer's own number for it
         self.open = True  # the next pass continues this one
         self.restored = False
+        self.asked_epoch: int | None = None  # it waits for a pass, since a Trainer's announcement takes it back
+        self.marks: list[Mark] = []  # since the order last changed
+        self._resumed_at: int | None = None  # the step at which the latest pass began, if it was restored
+        self.is_ended = False  # by a change, and a pass is still expected to find it empty
+
+    def take_asked_epoch(self) -> None:
+        if self.asked_epoch is not None:
+            self.set_epoch(self.asked_epoch)
+        self.asked_epoch = None
 
     def state_dict(self) -> dict[str, Any]:
+        self.take_asked_epoch()
         state = {"epoch": self.epoch, "step": self.step, "stop": self.stop, "began": self.began, "order": self.order}
-        return deepcopy({"version": STATE_VERSION, **state, "trainer epoch": self.trainer_epoch})
+        added = {"trainer epoch": self.trainer_epoch, "marks": list(map(asdict, self.marks))}
+        return deepcopy({"version": STATE_VERSION, **state, **added})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("version") != STATE_VERSION:
@@ -71,20 +85,48 @@ class Position:
         self.epoch, self.step, self.stop, self.began = (state[name] for name in ("epoch", "step", "stop", "began"))
         self.order = deepcopy(state["order"])
         self.trainer_epoch = state.get("trainer epoch")
+        self.marks = [Mark(**mark) for mark in state.get("marks", ())]
         self.open = self.restored = True
+        self.asked_epoch, self._resumed_at, self.is_ended = None, None, False
 
     def upcoming(self) -> tuple[int, int]:
         """Return the epoch and step at which a pass would begin without a Trainer."""
-        finished = self.order is not None and self.step >= self.order["steps"]
+        if self._was_only_looked_at:
+            return self.epoch, self.step - 1
+        finished = self.order is not None and self.step >= self.order["steps"] and not self.is_ended
         return (self.epoch, self.step) if self.open and not finished else (self.epoch + 1, 0)
 
     def abandoned(self) -> tuple[int, int] | None:
         """Return the epoch and step of an unfinished pass that the next one would leave behind."""
-        return (self.epoch, self.step) if not self.open and self.step < self.stop else None
+        is_unfinished = not self.open and self.step < self.stop and not self._was_only_looked_at
+        return (self.epoch, self.step) if is_unfinished else None
+
+    @property
+    def _was_only_looked_at(self) -> bool:
+        """Scripts take one batch to look at after they have loaded a checkpoint, and then begin their loop."""
+        return self._resumed_at == self.step - 1 and self.step < self.stop and not self.open
+
+    def warn_of_lost_rest(self) -> None:
+        if self._resumed_at is not None and self.abandoned():
+            warn(
+                f"Epoch {self.epoch} was restored at step {self._resumed_at:,} and left at step {self.step:,}, so its "
+                "rest is skipped. To look at data without moving on, use loader.batch_at(epoch, step)."
+            )
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.upcoming()[0]:
             self.epoch, self.step, self.open = epoch, 0, True
+            self.is_ended = False
+
+    def follow_trainer(self, trainer_epoch: int) -> None:
+        """Beside a longer loader, this one takes several passes in each of the Trainer's epochs."""
+        if self.trainer_epoch == trainer_epoch - 1 and self.order is not None:
+            self.set_epoch(self.epoch + 1)
+        elif self.trainer_epoch != trainer_epoch or not self.restored:
+            self.set_epoch(trainer_epoch)
+
+    def change_course(self, order: OrderRecord, step: int, began: int | None, *, ends_early: bool) -> None:
+        vars(self).update(order=order, step=step, stop=order["steps"], began=began, marks=[], is_ended=ends_early)
 
     def has_batches(self, start: int, stop: int, order: OrderRecord) -> bool:
         """Say whether a pass has anything left, and refuse to go on with an epoch that followed another order."""
@@ -95,13 +137,16 @@ class Position:
                 raise ConfigError(
                     f"The checkpoint was taken at step {start or self.step:,} of epoch {self.epoch}, and since then "
                     f"{'; '.join(changes)}. The rest of that epoch would repeat some samples and miss others. Restore "
-                    "the old data and settings, resume from a checkpoint taken at an epoch's end, or load only the "
-                    "weights."
+                    "the old data and settings, or set on_changed_resume='continue' to go on with the new ones."
                 )
+        if self.is_ended:
+            self.is_ended = self.open = False
         return start < stop
 
-    def begin(self, this: Pass, order: OrderRecord) -> None:
-        if self.order is not None and self.restored and (changes := differences(self.order, order)):
+    def begin(self, this: Pass, order: OrderRecord, mark: Mark | None) -> None:
+        changes = self.order is not None and differences(self.order, order)
+        marks = [] if changes else self.marks
+        if changes and self.restored:
             warn(f"Since the checkpoint, {'; '.join(changes)}. Epoch {this.epoch} starts afresh with the new order.")
         # One call, since a signal handler may save a checkpoint between any two statements.
         vars(self).update(
@@ -111,5 +156,7 @@ class Position:
             order=order,
             began=self.began if this.began is None else this.began,
             trainer_epoch=this.trainer_epoch,
+            marks=marks if mark is None else with_mark(marks, mark),
+            _resumed_at=this.start if self.restored and this.trainer_epoch is None else None,
         )
         self.open = self.restored = False

@@ -1,0 +1,86 @@
+"""Our loaders under Hugging Face's Accelerate. It is never imported here: all goes through the user's Accelerator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sized
+from functools import partial
+from typing import Any
+
+import torch
+
+from wdsmodule.errors import ConfigError
+from wdsmodule.loading.loaders.loader import Loader
+from wdsmodule.loading.loaders.train_loader import ResumableLoader
+from wdsmodule.loading.transport.destinations import map_tensors
+
+
+def for_accelerate(loader: Loader, accelerator: Any) -> Any:
+    """Take the place of `accelerator.prepare` for a loader of a DataModule.
+
+    Batches arrive on the accelerator's device, `save_state` and `load_state` keep the position, accumulation ends with
+    each epoch, and `gather_for_metrics` gives each sample once.
+    """
+    if not isinstance(loader, Loader):
+        raise ConfigError(f"for_accelerate takes one loader of a DataModule, not a {type(loader).__name__}. Give each.")
+    if accelerator.device_placement:
+        loader.to(accelerator.device)
+    if isinstance(loader, ResumableLoader) and loader not in accelerator._custom_objects:
+        accelerator.register_for_checkpointing(loader)
+    if "gather_for_metrics" not in vars(accelerator):
+        accelerator.gather_for_metrics = partial(_gather_for_metrics, accelerator, accelerator.gather_for_metrics)
+    kind = SizedAccelerated if isinstance(loader, Sized) else Accelerated
+    return kind(loader, accelerator.gradient_state)
+
+
+class Accelerated:
+    """Has all that its loader has, and what Accelerate asks of the loader that is being iterated."""
+
+    remainder = 0  # no sample is there to fill a batch
+
+    def __init__(self, loader: Any, gradient_state: Any) -> None:
+        self._loader = loader
+        self._gradient_state = gradient_state
+        self.end_of_dataloader = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def __iter__(self) -> Iterator[Any]:
+        loader = self._loader
+        self._gradient_state._add_dataloader(self)
+        try:
+            for count, batch in enumerate(loader, start=1):
+                step = loader.step if isinstance(loader, ResumableLoader) else count
+                self.end_of_dataloader = isinstance(loader, Sized) and step == len(loader)
+                yield batch
+        finally:
+            self.end_of_dataloader = False
+            self._gradient_state._remove_dataloader(self)
+
+
+class SizedAccelerated(Accelerated):
+    def __len__(self) -> int:
+        return len(self._loader)
+
+
+def _gather_for_metrics(
+    accelerator: Any, own: Callable[..., Any], input_data: Any, use_gather_object: bool = False
+) -> Any:
+    """Accelerate's own needs the same number of rows from each rank, which it gets by repeating samples."""
+    is_ours = isinstance(accelerator.gradient_state.active_dataloader, Accelerated)
+    if use_gather_object or not is_ours or not _holds_only_tensors(input_data):
+        return own(input_data, use_gather_object)
+
+    def gathered(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = torch.atleast_1d(tensor)
+        sizes = accelerator.gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
+        of_ranks = accelerator.gather(accelerator.pad_across_processes(tensor)).split(max(1, *sizes))
+        return torch.cat([rows[:size] for rows, size in zip(of_ranks, sizes, strict=False)])
+
+    return map_tensors(input_data, gathered)
+
+
+def _holds_only_tensors(value: Any) -> bool:
+    if isinstance(value, (Mapping, list, tuple)):
+        return all(map(_holds_only_tensors, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, torch.Tensor)

@@ -1,0 +1,108 @@
+"""From the order that a checkpoint followed, and today's, to the course that joins them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from itertools import count
+
+from wdsmodule.formats.source import same_data
+from wdsmodule.ids import apportion
+from wdsmodule.loading.ranks.position import OrderRecord, differences
+from wdsmodule.sampling.building import cut_epochs
+from wdsmodule.sampling.course import Course
+from wdsmodule.sampling.order import turns_taken
+from wdsmodule.sampling.training import Epochs
+
+
+def course_of(order: OrderRecord) -> Course:
+    return Course(**order.get("course", {}))
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """One epoch of an order that is a sequence of draws."""
+
+    order: OrderRecord
+    epoch: int
+    batch: int
+    offsets: list[int]
+    shift: int = 0
+
+    @classmethod
+    def of(cls, order: OrderRecord, epoch: int) -> _Cut:
+        course, zeros = course_of(order), [0] * len(order["layouts"])
+        if course.epoch == epoch and course.batch is not None:
+            return cls(order, epoch, course.batch, course.offsets_then or zeros, course.shift)
+        return cls(order, epoch, order["global batch"], course.offsets or zeros)
+
+    @property
+    def epochs(self) -> Epochs:
+        order = self.order
+        return cut_epochs(
+            order["samples"],
+            order["train_size"],
+            self.batch,
+            pads=order["ddp_equalize"] == "pad",
+            is_drawn=_is_drawn(order),
+            repeats=order["repeats"],
+            lanes=max(layout["lanes"] for layout in order["layouts"]),
+        )
+
+    @property
+    def quotas(self) -> list[int]:
+        return apportion(self.order["train_weights"] or [1], self.epochs.stride).tolist()
+
+    def next_draws(self, position: int) -> list[int]:
+        """Return where each source stands once the epoch has come to `position`."""
+        epochs = self.epochs
+        draws = min(epochs.stride, -(-position // (epochs.lanes * epochs.repeats)) * epochs.lanes)
+        taken = [draws]
+        if weights := self.order["train_weights"]:
+            quotas, batch = apportion(weights, epochs.stride), max(1, self.batch // epochs.repeats)
+            taken = turns_taken(quotas, draws, lanes=epochs.lanes, batch_size=batch)
+        return [sum(own) for own in zip(self.offsets, [self.epoch * own for own in self.quotas], taken, strict=True)]
+
+
+def _is_drawn(order: OrderRecord) -> bool:
+    return bool(order["train_weights"] or order["balance_classes"])
+
+
+def _is_sequence(order: OrderRecord) -> bool:
+    return order["samples"] is not None and not order["buckets"]
+
+
+def _numbers(order: OrderRecord) -> list[int | None]:
+    return course_of(order).numbers or (list(range(len(order["layouts"]))) if order["train_weights"] else [None])
+
+
+def changed_course(before: OrderRecord, now: OrderRecord, epoch: int, step: int, *, may_go_on: bool) -> Course:
+    """`step` batches of `epoch` were trained on. The course's step is `now["steps"]` if that epoch ends there."""
+    if not _is_sequence(before) or not _is_sequence(now):
+        return Course(epoch, now["steps"])
+    cut, batch = _Cut.of(before, epoch), now["global batch"]
+    position = step * before["global batch"] + cut.shift
+    if not may_go_on or differences({**before, "global batch": batch}, now):
+        return _joined(Course(epoch, now["steps"]), before, now, cut.next_draws(position))
+    left = max(0, cut.epochs.length - position)
+    steps_left = min(now["steps"], -(-left // batch) if now["ddp_equalize"] == "pad" else left // batch)
+    first = now["steps"] - steps_left
+    course = Course(epoch, first, batch=cut.batch, shift=position - first * batch, offsets_then=cut.offsets)
+    return _joined(course, before, now, cut.next_draws(position + steps_left * batch))
+
+
+def _joined(course: Course, before: OrderRecord, now: OrderRecord, next_draws: list[int]) -> Course:
+    """Have each source that has stayed begin the next epoch with its next draw, and a new one with its first."""
+    earlier = list(zip(before.get("sources", ()), _numbers(before), next_draws, strict=False))
+    if same_data(before, now) and len(next_draws) == len(now["sources"]):  # also if a release noted no sources
+        earlier = list(zip(now["sources"], _numbers(before), next_draws, strict=True))
+    unused = (number for number in count() if number not in _numbers(before))
+    is_one_pass = not _is_drawn(now) and now["train_size"] in (0, now["samples"])
+    numbers, offsets = [], []
+    for source, quota in zip(now["sources"], _Cut.of(now, course.epoch + 1).quotas, strict=True):
+        same = next((own for own in earlier if same_data(own[0], source)), None)
+        if same is not None:
+            earlier.remove(same)
+        _, number, draw = same or (source, next(unused), 0)
+        numbers.append(number)
+        offsets.append(0 if is_one_pass else draw - (course.epoch + 1) * quota)
+    return replace(course, numbers=numbers, offsets=offsets)

@@ -1,0 +1,90 @@
+"""`wdsmodule inspect CHECKPOINT --step N`."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+import wdsmodule
+from wdsmodule.config.rules import PathName
+from wdsmodule.errors import ConfigError, warn
+from wdsmodule.loading.ranks.driver import FixedDriver
+from wdsmodule.loading.ranks.timeline import Mark, mark_at
+from wdsmodule.sample import BadSample
+from wdsmodule.sampling.schedule import Ranks
+from wdsmodule.tools.sheet import Tile, batch_tiles, draw_sheet
+from wdsmodule.tools.yaml_config import load_datamodule
+
+if TYPE_CHECKING:
+    from wdsmodule.lightning.image import ImageDataModule
+
+_MOST_TILES = 1024
+_GIVE_CONFIG = "Name the run's config after the checkpoint"
+
+
+def is_checkpoint(path: object) -> bool:
+    return isinstance(path, (str, os.PathLike)) and os.fspath(path).endswith(".ckpt")
+
+
+def inspect_step(
+    path: PathName, configs: Sequence[str | Path], step: int | None, grid: PathName | None, cache_dir: PathName | None
+) -> dict[str, Any]:
+    if step is None:
+        raise ConfigError(f"{path} is a checkpoint. Say which of its run's steps to show, with --step.")
+    dm, state = _datamodule(path, configs)
+    mark = mark_at([Mark(**own) for own in state.get("marks", ())], step)
+    if mark is None:
+        raise ConfigError(
+            f"{path} does not know the batches of step {step:,}: it was saved by an earlier release, or its order has "
+            "changed since. Take an earlier checkpoint, or call loader.batch_at(epoch, step)."
+        )
+    dm.cache_dir = cache_dir or dm.cache_dir
+    dm.load_state_dict(state)
+    samples, tiles = [], list[Tile]()
+    for rank in range(mark.ranks):
+        dm.plain_driver = FixedDriver(Ranks(rank, mark.ranks, mark.nodes))
+        loader = dm.train_dataloader()
+        for number in mark.batches:
+            batch, records = loader.replayed(mark.epoch, number)
+            assert loader.indexed_data is not None
+            for example in loader.indexed_data.read(np.array([record.id for record in records])):
+                sample = example if isinstance(example, BadSample) else example.sample
+                samples.append({"rank": rank, "batch": number, "key": sample.key, "file": sample.origin})
+            if grid is not None and len(tiles) < _MOST_TILES:
+                tiles += batch_tiles(dm, loader, batch, most=_MOST_TILES - len(tiles))
+    if loader.rendering.config.selection.exclude.digest != mark.excluded:
+        warn(f"Step {step:,} was trained with other keys in exclude, so those samples differ. Give the earlier keys.")
+    if grid is not None:
+        draw_sheet(tiles, Path(grid))
+    dm.teardown()
+    return {"step": step, "epoch": mark.epoch, "ranks": mark.ranks, "step_samples": samples}
+
+
+def _datamodule(path: PathName, configs: Sequence[str | Path]) -> tuple[ImageDataModule, dict[str, Any]]:
+    try:
+        checkpoint = torch.load(path, map_location="meta", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError):
+        raise ConfigError(
+            f"{path} is damaged, or holds objects that only unpickling would load. "
+            "Load it in Python, and call loader.batch_at(epoch, step)."
+        ) from None
+    states = [(name, own) for name, own in checkpoint.items() if isinstance(own, dict) and "cut_short" in own]
+    if not states:
+        raise ConfigError(f"{path} has no state of a DataModule. Give one that trainer.fit(model, datamodule) saved.")
+    name, state = states[0]
+    if configs:
+        return load_datamodule(*configs), state
+    saved = checkpoint.get("datamodule_hyper_parameters")
+    if not hasattr(wdsmodule, name) or not saved:
+        raise ConfigError(f"{path} cannot make a {name} by itself. {_GIVE_CONFIG}.")
+    try:
+        arguments = {own: value for own, value in saved.items() if not own.startswith("_")}
+        return getattr(wdsmodule, name)(**arguments), state
+    except ConfigError as error:
+        raise ConfigError(f"{error} {_GIVE_CONFIG}, if you use the command.") from None
