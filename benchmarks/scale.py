@@ -9,6 +9,7 @@ import os
 import tarfile
 import time
 import tracemalloc
+from dataclasses import replace
 from functools import partial
 from itertools import repeat
 from pathlib import Path
@@ -24,7 +25,11 @@ from benchmarks.bookkeeping import bookkeeping_rows
 from benchmarks.data import encoded, tars, write_shards
 from benchmarks.race import apart, machine, print_table, spread
 from wdsmodule import ImageDataModule, index
-from wdsmodule.sampling.order import Shuffle
+from wdsmodule.config.sections import Ordering
+from wdsmodule.sampling.building import ScheduleSettings, sequence_schedule
+from wdsmodule.sampling.extent import Blocks, Extent
+from wdsmodule.sampling.order import Shuffle, choose_layout
+from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.tools.timing import tree_cpu_s
 
 _PER_SHARD = 1250
@@ -119,6 +124,18 @@ def _ordering(shards: int) -> str:
     return f"{time.perf_counter() - start:.3f} s, {tracemalloc.get_traced_memory()[1] / 1e6:.1f} MB"
 
 
+def _finding_a_step() -> str:
+    """Of a billion samples, from nothing to the ids of a late step on all of 256 ranks."""
+    start = time.perf_counter()
+    extent = Extent("scale", 10**9, [Blocks(np.full(100_000, 10_000), True, False)], False, [], cache_limit=0)
+    settings = ScheduleSettings(Ordering(batch_size=4096), None, 1, 0, Ranks(0, 256), (8, 8))
+    layouts = [choose_layout(extent, None, 1, 0)]
+    for rank in range(256):
+        schedule = sequence_schedule(replace(settings, ranks=Ranks(rank, 256)), extent, [extent], layouts, None)
+        schedule.ids(Task(90, schedule.steps - 1, schedule.steps))
+    return f"{time.perf_counter() - start:.3f} s"
+
+
 def scale(shards: int = 1024, epoch: int = 25_600) -> None:
     """Print the figures as Markdown.
 
@@ -131,6 +148,7 @@ def scale(shards: int = 1024, epoch: int = 25_600) -> None:
     print_table([[name, small[name], large[name]] for name in small])
     rows = [[f"{count * 10_000:,} in {count:,} shards", apart(partial(_ordering, count))] for count in (10**4, 10**5)]
     print_table([["Samples to order, from counts alone", "Until the first 4,096 ids"], *rows])
+    print(f"The ids of one step among a billion samples, on 256 ranks: {apart(_finding_a_step)}.\n")
     print_table(list(bookkeeping_rows(share=shards / 1024)))
 
 

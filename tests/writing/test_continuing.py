@@ -53,7 +53,7 @@ def test_other_tokens_and_other_joined_data_are_refused(tmp_path):
         predict(data, tmp_path / "out.jsonl", lambda batch: {"tokens": [[1, 3]] * len(batch["key"])})
 
     def captions(last):
-        return write_shards(tmp_path / last, [40], lambda n: {"txt": last if n == 39 else "same"})
+        return write_shards(tmp_path / last[:3], [40], lambda n: {"txt": last if n == 39 else "same"})
 
     begin(data, tmp_path / "out", join=captions("old" * 300), target_type="t2i")
     with pytest.raises(ConfigError, match="other joined data"):

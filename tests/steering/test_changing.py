@@ -1,0 +1,191 @@
+"""A run goes on from a checkpoint with another batch size, other data or other weights."""
+
+import torch
+from itertools import islice
+
+import pytest
+from pytorch_lightning.callbacks import ModelCheckpoint
+
+from tests.helpers.making import rich, write_shards
+from tests.helpers.reading import identities, module, numbers
+from tests.helpers.training import Recorder, recorded, trainer
+from tests.steering.test_looking import BUCKETS
+from wdsmodule import ConfigError, ImageDataModule
+
+pytestmark = pytest.mark.timeout(200)
+RANKS = [1, pytest.param(2, marks=pytest.mark.slow)]
+
+
+def rows(batches):
+    return [row for batch in batches for row in identities(batch)]
+
+
+def resumed(earlier, *paths, **options):
+    loader = module(*paths, on_changed_resume="continue", **options).train_dataloader()
+    loader.load_state_dict(earlier.state_dict())
+    return loader
+
+
+@pytest.mark.parametrize("batch", [2, 4, 9])
+@pytest.mark.parametrize(
+    "options", [{}, {"ddp_equalize": "pad"}, {"train_size": 50}, {"train_weights": [2, 1]}, {"balance_classes": True}]
+)
+def test_another_batch_size_goes_on_with_the_next_sample_and_its_pixels(tmp_path, batch, options):
+    paths = [write_shards(tmp_path / str(first), [36], first=first) for first in (0, 36)]
+    whole = rows(module(paths, **options).train_dataloader())
+    begun = rows(islice(first := module(paths, **options).train_dataloader(), 3))
+    second = resumed(first, paths, batch_size=batch, **options)
+    middle = rows(islice(second, 2))
+    third = resumed(second, paths, batch_size=3, **options)
+    step = third.step
+    rest = rows(third)
+
+    seen = begun + middle + rest
+    assert seen[: len(whole)] == whole[: len(seen)]
+    assert abs(len(whole) - len(seen)) < 3
+    assert rest[:3] == identities(third.batch_at(0, step))
+    with pytest.raises(ConfigError, match="order was changed"):
+        third.batch_at(0, step - 1)
+    again = module(paths, batch_size=3, **options).train_dataloader()
+    again.load_state_dict(third.state_dict())
+    assert rows(again) == rows(third)
+
+
+def test_short_epochs_go_on_through_the_data_after_a_change(tmp_path):
+    shards = write_shards(tmp_path, [100])
+    seen = numbers(first := module(shards, train_size=20).train_dataloader()) + numbers(islice(first, 1))
+    second = resumed(first, shards, train_size=20, batch_size=4)
+    for _ in range(5):
+        seen += numbers(second)
+
+    assert sorted(seen[:100]) == list(range(100))
+
+
+@pytest.mark.parametrize("weights_before", [None, [1, 1]])
+def test_an_unchanged_source_goes_on_where_it_was(tmp_path, weights_before, caplog):
+    kept, dropped, added = (write_shards(tmp_path / str(first), [60], first=first) for first in (0, 100, 200))
+    before = [dropped, kept] if weights_before else kept
+    first = module(before, train_weights=weights_before, train_size=24).train_dataloader()
+    seen = numbers(first) + numbers(islice(first, 2))
+    second = resumed(first, [kept, added], train_weights=[1, 2], train_size=36)
+
+    assert (second.epoch, numbers(second), second.epoch) == (1, [], 2)
+    assert "Epoch 1 ends at step 2" in caplog.text
+    for _ in range(4):
+        seen += numbers(second)
+    of_kept = [own for own in seen if own < 100]
+    first_pass = of_kept[:48]
+    assert len(set(first_pass)) == 48
+    assert set(of_kept) == set(range(60))
+    assert len({own for own in seen if own >= 200}) == 60
+
+
+def test_the_refusal_names_the_argument(tmp_path):
+    next(iter(first := module(shards := write_shards(tmp_path, [30])).train_dataloader()))
+    loader = module(shards, batch_size=3).train_dataloader()
+    loader.load_state_dict(first.state_dict())
+
+    with pytest.raises(ConfigError, match="on_changed_resume='continue'"):
+        next(iter(loader))
+
+
+def fit(tmp_path, name, dm, ranks=1, start=None, model=Recorder, **options):
+    saving = ModelCheckpoint(tmp_path / name, "{step}", every_n_train_steps=1, save_top_k=-1)
+    fitting = trainer(ranks, **{"max_epochs": 2, "callbacks": [saving], "enable_checkpointing": True, **options})
+    fitting.fit(model(tmp_path / name), dm, ckpt_path=start and tmp_path / start)
+    return recorded(tmp_path / name)
+
+
+def flat(steps):
+    return sorted(sample for step in steps for sample in step)
+
+
+@pytest.mark.parametrize("ranks", RANKS)
+@pytest.mark.parametrize(("batch", "accumulate"), [(4, 2), (16, 1)])
+def test_a_trainer_covers_the_epoch_once_and_later_resumes_are_exact(tmp_path, ranks, batch, accumulate):
+    shards = write_shards(tmp_path / "data", [96])
+    whole = fit(tmp_path, "whole", module(shards, batch_size=8))
+
+    def changed():
+        return module(shards, per_device_batch_size=batch // ranks, on_changed_resume="continue")
+
+    rest = fit(tmp_path, "rest", changed(), ranks, "whole/step=8.ckpt", accumulate_grad_batches=accumulate)
+    again = fit(tmp_path, "again", changed(), ranks, "rest/step=9.ckpt", accumulate_grad_batches=accumulate)
+
+    assert flat(rest[: 32 // batch]) == flat(whole[8:12])
+    assert flat(rest[32 // batch :]) == flat(whole[12:])
+    assert again == rest[accumulate:]
+
+
+@pytest.mark.parametrize("ranks", RANKS)
+@pytest.mark.parametrize(
+    ("step", "before", "after"),
+    [
+        (3, {"recipe": BUCKETS}, {"recipe": BUCKETS, "batch_size": 4}),
+        (3, {}, {"train_filter": "cls != 1"}),
+        (3, {"train_filter": "cls != 1"}, {}),
+        (6, {"train_filter": "cls != 1"}, {}),
+    ],
+)
+def test_where_it_cannot_go_on_the_epoch_ends(tmp_path, ranks, step, before, after):
+    shards = write_shards(tmp_path / "data", [60], rich)
+    fit(tmp_path, "begun", module(shards, **before), max_epochs=1)
+    fresh = fit(tmp_path, "fresh", module(shards, **after), max_epochs=3)
+    dm = module(shards, on_changed_resume="continue", **after)
+    rest = fit(tmp_path, "rest", dm, ranks, f"begun/step={step}.ckpt", max_epochs=3)
+    again = fit(tmp_path, "again", module(shards, **after), ranks, f"rest/step={step + 2}.ckpt", max_epochs=3)
+
+    assert len(rest) == len(fresh) // 3 * 2
+    assert len({sample for sample, _ in flat(rest[: len(rest) // 2])}) == len(flat(rest)) // 2
+    assert again == rest[2:]
+
+
+class Decaying(Recorder):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+    def training_step(self, batch):
+        assert self.optimizers().param_groups[0]["lr"] == 0.01 * 0.5**self.current_epoch
+        return super().training_step(batch)
+
+
+def test_an_epoch_that_ends_early_still_moves_the_learning_rate(tmp_path):
+    shards = write_shards(tmp_path / "data", [30])
+    fit(tmp_path, "begun", module(shards), model=Decaying, max_epochs=1)
+    dm = module(shards, seed=1, on_changed_resume="continue")
+
+    assert len(fit(tmp_path, "rest", dm, start="begun/step=2.ckpt", model=Decaying, max_epochs=3)) == 10
+
+
+class Both(ImageDataModule):
+    def train_dataloader(self):
+        ours = super().train_dataloader()
+        return (
+            {"short": ours, "long": self.other} if len(ours) < len(self.other) else {"short": self.other, "long": ours}
+        )
+
+
+class RecordsBoth(Recorder):
+    def training_step(self, batch):
+        self.record("long", batch["long"])
+        return super().training_step(batch["short"])
+
+
+@pytest.mark.parametrize("ranks", RANKS)
+@pytest.mark.parametrize("sizes", [(18, 48), (48, 18)])
+def test_a_short_loader_beside_a_long_one_takes_fresh_passes_and_resumes(tmp_path, ranks, sizes):
+    paths = [write_shards(tmp_path / f"data{size}", [size]) for size in sizes]
+
+    def both():
+        dm = Both(paths[0], batch_size=6, num_workers=0, image_size=8, output="dict")
+        dm.other = module(paths[1]).train_dataloader()
+        return dm
+
+    whole = fit(tmp_path, "whole", both(), ranks, model=RecordsBoth)
+    assert len({tuple(step) for step in whole}) == 16
+    assert [sample for sample, _ in flat(whole[3:6])] == list(range(18))
+    for step in (2, 3, 8, 13) if ranks == 1 else (4,):
+        name = f"from{step}"
+        assert fit(tmp_path, name, both(), ranks, f"whole/step={step}.ckpt", RecordsBoth) == whole[step:], step
+        assert recorded(tmp_path / name, "long") == recorded(tmp_path / "whole", "long")[step:], step
