@@ -13,7 +13,6 @@ from wdsmodule.dataset.splits import Splits
 from wdsmodule.errors import ConfigError, DataWarning
 from wdsmodule.formats.sidecars import MANIFEST, write_manifest
 from wdsmodule.formats.source import Source
-from wdsmodule.loading.building.cutting import store_entry_points
 from wdsmodule.tools.launcher import team_of_command
 from wdsmodule.tools.opening import open_splits
 from wdsmodule.writing.team import Team
@@ -67,6 +66,8 @@ def index(
 
 def _find_entry_points(splits: Splits, path: str | Path, team: Team) -> None:
     """Each split is opened as training opens it, so that training finds what is stored here."""
+    from wdsmodule.loading.building.cutting import store_entry_points  # it imports torch
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DataWarning)
         processes = team.own_cores()

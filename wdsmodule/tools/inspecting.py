@@ -26,7 +26,6 @@ from wdsmodule.kinds.targets import Classified, Label, NoTarget
 from wdsmodule.tools.census import examine
 from wdsmodule.tools.identical import identical_images
 from wdsmodule.tools.opening import Split, open_splits, read_as
-from wdsmodule.tools.replaying import inspect_step, is_checkpoint
 from wdsmodule.tools.sheet import batch_tiles, draw_sheet, stored_tiles
 from wdsmodule.tools.yaml_config import is_config, load_datamodule, suggested_yaml
 
@@ -68,7 +67,9 @@ def inspect(
     """
     if grid is not None and os.path.lexists(grid) and not overwrite:
         raise ConfigError(f"{grid} exists. Pass --overwrite to replace it.")
-    if is_checkpoint(path):
+    if isinstance(path, (str, os.PathLike)) and os.fspath(path).endswith(".ckpt"):
+        from wdsmodule.tools.replaying import inspect_step  # it imports torch
+
         return inspect_step(path, overlays, step, grid, cache_dir)
     if step is not None:
         raise ConfigError(f"--step needs a checkpoint, and {path} does not end in .ckpt. Give one first.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -10,11 +11,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 
-import torch.distributed as dist
-
 from wdsmodule.errors import DataError, warn
 from wdsmodule.hashing import digest_of
 from wdsmodule.writing.team import Team
+
+if TYPE_CHECKING:
+    import torch.distributed as dist
 
 PATIENCE = timedelta(minutes=2)  # for the other tasks to start
 _NEVER = timedelta(days=365)  # a task that dies is noticed by its closed connection
@@ -57,6 +59,8 @@ def first_host(nodes: str) -> str:
 
 def _store_of_same_command(launch: _Launch, words: Sequence[str]) -> dist.Store | None:
     """Return None if the tasks run different commands, as when each packs a folder of its own."""
+    import torch.distributed as dist
+
     serves = launch.rank == 0 and not launch.has_store
     whole = dist.TCPStore(launch.host, launch.port, is_master=serves, timeout=PATIENCE, wait_for_workers=False)
     attempt = f"wdsmodule/command/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
@@ -69,16 +73,20 @@ def _store_of_same_command(launch: _Launch, words: Sequence[str]) -> dist.Store 
 @contextmanager
 def with_other_tasks(words: Sequence[str]) -> Iterator[Team]:
     launch = _Launch.of_environment()
-    store = None
-    if launch is not None and launch.size > 1:
-        try:
-            store = _store_of_same_command(launch, words)
-        except dist.DistError:
-            warn(
-                f"Task {launch.rank} met no others with this command at {launch.host}:{launch.port}, so it does all "
-                "the work alone. If they should share it, set MASTER_ADDR and MASTER_PORT."
-            )
-    if launch is None or store is None:
+    if launch is None or launch.size == 1:
+        yield Team()
+        return
+    import torch.distributed as dist
+
+    try:
+        store = _store_of_same_command(launch, words)
+    except dist.DistError:
+        store = None
+        warn(
+            f"Task {launch.rank} met no others with this command at {launch.host}:{launch.port}, so it does all the "
+            "work alone. If they should share it, set MASTER_ADDR and MASTER_PORT."
+        )
+    if store is None:
         yield Team()
         return
     dist.init_process_group("gloo", store=store, rank=launch.rank, world_size=launch.size, timeout=_NEVER)

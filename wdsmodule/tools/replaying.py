@@ -28,10 +28,6 @@ _MOST_TILES = 1024
 _GIVE_CONFIG = "Name the run's config after the checkpoint"
 
 
-def is_checkpoint(path: object) -> bool:
-    return isinstance(path, (str, os.PathLike)) and os.fspath(path).endswith(".ckpt")
-
-
 def inspect_step(
     path: PathName, configs: Sequence[str | Path], step: int | None, grid: PathName | None, cache_dir: PathName | None
 ) -> dict[str, Any]:

@@ -171,7 +171,7 @@ class PackOutput:
         of_splits = self._progress()
         if self.workspace.run() != run or any(of_splits[folder].done != count for folder, count in inputs.items()):
             raise taken_over(self.out)
-        files, removals = dict[Path, Path](), list[Path]()
+        files, removals = dict[Path, Path](), list(self.out.glob(DRAFT_PATTERN))
         for folder, progress in of_splits.items():
             directory = self.out / folder
             files |= files_of_shards(self.workspace, directory, self._pattern, progress.shards, **about)

@@ -1,4 +1,4 @@
-"""The processes that write one output together."""
+"""The processes that write one output together. One that is alone never imports torch, which takes seconds."""
 
 from __future__ import annotations
 
@@ -10,10 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from uuid import uuid4
 
-import torch.distributed as dist
-
 from wdsmodule.errors import DataError
-from wdsmodule.loading.ranks.agreement import is_distributed, wait_for_first_rank
 from wdsmodule.parallel import cores, sendable
 from wdsmodule.storage.sharing import DRAFT_PATTERN
 
@@ -29,11 +26,15 @@ class Team:
 
     @classmethod
     def of_process_group(cls) -> Team:
-        return cls(dist.get_rank(), dist.get_world_size()) if is_distributed() else cls()
+        import torch.distributed as dist
+
+        return cls(dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else cls()
 
     def gathered(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
+        import torch.distributed as dist
+
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value)
         return values
@@ -45,6 +46,10 @@ class Team:
         """
         if self.size == 1:
             return job()
+        import torch.distributed as dist
+
+        from wdsmodule.loading.ranks.agreement import wait_for_first_rank
+
         outcome: list[Any] = [None]
         if self.rank == 0:
             try:

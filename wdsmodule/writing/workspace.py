@@ -98,8 +98,9 @@ class Workspace:
         moves = [(self._named(source), self._named(target), source.stat().st_size) for target, source in files.items()]
         plan = Plan(dict(job), moves, [self._named(path) for path in removals if path not in files], about)
         if (of_twin := self.plan()) is None:  # the job may be running twice
-            with published(self._plan_path) as file:
-                file.write(json.dumps(asdict(plan)).encode())
+            draft = self.new_file(".json")  # in here, where a kill leaves nothing behind for good
+            draft.write_text(json.dumps(asdict(plan)))
+            draft.replace(self._plan_path)
         self.place(of_twin or plan)
 
     def lost_file(self, plan: Plan) -> Path | None:
