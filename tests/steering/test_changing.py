@@ -140,6 +140,30 @@ def test_where_it_cannot_go_on_the_epoch_ends(tmp_path, ranks, step, before, aft
     assert again == rest[2:]
 
 
+def test_a_new_step_past_the_trainers_limit_ends_the_epoch(tmp_path):
+    shards = write_shards(tmp_path / "data", [24])
+    fit(tmp_path, "begun", module(shards, batch_size=4), limit_train_batches=4, max_epochs=1)
+    fresh = fit(tmp_path, "fresh", module(shards, batch_size=2), limit_train_batches=4)
+    dm = module(shards, batch_size=2, on_changed_resume="continue")
+
+    assert fit(tmp_path, "rest", dm, start="begun/step=3.ckpt", limit_train_batches=4) == fresh[4:]
+
+
+class Counting(Recorder):
+    def training_step(self, batch):
+        assert self.trainer.fit_loop.epoch_loop._batches_that_stepped == self.global_step
+        return super().training_step(batch)
+
+
+@pytest.mark.parametrize("changed", [{"batch_size": 3}, {"batch_size": 8}, {"batch_size": 2, "seed": 1}])
+def test_the_loggers_step_stays_the_global_step(tmp_path, changed):
+    shards, options = write_shards(tmp_path / "data", [24]), {"model": Counting, "accumulate_grad_batches": 2}
+    fit(tmp_path, "begun", module(shards, batch_size=2), max_epochs=1, **options)
+    dm = module(shards, on_changed_resume="continue", **changed)
+
+    assert fit(tmp_path, "rest", dm, start="begun/step=2.ckpt", **options)
+
+
 class Decaying(Recorder):
     def configure_optimizers(self):
         optimizer = super().configure_optimizers()

@@ -9,7 +9,7 @@ import pytest
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 
-from tests.helpers.making import key, labelled, rich, write_files, write_shards
+from tests.helpers.making import key, labelled, rich, write_files, write_folders, write_shards
 from tests.helpers.reading import as_rank, identities, module, number, numbers
 from tests.helpers.training import Recorder, records, trainer
 from wdsmodule import AspectBucketsRecipe, ConfigError, DataWarning, inspect
@@ -150,3 +150,15 @@ def test_a_rank_alone_evaluates_everything(tmp_path):
     assert numbers(loader.alone()) == list(range(17))
     assert max(len(batch["key"]) for batch in loader.alone()) == 3
     assert len(numbers(loader)) == 9
+
+
+def test_of_folders_the_counts_follow_exclude_and_inspect_names_each_file(tmp_path):
+    folders = write_folders(tmp_path / "data", 9)
+    dm = module(folders, exclude=[str(path.relative_to(folders)) for path in folders.glob("ant/*")])
+    (fitting := trainer()).fit(Recorder(tmp_path / "log"), dm)
+    fitting.save_checkpoint(tmp_path / "last.ckpt")
+    listed = inspect(tmp_path / "last.ckpt", step=0)["step_samples"]
+
+    assert dm.class_counts == [0, 3, 3]
+    assert [own["file"] for own in listed] == [str(folders / own["key"]) for own in listed]
+    assert {own["key"][:3] for own in listed} <= {"bee", "cat"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from wdsmodule.dataset.exclusion import without
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -292,7 +293,8 @@ class ImageDataModule(WithHyperparameters):
         datasets = None if configs["train"].paths.streaming else self._loaders.splits(configs).training()
         if datasets is None:
             raise ConfigError("A stream's classes cannot be counted. Leave streaming unset, and run `wdsmodule index`.")
-        return class_counts(Dataset([part for own in datasets for part in own.parts]), self.num_classes or 0)
+        whole = Dataset([part for own in datasets for part in own.parts])
+        return class_counts(without(whole, configs["train"].selection.exclude), self.num_classes or 0)
 
     @property
     def bad_samples(self) -> list[BadSample]:

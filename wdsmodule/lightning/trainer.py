@@ -178,6 +178,9 @@ class TrainerDriver(Driver):
             return None
         return loop.epoch_loop.batch_progress.current.processed
 
+    def step_limit(self) -> float:
+        return self.trainer.num_training_batches
+
     def go_to_step(self, position: Position, step: int, *, ends_early: bool) -> int | None:
         loop = self.trainer.fit_loop.epoch_loop
         progress = loop.batch_progress
@@ -185,8 +188,12 @@ class TrainerDriver(Driver):
             # At the full count, Lightning would begin the same epoch anew. One short of it, it finds the pass empty.
             count = int(min(step, self.trainer.num_training_batches)) - ends_early
             shift = count - progress.current.processed
+            accumulated = position.marks[-1].accumulate if position.marks else self.trainer.accumulate_grad_batches
+            has_stepped = progress.current.ready % accumulated == 0 or progress.current.ready >= position.stop
             for name, own in asdict(progress.current).items():
                 setattr(progress.current, name, own + shift)
+            # Lightning is about to judge by the new count whether the last batch ended a step for the loggers.
+            loop._batches_that_stepped += has_stepped - (not loop._should_accumulate())
             if ends_early and self.trainer.lightning_module.automatic_optimization:
                 loop._update_learning_rates("epoch", update_plateau_schedulers=False)  # as after a last batch
         return progress.total.processed - step

@@ -38,7 +38,7 @@ def inspect_step(
     if mark is None:
         raise ConfigError(
             f"{path} does not know the batches of step {step:,}: it was saved by an earlier release, or its order has "
-            "changed since. Take an earlier checkpoint, or call loader.batch_at(epoch, step)."
+            "changed since. Take a checkpoint from before the change; for an earlier release's, call loader.batch_at."
         )
     dm.cache_dir = cache_dir or dm.cache_dir
     dm.load_state_dict(state)
@@ -46,16 +46,21 @@ def inspect_step(
     for rank in range(mark.ranks):
         dm.plain_driver = FixedDriver(Ranks(rank, mark.ranks, mark.nodes))
         loader = dm.train_dataloader()
+        data = loader.indexed_data
+        if data is None:
+            raise ConfigError(f"{path} is of a run that streamed its data, whose steps cannot be found again.")
+        roots = {part.source.origin: part.source.contents.file_root for part in data.parts}
         for number in mark.batches:
             batch, records = loader.replayed(mark.epoch, number)
-            assert loader.indexed_data is not None
-            for example in loader.indexed_data.read(np.array([record.id for record in records])):
+            for example in data.read(np.array([record.id for record in records])):
                 sample = example if isinstance(example, BadSample) else example.sample
-                samples.append({"rank": rank, "batch": number, "key": sample.key, "file": sample.origin})
+                root = roots.get(sample.origin)
+                file = os.path.join(root, sample.key) if root else sample.origin
+                samples.append({"rank": rank, "batch": number, "key": sample.key, "file": file})
             if grid is not None and len(tiles) < _MOST_TILES:
                 tiles += batch_tiles(dm, loader, batch, most=_MOST_TILES - len(tiles))
     if loader.rendering.config.selection.exclude.digest != mark.excluded:
-        warn(f"Step {step:,} was trained with other keys in exclude, so those samples differ. Give the earlier keys.")
+        warn(f"Step {step:,} was trained with other keys in exclude, so those samples differ. Name a config with those.")
     if grid is not None:
         draw_sheet(tiles, Path(grid))
     dm.teardown()

@@ -98,6 +98,8 @@ class ResumableLoader(Loader):
             return
         is_whole = step >= position.stop
         course = changed_course(before, now, position.epoch, step, may_go_on=may_go_on and not is_whole)
+        if course.step >= self.driver.step_limit():
+            course = changed_course(before, now, position.epoch, step, may_go_on=False)
         ends = course.step >= now["steps"]
         ends_early = ends and not is_whole
         began = self.driver.go_to_step(position, course.step, ends_early=ends_early)
@@ -126,8 +128,8 @@ class ResumableLoader(Loader):
             raise ConfigError(f"There is no step {step} of epoch {epoch}. Give 0 to {schedule.steps - 1}.")
         if (epoch, step) < (course.epoch, course.step):
             raise ConfigError(
-                f"The order was changed at step {course.step:,} of epoch {course.epoch}. For the steps before that, "
-                "take an earlier checkpoint and its settings."
+                f"The order was changed in epoch {course.epoch}, after this step. Take a checkpoint from before the "
+                "change, and its settings."
             )
         builder = IndexedBuilder(data, schedule, self.rendering, keeps_records=True)
         if builder.uses_kernels:

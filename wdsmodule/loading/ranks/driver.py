@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import socket
 import weakref
@@ -45,6 +46,10 @@ class Driver:
     def step_reached(self, position: Position) -> int | None:
         """Return how many batches of the position's epoch were trained on, or None if its course cannot be changed."""
         return position.step
+
+    def step_limit(self) -> float:
+        """Return the number of steps after which the loop leaves an epoch."""
+        return math.inf
 
     def go_to_step(self, position: Position, step: int, *, ends_early: bool) -> int | None:
         """Have the loop count on from `step`, and return what the position's `began` then is."""
