@@ -91,7 +91,7 @@ def test_setup_logs_what_was_settled_in_one_line(tmp_path, monkeypatch):
     dm.setup("fit")
 
     assert lines == [
-        "wdsmodule: train: shards, 20 samples, 3 classes, batch 4 per rank, 2 steps, image crop 176, "
+        "wdsmodule: train: shards, 20 samples, 3 classes, batch 4 per rank, 2 steps, seed 0, image crop 176, "
         "image from png, target from cls; "
         "val: shards, 20 samples, 3 classes, batch 4 per rank, 3 steps, image crop 224, "
         "image from png, target from cls"
@@ -104,7 +104,7 @@ def test_the_line_at_setup_names_no_crop_for_arrays(tmp_path, monkeypatch):
     shards = write_shards(tmp_path / "set", [8], lambda n: {"npy": npy(np.zeros((4, 2, 2))), "cls": n % 2})
     ImageDataModule(shards, batch_size=8, num_workers=0).setup("fit")
 
-    assert lines[0].endswith("1 step, arrays as they are stored, image from npy, target from cls")
+    assert lines[0].endswith("1 step, seed 0, arrays as they are stored, image from npy, target from cls")
 
 
 def test_buckets_are_suggested_and_advised_for_latents_of_several_shapes(tmp_path):

@@ -137,7 +137,8 @@ class Position:
                 raise ConfigError(
                     f"The checkpoint was taken at step {start or self.step:,} of epoch {self.epoch}, and since then "
                     f"{'; '.join(changes)}. The rest of that epoch would repeat some samples and miss others. Restore "
-                    "the old data and settings, or set on_changed_resume='continue' to go on with the new ones."
+                    "the old data and settings, resume from a checkpoint taken at an epoch's end, or set "
+                    "on_changed_resume='continue'."
                 )
         if self.is_ended:
             self.is_ended = self.open = False
