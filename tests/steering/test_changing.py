@@ -1,9 +1,9 @@
 """A run goes on from a checkpoint with another batch size, other data or other weights."""
 
-import torch
 from itertools import islice
 
 import pytest
+import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 from tests.helpers.making import rich, write_shards

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,7 @@ class KeySet:
 def key_set(name: str, value: Any) -> KeySet:
     if isinstance(value, (str, os.PathLike)):
         return KeySet(rules.lines_of(name, os.fspath(value)))
-    keys = list(value) if isinstance(value, Iterable) else [value]
+    keys = list(value) if isinstance(value, Iterable) and not isinstance(value, Mapping) else [value]
     if odd := [key for key in keys if not isinstance(key, str)]:
         raise ConfigError(f"{name} holds {odd[0]!r}, but keys are text. Give them as batches do, in quotes.")
     return KeySet(keys)

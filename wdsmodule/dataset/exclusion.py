@@ -47,7 +47,10 @@ def warn_of_doubtful_keys(parts: Sequence[Part], keys: KeySet, *, are_all: bool)
     hashes = np.concatenate([np.empty(0, np.int64), *map(_key_hashes, parts)])
     found, uses = np.unique(hashes[np.isin(hashes, keys.hashes)], return_counts=True)
     if len(several := found[uses > 1]):
-        warn(f"exclude has keys of several samples, in one split or in more, which are all left out: {listed(keys.names_of(several), _NAMED)}.")
+        warn(
+            "exclude has keys of several samples, in one split or in more, which are all left out: "
+            f"{listed(keys.names_of(several), _NAMED)}."
+        )
     if not are_all:
         warn("Not all keys of the data can be read in advance, so a key in exclude that matches nothing is not told.")
     elif len(unknown := np.setdiff1d(keys.hashes, found)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from wdsmodule.dataset.exclusion import without
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from pytorch_lightning.utilities import rank_zero_info
 from wdsmodule.config.sections import DEFAULT_CACHE_GB, SPLITS
 from wdsmodule.config.whole import RULES, Configs
 from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.dataset.exclusion import without
 from wdsmodule.dataset.labelling import Labelling
 from wdsmodule.dataset.selection import class_counts
 from wdsmodule.errors import Changed, ConfigError, shortened

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-import wdsmodule
 from wdsmodule.config.rules import PathName
 from wdsmodule.errors import ConfigError, warn
 from wdsmodule.loading.ranks.driver import FixedDriver
@@ -60,7 +59,9 @@ def inspect_step(
             if grid is not None and len(tiles) < _MOST_TILES:
                 tiles += batch_tiles(dm, loader, batch, most=_MOST_TILES - len(tiles))
     if loader.rendering.config.selection.exclude.digest != mark.excluded:
-        warn(f"Step {step:,} was trained with other keys in exclude, so those samples differ. Name a config with those.")
+        warn(
+            f"Step {step:,} was trained with other keys in exclude, so those samples differ. Name a config with those."
+        )
     if grid is not None:
         draw_sheet(tiles, Path(grid))
     dm.teardown()
@@ -81,11 +82,13 @@ def _datamodule(path: PathName, configs: Sequence[str | Path]) -> tuple[ImageDat
     name, state = states[0]
     if configs:
         return load_datamodule(*configs), state
+    from wdsmodule.lightning import presets
+
     saved = checkpoint.get("datamodule_hyper_parameters")
-    if not hasattr(wdsmodule, name) or not saved:
+    if not hasattr(presets, name) or not saved:
         raise ConfigError(f"{path} cannot make a {name} by itself. {_GIVE_CONFIG}.")
     try:
         arguments = {own: value for own, value in saved.items() if not own.startswith("_")}
-        return getattr(wdsmodule, name)(**arguments), state
+        return getattr(presets, name)(**arguments), state
     except ConfigError as error:
         raise ConfigError(f"{error} {_GIVE_CONFIG}, if you use the command.") from None
