@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from wdsmodule.errors import warn
+from wdsmodule.errors import ConfigError, warn
 from wdsmodule.loading.ranks.driver import Driver
 from wdsmodule.loading.ranks.position import Pass, Position
 from wdsmodule.sampling.building import ENDLESS
@@ -214,8 +214,15 @@ class TrainerDriver(Driver):
         if position.is_ended:
             return Pass(position.epoch, steps, steps)
         start = progress.current.ready
-        if steps < trainer.num_training_batches < ENDLESS and loop._combined_loader._mode == "max_size_cycle":
-            start %= steps  # beside a longer loader, this one takes several passes in an epoch
+        if steps < trainer.num_training_batches < ENDLESS:
+            if len(loop._combined_loader.flattened) == 1:
+                raise ConfigError(
+                    f"The Trainer's epoch has {trainer.num_training_batches:,} batches, and the DataModule's loader "
+                    f"{steps:,}, so its place cannot be told. Mix data with train_weights, or lengthen it with "
+                    "train_size."
+                )
+            if loop._combined_loader._mode == "max_size_cycle":
+                start %= steps  # beside a longer loader, this one takes several passes in an epoch
         if in_step:  # `training_step(dataloader_iter)` is under way, and may take several batches each time
             start = position.step if start > 1 else 0
         epoch, began = self._epoch_and_its_beginning(position, start)
