@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.helpers.making import encoded, flat, npy, write_files, write_tar
-from tests.helpers.reading import colours, generic, only_batch
+from tests.helpers.making import encoded, flat, npy, png, write_files, write_tar
+from tests.helpers.reading import colours, generic, module, only_batch
 from wdsmodule import ConfigError, DataWarning, Join, inspect
 
 RED, BLUE = (200, 40, 40), (40, 40, 200)
@@ -201,3 +201,14 @@ def test_a_mask_beside_its_image_is_named_by_its_whole_ending(tmp_path):
         generic(None, tmp_path, paired_masks={"mask": "png"}).setup("validate")
     batch = only_batch(generic(None, tmp_path, paired_masks={"mask": "_mask.png"}).val_dataloader())
     assert (colours(batch["image"]), mask_values(batch)) == ([RED, BLUE], [1, 2])
+
+
+def test_image_key_groups_a_tar_of_class_folders_though_a_join_has_the_same_suffix(tmp_path):
+    members = {}
+    for n, name in enumerate(["ant/a", "bee/b"]):
+        members |= {f"{name}.png": png(n), f"{name}.latent.npy": npy(np.full(2, n, np.float32))}
+    controls = write_files(tmp_path / "controls", {"ant/a.png": png(5), "bee/b.png": png(6)})
+    options = {"image_key": "png", "extras": ["latent.npy"], "paired_images": {"control": "controls.png"}}
+    (batch,) = module(None, write_tar(tmp_path / "data/0.tar", members), join=controls, **options).val_dataloader()
+
+    assert (batch["target"].tolist(), batch["latent.npy"][:, 0].tolist()) == ([0, 1], [0, 1])

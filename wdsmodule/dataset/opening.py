@@ -20,7 +20,7 @@ from wdsmodule.dataset.settling import settle
 from wdsmodule.errors import ConfigError, warn
 from wdsmodule.formats import detection
 from wdsmodule.formats.format import NoSuchSplit
-from wdsmodule.formats.names import split_in_path
+from wdsmodule.formats.names import alternatives, is_media_field, split_in_path
 from wdsmodule.formats.source import ReadOptions, Source, Stream, UnopenedSource
 from wdsmodule.hashing import digest_of
 from wdsmodule.storage.cache import Cache
@@ -53,9 +53,12 @@ class Opener:
         if key not in self._found:
             options = _read_options(config, self.cache)
             joins = self._joins_of(key[0], config, stored_as)
-            if is_served(config.reading.image_key, outlines(joins)):
-                options = replace(options, main_field=None)  # or it would choose a column of the source's own table
-            sources = detection.find(paths, options, stored_as, self.seen_splits)
+            is_joined = is_served(options.main_field, outlines(joins))
+            # The key of a joined image would choose a column of the source's own table.
+            own_options = replace(options, main_field=None) if is_joined else options
+            sources = detection.find(paths, own_options, stored_as, self.seen_splits)
+            if is_joined and _may_be_in_tars(options.main_field, sources):
+                sources = detection.find(paths, options, stored_as, self.seen_splits)
             self._found[key] = [UnopenedPart(source, joins, config) for source in sources]
         return self._found[key]
 
@@ -175,6 +178,12 @@ class Opener:
         origin, reading = unopened.source.origin, unopened.config.reading
         look = look_at_stream(origin, stream, reading) if self._needs_look(reading) else Look(origin, stream.contents)
         return settle(look, (), reading)
+
+
+def _may_be_in_tars(image_key: str | None, sources: Sequence[UnopenedSource]) -> bool:
+    """A suffix that a join has too still says which members of a tar make a sample."""
+    is_suffix = any(is_media_field(field) for field, _ in alternatives(image_key or ""))
+    return is_suffix and all(source.kind == "shards" for source in sources)
 
 
 def _read_options(config: Config, cache: Cache) -> ReadOptions:
