@@ -259,13 +259,13 @@ class Unwraps(Recorder):
         return super().training_step(batch["ours"])
 
 
-def test_a_subclass_may_name_its_data_late_and_wrap_its_loader_but_not_cycle_it(tmp_path):
+def test_a_subclass_may_name_its_data_late_and_wrap_its_loader_beside_a_longer_one(tmp_path):
     data = write_shards(tmp_path / "data", [24])
     trainer(max_epochs=2).fit(Unwraps(tmp_path), Subclass(data, 2))
 
     assert recorded(tmp_path) == global_batches(train_loaders(1, data), epochs=2)
-    with pytest.raises(ConfigError, match="epoch has 9 batches"):
-        trainer().fit(Unwraps(tmp_path), Subclass(data, 9))
+    trainer().fit(Unwraps(tmp_path / "cycled"), Subclass(data, 9))
+    assert recorded(tmp_path / "cycled") == global_batches(train_loaders(1, data), epochs=3)[:9]
 
 
 def test_printing_opens_nothing_and_shows_no_secret():

@@ -184,6 +184,9 @@ def _image_arguments(world):
             keys[world.main] = "jpg"
     elif world.spelling == "folder" and world.container in ("shards", "tgz", "http"):
         keys |= {"npy": "npy", "safetensors": "safetensors"}
+    # Beside a .npy file, nothing else says that the safetensors file is the image.
+    if "latent" in world.own and world.container in ("folder", "zip"):
+        keys["safetensors"] = "safetensors"
     return {
         "image_key": keys.get(world.main),
         "extras": extras,
