@@ -11,7 +11,7 @@ from pytorch_lightning.strategies import DDPStrategy
 from tests.helpers.making import flat, labelled, rich, write_files, write_folders, write_shards
 from tests.helpers.reading import global_batches, ids_of, module, numbers, train_loaders
 from tests.helpers.training import Recorder, UnifiedRecorder, recorded, records, trainer
-from wdsmodule import ConfigError, ImageDataModule
+from wdsmodule import ImageDataModule
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(200)]
 
