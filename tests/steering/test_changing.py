@@ -213,3 +213,30 @@ def test_a_short_loader_beside_a_long_one_takes_fresh_passes_and_resumes(tmp_pat
         name = f"from{step}"
         assert fit(tmp_path, name, both(), ranks, f"whole/step={step}.ckpt", RecordsBoth) == whole[step:], step
         assert recorded(tmp_path / name, "long") == recorded(tmp_path / "whole", "long")[step:], step
+
+
+class Curious(Recorder):
+    def on_train_start(self):
+        loader = self.trainer.train_dataloader
+        self.place = loader.epoch, loader.step
+
+
+def test_asking_a_loader_for_its_place_does_not_change_how_a_trainer_resumes_it(tmp_path):
+    shards = write_shards(tmp_path / "data", [30])
+    fit(tmp_path, "begun", module(shards).train_dataloader(), max_epochs=1)
+
+    def rest(name, model):
+        loader = module(shards, batch_size=3, on_changed_resume="continue").train_dataloader()
+        return fit(tmp_path, name, loader, start="begun/step=2.ckpt", model=model)
+
+    assert rest("asked", Curious) == rest("unasked", Recorder)
+
+
+def test_a_look_after_loading_loses_nothing_in_a_loader_that_a_trainer_has_used(tmp_path):
+    shards = write_shards(tmp_path / "data", [30])
+    begun = numbers(islice(first := module(shards).train_dataloader(), 2))
+    fit(tmp_path, "fit", loader := module(shards).train_dataloader(), max_epochs=1)
+    loader.load_state_dict(first.state_dict())
+    next(iter(loader))
+
+    assert sorted(begun + numbers(loader)) == list(range(30))

@@ -16,7 +16,7 @@ from wdsmodule.dataset.places import Record
 from wdsmodule.dataset.scan import Scan, measured
 from wdsmodule.dataset.schema import Column, Example, Schema
 from wdsmodule.formats.source import ALL_BYTES, Fingerprints, Seeds, Source, StagedBlock, Wanted, everything
-from wdsmodule.hashing import digest_of
+from wdsmodule.hashing import digest_of, hash_of_text
 from wdsmodule.ids import Ids, locate, starts_of
 from wdsmodule.kinds.images import Array
 from wdsmodule.kinds.targets import Classified, Target
@@ -70,6 +70,14 @@ class Part:
         for place in (place for place, value in enumerate(values) if value is None and first_bytes < ALL_BYTES):
             (values[place],) = self._measure(schema, measure, ALL_BYTES, ids[place : place + 1])
         return values
+
+    def key_hashes(self) -> Ids:
+        """Return a hash of each chosen sample's key."""
+        scan = Scan(self.source, self.cache, "keys", self._read_key_hashes, self.source.revision(), "as they are")
+        return self.chosen_of(scan.column(list, np.int64, meaning="hashes"))
+
+    def _read_key_hashes(self, ids: Ids) -> list[int]:
+        return [hash_of_text(sample.key) for sample in self.source.read(ids, lambda field: 0)]
 
     def __len__(self) -> int:
         return len(self.source) if self.chosen is None else len(self.chosen)

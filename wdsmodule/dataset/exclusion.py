@@ -3,30 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wdsmodule.config.key_set import KeySet
 from wdsmodule.dataset.dataset import Dataset, Part
-from wdsmodule.dataset.scan import Scan, can_scan
+from wdsmodule.dataset.scan import can_scan
 from wdsmodule.errors import listed, warn
-from wdsmodule.formats.source import Source
-from wdsmodule.hashing import hash_of_text
-from wdsmodule.ids import Ids
 
 _NAMED = 5
-
-
-def _read_hashes(source: Source, ids: Ids) -> list[int]:
-    return [hash_of_text(sample.key) for sample in source.read(ids, lambda field: 0)]
-
-
-def _key_hashes(part: Part) -> Ids:
-    source = part.source
-    scan = Scan(source, part.cache, "keys", partial(_read_hashes, source), source.revision(), "as they are")
-    return part.chosen_of(scan.column(list, np.int64, meaning="hashes"))
 
 
 def has_known_keys(parts: Sequence[Part]) -> bool:
@@ -34,7 +20,7 @@ def has_known_keys(parts: Sequence[Part]) -> bool:
 
 
 def is_kept(dataset: Dataset, keys: KeySet) -> NDArray[np.bool_]:
-    return ~np.isin(np.concatenate([_key_hashes(part) for part in dataset.parts]), keys.hashes)
+    return ~np.isin(np.concatenate([part.key_hashes() for part in dataset.parts]), keys.hashes)
 
 
 def without(dataset: Dataset, keys: KeySet) -> Dataset:
@@ -44,7 +30,7 @@ def without(dataset: Dataset, keys: KeySet) -> Dataset:
 
 def warn_of_doubtful_keys(parts: Sequence[Part], keys: KeySet, *, are_all: bool) -> None:
     """Unless the `parts` are all of the data, a key that they lack may be in the rest."""
-    hashes = np.concatenate([np.empty(0, np.int64), *map(_key_hashes, parts)])
+    hashes = np.concatenate([np.empty(0, np.int64), *(part.key_hashes() for part in parts)])
     found, uses = np.unique(hashes[np.isin(hashes, keys.hashes)], return_counts=True)
     if len(several := found[uses > 1]):
         warn(

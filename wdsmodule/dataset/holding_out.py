@@ -6,7 +6,6 @@ Checkpoints refer to the results, so they must never change.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import groupby
 from operator import itemgetter
 
@@ -17,12 +16,10 @@ from numpy.typing import NDArray
 from wdsmodule.config.sections import Selection
 from wdsmodule.dataset.dataset import Dataset, Part
 from wdsmodule.dataset.places import Record
-from wdsmodule.dataset.scan import Scan
 from wdsmodule.dataset.schema import Column
 from wdsmodule.dataset.selection import labels_of, scan_of_values, value_choices
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.names import composed
-from wdsmodule.formats.source import Source
 from wdsmodule.hashing import Groups, Purpose, digest_of, hash_of_text, hashed
 from wdsmodule.ids import Ids, apportion
 from wdsmodule.kinds.targets import Label
@@ -68,17 +65,6 @@ def held_out(strata: NDArray[np.integer], ids: Ids, fraction: float, seed: int) 
     return marked
 
 
-def _file_numbers(source: Source, ids: Ids) -> list[int]:
-    return [hash_of_text(sample.key) for sample in source.read(ids, lambda field: 0)]
-
-
-def _files(part: Part) -> Ids:
-    """Number the files that a table's rows name. Several rows may name one, which must stay in one split."""
-    source = part.source
-    scan = Scan(source, part.cache, "file names", partial(_file_numbers, source), source.revision(), "")
-    return part.chosen_of(scan.column(list, np.int64, meaning="numbers"))
-
-
 def _share_of(part: Part, fraction: float, seed: int) -> Marks:
     source, strata = part.source, _strata(part)
     ids = part.source_ids(np.arange(len(part)))
@@ -86,7 +72,8 @@ def _share_of(part: Part, fraction: float, seed: int) -> Marks:
     def compute() -> Marks:
         if not source.contents.names_files:
             return held_out(strata, ids, fraction, seed)
-        _, first, file_of_row = np.unique(_files(part), return_index=True, return_inverse=True)
+        # Several rows of a table may name one file, which must stay in one split.
+        _, first, file_of_row = np.unique(part.key_hashes(), return_index=True, return_inverse=True)
         return held_out(strata[first], ids[first], fraction, seed)[file_of_row]
 
     slot = digest_of("held out", source.origin, fraction, seed)
@@ -106,8 +93,9 @@ def _group_of(column: Column, record: Record) -> int | None:
 def _groups(part: Part, number: int, split_by: str | None) -> Ids:
     """Return a number for each sample's group. `number` tells the part from the others."""
     if split_by is None:
-        is_table = part.source.contents.names_files
-        return _files(part) if is_table else hashed(number, part.source_ids(np.arange(len(part)))).view(np.int64)
+        if part.source.contents.names_files:
+            return part.key_hashes()
+        return hashed(number, part.source_ids(np.arange(len(part)))).view(np.int64)
     scan = scan_of_values(part, "groups", split_by, _group_of)
     groups = part.chosen_of(
         scan.column(lambda own: [_NO_GROUP if group is None else group for group in own], np.int64, meaning="hashes")

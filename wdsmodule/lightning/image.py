@@ -86,7 +86,9 @@ class SamplesOf:
 
 
 class ImageDataModule(WithHyperparameters):
-    """Loads images or arrays from shards, folders, tables and archives, exactly on any number of GPUs.
+    """Image data. Most uses need only train_dir, val_dir, batch_size, num_workers, recipe, image_size, target_type, image_key, target_key, output, val_split and cache_dir.
+
+    It loads images or arrays from shards, folders, tables and archives, exactly on any number of GPUs.
 
     These arguments may be a mapping from "train", "val", "test" and "predict", and a split that it leaves out gets the
     default: join, image_root, image_key, target_key, target_type, extras, paired_images, paired_masks,
@@ -97,6 +99,14 @@ class ImageDataModule(WithHyperparameters):
         val_dir: The validation data, in the same forms. A mapping from names gives several sets.
         batch_size: The batch size over all GPUs together. The default is 128.
         num_workers: The number of loading processes for each GPU. With 0, the training process loads.
+        recipe: How an image becomes a tensor: a recipe's name, "timm:NAME" for a timm model's, or a recipe object.
+        image_size: The side of both training and validation images. The default is the recipe's.
+        target_type: "c2i" gives labels, "t2i" captions, "multilabel" several labels, "value" numbers, "none" zeros.
+        image_key: The image's field or column, such as "jpg;png" or "npz:latents". A mapping to weights draws one.
+        target_key: The target's field or column, such as "json:label". It may be a list, or a mapping to weights.
+        output: "tuple" gives (images, targets). "dict" gives "image", "target", "key" and the extras.
+        val_split: The share of train_dir to hold out for validation.
+        cache_dir: Where indexes and downloads go. The default is WDSMODULE_CACHE_DIR, or the user's cache directory.
         train_crop_size: The side of a training image. The default is the recipe's.
         val_resize_size: The short side before the validation crop. By default the recipe's margin is kept.
         val_crop_size: The side of a validation image. The default is the recipe's.
@@ -110,20 +120,14 @@ class ImageDataModule(WithHyperparameters):
         val_batch_size: The batch size over all GPUs in validation, test and prediction. The default is training's.
         ddp_equalize: "drop" or True leaves out the last partial batch. "pad" fills it from the epoch's start.
         seed: Seeds the order and the augmentation. The default is the checkpoint's, Lightning's global seed, or 0.
-        recipe: How an image becomes a tensor: a recipe's name, "timm:NAME" for a timm model's, or a recipe object.
-        image_size: The side of both training and validation images. The default is the recipe's.
-        target_type: "c2i" gives labels, "t2i" captions, "multilabel" several labels, "value" numbers, "none" zeros.
         num_classes: The number of classes. By default it is read from the data.
         classes: The class names, in the order of their labels, or a file with one on each line. By default the data's.
         train_transform: Replaces the recipe in training. It gets a PIL image. A list or dict gives several views.
         val_transform: Replaces the recipe in validation, test and prediction.
         target_transform: A function that is applied to each label or caption.
-        image_key: The image's field or column, such as "jpg;png" or "npz:latents". A mapping to weights draws one.
-        target_key: The target's field or column, such as "json:label". It may be a list, or a mapping to weights.
         image_root: The directory that a table's file names start from, or a mapping from splits to directories.
         exif_transpose: Whether to turn images as their EXIF orientation says.
         image_mode: "stored" keeps a file's channels and depth, channels first, and treats the result as an array.
-        output: "tuple" gives (images, targets). "dict" gives "image", "target", "key" and the extras.
         extras: Further fields, JSON values or columns to put in dict batches.
         paired_images: Further images that get the same crop and normalisation, such as {"control": "cond.png"}.
         paired_masks: Masks that get the same crop and keep their stored values, such as {"mask": "mask.png"}.
@@ -139,7 +143,6 @@ class ImageDataModule(WithHyperparameters):
         val_filter: Conditions that validation and test samples must meet.
         predict_filter: Conditions that samples to predict on must meet.
         exclude: The keys of samples to leave out, or a file with one on each line. All others stay as they were.
-        val_split: The share of train_dir to hold out for validation.
         split_by: A field, such as a patient's id, whose groups val_split keeps whole.
         fold: Which of the 1 / val_split parts validates, from 0. Without predict_dir, it is predicted on too.
         split_seed: Seeds val_split. It is separate from seed, so that runs share their validation set.
@@ -152,11 +155,10 @@ class ImageDataModule(WithHyperparameters):
         on_bad_shard: "raise" stops at a damaged shard. "warn" uses the samples that are whole.
         limits: Bounds on the size of images, files and compressed shards, and on waiting for a server.
         storage_options: Options for fsspec, such as {"anon": True}. Write a secret as "${NAME}".
-        cache_dir: Where indexes and downloads go. The default is WDSMODULE_CACHE_DIR, or the user's cache directory.
         cache_gb: How many GiB of downloaded shards, decoded pixels and JPEG entry points to keep.
         cache_decoded: Whether to keep crops that never change in the cache, so that they are decoded only once.
         multiprocessing_context: How workers start: "fork", "spawn" or "forkserver". The default is Python's.
-    """
+    """  # noqa: E501, since `--help` takes its heading from the first line alone
 
     batch_size: int | None
     per_device_batch_size: int | None
@@ -169,6 +171,7 @@ class ImageDataModule(WithHyperparameters):
         val_dir: NamedPathArgument | None = None,
         batch_size: int | None = None,
         num_workers: int = 4,
+        # rarely needed, but released programs may pass them by position
         train_crop_size: int | None = None,
         val_resize_size: int | None = None,
         val_crop_size: int | None = None,
@@ -177,6 +180,16 @@ class ImageDataModule(WithHyperparameters):
         val_size: int = 0,
         random_erasing_p: float | None = None,
         *,
+        # with the first four, all that most people need
+        recipe: ImageDefault | RecipeArgument = ImageDefault("trivial_augment"),
+        image_size: int | None = None,
+        target_type: TargetType | dict[str, TargetType] = "c2i",
+        image_key: ImageKey | dict[str, ImageKey | None] | None = None,
+        target_key: TargetKey | dict[str, TargetKey | None] | None = None,
+        output: Literal["tuple", "dict"] = "tuple",
+        val_split: float = 0.0,
+        cache_dir: str | Path | None = None,
+        # further splits, and batches
         test_dir: NamedPathArgument | None = None,
         predict_dir: NamedPathArgument | None = None,
         per_device_batch_size: int | None = None,
@@ -184,20 +197,14 @@ class ImageDataModule(WithHyperparameters):
         ddp_equalize: bool | Literal["drop", "pad"] = "drop",
         seed: int | None = None,
         # what a sample becomes
-        recipe: ImageDefault | RecipeArgument = ImageDefault("trivial_augment"),
-        image_size: int | None = None,
-        target_type: TargetType | dict[str, TargetType] = "c2i",
         num_classes: int | None = None,
         classes: list[str] | str | Path | None = None,
         train_transform: Transforms | None = None,
         val_transform: Transforms | None = None,
         target_transform: Function | None = None,
-        image_key: ImageKey | dict[str, ImageKey | None] | None = None,
-        target_key: TargetKey | dict[str, TargetKey | None] | None = None,
         image_root: str | dict[str, str | Path] | Path | None = None,
         exif_transpose: ImageDefault | bool = ImageDefault(True),
         image_mode: Literal["rgb", "stored"] = "rgb",
-        output: Literal["tuple", "dict"] = "tuple",
         extras: list[str] | dict[str, list[str] | None] | None = None,
         paired_images: Pairs | dict[str, Pairs | None] | None = None,
         paired_masks: Pairs | dict[str, Pairs | None] | None = None,
@@ -214,7 +221,6 @@ class ImageDataModule(WithHyperparameters):
         val_filter: str | list[str] | None = None,
         predict_filter: str | list[str] | None = None,
         exclude: list[str] | str | Path | None = None,
-        val_split: float = 0.0,
         split_by: str | None = None,
         fold: int | None = None,
         split_seed: int = 0,
@@ -228,7 +234,6 @@ class ImageDataModule(WithHyperparameters):
         on_changed_resume: Literal["raise", "continue"] = "raise",
         limits: Limits | None = None,
         storage_options: dict[str, Any] | None = None,
-        cache_dir: str | Path | None = None,
         cache_gb: float = DEFAULT_CACHE_GB,
         cache_decoded: bool = False,
         multiprocessing_context: str | None = None,

@@ -183,20 +183,27 @@ class TrainerDriver(Driver):
 
     def go_to_step(self, position: Position, step: int, *, ends_early: bool) -> int | None:
         loop = self.trainer.fit_loop.epoch_loop
-        progress = loop.batch_progress
         if is_fitting(self.trainer) and self._is_in_epoch_of(position):
+            count = int(min(step, self.trainer.num_training_batches))
             # At the full count, Lightning would begin the same epoch anew. One short of it, it finds the pass empty.
-            count = int(min(step, self.trainer.num_training_batches)) - ends_early
-            shift = count - progress.current.processed
-            accumulated = position.marks[-1].accumulate if position.marks else self.trainer.accumulate_grad_batches
-            has_stepped = progress.current.ready % accumulated == 0 or progress.current.ready >= position.stop
-            for name, own in asdict(progress.current).items():
-                setattr(progress.current, name, own + shift)
-            # Lightning is about to judge by the new count whether the last batch ended a step for the loggers.
-            loop._batches_that_stepped += has_stepped - (not loop._should_accumulate())
+            self._recount_batches(position, count - 1 if ends_early else count)
             if ends_early and self.trainer.lightning_module.automatic_optimization:
                 loop._update_learning_rates("epoch", update_plateau_schedulers=False)  # as after a last batch
-        return progress.total.processed - step
+        return loop.batch_progress.total.processed - step
+
+    def _recount_batches(self, position: Position, count: int) -> None:
+        loop = self.trainer.fit_loop.epoch_loop
+        batches = loop.batch_progress.current
+        accumulated = position.marks[-1].accumulate if position.marks else self.trainer.accumulate_grad_batches
+        last_batch_stepped = batches.ready % accumulated == 0 or batches.ready >= position.stop
+        shift = count - batches.processed
+        for name, own in asdict(batches).items():
+            setattr(batches, name, own + shift)
+        # Lightning is about to count the last batch as a step for the loggers, but judges by the new count.
+        if last_batch_stepped:
+            loop._batches_that_stepped += 1
+        if not loop._should_accumulate():
+            loop._batches_that_stepped -= 1
 
     def next_pass(self, position: Position, steps: int) -> Pass:
         """Follow Lightning's count of batches: it alone knows whether the checkpoint's batch was trained on."""

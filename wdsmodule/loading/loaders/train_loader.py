@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import closing
+from copy import copy
 from dataclasses import asdict, replace
 from functools import partial
 from types import SimpleNamespace
@@ -22,7 +23,7 @@ from wdsmodule.loading.loaders.loader import Loader
 from wdsmodule.loading.loaders.training_data import TrainingData
 from wdsmodule.loading.loaders.waiting import Waiting, likeliest_remedy
 from wdsmodule.loading.ranks.agreement import EpochWatch, agreed
-from wdsmodule.loading.ranks.changing import changed_course, course_of
+from wdsmodule.loading.ranks.changing import Change, course_of, planned_change, refuse_lost_step
 from wdsmodule.loading.ranks.driver import Driver
 from wdsmodule.loading.ranks.position import OrderRecord, Pass, Position, differences
 from wdsmodule.loading.ranks.timeline import Mark
@@ -59,12 +60,12 @@ class ResumableLoader(Loader):
     @property
     def epoch(self) -> int:
         """The epoch that the next pass will be, or continue."""
-        return self._settled().upcoming()[0]
+        return self._foreseen().upcoming()[0]
 
     @property
     def step(self) -> int:
         """How many batches of the current epoch have been handed over, also before a checkpoint."""
-        position = self._settled()
+        position = self._foreseen()
         return position.upcoming()[1] if position.open else position.step
 
     def set_epoch(self, epoch: int) -> None:
@@ -81,36 +82,31 @@ class ResumableLoader(Loader):
             self._position.follow_trainer(epoch)
             self._trainer_epoch = epoch
 
+    def _foreseen(self) -> Position:
+        """Return where `_settled` would stand. Nothing moves, since a Trainer may yet take this loader over."""
+        position = copy(self._position)
+        if not self.driver.sets_epoch and (change := self._pending_change(may_go_on=True)):
+            position.change_course(change.order, change.step, None, ends_early=change.ends_early)
+        position.take_asked_epoch()
+        return position
+
     def _settled(self) -> Position:
         if not self.driver.sets_epoch:
             self._follow_changes(may_go_on=True)
         self._position.take_asked_epoch()
         return self._position
 
+    def _pending_change(self, *, may_go_on: bool) -> Change | None:
+        if not self._position.restored or self.rendering.config.ordering.on_changed_resume != "continue":
+            return None
+        return planned_change(self._position, self._order_and_schedule()[0], self.driver, may_go_on=may_go_on)
+
     def _follow_changes(self, *, may_go_on: bool) -> None:
-        position, before = self._position, self._position.order
-        if before is None or not position.restored or self.rendering.config.ordering.on_changed_resume != "continue":
-            return
-        now, schedule = self._order_and_schedule()
-        changes = differences(before, now)
-        step = self.driver.step_reached(position) if changes else None
-        if not step:
-            return
-        is_whole = step >= position.stop
-        course = changed_course(before, now, position.epoch, step, may_go_on=may_go_on and not is_whole)
-        if course.step >= self.driver.step_limit():
-            course = changed_course(before, now, position.epoch, step, may_go_on=False)
-        ends = course.step >= now["steps"]
-        ends_early = ends and not is_whole
-        began = self.driver.go_to_step(position, course.step, ends_early=ends_early)
-        position.change_course({**now, "course": asdict(course)}, course.step, began, ends_early=ends_early)
-        if schedule.batches.ranks.rank == 0:
-            outcome = (
-                f"ends at step {step:,}, and the next follows the new order"
-                if ends
-                else f"goes on with its next sample, as step {course.step:,} of {now['steps']:,}"
-            )
-            log.warning(f"Since the checkpoint, {'; '.join(changes)}. Epoch {position.epoch} {outcome}.")
+        if change := self._pending_change(may_go_on=may_go_on):
+            began = self.driver.go_to_step(self._position, change.step, ends_early=change.ends_early)
+            self._position.change_course(change.order, change.step, began, ends_early=change.ends_early)
+            if self._ranks().rank == 0:
+                log.warning(change.notice)
 
     def batch_at(self, epoch: int, step: int) -> Any:
         """Return this rank's batch of that step, exactly as a pass gives it. The position stays where it is."""
@@ -119,18 +115,9 @@ class ResumableLoader(Loader):
     def replayed(self, epoch: int, step: int) -> tuple[Any, list[SampleRecord]]:
         self._settled()
         order, schedule = self._order_and_schedule()
-        before, course, data = self._position.order, course_of(order), self._data.dataset
-        if data is None:
+        if (data := self._data.dataset) is None:
             raise ConfigError("A stream has no fixed steps. Leave streaming unset, and run `wdsmodule index` once.")
-        if before is not None and self._position.restored and (changes := differences(before, order)):
-            raise ConfigError(f"Since the checkpoint, {'; '.join(changes)}. Restore those to get its batches.")
-        if epoch < 0 or not 0 <= step < schedule.steps:
-            raise ConfigError(f"There is no step {step} of epoch {epoch}. Give 0 to {schedule.steps - 1}.")
-        if (epoch, step) < (course.epoch, course.step):
-            raise ConfigError(
-                f"The order was changed in epoch {course.epoch}, after this step. Take a checkpoint from before the "
-                "change, and its settings."
-            )
+        refuse_lost_step(self._position, order, epoch, step)
         builder = IndexedBuilder(data, schedule, self.rendering, keeps_records=True)
         if builder.uses_kernels:
             load_kernels(self.rendering.config.caching.cache_dir)
@@ -157,6 +144,7 @@ class ResumableLoader(Loader):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._position.load_state_dict(state)
+        self._trainer_epoch = None  # the loop that goes on from here may be the user's own
         self.close()
 
     def largest_batch(self) -> int:

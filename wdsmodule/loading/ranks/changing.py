@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import count
 
+from wdsmodule.errors import ConfigError
 from wdsmodule.formats.source import same_data
 from wdsmodule.ids import apportion
-from wdsmodule.loading.ranks.position import OrderRecord, differences
+from wdsmodule.loading.ranks.driver import Driver
+from wdsmodule.loading.ranks.position import OrderRecord, Position, differences
 from wdsmodule.sampling.building import cut_epochs
 from wdsmodule.sampling.course import Course
 from wdsmodule.sampling.order import turns_taken
@@ -16,6 +18,49 @@ from wdsmodule.sampling.training import Epochs
 
 def course_of(order: OrderRecord) -> Course:
     return Course(**order.get("course", {}))
+
+
+@dataclass(frozen=True)
+class Change:
+    """How a restored epoch goes on under another order."""
+
+    order: OrderRecord  # with its course
+    step: int
+    ends_early: bool
+    notice: str
+
+
+def planned_change(position: Position, now: OrderRecord, driver: Driver, *, may_go_on: bool) -> Change | None:
+    """Return None if the order has stayed, or if nothing of the epoch was trained on."""
+    before = position.order
+    if before is None or not (changes := differences(before, now)) or not (step := driver.step_reached(position)):
+        return None
+    is_whole = step >= position.stop
+    course = _changed_course(before, now, position.epoch, step, may_go_on=may_go_on and not is_whole)
+    if course.step >= driver.step_limit():
+        course = _changed_course(before, now, position.epoch, step, may_go_on=False)
+    ends = course.step >= now["steps"]
+    outcome = (
+        f"ends at step {step:,}, and the next follows the new order"
+        if ends
+        else f"goes on with its next sample, as step {course.step:,} of {now['steps']:,}"
+    )
+    notice = f"Since the checkpoint, {'; '.join(changes)}. Epoch {position.epoch} {outcome}."
+    return Change({**now, "course": asdict(course)}, course.step, ends and not is_whole, notice)
+
+
+def refuse_lost_step(position: Position, now: OrderRecord, epoch: int, step: int) -> None:
+    """Refuse to replay a step that today's order does not give as the run had it."""
+    course = course_of(now)
+    if position.order is not None and position.restored and (changes := differences(position.order, now)):
+        raise ConfigError(f"Since the checkpoint, {'; '.join(changes)}. Restore those to get its batches.")
+    if epoch < 0 or not 0 <= step < now["steps"]:
+        raise ConfigError(f"There is no step {step} of epoch {epoch}. Give 0 to {now['steps'] - 1}.")
+    if (epoch, step) < (course.epoch, course.step):
+        raise ConfigError(
+            f"The order was changed in epoch {course.epoch}, after this step. Take a checkpoint from before the "
+            "change, and its settings."
+        )
 
 
 @dataclass(frozen=True)
@@ -75,7 +120,7 @@ def _numbers(order: OrderRecord) -> list[int | None]:
     return course_of(order).numbers or (list(range(len(order["layouts"]))) if order["train_weights"] else [None])
 
 
-def changed_course(before: OrderRecord, now: OrderRecord, epoch: int, step: int, *, may_go_on: bool) -> Course:
+def _changed_course(before: OrderRecord, now: OrderRecord, epoch: int, step: int, *, may_go_on: bool) -> Course:
     """`step` batches of `epoch` were trained on. The course's step is `now["steps"]` if that epoch ends there."""
     if not _is_sequence(before) or not _is_sequence(now):
         return Course(epoch, now["steps"])
