@@ -12,7 +12,7 @@ import torch
 from pytorch_lightning.strategies import DDPStrategy
 from torchvision.transforms import v2
 
-from tests.helpers.making import labelled, png, rich, write_files, write_folders, write_shards
+from tests.helpers.making import labelled, png, rich, write_files, write_folders, write_shards, write_table
 from tests.helpers.reading import module, number
 from tests.helpers.training import trainer
 from tests.lightning.test_sample_writer import BUCKETS, Predicting, assert_holds_latents_of, by_key, halved, predict
@@ -178,3 +178,13 @@ def test_parquet_keeps_each_precision(tmp_path):
 def test_a_name_like_a_files_is_said_to_become_a_directory(tmp_path):
     with pytest.warns(DataWarning, match="emb.npy will be a directory of shards"):
         SampleWriter(tmp_path / "emb.npy")
+
+
+def test_an_output_still_knows_its_table_when_the_cache_format_has_changed(tmp_path, monkeypatch, recwarn):
+    table = write_table(tmp_path / "table", 6)
+    with monkeypatch.context() as released:
+        released.setattr("wdsmodule.formats.table.source._TABLE_VERSION", 0)
+        predict(table, tmp_path / "out")
+
+    assert len(by_key(table, join=tmp_path / "out", image_key="latents")) == 6
+    assert not [own for own in recwarn if "other data" in str(own.message)]

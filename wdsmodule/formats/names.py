@@ -163,6 +163,16 @@ def spellings(name: str) -> tuple[str, ...]:
     return name, f"{name}.npy", name + IMAGE_COLUMN_SUFFIX
 
 
+@lru_cache(maxsize=256)
+def wildcards(name: str) -> re.Pattern[str]:
+    """A star stands for one part of a name, between underscores.
+
+    >>> [bool(wildcards("latents_*").fullmatch(own)) for own in ("latents_96x128", "latents_flipped_96x128")]
+    [True, False]
+    """
+    return re.compile("[^_]+".join(map(re.escape, name.split("*"))))
+
+
 def without_media_suffix(key: str) -> str:
     """Return a key in the form that is the same for a file, a member of a shard and a table's row.
 

@@ -89,6 +89,7 @@ class Contents:
     is_costly_to_scan: bool = False  # reading a label means reading its image too
     provenance: Sequence[Mapping[str, Any]] = ()  # of the data that SampleWriter made it from
     file_root: str | None = None  # the directory that its keys start from, if they name files
+    second_column: str = ""  # of a table of two, whose rows also have it under the name "target"
 
 
 class StagedBlock(Protocol):

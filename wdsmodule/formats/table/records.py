@@ -92,4 +92,5 @@ def table_records(file: BinaryIO, path: str, main_field: str | None, joined_on: 
         name = cell_of(row, column) if column else number
         name = "" if name is None else str(name).strip().replace("\0", "")
         yield name.encode(errors="backslashreplace") + b"\0" + encode(row).encode()
-    return {"legacy": table.has_legacy_encoding, "kaggle": kaggle, "column": column, "arrays": holds_arrays}
+    about = {"legacy": table.has_legacy_encoding, "kaggle": kaggle, "column": column, "arrays": holds_arrays}
+    return about | {"unnamed": "" if kaggle or unnamed in (None, UNNAMED_TARGET) else unnamed}

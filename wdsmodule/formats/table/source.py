@@ -36,7 +36,7 @@ from wdsmodule.storage.location import File, local_path
 from wdsmodule.storage.records import Rows
 from wdsmodule.text import LEGACY_NOTE, decode_text
 
-_TABLE_VERSION = 2
+_TABLE_VERSION = 3
 _GUESSED_SUFFIXES = (".jpg", ".JPEG", ".png", ".jpeg", ".webp", ".JPG", ".PNG", ".tif", ".npy")
 _KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
 
@@ -75,6 +75,7 @@ class TableSource(Source):
         self._main_field = None if self._is_joined else options.main_field
         settings = [self._main_field, *([options.joined_on] if self._is_joined else [])]
         self._key = digest_of("table", _TABLE_VERSION, file.identity, *settings)
+        self._lasting_key = digest_of("table", 1, file.identity, *settings)  # outputs store it, so it never changes
         self._table = options.cache.get(self._key, self._build, slot=digest_of("latest table", self.origin, settings))
         keys = [*options.file_fields, *drawn_from(options.main_field)]
         self._file_columns = list(dict.fromkeys(name for key in keys for name, path in alternatives(key) if not path))
@@ -92,6 +93,7 @@ class TableSource(Source):
             self._implied = implied_labels(head, records.about["column"], self.origin)
         self.contents = Contents(
             classes=classes if self._implied is None else self._implied.classes,
+            second_column=records.about["unnamed"],
             names_files=not records.about["arrays"],
             file_root=None if records.about["arrays"] else self._root,
         )
@@ -195,9 +197,9 @@ class TableSource(Source):
         return files
 
     def revision(self, *, of_images: bool = False) -> str:
-        key = digest_of(self._key, self._root, self._file_columns)
         if not of_images:
-            return key
+            return digest_of(self._key, self._root, self._file_columns)
+        key = digest_of(self._lasting_key, self._root, self._file_columns)
         paths = (
             path
             for ids in chunks(0, len(self), 4096)
