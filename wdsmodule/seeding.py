@@ -1,16 +1,25 @@
-"""Seeding code that draws from the global generators: users' Datasets and transforms, and timm."""
+"""Seeding code that does not draw from our generators: users' Datasets and transforms, and timm."""
 
 from __future__ import annotations
 
+import gc
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import islice
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
 
 import numpy as np
 
 # Added to a sample's seed, so that each of these draws leaves the others as they were.
 DRAWS_OF_KEYS, DRAWS_OF_USERS_CODE, DRAWS_OF_DATASETS = 1 << 64, 2 << 64, 3 << 64
+_SEEDS_APART = 4 << 64
+_MOST_LEVELS = 8
+_MOST_ITEMS = 32  # longer lists hold samples, and not steps
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,58 @@ class GlobalSeeds:
         random.seed(self.python)
         np.random.seed(self.numpy)
         torch.default_generator.manual_seed(self.torch)
+
+
+class OwnGenerators:
+    """The pipelines of Albumentations that a user's code holds. Unseeded, they would draw alike in every worker."""
+
+    def __init__(self, *code: object) -> None:
+        self._code = code
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return OwnGenerators, self._code  # a spawned worker has global pipelines of its own
+
+    @cached_property
+    def _pipelines(self) -> list[Any]:
+        if (library := sys.modules.get("albumentations")) is None:
+            return []
+        pipelines: list[Any] = []
+        level, seen = list(self._code), set[int]()
+        for _ in range(_MOST_LEVELS):
+            new = [own for own in {id(own): own for own in level}.values() if id(own) not in seen]
+            seen.update(map(id, new))
+            level = []
+            for value in new:
+                if issubclass(type(value), (library.BaseCompose, library.BasicTransform)):
+                    pipelines.append(value)
+                else:
+                    level += _held_by(value)
+        return pipelines
+
+    def seed(self, seed: int) -> None:
+        for number, pipeline in enumerate(self._pipelines):
+            pipeline.set_random_seed(seed + number * _SEEDS_APART)
+
+
+def _held_by(value: Any) -> list[Any]:
+    if isinstance(value, FunctionType):
+        cells = [own for cell in value.__closure__ or () for own in gc.get_referents(cell)]
+        return [*cells, *(value.__defaults__ or ()), *map(value.__globals__.get, _names_in(value.__code__))]
+    if isinstance(value, MethodType):
+        return [value.__self__, value.__func__]
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, (list, tuple, dict)):
+        return list(islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS))
+    if isinstance(value, (ModuleType, type)) or not hasattr(value, "__dict__"):
+        return []
+    return [*vars(value).values(), *vars(type(value)).values()]
+
+
+def _names_in(code: CodeType) -> list[str]:
+    """Comprehensions and lambdas have code of their own."""
+    inner = [name for own in code.co_consts if isinstance(own, CodeType) for name in _names_in(own)]
+    return [*code.co_names, *inner]
 
 
 def seed_globals(seed: int) -> None:

@@ -33,7 +33,7 @@ from wdsmodule.formats.source import (
 from wdsmodule.hashing import digest_of, hashed
 from wdsmodule.ids import Ids
 from wdsmodule.sample import BadSample, Sample
-from wdsmodule.seeding import DRAWS_OF_DATASETS, globals_preserved, seed_globals
+from wdsmodule.seeding import DRAWS_OF_DATASETS, OwnGenerators, globals_preserved, seed_globals
 
 _IMAGE_NAMES = ("image", "img", "pixel_values")
 
@@ -44,6 +44,7 @@ class ObjectSource(Source):
     def __init__(self, entry: DatasetObject, options: ReadOptions) -> None:
         self._dataset = dataset = entry.dataset
         self._options = options
+        self._own_generators = OwnGenerators(dataset)
         self._revision = uuid4().hex
         self._named_fields = fields_named(options.label_field, *options.file_fields, *options.extra_fields)
         self.origin = f"{type(dataset).__name__} of {len(dataset):,} samples"
@@ -64,6 +65,7 @@ class ObjectSource(Source):
 
     def _sample(self, dataset: Any, number: int, seed: int, wanted: Wanted) -> Sample | BadSample:
         seed_globals(seed + DRAWS_OF_DATASETS)
+        self._own_generators.seed(seed + DRAWS_OF_DATASETS)
         try:
             item = dataset[number]
             values = _named(item)

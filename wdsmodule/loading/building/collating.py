@@ -16,7 +16,6 @@ from wdsmodule.loading.batch import Batch
 from wdsmodule.loading.building import users_code
 from wdsmodule.loading.building.rendering import GEOMETRY, Rendering, Row
 from wdsmodule.loading.transport.shared_memory import ALIGNMENT, Slot
-from wdsmodule.seeding import DRAWS_OF_USERS_CODE, seed_globals
 from wdsmodule.transforms.finishing import Finishing, Floats
 from wdsmodule.transforms.tokenizer import tokenize
 
@@ -76,7 +75,7 @@ class Collator:
         if not rows:
             return Batch()
         if batches.runs_users_code:
-            seed_globals(mix_seed + rows[0].seed + DRAWS_OF_USERS_CODE)
+            self._rendering.seed_users_code(mix_seed + rows[0].seed)
         columns = self._tokenized()
         if batches.collate_fn is not None:
             samples = [{**row.values, **_row_of(columns, number)} for number, row in enumerate(rows)]

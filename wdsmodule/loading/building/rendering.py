@@ -20,7 +20,14 @@ from wdsmodule.errors import Ambiguous, SampleError
 from wdsmodule.kinds.kind import Kind, OpenPicture, Scene, Style
 from wdsmodule.kinds.targets import Target
 from wdsmodule.sample import BadSample, Shape
-from wdsmodule.seeding import DRAWS_OF_KEYS, GlobalSeeds, globals_preserved
+from wdsmodule.seeding import (
+    DRAWS_OF_KEYS,
+    DRAWS_OF_USERS_CODE,
+    GlobalSeeds,
+    OwnGenerators,
+    globals_preserved,
+    seed_globals,
+)
 from wdsmodule.transforms.choosing import framing_for, recipe_for
 from wdsmodule.transforms.cutters import Cutter
 from wdsmodule.transforms.finishing import PixelColumns
@@ -115,6 +122,15 @@ class Rendering:
     def _style(self) -> Style:
         open_picture = self.open_picture or self.schemas[0].open_picture
         return Style(self.recipe, self.framing, self.config.images.stored_augmentations, open_picture)
+
+    @cached_property
+    def _own_generators(self) -> OwnGenerators:
+        return OwnGenerators(self.config.batches.sample_transform, self.config.batches.collate_fn)
+
+    def seed_users_code(self, seed: int) -> None:
+        """Call this before `sample_transform` or `collate_fn`."""
+        seed_globals(seed + DRAWS_OF_USERS_CODE)
+        self._own_generators.seed(seed + DRAWS_OF_USERS_CODE)
 
     def row(
         self, example: Example | BadSample, shape: Shape, seed: int, cutters: Cutters = _AFRESH, number: int = 0

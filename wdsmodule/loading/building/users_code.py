@@ -16,7 +16,6 @@ from wdsmodule.kinds.plain import Plain, type_of
 from wdsmodule.loading.batch import with_views_gathered
 from wdsmodule.loading.building.rendering import Rendering, Row
 from wdsmodule.sample import Shape
-from wdsmodule.seeding import DRAWS_OF_USERS_CODE, seed_globals
 from wdsmodule.transforms.finishing import Finishing, Floats
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.mixing import Mixing
@@ -25,7 +24,7 @@ from wdsmodule.transforms.mixing import Mixing
 def transformed(row: Row, rendering: Rendering, notes: set[str]) -> dict[str, Any]:
     """Return a row's dict after `sample_transform`, with its final target."""
     batches, sample = rendering.config.batches, _as_dict(row, rendering)
-    seed_globals(row.seed + DRAWS_OF_USERS_CODE)
+    rendering.seed_users_code(row.seed)
     if batches.sample_transform is not None:
         given = set(sample)
         sample = batches.sample_transform(sample)

@@ -12,6 +12,7 @@ from PIL import Image
 
 from wdsmodule.errors import ConfigError
 from wdsmodule.sample import Shape
+from wdsmodule.seeding import OwnGenerators
 from wdsmodule.transforms.finishing import Normalisation, PixelColumns
 from wdsmodule.transforms.geometry import as_image
 from wdsmodule.transforms.jpeg import Pixels
@@ -42,10 +43,12 @@ class Pipeline:
     statistics: Normalisation | None = None  # of its results, if they are known
     shape: Shape | None = None  # that its start gives every image
     fixed_start: str | None = None  # tells one start that draws nothing from another
+    may_move = True  # False if it is known to keep every pixel's place from one draw to the next
 
     def __init__(self, transform: Any, pairs: Pairs) -> None:
         self.transform = transform
         self.pairs = pairs
+        self._own_generators = OwnGenerators(transform)
 
     def check_pairs(self) -> None:
         raise self._cannot_move_pairs(self.transform)
@@ -63,9 +66,11 @@ class Pipeline:
 
     def run(self, values: Values, view: View, seed: int) -> PixelColumns:
         """Replace the image, which is what `view` has cut, and its pairs by their results."""
+        self._own_generators.seed(seed)
         return with_results(values, {"image": self.transform(as_image(values["image"]))})
 
     def run_on_array(self, values: Values, seed: int) -> PixelColumns:
+        self._own_generators.seed(seed)
         values["image"] = self.transform(torch.from_numpy(values["image"].copy()))
         return {}
 
@@ -133,6 +138,6 @@ def fits(normalisation: Normalisation, planes: Pixels | None) -> bool:
 
 
 def movable_mask(mask: NDArray[Any]) -> NDArray[Any]:
-    """Return a copy in one of the types that both libraries can resize and flip."""
-    narrow = np.uint8 if mask.dtype in (np.uint8, bool) else np.int32
+    """Return a copy in a type that both libraries can resize and flip, and that holds a fill such as -100."""
+    narrow = np.int16 if mask.dtype in (np.uint8, bool) else np.int32
     return mask.astype(np.float32 if mask.dtype.kind == "f" else narrow, order="C")

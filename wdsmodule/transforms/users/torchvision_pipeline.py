@@ -29,6 +29,10 @@ from wdsmodule.transforms.users.torchvision_steps import TO_TENSOR, Start, Start
 from wdsmodule.transforms.views import View
 
 _MAY_CHANGE_THE_TYPE = (None, "Lambda", "ToTensor", "ToDtype", "ConvertImageDtype")
+_KEEP_PLACES = (
+    *("Resize", "CenterCrop", "Pad", "Grayscale", "RGB", "ColorJitter", "Normalize"),
+    *("ToTensor", "ToDtype", "ConvertImageDtype", "ToPureTensor", *TO_TENSOR),
+)
 # These refuse masks, make several results, or make plain tensors, of which v2 goes on to move only the first.
 _LEAVE_PAIRS_BEHIND = (
     *(v2.AutoAugment, v2.RandAugment, v2.TrivialAugmentWide, v2.AugMix, v2.FiveCrop, v2.TenCrop, v2.MixUp, v2.CutMix),
@@ -40,6 +44,7 @@ class TorchvisionPipeline(Pipeline):
     def __init__(self, transform: Any, pairs: Pairs) -> None:
         super().__init__(transform, pairs)
         steps = known.flattened(transform)
+        self.may_move = any(kind_of(step) not in _KEEP_PLACES for step in steps)
         could_move_pairs = _step_that_leaves_pairs(_for_tv_tensors(steps)) is None
         self._takes_tv_tensors = bool(pairs) or (pairs.are_in_other_splits and could_move_pairs)
         self._steps = steps = _for_tv_tensors(steps) if self._takes_tv_tensors else steps
@@ -75,6 +80,7 @@ class TorchvisionPipeline(Pipeline):
         return (self._start and self._start.draw(size)) or View(size, of_masks=View(size))
 
     def run(self, values: Values, view: View, seed: int) -> PixelColumns:
+        self._own_generators.seed(seed)
         steps = self._after_start if isinstance(view, StartView) else self._before_end
         pixels = mirrored(values["image"]) if view.flipped else values["image"]
         if self._takes_tv_tensors:
