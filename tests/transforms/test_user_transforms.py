@@ -76,3 +76,10 @@ def test_a_transform_that_changes_more_than_was_perhaps_meant_gets_one_warning(t
         dm.train_dataloader()
 
     assert len(caught) == 1
+
+
+def test_denormalize_says_that_it_cannot_see_into_a_function(shards):
+    known = transforms.Compose([transforms.ToTensor(), transforms.Normalize([0.5], [0.5])])
+    dm = module(shards, val_split=0.5, train_transform=noisy, val_transform=known)
+    with pytest.warns(DataWarning, match="cannot tell how train_transform normalises"):
+        assert dm.denormalize(torch.zeros(3, 1, 1)).unique() == 0.5

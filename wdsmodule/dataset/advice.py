@@ -26,6 +26,7 @@ from wdsmodule.kinds.targets import Target
 _MOST_CHOICES = 40
 _MOST_CHANNELS = 128
 _SPLIT_COLUMN = re.compile(r"(.*_)?(split|subset|set|partition)", re.IGNORECASE)
+_SIZED_ARRAYS = re.compile(r"_\d+x\d+_([a-z0-9]+)\.npz$")  # as kohya names its latents
 WHOLE_SET = (
     "has one file of arrays, which seems to hold a whole data set, while a file is read as one sample. "
     "Pass a Dataset that returns its rows."
@@ -46,6 +47,11 @@ def holds_a_whole_set(record: Record) -> bool:
 def missing(record: Record, joins: Sequence[str], argument: str, key: str, kind: Kind, image_key: str = "") -> str:
     """Complete a sentence that names the sample. `key` is empty where nothing was detected."""
     files = file_keys(record, joins)
+    if sized := _SIZED_ARRAYS.search(record.sample.key):
+        return (
+            f"has no {repr(key) if key else 'target'}, and is named like a cache beside an image. To read such files "
+            f"with their images' captions, set image_key='_*_{sized[1]}.npz:latents_*'"
+        )
     if argument == "image_key":
         what, fields = repr(key) if key else "image or array", sorted(record.sample.fields)
         if (status := _download_status(record)) not in (None, "success"):

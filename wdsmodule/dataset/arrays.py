@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wdsmodule.errors import Ambiguous, DataError, SampleError, listed, reraise_if_foreign
-from wdsmodule.formats.names import SAFETENSORS
+from wdsmodule.formats.names import SAFETENSORS, wildcards
 from wdsmodule.sample import Limits
 
 T = TypeVar("T")
@@ -92,7 +92,12 @@ def _chosen(members: Mapping[str, T], name: str, suffix: str) -> T | None:
     if not name and len(members) > 1:
         choices = listed(f"{suffix}:{member}" for member in members)
         raise Ambiguous(f"holds several arrays. Set image_key to one of {choices}.")
-    return members.get(name) if name else next(iter(members.values()))
+    if not name or name in members:
+        return members[name] if name else next(iter(members.values()))
+    matching = list(filter(wildcards(name).fullmatch, members))
+    if len(matching) > 1:
+        raise Ambiguous(f"has several arrays that fit {name!r}. Name one of {listed(matching)}, or keep one in each.")
+    return members[matching[0]] if matching else None
 
 
 def _safetensors_header(data: bytes) -> tuple[dict[str, Any], int]:

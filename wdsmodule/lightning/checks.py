@@ -14,6 +14,12 @@ from wdsmodule.kinds.plain import Plain
 from wdsmodule.loading.building.rendering import Rendering
 from wdsmodule.transforms.choosing import framing_for, recipe_for, recipe_of
 
+_RANDOM_RECIPE = (
+    "The recipe flips or crops each image at random",
+    "choose a recipe with a fixed crop and flip_p=0, such as ADMRecipe(flip_p=0)",
+)
+_RANDOM_TRANSFORM = "train_transform may flip or crop each image at random", "take such steps out of it"
+
 
 def checked_configs(arguments: Mapping[str, Any]) -> Configs:
     configs = configs_of(arguments)
@@ -112,6 +118,8 @@ def warnings_of_arguments(config: Config) -> list[str]:
     images, found = config.images, []
     if images.train_transform is not None and images.random_erasing_p:
         found.append("train_transform replaces the recipe, so random_erasing_p has no effect. Erase in the transform.")
+    if images.train_transform is not None and recipe_of(images.recipe).mask_fill:
+        found.append("train_transform replaces the recipe, so mask_fill has no effect. Give its steps their own fill.")
     paths = config.paths
     evaluates = paths.val_dir or paths.test_dir or paths.predict_dir or config.selection.val_split
     if paths.train_dir and evaluates and (images.train_transform is None) != (images.val_transform is None):
@@ -133,7 +141,8 @@ def warnings_of_arguments(config: Config) -> list[str]:
 def warnings_of_arrays(rendering: Rendering) -> Iterator[str]:
     """Yield warnings about stored arrays that training's draws do not suit."""
     recipe = rendering.recipe
-    moves = not recipe.is_users_code and (recipe.flip_probability(rendering.framing) or not recipe.fixed_train_crop)
+    moves = recipe.moves_at_random(rendering.framing)
+    finding, remedy = _RANDOM_TRANSFORM if recipe.is_users_code else _RANDOM_RECIPE
     for schema in rendering.schemas:
         image, *others = schema.columns
         if rendering.config.images.stored_augmentations and (image.array_shape or (0,))[:1] == (1,):
@@ -144,9 +153,9 @@ def warnings_of_arrays(rendering: Rendering) -> Iterator[str]:
         for column in others if moves and isinstance(image.kind, Image) else ():
             if column.array_shape is not None and (isinstance(column.kind, Plain) or _is_derived(column)):
                 yield (
-                    f"The recipe flips or crops each image at random, but {column.name!r}, an array from "
-                    f"{column.origin}, stays as it is stored. If it has to match the image, name it in paired_masks, "
-                    "or choose a recipe with a fixed crop and flip_p=0, such as ADMRecipe(flip_p=0)."
+                    f"{finding}, but {column.name!r}, an array from {column.origin}, stays as it is stored. If it has "
+                    f"to match the image, as a latent does, {remedy}. A map that may be resized with the image, such "
+                    "as depth, goes in paired_masks."
                 )
 
 

@@ -75,6 +75,11 @@ def statistics_of(images: Images, *, trains: bool, evaluates: bool) -> Normalisa
         known = (training.normalisation if trains and not evaluates else None) or evaluation.normalisation
     if known and trains and training.normalisation not in (None, known):
         warn("denormalize undoes the recipe's normalisation, which is not train_transform's. Set val_transform too.")
+    if known and trains and training.normalisation is None:
+        warn(
+            f"denormalize cannot tell how train_transform normalises, and undoes validation's mean {known.mean} and "
+            f"std {known.std}. Unless yours are the same, undo them yourself."
+        )
     if known is None:
         raise ConfigError(
             "val_transform replaces the recipe, and its mean and std are unknown or differ from train_transform's. "

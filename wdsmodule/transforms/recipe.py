@@ -119,6 +119,9 @@ class Recipe(ABC):
     def decodes_parts(self) -> bool:
         return True
 
+    def moves_at_random(self, framing: Framing) -> bool:
+        return bool(self.flip_probability(framing)) or not self.fixed_train_crop
+
     def fixed_cut(self, framing: Framing) -> object:
         """Return what tells this cut from others, if it is the same at every reading and so can be cached."""
         return (repr(self), framing.resize_size) if self.fixed_train_crop or not framing.training else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence, Set
@@ -24,14 +25,17 @@ from wdsmodule.formats.names import (
     may_hold_labels,
     plugin_suffixes,
     suffix,
+    wildcards,
 )
 from wdsmodule.formats.source import ReadOptions
 from wdsmodule.hashing import digest_of
 from wdsmodule.storage.cache import Cache, StoredRecords
 from wdsmodule.storage.records import Records, Rows
 
-_LISTING_VERSION = 4
+_LISTING_VERSION = 5
+_WHOLE_ENDING = ("_", "-")  # such an ending follows the stem without a dot
 _TEXT_ORDER = ("txt", "caption", "cls", "json")
+_KOHYA_TEXT_ENCODINGS = ("_te_outputs.npz", "_flux_te.npz", "_sd3_te.npz")  # which lie beside its latents
 
 
 def listing_rows(tree: Tree, main_field: str | None, asked: Sequence[str], only: frozenset[str] | None) -> Rows:
@@ -43,21 +47,23 @@ def listing_rows(tree: Tree, main_field: str | None, asked: Sequence[str], only:
     media = _media_suffixes(present if only is None else set(map(suffix, only)), main_field)
     lacking = PLUGIN_SUFFIXES - media if media & (IMAGE_SUFFIXES | PLUGIN_SUFFIXES) or not media & present else set()
     companion_suffixes = present & ((COMPANION_SUFFIXES | NUMPY_SUFFIXES) - media)
+    if "npz" in media:
+        asked = list(dict.fromkeys([*asked, *_KOHYA_TEXT_ENCODINGS]))
     field_sets: dict[tuple[str, ...], None] = {}
     sizes: dict[str, int] = {}  # of the top-level folders
     for folder in sorted(tree, key=lambda folder: (folder.partition("/")[0], folder)):
         names = sorted(tree[folder])
         paired = dict(_paired_files(names, asked, media)) if asked else {}
         companions = _companions([name for name in names if name not in paired], companion_suffixes)
-        for name, stem in paired.items():
-            companions.setdefault(composed(stem), []).append(name[len(stem) :].removeprefix("."))
+        for stem, ending in paired.values():
+            companions.setdefault(composed(stem), []).append(ending)
         top = folder.partition("/")[0]
         sizes.setdefault(top, 0)
         for name in names:
             path = f"{folder}/{name}" if folder else name
             if suffix(name) in media and name not in paired and (only is None or path in only):
                 endings = companions.get(composed(name.rpartition(".")[0]), ())
-                field_sets[(suffix(name), *map(str.lower, endings))] = None
+                field_sets[(suffix(name), *(field_and_ending(own)[0] for own in endings))] = None
                 sizes[top] += 1
                 yield os.fsencode("\0".join([path, *endings]))
     undecodable = Counter(ending for names in tree.values() for ending in map(suffix, names) if ending in lacking)
@@ -83,18 +89,28 @@ def _media_suffixes(present: set[str], main_field: str | None) -> Set[str]:
     return asked & present or images or arrays or {SAFETENSORS}
 
 
-def _paired_files(names: list[str], asked: Sequence[str], media: Set[str]) -> Iterator[tuple[str, str]]:
-    """Yield the files that belong to an image with another suffix, or with a shorter name, each with that stem."""
+def _paired_files(names: list[str], asked: Sequence[str], media: Set[str]) -> Iterator[tuple[str, tuple[str, str]]]:
+    """Yield the files that belong to an image with another suffix or a shorter name, each with its stem and ending."""
     suffixes_of_stem: dict[str, set[str]] = {}
     for name in names:
         if suffix(name) in media:
             suffixes_of_stem.setdefault(composed(name.rpartition(".")[0]), set()).add(suffix(name))
-    for ending in asked:
-        tail = with_ending("", ending)
-        for name in (name for name in names if name.lower().endswith(tail)):
-            stem = name.removesuffix(name[-len(tail) :])
-            if suffixes_of_stem.get(composed(stem), set()).difference(asked if ending in media else ()):
-                yield name, stem
+    for field in asked:
+        tail = re.compile(f"(?:{wildcards(with_ending('', field)).pattern})$", re.IGNORECASE)
+        for name, match in ((name, match) for name in names if (match := tail.search(name))):
+            stem, ending = name[: match.start()], match.group().removeprefix(".")
+            if suffixes_of_stem.get(composed(stem), set()).difference(asked if field in media else ()):
+                yield name, (stem, f"{field}/{ending}" if "*" in field else ending)
+
+
+def field_and_ending(companion: str) -> tuple[str, str]:
+    """A file that was asked for with a star is listed after that name.
+
+    >>> field_and_ending("TXT"), field_and_ending("_*.npz/_64x48.npz")
+    (('txt', 'TXT'), ('_*.npz', '_64x48.npz'))
+    """
+    field, _, ending = companion.rpartition("/")
+    return field or ending.lower(), ending
 
 
 def with_ending(stem: str, ending: str) -> str:
@@ -102,7 +118,7 @@ def with_ending(stem: str, ending: str) -> str:
     >>> with_ending("a", "png"), with_ending("a", "_mask.png")
     ('a.png', 'a_mask.png')
     """
-    return stem + ending if ending.startswith(("_", "-")) else f"{stem}.{ending}"
+    return stem + ending if ending.startswith(_WHOLE_ENDING) else f"{stem}.{ending}"
 
 
 def _companions(names: list[str], suffixes: Set[str]) -> dict[str, list[str]]:
@@ -126,6 +142,7 @@ class Listing:
             self._main_field = ";".join(_TEXT_ORDER)  # a joined folder may hold only these
         self._only = None if only is None else frozenset(os.path.relpath(path, root) for path in only)
         named = fields_named(*options.file_fields, *options.extra_fields)
+        named |= {field for field in fields_named(options.main_field) if field.startswith(_WHOLE_ENDING)}
         self._asked = sorted(field for field in named if is_media(f".{field}") and field not in NUMPY_SUFFIXES)
         key = digest_of("folder", _LISTING_VERSION, root, self._main_field, sorted(plugin_suffixes()), *self._asked)
         self._stored = self._unchanged(options.cache, key) or self._made_anew(options.cache, key)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from wdsmodule.errors import SampleError, listed, warn
-from wdsmodule.formats.folder.listing import Listing, with_ending
+from wdsmodule.formats.folder.listing import Listing, field_and_ending, with_ending
 from wdsmodule.formats.folder.volume import as_spelt_on, file_identities
 from wdsmodule.formats.folder.zip_archive import volume_of, zip_of
 from wdsmodule.formats.names import INSTALL_PLUGINS, field_kind
@@ -63,9 +63,11 @@ class FolderSource(Source):
         stem, _, own = key.rpartition(".")
         fields = {}
         try:
-            for ending in (own, *companions):
+            for field, ending in map(field_and_ending, (own, *companions)):
+                if "*" in field and field in fields:
+                    raise SampleError(f"has several files that fit {field!r}. Keep one, or write more of the name")
                 path = as_spelt_on(self._volume, self.origin, with_ending(stem, ending))
-                fields[ending.lower()] = self._volume.read(path, wanted(ending.lower()), self._limits)
+                fields[field] = self._volume.read(path, wanted(field), self._limits)
         except SampleError as error:
             return BadSample(self.origin, key, str(error))
         for name in fields.keys() & {"txt", "caption"}:
@@ -87,7 +89,8 @@ class FolderSource(Source):
             for key, *endings in self._entries(ids):
                 if with_images:
                     yield f"{self.origin}/{key}"
-                yield from (with_ending(f"{self.origin}/{key.rpartition('.')[0]}", ending) for ending in endings)
+                stem = f"{self.origin}/{key.rpartition('.')[0]}"
+                yield from (with_ending(stem, field_and_ending(own)[1]) for own in endings)
 
 
 def without_final_newline(data: bytes) -> bytes:

@@ -48,6 +48,10 @@ def _is_certain(step: Any, kinds: Sequence[str]) -> bool:
     return _kind_of(step) in kinds and step.p >= 1 and not getattr(step, "pad_if_needed", False)
 
 
+def _keeps_places(step: Any) -> bool:
+    return isinstance(step, albumentations.ImageOnlyTransform) or _is_certain(step, [*_FIXED, "ToTensorV2"])
+
+
 def _with_inner_steps(steps: Sequence[Any]) -> list[Any]:
     return [own for step in steps for own in (step, *_with_inner_steps(getattr(step, "transforms", ())))]
 
@@ -81,6 +85,7 @@ class AlbumentationsPipeline(Pipeline):
             self.why_no_start = "it is no plain Compose that always runs"
             return
         steps = list(transform.transforms)
+        self.may_move = not all(map(_keeps_places, steps))
         end_at, self.statistics = _ending(steps)
         if not any(_kind_of(step) in _MAY_CHANGE_THE_TYPE for step in _with_inner_steps(steps[:end_at])):
             self.end, steps, self._end_steps = self.statistics, steps[:end_at], steps[end_at:]

@@ -70,6 +70,9 @@ class UserTransform(Recipe):
     def decodes_parts(self) -> bool:
         return any(pipeline.start for pipeline in self.pipelines.values())
 
+    def moves_at_random(self, framing: Framing) -> bool:
+        return any(pipeline.may_move for pipeline in self.pipelines.values())
+
     def fixed_cut(self, framing: Framing) -> object:
         return self.pipelines["image"].fixed_start
 

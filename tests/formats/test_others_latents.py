@@ -1,0 +1,93 @@
+"""Latents as REPA and kohya's scripts store them."""
+
+import numpy as np
+import pytest
+from torchvision.transforms import v2
+
+from tests.helpers.making import flat, npy, write_files
+from tests.helpers.reading import colours, generic, only_batch
+from tests.truth.telling import npz
+from wdsmodule import DataError, DataWarning, Join
+
+pytestmark = pytest.mark.filterwarnings("error::wdsmodule.DataWarning")
+SDXL = "_*_sdxl.npz"
+
+
+def repa(root):
+    files = {"images/dataset.json": {"labels": [[f"00000/img{n:08d}.png", n % 2] for n in range(6)]}}
+    for n in range(6):
+        files[f"images/00000/img{n:08d}.png"] = flat((n, 0, 0))
+        files[f"vae-sd/00000/img-mean-std-{n:08d}.npy"] = npy(np.full((8, 2, 2), n, np.float32))
+    write_files(root, files)
+    return {"train": root / "images", "join": Join(root / "vae-sd", strip="-mean-std-"), "extras": ["npy"]}
+
+
+def test_repas_images_arrive_with_their_latents_and_labels(tmp_path):
+    dm = generic(**repa(tmp_path), target_type="c2i", batch_size=6, recipe={"name": "adm", "flip_p": 0})
+    batch = only_batch(dm.train_dataloader())
+    shown = [red for red, _, _ in colours(batch["image"])]
+
+    assert sorted(shown) == list(range(6))
+    assert batch["npy"][:, 0, 0, 0].tolist() == shown
+    assert batch["target"].tolist() == [n % 2 for n in shown]
+
+
+@pytest.mark.parametrize("options", [{}, {"train_transform": v2.RandomHorizontalFlip()}])
+def test_flipping_the_image_without_its_latent_gets_a_warning(tmp_path, options):
+    with pytest.warns(DataWarning, match="'npy', an array from .* stays as it is stored"):
+        generic(**repa(tmp_path), **options).train_dataloader()
+
+
+def test_a_transform_that_moves_nothing_at_random_gets_no_warning(tmp_path):
+    dm = generic(**repa(tmp_path), train_transform=v2.Compose([v2.Resize(8), v2.ColorJitter(0.1)]))
+
+    assert len(dm.train_dataloader()) == 6
+
+
+def kohya(root):
+    for n in range(8):
+        height, width = (2, 4) if n % 2 else (4, 2)
+        latent = np.full((4, height, width), n, np.float32)
+        arrays = {f"latents_{height}x{width}": latent, f"latents_flipped_{height}x{width}": latent + 100}
+        files = {".png": flat(n), ".txt": f"caption {n}", f"_{8 * width:04d}x{8 * height:04d}_sdxl.npz": npz(arrays)}
+        files["_te_outputs.npz"] = npz({"hidden_state1": np.zeros(3)})
+        write_files(root, {f"photo_{n}{ending}": content for ending, content in files.items()})
+    return root
+
+
+def test_a_star_finds_kohyas_latents_of_any_size_with_their_captions(tmp_path):
+    image_key = {f"{SDXL}:latents_*": 1, f"{SDXL}:latents_flipped_*": 1}
+    dm = generic(
+        kohya(tmp_path), target_type="t2i", recipe="aspect_buckets", image_key=image_key, batch_size=2, image_size=256
+    )
+    loader = dm.train_dataloader()
+    batches = [batch for _ in range(10) for batch in loader]
+    rows = {
+        (int(own.max()), caption)
+        for batch in batches
+        for own, caption in zip(batch["image"], batch["target"], strict=True)
+    }
+
+    assert rows == {(n + flipped, f"caption {n}") for n in range(8) for flipped in (0, 100)}
+
+
+def test_the_advice_for_kohyas_files_works(tmp_path):
+    folder = kohya(tmp_path)
+    with pytest.raises(DataError, match=r"set image_key='_\*_sdxl.npz:latents_\*'"):
+        generic(None, folder, target_type="t2i", image_key="npz:latents").val_dataloader()
+    dm = generic(None, folder, target_type="t2i", image_key=f"{SDXL}:latents_*", val_batch_size=1)
+
+    assert [int(batch["image"].max()) for batch in dm.val_dataloader()] == list(range(8))
+
+
+def test_a_star_never_chooses_between_two(tmp_path):
+    folder = kohya(tmp_path)
+    options = {"image_key": f"{SDXL}:latents_*", "val_batch_size": 1, "on_bad_sample": "raise"}
+    second = write_files(folder, {"photo_0_0064x0064_sdxl.npz": npz({"latents_8x8": np.zeros((4, 8, 8))})})
+    with pytest.raises(DataError, match="several files that fit"):
+        list(generic(None, folder, **options).val_dataloader())
+
+    (second / "photo_0_0016x0032_sdxl.npz").unlink()
+    write_files(folder, {"photo_0_0064x0064_sdxl.npz": npz({"latents_8x8": np.zeros(1), "latents_4x4": np.zeros(1)})})
+    with pytest.raises(DataError, match="several arrays that fit"):
+        list(generic(None, folder, **options).val_dataloader())
