@@ -80,13 +80,11 @@ def _left_out(source: Source, joined: JoinedData, cache: Cache) -> Ids:
         remedy = (
             "Set the Join's unmatched to 'skip' or 'keep', or its on to a field of both sides ('name' for shards that "
             "`pack` wrote). If each split has its own, give join={'train': ..., 'val': ...}. For names that differ in "
-            "other ways, "
-            "list each sample's files in a DataFrame."
+            "other ways, list each sample's files in a DataFrame."
         )
         raise ConfigError(f"{finding}. {offer or remedy}")
-    warn(
-        f"{finding}. They are {'left out' if join.unmatched == 'skip' else 'kept without its fields'}. {offer}".strip()
-    )
+    outcome = "left out" if join.unmatched == "skip" else "kept without its fields, and are bad if they need one"
+    warn(f"{finding}. They are {outcome}. {offer}".strip())
     return unmatched if join.unmatched == "skip" else none
 
 

@@ -25,7 +25,7 @@ from wdsmodule.formats.source import ReadOptions, Source, Stream, UnopenedSource
 from wdsmodule.hashing import digest_of
 from wdsmodule.storage.cache import Cache
 
-_SCHEMA_VERSION = 2
+_SCHEMA_VERSION = 3
 
 
 @dataclass(frozen=True, eq=False)

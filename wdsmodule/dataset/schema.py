@@ -110,6 +110,7 @@ class Schema:
     left_out: tuple[str, ...] = _remark(())  # what the arguments ask for, and data to predict on does without
     warnings: tuple[str, ...] = _remark(())
     split_column: str = _remark("")  # a value that says which split each sample is meant for
+    guessed_target: str = _remark("")  # the column that is taken for it, since its table has no other
     doubt_of_classes: str = _remark("")  # a warning, for the case that its folders make the class list
 
     @cached_property

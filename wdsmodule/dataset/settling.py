@@ -17,7 +17,7 @@ from wdsmodule.dataset.looking import Look, detected_image, detected_target, ima
 from wdsmodule.dataset.places import OWN, Cell, Record
 from wdsmodule.dataset.schema import Choice, Column, Schema
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError
-from wdsmodule.formats.names import STORED_TARGET, fields_named, is_media_field
+from wdsmodule.formats.names import STORED_TARGET, UNNAMED_TARGET, column_name, fields_named, is_media_field
 from wdsmodule.kinds.images import ImageOrArray, StoredImage
 from wdsmodule.kinds.kind import Kind
 from wdsmodule.kinds.numeric_targets import Labels
@@ -81,6 +81,9 @@ class _Settling:
         columns = [image, *filter(None, map(self._seen_if_required, [target, *others]))]
         for column in columns[1:]:
             self._refuse_misfit(column, image)
+        for column in columns[2:]:
+            self._warnings += self._doubts_of(column)
+        guessed_target = self._guessed_target(columns[1])
         if not reading.image_key and not reading.pairs:
             self._warnings += warnings_of_masks(self._look)
         return replace(
@@ -89,8 +92,24 @@ class _Settling:
             left_out=tuple(self._left_out),
             warnings=tuple(self._warnings),
             split_column=next(filter(None, map(advice.split_column, self._look.records[:1])), ""),
+            guessed_target=guessed_target,
             doubt_of_classes=doubt_of_classes(self._look),
         )
+
+    def _doubts_of(self, column: Column) -> list[str]:
+        values = [cell.value for choice in column.choices for cell in self._cells(column, choice)]
+        return [f"{self._look.origin} {doubt}" for doubt in column.kind.doubts(values, self._schema.open_picture)]
+
+    def _guessed_target(self, target: Column) -> str:
+        second, key = self._look.contents.second_column, self._reading.target_key
+        if not second or target.origin != f"json:{second}" or second == "column 2":
+            return ""
+        if key and column_name(key.removeprefix("json:")) == UNNAMED_TARGET and second.lower() != UNNAMED_TARGET:
+            self._warnings.append(
+                f"{self._look.origin} has no column {key!r}, so its second, {second!r}, is taken as the target. "
+                "If that is right, name it in target_key. For data to predict on without targets, take it out."
+            )
+        return "" if key else second
 
     def _is_the_image_itself(self, column: Column) -> bool:
         """Bare images to predict on may have the very suffix that names the masks of other splits."""
@@ -216,6 +235,8 @@ class _Settling:
     def _origin(self, column: Column, cells: Sequence[Cell]) -> str:
         def described(cell: Cell) -> str:
             key = "its folder" if cell.field == FOLDER else cell.key
+            if key == f"json:{UNNAMED_TARGET}" and cell.source == OWN and self._look.contents.second_column:
+                key = f"json:{self._look.contents.second_column}"
             return key if cell.source == OWN else f"{key} in {self._joins[cell.source - 1].name}"
 
         found = list(dict.fromkeys(map(described, cells))) or [own.key or "the usual fields" for own in column.choices]

@@ -61,7 +61,7 @@ def _cut(data: bytes, scene: Scene) -> Any:
     if style.stored_augmentations and not style.recipe.is_users_code:
         raise Ambiguous("holds images, but stored_augmentations is for arrays. Unset it.")
     picture = style.open_picture(data)
-    scene.image_size = picture.size
+    scene.image_size, scene.is_turned = picture.size, picture.orientation > 1
     scene.view = style.recipe.draw(picture.size, scene.shape, style.framing, scene.rng)
     pixels = scene.cutters["image"].cut(scene.number, picture, scene.view)
     scene.note = picture.note

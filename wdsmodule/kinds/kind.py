@@ -32,7 +32,7 @@ class Style:
 
 @dataclass(slots=True)
 class Scene:
-    """What the columns of one sample share. The image is rendered first, and fills in the last four fields."""
+    """What the columns of one sample share. The image is rendered first, and fills in the fields with defaults."""
 
     style: Style
     shape: Shape
@@ -42,6 +42,7 @@ class Scene:
     number: int  # the sample's id, for the cutters
     view: View | None = None  # None for an array
     image_size: Shape = (0, 0)
+    is_turned: bool = False  # the image, by its EXIF orientation
     copy_number: int = 0  # of an array's stored augmentations
     note: str | None = None  # something to tell the user once
 
@@ -56,6 +57,10 @@ class Kind:
     def fitted(self, values: Sequence[Any]) -> Kind:
         """Return the kind that suits a few stored values."""
         return self
+
+    def doubts(self, values: Sequence[Any], open_picture: OpenPicture) -> list[str]:
+        """Return warnings about a few stored values, each as the rest of a sentence that names their source."""
+        return []
 
     def merged(self, other: Any) -> Kind:
         """Return the kind that collates the values of two sources."""

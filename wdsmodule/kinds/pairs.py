@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,8 @@ from wdsmodule.transforms.decode import CLIPPING_NOTE, DEPTH_NOTE, FLOAT_NOTE, P
 from wdsmodule.transforms.geometry import mirrored
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.views import View
+
+_MASK_MODES = {"1": "1-bit", "L": "grey", "P": "palette"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,11 @@ class Paired(Kind):
         if scene.view is None and not scene.image_size[0]:
             raise Ambiguous("holds arrays, which have no view for pairs to share. Use extras.")
         opened = self.check(value, scene.image_size, scene.style.open_picture)
+        if scene.is_turned and getattr(opened, "orientation", 1) == 1:
+            scene.note = (
+                f"Some images are turned as their EXIF says, and their {self.name!r} is not. That is right if it was "
+                "made on the upright image. If it matches the stored pixels, set exif_transpose=False."
+            )
         whole = View(scene.image_size, of_masks=View(scene.image_size) if scene.style.recipe.is_users_code else None)
         return self.viewed(opened, scene.view or whole, scene)
 
@@ -67,6 +76,18 @@ class PairedImage(Paired):
 
 
 class Mask(Paired):
+    def doubts(self, values: Sequence[Any], open_picture: OpenPicture) -> list[str]:
+        modes = set()
+        for data in (own for own in values if isinstance(own, bytes)):
+            with suppress(SampleError), open_picture(data).opened() as image:
+                modes.add(image.mode)
+        if len(mixed := [name for mode, name in _MASK_MODES.items() if mode in modes]) < 2:
+            return []
+        return [
+            f"has {' and '.join(mixed)} masks in {self.name!r}. Each keeps its stored values, so white may be 1 in "
+            "one and 255 in another. Store all in one mode, or make them alike in sample_transform."
+        ]
+
     def decode(self, stored: Any) -> Any:
         if not isinstance(stored, bytes) and (stored.ndim not in (2, 3) or not stored.size):
             raise SampleError(f"has an array of {stored.shape} for {self.name!r}. A mask has 2 or 3 axes")

@@ -32,8 +32,7 @@ TIFF_MAGIC = (b"II*\0", b"MM\0*")
 _MOST_UNIT_FLOAT = 2.0  # reflectances and renders pass 1 a little
 FLOAT_NOTE = (
     "Some float images have values outside [0, 1]. Those that stay below 2 are clipped to [0, 1], and the others are "
-    "taken "
-    "to run from 0 to 255. To keep the values as they are, set image_mode='stored'."
+    "taken to run from 0 to 255. To keep the values as they are, set image_mode='stored'."
 )
 CLIPPING_NOTE = "Some images have values outside 0 to 65,535, which are clipped. To keep them, set image_mode='stored'."
 DEPTH_NOTE = (
@@ -257,7 +256,8 @@ def check_scale(name: str, size: Shape, image_size: Shape) -> None:
     """A pair must show the same area. Rounding may have cost the smaller one a pixel."""
     (small_height, small_width), (height, width) = sorted([size, image_size], key=math.prod)
     if abs(small_height * width - small_width * height) > max(height, width):
+        remedy = ". If it ignores the image's EXIF rotation, set exif_transpose=False" * (size == image_size[::-1])
         raise SampleError(
             f"has {name!r} of {size[1]} x {size[0]} pixels, which is no scale of its image's "
-            f"{image_size[1]} x {image_size[0]}"
+            f"{image_size[1]} x {image_size[0]}{remedy}"
         )

@@ -39,8 +39,7 @@ class Frame:
         except (ValueError, TypeError, OverflowError) as error:
             raise ConfigError(
                 f"A {type(self._frame).__name__} cannot be read as a table: {error}. Give each column its own name, "
-                "and "
-                "keep text, numbers and lists in it. For images in memory, pass a Dataset."
+                "and keep text, numbers and lists in it. For images in memory, pass a Dataset."
             ) from None
 
 

@@ -11,11 +11,12 @@ from typing import BinaryIO, TextIO
 
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.arrow.columns import import_pyarrow
-from wdsmodule.formats.names import is_media
+from wdsmodule.formats.names import column_name, is_media
 from wdsmodule.formats.table.json_documents import TableRow, json_records
 from wdsmodule.formats.table.spreadsheet import is_spaced_list, spaced_rows, spreadsheet_rows
 from wdsmodule.text import decode_text
 
+_ID = re.compile(r"[\w./-]+")
 _BARE_PATH = re.compile(r"[^\t,;|#]+/[^\s,;|#/]+")
 
 
@@ -42,7 +43,7 @@ def read_table(file: BinaryIO, path: str, file_columns: Collection[str]) -> Tabl
     first_lines = start.splitlines()[: -1 if len(text) > 4096 else None]
     if is_spaced_list(start.splitlines()[:-1] or start.splitlines()):
         return Table(spaced_rows(stream, path), legacy)
-    if _is_list_of_bare_paths(first_lines):
+    if _is_list_of_bare_paths(first_lines) or (path.endswith(".txt") and _is_list_of_ids(first_lines, file_columns)):
         return Table(({"column 1": line.strip()} for line in stream if line.strip()), legacy)
     return Table(spreadsheet_rows(stream, path, file_columns) if start else iter(()), legacy)
 
@@ -51,6 +52,13 @@ def _is_list_of_bare_paths(lines: list[str]) -> bool:
     """Such lines, as `pie/17`, have neither a suffix nor a header by which a CSV's first row is known."""
     lines = [line.strip() for line in lines if line.strip()]
     return bool(lines) and all(_BARE_PATH.fullmatch(line) and not is_media(line) for line in lines)
+
+
+def _is_list_of_ids(lines: list[str], file_columns: Collection[str]) -> bool:
+    """As in Pascal VOC's ImageSets. An id is told from a header by its digits."""
+    lines = [line.strip() for line in lines if line.strip()]
+    are_ids = all(_ID.fullmatch(line) and not is_media(line) for line in lines)
+    return bool(lines) and are_ids and any(map(str.isdigit, lines[0])) and column_name(lines[0]) not in file_columns
 
 
 def _json_lines(stream: TextIO, path: str) -> Iterator[TableRow]:

@@ -1,0 +1,78 @@
+"""Masks as public sets and labelling tools store them."""
+
+import albumentations as A
+import pytest
+from PIL import Image
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+from tests.helpers.making import encoded, flat, write_files
+from tests.helpers.reading import colours, generic, only_batch
+from wdsmodule import DataError, DataWarning
+
+pytestmark = pytest.mark.filterwarnings("error::wdsmodule.DataWarning")
+EXIF_ORIENTATION, TURNED_RIGHT = 0x0112, 6
+
+
+def mask(value, size=(16, 16), mode="L"):
+    return encoded(Image.new(mode, size, value))
+
+
+def turned(size):
+    exif = Image.Exif()
+    exif[EXIF_ORIENTATION] = TURNED_RIGHT
+    return encoded(Image.new("RGB", size), "JPEG", exif=exif)
+
+
+def beside(root, images, masks, **options):
+    for n, (image, own) in enumerate(zip(images, masks, strict=True)):
+        write_files(root, {f"{n}.jpg": image, f"{n}.png": own})
+    return generic(None, root, paired_masks={"mask": "png"}, **options)
+
+
+def test_vocs_lists_of_ids_choose_the_images_and_their_masks(tmp_path):
+    for n in range(6):
+        write_files(tmp_path, {f"JPEGImages/2007_{n:06d}.jpg": flat((40 * n,) * 3, "JPEG")})
+        write_files(tmp_path, {f"SegmentationClass/2007_{n:06d}.png": mask(n)})
+    write_files(tmp_path, {"ImageSets/val.txt": "2007_000004\n2007_000001\n"})
+    options = {"join": tmp_path / "SegmentationClass", "paired_masks": {"mask": "SegmentationClass.png"}}
+    dm = generic(None, tmp_path / "ImageSets/val.txt", image_root=tmp_path / "JPEGImages", **options)
+    batch = only_batch(dm.val_dataloader())
+
+    assert batch["mask"][:, 0, 0].tolist() == [4, 1]
+    assert colours(batch["image"]) == [(160,) * 3, (40,) * 3]
+
+
+@pytest.mark.parametrize(
+    "padding",
+    [v2.Pad(2, fill={tv_tensors.Mask: -100, "others": 0}), A.Compose([A.PadIfNeeded(20, 20, fill_mask=-100)])],
+)
+def test_a_transform_may_fill_a_mask_of_bytes_with_a_negative_label(tmp_path, padding):
+    dm = beside(tmp_path, [flat(0, "JPEG")], [mask(255)], val_transform=padding)
+
+    assert only_batch(dm.val_dataloader())["mask"].unique().tolist() == [-100, 255]
+
+
+def test_mask_fill_is_said_to_have_no_effect_on_a_transform(tmp_path):
+    recipe = {"name": "trivial_augment", "mask_fill": 255}
+    with pytest.warns(DataWarning, match="mask_fill has no effect"):
+        generic(tmp_path, recipe=recipe, train_transform=v2.RandomRotation(10))
+
+
+def test_masks_whose_white_differs_get_a_warning(tmp_path):
+    dm = beside(tmp_path, [flat(0, "JPEG")] * 2, [mask(255), mask(1, mode="1")])
+    with pytest.warns(DataWarning, match="1-bit and grey masks"):
+        assert only_batch(dm.val_dataloader())["mask"][:, 0, 0].tolist() == [255, 1]
+
+
+def test_a_square_photo_is_not_turned_away_from_its_mask_in_silence(tmp_path):
+    with pytest.warns(DataWarning, match="turned as their EXIF says, and their 'mask' is not"):
+        list(beside(tmp_path, [turned((16, 16))], [mask(1)]).val_dataloader())
+
+
+def test_the_remedy_for_a_mask_that_ignores_the_rotation_works(tmp_path):
+    files = [turned((16, 32))], [mask(7, (16, 32))]
+    with pytest.raises(DataError, match="set exif_transpose=False"):
+        list(beside(tmp_path, *files, on_bad_sample="raise").val_dataloader())
+
+    assert only_batch(beside(tmp_path, *files, exif_transpose=False).val_dataloader())["mask"].unique() == 7
