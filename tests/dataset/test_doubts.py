@@ -210,3 +210,20 @@ def test_so_is_a_wrongly_typed_field_of_a_recipe_or_limit(field):
         ImageDataModule(recipe={"name": "deit", field: "0.5"})
     with pytest.raises(ConfigError, match="retries"):
         Limits(retries="3")
+
+
+@pytest.mark.parametrize(
+    ("target_key", "finding"), [(None, "has only the column 'age' to take"), ("target", "has no column 'target'")]
+)
+def test_the_last_column_of_a_table_without_targets_does_not_pass_for_them_in_silence(tmp_path, target_key, finding):
+    train = table(tmp_path, "file,age,target\na.png,30,0\nb.png,40,1\n")
+    unlabelled = table(tmp_path, "file,age\nc.png,1\n", "new.csv")
+    dm = ImageDataModule(train, predict_dir=unlabelled, target_key=target_key, batch_size=1)
+    with pytest.warns(DataWarning, match=finding):
+        dm.setup("predict")
+
+
+def test_a_test_set_without_targets_is_sent_to_predict_dir(tmp_path):
+    train = table(tmp_path, "file,label\na.png,0\nb.png,1\n")
+    with pytest.raises(ConfigError, match="goes in predict_dir"):
+        ImageDataModule(train, test_dir=table(tmp_path, "file\nc.png\n", "new.csv"), batch_size=1).setup("test")

@@ -203,3 +203,19 @@ def test_a_checkpoint_is_not_evaluated_or_resumed_on_its_training_samples_in_sil
     write_shards(tmp_path / "shards", [24, 6])
     with pytest.warns(DataWarning, match="validation now holds samples that were trained on"):
         trainer(max_epochs=2).fit(Recorder(tmp_path), data(), ckpt_path=checkpoint)
+
+
+def test_held_out_samples_may_have_the_labels_that_training_ignores(tmp_path):
+    dm = module(write_folders(tmp_path, 30), val_split=0.2, target_type={"train": "none", "val": "c2i"})
+    (batch,) = dm.val_dataloader()
+
+    assert batch["target"].tolist() == [n % 3 for n in numbers([batch])]
+    assert sorted(numbers([batch, *dm.train_dataloader()])) == list(range(30))
+
+
+def test_a_filter_for_validation_alone_leaves_the_test_set_whole(tmp_path):
+    val, test = write_shards(tmp_path / "a", [6]), write_shards(tmp_path / "b", [6], first=6)
+    dm = module(None, val, test_dir=test, val_filter={"val": "cls == 0"})
+
+    assert numbers(dm.val_dataloader()) == [0, 3]
+    assert numbers(dm.test_dataloader()) == list(range(6, 12))

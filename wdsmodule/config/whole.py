@@ -27,7 +27,7 @@ from wdsmodule.config.sections import (
 RESERVED_NAMES = ("image", "target", "key", "caption", "dropped", "original_size", "crop_top_left", "target_size")
 _BY_SPLIT = (
     *("join", "image_key", "target_key", "target_type", "extras", "paired_images", "paired_masks"),
-    *("sample_transform", "collate_fn"),
+    *("val_filter", "sample_transform", "collate_fn"),
 )
 
 

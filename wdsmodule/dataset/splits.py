@@ -20,6 +20,7 @@ from wdsmodule.dataset.overlap import may_overlap, overlap_warning, shared_sampl
 from wdsmodule.dataset.places import Record
 from wdsmodule.dataset.schema import Column
 from wdsmodule.dataset.selection import select
+from wdsmodule.dataset.settling import NoTargetFound
 from wdsmodule.dataset.stream import ExampleStream
 from wdsmodule.errors import ConfigError, DataError, warn
 from wdsmodule.formats.names import split_in_path
@@ -38,14 +39,14 @@ class Splits:
         self._config = config = configs["train"]  # for what no split has its own of
         self._takes_all_splits = takes_all_splits
         self._has_checked_keys = False
-        named = [configs[split] for split in SPLITS if config.paths.sets(split)]
+        named = [configs[split] for split in SPLITS if configs[split].is_named]
         if not named:
             raise ConfigError("No data is named. Set train_dir, val_dir, test_dir or predict_dir.")
         self.opener = Opener(Cache(config.caching.cache_dir, config.caching.cache_gb), must_look=must_look)
         first = next((own for own in named if own.reading.has_classes), named[0])
         self.defining_split = first.split  # whose labels make the class list
-        sets = config.paths.train_sources() if first.split == "train" else config.paths.sets(first.split).values()
-        defining = [(paths, first, self._stored_as(first.split)) for paths in sets]
+        stored = self._holder_of(first.split)
+        defining = [(paths, first, self._stored_as(stored)) for paths in self._paths_of(stored)]
         self._begin(Labelling(self.opener, defining, ClassList(config.classes.classes, config.classes.num_classes)))
 
     def _begin(self, labelling: Labelling) -> None:
@@ -68,10 +69,16 @@ class Splits:
         return self._suited[split]
 
     def _found(self, split: str) -> list[UnopenedPart]:
-        if split == "val" and self._config.selection.val_split:
-            split = "train"
-        sets = self._config.paths.train_sources() if split == "train" else self._config.paths.sets(split).values()
-        return [unopened for paths in sets for unopened in self.find(paths, split)]
+        holder = self._holder_of(split)
+        return [unopened for paths in self._paths_of(holder) for unopened in self.find(paths, holder)]
+
+    def _holder_of(self, split: str) -> str:
+        """Return the split whose paths hold a split's samples."""
+        return "train" if split == "val" and self._config.selection.val_split else split
+
+    def _paths_of(self, split: str) -> Sequence[DataPaths]:
+        paths = self._config.paths
+        return paths.train_sources() if split == "train" else list(paths.sets(split).values())
 
     def _stored_as(self, split: str) -> str | None:
         return None if self._takes_all_splits else split
@@ -109,7 +116,7 @@ class Splits:
 
     def narrowed(self, dataset: Dataset, split: str) -> Dataset:
         """Apply `keep_classes` and the split's filter."""
-        selection, labels = self._config.selection, None
+        selection, labels = self.configs[split].selection, None
         if selection.keep_classes is not None and split != "predict":
             classes = self.labelling.class_list
             labels = class_labels(selection.keep_classes, classes.names, classes.count)
@@ -223,8 +230,27 @@ class Splits:
         self.open_sources(split)  # before the class list, which may come from the same shards
         if any(unopened.joins for unopened in self._found(split)):
             self._open_splits_before(split)
-        sets = self._config.paths.sets(split)
-        return {name: self.narrowed(self.whole(paths, split), split) for name, paths in sets.items()}
+        try:
+            sets = {name: self.whole(paths, split) for name, paths in self._config.paths.sets(split).items()}
+        except NoTargetFound as error:
+            raise NoTargetFound(f"{error} Data without targets goes in predict_dir.") from None
+        for dataset in sets.values():
+            self._warn_of_guessed_targets(dataset)
+        return {name: self.narrowed(dataset, split) for name, dataset in sets.items()}
+
+    def _warn_of_guessed_targets(self, dataset: Dataset) -> None:
+        """A table without its labels may be left with just one other column, which then passes for them."""
+        for part in dataset.filled_parts:
+            if not part.schema.guessed_target:
+                continue
+            tables = [own.schema for own in self._training_if_there() if own.source.contents.names_files]
+            origins = {own.target.origin for own in tables} - {"", "json:column 2"}  # which has no name to go by
+            if origins and part.schema.target.origin not in origins:
+                warn(
+                    f"{part.source.origin} has only the column {part.schema.guessed_target!r} to take as its target, "
+                    f"while training's is {min(origins)!r}. If that is right, give target_key by split. "
+                    "For data to predict on without targets, take the column out."
+                )
 
     def _open_splits_before(self, split: str) -> None:
         """Let the opener compare what they join with what `split` does."""
@@ -253,7 +279,7 @@ class Splits:
         else:
             count = sum(streamed_samples(part, sources) for part in suspects if part.source.shards)
         if count:
-            selection = self._config.selection
+            selection = self.configs[split].selection
             has_filters = bool(selection.train_filter or selection.val_filter)
             warn(overlap_warning(dataset, split, count, trained, has_filters=has_filters))
 

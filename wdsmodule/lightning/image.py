@@ -91,7 +91,7 @@ class ImageDataModule(WithHyperparameters):
     It loads images or arrays from shards, folders, tables and archives, exactly on any number of GPUs.
 
     These arguments may be a mapping from "train", "val", "test" and "predict", and a split that it leaves out gets the
-    default: join, image_root, image_key, target_key, target_type, extras, paired_images, paired_masks,
+    default: join, image_root, image_key, target_key, target_type, extras, paired_images, paired_masks, val_filter,
     sample_transform and collate_fn.
 
     Args:
@@ -140,7 +140,7 @@ class ImageDataModule(WithHyperparameters):
         stored_augmentations: Whether each array's first axis holds augmented copies, of which training draws one.
         keep_classes: Use only these classes, given by name or label. They keep their labels.
         train_filter: Conditions that training samples must meet, such as "json:aesthetic >= 5".
-        val_filter: Conditions that validation and test samples must meet.
+        val_filter: Conditions that validation and test samples must meet. {"val": ...} leaves the test set whole.
         predict_filter: Conditions that samples to predict on must meet.
         exclude: The keys of samples to leave out, or a file with one on each line. All others stay as they were.
         split_by: A field, such as a patient's id, whose groups val_split keeps whole.
@@ -218,7 +218,7 @@ class ImageDataModule(WithHyperparameters):
         # which samples are used, and how often
         keep_classes: list[int | str] | None = None,
         train_filter: str | list[str] | None = None,
-        val_filter: str | list[str] | None = None,
+        val_filter: str | list[str] | dict[str, str | list[str] | None] | None = None,
         predict_filter: str | list[str] | None = None,
         exclude: list[str] | str | Path | None = None,
         split_by: str | None = None,
