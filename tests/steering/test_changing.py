@@ -6,11 +6,12 @@ import pytest
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 
-from tests.helpers.making import rich, write_shards
-from tests.helpers.reading import identities, module, numbers
+from tests.helpers import making
+from tests.helpers.making import key, rich, write_files, write_folders, write_shards
+from tests.helpers.reading import colours, identities, module, numbers
 from tests.helpers.training import Recorder, recorded, trainer
 from tests.steering.test_looking import BUCKETS
-from wdsmodule import ConfigError, ImageDataModule
+from wdsmodule import ConfigError, DataWarning, ImageDataModule
 
 pytestmark = pytest.mark.timeout(200)
 RANKS = [1, pytest.param(2, marks=pytest.mark.slow)]
@@ -240,3 +241,34 @@ def test_a_look_after_loading_loses_nothing_in_a_loader_that_a_trainer_has_used(
     next(iter(loader))
 
     assert sorted(begun + numbers(loader)) == list(range(30))
+
+
+def test_folders_with_the_same_file_names_each_keep_their_own_place(tmp_path):
+    first, second = (
+        write_files(tmp_path / str(red), {f"{n}.png": making.flat((red, n, 0)) for n in range(40)}) for red in (10, 20)
+    )
+    options = {"target_type": "none", "recipe": "adm", "train_size": 24}
+    begun = module([first, second], train_weights=[1, 3], **options).train_dataloader()
+    batches = list(begun)
+    batches += resumed(begun, [second, first], train_weights=[1, 1], **options)
+    seen = [colour for batch in batches for colour in colours(batch["image"])]
+
+    assert len(set(seen)) == len(seen) == 48
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "finding"),
+    [
+        ({"exclude": [key(1), key(2)]}, {"exclude": [key(3)]}, "trained with 2 keys in exclude, and now there are 1"),
+        ({"train_size": 12}, {"train_size": 18}, "go on where it was, set on_changed_resume='continue'"),
+        ({"classes": ["ant", "bee", "cat"]}, {"classes": ["ape", "ant", "bee", "cat"]}, "labels may have moved"),
+    ],
+)
+def test_what_a_resume_loses_is_said(tmp_path, before, after, finding):
+    folders = write_folders(tmp_path, 12)
+    list(first := module(folders, **before).train_dataloader())
+    loader = module(folders, **after).train_dataloader()
+    loader.load_state_dict(first.state_dict())
+
+    with pytest.warns(DataWarning, match=finding):
+        next(iter(loader))

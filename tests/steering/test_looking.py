@@ -86,7 +86,7 @@ def test_waiting_for_data_is_told_once_and_only_if_it_is_much(tmp_path, monkeypa
 def test_excluded_samples_are_replaced_and_all_else_stays(tmp_path, options):
     paths = [write_shards(tmp_path / str(first), [40], rich, first=first) for first in (0, 40)]
     gone = set(range(0, 80, 7))
-    listing = write_files(tmp_path, {"gone.txt": "\n".join(map(key, gone))}) / "gone.txt"
+    listing = write_files(tmp_path, {"gone.txt": "\n\n".join(map(key, gone))}) / "gone.txt"
     before, after = (module(paths, val_split=0.2, exclude=own, **options) for own in (None, listing))
     rows = [[row for batch in dm.train_dataloader() for row in identities(batch)] for dm in (before, after)]
 
@@ -162,3 +162,14 @@ def test_of_folders_the_counts_follow_exclude_and_inspect_names_each_file(tmp_pa
     assert dm.class_counts == [0, 3, 3]
     assert [own["file"] for own in listed] == [str(folders / own["key"]) for own in listed]
     assert {own["key"][:3] for own in listed} <= {"bee", "cat"}
+
+
+def test_inspect_says_which_sample_a_replacement_stands_for(tmp_path):
+    folders = write_folders(tmp_path / "data", 6)
+    (fitting := trainer()).fit(Recorder(tmp_path / "log"), module(folders))
+    fitting.save_checkpoint(tmp_path / "last.ckpt")
+    write_files(folders, {f"ant/{key(3)}.png": b"broken since"})
+    with pytest.warns(DataWarning, match="If they broke later, they were trained on"):
+        listed = inspect(tmp_path / "last.ckpt", step=0)["step_samples"]
+
+    assert [own["replaces"] for own in listed if "replaces" in own] == [f"ant/{key(3)}.png"]

@@ -139,7 +139,7 @@ def class_names(name: str, value: Any) -> tuple[str, ...]:
     return names
 
 
-def lines_of(name: str, file: str) -> tuple[str, ...]:
+def lines_of(name: str, file: str, *, allows_gaps: bool = False) -> tuple[str, ...]:
     try:
         content = Path(os.path.expandvars(file)).expanduser().read_bytes()
     except OSError as error:
@@ -148,9 +148,9 @@ def lines_of(name: str, file: str) -> tuple[str, ...]:
             "Give a list, or a file with one name on each line."
         ) from None
     lines = tuple(line.strip() for line in decode_text(content)[0].strip().splitlines())
-    if "" in lines:
+    if "" in lines and not allows_gaps:
         raise ConfigError(f"{file} has an empty line after {lines[lines.index('') - 1]!r}. Give one name on each line.")
-    return lines
+    return tuple(filter(None, lines))
 
 
 def weights(name: str, value: Any) -> tuple[float, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +12,13 @@ import numpy as np
 import torch
 
 from wdsmodule.config.rules import PathName
-from wdsmodule.errors import ConfigError, warn
+from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.errors import ConfigError, listed, warn
+from wdsmodule.ids import Ids
 from wdsmodule.loading.ranks.driver import FixedDriver
 from wdsmodule.loading.ranks.timeline import Mark, mark_at
-from wdsmodule.sample import BadSample
-from wdsmodule.sampling.schedule import Ranks
+from wdsmodule.sample import BadSample, Sample
+from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.tools.sheet import Tile, batch_tiles, draw_sheet
 from wdsmodule.tools.yaml_config import load_datamodule
 
@@ -32,7 +34,8 @@ def inspect_step(
 ) -> dict[str, Any]:
     if step is None:
         raise ConfigError(f"{path} is a checkpoint. Say which of its run's steps to show, with --step.")
-    dm, state = _datamodule(path, configs)
+    checkpoint = _loaded(path)
+    dm, state = _datamodule(path, checkpoint, configs)
     mark = mark_at([Mark(**own) for own in state.get("marks", ())], step)
     if mark is None:
         raise ConfigError(
@@ -41,24 +44,29 @@ def inspect_step(
         )
     dm.cache_dir = cache_dir or dm.cache_dir
     dm.load_state_dict(state)
-    samples, tiles = [], list[Tile]()
+    samples: list[dict[str, Any]] = []
+    tiles: list[Tile] = []
     for rank in range(mark.ranks):
         dm.plain_driver = FixedDriver(Ranks(rank, mark.ranks, mark.nodes))
         loader = dm.train_dataloader()
         data = loader.indexed_data
         if data is None:
             raise ConfigError(f"{path} is of a run that streamed its data, whose steps cannot be found again.")
-        roots = {part.source.origin: part.source.contents.file_root for part in data.parts}
         for number in mark.batches:
             batch, records = loader.replayed(mark.epoch, number)
-            for example in data.read(np.array([record.id for record in records])):
-                sample = example if isinstance(example, BadSample) else example.sample
-                root = roots.get(sample.origin)
-                file = os.path.join(root, sample.key) if root else sample.origin
-                samples.append({"rank": rank, "batch": number, "key": sample.key, "file": file})
+            scheduled = loader.schedule().step(Task(mark.epoch, number, number + 1)).ids
+            described = _described(data, np.array([record.id for record in records]), scheduled)
+            samples += [{"rank": rank, "batch": number, **own} for own in described]
             if grid is not None and len(tiles) < _MOST_TILES:
                 tiles += batch_tiles(dm, loader, batch, most=_MOST_TILES - len(tiles))
-    if loader.rendering.config.selection.exclude.digest != mark.excluded:
+    excluded = loader.rendering.config.selection.exclude
+    if bad := [own["replaces"] for own in samples if "replaces" in own and own["replaces"] not in excluded]:
+        warn(f"{listed(bad)} cannot be read, and others are listed instead. If they broke later, they were trained on.")
+    if step >= checkpoint["global_step"]:
+        warn(
+            f"Step {step:,} comes after the checkpoint, so its GPUs, accumulation and limits are taken to have stayed."
+        )
+    if excluded.digest != mark.excluded:
         warn(
             f"Step {step:,} was trained with other keys in exclude, so those samples differ. Name a config with those."
         )
@@ -68,14 +76,33 @@ def inspect_step(
     return {"step": step, "epoch": mark.epoch, "ranks": mark.ranks, "step_samples": samples}
 
 
-def _datamodule(path: PathName, configs: Sequence[str | Path]) -> tuple[ImageDataModule, dict[str, Any]]:
+def _described(data: Dataset, delivered: Ids, scheduled: Ids) -> Iterator[dict[str, str]]:
+    roots = {part.source.origin: part.source.contents.file_root for part in data.parts}
+
+    def sample_of(number: int) -> Sample | BadSample:
+        (example,) = data.read(np.array([number]))
+        return example if isinstance(example, BadSample) else example.sample
+
+    for number, meant in zip(delivered.tolist(), scheduled.tolist(), strict=True):
+        sample = sample_of(number)
+        root = roots.get(sample.origin)
+        described = {"key": sample.key, "file": os.path.join(root, sample.key) if root else sample.origin}
+        yield described if number == meant else {**described, "replaces": sample_of(meant).key}
+
+
+def _loaded(path: PathName) -> dict[str, Any]:
     try:
-        checkpoint = torch.load(path, map_location="meta", weights_only=True)
+        return torch.load(path, map_location="meta", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError):
         raise ConfigError(
             f"{path} is damaged, or holds objects that only unpickling would load. "
             "Load it in Python, and call loader.batch_at(epoch, step)."
         ) from None
+
+
+def _datamodule(
+    path: PathName, checkpoint: dict[str, Any], configs: Sequence[str | Path]
+) -> tuple[ImageDataModule, dict[str, Any]]:
     states = [(name, own) for name, own in checkpoint.items() if isinstance(own, dict) and "cut_short" in own]
     if not states:
         raise ConfigError(f"{path} has no state of a DataModule. Give one that trainer.fit(model, datamodule) saved.")

@@ -191,6 +191,7 @@ class ResumableLoader(Loader):
             "shuffle_window": ordering.shuffle_window,
             "seed": self._seed(first_ranks_seed),
             "holds out": bool(self.rendering.config.selection.val_split),
+            "excluded": len(self.rendering.config.selection.exclude),
         }
         before = self._position.order
         if before is not None and "course" in before and not differences(before, order):
@@ -243,7 +244,12 @@ class ResumableLoader(Loader):
     def _tell_of_takeover(self, order: OrderRecord, ranks: Ranks) -> None:
         if ranks.rank != 0 or not self._position.restored:
             return
-        if order["seed"] != self._own_seed():
+        if order["excluded"] < self._position.excluded_before:
+            warn(
+                f"The checkpoint was trained with {self._position.excluded_before:,} keys in exclude, and now there "
+                f"are {order['excluded']:,}. Pass the earlier ones again, or their samples come back."
+            )
+        if order["seed"] != self._own_seed() and "PL_GLOBAL_SEED" in os.environ:
             warn(
                 f"The global seed is now {self._own_seed()}, but the data goes on with the checkpoint's seed, "
                 f"{order['seed']}. To change it, set the DataModule's seed."

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.exclusion import has_known_keys, is_kept
@@ -16,6 +18,7 @@ from wdsmodule.hashing import digest_of
 from wdsmodule.loading.building.builders import BatchBuilder, IndexedBuilder, StreamBuilder
 from wdsmodule.loading.building.rendering import Rendering
 from wdsmodule.loading.loaders.finished_samples import FinishedSamples
+from wdsmodule.sample import Sample
 from wdsmodule.sampling.building import ENDLESS, ScheduleSettings, bucket_schedule, sequence_schedule, stream_schedule
 from wdsmodule.sampling.extent import Buckets
 from wdsmodule.sampling.order import Layout, choose_layout
@@ -33,8 +36,19 @@ class IndexedData:
 
     def description(self) -> dict[str, Any]:
         """What a checkpoint keeps of the data."""
-        sources = [dict(source.description) for source in self._sources]
+        sources = [{**own.description, "first": first} for own, first in zip(self._sources, self._firsts, strict=True)]
         return {**self.dataset.description, "buckets": self._buckets and self._buckets.digest, "sources": sources}
+
+    @cached_property
+    def _firsts(self) -> list[str]:
+        """Folders with the same file names have the same fingerprints. Their first files tell them apart."""
+        digests = []
+        for source in self._sources:
+            folders = [part.source for part in source.filled_parts[:1] if part.source.contents.file_root]
+            samples = [sample for own in folders for sample in own.read(np.zeros(1, np.int64))]
+            contents = [data for own in samples if isinstance(own, Sample) for data in own.fields.values()]
+            digests.append(xxhash.xxh3_64_hexdigest(b"".join(contents)))
+        return digests
 
     def largest_batch(self) -> int:
         return len(self.dataset) if self._buckets is None else int(np.bincount(self._buckets.of_id).max())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, replace
-from itertools import count
+from itertools import count, product
 
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.source import same_data
@@ -137,17 +137,26 @@ def _changed_course(before: OrderRecord, now: OrderRecord, epoch: int, step: int
 
 def _joined(course: Course, before: OrderRecord, now: OrderRecord, next_draws: list[int]) -> Course:
     """Have each source that has stayed begin the next epoch with its next draw, and a new one with its first."""
-    earlier = list(zip(before.get("sources", ()), _numbers(before), next_draws, strict=False))
-    if same_data(before, now) and len(next_draws) == len(now["sources"]):  # also if a release noted no sources
-        earlier = list(zip(now["sources"], _numbers(before), next_draws, strict=True))
+    sources_before = before.get("sources") or (now["sources"] if same_data(before, now) else [])  # 0.2 noted none
+    numbers_and_draws = list(zip(_numbers(before), next_draws, strict=True))
+    stayed = _stayed(sources_before if len(sources_before) == len(next_draws) else [], now["sources"])
     unused = (number for number in count() if number not in _numbers(before))
     is_one_pass = not _is_drawn(now) and now["train_size"] in (0, now["samples"])
     numbers, offsets = [], []
-    for source, quota in zip(now["sources"], _Cut.of(now, course.epoch + 1).quotas, strict=True):
-        same = next((own for own in earlier if same_data(own[0], source)), None)
-        if same is not None:
-            earlier.remove(same)
-        _, number, draw = same or (source, next(unused), 0)
+    for place, quota in enumerate(_Cut.of(now, course.epoch + 1).quotas):
+        number, draw = numbers_and_draws[stayed[place]] if place in stayed else (next(unused), 0)
         numbers.append(number)
         offsets.append(0 if is_one_pass else draw - (course.epoch + 1) * quota)
     return replace(course, numbers=numbers, offsets=offsets)
+
+
+def _stayed(before: list[OrderRecord], now: list[OrderRecord]) -> dict[int, int]:
+    """Map each source's place to the one that it had. Of namesakes, those with the same first file pair off first."""
+    pairs = [
+        (new, old) for new, old in product(range(len(now)), range(len(before))) if same_data(before[old], now[new])
+    ]
+    stayed: dict[int, int] = {}
+    for new, old in sorted(pairs, key=lambda pair: now[pair[0]].get("first") != before[pair[1]].get("first")):
+        if new not in stayed and old not in stayed.values():
+            stayed[new] = old
+    return stayed

@@ -11,7 +11,10 @@ from wdsmodule.formats.source import same_data
 from wdsmodule.loading.ranks.timeline import Mark, with_mark
 
 STATE_VERSION = 1
-_NOT_SETTINGS = ("data", "content", "sizes", "packed", "samples", "layouts", "steps", "holds out", "sources", "course")
+_NOT_SETTINGS = (
+    *("data", "content", "sizes", "packed", "samples", "sources"),
+    *("layouts", "steps", "holds out", "course", "excluded"),
+)
 
 OrderRecord = dict[str, Any]  # all that decides which batch comes when, as plain data
 
@@ -22,6 +25,8 @@ def differences(before: OrderRecord, now: OrderRecord) -> list[str]:
         for name in now
         if name not in _NOT_SETTINGS and before.get(name) != now[name]
     ]
+    if before.get("the class list") and now.get("the class list") not in (None, before["the class list"]):
+        found.append("labels may have moved, unless classes lists the old names first")
     if not same_data(before, now):
         counts = (
             "no count" if order["samples"] is None else f"{order['samples']:,} samples" for order in (before, now)
@@ -59,6 +64,7 @@ class Position:
         self.open = True  # the next pass continues this one
         self.restored = False
         self.asked_epoch: int | None = None  # it waits for a pass, since a Trainer's announcement takes it back
+        self.excluded_before = 0  # keys, as the checkpoint was trained
         self.marks: list[Mark] = []  # since the order last changed
         self._resumed_at: int | None = None  # the step at which the latest pass began, if it was restored
         self.is_ended = False  # by a change, and a pass is still expected to find it empty
@@ -84,6 +90,7 @@ class Position:
             )
         self.epoch, self.step, self.stop, self.began = (state[name] for name in ("epoch", "step", "stop", "began"))
         self.order = deepcopy(state["order"])
+        self.excluded_before = (self.order or {}).get("excluded", 0)
         self.trainer_epoch = state.get("trainer epoch")
         self.marks = [Mark(**mark) for mark in state.get("marks", ())]
         self.open = self.restored = True
@@ -148,7 +155,12 @@ class Position:
         changes = self.order is not None and differences(self.order, order)
         marks = [] if changes else self.marks
         if changes and self.restored:
-            warn(f"Since the checkpoint, {'; '.join(changes)}. Epoch {this.epoch} starts afresh with the new order.")
+            is_drawn = order["train_weights"] or order["train_size"]
+            remedy = " To have each source go on where it was, set on_changed_resume='continue'." if is_drawn else ""
+            warn(
+                f"Since the checkpoint, {'; '.join(changes)}. Epoch {this.epoch} starts afresh with the new "
+                f"order.{remedy}"
+            )
         # One call, since a signal handler may save a checkpoint between any two statements.
         vars(self).update(
             epoch=this.epoch,
