@@ -48,13 +48,11 @@ def test_classes_are_built_wherever_they_are_named():
 
 
 def test_transforms_come_alone_in_a_list_or_by_name():
-    crop, plain = (
-        {"class_path": "torchvision.transforms.RandomCrop", "init_args": {"size": 8}},
-        {"class_path": "torch.nn.Identity"},
-    )
+    crop = {"class_path": "torchvision.transforms.RandomResizedCrop", "init_args": {"size": 8}}  # has an enum
+    plain = {"class_path": "torch.nn.Identity"}
     for dm in built(section(train_transform=[crop, plain], val_transform=plain)):
         kinds = [type(own).__name__ for own in (*dm.train_transform, dm.val_transform)]
-        assert kinds == ["RandomCrop", "Identity", "Identity"]
+        assert kinds == ["RandomResizedCrop", "Identity", "Identity"]
     bare_crop = {"class_path": crop["class_path"]}
     for given in (
         [section(train_transform=crop)],

@@ -56,8 +56,12 @@ class SavedViews:
         if not isinstance(views, (list, dict)) or "class_path" in views:
             raise ValueError("Expected several transforms")
         parser = ArgumentParser(exit_on_error=False)
-        parser.add_argument("--views", type=list[Function] if isinstance(views, list) else dict[str, Function])
-        return yaml.safe_load(parser.dump(Namespace(views=views), skip_validation=True))["views"]
+        parser.add_function_arguments(SavedViews._signature, fail_untyped=False)  # torchvision's v1 has no types
+        name = "listed" if isinstance(views, list) else "named"
+        return yaml.safe_load(parser.dump(Namespace({name: views}), skip_validation=True))[name]
+
+    @staticmethod
+    def _signature(listed: list[Function], named: dict[str, Function]) -> None: ...
 
     @staticmethod
     def parse(value: object) -> None:
