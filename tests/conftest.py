@@ -12,6 +12,7 @@ if not os.environ.get("WDSMODULE_TEST_GPU"):
 # Each test has a cache of its own, and would compile the kernels into it.
 os.environ.setdefault("NUMBA_CACHE_DIR", os.path.join(os.path.dirname(os.path.dirname(__file__)), ".pytest_cache"))
 
+import gc
 import logging
 from pathlib import Path
 
@@ -26,6 +27,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 for name in ("pytorch_lightning", "lightning", "lightning_fabric"):
     logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def pytest_collection_finish():
+    """Keep the collector off the imported libraries. It takes a second to walk them, and each fork would copy them."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

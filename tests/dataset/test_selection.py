@@ -245,10 +245,10 @@ def test_buckets_follow_an_image_that_was_overwritten_or_absent(tmp_path, backen
     assert shapes() == {0: (64, 256), 1: (256, 64)}
 
 
-@pytest.mark.slow
-def test_a_large_selection_is_the_same_from_the_cache_and_follows_its_arguments(tmp_path):
+def test_a_large_selection_is_the_same_from_the_cache_and_follows_its_arguments(tmp_path, monkeypatch):
+    monkeypatch.setattr("wdsmodule.storage.cache._WORTH_CACHING_VALUES", 500)
     write_files(tmp_path, {f"{key(n)}.png": png(n) for n in range(100)})
-    rows = "".join(f"{key(n % 100)}.png,{n % 3},{n % 7}\n" for n in range(120_000))
+    rows = "".join(f"{key(n % 100)}.png,{n % 3},{n % 7}\n" for n in range(1200))
     table = write_files(tmp_path, {"rows.csv": "file,label,score\n" + rows}) / "rows.csv"
 
     def chosen(**options):

@@ -70,9 +70,10 @@ def test_a_pandas_frame_may_have_paths_gaps_and_its_files_in_the_index(photos):
 
 
 def test_a_frame_resumes_exactly_and_a_changed_one_is_noticed(tmp_path):
+    frame = pd.read_csv(write_table(tmp_path, 24) / "metadata.csv")  # once, since a worker reads ahead
+
     def loader(rows=slice(None)):
-        frame = pd.read_csv(write_table(tmp_path, 24) / "metadata.csv")[rows]
-        return module(frame, image_root=tmp_path, num_workers=1).train_dataloader()
+        return module(frame[rows], image_root=tmp_path, num_workers=1).train_dataloader()
 
     batches = iter(first := loader())
     next(batches)

@@ -25,11 +25,11 @@ class Interrupt(pl.Callback):
             time.sleep(20)
 
 
-def fit(data, log, sign):
+def fit(data, log, sign, strategy="ddp"):
     """Two ranks with workers and a checkpoint every three steps, which get a signal at step eight."""
     saver = pl.callbacks.ModelCheckpoint(log, "last", every_n_train_steps=3, enable_version_counter=False)
     callbacks = [saver, Interrupt(8, int(sign))] if int(sign) else [saver]
-    fitter = trainer(2, strategy="ddp", max_epochs=3, callbacks=callbacks, enable_checkpointing=True)
+    fitter = trainer(2, strategy=strategy, max_epochs=3, callbacks=callbacks, enable_checkpointing=True)
     fitter.fit(Recorder(log), module(data, data, num_workers=1))
 
 

@@ -20,6 +20,22 @@ def exit_codes(*jobs):
     return [process.exitcode for process in processes]
 
 
+def run_in_session(job, *arguments, timeout=200):
+    """Run a function as a job of its own would, but without importing torch anew. Return its ended process."""
+
+    def detached():
+        os.setsid()
+        job(*arguments)
+
+    process = FORK.Process(target=detached)
+    process.start()
+    process.join(timeout)
+    if process.is_alive():
+        os.killpg(process.pid, 9)
+        raise TimeoutError(f"{job} is still running")
+    return process
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -14,7 +14,7 @@ import yaml
 import train_example
 from examples.digits import write_digits
 from tests.helpers.making import png, rich, write_files, write_folders, write_shards
-from tests.helpers.processes import REPOSITORY, run
+from tests.helpers.processes import REPOSITORY, run, run_in_session
 from tests.helpers.training import UnifiedRecorder, recorded
 from wdsmodule import ConfigError, DeiTRecipe, ImageDataModule, pack
 from wdsmodule.tools.yaml_config import load_datamodule
@@ -161,7 +161,8 @@ def test_the_latent_example_encodes_on_two_ranks_and_trains_from_the_result(conf
     (tmp_path / "data").mkdir()
     (tmp_path / "data/digits").symlink_to(prepared / "data/digits")
     monkeypatch.chdir(tmp_path)
-    run(REPOSITORY / "train_example.py", "predict", "--config", configs / "encode.yaml")
+    encoding = ["predict", f"--config={configs}/encode.yaml", "--trainer.strategy=ddp_fork"]
+    assert run_in_session(train_example.main, encoding).exitcode == 0
     cli = train_example.main(["fit", f"--config={configs}/train.yaml", *ONE_STEP])
     latent, text = cli.datamodule.train_ds[0]
 

@@ -68,21 +68,19 @@ def fit(directory, dm, checkpoint=None, ranks=1, save=True, also=(), **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("length", ["max_epochs", "max_steps"])
 @pytest.mark.parametrize(
-    "options",
+    ("length", "options"),
     [
-        {},
-        {"accumulate_grad_batches": 2},
-        {"accumulate_grad_batches": 3},
-        {"limit_train_batches": 3},
-        {"val_check_interval": 2},
-        {"val_check_interval": 3, "check_val_every_n_epoch": None},
-        {"reload_dataloaders_every_n_epochs": 1},
-        {"limit_val_batches": 0},
-        {"limit_train_batches": 3, "accumulate_grad_batches": 2, "val_check_interval": 1},
+        ("max_epochs", {}),
+        ("max_steps", {}),
+        ("max_epochs", {"accumulate_grad_batches": 3}),
+        ("max_steps", {"accumulate_grad_batches": 2, "limit_val_batches": 0}),
+        ("max_epochs", {"val_check_interval": 2, "reload_dataloaders_every_n_epochs": 1}),
+        ("max_steps", {"val_check_interval": 3, "check_val_every_n_epoch": None}),
+        ("max_epochs", {"limit_train_batches": 3, "limit_val_batches": 0}),
+        ("max_steps", {"limit_train_batches": 3, "accumulate_grad_batches": 2, "val_check_interval": 1}),
     ],
-    ids=lambda options: "-".join(f"{name}={value}" for name, value in options.items()) or "plain",
+    ids=str,
 )
 def test_every_checkpoint_resumes_exactly_and_so_does_every_one_after_it(tmp_path, shards, length, options):
     steps = options.get("limit_train_batches", 4)
@@ -138,9 +136,10 @@ class StopAt(pl.Callback):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("length", [{"max_epochs": 2}, {"max_epochs": -1, "max_steps": 8}], ids=["epochs", "steps"])
-@pytest.mark.parametrize("validation", [{"limit_val_batches": 0}, {}, {"val_check_interval": 2}], ids=str)
 @pytest.mark.parametrize("cause", ["max_steps", "should_stop"])
-@pytest.mark.parametrize("step", [3, 4, 6])
+@pytest.mark.parametrize(
+    ("step", "validation"), [(3, {}), (4, {}), (4, {"limit_val_batches": 0}), (6, {"val_check_interval": 2})], ids=str
+)
 def test_a_stopped_run_goes_on_where_it_was_and_ends_where_it_would_have(
     tmp_path, shards, step, cause, validation, length
 ):

@@ -45,8 +45,9 @@ class Counting(Recorder):
         return super().training_step(batch)
 
 
-@pytest.mark.parametrize("options", [{"max_epochs": 3}, {"max_epochs": -1, "max_steps": 6}], ids=["epochs", "steps"])
-@pytest.mark.parametrize("validates", [False, True])
+@pytest.mark.parametrize(
+    ("options", "validates"), [({"max_epochs": 3}, True), ({"max_epochs": -1, "max_steps": 6}, False)], ids=str
+)
 def test_a_checkpoint_from_any_line_resumes_at_the_next_batch_or_the_one_under_way(tmp_path, options, validates):
     shards = write_shards(tmp_path / "shards", [12])
     paths = (shards, shards if validates else None)

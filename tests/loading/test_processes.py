@@ -20,7 +20,7 @@ import torch
 
 from tests.helpers import jobs
 from tests.helpers.making import labelled, write_shards, write_tar
-from tests.helpers.processes import exit_codes, finish, free_port, start
+from tests.helpers.processes import exit_codes, finish, free_port, run_in_session, start
 from tests.helpers.reading import global_batches, ids_of, module, numbers, train_loaders
 from tests.helpers.training import Recorder, recorded, trainer
 from wdsmodule import DataError
@@ -47,10 +47,10 @@ def survivors(session):
 
 
 def test_a_run_killed_with_sigkill_resumes_on_one_rank_and_on_three(tmp_path, shards):
-    output = finish(job := start("-m", jobs.__name__, "fit", shards, tmp_path / "killed", signal.SIGKILL.value))
+    job = run_in_session(jobs.fit, shards, tmp_path / "killed", signal.SIGKILL, "ddp_fork")
     whole = global_batches(train_loaders(1, shards), epochs=3)
 
-    assert job.returncode == -signal.SIGKILL, output
+    assert job.exitcode == -signal.SIGKILL
     assert recorded(tmp_path / "killed", strict=False)[:8] == whole[:8]
     for ranks in (1, 3):
         log = tmp_path / f"on{ranks}"
@@ -62,9 +62,14 @@ def test_a_run_killed_with_sigkill_resumes_on_one_rank_and_on_three(tmp_path, sh
 @pytest.mark.parametrize("sign", [signal.SIGINT.value, 0], ids=["ctrl-c", "finished"])
 def test_a_run_leaves_no_process_and_no_shared_memory(tmp_path, shards, sign):
     before = set(os.listdir("/dev/shm"))
-    output = finish(job := start("-m", jobs.__name__, "fit", shards, tmp_path / "log", sign))
+    if sign:
+        output = finish(job := start("-m", jobs.__name__, "fit", shards, tmp_path / "log", sign))
+        assert job.returncode != 0, output
+    else:
+        job = run_in_session(jobs.fit, shards, tmp_path / "log", sign, "ddp_fork")
+        assert job.exitcode == 0
 
-    assert (job.returncode == 0, len(recorded(tmp_path / "log", strict=False)) == 15) == (not sign, not sign), output
+    assert (len(recorded(tmp_path / "log", strict=False)) == 15) == (not sign)
     assert survivors(job.pid) == []
     new = set(os.listdir("/dev/shm")) - before
     deadline = time.monotonic() + 120  # other tests' files come and go
@@ -119,7 +124,8 @@ def test_a_killed_worker_ends_the_run_with_a_clear_error(tmp_path, shards, in_th
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_signals_to_all_reach_only_the_ranks_handler_and_workers_end_with_it(tmp_path, shards, method):
-    job = start("-m", jobs.__name__, "signalled", shards, tmp_path, method)
+    # With -c there is no main module, which each new worker would import, and Lightning with it.
+    job = start("-c", f"import sys, {jobs.__name__} as jobs; jobs.signalled(*sys.argv[1:])", shards, tmp_path, method)
     output = finish(job)
 
     assert job.returncode == -signal.SIGKILL, output

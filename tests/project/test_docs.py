@@ -2,6 +2,7 @@
 
 import io
 import re
+import runpy
 import shlex
 import shutil
 from itertools import islice
@@ -11,7 +12,7 @@ import pytest
 
 from tests.helpers.argument_reference import reference
 from tests.helpers.making import encoded, key, npy, png, write_files, write_parquet, write_shards, write_zip
-from tests.helpers.processes import REPOSITORY, finish, start
+from tests.helpers.processes import REPOSITORY, run_in_session
 from wdsmodule.cli.main import main
 from wdsmodule.tools.yaml_config import load_datamodule
 
@@ -120,10 +121,9 @@ def test_yaml_examples_give_batches(text, localised, tmp_path, request):
 
 @pytest.mark.parametrize("text", scripts())
 def test_python_examples_run(text, localised, tmp_path):
-    process = start(write_files(tmp_path, {"example.py": localised(text)}) / "example.py")
-    output = finish(process)
+    script = write_files(tmp_path, {"example.py": localised(text)}) / "example.py"
 
-    assert process.returncode == 0, output
+    assert run_in_session(runpy.run_path, str(script), None, "__main__").exitcode == 0
 
 
 @pytest.mark.parametrize("text", examples("sh"))

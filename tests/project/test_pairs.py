@@ -92,12 +92,34 @@ REFUSED = {  # with the words of the refusal
 PAIRS = [
     pair for pair in combinations(FEATURES, 2) if not FEATURES[pair[0]].keys() & FEATURES[pair[1]].keys() - {"join"}
 ]
+# A transform replaces these recipes, and so would hide what they do beside a third feature.
+ALONE = {*REFUSED, ("buckets", "transform"), ("mixing", "transform")}
+MOST_AT_ONCE = 4
+
+
+def groups():
+    """Cover every pair with few groups, by growing each with the feature that adds most new pairs."""
+    allowed = {frozenset(pair) for pair in PAIRS if pair not in ALONE}
+    uncovered = set(allowed)
+    for pair in PAIRS:
+        group = list(pair)
+        if pair in ALONE:
+            yield pair
+        elif frozenset(pair) in uncovered:
+            while len(group) < MOST_AT_ONCE:
+                added = {name: {frozenset((name, own)) for own in group} for name in FEATURES}
+                gains = {name: len(pairs & uncovered) for name, pairs in added.items() if pairs <= allowed}
+                if not any(gains.values()):
+                    break
+                group.append(max(gains, key=gains.get))
+            uncovered -= set(map(frozenset, combinations(group, 2)))
+            yield tuple(group)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("one", "other"), PAIRS)
-def test_a_pair_of_features(tmp_path, server, one, other):
-    options = FEATURES[one] | FEATURES[other]
+@pytest.mark.parametrize("group", list(groups()), ids="+".join)
+def test_features_work_together(tmp_path, server, group):
+    options = {name: value for feature in group for name, value in FEATURES[feature].items()}
     source, bad = options.pop("source", "shards"), {7, 40} if options.pop("spoiled", False) else set()
 
     def sample(n):
@@ -131,8 +153,8 @@ def test_a_pair_of_features(tmp_path, server, one, other):
             dm.setup("fit")
         return dms
 
-    if (one, other) in REFUSED:
-        with pytest.raises(ConfigError, match=REFUSED[one, other]):
+    if group in REFUSED:
+        with pytest.raises(ConfigError, match=REFUSED[group]):
             modules(3)
         return
     dms = modules(3)
@@ -147,7 +169,7 @@ def test_a_pair_of_features(tmp_path, server, one, other):
     else:
         assert validated == sorted(usable)
     if "streaming" not in options:
-        ranks = 3 if "mixing" in (one, other) else 2
+        ranks = 3 if "mixing" in group else 2
         list(islice(stopped := modules(1)[0].train_dataloader(), 3))
         resumed = [dm.train_dataloader() for dm in modules(ranks)]
         for loader in resumed:

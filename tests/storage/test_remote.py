@@ -73,7 +73,7 @@ def test_any_sidecar_gives_the_length_without_a_download(tmp_path, server, url, 
     server.faults["info.json"] = [500] * 9  # one that cannot be had is just absent
     write_files(tmp_path, {"set/info.json": "{}"})
 
-    assert len(module(url).train_dataloader()) == 5
+    assert len(module(url, limits={"retries": 1}).train_dataloader()) == 5
     assert not server.fetches
 
 
