@@ -10,6 +10,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
+from tests.formats.test_others_latents import kohya, repa
 from tests.helpers.argument_reference import reference
 from tests.helpers.making import encoded, key, npy, png, write_files, write_parquet, write_shards, write_zip
 from tests.helpers.processes import REPOSITORY, run_in_session
@@ -73,6 +74,10 @@ def prepared(tmp_path_factory):
     for first, split in enumerate(("train", "val")):
         folders = [f"scenes/{split}/{kind}" for kind in ("images", "masks")]
         write_files(root, {f"{folder}/{n}.png": png(10 * first + n) for folder in folders for n in range(8)})
+    scans = "id,patient,label,fold\n" + "".join(f"{n},p{n // 2},{n % 2},{n // 2}\n" for n in range(10))
+    write_files(root, {"tables/scans.csv": scans})
+    repa(root / "repa")
+    kohya(root / "kohya")
     write_shards(root / "pairs", [8], paired)
     write_shards(root / "embedded", [8], embedded)
     write_zip(root / "pets.zip", {f"{folder}/{n}.png": png(n) for folder in pets for n in range(4)})
