@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 import albumentations as A
+import numpy as np
 import torch
 from torch.utils.data import default_collate
 from torchvision.transforms import v2
@@ -39,6 +40,13 @@ def _main_files(world, identity):
         return {"npy": telling.stored_array(identity, shape)}
     if world.main == "safetensors":
         return {"safetensors": safetensors(latent=telling.array(identity, shape))}
+    if world.main == "npz of any size":
+        other = telling.array(identity._replace(role="other latent"))
+        arrays = {
+            f"latents_flipped_{identity.number}": other,
+            f"latents_{identity.number}": telling.array(identity, shape),
+        }
+        return {"npz": telling.npz(arrays)}
     if world.holds_arrays:  # a sample has either name, or both
         names = [["first"], ["second"], ["first", "second"]][identity.number % 3]
         other = telling.array(identity._replace(role="other latent"))
@@ -166,16 +174,17 @@ def _target_arguments(world):
         "array": key_of(world, "target"),
     }
     given = {"classes": list(CLASS_NAMES[: world.classes]), "num_classes": world.classes}
-    return {
-        "target_type": world.target_type,
-        "target_key": keys.get(world.spelling),
-        **({world.given: given[world.given]} if world.given else {}),
-    }
+    target = {"target_type": world.target_type, "target_key": keys.get(world.spelling)}
+    if world.trains_without_target:
+        target = {name: {"val": value, "predict": value} for name, value in target.items()}
+        target["target_type"]["train"] = "none"
+    return target | ({world.given: given[world.given]} if world.given else {})
 
 
 def _image_arguments(world):
     roles = {*world.own, *world.joined}
     keys = {"npz alternatives": "npz:first;npz:second", "npz weights": {"npz:first": 1, "npz:second": 1}}
+    keys["npz of any size"] = "npz:latents_*"
     extras = [*(["b.png"] if world.has_other_image else []), *([key_of(world, "latent")] if "latent" in roles else [])]
     # In a tar of class folders each image is a sample, as on a disk, until image_key says which ones are.
     if world.spelling == "folder" and world.container in ("shards", "tgz", "http") and not world.holds_arrays:
@@ -211,12 +220,19 @@ def _paths(world, root, url):
 
 
 def _transforms(world):
-    if world.transform == "v2":
-        scaling = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5], [0.5])]
-        pipeline = v2.Compose([v2.RandomResizedCrop(8), v2.RandomVerticalFlip(), *scaling])
-    else:
-        pipeline = A.Compose([A.RandomCrop(6, 6), A.HorizontalFlip(), A.Normalize(0.5, 0.5)])
-    return {"train_transform": pipeline, "val_transform": pipeline} if world.transform else {}
+    scaling = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5], [0.5])]
+    of_v2 = v2.Compose([v2.RandomResizedCrop(8), v2.RandomVerticalFlip(), *scaling])
+    of_albumentations = A.Compose([A.RandomCrop(6, 6), A.HorizontalFlip(), A.Normalize(0.5, 0.5)])
+    # The noise is too faint to hide a colour, and tells one draw from another.
+    noisy = A.Compose([A.RandomCrop(6, 6), A.GaussNoise((0.005, 0.005), p=1), A.Normalize(0.5, 0.5)])
+    pipeline = {
+        None: None,
+        "v2": of_v2,
+        "albumentations": of_albumentations,
+        "views": {"first": of_v2, "second": of_albumentations},
+        "wrapped albumentations": lambda image: v2.functional.to_image(noisy(image=np.array(image))["image"]),
+    }[world.transform]
+    return {"train_transform": pipeline, "val_transform": pipeline}
 
 
 def unchanged(sample):

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -80,6 +81,13 @@ def spreadsheet(path, items):
     return write_files(path, {"table.csv": text.getvalue()}) / "table.csv"
 
 
+def ids(path, items):
+    """A spreadsheet that names the main files without their suffix."""
+    table = spreadsheet(path, items)
+    table.write_text(re.sub(r"^([^,.\n]+)\.\w+", r"\1", table.read_text(), flags=re.MULTILINE))
+    return table
+
+
 def frame(path, items):
     """Its file names start from `path`."""
     return pandas.DataFrame(_rows(path, items))
@@ -139,6 +147,6 @@ def keyed_table(path, items):
 
 
 WITH_FIELDS = {"folder": folder, "zip": zip_file, "shards": shards, "tgz": compressed_shards, "http": shards}
-TABLES = {"csv": spreadsheet, "jsonl": json_lines, "frame": frame}
+TABLES = {"csv": spreadsheet, "ids": ids, "jsonl": json_lines, "frame": frame}
 WITH_COLUMNS = {"parquet": parquet, "arrow": arrow, "dataset": Items}
 CONTAINERS = {**WITH_FIELDS, **TABLES, **WITH_COLUMNS, "packed": packed}

@@ -1,9 +1,10 @@
 """Every row of every batch agrees with itself, and each split holds exactly its own samples.
 
-`make truth` runs this for long, with fresh draws. A refusal at setup passes only where the draw calls for one.
+`make truth` runs this for long, with Hypothesis's draws. A refusal at setup passes only where the draw calls for one.
 """
 
 import os
+import random
 import tempfile
 import threading
 import warnings
@@ -18,10 +19,11 @@ from tests.helpers.reading import as_rank
 from tests.helpers.servers import FileServer
 from tests.truth import building, telling
 from tests.truth.telling import CLASS_NAMES, identity_of
-from tests.truth.worlds import worlds
+from tests.truth.worlds import world_from, worlds
 from wdsmodule import DataError, DataWarning, GenericDataModule
 
 RUNS = 4  # tests that share the examples, so that several cores can
+SEEDED_WORLDS = 160
 LONG_RUN = int(os.environ.get("WDSMODULE_TRUTH_EXAMPLES", 0))
 
 
@@ -69,6 +71,7 @@ def check_target(world, identity, target):
 def checked_row(world, row, *, is_trained):
     """Return whose row it is."""
     identity = identity_of(row["image"])
+    assert identity_of(row.get("second view", row["image"])) == identity
     assert identity.role == "image"
     is_merged = world.ranks > 1 and not is_trained  # evaluation merges a bucket that cannot serve every rank
     if world.has_buckets and not is_merged:
@@ -82,13 +85,22 @@ def checked_row(world, row, *, is_trained):
     for role in (*world.own, *world.joined):
         name = building.key_of(world, role) if role == "latent" else role
         assert identity_of(row[name]) == identity._replace(role=role)
-    check_target(world, identity, row["target"])
+    if is_trained and world.trains_without_target:
+        assert row["target"] == 0
+    else:
+        check_target(world, identity, row["target"])
     return identity
 
 
+def rows_of(batches):
+    for batch in batches:
+        if isinstance(views := batch["image"], dict):
+            batch = {**batch, "image": views["first"], "second view": views["second"]}
+        yield from (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
+
+
 def delivered(world, loaders):
-    batches = [batch for step in zip(*loaders, strict=True) for batch in step]
-    rows = [dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True)]
+    rows = rows_of(batch for step in zip(*loaders, strict=True) for batch in step)
     return sorted(checked_row(world, row, is_trained=loaders[0].rendering.training) for row in rows)
 
 
@@ -105,6 +117,31 @@ def check_splits(world, modules):
         assert delivered(world, [dm.predict_dataloader() for dm in modules]) == building.identities(world, "predict")
     assert len(modules[0].val_dataloader().dataset) == len(validated)
     assert [dm.bad_samples for dm in modules] == [[]] * world.ranks
+
+
+def check_steering(world, arguments):
+    """A run is resumed after one step, without its last sample or with a smaller batch."""
+
+    def pixels(batches):
+        return [(checked_row(world, row, is_trained=True), row["image"].tolist()) for row in rows_of(batches)]
+
+    first = GenericDataModule(**arguments).train_dataloader()
+    next(batches := iter(first))
+    state, rest = first.state_dict(), list(batches)
+    assert pixels([first.batch_at(0, 1)]) == pixels(rest[:1])
+    gone = rest[-1]["key"][-1]
+    change = {"exclude": [gone]} if world.steering == "exclude" else {"per_device_batch_size": 1}
+    resumed = GenericDataModule(**{**arguments, **change, "on_changed_resume": "continue"}).train_dataloader()
+    resumed.load_state_dict(state)
+    expected, found = pixels(rest), pixels(resumed)
+    if world.steering == "exclude":
+        assert [old != new for old, new in zip(expected, found, strict=True)] == [
+            row["key"] == gone for row in rows_of(rest)
+        ]
+        assert expected[-1][0] not in [identity for identity, _ in found]
+    elif not world.has_buckets:  # with those, the epoch ends
+        assert found == expected[: len(found)]
+        assert len(expected) - len(found) <= 1  # which was padding
 
 
 def check_without_training_data(world, arguments, state):
@@ -138,6 +175,8 @@ def check(world, server):
         for dm in modules:
             dm.setup()
         check_splits(world, modules)
+        if world.steering:
+            check_steering(world, arguments)
         if world.has_checkpoint and not world.holds_out:
             check_without_training_data(world, arguments, modules[0].state_dict())
 
@@ -150,11 +189,13 @@ def shared_server(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.timeout(0 if LONG_RUN else 300)
-@pytest.mark.parametrize("run", range(RUNS if LONG_RUN else 1))
+@pytest.mark.parametrize("run", range(RUNS))
 def test_no_batch_is_silently_wrong(shared_server, run):
-    @settings(max_examples=LONG_RUN // RUNS or 300, derandomize=not LONG_RUN, print_blob=True)
-    @given(worlds())
-    def holds(world):
+    if LONG_RUN:
+        searching = settings(max_examples=LONG_RUN // RUNS, derandomize=False, print_blob=True)
+        searching(given(worlds())(lambda world: check(world, shared_server)))()
+        return
+    # Hypothesis takes constants from the modules that are loaded, so even its seeded draws differ from run to run.
+    for seed in range(run, SEEDED_WORLDS, RUNS):
+        print(world := world_from(random.Random(seed).choice))
         check(world, shared_server)
-
-    holds()

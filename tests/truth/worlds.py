@@ -23,7 +23,7 @@ SPELLINGS = {
     "value": ["score", "array"],
 }
 _NEED_FIELDS = ("cls", "folder", "txt")
-_ARRAYS = ("npy", "npz alternatives", "npz weights", "safetensors")
+_ARRAYS = ("npy", "npz alternatives", "npz weights", "npz of any size", "safetensors")
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,8 @@ class World:
     transform: str | None  # the library whose pipeline takes the place of the recipe
     has_checkpoint: bool  # whose class list serves a validation without training data
     warmed_by: str | None
+    trains_without_target: bool  # which only validation then has
+    steering: str | None  # what is done to the run after its first step
 
     @property
     def holds_arrays(self):
@@ -81,7 +83,10 @@ def _mains(container):
 
 
 def _spellings(target_type, container):
-    impossible = {*(() if container in WITH_FIELDS else _NEED_FIELDS), *(["nested", "list"] * (container == "csv"))}
+    impossible = {
+        *(() if container in WITH_FIELDS else _NEED_FIELDS),
+        *(["nested", "list"] * (container in ("csv", "ids"))),
+    }
     return [spelling for spelling in SPELLINGS[target_type] if spelling not in impossible]
 
 
@@ -93,8 +98,12 @@ def _may_lie_beside(role, container):
 
 @st.composite
 def worlds(draw):
+    return world_from(lambda choices: draw(st.sampled_from(choices)))
+
+
+def world_from(choose):
     def one_of(*choices):
-        return draw(st.sampled_from(choices))
+        return choose(choices)
 
     container = one_of(*CONTAINERS)
     main = one_of(*_mains(container))
@@ -109,6 +118,13 @@ def worlds(draw):
     # Remote labels are not read in advance, and a Dataset's would all have to be.
     must_be_given = has_classes and (container == "http" or spelling == "too many marks")
     has_buckets = one_of(False, True)
+    given = one_of("classes", *([] if must_be_given else ["num_classes", None])) if has_classes else None
+    has_pairs = places.get("mask") or places.get("control")
+    transforms = [None, "v2", "albumentations", *([] if has_pairs else ["views", "wrapped albumentations"])]
+    # Without training's labels, only `classes` can name the class that validation lacks.
+    may_ignore_target = spelling not in ("nothing", "too many marks") and (given == "classes" or not has_classes)
+    validation = one_of("val_dir", "val_dir", "val_size", "val_split", "fold")
+    may_have_lone_sample = has_buckets and validation in ("val_split", "fold")  # in a bucket, which none can replace
     return World(
         container=container,
         names_repeat=one_of(False, True),
@@ -119,7 +135,7 @@ def worlds(draw):
         spelling=spelling,
         target_is_joined=target_is_joined,
         classes=one_of(2, 3, 4),
-        given=one_of("classes", *([] if must_be_given else ["num_classes", None])) if has_classes else None,
+        given=given,
         own=tuple(role for role in roles if places[role] == "own"),
         joined=tuple(role for role in roles if places[role] == "joined"),
         joins=Joins(
@@ -130,13 +146,15 @@ def worlds(draw):
             names_the_join=one_of(False, True),
         ),
         has_buckets=has_buckets,
-        transform=None if has_buckets or main in _ARRAYS else one_of(None, "v2", "albumentations"),
+        transform=None if has_buckets or main in _ARRAYS else one_of(*transforms),
         ranks=one_of(1, 2, 3),
-        validation=one_of("val_dir", "val_dir", "val_size", "val_split", "fold"),
+        validation=validation,
         predicts=main not in _ARRAYS and one_of(False, True),
         users_code=one_of(None, None, "sample_transform", "collate_fn"),
         has_checkpoint=one_of(False, True),
         warmed_by=one_of(None, "the other image" if has_other_image else "no target", "other classes"),
+        trains_without_target=may_ignore_target and not target_is_joined and one_of(False, True),
+        steering=one_of(None, "batch size", None if may_have_lone_sample else "exclude"),
     )
 
 
