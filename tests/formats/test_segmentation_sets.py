@@ -1,12 +1,13 @@
 """Masks as public sets and labelling tools store them."""
 
 import albumentations as A
+import numpy as np
 import pytest
 from PIL import Image
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from tests.helpers.making import encoded, flat, write_files
+from tests.helpers.making import encoded, flat, npy, write_files
 from tests.helpers.reading import colours, generic, only_batch
 from wdsmodule import DataError, DataWarning
 
@@ -76,3 +77,47 @@ def test_the_remedy_for_a_mask_that_ignores_the_rotation_works(tmp_path):
         list(beside(tmp_path, *files, on_bad_sample="raise").val_dataloader())
 
     assert only_batch(beside(tmp_path, *files, exif_transpose=False).val_dataloader())["mask"].unique() == 7
+
+
+def scenes(root, *folders):
+    """Every folder has a `0.png`, whose red is its mask's value."""
+    for value, folder in enumerate(folders):
+        write_files(root, {f"images/{folder}/0.png": flat((value, 0, 0)), f"masks/{folder}/0.png": mask(value)})
+    return {"join": root / "masks", "paired_masks": {"mask": "masks.png"}}
+
+
+def reds_and_masks(loader):
+    return sorted((colours(batch["image"])[0][0], int(batch["mask"].unique())) for batch in loader)
+
+
+@pytest.mark.parametrize("name", ["holdout", "val_night", "train_extra", "test_hard"])
+def test_a_join_gives_the_folder_of_the_datas_own_name(tmp_path, name):
+    options = scenes(tmp_path, "train", "val", "test", name)
+
+    assert reds_and_masks(generic(None, tmp_path / "images" / name, **options).val_dataloader()) == [(3, 3)]
+
+
+def test_two_splits_that_are_trained_on_together_each_get_their_masks(tmp_path):
+    options = scenes(tmp_path, "train", "val")
+    dm = generic([tmp_path / "images/train", tmp_path / "images/val"], **options)
+
+    assert reds_and_masks(dm.train_dataloader()) == [(0, 0), (1, 1)]
+
+
+def test_a_photo_is_not_its_own_mask_in_silence(tmp_path):
+    write_files(tmp_path, {"images/0.png": flat(0), "masks/0.png": mask(1), "rows.csv": "image,mask\n0.png,0.png\n"})
+    dm = generic(None, tmp_path / "rows.csv", image_root=tmp_path / "images", paired_masks={"mask": "mask"})
+    with pytest.warns(DataWarning, match="has the image itself as its mask"):
+        dm.val_dataloader()
+
+
+def test_masks_whose_palettes_differ_get_a_warning(tmp_path):
+    gifs = [encoded(np.full((16, 16), value, np.uint8), "GIF") for value in (1, 2)]
+    with pytest.warns(DataWarning, match="palettes differ"):
+        beside(tmp_path, [flat(0, "JPEG")] * 2, gifs).val_dataloader()
+
+
+def test_a_mask_with_its_channels_last_is_named_as_such(tmp_path):
+    write_files(tmp_path, {"0.png": flat(0), "0.npy": npy(np.zeros((16, 16, 2)))})
+    with pytest.raises(DataError, match="Store its channels first"):
+        generic(None, tmp_path, paired_masks={"mask": "npy"}).val_dataloader()

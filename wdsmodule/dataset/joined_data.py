@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -83,11 +84,14 @@ def key_hashes(scan: Scan) -> Ids:
 class JoinedData:
     """Its index is two sorted arrays, which forked workers share."""
 
-    def __init__(self, join: Join, options: ReadOptions, split: str | None) -> None:
+    def __init__(self, join: Join, options: ReadOptions, split: str | None, folder: str = "") -> None:
+        """`folder` is the one within the join's path to take, in the place of the split's."""
         self.join = join
+        path = os.path.join(join.path, folder) if folder else join.path
         self.splits: set[str] = set()  # all that its path holds
-        self.sources = [unopened.open() for unopened in detection.find(join.path, options, split, self.splits)]
+        self.sources = [unopened.open() for unopened in detection.find(path, options, split, self.splits)]
         self.origin = self.sources[0].origin
+        self.named_after = os.fspath(join.path) if folder else self.origin
         self._limits = options.limits
         self._starts = starts_of(list(map(len, self.sources)))
         if sum(source.storage.cache_bytes for source in self.sources) > options.cache.bounded.limit:
@@ -191,7 +195,7 @@ def read_records(
 
 def outlines(joins: Sequence[JoinedData]) -> list[JoinOutline]:
     """Name each join after its folder or file. Namesakes get the folder above too, or else a number."""
-    paths = [_names_in_path(join.origin) for join in joins]
+    paths = [_names_in_path(join.named_after) for join in joins]
     short_names = [path[-1] for path in paths]
     names = [path[-1] if short_names.count(path[-1]) == 1 else "_".join(path[-2:]) for path in paths]
     names = [name if names.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(names, start=1)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from wdsmodule.config.keys import Join
 from wdsmodule.config.rules import DataEntry, DataPaths, data_paths
@@ -20,10 +21,11 @@ from wdsmodule.dataset.settling import settle
 from wdsmodule.errors import ConfigError, warn
 from wdsmodule.formats import detection
 from wdsmodule.formats.format import NoSuchSplit
-from wdsmodule.formats.names import alternatives, is_media_field, split_in_path
+from wdsmodule.formats.names import alternatives, is_media_field, split_folders, split_in_path, split_of
 from wdsmodule.formats.source import ReadOptions, Source, Stream, UnopenedSource
 from wdsmodule.hashing import digest_of
 from wdsmodule.storage.cache import Cache
+from wdsmodule.storage.location import local_path
 
 _SCHEMA_VERSION = 3
 
@@ -60,6 +62,11 @@ class Opener:
             if is_joined and _may_be_in_tars(options.main_field, sources):
                 sources = detection.find(paths, options, stored_as, self.seen_splits)
             self._found[key] = [UnopenedPart(source, joins, config) for source in sources]
+            if len(sources) == len(key[0]) > 1 and joins:  # a list such as train/ and val/ needs the records of both
+                self._found[key] = [
+                    UnopenedPart(source, self._joins_of([path], config, stored_as), config)
+                    for source, path in zip(sources, key[0], strict=True)
+                ]
         return self._found[key]
 
     def _joins_of(self, paths: Sequence[DataEntry], config: Config, stored_as: str | None) -> list[JoinedData]:
@@ -70,7 +77,7 @@ class Opener:
         joins = []
         for join in config.reading.join:
             try:
-                joins.append(self._joined(join, config, named, stored_as))
+                joins.append(self._joined(join, config, named, stored_as, _namesake_folder(join, paths)))
             except ConfigError:
                 if "join" not in config.optional:
                     raise
@@ -89,14 +96,14 @@ class Opener:
             source.open_if_counted()  # a tar shows its folders only then
         return stored_as if len(held) > 1 else named
 
-    def _joined(self, join: Join, config: Config, named: str | None, stored_as: str | None) -> JoinedData:
-        key, own = (join, config.split, named, stored_as), _read_options(config, self.cache)
+    def _joined(self, join: Join, config: Config, named: str | None, stored_as: str | None, folder: str) -> JoinedData:
+        key, own = (join, config.split, named, stored_as, folder), _read_options(config, self.cache)
         if key not in self._joins:
             file_fields = [*filter(None, [own.main_field]), *own.file_fields]
             options = ReadOptions(self.cache, own.limits, own.storage_options, own.on_bad_shard)
             options = replace(options, file_fields=file_fields, extra_fields=own.extra_fields, joined_on=join.on or "")
             try:
-                self._joins[key] = JoinedData(join, options, named or stored_as)
+                self._joins[key] = JoinedData(join, options, named or stored_as, folder)
             except NoSuchSplit:
                 self._joins[key] = JoinedData(join, options, stored_as)
             if named is None and stored_as == "predict" and len(self._joins[key].splits) > 1:
@@ -178,6 +185,18 @@ class Opener:
         origin, reading = unopened.source.origin, unopened.config.reading
         look = look_at_stream(origin, stream, reading) if self._needs_look(reading) else Look(origin, stream.contents)
         return settle(look, (), reading)
+
+
+def _namesake_folder(join: Join, paths: Sequence[DataEntry]) -> str:
+    """Among a join's splits, `images/holdout` or `images/val_night` must get the folder of that name, and not `val`."""
+    if len(paths) != 1 or not isinstance(paths[0], (str, os.PathLike)) or not isinstance(join.path, (str, os.PathLike)):
+        return ""
+    name, root = Path(paths[0]).name, Path(local_path(os.fspath(join.path)))
+    if not name or not os.path.isdir(root / name):
+        return ""
+    splits = split_folders([own.name for own in root.iterdir() if own.is_dir()])
+    is_found_by_its_split = [own for own in splits if split_of(own) == split_of(name)] == [name]
+    return name if splits and not is_found_by_its_split else ""
 
 
 def _may_be_in_tars(image_key: str | None, sources: Sequence[UnopenedSource]) -> bool:

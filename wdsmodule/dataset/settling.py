@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from wdsmodule.dataset.folder_evidence import doubt_of_classes, warnings_of_mask
 from wdsmodule.dataset.keys import JoinOutline, is_served, places_named
 from wdsmodule.dataset.looking import Look, detected_image, detected_target, image_kind, is_own_image
 from wdsmodule.dataset.places import OWN, Cell, Record
+from wdsmodule.dataset.scan import measured
 from wdsmodule.dataset.schema import Choice, Column, Schema
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError
 from wdsmodule.formats.names import STORED_TARGET, UNNAMED_TARGET, column_name, fields_named, is_media_field
@@ -23,7 +25,7 @@ from wdsmodule.kinds.kind import Kind
 from wdsmodule.kinds.numeric_targets import Labels
 from wdsmodule.kinds.plain import Plain
 from wdsmodule.kinds.table import PAIRS, target_kind
-from wdsmodule.kinds.targets import NoTarget
+from wdsmodule.kinds.targets import Caption, NoTarget
 
 
 class NotFound(ConfigError):
@@ -82,7 +84,8 @@ class _Settling:
         for column in columns[1:]:
             self._refuse_misfit(column, image)
         for column in columns[2:]:
-            self._warnings += self._doubts_of(column)
+            self._warnings += self._doubts_of(column, image)
+        self._warnings += self._rival_of_target(columns[1])
         guessed_target = self._guessed_target(columns[1])
         if not reading.image_key and not reading.pairs:
             self._warnings += warnings_of_masks(self._look)
@@ -96,9 +99,25 @@ class _Settling:
             doubt_of_classes=doubt_of_classes(self._look),
         )
 
-    def _doubts_of(self, column: Column) -> list[str]:
-        values = [cell.value for choice in column.choices for cell in self._cells(column, choice)]
-        return [f"{self._look.origin} {doubt}" for doubt in column.kind.doubts(values, self._schema.open_picture)]
+    def _doubts_of(self, column: Column, image: Column) -> list[str]:
+        doubts = column.kind.doubts(self._values(column), self._values(image), self._schema.open_picture)
+        return [f"{self._look.origin} {doubt}" for doubt in doubts]
+
+    def _values(self, column: Column) -> list[Any]:
+        return [cell.value for choice in column.choices for cell in self._cells(column, choice)]
+
+    def _rival_of_target(self, target: Column) -> Iterator[str]:
+        """A column named "target" is taken only where none has a usual name, but may well be the one that is meant."""
+        if self._reading.target_key or self._look.contents.second_column or not target.origin.startswith("json:"):
+            return
+        document = next((measured(record, Record.document) for record in self._look.records), None)
+        names = document if isinstance(document, dict) and not isinstance(target.kind, Caption) else ()
+        for rival in (f"json:{name}" for name in names if column_name(name) == UNNAMED_TARGET):
+            if not target.origin.startswith(rival) and STORED_TARGET not in target.origin:
+                yield (
+                    f"{self._look.origin} has both {target.origin!r} and {rival!r}, and the first is taken as the "
+                    "target. Name the right one in target_key."
+                )
 
     def _guessed_target(self, target: Column) -> str:
         second, key = self._look.contents.second_column, self._reading.target_key
@@ -178,8 +197,7 @@ class _Settling:
         reading = self._reading
         if reading.image_mode == "stored":
             return self._seen(replace(column, kind=StoredImage(reading.limits, reading.exif_transpose)))
-        values = [cell.value for choice in column.choices for cell in self._cells(column, choice)]
-        return self._seen(replace(column, kind=image_kind(column, values, self._look)))
+        return self._seen(replace(column, kind=image_kind(column, self._values(column), self._look)))
 
     def _seen_if_required(self, column: Column) -> Column | None:
         try:

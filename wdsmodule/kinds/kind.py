@@ -58,8 +58,8 @@ class Kind:
         """Return the kind that suits a few stored values."""
         return self
 
-    def doubts(self, values: Sequence[Any], open_picture: OpenPicture) -> list[str]:
-        """Return warnings about a few stored values, each as the rest of a sentence that names their source."""
+    def doubts(self, values: Sequence[Any], images: Sequence[Any], open_picture: OpenPicture) -> list[str]:
+        """Return warnings about a few samples' values, each as the rest of a sentence that names their source."""
         return []
 
     def merged(self, other: Any) -> Kind:

@@ -76,17 +76,34 @@ class PairedImage(Paired):
 
 
 class Mask(Paired):
-    def doubts(self, values: Sequence[Any], open_picture: OpenPicture) -> list[str]:
-        modes = set()
-        for data in (own for own in values if isinstance(own, bytes)):
+    def doubts(self, values: Sequence[Any], images: Sequence[Any], open_picture: OpenPicture) -> list[str]:
+        files = [own for own in values if isinstance(own, bytes)]
+        if files and files == [own for own in images if isinstance(own, bytes)]:
+            return [
+                f"has the image itself as its mask {self.name!r}. All file names of a table start from image_root, "
+                "so put the folder into each cell, as in 'masks/1.png'."
+            ]
+        modes, colours = set(), set()
+        for data in files:
             with suppress(SampleError), open_picture(data).opened() as image:
                 modes.add(image.mode)
-        if len(mixed := [name for mode, name in _MASK_MODES.items() if mode in modes]) < 2:
-            return []
-        return [
-            f"has {' and '.join(mixed)} masks in {self.name!r}. Each keeps its stored values, so white may be 1 in "
-            "one and 255 in another. Store all in one mode, or make them alike in sample_transform."
-        ]
+                colours |= _used_colours(image)
+        if len(mixed := [name for mode, name in _MASK_MODES.items() if mode in modes]) > 1:
+            return [
+                f"has {' and '.join(mixed)} masks in {self.name!r}. Each keeps its stored values, so white may be 1 "
+                "in one and 255 in another. Store all in one mode, or make them alike in sample_transform."
+            ]
+        if len(dict(colours)) < len(colours):
+            return [
+                f"has masks in {self.name!r} whose palettes differ, so one index stands for several colours. "
+                "A mask gives its indices. If the colours are the classes, store the masks as grey or RGB PNGs."
+            ]
+        return []
+
+    def check(self, value: Any, image_size: Shape, open_picture: OpenPicture) -> Any:
+        if not isinstance(value, bytes) and value.ndim == 3 and value.shape[:2] == image_size != value.shape[1:]:
+            raise SampleError(f"has an array of {value.shape} for {self.name!r}. Store its channels first")
+        return super().check(value, image_size, open_picture)
 
     def decode(self, stored: Any) -> Any:
         if not isinstance(stored, bytes) and (stored.ndim not in (2, 3) or not stored.size):
@@ -112,6 +129,16 @@ class Mask(Paired):
                 f"The masks {self.name!r} of one batch have the shapes {listed(shapes)}. Store all in one mode."
             )
         return np.stack(values)
+
+
+def _used_colours(image: Image.Image) -> set[tuple[int, tuple[int, ...]]]:
+    """Return each index that a palette image uses, with its colour."""
+    if image.mode != "P":
+        return set()
+    palette = image.getpalette() or []
+    return {
+        (index, tuple(palette[3 * index : 3 * index + 3])) for index, count in enumerate(image.histogram()) if count
+    }
 
 
 def _area(view: View, image_size: Shape, size: Shape) -> tuple[float, float, float, float]:
