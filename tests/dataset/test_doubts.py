@@ -227,3 +227,19 @@ def test_a_test_set_without_targets_is_sent_to_predict_dir(tmp_path):
     train = table(tmp_path, "file,label\na.png,0\nb.png,1\n")
     with pytest.raises(ConfigError, match="goes in predict_dir"):
         ImageDataModule(train, test_dir=table(tmp_path, "file\nc.png\n", "new.csv"), batch_size=1).setup("test")
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "finding"),
+    [
+        ("file,fold\na.png,0\nb.png,1\nc.png,1\n", {"train_filter": "fold != 0"}, "chosen by it too"),
+        ("file,fold\na.png,0\nb.png,1\nc.png,1\n", {"split_by": "fold", "val_split": 0.5}, "chosen by it too"),
+        ("file,category,fold,target\na.png,x,0,0\nb.png,y,1,1\n", {}, "has both 'json:category' and 'json:target'"),
+    ],
+)
+def test_a_column_that_may_not_be_the_target_is_taken_with_a_warning(tmp_path, rows, options, finding):
+    path = table(tmp_path, rows)
+    with pytest.warns(DataWarning, match=finding):
+        ImageDataModule(path, batch_size=1, **options).train_dataloader()
+
+    assert ImageDataModule(path, batch_size=1, target_key="fold", **options).train_dataloader()

@@ -219,3 +219,36 @@ def test_a_filter_for_validation_alone_leaves_the_test_set_whole(tmp_path):
 
     assert numbers(dm.val_dataloader()) == [0, 3]
     assert numbers(dm.test_dataloader()) == list(range(6, 12))
+
+
+@pytest.mark.parametrize("fold", [None, 1])
+def test_a_folder_that_is_listed_twice_is_validated_once_and_apart(tmp_path, fold):
+    dm = module([write_folders(tmp_path, 24)] * 2, val_split=0.25, fold=fold)
+    validated = numbers(dm.val_dataloader())
+
+    assert sorted([*validated, *validated, *numbers(dm.train_dataloader())]) == sorted([*range(24)] * 2)
+
+
+def test_a_group_is_the_same_as_a_whole_number_and_as_a_decimal(tmp_path):
+    write_files(tmp_path, {f"{key(n)}.png": png(n) for n in range(40)})
+    for name, first, ending in [("a.csv", 0, ""), ("b.csv", 20, ".0")]:
+        rows = "".join(f"{key(first + n)}.png,0,{n}{ending}\n" for n in range(20))
+        write_files(tmp_path, {name: "file,label,patient\n" + rows})
+    dm = module([tmp_path / "a.csv", tmp_path / "b.csv"], val_split=0.25, split_by="patient")
+
+    assert set(Counter(n % 20 for n in numbers(dm.val_dataloader())).values()) == {2}
+
+
+def test_a_filter_that_out_of_fold_predictions_would_ignore_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="Unset predict_filter"):
+        module(write_shards(tmp_path, [12]), val_split=0.25, predict_filter="cls == 0").predict_dataloader()
+
+
+def test_labels_that_only_validation_has_are_not_renumbered_in_silence(tmp_path):
+    train, val = write_folders(tmp_path / "a", 6), write_folders(tmp_path / "b", 2, first=7)
+    options = {"target_type": {"train": "none", "val": "c2i"}}
+    with pytest.warns(DataWarning, match="but train_dir has 3"):
+        module(train, val, **options).val_dataloader()
+    (batch,) = module(train, val, **options, classes=["ant", "bee", "cat"]).val_dataloader()
+
+    assert batch["target"].tolist() == [1, 2]

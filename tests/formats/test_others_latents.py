@@ -91,3 +91,14 @@ def test_a_star_never_chooses_between_two(tmp_path):
     write_files(folder, {"photo_0_0064x0064_sdxl.npz": npz({"latents_8x8": np.zeros(1), "latents_4x4": np.zeros(1)})})
     with pytest.raises(DataError, match="several arrays that fit"):
         list(generic(None, folder, **options).val_dataloader())
+
+
+def test_repas_numbered_folders_do_not_become_classes_in_silence(tmp_path):
+    write_files(tmp_path, {f"{n:05d}/img-mean-std-{1000 * n:08d}.npy": npy(np.zeros(2)) for n in range(2)})
+    with pytest.warns(DataWarning, match="folders only number the files"):
+        generic(tmp_path, target_type="c2i").train_dataloader()
+
+
+def test_the_choices_for_a_missing_array_fit_every_size(tmp_path):
+    with pytest.raises(DataError, match=r"_sdxl.npz:latents_\*'"):
+        generic(kohya(tmp_path), image_key=f"{SDXL}:other").train_dataloader()

@@ -27,6 +27,7 @@ _MOST_CHOICES = 40
 _MOST_CHANNELS = 128
 _SPLIT_COLUMN = re.compile(r"(.*_)?(split|subset|set|partition)", re.IGNORECASE)
 _SIZED_ARRAYS = re.compile(r"_\d+x\d+_([a-z0-9]+)\.npz$")  # as kohya names its latents
+_SIZE_IN_NAME = re.compile(r"_\d+x\d+$")  # other samples will have other sizes
 WHOLE_SET = (
     "has one file of arrays, which seems to hold a whole data set, while a file is read as one sample. "
     "Pass a Dataset that returns its rows."
@@ -50,7 +51,7 @@ def missing(record: Record, joins: Sequence[str], argument: str, key: str, kind:
     if sized := _SIZED_ARRAYS.search(record.sample.key):
         return (
             f"has no {repr(key) if key else 'target'}, and is named like a cache beside an image. To read such files "
-            f"with their images' captions, set image_key='_*_{sized[1]}.npz:latents_*'"
+            f"with the captions of images of the same stem, set image_key='_*_{sized[1]}.npz:latents_*'"
         )
     if argument == "image_key":
         what, fields = repr(key) if key else "image or array", sorted(record.sample.fields)
@@ -103,6 +104,7 @@ def file_keys(record: Record, joins: Sequence[str]) -> list[str]:
         prefix = "" if source == OWN else f"{joins[source - 1]}."
         for field, data in sorted(fields.sample.fields.items()) if fields else ():
             inner = array_names(data) if field_kind(field) == "array" else []
+            inner = list(dict.fromkeys(_SIZE_IN_NAME.sub("_*", name) for name in inner))
             if is_media_field(field):
                 keys += [f"{prefix}{field}:{name}" for name in inner] or [prefix + field]
     return keys

@@ -96,7 +96,7 @@ def _chosen(members: Mapping[str, T], name: str, suffix: str) -> T | None:
         return members[name] if name else next(iter(members.values()))
     matching = list(filter(wildcards(name).fullmatch, members))
     if len(matching) > 1:
-        raise Ambiguous(f"has several arrays that fit {name!r}. Name one of {listed(matching)}, or keep one in each.")
+        raise Ambiguous(f"has several arrays that fit {name!r}. After the colon, write one of {listed(matching)}.")
     return members[matching[0]] if matching else None
 
 

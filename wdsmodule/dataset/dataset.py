@@ -45,6 +45,11 @@ class Part:
         """`ids` are the source's."""
         return read_records(self.source, self.joins, ids, wanted, self.schema.limits, seeds)
 
+    @property
+    def identity(self) -> tuple[str, ...]:
+        """What two parts share if they were opened from the same data."""
+        return self.source.origin, self.source.fingerprints.names, self.source.revision()
+
     def revision(self, *, of_images: bool = False) -> str:
         joined = [source.revision(of_images=True) for join in self.joins for source in join.sources if of_images]
         return digest_of(self.source.revision(of_images=of_images), [join.revision for join in self.joins], joined)

@@ -16,6 +16,7 @@ _MASK_ENDING = re.compile(rf"[_.-]{_MASK_WORD}(?:_\d)?$", re.IGNORECASE)
 _MASK_FOLDER = re.compile(_MASK_WORD, re.IGNORECASE)
 _PHOTO_FOLDER = re.compile(r"images?|imgs?|photos?|jpegimages|rgb", re.IGNORECASE)
 _BATCH_FOLDER = re.compile(r"(?:part|batch|chunk|shard|fold)[_-]?\d+", re.IGNORECASE)
+_NUMBERED_BY_EDM = re.compile(r"(?:^|/)(\d{5})/img[a-z-]*\1\d{3}(?:\.\w+)?$")
 _SETTLE = "Otherwise list the folders in classes."
 
 
@@ -65,6 +66,11 @@ def doubt_of_classes(look: Look) -> str:
     if tables := look.contents.tables:
         remedy = "give its path, or a pattern for several" if look.contents.file_root else "unpack it and give its path"
         return f"{labelled}, but also holds {tables[0]!r}. If the labels are in that file, {remedy}. {_SETTLE}"
+    if samples and all(_NUMBERED_BY_EDM.search(sample.key) for sample in samples):
+        return (
+            f"{labelled}, but is laid out as by EDM, whose folders only number the files. For the labels, give the "
+            f"directory or zip that holds dataset.json. {_SETTLE}"
+        )
     deeper = _folders_below(samples)
     if deeper and _are_classes(deeper, classes):
         names = sorted({name for _, name in deeper})

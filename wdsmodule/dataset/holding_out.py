@@ -5,6 +5,7 @@ Checkpoints refer to the results, so they must never change.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from itertools import groupby
 from operator import itemgetter
@@ -26,6 +27,7 @@ from wdsmodule.kinds.targets import Label
 
 Marks = NDArray[np.bool_]
 _NO_GROUP = -1
+_WRITTEN_AS_FLOAT = re.compile(r"^(-?\d+)\.0+$")
 
 
 def split_off(datasets: Sequence[Dataset], selection: Selection) -> list[tuple[Dataset, Dataset]]:
@@ -86,7 +88,7 @@ def _group_of(column: Column, record: Record) -> int | None:
     if cell is None or not isinstance(cell.value, (str, int, float)) or cell.value != cell.value:
         return None
     is_whole = isinstance(cell.value, float) and cell.value.is_integer()  # as pandas keeps ids beside a gap
-    text = str(int(cell.value) if is_whole else cell.value).strip()
+    text = _WRITTEN_AS_FLOAT.sub(r"\1", str(int(cell.value) if is_whole else cell.value).strip())
     return hash_of_text(composed(text)) if text else None
 
 
@@ -112,7 +114,8 @@ def _groups(part: Part, number: int, split_by: str | None) -> Ids:
 
 def _fold_of(parts: Sequence[Part], selection: Selection) -> Marks:
     """Groups may reach across sources, so all are divided together."""
-    groups = np.concatenate([_groups(part, number, selection.split_by) for number, part in enumerate(parts)])
+    identities = [part.identity for part in parts]  # a source that is listed twice has each sample twice in one group
+    groups = np.concatenate([_groups(part, identities.index(part.identity), selection.split_by) for part in parts])
     strata = np.concatenate([_strata(part).astype(np.int64) for part in parts])
     share, seed, origin = selection.val_split, selection.split_seed, parts[0].source.origin
     shares = [share, 1 - share] if selection.fold is None else [1 / selection.folds] * selection.folds

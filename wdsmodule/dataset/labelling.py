@@ -177,7 +177,8 @@ class Labelling:
             defines_classes = self._given == ClassList() and any(
                 unopened.source.origin == origin for unopened in self._defining_data()
             )
-            warn_of_odd_labels(vocabulary, tally, self._given, defines_classes=defines_classes)
+            if defines_classes or config.split != "predict":  # a submission's labels are only placeholders
+                warn_of_odd_labels(vocabulary, tally, self._given, defines_classes=defines_classes)
         return vocabulary
 
     def _listed_vocabulary(self, origin: str, contents: Contents) -> Vocabulary:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from wdsmodule.config.rules import DataPaths
-from wdsmodule.config.sections import SPLITS
+from wdsmodule.config.sections import SPLITS, Selection
 from wdsmodule.config.whole import Configs
 from wdsmodule.dataset.classes import ClassList, class_labels
 from wdsmodule.dataset.dataset import Dataset, Part
@@ -23,7 +23,7 @@ from wdsmodule.dataset.selection import select
 from wdsmodule.dataset.settling import NoTargetFound
 from wdsmodule.dataset.stream import ExampleStream
 from wdsmodule.errors import ConfigError, DataError, warn
-from wdsmodule.formats.names import split_in_path
+from wdsmodule.formats.names import column_name, split_in_path
 from wdsmodule.formats.source import Source
 from wdsmodule.kinds.plain import Plain, type_of, widest
 from wdsmodule.storage.cache import Cache
@@ -120,6 +120,7 @@ class Splits:
         if selection.keep_classes is not None and split != "predict":
             classes = self.labelling.class_list
             labels = class_labels(selection.keep_classes, classes.names, classes.count)
+        _warn_of_choosing_by_a_guessed_target(dataset, selection, split)
         return select(dataset, labels, selection.filter_of(split))
 
     def training(self) -> list[Dataset] | None:
@@ -194,7 +195,8 @@ class Splits:
                 "val_split must know the samples in advance, which a stream of shards without counts cannot. "
                 "Run `wdsmodule index` on them, or do without it."
             )
-        held = [part for _, dataset in divided if dataset is not None for part in dataset.parts]
+        parts = [part for _, dataset in divided if dataset is not None for part in dataset.parts]
+        held = list({part.identity: part for part in parts}.values())  # training may list a source several times
         if self.configs["val"].reading == self._config.reading:
             return Dataset(held)
         whole = self._training_data_as_validated()
@@ -236,6 +238,8 @@ class Splits:
             raise NoTargetFound(f"{error} Data without targets goes in predict_dir.") from None
         for dataset in sets.values():
             self._warn_of_guessed_targets(dataset)
+        if split == self.defining_split:
+            self._warn_of_unused_class_folders()
         return {name: self.narrowed(dataset, split) for name, dataset in sets.items()}
 
     def _warn_of_guessed_targets(self, dataset: Dataset) -> None:
@@ -251,6 +255,21 @@ class Splits:
                     f"while training's is {min(origins)!r}. If that is right, give target_key by split. "
                     "For data to predict on without targets, take the column out."
                 )
+
+    def _warn_of_unused_class_folders(self) -> None:
+        """Where training takes no labels, evaluation's classes are numbered by themselves."""
+        config, folders = self.configs[self.defining_split], set[str]()
+        if config.classes.classes or not config.reading.has_classes or config.paths.streaming:
+            return
+        with suppress(DataError):  # evaluation alone needs no training data
+            found = [own for paths in self._paths_of("train") for own in self.opener.find(paths, config, "train")]
+            sources = [unopened.source.open_if_counted() for unopened in found]
+            folders = {name for source in sources if source for name in source.contents.classes or ()}
+        if folders and (names := self.labelling.class_list.names) and set(names) < folders:
+            warn(
+                f"The labels count the {len(names):,} classes of {self.defining_split}_dir, since training takes none, "
+                f"but train_dir has {len(folders):,}. To count those, list them in classes."
+            )
 
     def _open_splits_before(self, split: str) -> None:
         """Let the opener compare what they join with what `split` does."""
@@ -282,6 +301,19 @@ class Splits:
             selection = self.configs[split].selection
             has_filters = bool(selection.train_filter or selection.val_filter)
             warn(overlap_warning(dataset, split, count, trained, has_filters=has_filters))
+
+
+def _warn_of_choosing_by_a_guessed_target(dataset: Dataset, selection: Selection, split: str) -> None:
+    """The second column of a table may be its fold or its patient, and no label."""
+    keys = [selection.split_by or "", *(condition.key for condition in selection.filter_of(split))]
+    columns = {column_name(key.removeprefix("json:")) for key in keys if key}
+    for part in dataset.filled_parts:
+        if column_name(guessed := part.schema.guessed_target) in columns:
+            warn(
+                f"{part.source.origin} has only the column {guessed!r} to take as its target, but samples are chosen "
+                "by it too. If it is the target, name it in target_key. Otherwise add a column of labels, or name "
+                "a joined one in target_key."
+            )
 
 
 def _with_types_of_extras(part: Part) -> Part:

@@ -443,6 +443,8 @@ class ImageDataModule(WithHyperparameters):
     def _stored_split(self, split: str) -> str:
         """Out-of-fold predictions are of the samples that are held out."""
         is_out_of_fold = split == "predict" and self._arguments["predict_dir"] is None and self._arguments["val_split"]
+        if is_out_of_fold and self._arguments["predict_filter"]:
+            raise ConfigError("Without predict_dir, all held-out samples are predicted on. Unset predict_filter.")
         return "val" if is_out_of_fold else split
 
     def _is_named(self, split: str) -> bool:
