@@ -188,3 +188,15 @@ def test_an_output_still_knows_its_table_when_the_cache_format_has_changed(tmp_p
 
     assert len(by_key(table, join=tmp_path / "out", image_key="latents")) == 6
     assert not [own for own in recwarn if "other data" in str(own.message)]
+
+
+def test_masks_that_were_predicted_for_a_table_join_it_until_its_images_change(tmp_path, recwarn):
+    table, out = write_table(tmp_path / "table", 6), tmp_path / "out"
+    predict(table, out, lambda batch: {"mask": torch.zeros(6, 4, 4)})
+    options = {"join": out, "target_type": "value", "target_key": "mask", "image_key": "file_name"}
+
+    assert len(by_key(table, **options)) == 6
+    assert not [own for own in recwarn if "other data" in str(own.message)]
+    write_files(table, {"s00000.png": png(99, 20, 20)})
+    with pytest.warns(DataWarning, match="other data"):
+        by_key(table, **options, cache_dir=tmp_path / "next start")

@@ -14,7 +14,7 @@ import torch
 from benchmarks.release import unpack_release
 from tests.helpers.commands import as_tasks
 from tests.helpers.killing import is_killed_at
-from tests.helpers.making import labelled, png, write_files, write_folders, write_shards
+from tests.helpers.making import labelled, png, write_files, write_folders, write_shards, write_table
 from tests.helpers.processes import finish, start
 from tests.lightning.test_sample_writer import assert_holds_latents_of, by_key, predict
 from wdsmodule import ConfigError, ShardError, pack
@@ -106,8 +106,8 @@ class Model(pl.LightningModule):
         return {"latents": batch["image"][:, :, ::2, ::2]}
 
 assert "release" in wdsmodule.__file__
-for out in ("encoded", "scores.jsonl"):
-    data = wdsmodule.ImageDataModule(predict_dir="data", **OPTIONS)
+for source, out in [("data", "encoded"), ("data", "scores.jsonl"), ("table", "of-table")]:
+    data = wdsmodule.ImageDataModule(predict_dir=source, **OPTIONS)
     try:
         pl.Trainer(callbacks=[wdsmodule.SampleWriter(out)], logger=False, accelerator="cpu").predict(Model(), data)
     except KeyError:
@@ -124,6 +124,7 @@ def test_what_release_0_2_left_unfinished_is_finished(tmp_path, monkeypatch):
     except (subprocess.CalledProcessError, FileNotFoundError):
         pytest.skip("needs the project's git history")
     data = write_shards(tmp_path / "data", [80], lambda n: {"png": png(n) if n != 7 else b"x", "cls": n % 3})
+    table = write_table(tmp_path / "table", 40)
     script = RELEASED_RUN.replace(
         "OPTIONS", repr({"batch_size": 6, "num_workers": 0, "image_size": 8, "output": "dict"})
     )
@@ -132,10 +133,11 @@ def test_what_release_0_2_left_unfinished_is_finished(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first_shard = (tmp_path / "packed/shard-000000.tar").stat().st_ino
 
-    models = [predict("data", out) for out in ("encoded", "scores.jsonl")]
+    models = [predict("data", out) for out in ("encoded", "scores.jsonl")] + [predict("table", "of-table")]
     reports = [pack("data", out, shard_size=10, resize=8) for out in ("packed", "whole")]
 
     assert_holds_latents_of("encoded", data)
+    assert_holds_latents_of("of-table", table)
     assert [row["key"] for row in map(json.loads, (tmp_path / "scores.jsonl").read_text().splitlines())] == list(
         by_key(data)
     )

@@ -191,6 +191,10 @@ class Source(UnopenedSource, Protocol):
     def revision(self, *, of_images: bool = False) -> str:
         """Return a digest that changes when a label, caption or other value does, and if asked when an image does."""
 
+    def revision_of_own_files(self) -> str:
+        """Return a digest that changes when a sample's image does, and not with the columns that are asked for."""
+        return self.revision(of_images=True)
+
     @property
     def kind(self) -> str:
         return self.storage.kind

@@ -57,7 +57,9 @@ def provenance_of(source: Source) -> dict[str, Any]:
 def provenance_to_store(source: Source) -> dict[str, Any]:
     """Loose files that are copied get new times, so a few of the images themselves stand for them elsewhere."""
     described = provenance_of(source)
-    return {**described, "some images": _some_images(source)} if "place" in described else described
+    if "place" not in described:
+        return described
+    return {**described, "some images": _some_images(source), "own files": source.revision_of_own_files()}
 
 
 def _some_images(source: Source) -> str:
@@ -90,7 +92,8 @@ def was_made_from(provenance: Sequence[Mapping[str, Any]], source: Source) -> bo
         if not same_data(before, now):
             return False
         if before.get("place") == now.get("place"):
-            return before.get("files") == now.get("files")
+            # A table's "files" also change with the columns that are asked for.
+            return before.get("files") == now.get("files") or before.get("own files") == source.revision_of_own_files()
         return "some images" not in before or before["some images"] == _some_images(source)
 
     return any(map(is_same, provenance))

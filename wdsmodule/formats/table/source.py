@@ -207,3 +207,9 @@ class TableSource(Source):
             for path in self._files_of(*e).values()
         )
         return self._options.cache.for_this_start(key, lambda _: digest_of(key, self._volume.digest(paths)))
+
+    def revision_of_own_files(self) -> str:
+        names = (name for ids in chunks(0, len(self), 4096) for name, _ in self._entries(ids))
+        paths = map(self._find, names if self._has_own_file else ())
+        key = digest_of("own files", self._key, self._root)
+        return self._options.cache.for_this_start(key, lambda _: self._volume.digest(paths))
