@@ -74,16 +74,21 @@ class OwnGenerators:
 def _held_by(value: Any) -> list[Any]:
     if isinstance(value, FunctionType):
         cells = [own for cell in value.__closure__ or () for own in gc.get_referents(cell)]
-        return [*cells, *(value.__defaults__ or ()), *map(value.__globals__.get, _names_in(value.__code__))]
+        names = _names_in(value.__code__)
+        found = list(map(value.__globals__.get, names))
+        in_modules = [vars(own).get(name) for own in found if isinstance(own, ModuleType) for name in names]
+        return [*cells, *(value.__defaults__ or ()), *found, *in_modules]
     if isinstance(value, MethodType):
         return [value.__self__, value.__func__]
     if isinstance(value, partial):
         return [value.func, *value.args, *value.keywords.values()]
     if isinstance(value, (list, tuple, dict)):
         return list(islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS))
-    if isinstance(value, (ModuleType, type)) or not hasattr(value, "__dict__"):
+    if isinstance(value, (ModuleType, type)):
         return []
-    return [*vars(value).values(), *vars(type(value)).values()]
+    if hasattr(value, "__dict__"):
+        return [*vars(value).values(), *vars(type(value)).values()]
+    return gc.get_referents(value) if hasattr(value, "__slots__") else []
 
 
 def _names_in(code: CodeType) -> list[str]:

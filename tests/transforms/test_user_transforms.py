@@ -7,7 +7,7 @@ from torchvision import transforms
 
 from tests.helpers.making import png, write_shards
 from tests.helpers.reading import global_batches, module, noisy, train_loaders
-from wdsmodule import DataWarning
+from wdsmodule import ConfigError, DataWarning
 
 
 @pytest.fixture
@@ -83,3 +83,13 @@ def test_denormalize_says_that_it_cannot_see_into_a_function(shards):
     dm = module(shards, val_split=0.5, train_transform=noisy, val_transform=known)
     with pytest.warns(DataWarning, match="cannot tell how train_transform normalises"):
         assert dm.denormalize(torch.zeros(3, 1, 1)).unique() == 0.5
+
+
+def test_what_only_looks_like_several_views_is_not_taken_for_them_in_silence(shards):
+    steps = [transforms.RandomCrop(4), transforms.ToTensor()]
+    with pytest.warns(DataWarning, match="use a Compose"):
+        module(shards, train_transform=steps)
+    with pytest.raises(ConfigError, match="not of splits"):
+        module(shards, train_transform={"train": steps[0], "val": steps[1]})
+    with pytest.raises(ConfigError, match="Give a plain list"):
+        module(shards, train_transform=torch.nn.ModuleList(steps[:1]))

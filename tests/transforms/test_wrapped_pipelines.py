@@ -1,6 +1,8 @@
 """Albumentations draws from generators of its own, which are seeded wherever a user's code keeps the pipeline."""
 
+from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
 
 import albumentations as A
 import numpy as np
@@ -12,6 +14,8 @@ from tests.helpers.reading import global_batches, train_loaders
 
 SAMPLES = 24
 SHARED = A.Compose([A.RandomCrop(4, 4)])
+AUGMENTATIONS = ModuleType("augmentations")
+AUGMENTATIONS.train = A.Compose([A.RandomCrop(4, 4)])
 
 
 def cropped(pipeline, image):
@@ -39,6 +43,14 @@ class Cropping(torch.utils.data.Dataset):
         return {"__key__": key(number), "image": with_a_global(noise(0))}
 
 
+@dataclass(slots=True)
+class Slotted:
+    pipeline: object
+
+    def __call__(self, image):
+        return cropped(self.pipeline, image)
+
+
 def closure():
     pipeline = A.Compose([A.RandomCrop(4, 4)])
     return lambda image: cropped(pipeline, image)
@@ -46,6 +58,8 @@ def closure():
 
 PLACES = {
     "a global": {"train_transform": with_a_global},
+    "another module": {"train_transform": lambda image: cropped(AUGMENTATIONS.train, image)},
+    "slots": {"train_transform": Slotted(SHARED)},
     "a closure": {"train_transform": closure()},
     "a partial": {"train_transform": partial(cropped, SHARED)},
     "two in an object": {"train_transform": Views()},

@@ -106,7 +106,13 @@ def function(name: str, value: Any) -> Callable[..., Any]:
 
 def functions(name: str, value: Any) -> Any:
     """Take one, or a list or dict of them."""
+    if type(value).__name__ in ("ModuleList", "ModuleDict"):
+        raise ConfigError(f"{name} is a {type(value).__name__}, which cannot be called. Give a plain list or dict.")
     if isinstance(value, Mapping) and value and not callable(value):
+        if set(value) <= {"train", "val", "test", "predict"}:
+            raise ConfigError(
+                f"{name} takes a mapping of views, and not of splits. Set train_transform and val_transform."
+            )
         return {view: function(f"{name}[{view!r}]", own) for view, own in value.items()}
     is_list = isinstance(value, (list, tuple)) and value and not callable(value)
     return list_of(function)(name, value) if is_list else function(name, value)

@@ -14,6 +14,7 @@ from wdsmodule.kinds.plain import Plain
 from wdsmodule.loading.building.rendering import Rendering
 from wdsmodule.transforms.choosing import framing_for, recipe_for, recipe_of
 
+_LAST_STEPS = ("ToTensor", "ToTensorV2", "ToDtype", "Normalize")
 _RANDOM_RECIPE = (
     "The recipe flips or crops each image at random",
     "choose a recipe with a fixed crop and flip_p=0, such as ADMRecipe(flip_p=0)",
@@ -120,6 +121,10 @@ def warnings_of_arguments(config: Config) -> list[str]:
         found.append("train_transform replaces the recipe, so random_erasing_p has no effect. Erase in the transform.")
     if images.train_transform is not None and recipe_of(images.recipe).mask_fill:
         found.append("train_transform replaces the recipe, so mask_fill has no effect. Give its steps their own fill.")
+    for name in ("train_transform", "val_transform"):
+        views = own if isinstance(own := getattr(images, name), tuple) else ()
+        if any(type(view).__name__ in _LAST_STEPS for view in views[1:]):
+            found.append(f"{name} is a list, so each step makes a view of its own. To run them in turn, use a Compose.")
     paths = config.paths
     evaluates = paths.val_dir or paths.test_dir or paths.predict_dir or config.selection.val_split
     if paths.train_dir and evaluates and (images.train_transform is None) != (images.val_transform is None):
