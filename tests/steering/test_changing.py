@@ -272,3 +272,15 @@ def test_what_a_resume_loses_is_said(tmp_path, before, after, finding):
 
     with pytest.warns(DataWarning, match=finding):
         next(iter(loader))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "finding"), [("train_size", 6, "resume from a checkpoint"), ("classes", [*"zyxw"], "labels may")]
+)
+def test_an_argument_that_is_assigned_between_epochs_says_what_it_does(tmp_path, name, value, finding):
+    dm = module(write_shards(tmp_path, [24]), train_size=12, classes=[*"xyz"])
+    list(dm.train_dataloader())
+    setattr(dm, name, value)
+
+    with pytest.warns(DataWarning, match=f"Since the last epoch.*{finding}"):
+        list(dm.train_dataloader())

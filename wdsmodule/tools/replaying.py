@@ -64,7 +64,8 @@ def inspect_step(
         warn(f"{listed(bad)} cannot be read, and others are listed instead. If they broke later, they were trained on.")
     if step >= checkpoint["global_step"]:
         warn(
-            f"Step {step:,} comes after the checkpoint, so its GPUs, accumulation and limits are taken to have stayed."
+            f"Step {step:,} comes after the checkpoint, so the run is taken to have gone on without a break. "
+            "If it was resumed or changed in between, give a later checkpoint."
         )
     if excluded.digest != mark.excluded:
         warn(

@@ -45,7 +45,10 @@ def _is_excluded(example: Example | BadSample, rendering: Rendering) -> bool:
 
 def _nothing_good(first: BadSample | None) -> SampleError:
     if first is None:
-        return SampleError("No sample can be found to train on in the place of an excluded one. Exclude fewer.")
+        return SampleError(
+            "No sample can be found to train on in the place of an excluded one. "
+            "Exclude fewer, or leave out a whole bucket or source with train_filter or train_dir."
+        )
     return SampleError(
         f"No good sample can be found to train on. The first bad one: {first}. "
         f"Check image_key and target_key, or mend the data; {VERIFY}."

@@ -33,7 +33,7 @@ def differences(before: OrderRecord, now: OrderRecord) -> list[str]:
         )
         found.append("the data has changed ({} before, {} now)".format(*counts))
         if now.get("holds out"):
-            found.append("val_split has been drawn anew, so validation now holds samples that were trained on")
+            found.append("where val_split has been drawn anew, validation now holds samples that were trained on")
     return found
 
 
@@ -154,13 +154,8 @@ class Position:
     def begin(self, this: Pass, order: OrderRecord, mark: Mark | None) -> None:
         changes = self.order is not None and differences(self.order, order)
         marks = [] if changes else self.marks
-        if changes and self.restored:
-            is_drawn = order["train_weights"] or order["train_size"]
-            remedy = " To have each source go on where it was, set on_changed_resume='continue'." if is_drawn else ""
-            warn(
-                f"Since the checkpoint, {'; '.join(changes)}. Epoch {this.epoch} starts afresh with the new "
-                f"order.{remedy}"
-            )
+        if changes:
+            self._warn_of_new_order(changes, this.epoch, order)
         # One call, since a signal handler may save a checkpoint between any two statements.
         vars(self).update(
             epoch=this.epoch,
@@ -173,3 +168,13 @@ class Position:
             _resumed_at=this.start if self.restored and this.trainer_epoch is None else None,
         )
         self.open = self.restored = False
+
+    def _warn_of_new_order(self, changes: list[str], epoch: int, order: OrderRecord) -> None:
+        is_drawn = order["train_weights"] or order["train_size"]
+        is_only_the_batch = len(changes) == 1 and changes[0].startswith("global batch")
+        if is_only_the_batch and not is_drawn and not self.restored:
+            return  # each epoch covers the data all the same
+        since = "the checkpoint" if self.restored else "the last epoch"
+        way = "set" if self.restored else "resume from a checkpoint with"
+        remedy = f" To have each source go on where it was, {way} on_changed_resume='continue'." if is_drawn else ""
+        warn(f"Since {since}, {'; '.join(changes)}. Epoch {epoch} starts afresh with the new order.{remedy}")
