@@ -8,8 +8,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from wdsmodule.config.rules import DataPaths
-from wdsmodule.config.sections import SPLITS, Selection
+from wdsmodule.config.sections import SPLITS
 from wdsmodule.config.whole import Configs
+from wdsmodule.dataset import target_doubts
 from wdsmodule.dataset.classes import ClassList, class_labels
 from wdsmodule.dataset.dataset import Dataset, Part
 from wdsmodule.dataset.exclusion import has_known_keys, warn_of_doubtful_keys, without
@@ -23,7 +24,7 @@ from wdsmodule.dataset.selection import select
 from wdsmodule.dataset.settling import NoTargetFound
 from wdsmodule.dataset.stream import ExampleStream
 from wdsmodule.errors import ConfigError, DataError, warn
-from wdsmodule.formats.names import column_name, split_in_path
+from wdsmodule.formats.names import split_in_path
 from wdsmodule.formats.source import Source
 from wdsmodule.kinds.plain import Plain, type_of, widest
 from wdsmodule.storage.cache import Cache
@@ -120,7 +121,8 @@ class Splits:
         if selection.keep_classes is not None and split != "predict":
             classes = self.labelling.class_list
             labels = class_labels(selection.keep_classes, classes.names, classes.count)
-        _warn_of_choosing_by_a_guessed_target(dataset, selection, split)
+        for part in dataset.filled_parts:
+            target_doubts.warn_if_chosen_by_guessed_target(part, selection, split)
         return select(dataset, labels, selection.filter_of(split))
 
     def training(self) -> list[Dataset] | None:
@@ -236,40 +238,22 @@ class Splits:
             sets = {name: self.whole(paths, split) for name, paths in self._config.paths.sets(split).items()}
         except NoTargetFound as error:
             raise NoTargetFound(f"{error} Data without targets goes in predict_dir.") from None
-        for dataset in sets.values():
-            self._warn_of_guessed_targets(dataset)
-        if split == self.defining_split:
-            self._warn_of_unused_class_folders()
+        for part in (own for dataset in sets.values() for own in dataset.filled_parts if own.schema.guessed_target):
+            target_doubts.warn_if_guessed_unlike_training(part, self._training_if_there())
+        if split == self.defining_split and (of_training := self._classes_that_training_ignores()):
+            target_doubts.warn_if_fewer_classes_than_training(split, self.labelling.class_list.names or (), of_training)
         return {name: self.narrowed(dataset, split) for name, dataset in sets.items()}
 
-    def _warn_of_guessed_targets(self, dataset: Dataset) -> None:
-        """A table without its labels may be left with just one other column, which then passes for them."""
-        for part in dataset.filled_parts:
-            if not part.schema.guessed_target:
-                continue
-            tables = [own.schema for own in self._training_if_there() if own.source.contents.names_files]
-            origins = {own.target.origin for own in tables} - {"", "json:column 2"}  # which has no name to go by
-            if origins and part.schema.target.origin not in origins:
-                warn(
-                    f"{part.source.origin} has only the column {part.schema.guessed_target!r} to take as its target, "
-                    f"while training's is {min(origins)!r}. If that is right, give target_key by split. "
-                    "For data to predict on without targets, take the column out."
-                )
-
-    def _warn_of_unused_class_folders(self) -> None:
-        """Where training takes no labels, evaluation's classes are numbered by themselves."""
-        config, folders = self.configs[self.defining_split], set[str]()
+    def _classes_that_training_ignores(self) -> set[str]:
+        """Return those that train_dir would have under the defining split's arguments."""
+        config = self.configs[self.defining_split]
         if config.classes.classes or not config.reading.has_classes or config.paths.streaming:
-            return
+            return set()
         with suppress(DataError):  # evaluation alone needs no training data
             found = [own for paths in self._paths_of("train") for own in self.opener.find(paths, config, "train")]
             sources = [unopened.source.open_if_counted() for unopened in found]
-            folders = {name for source in sources if source for name in source.contents.classes or ()}
-        if folders and (names := self.labelling.class_list.names) and set(names) < folders:
-            warn(
-                f"The labels count the {len(names):,} classes of {self.defining_split}_dir, since training takes none, "
-                f"but train_dir has {len(folders):,}. To count those, list them in classes."
-            )
+            return {name for source in sources if source for name in source.contents.classes or ()}
+        return set()
 
     def _open_splits_before(self, split: str) -> None:
         """Let the opener compare what they join with what `split` does."""
@@ -301,19 +285,6 @@ class Splits:
             selection = self.configs[split].selection
             has_filters = bool(selection.train_filter or selection.val_filter)
             warn(overlap_warning(dataset, split, count, trained, has_filters=has_filters))
-
-
-def _warn_of_choosing_by_a_guessed_target(dataset: Dataset, selection: Selection, split: str) -> None:
-    """The second column of a table may be its fold or its patient, and no label."""
-    keys = [selection.split_by or "", *(condition.key for condition in selection.filter_of(split))]
-    columns = {column_name(key.removeprefix("json:")) for key in keys if key}
-    for part in dataset.filled_parts:
-        if column_name(guessed := part.schema.guessed_target) in columns:
-            warn(
-                f"{part.source.origin} has only the column {guessed!r} to take as its target, but samples are chosen "
-                "by it too. If it is the target, name it in target_key. Otherwise add a column of labels, or name "
-                "a joined one in target_key."
-            )
 
 
 def _with_types_of_extras(part: Part) -> Part:
