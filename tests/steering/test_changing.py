@@ -284,3 +284,31 @@ def test_an_argument_that_is_assigned_between_epochs_says_what_it_does(tmp_path,
 
     with pytest.warns(DataWarning, match=f"Since the last epoch.*{finding}"):
         list(dm.train_dataloader())
+
+
+def test_new_values_in_a_join_are_told_and_the_order_goes_on(tmp_path):
+    shards = write_shards(tmp_path / "data", [12])
+
+    def loader(score):
+        rows = "key,score\n" + "".join(f"{key(n)},{score}\n" for n in range(12))
+        table = write_files(tmp_path, {f"{score}.csv": rows}) / f"{score}.csv"
+        return module(shards, join=table, target_type="value", target_key="score").train_dataloader()
+
+    begun = numbers(islice(first := loader(1), 1))
+    (second := loader(2)).load_state_dict(first.state_dict())
+    with pytest.warns(DataWarning, match="joined data has changed"):
+        assert sorted(begun + numbers(second)) == list(range(12))
+
+
+class SavesEachBatch(Recorder):
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.trainer.save_checkpoint(self.log_dir / f"after{batch_idx + 1}.ckpt")
+
+
+@pytest.mark.parametrize("batches", [2, 3])
+def test_gradients_that_a_checkpoint_lacks_are_told(tmp_path, caplog, batches):
+    shards, options = write_shards(tmp_path / "data", [36]), {"accumulate_grad_batches": 3, "max_epochs": 1}
+    fit(tmp_path, "begun", module(shards), model=SavesEachBatch, **options)
+    fit(tmp_path, "rest", module(shards), start=f"begun/after{batches}.ckpt", **options)
+
+    assert ("2 batches into an accumulated step" in caplog.text) == (batches == 2)

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.errors import ConfigError, warn
+from wdsmodule.errors import ConfigError
 from wdsmodule.formats.source import same_data
 from wdsmodule.loading.bad_samples import BadSamples
 from wdsmodule.loading.batch import SampleRecord
@@ -26,6 +26,7 @@ from wdsmodule.loading.ranks.agreement import EpochWatch, agreed
 from wdsmodule.loading.ranks.changing import Change, course_of, planned_change, refuse_lost_step
 from wdsmodule.loading.ranks.driver import Driver
 from wdsmodule.loading.ranks.position import OrderRecord, Pass, Position, differences
+from wdsmodule.loading.ranks.takeover import tell_of_takeover
 from wdsmodule.loading.ranks.timeline import Mark
 from wdsmodule.loading.transport.destinations import Placement
 from wdsmodule.loading.transport.feeder import InlineFeeder
@@ -241,26 +242,6 @@ class ResumableLoader(Loader):
 
         self._agreed = ranks, agreed("training", self._order(ranks), changes_from)["seed"]
 
-    def _tell_of_takeover(self, order: OrderRecord, ranks: Ranks) -> None:
-        if ranks.rank != 0 or not self._position.restored:
-            return
-        if order["excluded"] < self._position.excluded_before:
-            warn(
-                f"The checkpoint was trained with {self._position.excluded_before:,} keys in exclude, and now there "
-                f"are {order['excluded']:,}. Pass the earlier ones again, or their samples come back."
-            )
-        if order["seed"] != self._own_seed() and "PL_GLOBAL_SEED" in os.environ:
-            warn(
-                f"The global seed is now {self._own_seed()}, but the data goes on with the checkpoint's seed, "
-                f"{order['seed']}. To change it, set the DataModule's seed."
-            )
-        lanes = max((layout["lanes"] for layout in order["layouts"] if layout["by_shard"]), default=0)
-        if lanes not in (0, ranks.nodes):
-            log.warning(
-                f"The order was laid out for {lanes} nodes and is kept on {ranks.nodes}, which downloads more. "
-                "Changing shuffle_window at an epoch's end lays it out anew."
-            )
-
     def __iter__(self) -> Iterator[Any]:
         # A generator: Lightning calls iter() to probe a loader, and before it has restored its counters.
         with self._closing_on_error():
@@ -277,7 +258,8 @@ class ResumableLoader(Loader):
             if this.counts:
                 if not self._position.has_batches(this.start, this.stop, order):
                     return
-                self._tell_of_takeover(order, ranks)
+                if ranks.rank == 0 and self._position.restored:
+                    tell_of_takeover(self._position, this, order, ranks, self._own_seed())
                 self._position.begin(this, order, self._mark(this, ranks))
             tally = self._tally(f"Training epoch {this.epoch}, rank {ranks.rank}", this.stop * schedule.batch_size)
             is_remote = self.indexed_data is None or self.indexed_data.remote

@@ -37,7 +37,13 @@ class IndexedData:
     def description(self) -> dict[str, Any]:
         """What a checkpoint keeps of the data."""
         sources = [{**own.description, "first": first} for own, first in zip(self._sources, self._firsts, strict=True)]
-        return {**self.dataset.description, "buckets": self._buckets and self._buckets.digest, "sources": sources}
+        joined = [own.fingerprints for part in self.dataset.parts for join in part.joins for own in join.sources]
+        return {
+            **self.dataset.description,
+            "buckets": self._buckets and self._buckets.digest,
+            "sources": sources,
+            "joined": digest_of([(own.names, own.content) for own in joined]),
+        }
 
     @cached_property
     def _firsts(self) -> list[str]:

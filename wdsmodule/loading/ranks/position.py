@@ -13,7 +13,7 @@ from wdsmodule.loading.ranks.timeline import Mark, with_mark
 STATE_VERSION = 1
 _NOT_SETTINGS = (
     *("data", "content", "sizes", "packed", "samples", "sources"),
-    *("layouts", "steps", "holds out", "course", "excluded"),
+    *("layouts", "steps", "holds out", "course", "excluded", "joined"),
 )
 
 OrderRecord = dict[str, Any]  # all that decides which batch comes when, as plain data
@@ -64,7 +64,7 @@ class Position:
         self.open = True  # the next pass continues this one
         self.restored = False
         self.asked_epoch: int | None = None  # it waits for a pass, since a Trainer's announcement takes it back
-        self.excluded_before = 0  # keys, as the checkpoint was trained
+        self.order_of_checkpoint: OrderRecord = {}  # as it was before any change of course
         self.marks: list[Mark] = []  # since the order last changed
         self._resumed_at: int | None = None  # the step at which the latest pass began, if it was restored
         self.is_ended = False  # by a change, and a pass is still expected to find it empty
@@ -90,7 +90,7 @@ class Position:
             )
         self.epoch, self.step, self.stop, self.began = (state[name] for name in ("epoch", "step", "stop", "began"))
         self.order = deepcopy(state["order"])
-        self.excluded_before = (self.order or {}).get("excluded", 0)
+        self.order_of_checkpoint = self.order or {}
         self.trainer_epoch = state.get("trainer epoch")
         self.marks = [Mark(**mark) for mark in state.get("marks", ())]
         self.open = self.restored = True
