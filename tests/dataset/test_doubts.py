@@ -4,6 +4,7 @@ import ast
 import inspect
 import pickle
 import re
+import warnings
 from textwrap import dedent
 
 import pytest
@@ -243,3 +244,20 @@ def test_a_column_that_may_not_be_the_target_is_taken_with_a_warning(tmp_path, r
         ImageDataModule(path, batch_size=1, **options).train_dataloader()
 
     assert ImageDataModule(path, batch_size=1, target_key="fold", **options).train_dataloader()
+
+
+@pytest.mark.parametrize(
+    ("options", "finding"),
+    [
+        ({"split_by": "fold", "val_split": 0.5, "fold": 0}, "is not the stored fold"),
+        ({"train_filter": "fold != 0,1"}, "list a filter for each"),
+        ({"classes": ["1", "2"], "keep_classes": [1]}, "means the label of the class '2'"),
+    ],
+)
+def test_a_choice_of_samples_that_reads_otherwise_than_it_looks_gets_a_warning(tmp_path, options, finding):
+    path = table(tmp_path, "file,label,fold\na.png,1,0\nb.png,2,1\n")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ImageDataModule(path, batch_size=1, **options).train_dataloader()
+
+    assert [own for own in caught if finding in str(own.message)]

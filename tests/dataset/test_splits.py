@@ -252,3 +252,15 @@ def test_labels_that_only_validation_has_are_not_renumbered_in_silence(tmp_path)
     (batch,) = module(train, val, **options, classes=["ant", "bee", "cat"]).val_dataloader()
 
     assert batch["target"].tolist() == [1, 2]
+
+
+def test_a_test_table_is_not_predicted_from_trainings_files_in_silence(tmp_path):
+    write_files(tmp_path, {f"{folder}/{n}.png": png(n) for folder in ("train", "test") for n in range(2)})
+    write_files(tmp_path, {"train.csv": "file,label\n0.png,0\n1.png,1\n", "new.csv": "file\n0.png\n"})
+
+    def predicting(root):
+        return module(tmp_path / "train.csv", predict_dir=tmp_path / "new.csv", image_root=root).predict_dataloader()
+
+    with pytest.warns(DataWarning, match="names 1 of training's files"):
+        predicting(tmp_path / "train")
+    assert len(predicting({"train": tmp_path / "train", "predict": tmp_path / "test"})) == 1

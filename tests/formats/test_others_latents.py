@@ -94,7 +94,7 @@ def test_a_star_never_chooses_between_two(tmp_path):
 
 
 def test_repas_numbered_folders_do_not_become_classes_in_silence(tmp_path):
-    write_files(tmp_path, {f"{n:05d}/img-mean-std-{1000 * n:08d}.npy": npy(np.zeros(2)) for n in range(2)})
+    write_files(tmp_path, {f"{n:05d}/img-mean-std-{n:08d}.npy": npy(np.zeros(2)) for n in range(2)})
     with pytest.warns(DataWarning, match="folders only number the files"):
         generic(tmp_path, target_type="c2i").train_dataloader()
 
@@ -102,3 +102,9 @@ def test_repas_numbered_folders_do_not_become_classes_in_silence(tmp_path):
 def test_the_choices_for_a_missing_array_fit_every_size(tmp_path):
     with pytest.raises(DataError, match=r"_sdxl.npz:latents_\*'"):
         generic(kohya(tmp_path), image_key=f"{SDXL}:other").train_dataloader()
+
+
+def test_images_that_were_never_encoded_are_not_left_out_in_silence(tmp_path):
+    write_files(tmp_path, {"a.png": flat(0), "a.npz": npz({"latents": np.zeros(2)}), "b.png": flat(1)})
+    with pytest.warns(DataWarning, match="1 images with no array beside them"):
+        assert only_batch(generic(tmp_path, image_key="npz:latents").train_dataloader())["key"] == ["a.npz"]

@@ -121,3 +121,8 @@ def test_a_mask_with_its_channels_last_is_named_as_such(tmp_path):
     write_files(tmp_path, {"0.png": flat(0), "0.npy": npy(np.zeros((16, 16, 2)))})
     with pytest.raises(DataError, match="Store its channels first"):
         generic(None, tmp_path, paired_masks={"mask": "npy"}).val_dataloader()
+
+
+def test_jpeg_masks_get_a_warning(tmp_path):
+    with pytest.warns(DataWarning, match="JPEG masks"):
+        beside(tmp_path, [flat(0, "JPEG")], [flat(200, "JPEG")]).val_dataloader()

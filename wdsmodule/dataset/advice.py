@@ -49,6 +49,8 @@ def missing(record: Record, joins: Sequence[str], argument: str, key: str, kind:
     """Complete a sentence that names the sample. `key` is empty where nothing was detected."""
     files = file_keys(record, joins)
     if sized := _SIZED_ARRAYS.search(record.sample.key):
+        if "_*_" in key:
+            return "is named like a cache beside an image. Keep each image beside its cache, and all in one layout"
         return (
             f"has no {repr(key) if key else 'target'}, and is named like a cache beside an image. To read such files "
             f"with the captions of images of the same stem, set image_key='_*_{sized[1]}.npz:latents_*'"

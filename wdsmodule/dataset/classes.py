@@ -166,6 +166,8 @@ def class_labels(wanted: Collection[str | int], names: Sequence[str] | None, cou
             labels.append(places[composed(item)])
         elif str(item).isdecimal() and (count is None or int(item) < count):
             labels.append(int(item))
+            if names and places.get(str(item), item) != item:
+                warn(f"The number {item} means the label of the class {names[int(item)]!r}. For '{item}', use quotes.")
         else:
             raise ConfigError(f"There is no class {item!r}. Choose from {listed(names or range(count or 0))}.")
     return labels

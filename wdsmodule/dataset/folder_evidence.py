@@ -16,7 +16,7 @@ _MASK_ENDING = re.compile(rf"[_.-]{_MASK_WORD}(?:_\d)?$", re.IGNORECASE)
 _MASK_FOLDER = re.compile(_MASK_WORD, re.IGNORECASE)
 _PHOTO_FOLDER = re.compile(r"images?|imgs?|photos?|jpegimages|rgb", re.IGNORECASE)
 _BATCH_FOLDER = re.compile(r"(?:part|batch|chunk|shard|fold)[_-]?\d+", re.IGNORECASE)
-_NUMBERED_BY_EDM = re.compile(r"(?:^|/)(\d{5})/img[a-z-]*\1\d{3}(?:\.\w+)?$")
+_NUMBERED_BY_EDM = re.compile(r"(?:^|/)\d{5}/img[a-z-]*\d{8}(?:\.\w+)?$")
 _SETTLE = "Otherwise list the folders in classes."
 
 
@@ -47,7 +47,7 @@ def warnings_of_masks(look: Look) -> Iterator[str]:
         return
     yield (
         f"{look.origin} has files such as {finding} which count as photos. If they are masks, {remedy}. "
-        "Otherwise set image_key to the suffixes of the photos."
+        "If they are photos, say so by setting image_key to their suffixes."
     )
 
 

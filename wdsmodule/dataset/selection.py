@@ -95,6 +95,10 @@ def _passing(part: Part, condition: Condition) -> NDArray[np.bool_]:
             f"{source.origin}: no sample has a {condition.key!r} to compare with {condition.value!r}. "
             f"Filter on one of {value_choices(part)}."
         )
+    if condition.comparison == "!=" and "," in str(condition.value) and not (results == 0).any():
+        warn(
+            f"{source.origin}: no {condition.key!r} is {condition.value!r}. For several values, list a filter for each."
+        )
     if unknown:
         warn(f"{source.origin}: {unknown:,} samples have no {condition.key!r} to compare, and are left out.")
     return part.chosen_of(results) > 0

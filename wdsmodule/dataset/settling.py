@@ -23,6 +23,7 @@ from wdsmodule.formats.names import STORED_TARGET, UNNAMED_TARGET, column_name, 
 from wdsmodule.kinds.images import ImageOrArray, StoredImage
 from wdsmodule.kinds.kind import Kind
 from wdsmodule.kinds.numeric_targets import Labels
+from wdsmodule.kinds.pairs import ARRAYS_HAVE_NO_VIEW
 from wdsmodule.kinds.plain import Plain
 from wdsmodule.kinds.table import PAIRS, target_kind
 from wdsmodule.kinds.targets import Caption, NoTarget
@@ -275,9 +276,7 @@ class _Settling:
             if own and paired and isinstance(own.value, bytes):
                 column.kind.check(column.kind.decode(paired.value), open_picture(own.value).size, open_picture)
             elif own and paired:
-                raise ConfigError(
-                    f"{self._look.origin} holds arrays, which have no view for pairs to share. Use extras."
-                )
+                raise ConfigError(f"{self._look.origin} {ARRAYS_HAVE_NO_VIEW}")
         except SampleError as error:
             return f"{_named(record)} {error}"
         return None

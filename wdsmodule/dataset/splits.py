@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -187,6 +187,8 @@ class Splits:
             if split != "predict" and (not is_held_out or self._config.selection.split_by):
                 for dataset in self._evaluation[split].values():
                     self._warn_of_overlap(dataset, split)
+            if split == "predict" and not isinstance(self._config.reading.image_root, Mapping):
+                self._warn_of_shared_image_root(self._evaluation[split].values())
         return self._evaluation[split]
 
     def _held_out(self) -> Dataset:
@@ -268,6 +270,18 @@ class Splits:
             if not self._config.paths.streaming:
                 return [part for dataset in self.training() or () for part in dataset.parts]
         return []
+
+    def _warn_of_shared_image_root(self, datasets: Iterable[Dataset]) -> None:
+        """A test set often numbers its files as training does, in another folder."""
+        tables = [part for dataset in datasets for part in dataset.filled_parts if part.source.contents.names_files]
+        trained = self._training_if_there() if tables else []
+        for part in tables:
+            is_training_table = any(own.source.origin == part.source.origin for own in trained)
+            if trained and not is_training_table and (count := shared_samples(part, trained)):
+                warn(
+                    f"{part.source.origin} names {count:,} of training's files in {part.source.contents.file_root}. "
+                    "If its own lie elsewhere, or to settle this, give image_root={'train': ..., 'predict': ...}."
+                )
 
     def _warn_of_overlap(self, dataset: Dataset, split: str) -> None:
         try:

@@ -15,11 +15,16 @@ from PIL import Image
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError, listed
 from wdsmodule.kinds.kind import Kind, OpenPicture, Scene
 from wdsmodule.sample import Box, Shape
+from wdsmodule.transforms import jpeg
 from wdsmodule.transforms.decode import CLIPPING_NOTE, DEPTH_NOTE, FLOAT_NOTE, Picture, check_scale
 from wdsmodule.transforms.geometry import mirrored
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.views import View
 
+ARRAYS_HAVE_NO_VIEW = (
+    "holds arrays, which have no view for pairs to share. Use extras, which stay as they are stored, or store the "
+    "arrays as TIFFs and set image_mode='stored'."
+)
 _MASK_MODES = {"1": "1-bit", "L": "grey", "P": "palette"}
 
 
@@ -37,7 +42,7 @@ class Paired(Kind):
 
     def render(self, value: Any, scene: Scene) -> Any:
         if scene.view is None and not scene.image_size[0]:
-            raise Ambiguous("holds arrays, which have no view for pairs to share. Use extras.")
+            raise Ambiguous(ARRAYS_HAVE_NO_VIEW)
         opened = self.check(value, scene.image_size, scene.style.open_picture)
         if scene.is_turned and getattr(opened, "orientation", 1) == 1:
             scene.note = (
@@ -82,6 +87,11 @@ class Mask(Paired):
             return [
                 f"has the image itself as its mask {self.name!r}. All file names of a table start from image_root, "
                 "so put the folder into each cell, as in 'masks/1.png'."
+            ]
+        if any(data.startswith(jpeg.MAGIC) for data in files):
+            return [
+                f"has JPEG masks in {self.name!r}, whose compression adds values near every edge. Store them as PNGs, "
+                "or round them in sample_transform."
             ]
         modes, colours = set(), set()
         for data in files:

@@ -125,6 +125,11 @@ def warnings_of_arguments(config: Config) -> list[str]:
         views = own if isinstance(own := getattr(images, name), tuple) else ()
         if any(type(view).__name__ in _LAST_STEPS for view in views[1:]):
             found.append(f"{name} is a list, so each step makes a view of its own. To run them in turn, use a Compose.")
+    if config.selection.fold is not None and "fold" in (split_by := config.selection.split_by or "").lower():
+        found.append(
+            f"split_by deals the groups of {split_by!r} out anew, so fold={config.selection.fold} is not the stored "
+            "fold of that number. To keep those, use train_filter and val_filter."
+        )
     paths = config.paths
     evaluates = paths.val_dir or paths.test_dir or paths.predict_dir or config.selection.val_split
     if paths.train_dir and evaluates and (images.train_transform is None) != (images.val_transform is None):

@@ -32,7 +32,7 @@ from wdsmodule.hashing import digest_of
 from wdsmodule.storage.cache import Cache, StoredRecords
 from wdsmodule.storage.records import Records, Rows
 
-_LISTING_VERSION = 5
+_LISTING_VERSION = 6
 _WHOLE_ENDING = ("_", "-")  # such an ending follows the stem without a dot
 _TEXT_ORDER = ("txt", "caption", "cls", "json")
 _KOHYA_TEXT_ENCODINGS = ("_te_outputs.npz", "_flux_te.npz", "_sd3_te.npz")  # which lie beside its latents
@@ -67,7 +67,19 @@ def listing_rows(tree: Tree, main_field: str | None, asked: Sequence[str], only:
                 sizes[top] += 1
                 yield os.fsencode("\0".join([path, *endings]))
     undecodable = Counter(ending for names in tree.values() for ending in map(suffix, names) if ending in lacking)
-    return {"sizes": sizes, "field_sets": list(field_sets), "undecodable": undecodable, "tables": _tables(tree)}
+    about = {"sizes": sizes, "field_sets": list(field_sets), "undecodable": undecodable, "tables": _tables(tree)}
+    are_arrays_chosen = only is None and media <= NUMPY_SUFFIXES and present & IMAGE_SUFFIXES
+    return about | {"without arrays": _images_without(media, tree) if are_arrays_chosen else 0}
+
+
+def _images_without(arrays: Set[str], tree: Tree) -> int:
+    """Count the images that lack an array of their stem, if others have one."""
+    images, stems = list[tuple[str, str]](), set[tuple[str, str]]()
+    for folder, names in tree.items():
+        images += [(folder, name.rpartition(".")[0]) for name in names if suffix(name) in IMAGE_SUFFIXES]
+        stems |= {(folder, name.rpartition(".")[0]) for name in names if suffix(name) in arrays}
+    lacking = sum(image not in stems for image in images)
+    return lacking if lacking < len(images) else 0
 
 
 def _tables(tree: Tree) -> list[str]:

@@ -42,6 +42,8 @@ class FolderSource(Source):
         if undecodable := records.about["undecodable"]:
             counts = " and ".join(f"{count:,} .{ending}" for ending, count in undecodable.items())
             warn(f"{root} has {counts} images, which cannot be decoded and are left out. {INSTALL_PLUGINS}.")
+        if lacking := records.about["without arrays"]:
+            warn(f"{root} has {lacking:,} images with no array beside them, which are left out. Encode them too.")
         self.block_sizes = np.array([records.count - self._first], np.int64)
         self.fingerprints = Fingerprints.of_content(digest_of(records.digest, self._first))
         self.contents = Contents(
