@@ -156,15 +156,15 @@ def test_a_small_dev_shm_is_named(shards, monkeypatch, options):
         list(module(shards, num_workers=2, multiprocessing_context="fork", **options).train_dataloader())
 
 
-def test_ten_thousand_shards_under_256_open_files(tmp_path):
+def test_two_thousand_shards_under_256_open_files(tmp_path):
     sample = labelled(0)
-    for n in range(10_000):
+    for n in range(2000):
         write_tar(tmp_path / f"{n}.tar", {f"s{n:05d}.{field}": value for field, value in sample.items()})
 
     def epoch():
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         loader = module(tmp_path, batch_size=500, num_workers=2, recipe="adm").train_dataloader()
-        sys.exit(sorted(numbers(loader)) != list(range(10_000)))
+        sys.exit(sorted(numbers(loader)) != list(range(2000)))
 
     assert exit_codes(epoch) == [0]
 

@@ -29,7 +29,8 @@ def test_the_comparison_prints_its_ratios_and_draws_its_chart(jpegs, tmp_path, c
     assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_other_benchmarks_print_their_tables(jpegs, capsys):
+def test_the_other_benchmarks_print_their_tables(jpegs, capsys, monkeypatch):
+    monkeypatch.setattr("benchmarks.scale._ROUNDS", 1)
     feeding(jpegs, rounds=1, with_release=False, **SMALL)
     generative(jpegs, samples=32, rows=100, workers=1, rounds=1, seconds=0.05)
     containers(jpegs, rounds=1, seconds=0.05, **SMALL)

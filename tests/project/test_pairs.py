@@ -94,7 +94,7 @@ PAIRS = [
 ]
 # A transform replaces these recipes, and so would hide what they do beside a third feature.
 ALONE = {*REFUSED, ("buckets", "transform"), ("mixing", "transform")}
-MOST_AT_ONCE = 4
+MOST_AT_ONCE = 5
 
 
 def groups():

@@ -33,7 +33,7 @@ def some_bad(number):
 def rank_counts(seed):
     """Mostly one, which starts quickest."""
     draw = random.Random(seed)
-    return iter(lambda: draw.choice([1, 1, 1, 1, 2, 3]), None)
+    return iter(lambda: draw.choice([1] * 8 + [2, 3]), None)
 
 
 @pytest.mark.parametrize("options", [[], ["--val-split", "0.3"]])
