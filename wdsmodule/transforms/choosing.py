@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, cast
 
 from wdsmodule.config.sections import Images
@@ -30,7 +31,12 @@ def recipe_of(given: object) -> Recipe:
         raise ConfigError(
             f"There is no recipe {given!r}. Choose one of {list(RECIPES)} or 'timm:NAME', or pass a recipe object."
         )
-    return RECIPES[given]()
+    return _named(given)
+
+
+@cache  # each assignment of an argument checks all of them again
+def _named(name: str) -> Recipe:
+    return RECIPES[name]()
 
 
 def _as_field(value: object) -> object:
