@@ -250,6 +250,7 @@ def test_a_column_that_may_not_be_the_target_is_taken_with_a_warning(tmp_path, r
     ("options", "finding"),
     [
         ({"split_by": "fold", "val_split": 0.5, "fold": 0}, "is not the stored fold"),
+        ({"val_split": 0.5, "fold": 0}, "draws folds of its own"),
         ({"train_filter": "fold != 0,1"}, "list a filter for each"),
         ({"classes": ["1", "2"], "keep_classes": [1]}, "means the label of the class '2'"),
     ],

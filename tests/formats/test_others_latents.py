@@ -108,3 +108,19 @@ def test_images_that_were_never_encoded_are_not_left_out_in_silence(tmp_path):
     write_files(tmp_path, {"a.png": flat(0), "a.npz": npz({"latents": np.zeros(2)}), "b.png": flat(1)})
     with pytest.warns(DataWarning, match="1 images with no array beside them"):
         assert only_batch(generic(tmp_path, image_key="npz:latents").train_dataloader())["key"] == ["a.npz"]
+
+
+def test_a_resume_notices_latents_of_another_encoder(tmp_path):
+    options = {**repa(tmp_path), "recipe": {"name": "adm", "flip_p": 0}}
+    next(iter(first := generic(**options).train_dataloader()))
+    write_files(tmp_path, {f"vae-sd/00000/img-mean-std-{n:08d}.npy": npy(np.ones((8, 2, 2))) for n in range(6)})
+    (resumed := generic(**options).train_dataloader()).load_state_dict(first.state_dict())
+
+    with pytest.warns(DataWarning, match="joined data has changed"):
+        next(iter(resumed))
+
+
+def test_an_image_of_a_repeated_folder_is_excluded_without_a_warning(tmp_path):
+    dm = generic([kohya(tmp_path)] * 2, exclude=["photo_0.png"])
+
+    assert {key for batch in dm.train_dataloader() for key in batch["key"]} == {f"photo_{n}.png" for n in range(1, 8)}

@@ -18,8 +18,8 @@ from wdsmodule.config.sections import Selection
 from wdsmodule.dataset.dataset import Dataset, Part
 from wdsmodule.dataset.places import Record
 from wdsmodule.dataset.schema import Column
-from wdsmodule.dataset.selection import labels_of, scan_of_values, value_choices
-from wdsmodule.errors import ConfigError
+from wdsmodule.dataset.selection import labels_of, scan_of_values, value_choices, value_keys
+from wdsmodule.errors import ConfigError, warn
 from wdsmodule.formats.names import composed
 from wdsmodule.hashing import Groups, Purpose, digest_of, hash_of_text, hashed
 from wdsmodule.ids import Ids, apportion
@@ -27,6 +27,7 @@ from wdsmodule.kinds.targets import Label
 
 Marks = NDArray[np.bool_]
 _NO_GROUP = -1
+_FOLD_COLUMN = re.compile(r"json:k?fold", re.IGNORECASE)
 _WRITTEN_AS_FLOAT = re.compile(r"^(-?\d+)\.0+$")
 
 
@@ -112,8 +113,19 @@ def _groups(part: Part, number: int, split_by: str | None) -> Ids:
     return groups
 
 
+def _warn_of_stored_folds(part: Part, selection: Selection) -> None:
+    if selection.split_by is not None or not part.source.contents.names_files:
+        return
+    if column := next(filter(_FOLD_COLUMN.fullmatch, value_keys(part)), None):
+        warn(
+            f"{part.source.origin} has the column {column!r}, but fold={selection.fold} draws folds of its own. To "
+            "keep the stored ones, use train_filter and val_filter. Otherwise set split_by, or take the column out."
+        )
+
+
 def _fold_of(parts: Sequence[Part], selection: Selection) -> Marks:
     """Groups may reach across sources, so all are divided together."""
+    _warn_of_stored_folds(parts[0], selection)
     identities = [part.identity for part in parts]  # a source that is listed twice has each sample twice in one group
     groups = np.concatenate([_groups(part, identities.index(part.identity), selection.split_by) for part in parts])
     strata = np.concatenate([_strata(part).astype(np.int64) for part in parts])

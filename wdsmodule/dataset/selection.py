@@ -74,10 +74,14 @@ def scan_of_values(part: Part, what: str, key: str, measure: Measure) -> Scan:
     return part.scan(f"{what} of {key!r}", column, measure)
 
 
-def value_choices(part: Part) -> str:
-    """Name the keys that a filter could use, as the first sample shows them."""
+def value_keys(part: Part) -> list[str]:
+    """Return the keys that a filter could use, as the first sample shows them."""
     (first,) = part.records(np.zeros(1, np.int64), [everything] * len(part.wanted))
-    keys = advice.value_keys(first) if isinstance(first, Record) else []
+    return advice.value_keys(first) if isinstance(first, Record) else []
+
+
+def value_choices(part: Part) -> str:
+    keys = value_keys(part)
     return listed(keys, 40) if keys else "its fields, or join a table that has it"
 
 

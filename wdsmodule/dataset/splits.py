@@ -176,6 +176,7 @@ class Splits:
                 parts += [part for dataset in sets for part in dataset.parts]
             except DataError:  # it is told when that split is used
                 are_all = False
+        parts = list({(part.identity, part.choice_digest()): part for part in parts}.values())  # one may be repeated
         known = [part for part in parts if has_known_keys([part])]
         warn_of_doubtful_keys(known, keys, are_all=are_all and len(known) == len(parts))
 

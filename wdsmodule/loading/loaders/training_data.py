@@ -14,6 +14,7 @@ from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.exclusion import has_known_keys, is_kept
 from wdsmodule.dataset.selection import all_labels
 from wdsmodule.dataset.stream import ExampleStream
+from wdsmodule.formats.source import Source
 from wdsmodule.hashing import digest_of
 from wdsmodule.loading.building.builders import BatchBuilder, IndexedBuilder, StreamBuilder
 from wdsmodule.loading.building.rendering import Rendering
@@ -24,6 +25,14 @@ from wdsmodule.sampling.extent import Buckets
 from wdsmodule.sampling.order import Layout, choose_layout
 from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.sampling.training import TrainSchedule
+
+
+def _first_files(sources: Sequence[Source]) -> str:
+    """Folders with the same file names have the same fingerprints. Their first files tell them apart."""
+    folders = [source for source in sources if source.contents.file_root and len(source)]
+    samples = [sample for folder in folders for sample in folder.read(np.zeros(1, np.int64))]
+    contents = [data for own in samples if isinstance(own, Sample) for data in own.fields.values()]
+    return xxhash.xxh3_64_hexdigest(b"".join(contents))
 
 
 class IndexedData:
@@ -37,24 +46,17 @@ class IndexedData:
     def description(self) -> dict[str, Any]:
         """What a checkpoint keeps of the data."""
         sources = [{**own.description, "first": first} for own, first in zip(self._sources, self._firsts, strict=True)]
-        joined = [own.fingerprints for part in self.dataset.parts for join in part.joins for own in join.sources]
-        return {
-            **self.dataset.description,
-            "buckets": self._buckets and self._buckets.digest,
-            "sources": sources,
-            "joined": digest_of([(own.names, own.content) for own in joined]),
-        }
+        buckets = self._buckets and self._buckets.digest
+        return {**self.dataset.description, "buckets": buckets, "sources": sources, "joined": self._joined}
 
     @cached_property
     def _firsts(self) -> list[str]:
-        """Folders with the same file names have the same fingerprints. Their first files tell them apart."""
-        digests = []
-        for source in self._sources:
-            folders = [part.source for part in source.filled_parts[:1] if part.source.contents.file_root]
-            samples = [sample for own in folders for sample in own.read(np.zeros(1, np.int64))]
-            contents = [data for own in samples if isinstance(own, Sample) for data in own.fields.values()]
-            digests.append(xxhash.xxh3_64_hexdigest(b"".join(contents)))
-        return digests
+        return [_first_files([part.source for part in source.filled_parts[:1]]) for source in self._sources]
+
+    @cached_property
+    def _joined(self) -> str:
+        sources = [own for part in self.dataset.parts for join in part.joins for own in join.sources]
+        return digest_of([(own.fingerprints.names, own.fingerprints.content) for own in sources], _first_files(sources))
 
     def largest_batch(self) -> int:
         return len(self.dataset) if self._buckets is None else int(np.bincount(self._buckets.of_id).max())
