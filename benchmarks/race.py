@@ -13,7 +13,7 @@ from contextlib import suppress
 from itertools import islice
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -85,7 +85,7 @@ def race(
     finally:
         for process in processes:
             with suppress(ProcessLookupError):
-                os.killpg(process.pid or 0, signal.SIGKILL)
+                os.killpg(cast(int, process.pid), signal.SIGKILL)
             process.join()
 
 

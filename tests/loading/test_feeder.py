@@ -164,11 +164,11 @@ def test_ctrl_c_while_waiting_for_a_batch_stops_them_too(shards, started):
         if not flag.exists():
             flag.touch()
             time.sleep(0.5)  # the training process is waiting by then
-            os.kill(os.getppid(), signal.SIGINT)
+            os.kill(training_process, signal.SIGINT)
         time.sleep(0.05)
         return noisy(image)
 
-    flag = shards.parent / "interrupted"
+    flag, training_process = shards.parent / "interrupted", os.getpid()
     loader = module(shards, num_workers=1, train_transform=interrupting).train_dataloader()
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
