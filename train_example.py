@@ -147,3 +147,6 @@ def main(arguments: list[str] | None = None) -> CLI:
 
 if __name__ == "__main__":
     main()
+    if torch.distributed.is_initialized():
+        # Lightning leaves Gloo's threads running, and one that still frees a tensor aborts the exiting process.
+        torch.distributed.destroy_process_group()

@@ -1,5 +1,6 @@
 """Programs that the tests start as processes of their own: `python -m tests.helpers.jobs NAME ARGUMENTS...`."""
 
+import atexit
 import json
 import os
 import signal
@@ -23,6 +24,17 @@ class Interrupt(pl.Callback):
         if trainer.global_step == self.step and trainer.is_global_zero:
             os.killpg(0, self.sign)  # as a scheduler, or Ctrl-C in a terminal, signals the whole group
             time.sleep(20)
+
+
+def end_process_group():
+    """Lightning leaves Gloo's threads running, and one that still frees a tensor aborts the exiting process."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+class EndsProcessGroup(pl.Callback):
+    def setup(self, *_, **__):
+        atexit.register(end_process_group)
 
 
 def fit(data, log, sign, strategy="ddp"):
@@ -97,3 +109,4 @@ def restarted(data, log):
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)
     globals()[sys.argv[1]](*sys.argv[2:])
+    end_process_group()

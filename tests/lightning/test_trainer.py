@@ -8,6 +8,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.strategies import DDPStrategy
 
+from tests.helpers.jobs import EndsProcessGroup
 from tests.helpers.making import flat, labelled, rich, write_files, write_folders, write_shards
 from tests.helpers.reading import global_batches, ids_of, module, numbers, train_loaders
 from tests.helpers.training import Recorder, UnifiedRecorder, recorded, records, trainer
@@ -119,7 +120,8 @@ def test_ranks_that_are_told_different_orders_are_stopped(tmp_path, shards):
 
 
 def test_ddp_spawn(tmp_path, shards):
-    trainer(2, strategy="ddp_spawn").fit(Recorder(tmp_path / "log"), module(shards, shards))
+    spawner = trainer(2, strategy="ddp_spawn", callbacks=[EndsProcessGroup()])
+    spawner.fit(Recorder(tmp_path / "log"), module(shards, shards))
 
     assert recorded(tmp_path / "log") == global_batches(train_loaders(1, shards))
 
