@@ -8,12 +8,14 @@ import os
 import random
 import resource
 import socket
+import sys
 import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import psutil
 import webdataset as wds
@@ -54,24 +56,35 @@ def _as_tasks(tasks: int, source: Path, out: Path, resize: int | None) -> None:
     def task(number: int) -> None:
         step = {"SLURM_STEP_NUM_TASKS": tasks, "SLURM_PROCID": number, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         os.environ.update({name: str(value) for name, value in step.items()})
-        options = ["--resize", str(resize), "--processes", "1", "--cache-dir", str(out / ".cache")]
+        options = ["--processes", "1", "--cache-dir", str(out / ".cache")]
+        if resize:
+            options += ["--resize", str(resize)]
         with redirect_stdout(io.StringIO()):
-            main(["pack", str(source), str(out / "pack"), *options])
+            sys.exit(main(["pack", str(source), str(out / "pack"), *options]))
 
     processes = [multiprocessing.get_context("fork").Process(target=task, args=[own]) for own in range(tasks)]
     for process in processes:
         process.start()
     for process in processes:
         process.join()
+    if any(process.exitcode for process in processes):
+        raise RuntimeError("A task failed. Its own error stands above.")
 
 
-def _run(tool: Callable[[Path, Path, int | None], None], source: Path, resize: int | None) -> tuple[float, float]:
-    """Return the seconds taken, and the megabytes by which the process grew at its peak."""
-    with TemporaryDirectory(dir=source.parent) as out:
-        start, before = time.perf_counter(), psutil.Process().memory_info().rss
-        tool(source, Path(out), resize)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        return time.perf_counter() - start, (peak - before) / 1e6
+class _Cost(NamedTuple):
+    seconds: float
+    added_mb: float  # at its peak, by whichever of its processes grew most
+
+
+def _cost(tool: Callable[[Path, Path, int | None], None], source: Path, resize: int | None) -> _Cost:
+    def measure() -> _Cost:
+        with TemporaryDirectory(dir=source.parent) as out:
+            start, before = time.perf_counter(), psutil.Process().memory_info().rss
+            tool(source, Path(out), resize)
+            peak_kb = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+            return _Cost(time.perf_counter() - start, (peak_kb * 1024 - before) / 1e6)
+
+    return apart(measure)
 
 
 def packing(jpegs: Path, *, samples: int = 2000, rounds: int = 5) -> None:
@@ -86,19 +99,15 @@ def packing(jpegs: Path, *, samples: int = 2000, rounds: int = 5) -> None:
     with TemporaryDirectory(prefix="wdsmodule-packing-") as scratch:
         small, large = (Data(jpegs, Path(scratch, str(size)), size).folders() for size in (samples, 10 * samples))
         for title, source, resize in (("resized to 256", small, 256), ("copied", large, None)):
-            turns = [
-                [apart(partial(_run, tool, source, resize))[0] for tool in (_shard_writer, _pack)]
-                for _ in range(rounds)
-            ]
+            turns = [[_cost(tool, source, resize).seconds for tool in (_shard_writer, _pack)] for _ in range(rounds)]
             rows.append([f"Speed against `ShardWriter`, {title}", spread(theirs / mine for theirs, mine in turns)])
-        turns = [
-            [apart(partial(_run, partial(_as_tasks, tasks), small, 256))[0] for tasks in (1, 2)] for _ in range(rounds)
-        ]
+        one_task, two_tasks = partial(_as_tasks, 1), partial(_as_tasks, 2)
+        turns = [[_cost(tool, small, 256).seconds for tool in (one_task, two_tasks)] for _ in range(rounds)]
         rows.append(["Speed of 2 tasks against 1, resized to 256", spread(one / two for one, two in turns)])
-        for size, source in ((samples, small), (10 * samples, large)):
-            rows.append(
-                [f"Peak memory added by {size:,} images", f"{apart(partial(_run, _pack, source, None))[1]:.0f} MB"]
-            )
+        for title, tool in (("alone", _pack), ("in each of 2 tasks", two_tasks)):
+            less, more = (_cost(tool, source, None).added_mb for source in (small, large))
+            sizes = f"{samples:,} and {10 * samples:,} images"
+            rows.append([f"Peak memory added by {sizes}, {title}", f"{less:.0f} and {more:.0f} MB"])
     print(f"{machine()}; {rounds} rounds.\n")
     print_table([["`pack`", ""], *rows])
 
