@@ -29,7 +29,8 @@ def apportion(weights: ArrayLike, total: int) -> Ids:
     >>> apportion([2, 1, 1], 10).tolist()
     [5, 3, 2]
     """
-    exact = np.asarray(weights, np.float64) / np.sum(weights) * total
+    weights = np.asarray(weights, np.float64)
+    exact = weights / weights.sum() * total
     shares = np.floor(exact).astype(np.int64)
     shares[np.argsort(shares - exact, kind="stable")[: total - int(shares.sum())]] += 1
     return shares

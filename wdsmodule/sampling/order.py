@@ -185,7 +185,7 @@ class Layout:
         blocks = self._runs(data.samples)
         if self.by_shard:
             blocks = np.concatenate(
-                [own.sizes if own.are_shards else self._runs(own.sizes.sum()) for own in data.sources]
+                [own.sizes if own.are_shards else self._runs(int(own.sizes.sum())) for own in data.sources]
             )
         return Shuffle(blocks, seed=seed, lanes=self.lanes, window=self.window)
 
