@@ -112,12 +112,33 @@ def test_masks_in_a_tar_of_folders_get_a_remedy_that_works(tmp_path):
     assert (colours(batch["image"]), mask_values(batch)) == ([RED], [1])
 
 
-def test_bare_images_are_predicted_on_although_training_has_masks(splits):
+@pytest.mark.parametrize("image_key", [None, "png", "jpg;png"])
+@pytest.mark.parametrize("pair", [{"paired_masks": {"pair": "png"}}, {"paired_images": {"pair": "png"}}])
+def test_bare_images_are_predicted_on_although_training_has_pairs(splits, pair, image_key):
     new = write_files(splits / "new", {"0.png": flat(BLUE)})  # under a name that the join has too
-    dm = generic(splits / "train/images", predict_dir=new, join=splits / "train/masks", paired_masks={"mask": "png"})
+    dm = generic(splits / "train/images", predict_dir=new, join=splits / "train/masks", image_key=image_key, **pair)
     batch = only_batch(dm.predict_dataloader())
 
-    assert (colours(batch["image"]), "mask" in batch) == ([BLUE], False)
+    assert (colours(batch["image"]), "pair" in batch) == ([BLUE], False)
+
+
+def test_bare_images_are_predicted_on_although_training_names_a_pair_by_their_suffix(tmp_path):
+    tar = write_tar(tmp_path / "0.tar", {"0.photo.png": flat(RED), "0.png": mask(1)})
+    new = write_files(tmp_path / "new", {"0.png": flat(BLUE)})
+    dm = generic(tar, predict_dir=new, image_key="photo.png", paired_masks={"mask": "png"})
+    trained, predicted = only_batch(dm.train_dataloader()), only_batch(dm.predict_dataloader())
+
+    assert (colours(trained["image"]), mask_values(trained)) == ([RED], [1])
+    assert (colours(predicted["image"]), "mask" in predicted) == ([BLUE], False)
+
+
+@pytest.mark.parametrize("argument", ["paired_masks", "paired_images"])
+def test_a_split_without_its_join_warns_that_its_pair_is_the_image(splits, argument):
+    paths, join = (splits / "train/images", splits / "val/images"), {"train": splits / "train/masks", "val": None}
+    dm = generic(*paths, join=join, image_key="png", **{argument: {"pair": "png"}})
+
+    with pytest.warns(DataWarning, match="val/images has the image itself as its 'pair'.*give this split a join"):
+        dm.setup("fit")
 
 
 def test_the_line_at_setup_and_inspect_say_where_each_entry_comes_from(splits, monkeypatch):

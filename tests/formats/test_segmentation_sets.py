@@ -107,7 +107,7 @@ def test_two_splits_that_are_trained_on_together_each_get_their_masks(tmp_path):
 def test_a_photo_is_not_its_own_mask_in_silence(tmp_path):
     write_files(tmp_path, {"images/0.png": flat(0), "masks/0.png": mask(1), "rows.csv": "image,mask\n0.png,0.png\n"})
     dm = generic(None, tmp_path / "rows.csv", image_root=tmp_path / "images", paired_masks={"mask": "mask"})
-    with pytest.warns(DataWarning, match="has the image itself as its mask"):
+    with pytest.warns(DataWarning, match="has the image itself as its 'mask'"):
         dm.val_dataloader()
 
 

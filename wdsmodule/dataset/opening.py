@@ -27,7 +27,7 @@ from wdsmodule.hashing import digest_of
 from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.location import local_path
 
-_SCHEMA_VERSION = 3
+_SCHEMA_VERSION = 4
 
 
 @dataclass(frozen=True, eq=False)

@@ -133,9 +133,14 @@ class _Settling:
 
     def _is_the_image_itself(self, column: Column) -> bool:
         """Bare images to predict on may have the very suffix that names the masks of other splits."""
-        if column.argument not in self._optional or self._image_key or not (column.kind.is_file or self._reading.join):
+        if column.argument not in self._optional or not (column.kind.is_file or self._reading.join):
             return False
-        return self._takes_the_only_file(column)
+        if not self._takes_the_only_file(column):
+            return False
+        if (image := self._named_image()) is None:
+            return True
+        lacks_a_join = len(self._joins) < len(self._reading.join)
+        return lacks_a_join and self._takes_the_only_file(image)
 
     def _takes_the_only_file(self, column: Column) -> bool:
         places = [place for choice in column.choices for place in choice.places if place.source == OWN and place.field]
@@ -175,15 +180,23 @@ class _Settling:
             column = Column("target", (detected_target(self._look, self._joins, kind),), kind, argument="target_key")
         return replace(column, is_optional="target_key" in self._optional)
 
+    def _named_image(self) -> Column | None:
+        """Return None without an `image_key`, and where the data does without it."""
+        if not (key := self._image_key):
+            return None
+        has_own = bool(fields_named(key) & self._own_fields)
+        try:
+            return self._seen_image(self._named("image", key, ImageOrArray(), "image_key", lambda name: has_own))
+        except NotFound:
+            if "image_key" not in self._optional:
+                raise
+            return None
+
     def _image(self, others: Sequence[Column]) -> Column:
-        if key := self._image_key:
-            has_own = bool(fields_named(key) & self._own_fields)
-            try:
-                return self._seen_image(self._named("image", key, ImageOrArray(), "image_key", lambda name: has_own))
-            except NotFound:
-                if "image_key" not in self._optional:
-                    raise
-                self._left_out.append("image_key")
+        if named := self._named_image():
+            return named
+        if self._image_key:
+            self._left_out.append("image_key")
         choice = detected_image(self._look, self._joins, others)
         try:
             return self._seen_image(Column("image", (choice,), ImageOrArray(), argument="image_key"))

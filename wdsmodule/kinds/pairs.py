@@ -40,6 +40,15 @@ class Paired(Kind):
         check_scale(self.name, opened.size if isinstance(opened, Picture) else opened.shape[-2:], image_size)
         return opened
 
+    def doubts(self, values: Sequence[Any], images: Sequence[Any], open_picture: OpenPicture) -> list[str]:
+        files, image_files = ([own for own in side if isinstance(own, bytes)] for side in (values, images))
+        if not files or files != image_files:
+            return []
+        return [
+            f"has the image itself as its {self.name!r}. If those files lie elsewhere, give this split a join. In a "
+            "table, all file names start from image_root, so put the folder into each cell, as in 'masks/1.png'."
+        ]
+
     def render(self, value: Any, scene: Scene) -> Any:
         if scene.view is None and not scene.image_size[0]:
             raise Ambiguous(ARRAYS_HAVE_NO_VIEW)
@@ -82,12 +91,9 @@ class PairedImage(Paired):
 
 class Mask(Paired):
     def doubts(self, values: Sequence[Any], images: Sequence[Any], open_picture: OpenPicture) -> list[str]:
+        if of_any_pair := super().doubts(values, images, open_picture):
+            return of_any_pair
         files = [own for own in values if isinstance(own, bytes)]
-        if files and files == [own for own in images if isinstance(own, bytes)]:
-            return [
-                f"has the image itself as its mask {self.name!r}. All file names of a table start from image_root, "
-                "so put the folder into each cell, as in 'masks/1.png'."
-            ]
         if any(data.startswith(jpeg.MAGIC) for data in files):
             return [
                 f"has JPEG masks in {self.name!r}, whose compression adds values near every edge. Store them as PNGs, "
