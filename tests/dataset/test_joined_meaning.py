@@ -114,12 +114,27 @@ def test_masks_in_a_tar_of_folders_get_a_remedy_that_works(tmp_path):
 
 @pytest.mark.parametrize("image_key", [None, "png", "jpg;png"])
 @pytest.mark.parametrize("pair", [{"paired_masks": {"pair": "png"}}, {"paired_images": {"pair": "png"}}])
-def test_bare_images_are_predicted_on_although_training_has_pairs(splits, pair, image_key):
+@pytest.mark.parametrize("by_split", [False, True])
+def test_bare_images_are_predicted_on_although_training_has_pairs(splits, pair, image_key, by_split):
     new = write_files(splits / "new", {"0.png": flat(BLUE)})  # under a name that the join has too
-    dm = generic(splits / "train/images", predict_dir=new, join=splits / "train/masks", image_key=image_key, **pair)
+    join = {"train": splits / "train/masks"} if by_split else splits / "train/masks"
+    dm = generic(splits / "train/images", predict_dir=new, join=join, image_key=image_key, **pair)
     batch = only_batch(dm.predict_dataloader())
 
     assert (colours(batch["image"]), "pair" in batch) == ([BLUE], False)
+
+
+@pytest.mark.parametrize("image_key", [None, "npy"])
+@pytest.mark.parametrize("by_split", [False, True])
+def test_bare_arrays_are_not_taken_for_the_arrays_that_training_joins(tmp_path, image_key, by_split):
+    values = {"train/0.npy": 1, "teacher/0.npy": 2, "new/1.npy": 3}
+    write_files(tmp_path, {name: npy(np.full((1, 4, 4), value, np.float32)) for name, value in values.items()})
+    join = {"train": tmp_path / "teacher"} if by_split else tmp_path / "teacher"
+    dm = generic(tmp_path / "train", predict_dir=tmp_path / "new", join=join, image_key=image_key, extras=["npy"])
+    trained, predicted = only_batch(dm.train_dataloader()), only_batch(dm.predict_dataloader())
+
+    assert (mask_values(trained, "image"), mask_values(trained, "npy")) == ([1], [2])
+    assert (mask_values(predicted, "image"), "npy" in predicted) == ([3], False)
 
 
 def test_bare_images_are_predicted_on_although_training_names_a_pair_by_their_suffix(tmp_path):

@@ -17,7 +17,7 @@ from wdsmodule.dataset.keys import is_served
 from wdsmodule.dataset.looking import Look, look_at, look_at_stream
 from wdsmodule.dataset.matching import key_of_two_samples, matched, own_hashes
 from wdsmodule.dataset.schema import Schema, as_plain, from_plain
-from wdsmodule.dataset.settling import settle
+from wdsmodule.dataset.settling import Leeway, settle
 from wdsmodule.errors import ConfigError, warn
 from wdsmodule.formats import detection
 from wdsmodule.formats.format import NoSuchSplit
@@ -153,17 +153,19 @@ class Opener:
 
     def _schema(self, source: Source, joins: Sequence[JoinedData], config: Config) -> Schema:
         """It is cached for shards, so that a warm start opens none."""
-        reading, optional = config.reading, sorted(config.optional)
+        reading = config.reading
+        may_lack_a_join = "join" in config.by_split or len(joins) < len(reading.join)
+        leeway = Leeway(tuple(sorted(config.optional)), may_lack_a_join)
         is_unfetched = source.storage.remote and not source.fingerprints.content
         if is_unfetched and not self._needs_look(reading):
-            return settle(Look(source.origin, source.contents), (), reading, optional)
+            return settle(Look(source.origin, source.contents), (), reading, leeway)
 
         def settled() -> Schema:
-            return settle(look_at(source, joins, reading), outlines(joins), reading, optional)
+            return settle(look_at(source, joins, reading), outlines(joins), reading, leeway)
 
         if not source.shards:
             return settled()
-        arguments = reading.digest(), reading.extras, reading.image_mode, optional, source.contents.class_folders
+        arguments = reading.digest(), reading.extras, reading.image_mode, repr(leeway), source.contents.class_folders
         revision = source.revision(), [(join.origin, join.revision) for join in joins]
         key = digest_of("schema", _SCHEMA_VERSION, revision, arguments)
         if (plain := self.cache.recall(key)) is None:
@@ -184,7 +186,7 @@ class Opener:
     def stream_schema(self, unopened: UnopenedPart, stream: Stream) -> Schema:
         origin, reading = unopened.source.origin, unopened.config.reading
         look = look_at_stream(origin, stream, reading) if self._needs_look(reading) else Look(origin, stream.contents)
-        return settle(look, (), reading)
+        return settle(look, (), reading, Leeway())
 
 
 def _namesake_folder(join: Join, paths: Sequence[DataEntry]) -> str:

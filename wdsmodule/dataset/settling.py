@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -37,10 +37,17 @@ class NoTargetFound(NotFound):
     """That column is the target's."""
 
 
-def settle(look: Look, joins: Sequence[JoinOutline], reading: Reading, optional: Collection[str] = ()) -> Schema:
-    """`optional` lists the arguments that the data may do without."""
+@dataclass(frozen=True)
+class Leeway:
+    """How data to predict on may differ from the other splits."""
+
+    optional: tuple[str, ...] = ()  # the arguments that it may do without
+    may_lack_a_join: bool = False  # that another split has
+
+
+def settle(look: Look, joins: Sequence[JoinOutline], reading: Reading, leeway: Leeway) -> Schema:
     try:
-        return _Settling(look, joins, reading, optional).schema()
+        return _Settling(look, joins, reading, leeway).schema()
     except ConfigError as error:
         if look.samples == 1 and any(map(advice.holds_a_whole_set, look.records)):
             raise ConfigError(f"{look.origin} {advice.WHOLE_SET}") from None
@@ -50,11 +57,12 @@ def settle(look: Look, joins: Sequence[JoinOutline], reading: Reading, optional:
 
 
 class _Settling:
-    def __init__(self, look: Look, joins: Sequence[JoinOutline], reading: Reading, optional: Collection[str]) -> None:
+    def __init__(self, look: Look, joins: Sequence[JoinOutline], reading: Reading, leeway: Leeway) -> None:
         self._look = look
         self._joins = joins
         self._reading = reading
-        self._optional = optional
+        self._optional = leeway.optional
+        self._may_lack_a_join = leeway.may_lack_a_join
         self._own_fields = {field for fields in look.field_sets() for field in fields}
         self._left_out: list[str] = []
         self._warnings: list[str] = []
@@ -133,14 +141,11 @@ class _Settling:
 
     def _is_the_image_itself(self, column: Column) -> bool:
         """Bare images to predict on may have the very suffix that names the masks of other splits."""
-        if column.argument not in self._optional or not (column.kind.is_file or self._reading.join):
-            return False
-        if not self._takes_the_only_file(column):
+        if column.argument not in self._optional or not self._takes_the_only_file(column):
             return False
         if (image := self._named_image()) is None:
-            return True
-        lacks_a_join = len(self._joins) < len(self._reading.join)
-        return lacks_a_join and self._takes_the_only_file(image)
+            return column.kind.is_file or self._may_lack_a_join or bool(self._joins)
+        return self._may_lack_a_join and self._takes_the_only_file(image)
 
     def _takes_the_only_file(self, column: Column) -> bool:
         places = [place for choice in column.choices for place in choice.places if place.source == OWN and place.field]
