@@ -187,11 +187,12 @@ def _image_arguments(world):
     keys["npz of any size"] = "npz:latents_*"
     extras = [*(["b.png"] if world.has_other_image else []), *([key_of(world, "latent")] if "latent" in roles else [])]
     # In a tar of class folders each image is a sample, as on a disk, until image_key says which ones are.
-    if world.spelling == "folder" and world.container in ("shards", "tgz", "http") and not world.holds_arrays:
+    needs_key = world.spelling == "folder" and world.container in ("shards", "tgz", "http")
+    if (needs_key or world.names_the_image) and not world.holds_arrays:
         keys[world.main] = "a.jpg;a.png" if world.has_other_image else "jpg;png"
         if _own_ending(world, "mask") == "png":
             keys[world.main] = "jpg"
-    elif world.spelling == "folder" and world.container in ("shards", "tgz", "http"):
+    elif needs_key:
         keys |= {"npy": "npy", "safetensors": "safetensors"}
     # Beside a .npy file, nothing else says that the safetensors file is the image.
     if "latent" in world.own and world.container in ("folder", "zip"):

@@ -62,6 +62,7 @@ class World:
     warmed_by: str | None
     trains_without_target: bool  # which only validation then has
     steering: str | None  # what is done to the run after its first step
+    names_the_image: bool  # in `image_key`, even where it would be found without
 
     @property
     def holds_arrays(self):
@@ -155,6 +156,7 @@ def world_from(choose):
         warmed_by=one_of(None, "the other image" if has_other_image else "no target", "other classes"),
         trains_without_target=may_ignore_target and not target_is_joined and one_of(False, True),
         steering=one_of(None, "batch size", None if may_have_lone_sample else "exclude"),
+        names_the_image=container in WITH_FIELDS and one_of(False, True),
     )
 
 
