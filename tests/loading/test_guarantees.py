@@ -1,12 +1,12 @@
 """The guarantees without a Trainer; test_trainer.py proves them under one."""
 
 import gc
+import multiprocessing
 import random
 from collections import Counter
 from itertools import islice
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from torchvision.transforms import v2
@@ -202,18 +202,18 @@ def test_a_plain_loop_resumes_from_the_loaders_state(shards, taken):
 
 
 def test_workers_persist_and_end_with_their_datamodule(shards):
-    before = set(psutil.Process().children())
+    before = set(multiprocessing.active_children())
     dm = module(shards, num_workers=2)
     gc.disable()
     try:
         list(dm.train_dataloader())
-        workers = set(psutil.Process().children()) - before
+        workers = set(multiprocessing.active_children()) - before
         list(dm.train_dataloader())
 
         assert len(workers) == 2
-        assert set(psutil.Process().children()) - before == workers
+        assert set(multiprocessing.active_children()) - before == workers
         del dm
-        assert not set(psutil.Process().children()) - before
+        assert not set(multiprocessing.active_children()) - before
     finally:
         gc.enable()
 

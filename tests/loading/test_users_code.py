@@ -34,8 +34,12 @@ def prefixed(sample):
     return {**sample, "target": f"a photo, {sample['target']}", "noise": torch.rand(()) + random.random()}
 
 
+def lengths(texts):
+    return [[len(text)] for text in texts]
+
+
 def test_it_runs_before_dropout_and_tokenising_and_is_seeded(shards):
-    options = {"target_type": "t2i", "target_dropout": 0.5, "tokenizer": lambda texts: [[len(text)] for text in texts]}
+    options = {"target_type": "t2i", "target_dropout": 0.5, "tokenizer": lengths}
 
     def batches(ranks, workers):
         loaders = train_loaders(ranks, shards, sample_transform=prefixed, num_workers=workers, **options)
