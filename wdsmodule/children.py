@@ -47,6 +47,21 @@ class ChildDied(Exception):
     """The message completes a sentence that names the process."""
 
 
+class _Environment:
+    """A fork server's children would have the variables of the time when it started, such as no credentials yet.
+
+    Unpickling this sets the parent's, and so does that before the modules of later arguments are imported.
+    """
+
+    def __reduce__(self) -> tuple[Callable[..., None], tuple[dict[str, str]]]:
+        return _set_environment, (dict(os.environ),)
+
+
+def _set_environment(variables: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(variables)
+
+
 class Children:
     """`begin` runs in each child, with its number, and returns how it answers. Each answers its jobs in order."""
 
@@ -63,7 +78,7 @@ class Children:
             mine, theirs = context.Pipe()
             self._ends.append(mine)
             _parents_ends.add(mine)
-            process = context.Process(target=_serve, args=(theirs, begin, number), daemon=True)
+            process = context.Process(target=_serve, args=(_Environment(), theirs, begin, number), daemon=True)
             # A fork server would pass the held signals on to the user's own processes.
             with theirs, nullcontext() if context.get_start_method() == "forkserver" else _signals_held():
                 process.start()
@@ -124,7 +139,7 @@ def _leave_signals_to_the_parent() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, PARENTS_SIGNALS)
 
 
-def _serve(pipe: Connection, begin: Callable[[int], Work], number: int) -> None:
+def _serve(_environment: object, pipe: Connection, begin: Callable[[int], Work], number: int) -> None:
     _leave_signals_to_the_parent()
     gc.freeze()  # inherited garbage may hold CUDA tensors, which a forked process cannot free
     gc.enable()  # the parent may have paused it

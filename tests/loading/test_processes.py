@@ -23,7 +23,7 @@ from tests.helpers.making import labelled, write_shards, write_tar
 from tests.helpers.processes import exit_codes, finish, free_port, run_in_session, start
 from tests.helpers.reading import global_batches, ids_of, module, numbers, train_loaders
 from tests.helpers.training import Recorder, recorded, trainer
-from wdsmodule import DataError
+from wdsmodule import ConfigError, DataError
 
 pytestmark = pytest.mark.slow
 
@@ -132,6 +132,29 @@ def test_signals_to_all_reach_only_the_ranks_handler_and_workers_end_with_it(tmp
     assert (tmp_path / "handled").read_text().split() == [str(job.pid)] * len(jobs.SIGNALS)
     assert recorded(tmp_path) == global_batches(train_loaders(1, shards), epochs=3)
     assert survivors(job.pid) == []
+
+
+def label_from_the_environment(_):
+    return int(os.environ["LABEL"])
+
+
+def test_workers_of_a_running_fork_server_get_the_environment_of_their_own_start(shards, monkeypatch):
+    options = {"num_workers": 1, "multiprocessing_context": "forkserver"}
+    for label in (1, 2):
+        monkeypatch.setenv("LABEL", str(label))
+        loader = module(shards, target_transform=label_from_the_environment, **options).train_dataloader()
+
+        assert next(iter(loader))["target"].tolist() == [label] * 6
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_code_that_cannot_be_pickled_is_named_and_the_remedy_works(shards, method):
+    dm = module(shards, target_transform=lambda _: 2, num_workers=1, multiprocessing_context=method)
+    with pytest.raises(ConfigError, match=r"cannot be sent to the workers.*<lambda>.*multiprocessing_context='fork'"):
+        next(iter(dm.train_dataloader()))
+    dm.multiprocessing_context = "fork"
+
+    assert next(iter(dm.train_dataloader()))["target"].tolist() == [2] * 6
 
 
 def test_ranks_agree_again_after_torchrun_has_restarted_them(tmp_path, shards):

@@ -16,7 +16,7 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from wdsmodule.children import ChildDied, Children, Work
-from wdsmodule.errors import DataError
+from wdsmodule.errors import ConfigError, DataError
 from wdsmodule.loading.batch import Batch
 from wdsmodule.loading.building.builders import BatchBuilder
 from wdsmodule.loading.transport.shared_memory import (
@@ -120,8 +120,14 @@ class Workers:
         self._upcoming: Task | None = first
         self._running: deque[_Job] = deque()
         self._unwanted = 0  # running jobs that were given out before the last jump
-        with cpu_as_default_device(), garbage_collection_paused():
-            self._children = Children(_Worker(builder, self._ring, processes).begin, processes, start_method)
+        try:
+            with cpu_as_default_device(), garbage_collection_paused():
+                self._children = Children(_Worker(builder, self._ring, processes).begin, processes, start_method)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:  # pickle raises each of them
+            raise ConfigError(
+                f"Your code or data cannot be sent to the workers: {error}. Define functions and classes at the top "
+                "of a module, or set multiprocessing_context='fork'."
+            ) from error
 
     @property
     def has_tasks(self) -> bool:
