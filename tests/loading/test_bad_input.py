@@ -3,7 +3,6 @@
 import gzip
 import signal
 import threading
-from functools import partial
 
 import pytest
 from PIL import PngImagePlugin
@@ -149,14 +148,12 @@ def test_what_cannot_cross_between_processes_is_an_error_and_no_hang(tmp_path):
     def raising(_):
         raise Local("my own words")
 
-    shards = write_shards(tmp_path, [6])
+    shards, forked = write_shards(tmp_path, [6]), {"num_workers": 1, "multiprocessing_context": "fork"}
     with pytest.raises(RuntimeError, match="my own words"):
-        list(module(shards, num_workers=1, train_transform=raising).train_dataloader())
+        list(module(shards, **forked, train_transform=raising).train_dataloader())
     captioned = write_shards(tmp_path / "captioned", [6], rich)
     with pytest.raises(DataError, match="cannot be passed from its worker"):
-        list(
-            module(captioned, num_workers=1, target_type="t2i", tokenizer=lambda _: threading.Lock()).train_dataloader()
-        )
+        list(module(captioned, **forked, target_type="t2i", tokenizer=lambda _: threading.Lock()).train_dataloader())
 
 
 @pytest.mark.parametrize("error", [RuntimeError, ValueError, TimeoutError])
@@ -167,7 +164,7 @@ def test_a_signal_handlers_exception_inside_the_decoder_is_no_bad_sample(tmp_pat
     dm = module(None, write_shards(tmp_path, [3]))
     loader = dm.val_dataloader()
     before = signal.signal(signal.SIGUSR1, handler)
-    monkeypatch.setattr(PngImagePlugin.PngImageFile, "load_prepare", partial(signal.raise_signal, signal.SIGUSR1))
+    monkeypatch.setattr(PngImagePlugin.PngImageFile, "load_prepare", lambda _: signal.raise_signal(signal.SIGUSR1))
     try:
         with pytest.raises(error, match="preempted"):
             list(loader)

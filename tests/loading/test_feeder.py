@@ -1,6 +1,7 @@
 """With workers, batches are finished ahead of the model, and nothing is left running afterwards."""
 
 import gc
+import multiprocessing
 import os
 import signal
 import sys
@@ -9,7 +10,6 @@ import time
 from itertools import islice
 
 import numpy as np
-import psutil
 import pytest
 import torch
 
@@ -32,7 +32,7 @@ def shards(tmp_path):
 
 def running():
     threads = {thread for thread in threading.enumerate() if thread.name == THREAD_NAME}
-    return threads | set(psutil.Process().children())
+    return threads | set(multiprocessing.active_children())
 
 
 @pytest.fixture
@@ -130,10 +130,11 @@ def test_a_bad_sample_raises_at_its_own_batch(tmp_path):
         next(batches)
 
 
-def test_an_error_in_a_worker_raises_at_its_own_batch_and_only_if_that_is_asked_for(tmp_path, started):
-    def fails_on_twenty(label):
-        return 1 // (label - 20)
+def fails_on_twenty(label):
+    return 1 // (label - 20)
 
+
+def test_an_error_in_a_worker_raises_at_its_own_batch_and_only_if_that_is_asked_for(tmp_path, started):
     shards = write_shards(tmp_path, [48], lambda n: {**labelled(n), "cls": n})
     loader = module(None, shards, num_workers=2, target_transform=fails_on_twenty).val_dataloader()
     assert numbers(islice(loader, 3)) == list(range(18))
@@ -169,7 +170,9 @@ def test_ctrl_c_while_waiting_for_a_batch_stops_them_too(shards, started):
         return noisy(image)
 
     flag, training_process = shards.parent / "interrupted", os.getpid()
-    loader = module(shards, num_workers=1, train_transform=interrupting).train_dataloader()
+    loader = module(
+        shards, num_workers=1, train_transform=interrupting, multiprocessing_context="fork"
+    ).train_dataloader()
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt, match=r"^$"):

@@ -173,8 +173,12 @@ def test_a_transforms_pixels_are_scaled_and_its_floats_pass_unchanged(shards, tr
     assert images.max() == pytest.approx(top, abs=0.1)
 
 
+def two_views(image):
+    return [noisy(image), noisy(image)]
+
+
 def test_a_transform_may_give_several_views(shards):
-    dm = module(shards, train_transform=lambda image: [noisy(image), noisy(image)], num_workers=1)
+    dm = module(shards, train_transform=two_views, num_workers=1)
 
     assert [view.shape for view in next(iter(dm.train_dataloader()))["image"]] == [(6, 3, 8, 8)] * 2
 
