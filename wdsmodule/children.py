@@ -48,9 +48,10 @@ class ChildDied(Exception):
 
 
 class _Environment:
-    """A fork server's children would have the variables of the time when it started, such as no credentials yet.
+    """Gives a child its parent's current environment variables, at the moment when the child unpickles it.
 
-    Unpickling this sets the parent's, and so does that before the modules of later arguments are imported.
+    A fork server keeps the variables that it started with, so its children would miss credentials that were set later.
+    Pass this as the first argument: unpickling the others imports modules, which may read the variables.
     """
 
     def __reduce__(self) -> tuple[Callable[..., None], tuple[dict[str, str]]]:
@@ -140,6 +141,7 @@ def _leave_signals_to_the_parent() -> None:
 
 
 def _serve(_environment: object, pipe: Connection, begin: Callable[[int], Work], number: int) -> None:
+    """Answer jobs until the pipe closes. `_environment` has already done its work: see `_Environment`."""
     _leave_signals_to_the_parent()
     gc.freeze()  # inherited garbage may hold CUDA tensors, which a forked process cannot free
     gc.enable()  # the parent may have paused it

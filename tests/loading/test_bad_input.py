@@ -148,7 +148,8 @@ def test_what_cannot_cross_between_processes_is_an_error_and_no_hang(tmp_path):
     def raising(_):
         raise Local("my own words")
 
-    shards, forked = write_shards(tmp_path, [6]), {"num_workers": 1, "multiprocessing_context": "fork"}
+    shards = write_shards(tmp_path, [6])
+    forked = {"num_workers": 1, "multiprocessing_context": "fork"}  # only a fork passes local functions on
     with pytest.raises(RuntimeError, match="my own words"):
         list(module(shards, **forked, train_transform=raising).train_dataloader())
     captioned = write_shards(tmp_path / "captioned", [6], rich)

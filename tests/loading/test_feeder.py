@@ -170,9 +170,8 @@ def test_ctrl_c_while_waiting_for_a_batch_stops_them_too(shards, started):
         return noisy(image)
 
     flag, training_process = shards.parent / "interrupted", os.getpid()
-    loader = module(
-        shards, num_workers=1, train_transform=interrupting, multiprocessing_context="fork"
-    ).train_dataloader()
+    dm = module(shards, num_workers=1, train_transform=interrupting, multiprocessing_context="fork")
+    loader = dm.train_dataloader()
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt, match=r"^$"):

@@ -123,7 +123,7 @@ class Workers:
         try:
             with cpu_as_default_device(), garbage_collection_paused():
                 self._children = Children(_Worker(builder, self._ring, processes).begin, processes, start_method)
-        except (pickle.PicklingError, AttributeError, TypeError) as error:  # pickle raises each of them
+        except (pickle.PicklingError, AttributeError, TypeError) as error:  # pickling fails with any of these
             raise ConfigError(
                 f"Your code or data cannot be sent to the workers: {error}. Define functions and classes at the top "
                 "of a module, or set multiprocessing_context='fork'."
