@@ -26,6 +26,7 @@ import psutil
 
 Work = Callable[[Any], bytes]  # answers one job
 _GRACE_S = 2.0  # for a child to finish the job at hand once its pipe has closed
+_GREETING = b"started"  # a child's first message
 
 # These tell of a process's own faults, or stop and continue it.
 _OWN_SIGNALS = "KILL STOP SEGV BUS FPE ILL ABRT TRAP SYS PIPE XFSZ CHLD TSTP TTIN TTOU CONT"
@@ -45,6 +46,10 @@ os.register_at_fork(after_in_child=_close_inherited_ends)
 
 class ChildDied(Exception):
     """The message completes a sentence that names the process."""
+
+
+class DiedStarting(ChildDied):
+    """It never reached our code. A child that is not forked first runs the user's script, and unpickles its work."""
 
 
 class _Environment:
@@ -70,6 +75,7 @@ class Children:
         context: Any = multiprocessing.get_context(start_method)
         self._ends: list[Connection] = []
         self._processes: list[Any] = []
+        self._starting = set(range(count))  # those whose greeting has not been read
         # This runs before multiprocessing's own exit, which would send SIGTERM and then wait for ever.
         self.close = Finalize(self, _stop, (self._ends, self._processes), exitpriority=0)
         if context.get_start_method() != "fork":
@@ -82,7 +88,7 @@ class Children:
             process = context.Process(target=_serve, args=(_Environment(), theirs, begin, number), daemon=True)
             # A fork server would pass the held signals on to the user's own processes.
             with theirs, nullcontext() if context.get_start_method() == "forkserver" else _signals_held():
-                process.start()
+                _start(process)
             self._processes.append(process)
 
     def send(self, number: int, job: object) -> None:
@@ -93,12 +99,23 @@ class Children:
         """Return a child's next answer, or None if that takes longer."""
         end, process = self._ends[number], self._processes[number]
         with suppress(EOFError, ConnectionError, psutil.NoSuchProcess):
-            if end.poll(timeout_s):
+            if number in self._starting and end.poll(timeout_s):
+                end.recv_bytes()
+                self._starting.remove(number)
+            if number not in self._starting and end.poll(timeout_s):
                 return end.recv_bytes()
             if psutil.Process(process.pid).status() != psutil.STATUS_ZOMBIE:  # a process of its own may hold the pipe
                 return None
         process.join(_GRACE_S)
-        raise ChildDied(_cause_of_death(process.exitcode))
+        death = DiedStarting if number in self._starting else ChildDied
+        raise death(_cause_of_death(process.exitcode))
+
+
+def _start(process: Any) -> None:
+    try:
+        process.start()
+    except (ConnectionError, EOFError):  # the child, or the fork server, has stopped listening
+        raise DiedStarting("ended. If it had an error, that stands above") from None
 
 
 def _cause_of_death(status: int | None) -> str:
@@ -143,6 +160,8 @@ def _leave_signals_to_the_parent() -> None:
 def _serve(_environment: object, pipe: Connection, begin: Callable[[int], Work], number: int) -> None:
     """Answer jobs until the pipe closes. `_environment` has already done its work: see `_Environment`."""
     _leave_signals_to_the_parent()
+    with suppress(ConnectionError):  # `_take_jobs` notices that the pipe has closed
+        pipe.send_bytes(_GREETING)
     gc.freeze()  # inherited garbage may hold CUDA tensors, which a forked process cannot free
     gc.enable()  # the parent may have paused it
     jobs: SimpleQueue[list[Any]] = SimpleQueue()

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data._utils import worker as torch_worker
 
-from wdsmodule.children import ChildDied, Children, Work
+from wdsmodule.children import ChildDied, Children, DiedStarting, Work
 from wdsmodule.errors import ConfigError, DataError
 from wdsmodule.loading.batch import Batch
 from wdsmodule.loading.building.builders import BatchBuilder
@@ -99,6 +99,14 @@ def _pickled(batch: Batch) -> bytes:
         ) from None
 
 
+def _failed_start(death: DiedStarting) -> DataError:
+    return DataError(
+        f"While it was starting, a loading worker {death}. Under forkserver (the default from Python 3.14 on) and "
+        "spawn, workers run your script again. It must be a file that defines its functions and classes at the top, "
+        """and does its work under `if __name__ == "__main__":`. Or set multiprocessing_context='fork'."""
+    )
+
+
 def cpu_as_default_device() -> AbstractContextManager[Any]:
     """Undo `torch.set_default_device` for loading. The context slows every torch call, so it is not always entered."""
     return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
@@ -123,6 +131,8 @@ class Workers:
         try:
             with cpu_as_default_device(), garbage_collection_paused():
                 self._children = Children(_Worker(builder, self._ring, processes).begin, processes, start_method)
+        except DiedStarting as death:
+            raise _failed_start(death) from None
         except (pickle.PicklingError, AttributeError, TypeError) as error:  # pickling fails with any of these
             raise ConfigError(
                 f"Your code or data cannot be sent to the workers: {error}. Define functions and classes at the top "
@@ -150,6 +160,8 @@ class Workers:
         self._give_out_tasks()
         try:
             pickled = self._children.receive(self._running[0].worker, _POLL_S)
+        except DiedStarting as death:
+            raise _failed_start(death) from None
         except ChildDied as death:
             raise DataError(
                 f"A loading worker {death}. Lower num_workers, or set it to 0 to see an error in place."
