@@ -1,6 +1,7 @@
 """Every YAML, Python and `wdsmodule` example in the README and docs runs, on data under the names that it uses."""
 
 import io
+import multiprocessing
 import re
 import runpy
 import shlex
@@ -124,11 +125,17 @@ def test_yaml_examples_give_batches(text, localised, tmp_path, request):
     assert not dm.bad_samples
 
 
+def run_as_main(script):
+    """Like Python 3.14's default, spawn has workers run the script again. A fork server cannot be used after a fork."""
+    multiprocessing.set_start_method("spawn", force=True)
+    runpy.run_path(str(script), run_name="__main__")
+
+
 @pytest.mark.parametrize("text", scripts())
 def test_python_examples_run(text, localised, tmp_path):
     script = write_files(tmp_path, {"example.py": localised(text)}) / "example.py"
 
-    assert run_in_session(runpy.run_path, str(script), None, "__main__").exitcode == 0
+    assert run_in_session(run_as_main, script).exitcode == 0
 
 
 @pytest.mark.parametrize("text", examples("sh"))
