@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
 from multiprocessing.util import Finalize
 from queue import SimpleQueue
 from typing import Any
@@ -56,7 +57,6 @@ class _Environment:
     """Gives a child its parent's current environment variables, at the moment when the child unpickles it.
 
     A fork server keeps the variables that it started with, so its children would miss credentials that were set later.
-    Pass this as the first argument: unpickling the others imports modules, which may read the variables.
     """
 
     def __reduce__(self) -> tuple[Callable[..., None], tuple[dict[str, str]]]:
@@ -66,6 +66,31 @@ class _Environment:
 def _set_environment(variables: dict[str, str]) -> None:
     os.environ.clear()
     os.environ.update(variables)
+
+
+class _Parcel:
+    """Carries `begin` to a child. One that is not forked gets an empty parcel, and the contents over our own pipe.
+
+    Python's spawn can wait for ever to hand large arguments to a child that has died.
+    """
+
+    def __init__(self, begin: Callable[[int], Work] | None = None) -> None:
+        self._begin = begin
+        self._pickled: bytes | None = None
+
+    def __reduce__(self) -> tuple[type[_Parcel], tuple[()]]:
+        # Locks and shared memory can be pickled only now, while the child is being started.
+        self._pickled = bytes(ForkingPickler.dumps(self._begin))
+        return _Parcel, ()
+
+    def send_contents(self, pipe: Connection) -> None:
+        if self._pickled is not None:
+            with suppress(ConnectionError):  # `receive` tells of the child's death
+                pipe.send_bytes(self._pickled)
+            self._pickled = None
+
+    def contents(self, pipe: Connection) -> Callable[[int], Work]:
+        return self._begin or pipe.recv()
 
 
 class Children:
@@ -85,11 +110,13 @@ class Children:
             mine, theirs = context.Pipe()
             self._ends.append(mine)
             _parents_ends.add(mine)
-            process = context.Process(target=_serve, args=(_Environment(), theirs, begin, number), daemon=True)
+            parcel = _Parcel(begin)
+            process = context.Process(target=_serve, args=(_Environment(), theirs, parcel, number), daemon=True)
             # A fork server would pass the held signals on to the user's own processes.
             with theirs, nullcontext() if context.get_start_method() == "forkserver" else _signals_held():
                 _start(process)
             self._processes.append(process)
+            parcel.send_contents(mine)
 
     def send(self, number: int, job: object) -> None:
         with suppress(ConnectionError):  # `receive` tells of its death
@@ -157,8 +184,9 @@ def _leave_signals_to_the_parent() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, PARENTS_SIGNALS)
 
 
-def _serve(_environment: object, pipe: Connection, begin: Callable[[int], Work], number: int) -> None:
+def _serve(_environment: object, pipe: Connection, parcel: _Parcel, number: int) -> None:
     """Answer jobs until the pipe closes. `_environment` has already done its work: see `_Environment`."""
+    begin = parcel.contents(pipe)
     _leave_signals_to_the_parent()
     with suppress(ConnectionError):  # `_take_jobs` notices that the pipe has closed
         pipe.send_bytes(_GREETING)

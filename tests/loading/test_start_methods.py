@@ -1,8 +1,13 @@
-"""Scripts whose workers are not forked, and so run the script again."""
+"""Workers that are not forked, and so run the user's script again and get their work as a pickle."""
 
+import multiprocessing
+
+import numpy as np
 import pytest
+from torch.utils.data import get_worker_info
 
 from tests.helpers.processes import finish, run, start
+from wdsmodule import ImageDataModule
 
 pytestmark = pytest.mark.slow
 
@@ -56,6 +61,29 @@ def test_a_script_without_a_guard_is_told_so_and_the_guard_works(tmp_path):
 
 
 def test_code_that_is_in_no_file_is_told_so_and_forking_works():
-    assert_explains_the_failed_start(start("-c", GUARDED, "forkserver", LARGER_THAN_A_PIPE))
+    assert_explains_the_failed_start(start("-c", GUARDED, "spawn", LARGER_THAN_A_PIPE))
 
     assert "labels: [0, 1, 2, 3]" in run("-c", GUARDED, "fork", LARGER_THAN_A_PIPE)
+
+
+class Counting:
+    def __init__(self, counter):
+        self.counter = counter
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, number):
+        if get_worker_info() is not None:
+            with self.counter.get_lock():
+                self.counter.value += 1
+        return np.zeros((8, 8, 3), np.uint8), number
+
+
+def test_a_datasets_lock_and_shared_value_reach_a_worker_that_is_not_forked():
+    counter = multiprocessing.get_context("forkserver").Value("i", 0)
+    options = {"num_classes": 4, "image_size": 8, "num_workers": 1, "multiprocessing_context": "forkserver"}
+    dm = ImageDataModule(val_dir=Counting(counter), batch_size=4, **options)
+
+    assert next(iter(dm.val_dataloader()))[1].tolist() == [0, 1, 2, 3]
+    assert counter.value >= 4
