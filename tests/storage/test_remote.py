@@ -183,8 +183,10 @@ def peak_bytes(directory):
 
 @pytest.mark.parametrize("source", ["remote", "compressed"])
 def test_the_cache_stays_within_a_fifth_of_the_data_and_deletes_only_its_own(tmp_path, server, cache, source):
-    size = write_bulky(tmp_path / "remote", 25)
-    write_shards(tmp_path / "compressed", [12] * 25, bulky, mode="w:gz")
+    # A shard must outlast a rank's read-ahead of 7 batches, or a slower rank fetches again what the faster pushed out.
+    samples = 48
+    size = write_bulky(tmp_path / "remote", 25, samples)
+    write_shards(tmp_path / "compressed", [samples] * 25, bulky, mode="w:gz")
     write_files(cache / "bounded", {"mine.txt": "x"})
     path = f"{server.url}/remote" if source == "remote" else tmp_path / source
     dms = [as_rank(module(path, path, num_workers=2, cache_gb=5 * size / GIB), rank, 2) for rank in range(2)]
@@ -193,8 +195,8 @@ def test_the_cache_stays_within_a_fifth_of_the_data_and_deletes_only_its_own(tmp
         fetched = server.sent.total()
         validated = ids_of(global_batches([dm.val_dataloader() for dm in dms]))
 
-    assert Counter(trained) == Counter(2 * list(range(300)))
-    assert sorted(validated) == list(range(300))
+    assert Counter(trained) == Counter(2 * list(range(25 * samples)))
+    assert sorted(validated) == list(range(25 * samples))
     assert 3 * size < peak[0] <= 5 * size + 1
     assert fetched <= 1.25 * 2 * 25 * size
     assert (cache / "bounded/mine.txt").read_text() == "x"
