@@ -53,35 +53,21 @@ class DiedStarting(ChildDied):
     """It never reached our code. A child that is not forked first runs the user's script, and unpickles its work."""
 
 
-class _Environment:
-    """Gives a child its parent's current environment variables, at the moment when the child unpickles it.
-
-    A fork server keeps the variables that it started with, so its children would miss credentials that were set later.
-    """
-
-    def __reduce__(self) -> tuple[Callable[..., None], tuple[dict[str, str]]]:
-        return _set_environment, (dict(os.environ),)
-
-
-def _set_environment(variables: dict[str, str]) -> None:
-    os.environ.clear()
-    os.environ.update(variables)
-
-
 class _Parcel:
-    """Carries `begin` to a child. One that is not forked gets an empty parcel, and the contents over our own pipe.
+    """Carries `begin` to a child. A forked child inherits the parcel as it is.
 
-    Python's spawn can wait for ever to hand large arguments to a child that has died.
+    Any other child unpickles an empty parcel, and then reads `begin` from our own pipe. Among the arguments of the
+    process, a large `begin` could make Python's spawn wait for ever on a child that has died.
     """
 
-    def __init__(self, begin: Callable[[int], Work] | None = None) -> None:
+    def __init__(self, begin: Callable[[int], Work] | None) -> None:
         self._begin = begin
         self._pickled: bytes | None = None
 
-    def __reduce__(self) -> tuple[type[_Parcel], tuple[()]]:
+    def __reduce__(self) -> tuple[Callable[..., _Parcel], tuple[dict[str, str]]]:
         # Locks and shared memory can be pickled only now, while the child is being started.
         self._pickled = bytes(ForkingPickler.dumps(self._begin))
-        return _Parcel, ()
+        return _unpickle_parcel, (dict(os.environ),)
 
     def send_contents(self, pipe: Connection) -> None:
         if self._pickled is not None:
@@ -90,7 +76,14 @@ class _Parcel:
             self._pickled = None
 
     def contents(self, pipe: Connection) -> Callable[[int], Work]:
-        return self._begin or pipe.recv()
+        return pipe.recv() if self._begin is None else self._begin
+
+
+def _unpickle_parcel(parents_environment: dict[str, str]) -> _Parcel:
+    # A fork server keeps the variables that it started with, so its children would miss credentials set later.
+    os.environ.clear()
+    os.environ.update(parents_environment)
+    return _Parcel(None)
 
 
 class Children:
@@ -111,7 +104,7 @@ class Children:
             self._ends.append(mine)
             _parents_ends.add(mine)
             parcel = _Parcel(begin)
-            process = context.Process(target=_serve, args=(_Environment(), theirs, parcel, number), daemon=True)
+            process = context.Process(target=_serve, args=(theirs, parcel, number), daemon=True)
             # A fork server would pass the held signals on to the user's own processes.
             with theirs, nullcontext() if context.get_start_method() == "forkserver" else _signals_held():
                 _start(process)
@@ -184,8 +177,8 @@ def _leave_signals_to_the_parent() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, PARENTS_SIGNALS)
 
 
-def _serve(_environment: object, pipe: Connection, parcel: _Parcel, number: int) -> None:
-    """Answer jobs until the pipe closes. `_environment` has already done its work: see `_Environment`."""
+def _serve(pipe: Connection, parcel: _Parcel, number: int) -> None:
+    """Answer jobs until the pipe closes."""
     begin = parcel.contents(pipe)
     _leave_signals_to_the_parent()
     with suppress(ConnectionError):  # `_take_jobs` notices that the pipe has closed
