@@ -1,8 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOCK := requirements.lock
+OLDEST_PYTHON ?= 3.10
+NEWEST_PYTHON ?= 3.14
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo data folds test test-install test-services gpu-test quick truth fuzz lint reference compare
+.PHONY: demo data folds test test-install test-oldest test-newest test-services gpu-test
+.PHONY: quick truth fuzz lint lock reference compare
 
 demo: data
 	@$(BIN)/python train_example.py fit --config configs/demo.yaml
@@ -22,6 +26,30 @@ test: lint
 
 test-install: .venv/with-dev
 	PYTHON=$(PYTHON) tests/install.sh
+
+# Without its config, uv does not hold torch at the lock's version.
+UV := $(BIN)/uv --quiet --no-config
+USERS_EXTRAS := demo hf imagenet parquet s3 tiff timm transformers
+
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/pytest -n 2 --dist worksteal
+
+test-newest: .venv-newest/ready
+	.venv-newest/bin/pytest -n 2 --dist worksteal
+
+.venv-oldest/ready: pyproject.toml | $(BIN)/uv
+	$(UV) venv --clear --python $(OLDEST_PYTHON) $(@D)
+	$(UV) pip compile --python $(@D) --resolution lowest-direct --no-deps $(USERS_EXTRAS:%=--extra %) pyproject.toml \
+		--output-file $(@D)/bounds.txt
+	sed -n 's/^pytorch-lightning/lightning/p' $(@D)/bounds.txt > $(@D)/lightning.txt
+	$(UV) pip install --python $(@D) --constraint $(@D)/bounds.txt --constraint $(@D)/lightning.txt -e ".[dev]"
+	touch $@
+
+# What is newest changes from day to day, so this is made anew each time.
+.PHONY: .venv-newest/ready
+.venv-newest/ready: | $(BIN)/uv
+	$(UV) venv --clear --python $(NEWEST_PYTHON) $(@D)
+	$(UV) pip install --python $(@D) --upgrade -e ".[dev]"
 
 quick: .venv/with-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
@@ -47,16 +75,28 @@ lint: .venv/with-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Keeps each version that still fits pyproject.toml. `make lock FLAGS=--upgrade` takes the newest.
+lock: | $(BIN)/uv
+	$(BIN)/uv --quiet pip compile pyproject.toml --extra dev --universal --python-version 3.10 --no-annotate \
+		--custom-compile-command "make lock" --output-file $(LOCK) $(FLAGS)
+
 reference: .venv/with-dev
 	$(BIN)/python -m tests.helpers.argument_reference > docs/arguments.md
 
 compare: .venv-peers/ready
 	@.venv-peers/bin/python -m benchmarks.compare "$${JPEGS:?Name a folder: make compare JPEGS=/data/photos}" $(FLAGS)
 
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/pip install --quiet --constraint $(LOCK) uv
+
+# An isolated build would take the newest setuptools, and not the lock's.
 .PRECIOUS: .venv/with-%
-.venv/with-%: pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -e ".[$*]"
+.venv/with-%: pyproject.toml $(LOCK) | $(BIN)/python
+	$(BIN)/pip install --quiet --constraint $(LOCK) setuptools
+	$(BIN)/pip install --quiet --constraint $(LOCK) --no-build-isolation -e ".[$*]"
 	touch $@
 
 # The peers get an environment of their own, which borrows torch and this package from .venv.

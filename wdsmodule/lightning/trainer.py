@@ -15,7 +15,7 @@ from wdsmodule.sampling.building import ENDLESS
 from wdsmodule.sampling.schedule import Ranks
 from wdsmodule.storage.secrets import holds_secret, redact, with_secrets_replaced
 
-RESUME_TESTED_WITH = ("2.6",)
+RESUME_TESTED_WITH = ("2.5", "2.6")
 BAD_SAMPLES_METRIC = "bad_samples"
 _HOOKS_BEFORE_TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device")
 _MODULES_OF_DEFAULT_HOOKS = ("pytorch_lightning.core.hooks", "lightning.pytorch.core.hooks")

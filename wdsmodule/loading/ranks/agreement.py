@@ -34,7 +34,8 @@ def _store() -> dist.Store | None:
         return None
     # torchrun keeps its store when it restarts a job.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"attempt {attempt}", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
+    # The public `get_group_store` came only with torch 2.9.
+    return dist.PrefixStore(f"attempt {attempt}", dist.distributed_c10d._get_default_store())
 
 
 def agreed(topic: str, mine: OrderRecord, changes_from: Changes) -> OrderRecord:
