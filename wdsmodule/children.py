@@ -25,6 +25,8 @@ from typing import Any
 
 import psutil
 
+from wdsmodule.forking import use_one_thread
+
 Work = Callable[[Any], bytes]  # answers one job
 _GRACE_S = 2.0  # for a child to finish the job at hand once its pipe has closed
 _GREETING = b"started"  # a child's first message
@@ -53,6 +55,10 @@ class DiedStarting(ChildDied):
     """It never reached our code. A child that is not forked first runs the user's script, and unpickles its work."""
 
 
+class CannotBeSent(Exception):
+    """A child that is not forked gets its work as a pickle, and this work has none."""
+
+
 class _Parcel:
     """Carries `begin` to a child. A forked child inherits the parcel as it is.
 
@@ -66,7 +72,10 @@ class _Parcel:
 
     def __reduce__(self) -> tuple[Callable[..., _Parcel], tuple[dict[str, str]]]:
         # Locks and shared memory can be pickled only now, while the child is being started.
-        self._pickled = bytes(ForkingPickler.dumps(self._begin))
+        try:
+            self._pickled = bytes(ForkingPickler.dumps(self._begin))
+        except Exception as error:  # each object chooses what it raises
+            raise CannotBeSent(error) from error
         return _unpickle_parcel, (dict(os.environ),)
 
     def send_contents(self, pipe: Connection) -> None:
@@ -89,7 +98,7 @@ def _unpickle_parcel(parents_environment: dict[str, str]) -> _Parcel:
 class Children:
     """`begin` runs in each child, with its number, and returns how it answers. Each answers its jobs in order."""
 
-    def __init__(self, begin: Callable[[int], Work], count: int, start_method: str | None) -> None:
+    def __init__(self, begin: Callable[[int], Work], count: int, start_method: str) -> None:
         context: Any = multiprocessing.get_context(start_method)
         self._ends: list[Connection] = []
         self._processes: list[Any] = []
@@ -187,6 +196,7 @@ def _serve(pipe: Connection, parcel: _Parcel, number: int) -> None:
     gc.enable()  # the parent may have paused it
     jobs: SimpleQueue[list[Any]] = SimpleQueue()
     threading.Thread(target=_take_jobs, args=(pipe, jobs), daemon=True).start()
+    use_one_thread()  # the children have the cores to themselves already
     work = begin(number)
     while job := jobs.get():
         answer = work(*job)

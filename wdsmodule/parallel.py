@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import pickle
 import sys
-import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -15,12 +14,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import cycle
+from types import ModuleType
 from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from wdsmodule.children import ChildDied, Children, Work
+from wdsmodule.children import CannotBeSent, ChildDied, Children, Work
 from wdsmodule.errors import DataError
+from wdsmodule.forking import can_fork, lock_that_forks_wait_for
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -32,7 +33,7 @@ class _Bar(tqdm):
     monitor_interval = 0  # a monitor thread would be alive when the workers fork
 
 
-_Bar.set_lock(threading.RLock())  # the default lock is a named semaphore, which a killed run leaves behind
+_Bar.set_lock(lock_that_forks_wait_for())  # the default lock is a named semaphore, which a killed run leaves behind
 
 
 def progress(what: str, total: int, unit: str, *, shown: bool = True) -> tqdm:
@@ -46,12 +47,14 @@ def cores() -> int:
 
 
 def map_processes(job: Callable[[T], R], items: Iterable[T], processes: int) -> Generator[R, None, None]:
-    """Yield `job(item)` in order, holding only a few results at a time."""
-    if processes <= 1 or multiprocessing.current_process().daemon:
+    """Yield `job(item)` in order, holding only a few results at a time.
+
+    Where processes cannot be forked, only a job that can be pickled gets several of them.
+    """
+    children = _helpers(job, processes)
+    if children is None:
         yield from map(job, items)
         return
-    # Forking spares the children the import of torch, and the user's script a __main__ guard.
-    children = Children(partial(_answering, job), processes, "fork" if sys.platform == "linux" else None)
     turns: deque[int] = deque()
     try:
         for child, item in zip(cycle(range(processes)), items):
@@ -63,6 +66,28 @@ def map_processes(job: Callable[[T], R], items: Iterable[T], processes: int) -> 
             yield _result_of(children, turns.popleft())
     finally:
         children.close()
+
+
+def _helpers(job: Callable[[Any], Any], processes: int) -> Children | None:
+    """Helpers never run the user's script, which therefore needs no __main__ guard for them."""
+    if processes <= 1 or multiprocessing.current_process().daemon:
+        return None
+    begin = partial(_answering, job)
+    if can_fork():
+        return Children(begin, processes, "fork")
+    with suppress(CannotBeSent), _script_hidden():
+        return Children(begin, processes, "spawn")
+    return None
+
+
+@contextmanager
+def _script_hidden() -> Iterator[None]:
+    """A spawned process first runs the file of its parent's `__main__`, if that has one."""
+    script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = script
 
 
 def _answering(job: Callable[[Any], Any], number: int) -> Work:

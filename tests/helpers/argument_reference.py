@@ -42,7 +42,7 @@ REAL_DEFAULTS = {
     "cache_dir": "automatic",
     "image_root": "the table's directory",
     "limits": "[`Limits()`](#limits)",
-    "multiprocessing_context": "Python's",
+    "multiprocessing_context": '`"fork"` on Linux',
     "shuffle_window": "all local data",
     **dict.fromkeys(
         ("image_size", "train_crop_size", "val_resize_size", "val_crop_size", "random_erasing_p"),

@@ -36,6 +36,25 @@ def run_in_session(job, *arguments, timeout=200):
     return process
 
 
+def _default_to(start_method):
+    """Make it Python's default, which nobody has chosen."""
+    contexts = multiprocessing.context._default_context
+    contexts._actual_context = None
+    contexts._default_context = type(multiprocessing.get_context(start_method))()
+
+
+def start_processes_as_python_3_14():
+    """This and the next are for good, so call them in a process of the test's own."""
+    _default_to("forkserver")
+
+
+def start_processes_as_macos():
+    _default_to("spawn")
+    sys.platform = "darwin"
+    del os.fork, os.sched_getaffinity
+    os.cpu_count = lambda: 2
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

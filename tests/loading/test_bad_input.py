@@ -149,7 +149,7 @@ def test_what_cannot_cross_between_processes_is_an_error_and_no_hang(tmp_path):
         raise Local("my own words")
 
     shards = write_shards(tmp_path, [6])
-    forked = {"num_workers": 1, "multiprocessing_context": "fork"}  # only a fork passes local functions on
+    forked = {"num_workers": 1}
     with pytest.raises(RuntimeError, match="my own words"):
         list(module(shards, **forked, train_transform=raising).train_dataloader())
     captioned = write_shards(tmp_path / "captioned", [6], rich)

@@ -242,7 +242,7 @@ def test_workers_start_beside_garbage_that_holds_cuda_tensors(shards):
         gc.collect()
         return FLOAT_TRANSFORM(image)
 
-    loader = small(shards, train_transform=collecting, train_size=16, multiprocessing_context="fork").train_dataloader()
+    loader = small(shards, train_transform=collecting, train_size=16).train_dataloader()
     gc.disable()
     try:
         garbage = [next(iter(small(shards, num_workers=0).train_dataloader().to("cuda")))]

@@ -170,7 +170,7 @@ def test_ctrl_c_while_waiting_for_a_batch_stops_them_too(shards, started):
         return noisy(image)
 
     flag, training_process = shards.parent / "interrupted", os.getpid()
-    dm = module(shards, num_workers=1, train_transform=interrupting, multiprocessing_context="fork")
+    dm = module(shards, num_workers=1, train_transform=interrupting)
     loader = dm.train_dataloader()
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

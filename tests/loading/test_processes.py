@@ -112,7 +112,7 @@ def die(image):
 @pytest.mark.parametrize("in_thread", [False, True])
 def test_a_killed_worker_ends_the_run_with_a_clear_error(tmp_path, shards, in_thread):
     def fit():
-        dm = module(shards, num_workers=2, train_transform=die, multiprocessing_context="fork")
+        dm = module(shards, num_workers=2, train_transform=die)
         trainer().fit(Recorder(tmp_path / "log"), dm)
 
     before = set(psutil.Process().children())
@@ -176,7 +176,7 @@ def test_a_small_dev_shm_is_named(shards, monkeypatch, options):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1 << 20))
 
     with pytest.raises(DataError, match=r"^/dev/shm has 1 MiB free.*--shm-size"):
-        list(module(shards, num_workers=2, multiprocessing_context="fork", **options).train_dataloader())
+        list(module(shards, num_workers=2, **options).train_dataloader())
 
 
 def test_two_thousand_shards_under_256_open_files(tmp_path):

@@ -1,6 +1,7 @@
-"""Workers that are not forked, and so run the user's script again and get their work as a pickle."""
+"""How workers start. Those that are not forked run the user's script again, and get their work as a pickle."""
 
 import multiprocessing
+import re
 
 import numpy as np
 import pytest
@@ -64,6 +65,53 @@ def test_code_that_is_in_no_file_is_told_so_and_forking_works():
     assert_explains_the_failed_start(start("-c", GUARDED, "spawn", LARGER_THAN_A_PIPE))
 
     assert "labels: [0, 1, 2, 3]" in run("-c", GUARDED, "fork", LARGER_THAN_A_PIPE)
+
+
+ON_PYTHON_3_14 = """
+import multiprocessing
+
+contexts = multiprocessing.context._default_context
+contexts._default_context = multiprocessing.get_context("forkserver")
+
+import numpy as np
+
+import wdsmodule
+
+LABEL = 0
+
+
+class Pictures:
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, number):
+        return np.zeros((8, 8, 3), np.uint8), LABEL
+
+
+def label_that_a_worker_sees():
+    dm = wdsmodule.ImageDataModule(val_dir=Pictures(), num_classes=2, batch_size=1, num_workers=1)
+    return next(iter(dm.val_dataloader()))[1].item()
+
+
+if __name__ == "__main__":
+    LABEL = 1
+    print("by default:", label_that_a_worker_sees())
+    multiprocessing.RLock()  # as a progress bar does, which fixes the start method
+    print("after a lock:", label_that_a_worker_sees())
+    multiprocessing.set_start_method("forkserver", force=True)
+    print("when chosen:", label_that_a_worker_sees())
+"""
+
+
+def test_workers_are_forked_and_see_the_current_globals_unless_the_user_chooses_otherwise(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(ON_PYTHON_3_14)
+
+    assert re.findall(r"^([a-z ]+): (\d)$", run(script), re.M) == [
+        ("by default", "1"),
+        ("after a lock", "1"),
+        ("when chosen", "0"),
+    ]
 
 
 class Counting:

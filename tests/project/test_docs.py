@@ -1,7 +1,6 @@
 """Every YAML, Python and `wdsmodule` example in the README and docs runs, on data under the names that it uses."""
 
 import io
-import multiprocessing
 import re
 import runpy
 import shlex
@@ -14,7 +13,7 @@ import pytest
 from tests.formats.test_others_latents import kohya, repa
 from tests.helpers.argument_reference import reference
 from tests.helpers.making import encoded, key, npy, png, write_files, write_parquet, write_shards, write_zip
-from tests.helpers.processes import REPOSITORY, run_in_session
+from tests.helpers.processes import REPOSITORY, run_in_session, start_processes_as_macos, start_processes_as_python_3_14
 from wdsmodule.cli.main import main
 from wdsmodule.tools.yaml_config import load_datamodule
 
@@ -125,9 +124,8 @@ def test_yaml_examples_give_batches(text, localised, tmp_path, request):
     assert not dm.bad_samples
 
 
-def run_as_main(script):
-    """Like Python 3.14's default, spawn has workers run the script again. A fork server cannot be used after a fork."""
-    multiprocessing.set_start_method("spawn", force=True)
+def run_as_main(script, choose_system):
+    choose_system()
     runpy.run_path(str(script), run_name="__main__")
 
 
@@ -135,7 +133,14 @@ def run_as_main(script):
 def test_python_examples_run(text, localised, tmp_path):
     script = write_files(tmp_path, {"example.py": localised(text)}) / "example.py"
 
-    assert run_in_session(run_as_main, script).exitcode == 0
+    assert run_in_session(run_as_main, script, start_processes_as_python_3_14).exitcode == 0
+
+
+@pytest.mark.parametrize("text", [script for script in scripts() if script.id in ("README", "tutorial", "command")])
+def test_the_first_pages_run_on_macos(text, localised, tmp_path):
+    script = write_files(tmp_path, {"example.py": localised(text)}) / "example.py"
+
+    assert run_in_session(run_as_main, script, start_processes_as_macos).exitcode == 0
 
 
 @pytest.mark.parametrize("text", examples("sh"))

@@ -11,7 +11,8 @@ from tests.helpers.processes import REPOSITORY
 
 ROOMS = [
     *("cli", "tools", "lightning", "writing", "loading", "dataset", "kinds", "transforms", "formats", "storage"),
-    *("sampling", "config", "seeding", "parallel", "children", "hashing", "ids", "sample", "text", "errors"),
+    *("sampling", "config", "seeding", "parallel", "children", "forking", "hashing", "ids", "sample", "text"),
+    "errors",
 ]
 PACKAGE = REPOSITORY / "wdsmodule"
 FILES = {".".join(path.relative_to(REPOSITORY).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}

@@ -50,7 +50,7 @@ def s3(shards, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("path", ["data", "data/*-train-*.tar", "data/set-train-{0..5}.tar"])
 def test_s3_gives_exact_epochs_in_forked_workers(s3, path):
-    steps = global_batches(train_loaders(2, f"s3://bucket/{path}", num_workers=1, multiprocessing_context="fork"))
+    steps = global_batches(train_loaders(2, f"s3://bucket/{path}", num_workers=1))
 
     assert sorted(ids_of(steps)) == list(range(24))
 

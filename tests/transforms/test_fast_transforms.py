@@ -203,9 +203,7 @@ def test_a_fixed_start_is_cached_and_its_statistics_are_known(shards, steps):
     torch.testing.assert_close(dm.denormalize(expected), unnormalised["image"])
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"num_workers": 1, "multiprocessing_context": "fork"}, {"sample_transform": dict}]
-)
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"sample_transform": dict}])
 def test_several_transforms_give_the_views_that_a_loop_over_them_gives(shards, options):
     large, small = v1.Compose([v1.RandomResizedCrop(24), *NORMALIZE]), v2.RandomResizedCrop(8)
 

@@ -22,7 +22,7 @@ def images(shards, transform, **options):
 
 def test_several_pil_images_are_each_scaled_as_a_lone_one_is(shards):
     lone = images(shards, lambda image: image)
-    as_list = images(shards, lambda image: [image, image.convert("L")], num_workers=1, multiprocessing_context="fork")
+    as_list = images(shards, lambda image: [image, image.convert("L")], num_workers=1)
     as_dict = images(shards, lambda image: {"views": (image, image), "width": image.width})
 
     assert as_list[0].equal(lone)

@@ -71,7 +71,7 @@ PLACES = {
 @pytest.mark.parametrize("place", PLACES)
 def test_its_draws_follow_the_sample_and_not_the_process(tmp_path, place):
     data = write_shards(tmp_path, [SAMPLES], lambda n: {"png": png(0)}) if PLACES[place] else Cropping()
-    options = {**PLACES[place], "target_type": "none", "multiprocessing_context": "fork"}
+    options = {**PLACES[place], "target_type": "none"}
     alone = global_batches(train_loaders(1, data, **options), epochs=2)
 
     assert global_batches(train_loaders(2, data, **options, num_workers=1), epochs=2) == alone

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from wdsmodule.dataset.joined_data import JoinedData, read_records
 from wdsmodule.dataset.places import Record
 from wdsmodule.dataset.scan import Scan, measured
 from wdsmodule.dataset.schema import Column, Example, Schema
+from wdsmodule.forking import cached_property
 from wdsmodule.formats.source import ALL_BYTES, Fingerprints, Seeds, Source, StagedBlock, Wanted, everything
 from wdsmodule.hashing import digest_of, hash_of_text
 from wdsmodule.ids import Ids, locate, starts_of

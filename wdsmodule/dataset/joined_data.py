@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from wdsmodule.dataset.keys import JoinOutline, places_named
 from wdsmodule.dataset.places import Place, Record, WantedFields
 from wdsmodule.dataset.scan import Scan, measured
 from wdsmodule.errors import ConfigError
+from wdsmodule.forking import cached_property
 from wdsmodule.formats import detection
 from wdsmodule.formats.names import is_shard, is_split_name, without_media_suffix
 from wdsmodule.formats.source import ALL_BYTES, ReadOptions, Seeds, Source, Wanted

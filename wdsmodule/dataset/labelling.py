@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 
 from wdsmodule.config.keys import taken_together
 from wdsmodule.config.rules import DataPaths
@@ -26,6 +25,7 @@ from wdsmodule.dataset.scan import can_scan
 from wdsmodule.dataset.schema import Schema
 from wdsmodule.dataset.selection import label_scan
 from wdsmodule.errors import ConfigError, listed, warn
+from wdsmodule.forking import cached_property
 from wdsmodule.formats.names import split_folders
 from wdsmodule.formats.source import Contents
 from wdsmodule.kinds.labeler import Labeler

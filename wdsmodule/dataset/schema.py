@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from wdsmodule.dataset import advice
 from wdsmodule.dataset.places import OWN, Cell, OnlyFile, Place, Record, UsualTarget, WantedFields
 from wdsmodule.errors import Ambiguous, SampleError
+from wdsmodule.forking import cached_property
 from wdsmodule.formats.names import field_kind
 from wdsmodule.formats.source import ALL_BYTES
 from wdsmodule.hashing import digest_of

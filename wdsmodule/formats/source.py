@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from wdsmodule.config.rules import PathName
+from wdsmodule.forking import cached_property
 from wdsmodule.hashing import hash_of_text, hashed
 from wdsmodule.ids import Ids
 from wdsmodule.sample import BadSample, Limits, Sample

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from wdsmodule.errors import SampleError
+from wdsmodule.forking import cached_property
 from wdsmodule.formats.names import composed
 
 _WRAPPED = re.compile(r"(?:tensor|array|(?:np|numpy)\.u?int\d*)?[(\[]{1,2}\s*([^(),\[\]]+?)\s*[)\]]{1,2}|b'(.*)'")

@@ -157,7 +157,7 @@ class ImageDataModule(WithHyperparameters):
         storage_options: Options for fsspec, such as {"anon": True}. Write a secret as "${NAME}".
         cache_gb: How many GiB of downloaded shards, decoded pixels and JPEG entry points to keep.
         cache_decoded: Whether to keep crops that never change in the cache, so that they are decoded only once.
-        multiprocessing_context: How workers start: "fork", "spawn" or "forkserver". The default is Python's.
+        multiprocessing_context: How workers start: "fork", "spawn" or "forkserver". It overrides `set_start_method`.
     """  # noqa: E501, since `--help` takes its heading from the first line alone
 
     batch_size: int | None

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from wdsmodule.errors import ConfigError
+from wdsmodule.forking import cached_property
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids
 from wdsmodule.sample import GIB, Shape

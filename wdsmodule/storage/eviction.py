@@ -6,7 +6,6 @@ import fcntl
 import math
 import os
 import re
-import threading
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -14,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from wdsmodule.forking import lock_that_forks_wait_for
 from wdsmodule.storage.sharing import is_alive, locked, reserved
 
 # An entry's suffix says what it holds. A shard has none.
@@ -27,16 +27,7 @@ _ALWAYS_COUNTED = 64  # entries; a fuller directory is counted now and then, and
 _ABANDONED_S = 3600  # since a draft or reservation of another machine was last written
 _KEPT_S = 24 * 3600
 
-_among_threads = threading.Lock()  # they share `Evictor._candidates`, and some file systems have no flock
-
-
-def _renew_lock() -> None:
-    """The thread that held it does not exist in a forked process."""
-    global _among_threads
-    _among_threads = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
+_among_threads = lock_that_forks_wait_for()  # they share `Evictor._candidates`, and some file systems have no flock
 
 
 class NoRoom(Exception):

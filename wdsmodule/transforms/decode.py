@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import math
 import re
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from wdsmodule.errors import SampleError, reraise_if_foreign
+from wdsmodule.forking import lock_that_forks_wait_for
 from wdsmodule.formats.names import INSTALL_PLUGINS, register_plugins
 from wdsmodule.sample import Box, Limits, Shape
 from wdsmodule.transforms import jpeg
@@ -39,7 +39,7 @@ DEPTH_NOTE = (
     "Some 16-bit images use only the bottom of their range, as with 12 bits, and so become dark and lose most of "
     "their levels in 8 bits. To keep them, set image_mode='stored'."
 )
-_SETTINGS_LOCK = threading.RLock()
+_SETTINGS_LOCK = lock_that_forks_wait_for()
 
 
 @cache

@@ -5,12 +5,12 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Sequence, Sized
-from functools import cached_property
 from numbers import Real
 from random import Random
 from typing import Any, ClassVar, Literal, SupportsFloat, cast
 
 from wdsmodule.errors import ConfigError
+from wdsmodule.forking import cached_property
 from wdsmodule.sample import Shape
 from wdsmodule.transforms import geometry
 from wdsmodule.transforms.finishing import Finishing, Normalisation, PixelColumns

@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import partial
 
 from wdsmodule.errors import ConfigError
+from wdsmodule.forking import cached_property
 from wdsmodule.formats.shards.class_folders import ClassFolders, carries_labels
 from wdsmodule.formats.shards.container import INDEX_VERSION, Container, NotInPlace, Summary
 from wdsmodule.formats.shards.local import LocalShard
@@ -157,24 +158,17 @@ class ShardList:
         self._source = source if self.arrange is None else self.arrange(source)
         return self._source
 
-    def _look_at(self, file: File) -> tuple[Summary | None, StoredRecords | None]:
-        """Return the summary, and the index unless the shard is read from a copy."""
-        if file.location.kind == "local":
-            with suppress(NotInPlace):
-                shard = LocalShard(file, self.container, self.options).indexed()
-                return shard.summary, shard.index
-        return StagedShard(file, self.container, self.options).surveyed().summary, None
-
     def _surveyed(self, files: Sequence[File]) -> dict[File, Shard]:
         """Index local shards on all cores, and count the others by fetching them."""
         local = [file for file in files if file.location.kind == "local"]
         remote = [file for file in files if file.location.kind != "local"]
         worthwhile = sum(file.size or 0 for file in local) > _WORTH_PROCESSES_BYTES
+        look_at = partial(_look_at, self.container, self.options)
         found: dict[File, Shard] = {}
         with progress("Indexing", len(files), "shard") as bar:
             for group, results in (
-                (local, map_processes(self._look_at, local, min(cores(), len(local)) if worthwhile else 1)),
-                (remote, map_threads(self._look_at, remote, _DOWNLOADS_AT_ONCE)),
+                (local, map_processes(look_at, local, min(cores(), len(local)) if worthwhile else 1)),
+                (remote, map_threads(look_at, remote, _DOWNLOADS_AT_ONCE)),
             ):
                 for file, (summary, index) in zip(group, results, strict=True):
                     assert summary is not None
@@ -185,6 +179,15 @@ class ShardList:
                         found[file] = LocalShard(file, self.container, self.options, summary, checked)
                     bar.update()
         return found
+
+
+def _look_at(container: Container, options: ReadOptions, file: File) -> tuple[Summary | None, StoredRecords | None]:
+    """Return the summary, and the index unless the shard is read from a copy."""
+    if file.location.kind == "local":
+        with suppress(NotInPlace):
+            shard = LocalShard(file, container, options).indexed()
+            return shard.summary, shard.index
+    return StagedShard(file, container, options).surveyed().summary, None
 
 
 def refuse_repeated(places: list[Location]) -> None:

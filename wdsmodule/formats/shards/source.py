@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from wdsmodule.errors import warn
+from wdsmodule.forking import cached_property
 from wdsmodule.formats.shards.class_folders import ClassFolders, carries_labels, path_parts
 from wdsmodule.formats.shards.container import Summary, bad_shard
 from wdsmodule.formats.shards.local import LocalShard

@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from wdsmodule.errors import ShardError
+from wdsmodule.forking import cached_property
 from wdsmodule.formats.shards.container import INDEX_VERSION, Container, Stale, Summary, bad_shard
 from wdsmodule.formats.sidecars import forget_counts
 from wdsmodule.formats.source import ReadOptions, Wanted

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import io
 import json
-from functools import cached_property
 from typing import Any, BinaryIO
 
 import xxhash
 
 from wdsmodule.config.rules import FrameObject, frame_library
 from wdsmodule.errors import ConfigError
+from wdsmodule.forking import cached_property
 
 
 class Frame:

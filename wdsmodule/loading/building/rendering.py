@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import accumulate
 from random import Random
 from typing import Any
@@ -17,6 +17,7 @@ from wdsmodule.config.whole import Config
 from wdsmodule.dataset.places import Cell
 from wdsmodule.dataset.schema import Example, Schema
 from wdsmodule.errors import Ambiguous, SampleError
+from wdsmodule.forking import cached_property
 from wdsmodule.kinds.kind import Kind, OpenPicture, Scene, Style
 from wdsmodule.kinds.targets import Target
 from wdsmodule.sample import BadSample, Shape

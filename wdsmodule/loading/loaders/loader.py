@@ -18,6 +18,7 @@ import torch
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.schema import Schema
 from wdsmodule.errors import Changed
+from wdsmodule.forking import workers_start_method
 from wdsmodule.loading.bad_samples import BadSamples, Tally
 from wdsmodule.loading.building.builders import BatchBuilder
 from wdsmodule.loading.building.rendering import Rendering
@@ -54,11 +55,17 @@ class Loader(ABC):
 
     def close(self) -> None:
         """Stop the workers and free their memory. Another pass starts new ones."""
+        self._forget_inherited_feeder()
         if self._feeder is not None:
             self._feeder.close()
         self._feeder = None
         self._placed = None
         open_files.close_all()
+
+    def _forget_inherited_feeder(self) -> None:
+        """A fork copies a feeder without its threads, which may have held its locks. It stays the parent's to close."""
+        if self._feeder is not None and self._feeder_pid != os.getpid():
+            self._feeder = self._placed = None
 
     @property
     def _iterator(self) -> None:
@@ -105,9 +112,7 @@ class Loader(ABC):
 
     def _deliver(self, task: Task) -> tuple[Delivery, Any]:
         """Return what is known of the batch for `task`, and the batch itself."""
-        if self._feeder is not None and self._feeder_pid != os.getpid():  # a fork has copied it without its thread
-            self._feeder.close()
-            self._feeder = self._placed = None
+        self._forget_inherited_feeder()
         destination = self._destination()
         if self._feeder is None:
             self._feeder = self._start_feeder(task, destination)
@@ -124,9 +129,8 @@ class Loader(ABC):
         room = _slot_bytes(self.indexed_data, self.rendering, builder.schedule)
         if not loading.num_workers:
             return InlineFeeder(builder, room)
-        workers = Workers(
-            builder, first, processes=loading.num_workers, slot_bytes=room, start_method=loading.multiprocessing_context
-        )
+        start_method = workers_start_method(loading.multiprocessing_context)
+        workers = Workers(builder, first, processes=loading.num_workers, slot_bytes=room, start_method=start_method)
         return BackgroundFeeder(workers, first, destination)
 
     @contextmanager

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.exclusion import has_known_keys, is_kept
 from wdsmodule.dataset.selection import all_labels
 from wdsmodule.dataset.stream import ExampleStream
+from wdsmodule.forking import cached_property
 from wdsmodule.formats.source import Source
 from wdsmodule.hashing import digest_of
 from wdsmodule.loading.building.builders import BatchBuilder, IndexedBuilder, StreamBuilder

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import pickle
-import sys
 from collections import deque
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -15,8 +14,9 @@ import numpy as np
 import torch
 from torch.utils.data._utils import worker as torch_worker
 
-from wdsmodule.children import ChildDied, Children, DiedStarting, Work
+from wdsmodule.children import CannotBeSent, ChildDied, Children, DiedStarting, Work
 from wdsmodule.errors import ConfigError, DataError
+from wdsmodule.forking import can_fork
 from wdsmodule.loading.batch import Batch
 from wdsmodule.loading.building.builders import BatchBuilder
 from wdsmodule.loading.transport.shared_memory import (
@@ -61,11 +61,7 @@ class _Worker:
         torch_worker._worker_info = torch_worker.WorkerInfo(**about)
         seed_globals(number)
         allow_more_files()
-        # The workers have the cores to themselves already.
-        torch.set_num_threads(1)
-        os.environ["TOKENIZERS_PARALLELISM"] = "false"
-        if opencv := sys.modules.get("cv2"):
-            opencv.setNumThreads(0)
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its pool of threads would not survive the fork
         return self._answer
 
     def _answer(self, job: _Job) -> bytes:
@@ -99,11 +95,15 @@ def _pickled(batch: Batch) -> bytes:
         ) from None
 
 
+def _way_without_pickling() -> str:
+    return "multiprocessing_context='fork'" if can_fork() else "num_workers=0"
+
+
 def _failed_start(death: DiedStarting) -> DataError:
     return DataError(
-        f"While it was starting, a loading worker {death}. Under forkserver (the default from Python 3.14 on) and "
-        "spawn, workers run your script again. It must be a file that defines its functions and classes at the top, "
-        """and does its work under `if __name__ == "__main__":`. Or set multiprocessing_context='fork'."""
+        f"While it was starting, a loading worker {death}. Under spawn, as on macOS, and under forkserver, workers "
+        "run your script again. It must be a file that defines its functions and classes at the top, and does its "
+        f"""work under `if __name__ == "__main__":`. Or set {_way_without_pickling()}."""
     )
 
 
@@ -116,7 +116,7 @@ class Workers:
     """It is made and closed in the consumer's thread. The rest belongs to the feeder's."""
 
     def __init__(
-        self, builder: BatchBuilder, first: Task, *, processes: int, slot_bytes: int, start_method: str | None
+        self, builder: BatchBuilder, first: Task, *, processes: int, slot_bytes: int, start_method: str
     ) -> None:
         self.following = builder.schedule.following
         self._processes = processes
@@ -133,10 +133,10 @@ class Workers:
                 self._children = Children(_Worker(builder, self._ring, processes).begin, processes, start_method)
         except DiedStarting as death:
             raise _failed_start(death) from None
-        except (pickle.PicklingError, AttributeError, TypeError) as error:  # pickling fails with any of these
+        except CannotBeSent as error:
             raise ConfigError(
                 f"Your code or data cannot be sent to the workers: {error}. Define functions and classes at the top "
-                "of a module, or set multiprocessing_context='fork'."
+                f"of a module, or set {_way_without_pickling()}."
             ) from error
 
     @property

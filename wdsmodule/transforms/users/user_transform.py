@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from random import Random
 from typing import Any
 
 import numpy as np
 
 from wdsmodule.errors import ConfigError
+from wdsmodule.forking import cached_property
 from wdsmodule.sample import Box, Shape
 from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms.finishing import Normalisation, PixelColumns
