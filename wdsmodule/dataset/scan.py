@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from wdsmodule.dataset.places import Record
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError
+from wdsmodule.forking import can_fork
 from wdsmodule.formats.source import Source
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids
@@ -63,8 +64,10 @@ class Scan:
                 f"Raise cache_gb above that, read a local copy, or `wdsmodule pack` the part that you need."
             )
         starts, tally = range(0, len(self.source), _CHUNK), Counter[Any]()
+        # A user's Dataset may depend on what their script has set up, which only a forked process has.
+        processes = min(cores(), len(starts) // 4) if can_fork() else 1
         with progress(f"Reading {self.what}", len(self.source), "sample") as bar:
-            for values in map_processes(self._chunk, starts, min(cores(), len(starts) // 4)):
+            for values in map_processes(self._chunk, starts, processes):
                 tally.update(values if self.tally else ())
                 bar.update(len(values))
                 yield json.dumps(values).encode()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -69,22 +71,23 @@ class Census:
             self.bad_shards[note] = None
 
 
+def _census_of(dataset: Dataset, ids: Ids, *, decode: bool) -> tuple[Census, int]:
+    census = Census()
+    try:
+        for example in dataset.read(ids):
+            census.add(example, decode=decode)
+    except ShardError as error:
+        census.bad_shards[str(error)] = None
+    return census, len(ids)
+
+
 def examine(dataset: Dataset, *, verify: bool) -> Census:
     """Look at a few hundred samples or, to `verify`, decode all."""
-
-    def look(ids: Ids) -> tuple[Census, int]:
-        census = Census()
-        try:
-            for example in dataset.read(ids):
-                census.add(example, decode=verify)
-        except ShardError as error:
-            census.bad_shards[str(error)] = None
-        return census, len(ids)
-
     total = Census()
     work = chunks(0, len(dataset), _CHUNK) if verify else np.array_split(spread(dataset.within_reach, _EXAMINED), 8)
+    processes = min(cores(), math.ceil(len(dataset) / _CHUNK)) if verify else 1
     with progress("Examining", len(dataset) if verify else _EXAMINED, "sample") as bar:
-        for census, count in map_processes(look, work, cores() if verify else 1):
+        for census, count in map_processes(partial(_census_of, dataset, decode=verify), work, processes):
             total.merge(census)
             bar.update(count)
     return total

@@ -224,11 +224,7 @@ def _encoded(
                 job = slice(start_of_job, start_of_job + SAMPLES_PER_JOB)
                 yield places[job], ids[job]
 
-    def encode(batch: tuple[Ids, Ids]) -> list[bytes | BadSample]:
-        places, ids = batch
-        examples = zip(places.tolist(), dataset.read(ids, whole=True), strict=True)
-        return [encoder.encode(place, example) for place, example in examples]
-
+    encode = partial(_encoded_batch, dataset, encoder)
     # A plain copy costs less than sending its bytes from another process.
     results = (
         map_processes(encode, batches(), processes)
@@ -240,6 +236,12 @@ def _encoded(
         for sample in chain.from_iterable(results):
             bar.update()
             yield sample
+
+
+def _encoded_batch(dataset: Dataset, encoder: Encoder, batch: tuple[Ids, Ids]) -> list[bytes | BadSample]:
+    places, ids = batch
+    examples = zip(places.tolist(), dataset.read(ids, whole=True), strict=True)
+    return [encoder.encode(place, example) for place, example in examples]
 
 
 def _as_released(reading: Reading) -> Reading:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 
 import numpy as np
 
@@ -42,20 +43,7 @@ def capped(
     """Take each class's samples in a seeded order until `most` have proved readable."""
     checker = replace(encoder, resize=None, center_crop=False, format=None, image_field=None, verify=True)
     groups = Groups(all_labels(dataset))
-
-    def choose(group: int) -> tuple[list[int], list[BadSample]]:
-        good, bad, size = list[int](), list[BadSample](), int(groups.sizes[group])
-        order = groups.shuffled(np.full(size, group), np.arange(size), seed)
-        while len(good) < most and len(good) + len(bad) < size:
-            ids = order[len(good) + len(bad) :][: min(_SAMPLES_PER_READ, most - len(good))]
-            for number, example in zip(ids.tolist(), dataset.read(ids), strict=True):
-                result = checker.encode(number, example)
-                if isinstance(result, BadSample):
-                    bad.append(result)
-                else:
-                    good.append(number)
-        return good, bad
-
+    choose = partial(_first_readable, dataset, groups, checker, most=most, seed=seed)
     keep, skipped = np.zeros(len(dataset), bool), list[dict[str, str]]()
     with progress("Choosing", len(groups.sizes), "class") as bar:
         for good, bad in map_processes(choose, range(len(groups.sizes)), min(processes, len(groups.sizes))):
@@ -65,3 +53,20 @@ def capped(
     if not keep.any():
         raise SampleError(f"{dataset.origin} has no readable sample with a label. Check it with `wdsmodule inspect`.")
     return dataset.where(keep), skipped
+
+
+def _first_readable(
+    dataset: Dataset, groups: Groups, checker: Encoder, group: int, *, most: int, seed: int
+) -> tuple[list[int], list[BadSample]]:
+    """Return the ids of one class's chosen samples, and the bad samples that came before the last of them."""
+    good, bad, size = list[int](), list[BadSample](), int(groups.sizes[group])
+    order = groups.shuffled(np.full(size, group), np.arange(size), seed)
+    while len(good) < most and len(good) + len(bad) < size:
+        ids = order[len(good) + len(bad) :][: min(_SAMPLES_PER_READ, most - len(good))]
+        for number, example in zip(ids.tolist(), dataset.read(ids), strict=True):
+            result = checker.encode(number, example)
+            if isinstance(result, BadSample):
+                bad.append(result)
+            else:
+                good.append(number)
+    return good, bad

@@ -6,6 +6,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from wdsmodule.dataset.dataset import Dataset, Part
 from wdsmodule.dataset.schema import Example
@@ -98,16 +99,18 @@ def store_entry_points(part: Part, task: int, tasks: int, processes: int) -> Non
     cache = _entry_point_cache(part) if is_worth_kernels(dataset) else None
     if cache is None:
         return
-    load_kernels(part.cache.root)
-
-    def scan(ids: Ids) -> int:
-        with suppress(ConfigError):
-            for number, example in zip(ids.tolist(), dataset.read(ids), strict=True):
-                if isinstance(example, Example) and example.data.startswith(jpeg.MAGIC):
-                    cache.look_up(number, example.data)
-        return len(ids)
-
+    load_kernels(part.cache.root)  # here, or each helper would compile them
+    scan = partial(_scan_for_entry_points, dataset, cache)
     start, stop = (len(dataset) * own // tasks for own in (task, task + 1))
     with progress("Finding entry points", stop - start, "image", shown=task == 0) as bar:
         for count in map_processes(scan, chunks(start, stop, 256), min(processes, (stop - start) // 256)):
             bar.update(count)
+
+
+def _scan_for_entry_points(dataset: Dataset, cache: EntryPointCache, ids: Ids) -> int:
+    load_kernels(dataset.cache.root)  # a helper that was not forked reads them from the cache
+    with suppress(ConfigError):
+        for number, example in zip(ids.tolist(), dataset.read(ids), strict=True):
+            if isinstance(example, Example) and example.data.startswith(jpeg.MAGIC):
+                cache.look_up(number, example.data)
+    return len(ids)
