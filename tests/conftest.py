@@ -6,6 +6,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # ranks are forked from this process, which
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it would ask PyPI for its latest version
+os.environ["ALBUMENTATIONS_NO_TELEMETRY"] = "1"  # of AlbumentationsX
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 if not os.environ.get("WDSMODULE_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Lightning initialises CUDA even for the CPU, after which no rank can fork

@@ -19,7 +19,6 @@ from wdsmodule.forking import cached_property
 
 # Added to a sample's seed, so that each of these draws leaves the others as they were.
 DRAWS_OF_KEYS, DRAWS_OF_USERS_CODE, DRAWS_OF_DATASETS = 1 << 64, 2 << 64, 3 << 64
-_SEEDS_APART = 4 << 64
 _MOST_LEVELS = 8
 _MOST_ITEMS = 32  # longer lists hold samples, and not steps
 
@@ -43,7 +42,10 @@ class GlobalSeeds:
 
 
 class OwnGenerators:
-    """The pipelines of Albumentations that a user's code holds. Unseeded, they would draw alike in every worker."""
+    """The pipelines of Albumentations that a user's code holds. Unseeded, they would draw alike in every worker.
+
+    Before 1.4.21 they have no generators of their own, and draw from the global ones.
+    """
 
     def __init__(self, *code: object) -> None:
         self._code = code
@@ -53,7 +55,8 @@ class OwnGenerators:
 
     @cached_property
     def _pipelines(self) -> list[Any]:
-        if (library := sys.modules.get("albumentations")) is None:
+        library = sys.modules.get("albumentations")
+        if library is None or not hasattr(library.BaseCompose, "set_random_state"):
             return []
         pipelines: list[Any] = []
         level, seen = list(self._code), set[int]()
@@ -66,11 +69,16 @@ class OwnGenerators:
                     pipelines.append(value)
                 else:
                     level += _held_by(value)
+        for pipeline in pipelines:
+            pipeline.set_random_seed(None)  # in a worker, some releases go back to the seed that the user gave
         return pipelines
 
     def seed(self, seed: int) -> None:
-        for number, pipeline in enumerate(self._pipelines):
-            pipeline.set_random_seed(seed + number * _SEEDS_APART)
+        """All steps share two generators. `set_random_seed` would give each step the same draws as every other."""
+        if self._pipelines:
+            generators = np.random.default_rng(seed), random.Random(seed)
+            for pipeline in self._pipelines:
+                pipeline.set_random_state(*generators)
 
 
 def _held_by(value: Any) -> list[Any]:

@@ -14,7 +14,8 @@ from wdsmodule import GenericDataModule, ImageDataModule
 from wdsmodule.formats.detection import find
 from wdsmodule.formats.source import ReadOptions
 from wdsmodule.loading.ranks.driver import FixedDriver
-from wdsmodule.sampling.schedule import Ranks
+from wdsmodule.sampling.schedule import Ranks, Task
+from wdsmodule.seeding import GlobalSeeds
 
 
 def module(train=None, val=None, **options):
@@ -90,6 +91,15 @@ def generic(train=None, val=None, **options):
 def only_batch(loader):
     (batch,) = loader
     return batch
+
+
+def samples_with_their_seeds(shards, transform, **options):
+    """Return each sample alone, with the seeds that its transform got."""
+    loader = module(None, shards, val_transform=transform, val_batch_size=1, **options).val_dataloader()
+    for number, batch in enumerate(loader):
+        rng = random.Random(loader.schedule().step(Task(0, number, len(loader))).seeds[0])
+        rng.random(), rng.random()
+        yield number, batch, GlobalSeeds.draw(rng)
 
 
 def colours(images):

@@ -16,11 +16,9 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from tests.helpers.making import encoded, photo, write_files, write_shards
-from tests.helpers.reading import module, only_batch
+from tests.helpers.reading import module, only_batch, samples_with_their_seeds
 from wdsmodule import ConfigError, cache
 from wdsmodule.lightning.summary import summary
-from wdsmodule.sampling.schedule import Task
-from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms.users.pipeline import Pairs
 from wdsmodule.transforms.users.user_transform import UserTransform
 
@@ -45,13 +43,7 @@ def stored(n, field):
 
 
 def samples_of(shards, transform, **options):
-    """Return each sample alone, with the seeds that its transform got."""
-    options = {"image_key": "jpg", "val_batch_size": 1, **options}
-    loader = module(None, shards, val_transform=transform, **options).val_dataloader()
-    for number, batch in enumerate(loader):
-        rng = Random(loader.schedule().step(Task(0, number, len(loader))).seeds[0])
-        rng.random(), rng.random()
-        yield number, batch, GlobalSeeds.draw(rng)
+    return samples_with_their_seeds(shards, transform, **{"image_key": "jpg", **options})
 
 
 def scaled(result):
@@ -149,7 +141,7 @@ def albumentations_pipelines(draw):
 def test_albumentations_gives_its_own_pixels_and_masks(shards, pipeline, has_pairs):
     fields = {"image": "jpg", "control": "cond.jpg", "mask": "mask.png"} if has_pairs else {"image": "jpg"}
     for number, batch, seeds in samples_of(shards, pipeline, **PAIRS if has_pairs else {}):
-        pipeline.set_random_seed(seeds.numpy)
+        pipeline.set_random_state(np.random.default_rng(seeds.numpy), Random(seeds.numpy))
         expected = pipeline(**{name: np.array(stored(number, field)) for name, field in fields.items()})
 
         for name in fields:

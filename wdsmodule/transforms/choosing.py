@@ -59,11 +59,11 @@ def as_mapping(recipe: Any) -> dict[str, Any] | None:
     return None
 
 
-def recipe_for(images: Images, *, training: bool, pairs: Pairs = Pairs()) -> Recipe:  # noqa: B008
+def recipe_for(images: Images, *, training: bool, pairs: Pairs = Pairs(), gets_arrays: bool = False) -> Recipe:  # noqa: B008
     transform = images.train_transform if training else images.val_transform
     if transform is None:
         return recipe_of(images.recipe)
-    return UserTransform(transform, pairs) if callable(transform) else SeveralViews(transform, pairs)
+    return (UserTransform if callable(transform) else SeveralViews)(transform, pairs, gets_arrays)
 
 
 def statistics_of(images: Images, *, trains: bool, evaluates: bool) -> Normalisation:

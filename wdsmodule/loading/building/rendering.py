@@ -18,6 +18,7 @@ from wdsmodule.dataset.places import Cell
 from wdsmodule.dataset.schema import Example, Schema
 from wdsmodule.errors import Ambiguous, SampleError
 from wdsmodule.forking import cached_property
+from wdsmodule.kinds.images import Array
 from wdsmodule.kinds.kind import Kind, OpenPicture, Scene, Style
 from wdsmodule.kinds.targets import Target
 from wdsmodule.sample import BadSample, Shape
@@ -74,8 +75,9 @@ class Rendering:
         masks = tuple(name for name in shared if name in (config.reading.paired_masks or ()))
         are_elsewhere = bool(config.reading.pairs or config.by_split & {"paired_images", "paired_masks"})
         pairs = Pairs(tuple(name for name in shared if name not in masks), masks, are_elsewhere)
-        recipe = recipe_for(config.images, training=training, pairs=pairs)
-        recipe.cut_shapes([])  # a transform is recognised here, once, and refused if it cannot move the pairs
+        gets_arrays = any(isinstance(schema.image.kind, Array) for schema in schemas)
+        recipe = recipe_for(config.images, training=training, pairs=pairs, gets_arrays=gets_arrays)
+        recipe.cut_shapes([])  # a transform is probed here, once, and refused if it cannot move the pairs
         return cls(config, schemas, recipe, framing)
 
     @property

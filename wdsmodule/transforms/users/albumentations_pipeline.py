@@ -1,6 +1,7 @@
 """A pipeline of Albumentations. It takes arrays by keyword, and has generators that the global seeds miss.
 
 Its pixels are always its own: a leading crop still runs, on an image of which only that crop has been decoded.
+AlbumentationsX has the same import name.
 """
 
 from __future__ import annotations
@@ -16,7 +17,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from wdsmodule.errors import ConfigError
 from wdsmodule.sample import Box, Shape
+from wdsmodule.seeding import OwnGenerators
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.finishing import Normalisation, PixelColumns
 from wdsmodule.transforms.jpeg import Pixels
@@ -40,8 +43,8 @@ _MAY_CHANGE_THE_TYPE = (None, "Lambda", "Normalize", "ToFloat", "FromFloat", "To
 
 
 def _kind_of(step: Any) -> str | None:
-    name = type(step).__name__
-    return name if type(step) is getattr(albumentations, name, None) else None
+    """Return the name of a step that is the library's own."""
+    return type(step).__name__ if type(step).__module__.startswith("albumentations.") else None
 
 
 def _is_certain(step: Any, kinds: Sequence[str]) -> bool:
@@ -70,36 +73,80 @@ class _OwnCut(View):
 
 
 class AlbumentationsPipeline(Pipeline):
+    """Runs as it is written, and so asks of the library only what every release has."""
+
     def __init__(self, transform: Any, pairs: Pairs) -> None:
-        super().__init__(transform, pairs)
         self._targets = {name: f"paired_{number}" for number, name in enumerate([*pairs.images, *pairs.masks])}
         self._targets |= dict.fromkeys(pairs.masks[:1], "mask")  # which some steps choose their crop by
         if pairs:
-            self.transform = transform = copy.deepcopy(transform)
+            transform = copy.deepcopy(transform)
             further = [name for name in self._targets if self._targets[name] != "mask"]
             transform.add_targets({self._targets[name]: "mask" if name in pairs.masks else "image" for name in further})
-        self._pipeline, self._crop = transform, None
+        super().__init__(transform, pairs)
+
+    def check_pairs(self) -> None:
+        for step in _with_inner_steps([self.transform]):
+            if not isinstance(step, (albumentations.BasicTransform, albumentations.BaseCompose)):
+                raise self._cannot_move_pairs(step)
+
+    def draw(self, size: Shape, seed: int) -> View:
+        return View(size, of_masks=View(size))
+
+    def run(self, values: Values, view: View, seed: int) -> PixelColumns:
+        images = self._transformed(values, view, seed)
+        return with_results(values, {name: _as_tensor_unless_uint8(image) for name, image in images.items()})
+
+    def run_on_array(self, values: Values, seed: int) -> PixelColumns:
+        images = {name: _channels_last(values[name]).copy() for name in ("image", *self.pairs.images)}
+        images = self._through(images, values, seed)
+        values["image"] = _as_tensor(images.pop("image"))
+        return with_results(values, {name: _as_tensor_unless_uint8(image) for name, image in images.items()})
+
+    def _transformed(self, values: Values, view: View, seed: int) -> Values:
+        images = {"image": values["image"], **{name: _channels_last(values[name]) for name in self.pairs.images}}
+        return self._through({name: _in_place(pixels, view) for name, pixels in images.items()}, values, seed)
+
+    def _through(self, images: Values, values: Values, seed: int) -> Values:
+        """Store the masks' results, and return the images'."""
+        masks = {name: movable_mask(_channels_last(values[name])) for name in self.pairs.masks}
+        self._own_generators.seed(seed)
+        results = self.transform(**{self._targets.get(name, name): array for name, array in (images | masks).items()})
+        is_transposed = any(getattr(step, "transpose_mask", False) for step in _with_inner_steps([self.transform]))
+        for name in masks:
+            mask = np.asarray(results[self._targets[name]])
+            values[name] = mask.transpose(2, 0, 1) if mask.ndim == 3 and not is_transposed else mask
+        return {name: results[self._targets.get(name, name)] for name in images}
+
+
+class FastAlbumentationsPipeline(AlbumentationsPipeline):
+    """Its `transform` is the user's Compose without the steps that a cached cut or the batch's finishing stand for."""
+
+    def __init__(self, transform: Any, pairs: Pairs) -> None:
+        super().__init__(transform, pairs)
+        self._crop: Any = None
         self._fixed_steps: list[Any] = []
         self._end_steps: list[Any] = []
-        if not _is_certain(transform, ["Compose"]) or transform.processors:
+        if not _is_certain(self.transform, ["Compose"]) or self.transform.processors:
             self.why_no_start = "it is no plain Compose that always runs"
             return
-        steps = list(transform.transforms)
+        steps = list(self.transform.transforms)
         self.may_move = not all(map(_keeps_places, steps))
         end_at, self.statistics = _ending(steps)
         if not any(_kind_of(step) in _MAY_CHANGE_THE_TYPE for step in _with_inner_steps(steps[:end_at])):
             self.end, steps, self._end_steps = self.statistics, steps[:end_at], steps[end_at:]
         self._find_start(steps)
-        self._pipeline = copy.copy(transform)
-        self._pipeline.transforms = steps[len(self._fixed_steps) :]
+        self.transform = _with_steps(self.transform, steps[len(self._fixed_steps) :])
+        self._own_generators = OwnGenerators(self.transform)
 
     def _find_start(self, steps: list[Any]) -> None:
-        if steps and _is_certain(steps[0], _CROPS) and _can_be_foreseen(steps[0]):
-            self._crop, self.start = steps[0], name_of(steps[0])
-            self.shape = getattr(self._crop, "size", None) or (self._crop.height, self._crop.width)
-            self.fixed_start = repr(self._crop) if self.start == "CenterCrop" else None
-            return
         self.why_no_start = f"it begins with {name_of(steps[0]) if steps else 'no step'}, and not with a plain crop"
+        if steps and _is_certain(steps[0], _CROPS):
+            if _can_be_foreseen(steps[0]):
+                self._crop, self.start = steps[0], name_of(steps[0])
+                self.shape = getattr(self._crop, "size", None) or (self._crop.height, self._crop.width)
+                self.fixed_start = repr(self._crop) if self.start == "CenterCrop" else None
+                return
+            self.why_no_start = f"the crops of Albumentations {albumentations.__version__} cannot be foreseen"
         fixed = []
         for step in steps if not self.pairs else ():
             if not _is_certain(step, _FIXED) or not isinstance(getattr(step, "max_size", 0), int):
@@ -108,48 +155,37 @@ class AlbumentationsPipeline(Pipeline):
         if fixed and hasattr(fixed[-1], "height"):
             self._fixed_steps, self.fixed_start, self.shape = fixed, repr(fixed), (fixed[-1].height, fixed[-1].width)
 
-    def check_pairs(self) -> None:
-        for step in _with_inner_steps([self.transform]):
-            if not isinstance(step, (albumentations.BasicTransform, albumentations.BaseCompose)):
-                raise self._cannot_move_pairs(step)
-
     def draw(self, size: Shape, seed: int) -> View:
         if self._fixed_steps and self.shape:
             return _OwnCut(self.shape, steps=self._fixed_steps)
         return View(size, crop=self._crop and _foreseen_box(self._crop, size, seed), of_masks=View(size))
 
     def run(self, values: Values, view: View, seed: int) -> PixelColumns:
-        images = {name: _in_place(values[name].transpose(1, 2, 0), view) for name in self.pairs.images}
-        images = self._through(self._pipeline, {"image": _in_place(values["image"], view), **images}, values, seed)
+        images = self._transformed(values, view, seed)
+        if view.crop is not None and _box_of(self._crop.params) != view.crop:  # the probe never sees a worker
+            raise ConfigError(
+                f"{self.start} of Albumentations {albumentations.__version__} did not cut where it was foreseen to. "
+                "Make A.NoOp() the first step of the Compose, so that whole images are decoded."
+            )
         if self.end is not None and all(fits(self.end, planes_in(image)) for image in images.values()):
             return with_results(values, images, self.end)
         for step in self._end_steps:
             images = {name: step(image=image)["image"] for name, image in images.items()}
         return with_results(values, {name: _as_tensor_unless_uint8(image) for name, image in images.items()})
 
-    def run_on_array(self, values: Values, seed: int) -> PixelColumns:
-        images = {name: _channels_last(values[name]).copy() for name in ("image", *self.pairs.images)}
-        images = self._through(self.transform, images, values, seed)
-        values["image"] = _as_tensor(images.pop("image"))
-        return with_results(values, {name: _as_tensor_unless_uint8(image) for name, image in images.items()})
 
-    def _through(self, pipeline: Any, images: Values, values: Values, seed: int) -> Values:
-        """Store the masks' results, and return the images'."""
-        masks = {name: movable_mask(_channels_last(values[name])) for name in self.pairs.masks}
-        pipeline.set_random_seed(seed)
-        results = pipeline(**{self._targets.get(name, name): own for name, own in (images | masks).items()})
-        is_transposed = any(getattr(step, "transpose_mask", False) for step in getattr(pipeline, "transforms", ()))
-        for name in masks:
-            mask = np.asarray(results[self._targets[name]])
-            values[name] = mask.transpose(2, 0, 1) if mask.ndim == 3 and not is_transposed else mask
-        return {name: results[self._targets.get(name, name)] for name in images}
+def _with_steps(compose: Any, steps: list[Any]) -> Any:
+    """Return a Compose with the same settings. Constructing one would send AlbumentationsX's telemetry."""
+    shortened = copy.copy(compose)
+    shortened.transforms = steps
+    return copy.copy(shortened)  # AlbumentationsX runs a plan of its steps, which it makes anew in a copy
 
 
 def _ending(steps: Sequence[Any]) -> tuple[int, Normalisation | None]:
     """Return where the steps begin that only normalise and make a tensor, and what they amount to."""
     end_at = len(steps) - bool(steps and _is_certain(steps[-1], ["ToTensorV2"]))
     last: Any = steps[end_at - 1] if end_at else None
-    if _is_certain(last, ["Normalize"]) and last.normalization == "standard":
+    if _is_certain(last, ["Normalize"]) and getattr(last, "normalization", "standard") == "standard":
         normalisation = normalisation_of(last.mean, last.std, last.max_pixel_value)
         return (end_at - 1, normalisation) if normalisation else (len(steps), None)
     if _is_certain(last, ["ToFloat"]) and last.max_value in (None, 255):
@@ -160,31 +196,25 @@ def _ending(steps: Sequence[Any]) -> tuple[int, Normalisation | None]:
 
 def _foreseen_box(crop: Any, size: Shape, seed: int) -> Box:
     crop.py_random = Random(seed)  # seeding its other generator too would take ten times as long
+    crop.py_random.random()  # the Compose first draws whether it runs at all
     image = np.ndarray((*size, 3), np.uint8, b"\0", strides=(0, 0, 0))  # only its size is looked at
-    left, top, right, bottom = crop.get_params_dependent_on_data({"shape": image.shape}, {"image": image})[
-        "crop_coords"
-    ]
+    return _box_of(crop.get_params_dependent_on_data({"shape": image.shape}, {"image": image}))
+
+
+def _box_of(drawn: dict[str, Any]) -> Box:
+    left, top, right, bottom = drawn["crop_coords"]
     return Box(top, left, bottom - top, right - left)
 
 
 def _can_be_foreseen(crop: Any) -> bool:
-    """Versions differ in how a Compose shares its generators, so try whether the crop falls where we expect it."""
-    side = 2 * max(getattr(crop, "size", None) or (crop.height, crop.width))
-    trial = albumentations.Compose([own := copy.deepcopy(crop)])
-    for seed in range(3):
-        box = _foreseen_box(own, (side, side + 1), seed)
-        trial.set_random_seed(seed)
-        trial(image=np.zeros((side, side + 1, 3), np.uint8))
-        if tuple(own.params.get("crop_coords", ())) != (box.left, box.top, box.columns.stop, box.rows.stop):
-            return False
-    return True
+    return hasattr(crop, "py_random") and hasattr(crop, "get_params_dependent_on_data")
 
 
 def _in_place(pixels: Pixels, view: View) -> Pixels:
     """Return an image of the full size, in which only the crop means anything."""
     if view.crop is None:
         return pixels.copy()
-    whole = np.empty((*view.resized, 3), np.uint8)
+    whole = np.zeros((*view.resized, 3), np.uint8)
     whole[view.crop.rows, view.crop.columns] = pixels
     return whole
 

@@ -1,4 +1,4 @@
-"""A transform that is run as it is written, and what the pipelines of known libraries have in common with that."""
+"""A transform that is run as it is written, and what the fast ways of known libraries have in common with that."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from wdsmodule.errors import ConfigError
-from wdsmodule.sample import Shape
+from wdsmodule.sample import Box, Shape
 from wdsmodule.seeding import OwnGenerators
 from wdsmodule.transforms.finishing import Normalisation, PixelColumns
 from wdsmodule.transforms.geometry import as_image
@@ -35,7 +35,11 @@ class Pairs:
 
 
 class Pipeline:
-    """`draw` and `run` are called in turn for each sample, after the global generators have been seeded."""
+    """`draw` and `run` are called in turn for each sample, after the global generators have been seeded.
+
+    It runs the transform as it is written. A subclass that sets `start`, `end` or `fixed_start` is a fast way, and
+    is used only once it has passed the probe.
+    """
 
     start: str | None = None  # names the leading steps that our decoding stands in for
     why_no_start = "it is no Compose of torchvision or Albumentations"
@@ -50,6 +54,10 @@ class Pipeline:
         self.pairs = pairs
         self._own_generators = OwnGenerators(transform)
 
+    @property
+    def is_fast(self) -> bool:
+        return bool(self.start or self.end or self.fixed_start)
+
     def check_pairs(self) -> None:
         raise self._cannot_move_pairs(self.transform)
 
@@ -63,6 +71,10 @@ class Pipeline:
     def draw(self, size: Shape, seed: int) -> View:
         """Return what to decode of an image. `seed` is for a library that has generators of its own."""
         return View(size)
+
+    def librarys_cut(self, pixels: Pixels, view: View) -> Pixels:
+        """Return what the library's own steps give in the place of `view.cut`, which may round otherwise."""
+        return cut_of(pixels, view)
 
     def run(self, values: Values, view: View, seed: int) -> PixelColumns:
         """Replace the image, which is what `view` has cut, and its pairs by their results."""
@@ -79,6 +91,21 @@ class Pipeline:
         """Say which parts are taken over, for the line at setup."""
         start = f"decoding only what {self.start} needs" if self.start else f"on whole images, as {self.why_no_start}"
         return start + (", and normalising after the transfer" if self.end else "")
+
+
+class _Decoded:
+    """Stands for a picture that has been decoded whole."""
+
+    def __init__(self, pixels: Pixels) -> None:
+        self._pixels = pixels
+        self.height, self.width = self.size = pixels.shape[0], pixels.shape[1]
+
+    def pixels(self, box: Box | None = None, reduce: int = 1) -> Pixels:
+        return self._pixels if box is None else self._pixels[box.rows, box.columns]
+
+
+def cut_of(pixels: Pixels, view: View) -> Pixels:
+    return view.cut(_Decoded(pixels))  # type: ignore[arg-type]
 
 
 def name_of(step: Any) -> str:

@@ -13,6 +13,7 @@ from torchvision.transforms import v2
 from wdsmodule.sample import Shape
 from wdsmodule.transforms.finishing import PixelColumns
 from wdsmodule.transforms.geometry import as_image, mirrored, planes_of
+from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.users import torchvision_steps as known
 from wdsmodule.transforms.users.pipeline import (
     SCALING,
@@ -41,13 +42,56 @@ _LEAVE_PAIRS_BEHIND = (
 
 
 class TorchvisionPipeline(Pipeline):
+    """Runs as it is written. Beside pairs, it gets tv_tensors in the place of a PIL image."""
+
     def __init__(self, transform: Any, pairs: Pairs) -> None:
         super().__init__(transform, pairs)
-        steps = known.flattened(transform)
-        self.may_move = any(kind_of(step) not in _KEEP_PLACES for step in steps)
-        could_move_pairs = _step_that_leaves_pairs(_for_tv_tensors(steps)) is None
+        written = known.flattened(transform)
+        adapted = _for_tv_tensors(written)
+        could_move_pairs = _step_that_leaves_pairs(adapted) is None
         self._takes_tv_tensors = bool(pairs) or (pairs.are_in_other_splits and could_move_pairs)
-        self._steps = steps = _for_tv_tensors(steps) if self._takes_tv_tensors else steps
+        self._steps = adapted if self._takes_tv_tensors else written
+        self._whole = [transform] if self._steps == written else self._steps
+
+    def check_pairs(self) -> None:
+        if (step := _step_that_leaves_pairs(self._steps)) is not None:
+            raise self._cannot_move_pairs(step)
+
+    def draw(self, size: Shape, seed: int) -> View:
+        return View(size, of_masks=View(size))
+
+    def run(self, values: Values, view: View, seed: int) -> PixelColumns:
+        if not self._takes_tv_tensors:
+            return super().run(values, view, seed)
+        self._own_generators.seed(seed)
+        return with_results(values, self._with_pairs(planes_of(values["image"]), values, self._whole, []))
+
+    def run_on_array(self, values: Values, seed: int) -> PixelColumns:
+        if not self._takes_tv_tensors:
+            return super().run_on_array(values, seed)
+        images = self._with_pairs(values["image"], values, self._whole, [])
+        values["image"] = images.pop("image")
+        return with_results(values, images)
+
+    def _with_pairs(self, image: Any, values: Values, steps: list[Any], moves: list[Any]) -> Values:
+        """Store the masks' results, and return the images'. `moves` have been applied to the images already."""
+        images = {"image": image, **{name: values[name] for name in self.pairs.images}}
+        masks = {name: tv_tensors.Mask(movable_mask(values[name])) for name in self.pairs.masks}
+        for step, drawn in moves:
+            masks = {name: step.transform(mask, drawn) for name, mask in masks.items()}
+        sample = {name: tv_tensors.Image(np.array(own, order="C")) for name, own in images.items()} | masks
+        sample = _through(steps, sample)
+        values |= {name: sample[name].numpy() for name in masks}
+        return {name: sample[name] for name in images}
+
+
+class FastTorchvisionPipeline(TorchvisionPipeline):
+    """Our decoding stands in for its start, and the finishing of the batch for its end."""
+
+    def __init__(self, transform: Any, pairs: Pairs) -> None:
+        super().__init__(transform, pairs)
+        steps = self._steps
+        self.may_move = any(kind_of(step) not in _KEEP_PLACES for step in steps)
         end_at, end = known.ending(steps)
         # Every sample of a batch has to reach the end as uint8.
         starts_from_pil = any(kind_of(step) in ("ToTensor", "PILToTensor") for step in steps[end_at:])
@@ -61,7 +105,8 @@ class TorchvisionPipeline(Pipeline):
 
         # A step that only makes a tensor may as well come after the crop.
         conversion = self._before_end[:1] if self._before_end and kind_of(steps[0]) in TO_TENSOR else []
-        start = Start.of(self._before_end[len(conversion) :], on_tensors=bool(conversion) or self._takes_tv_tensors)
+        self._starts_on_tensors = bool(conversion) or self._takes_tv_tensors
+        start = Start.of(self._before_end[len(conversion) :], on_tensors=self._starts_on_tensors)
         self._start = None
         if isinstance(start, str):
             self.why_no_start = start
@@ -72,12 +117,15 @@ class TorchvisionPipeline(Pipeline):
         between = self._before_end[len(conversion) + len(start.steps) :]
         self._after_start = [*conversion, *between] if between else []
 
-    def check_pairs(self) -> None:
-        if (step := _step_that_leaves_pairs(self._steps)) is not None:
-            raise self._cannot_move_pairs(step)
-
     def draw(self, size: Shape, seed: int) -> View:
-        return (self._start and self._start.draw(size)) or View(size, of_masks=View(size))
+        return (self._start and self._start.draw(size)) or super().draw(size, seed)
+
+    def librarys_cut(self, pixels: Pixels, view: View) -> Pixels:
+        if self._start is None or not isinstance(view, StartView):
+            return pixels
+        image = v2.functional.to_image(pixels) if self._starts_on_tensors else as_image(pixels)
+        cut = _through([step for step in self._start.steps if step is not self._start.flip], image)
+        return v2.functional.to_image(cut).numpy().transpose(1, 2, 0)
 
     def run(self, values: Values, view: View, seed: int) -> PixelColumns:
         self._own_generators.seed(seed)
@@ -93,24 +141,6 @@ class TorchvisionPipeline(Pipeline):
         if not steps and not self._takes_tv_tensors:
             images = {"image": as_image(pixels)}
         return with_results(values, {name: _through(self._end_steps, own) for name, own in images.items()}, SCALING)
-
-    def run_on_array(self, values: Values, seed: int) -> PixelColumns:
-        if not self._takes_tv_tensors:
-            return super().run_on_array(values, seed)
-        images = self._with_pairs(values["image"], values, self._steps, [])
-        values["image"] = images.pop("image")
-        return with_results(values, images)
-
-    def _with_pairs(self, image: Any, values: Values, steps: list[Any], moves: list[Any]) -> Values:
-        """Store the masks' results, and return the images'. `moves` have been applied to the images already."""
-        images = {"image": image, **{name: values[name] for name in self.pairs.images}}
-        masks = {name: tv_tensors.Mask(movable_mask(values[name])) for name in self.pairs.masks}
-        for step, drawn in moves:
-            masks = {name: step.transform(mask, drawn) for name, mask in masks.items()}
-        sample = {name: tv_tensors.Image(np.array(own, order="C")) for name, own in images.items()} | masks
-        sample = _through(steps, sample)
-        values |= {name: sample[name].numpy() for name in masks}
-        return {name: sample[name] for name in images}
 
 
 def _step_that_leaves_pairs(steps: list[Any]) -> Any:

@@ -11,31 +11,13 @@ import numpy as np
 
 from wdsmodule.errors import ConfigError
 from wdsmodule.forking import cached_property
-from wdsmodule.sample import Box, Shape
+from wdsmodule.sample import Shape
 from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms.finishing import Normalisation, PixelColumns
-from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.recipe import Recipe
-from wdsmodule.transforms.users.pipeline import Pairs, Pipeline, Values
+from wdsmodule.transforms.users import libraries
+from wdsmodule.transforms.users.pipeline import Pairs, Pipeline, Values, cut_of
 from wdsmodule.transforms.views import Framing, View
-
-
-def library_of(transform: Any) -> str | None:
-    packages = {kind.__module__.partition(".")[0] for kind in type(transform).__mro__}
-    return next((name for name in ("albumentations", "torchvision") if name in packages), None)
-
-
-def _pipeline_of(transform: Any, pairs: Pairs) -> Pipeline:
-    """Each library is imported only for a transform that comes from it."""
-    if library_of(transform) == "albumentations":
-        from wdsmodule.transforms.users.albumentations_pipeline import AlbumentationsPipeline
-
-        return AlbumentationsPipeline(transform, pairs)
-    if library_of(transform) == "torchvision":
-        from wdsmodule.transforms.users.torchvision_pipeline import TorchvisionPipeline
-
-        return TorchvisionPipeline(transform, pairs)
-    return Pipeline(transform, pairs)
 
 
 @dataclass(frozen=True)
@@ -44,22 +26,27 @@ class UserTransform(Recipe):
 
     transform: Any
     pairs: Pairs = Pairs()  # noqa: RUF009
+    gets_arrays: bool = False  # which are not decoded, and so have no fast way
 
     is_users_code = True
     mean = (0.0, 0.0, 0.0)
     std = (1.0, 1.0, 1.0)
 
+    @property
+    def _transforms(self) -> Mapping[str, Any]:
+        """By the column that each makes."""
+        return {"image": self.transform}
+
     @cached_property
     def pipelines(self) -> Mapping[str, Pipeline]:
-        """By the column that each makes."""
-        pipeline = _pipeline_of(self.transform, self.pairs)
-        if self.pairs:
-            pipeline.check_pairs()
-        return {"image": pipeline}
+        pipeline_of = libraries.as_written if self.gets_arrays else libraries.fastest
+        distinct = {id(transform): transform for transform in self._transforms.values()}
+        pipelines = {identity: pipeline_of(transform, self.pairs) for identity, transform in distinct.items()}
+        return {name: pipelines[id(transform)] for name, transform in self._transforms.items()}
 
-    @property
+    @cached_property
     def normalisation(self) -> Normalisation | None:
-        known = {pipeline.statistics for pipeline in self.pipelines.values()}
+        known = {libraries.statistics_of(transform, self.pairs) for transform in self._transforms.values()}
         return known.pop() if len(known) == 1 else None
 
     @property
@@ -111,14 +98,14 @@ class SeveralViews(UserTransform):
             return {name: f"image[{name}]" for name in self.transform}
         return [f"image[{number}]" for number in range(len(self.transform))]
 
-    @cached_property
-    def pipelines(self) -> Mapping[str, Pipeline]:
+    @property
+    def _transforms(self) -> Mapping[str, Any]:
         if self.pairs:
             raise ConfigError(
                 "Pairs follow one view, but a list or dict of transforms makes several. Give one Compose."
             )
         named = self.transform.items() if isinstance(self.transform, Mapping) else enumerate(self.transform)
-        return {f"image[{name}]": _pipeline_of(transform, self.pairs) for name, transform in named}
+        return {f"image[{name}]": transform for name, transform in named}
 
     @property
     def way(self) -> str:
@@ -142,22 +129,11 @@ class SeveralViews(UserTransform):
                 pipeline.run_on_array(own, seed)
             else:
                 own_view = pipeline.draw(view.resized, seed)
-                own["image"] = own_view.cut(_Decoded(image))  # type: ignore[arg-type]
+                own["image"] = cut_of(image, own_view)
                 if normalisation := pipeline.run(own, own_view, seed).get("image"):
                     pixel_columns[name] = normalisation
             values[name] = own["image"]
         return pixel_columns
-
-
-class _Decoded:
-    """Stands for a picture that has been decoded whole."""
-
-    def __init__(self, pixels: Pixels) -> None:
-        self._pixels = pixels
-        self.height, self.width = self.size = pixels.shape[0], pixels.shape[1]
-
-    def pixels(self, box: Box | None = None, reduce: int = 1) -> Pixels:
-        return self._pixels if box is None else self._pixels[box.rows, box.columns]
 
 
 def _seeded(rng: Random) -> int:
