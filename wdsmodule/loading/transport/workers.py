@@ -109,7 +109,8 @@ def _failed_start(death: DiedStarting) -> DataError:
 
 def cpu_as_default_device() -> AbstractContextManager[Any]:
     """Undo `torch.set_default_device` for loading. The context slows every torch call, so it is not always entered."""
-    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    # In torch 2.7, `get_default_device` fails once the default has been set back to None.
+    return nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
 
 
 class Workers:

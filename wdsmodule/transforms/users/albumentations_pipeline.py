@@ -146,7 +146,7 @@ class FastAlbumentationsPipeline(AlbumentationsPipeline):
                 self.shape = getattr(self._crop, "size", None) or (self._crop.height, self._crop.width)
                 self.fixed_start = repr(self._crop) if self.start == "CenterCrop" else None
                 return
-            self.why_no_start = f"the crops of Albumentations {albumentations.__version__} cannot be foreseen"
+            self.why_no_start = "this release of Albumentations does not let its crops be foreseen"
         fixed = []
         for step in steps if not self.pairs else ():
             if not _is_certain(step, _FIXED) or not isinstance(getattr(step, "max_size", 0), int):
@@ -164,7 +164,7 @@ class FastAlbumentationsPipeline(AlbumentationsPipeline):
         images = self._transformed(values, view, seed)
         if view.crop is not None and _box_of(self._crop.params) != view.crop:  # the probe never sees a worker
             raise ConfigError(
-                f"{self.start} of Albumentations {albumentations.__version__} did not cut where it was foreseen to. "
+                f"{self.start} of Albumentations did not cut where it was foreseen to. "
                 "Make A.NoOp() the first step of the Compose, so that whole images are decoded."
             )
         if self.end is not None and all(fits(self.end, planes_in(image)) for image in images.values()):
