@@ -62,6 +62,7 @@ class Classifier(pl.LightningModule):
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
+        self.hparams["num_classes"] = num_classes  # Lightning 2.5.0 saves None for an argument that is linked
         self.lr, self.weight_decay = lr, weight_decay
         self.net = network(arch, num_classes, pretrained=pretrained)
         self.loss = nn.CrossEntropyLoss(label_smoothing=label_smoothing)  # takes labels and soft targets alike

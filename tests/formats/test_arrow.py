@@ -139,6 +139,7 @@ def test_what_the_datasets_library_writes(tmp_path, how):
     }
     paths, options = (tmp_path, tmp_path), {}
     if how == "to_parquet":
+        (tmp_path / "data").mkdir()
         for name, split in splits.items():
             split.to_parquet(tmp_path / f"data/{name}-00000-of-00001.parquet")
     elif how == "save_to_disk":
@@ -178,11 +179,13 @@ def test_a_small_file_of_huge_values_is_refused_before_it_is_expanded(tmp_path, 
     table, path = pyarrow.table({"jpg": [bytes(40 << 20)], "label": [0]}), tmp_path / f"set.{suffix}"
     write = pyarrow.parquet.write_table if suffix == "parquet" else pyarrow.feather.write_feather
     write(table, path, compression="zstd")
-    before = pyarrow.default_memory_pool().total_bytes_allocated()
+    has_totals = hasattr(pyarrow.MemoryPool, "total_bytes_allocated")  # which pyarrow 17 lacks
+    before = has_totals and pyarrow.default_memory_pool().total_bytes_allocated()
     with pytest.raises(ShardError, match=r"a piece that expands by 41,9.*raise limits.max_member_gb"):
         validated(path, limits={"max_member_gb": 0.01})
 
-    assert pyarrow.default_memory_pool().total_bytes_allocated() - before < 1 << 20
+    if has_totals:
+        assert pyarrow.default_memory_pool().total_bytes_allocated() - before < 1 << 20
 
 
 def test_a_file_that_is_cut_while_it_is_indexed_is_an_error(tmp_path, monkeypatch):

@@ -17,7 +17,10 @@ def exit_codes(*jobs):
         process.start()
     for process in processes:
         process.join(60)
-    return [process.exitcode for process in processes]
+    codes = [process.exitcode for process in processes]
+    for process in processes:
+        process.kill()  # one that hangs would keep the tests from ending
+    return codes
 
 
 def run_in_session(job, *arguments, timeout=200):

@@ -3,6 +3,7 @@
 import json
 import os
 from collections import defaultdict
+from inspect import signature
 from pathlib import Path
 
 import lightning.pytorch
@@ -11,6 +12,9 @@ import torch
 
 from tests.helpers.processes import free_port
 from tests.helpers.reading import identities
+
+# Lightning 2.5 has no such argument.
+WEIGHTS_ONLY = {"weights_only": True} if "weights_only" in signature(pytorch_lightning.Trainer.fit).parameters else {}
 
 
 class Recording:

@@ -3,6 +3,7 @@
 import csv
 import re
 import warnings
+from inspect import signature
 
 import lightning.pytorch
 import pytest
@@ -58,7 +59,8 @@ def test_the_batch_size_finder_starts_from_the_default_and_stops_at_the_datas_si
     found = Tuner(fitter).scale_batch_size(Recorder(tmp_path / "trial"), datamodule=dm, mode=mode)
     fitter.fit(Recorder(tmp_path / "run"), dm)
 
-    assert found == dm.batch_size == (25 if mode == "power" else 23)  # the search leaves a margin
+    leaves_a_margin = mode == "binsearch" and "margin" in signature(Tuner.scale_batch_size).parameters  # from 2.6 on
+    assert found == dm.batch_size == (23 if leaves_a_margin else 25)
     assert recorded(tmp_path / "run") == global_batches(train_loaders(1, shards, batch_size=found), epochs=2)
 
 

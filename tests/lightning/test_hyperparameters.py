@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from tests.helpers.making import CLASSES, png, write_files, write_folders, write_shards
 from tests.helpers.reading import identities, module, noisy
-from tests.helpers.training import Recorder, trainer
+from tests.helpers.training import WEIGHTS_ONLY, Recorder, trainer
 from wdsmodule import (
     ConfigError,
     DeiTRecipe,
@@ -72,7 +72,7 @@ BUILDERS = {
 def test_a_checkpoint_rebuilds_the_datamodule(kind, shards, tmp_path):
     dm = BUILDERS[kind](shards)
     dm.seed = 5
-    rebuilt = type(dm).load_from_checkpoint(checkpoint_of(dm, tmp_path), weights_only=True)
+    rebuilt = type(dm).load_from_checkpoint(checkpoint_of(dm, tmp_path), **WEIGHTS_ONLY)
 
     assert dict(rebuilt.hparams) == dict(dm.hparams)
     assert first_epoch(rebuilt) == first_epoch(dm)
@@ -82,8 +82,8 @@ def test_what_a_checkpoint_cannot_hold_is_named_and_can_be_given_again(shards, t
     dm = module(shards, train_transform=noisy, target_transform=abs)
     path = checkpoint_of(dm, tmp_path)
     with pytest.raises(ConfigError, match="lacks train_transform and target_transform"):
-        ImageDataModule.load_from_checkpoint(path, weights_only=True)
-    rebuilt = ImageDataModule.load_from_checkpoint(path, weights_only=True, train_transform=noisy, target_transform=abs)
+        ImageDataModule.load_from_checkpoint(path, **WEIGHTS_ONLY)
+    rebuilt = ImageDataModule.load_from_checkpoint(path, train_transform=noisy, target_transform=abs, **WEIGHTS_ONLY)
 
     assert first_epoch(rebuilt) == first_epoch(dm)
 
@@ -107,7 +107,7 @@ def test_the_logger_gets_plain_settings_without_secrets_or_clashes(shards, tmp_p
     assert (logged["num_workers"], logged["image_size"], logged["recipe"]["name"]) == (0, 8, "deit")
     assert "hunter2" not in text + repr(torch.load(path, weights_only=True))
     with pytest.raises(ConfigError, match="lacks train_dir"):
-        ImageDataModule.load_from_checkpoint(path, weights_only=True)
+        ImageDataModule.load_from_checkpoint(path, **WEIGHTS_ONLY)
 
 
 class PerGpu(ImageDataModule):
@@ -133,7 +133,7 @@ class SavesBefore(ImageDataModule):
 @pytest.mark.parametrize("kind", [PerGpu, SavesAfter, SavesBefore])
 def test_a_subclass_is_rebuilt_from_the_arguments_of_its_own_constructor(kind, shards, tmp_path):
     dm = kind(str(shards), batch_size=2, image_size=16)
-    rebuilt = kind.load_from_checkpoint(checkpoint_of(dm, tmp_path), weights_only=True)
+    rebuilt = kind.load_from_checkpoint(checkpoint_of(dm, tmp_path), **WEIGHTS_ONLY)
 
     assert (dm.hparams.root, dm.hparams.batch_size, dm.hparams.recipe) == (str(shards), 2, "trivial_augment")
     assert (rebuilt.batch_size, rebuilt.image_size) == (6, 16)
@@ -152,7 +152,7 @@ def test_predicting_takes_the_class_names_from_the_checkpoint(how, tmp_path):
     shutil.rmtree(training)
     photos = write_files(tmp_path / "photos", {"cat/1.png": png(1)})
     if how == "load_from_checkpoint":
-        dm, path = ImageDataModule.load_from_checkpoint(path, predict_dir=photos, weights_only=True), None
+        dm, path = ImageDataModule.load_from_checkpoint(path, predict_dir=photos, **WEIGHTS_ONLY), None
     else:
         dm = module(training if "config" in how else None, predict_dir=photos)
 
@@ -164,7 +164,7 @@ def test_fine_tuning_on_other_data_takes_that_datas_classes(tmp_path):
     path = checkpoint_of(module(write_folders(tmp_path / "train", 12)), tmp_path)
     other = write_files(tmp_path / "other", {"owl/1.png": png(1), "yak/2.png": png(2)})
 
-    assert ImageDataModule.load_from_checkpoint(path, train_dir=other, weights_only=True).classes == ["owl", "yak"]
+    assert ImageDataModule.load_from_checkpoint(path, train_dir=other, **WEIGHTS_ONLY).classes == ["owl", "yak"]
 
 
 def test_omegaconf_mappings_and_lists_are_taken_as_they_are(shards, tmp_path):

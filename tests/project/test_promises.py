@@ -10,7 +10,7 @@ import wdsmodule
 from tests.helpers.making import CLASSES, key, rich
 from tests.helpers.promises import PROMISED, SHARDS, flags, orders, second_node, shown, signatures
 from tests.helpers.reading import module
-from tests.helpers.training import Recorder, trainer
+from tests.helpers.training import WEIGHTS_ONLY, Recorder, trainer
 from wdsmodule.formats.shards.local import index_key
 from wdsmodule.formats.source import ReadOptions
 from wdsmodule.storage.location import literal
@@ -80,7 +80,7 @@ def test_a_released_checkpoint_resumes_under_a_trainer(tmp_path, file):
     whole, resumed = Keys(tmp_path), Keys(tmp_path)
     trainer(max_epochs=2).fit(whole, datamodule=module(SHARDS, seed=5))
     checkpoint = PROMISED / file  # of a run with the seed 5
-    trainer(max_epochs=2).fit(resumed, datamodule=module(SHARDS), ckpt_path=checkpoint, weights_only=True)
+    trainer(max_epochs=2).fit(resumed, datamodule=module(SHARDS), ckpt_path=checkpoint, **WEIGHTS_ONLY)
 
     assert resumed.seen == whole.seen[8:]
 

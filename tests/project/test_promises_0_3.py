@@ -7,7 +7,7 @@ import pytest
 import wdsmodule
 from tests.helpers.promises import PROMISED, SHARDS, second_node, shown
 from tests.helpers.reading import module
-from tests.helpers.training import trainer
+from tests.helpers.training import WEIGHTS_ONLY, trainer
 from tests.lightning.test_sample_writer import by_key, predict
 from tests.project.test_promises import Keys, promised
 
@@ -32,7 +32,7 @@ def test_folds_exclusions_and_changed_runs_keep_their_order(name):
 
 def test_a_checkpoint_from_after_a_change_resumes_under_a_trainer(tmp_path):
     dm, checkpoint = module(SHARDS, batch_size=4), PROMISED / "changed-0.3.ckpt"
-    trainer(max_epochs=2).fit(resumed := Keys(tmp_path), dm, ckpt_path=checkpoint, weights_only=True)
+    trainer(max_epochs=2).fit(resumed := Keys(tmp_path), dm, ckpt_path=checkpoint, **WEIGHTS_ONLY)
 
     assert resumed.seen == STEPS[5:]
 

@@ -29,6 +29,14 @@ def test_tasks_write_the_bytes_of_one_process_and_one_report(tmp_path, size, mon
     assert json.loads(capfd.readouterr().out) == report
 
 
+@pytest.mark.slow
+def test_tasks_always_end(tmp_path):
+    """In torch 2.7, ending the process group now and then waited for ever on Gloo's threads."""
+    shards = write_shards(tmp_path, [3] * 3)
+    for _ in range(20):
+        assert as_tasks(3, "index", shards, "--counts-only") == [0] * 3
+
+
 def test_tasks_with_commands_of_their_own_stay_apart(tmp_path):
     sources = [write_folders(tmp_path / f"in{task}", 6 + task) for task in range(2)]
 

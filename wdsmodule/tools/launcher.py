@@ -100,4 +100,17 @@ def with_other_tasks(words: Sequence[str]) -> Iterator[Team]:
         raise DataError("Another task has ended. Mend what it reports, and run this again.") from None
     finally:
         _team.reset(before)
-        dist.destroy_process_group()
+        _end_process_group()
+
+
+def _end_process_group() -> None:
+    """In torch 2.7 a group holds the GIL while it waits for Gloo's threads, which need the GIL to free a tensor.
+
+    Its backend waits without the GIL, so that is let go of last.
+    """
+    import torch
+    import torch.distributed as dist
+
+    backend = dist.distributed_c10d._get_default_group()._get_backend(torch.device("cpu"))
+    dist.destroy_process_group()
+    del backend

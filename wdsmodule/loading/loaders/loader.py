@@ -9,8 +9,7 @@ from __future__ import annotations
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
@@ -133,16 +132,16 @@ class Loader(ABC):
         workers = Workers(builder, first, processes=loading.num_workers, slot_bytes=room, start_method=start_method)
         return BackgroundFeeder(workers, first, destination)
 
-    @contextmanager
-    def _closing_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except GeneratorExit:
-            raise
-        except BaseException as error:
+    def _closing_on_error(self) -> ExitStack:
+        """It is no generator: on Python 3.10, leaving one early would keep a dropped loader and its workers alive."""
+        context = ExitStack()
+        context.push(self._close_after)
+        return context
+
+    def _close_after(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and not isinstance(error, GeneratorExit):
             self.has_met_changed_data |= isinstance(error, Changed)
             self.close()
-            raise
 
 
 def _slot_bytes(data: Dataset | None, rendering: Rendering, schedule: Schedule) -> int:
