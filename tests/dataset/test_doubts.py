@@ -196,13 +196,22 @@ def test_every_key_that_a_refusal_offers_works(tmp_path, wrong, argument, advice
     assert [len(targets(path, **{**wrong, argument: choice})) for choice in offered] == [1] * len(offered)
 
 
+WRONG_VALUES = {"object": object(), "number": 1.5j, "list": [object()], "mapping": {"x": object()}}
+# Any item may name a class, and a mapping's values are another library's to check or are not read.
+ACCEPTED = {("classes", "list"), ("classes", "mapping"), ("keep_classes", "mapping"), ("storage_options", "mapping")}
+
+
 @pytest.mark.parametrize("name", list(inspect.signature(ImageDataModule).parameters))
 def test_a_wrongly_typed_argument_is_a_config_error(name):
-    for value in (object(), 1.5j, [object()], {"x": object()}):
-        takes_anything = name == "classes" or (name, type(value)) in [("keep_classes", dict), ("storage_options", dict)]
-        if not takes_anything:
-            with pytest.raises(ConfigError, match=f"{name}|filter"):
-                ImageDataModule(**{name: value})
+    accepted = set()
+    for kind, value in WRONG_VALUES.items():
+        try:
+            ImageDataModule(**{name: value})
+            accepted.add((name, kind))
+        except ConfigError as error:
+            assert re.search(f"{name}|The filter", str(error))
+
+    assert accepted == {case for case in ACCEPTED if case[0] == name}
 
 
 @pytest.mark.parametrize("field", ["scale", "mean", "flip_p", "repeats", "mixup_alpha"])

@@ -5,23 +5,28 @@ from copy import deepcopy
 
 import pytest
 import torch
+from pytorch_lightning.loops import fit_loop, progress, training_epoch_loop
 
 from tests.helpers.making import write_shards
 from tests.helpers.reading import global_batches, module, train_loaders
 from tests.helpers.training import Recorder, recorded, trainer
+from wdsmodule.lightning import trainer as glue
+from wdsmodule.loading.loaders import train_loader
+from wdsmodule.loading.ranks import position
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(280)]
 
-WATCHED = ("loops/fit_loop", "loops/training_epoch_loop", "loops/progress", "loading/position", "lightning/trainer")
+WATCHED = {module.__file__ for module in (fit_loop, training_epoch_loop, progress, position, train_loader, glue)}
 
 
 def checkpoints_at_every_line(fitter, model, dm):
     """Return a checkpoint of each state that the counters pass through, with the batches begun by then."""
-    found = {}
+    found, traced = {}, set()
 
     def trace(frame, event, _):
-        if not any(name in frame.f_code.co_filename for name in WATCHED):
+        if frame.f_code.co_filename not in WATCHED:
             return None
+        traced.add(frame.f_code.co_filename)
         loop = fitter.fit_loop
         if event == "line" and loop._combined_loader is not None and fitter.optimizers:
             counters = loop.epoch_progress, loop.epoch_loop.batch_progress, fitter.global_step
@@ -34,6 +39,7 @@ def checkpoints_at_every_line(fitter, model, dm):
         fitter.fit(model, dm)
     finally:
         sys.settrace(None)
+    assert traced == WATCHED
     return list(found.values())
 
 
