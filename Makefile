@@ -31,11 +31,16 @@ test-install: .venv/with-dev
 UV := $(BIN)/uv --quiet --no-config
 USERS_EXTRAS := demo hf imagenet parquet s3 tiff timm transformers
 
+# These also pass with a jsonargparse that is too new for LightningCLI.
+WITHOUT_LIGHTNING_CLI := tests/cli tests/config tests/lightning/test_saved_configs.py
+
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/pytest -n 2 --dist worksteal
 
 test-newest: .venv-newest/ready
 	.venv-newest/bin/pytest -n 2 --dist worksteal
+	$(UV) pip install --python .venv-newest --upgrade-package jsonargparse --no-deps jsonargparse
+	.venv-newest/bin/pytest -n 2 $(WITHOUT_LIGHTNING_CLI)
 
 .venv-oldest/ready: pyproject.toml | $(BIN)/uv
 	$(UV) venv --clear --python $(OLDEST_PYTHON) $(@D)

@@ -2,6 +2,7 @@
 
 import copy
 
+import jsonargparse
 import pytest
 import torch
 import yaml
@@ -11,6 +12,8 @@ from wdsmodule import ImageDataModule, Join
 from wdsmodule.transforms.choosing import recipe_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Changing class_path")
+
+KEEPS_ARGUMENTS_OF_ANOTHER_CLASS = jsonargparse.__version__.startswith("4.")
 
 
 def section(kind="ImageDataModule", **arguments):
@@ -84,7 +87,7 @@ def test_the_fields_of_a_timm_recipe_can_be_changed(recipe, flags):
         (
             section(recipe="trivial_augment", exif_transpose=False),
             section("GenericDataModule"),
-            ("trivial_augment", False),
+            ("trivial_augment", False) if KEEPS_ARGUMENTS_OF_ANOTHER_CLASS else ("adm", True),
         ),
     ],
 )

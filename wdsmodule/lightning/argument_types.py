@@ -4,6 +4,7 @@ It tries the members of a union in order, also to save a config. `Path` and `Cal
 own, so they come last.
 """
 
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypedDict
@@ -67,8 +68,16 @@ class SavedViews:
     def parse(value: object) -> None:
         raise ValueError("Expected one of the other types")
 
+    @staticmethod
+    def is_being_saved(value: object, _: type) -> bool:
+        """jsonargparse 5 saves only a value of the type, but asks in the same way when it parses or builds one."""
+        is_several = isinstance(value, (list, dict)) and "class_path" not in value
+        return is_several and any(frame.f_code.co_name == "serialize" for frame, _ in traceback.walk_stack(None))
 
-register_type(SavedViews, serializer=SavedViews.save, deserializer=SavedViews.parse)
+
+register_type(
+    SavedViews, serializer=SavedViews.save, deserializer=SavedViews.parse, type_check=SavedViews.is_being_saved
+)
 Transforms = SavedViews | Function | list[Function] | dict[str, Function]
 
 

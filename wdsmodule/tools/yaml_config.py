@@ -40,8 +40,7 @@ def load_datamodule(path: str | Path, *overlays: str | Path) -> ImageDataModule:
         parsed = parser.parse_object({"data": {"class_path": "wdsmodule.ImageDataModule", **sections[0]}})
         for section in sections[1:]:
             parsed = parser.parse_object({"data": section}, parsed)
-        # Later releases of jsonargparse shorten the name.
-        return (getattr(parser, "instantiate", None) or parser.instantiate_classes)(parsed).data
+        return parser.instantiate(parsed).data
     except (ArgumentError, yaml.YAMLError, ValueError) as error:
         files = " with ".join(map(str, (path, *overlays)))
         raise ConfigError(f"{files} is no valid config: {redact(str(error))}") from None
