@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -19,7 +19,9 @@ from wdsmodule.forking import cached_property
 
 # Added to a sample's seed, so that each of these draws leaves the others as they were.
 DRAWS_OF_KEYS, DRAWS_OF_USERS_CODE, DRAWS_OF_DATASETS = 1 << 64, 2 << 64, 3 << 64
-_MOST_LEVELS = 8
+_CachedFunction = type(cache(abs))
+_PLAIN_LIBRARIES = ("albumentations", "datasets", "numpy", "pandas", "PIL", "torch")  # in whose classes none is kept
+_MOST_LEVELS = 10
 _MOST_ITEMS = 32  # longer lists hold samples, and not steps
 
 
@@ -67,8 +69,10 @@ class OwnGenerators:
             for value in new:
                 if issubclass(type(value), (library.BaseCompose, library.BasicTransform)):
                     pipelines.append(value)
-                else:
-                    level += _held_by(value)
+                level += _held_by(value)  # a Lambda, or a step of the user's, may hold further pipelines
+        # A Compose hands its generators on to its steps.
+        steps = {id(step) for pipeline in pipelines for step in getattr(pipeline, "transforms", ())}
+        pipelines = [pipeline for pipeline in pipelines if id(pipeline) not in steps]
         for pipeline in pipelines:
             pipeline.set_random_seed(None)  # in a worker, some releases go back to the seed that the user gave
         return pipelines
@@ -94,11 +98,20 @@ def _held_by(value: Any) -> list[Any]:
         return [value.func, *value.args, *value.keywords.values()]
     if isinstance(value, (list, tuple, dict)):
         return list(islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS))
-    if isinstance(value, (ModuleType, type)):
+    if isinstance(value, type):  # such as a class of settings
+        return [item for kind in value.__mro__ if not _holds_no_pipelines(kind) for item in vars(kind).values()]
+    if isinstance(value, ModuleType):
         return []
+    if isinstance(value, (staticmethod, classmethod, property, _CachedFunction)):
+        return gc.get_referents(value)
     if hasattr(value, "__dict__"):
-        return [*vars(value).values(), *vars(type(value)).values()]
+        return [*vars(value).values(), type(value)]
     return gc.get_referents(value) if hasattr(value, "__slots__") else []
+
+
+def _holds_no_pipelines(kind: type) -> bool:
+    package = str(kind.__module__).partition(".")[0]
+    return package in sys.stdlib_module_names or package in _PLAIN_LIBRARIES
 
 
 def _names_in(code: CodeType) -> list[str]:

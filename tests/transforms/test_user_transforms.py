@@ -1,11 +1,12 @@
 """A user's transform is one more recipe."""
 
 import albumentations as A
+import numpy as np
 import pytest
 import torch
 from torchvision import transforms
 
-from tests.helpers.making import png, write_shards
+from tests.helpers.making import noise, png, write_shards
 from tests.helpers.reading import global_batches, module, noisy, train_loaders
 from wdsmodule import ConfigError, DataWarning
 
@@ -58,6 +59,22 @@ def test_albumentations_gives_channels_first_with_or_without_its_tensor_step(tmp
     assert first["image"].shape == (6, 3, 8, 8)
     for other in others:
         torch.testing.assert_close(other["image"], first["image"])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_channels_that_a_lambda_has_put_first_stay_there(tmp_path, dtype):
+    def channels_first(array, **_):
+        return array.transpose(2, 0, 1).astype(dtype)
+
+    shards = write_shards(tmp_path, [2], lambda n: {"png": png(n), "mask.png": png(n + 5), "cls": 0})
+    transform = A.Compose([A.Lambda(image=channels_first, mask=channels_first)])
+    (batch,) = module(
+        None, shards, val_transform=transform, image_key="png", paired_masks={"mask": "mask.png"}
+    ).val_dataloader()
+    levels = (batch["image"] * (255 if dtype is np.uint8 else 1)).round()
+
+    assert levels.tolist() == [channels_first(noise(n)).tolist() for n in range(2)]
+    assert batch["mask"].tolist() == [channels_first(noise(n + 5)).tolist() for n in range(2)]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Albumentations draws from generators of its own, which are seeded wherever a user's code keeps the pipeline."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 
 import albumentations as A
@@ -56,7 +56,36 @@ def closure():
     return lambda image: cropped(pipeline, image)
 
 
+class Settings:
+    pipeline = A.Compose([A.RandomCrop(4, 4)])
+
+    @staticmethod
+    def crop(image):
+        return with_a_global(image)
+
+
+class DerivedSettings(Settings):
+    pass
+
+
+@cache
+def cached_pipeline():
+    return A.Compose([A.RandomCrop(4, 4)])
+
+
+cached_pipeline()
+
+
+def cut_by_a_global(image, **_):
+    return SHARED(image=image)["image"]
+
+
 PLACES = {
+    "a class": {"train_transform": lambda image: cropped(Settings.pipeline, image)},
+    "a base class": {"train_transform": lambda image: cropped(DerivedSettings.pipeline, image)},
+    "a static method": {"train_transform": lambda image: Settings.crop(image)},
+    "a cached function": {"train_transform": lambda image: cropped(cached_pipeline(), image)},
+    "a Lambda": {"train_transform": A.Compose([A.Lambda(image=cut_by_a_global)])},
     "a global": {"train_transform": with_a_global},
     "another module": {"train_transform": lambda image: cropped(AUGMENTATIONS.train, image)},
     "slots": {"train_transform": Slotted(SHARED)},

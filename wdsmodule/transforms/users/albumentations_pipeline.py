@@ -110,12 +110,14 @@ class AlbumentationsPipeline(Pipeline):
         """Store the masks' results, and return the images'."""
         masks = {name: movable_mask(_channels_last(values[name])) for name in self.pairs.masks}
         self._own_generators.seed(seed)
-        results = self.transform(**{self._targets.get(name, name): array for name, array in (images | masks).items()})
+        given = images | masks
+        returned = self.transform(**{self._targets.get(name, name): array for name, array in given.items()})
+        results = {name: _in_order_of(given[name], returned[self._targets.get(name, name)]) for name in given}
         is_transposed = any(getattr(step, "transpose_mask", False) for step in _with_inner_steps([self.transform]))
         for name in masks:
-            mask = np.asarray(results[self._targets[name]])
+            mask = np.asarray(results[name])
             values[name] = mask.transpose(2, 0, 1) if mask.ndim == 3 and not is_transposed else mask
-        return {name: results[self._targets.get(name, name)] for name in images}
+        return {name: results[name] for name in images}
 
 
 class FastAlbumentationsPipeline(AlbumentationsPipeline):
@@ -140,6 +142,8 @@ class FastAlbumentationsPipeline(AlbumentationsPipeline):
 
     def _find_start(self, steps: list[Any]) -> None:
         self.why_no_start = f"it begins with {name_of(steps[0]) if steps else 'no step'}, and not with a plain crop"
+        if steps and _kind_of(steps[0]) in _CROPS and not _is_certain(steps[0], _CROPS):
+            self.why_no_start = f"its {name_of(steps[0])} may pad, or does not always run"
         if steps and _is_certain(steps[0], _CROPS):
             if _can_be_foreseen(steps[0]):
                 self._crop, self.start = steps[0], name_of(steps[0])
@@ -221,6 +225,15 @@ def _in_place(pixels: Pixels, view: View) -> Pixels:
 
 def _channels_last(array: NDArray[Any]) -> NDArray[Any]:
     return array.transpose(1, 2, 0) if array.ndim == 3 else array
+
+
+def _in_order_of(given: NDArray[Any], result: Any) -> Any:
+    """A Lambda may have put an array's channels first already, as segmentation_models_pytorch's examples do."""
+    channels = np.atleast_3d(given).shape[2]
+    is_channels_first = (
+        isinstance(result, np.ndarray) and result.ndim == 3 and len(result) == channels != result.shape[2]
+    )
+    return result.transpose(1, 2, 0) if is_channels_first else result
 
 
 def _as_tensor(result: Any) -> Any:

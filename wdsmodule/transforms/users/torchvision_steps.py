@@ -123,7 +123,7 @@ def _doubt_of_resize(step: Any, *, on_tensors: bool) -> str | None:
     if getattr(step, "max_size", None) is not None:
         return "has a max_size"
     if on_tensors and (step.antialias is not True or not isinstance(step, v2.Transform)):
-        return "resizes tensors without v2's antialiasing"
+        return "gets tensors, and is not v2's or has no antialiasing"
     return None
 
 
