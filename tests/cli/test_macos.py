@@ -82,13 +82,12 @@ def test_a_command_gives_what_it_gives_on_linux(tmp_path, data, line):
     expected_report, expected_files, _ = outcome(words, tmp_path / "linux", lambda: None)
     report, files, started = outcome(words, tmp_path / "macos", start_processes_as_macos)
 
-    assert files == expected_files
-    assert bool(files) == (words[0] in ("pack", "index", "dump"))
     assert started == ({"SpawnProcess"} if words[0] in (*WITH_HELPERS, "bench") else set())
-    if words[0] == "bench":  # its figures are times
+    if words[0] == "bench":  # its figures, and how many entry points it finds, depend on the clock
         assert report.keys() == expected_report.keys()
     else:
-        assert report == expected_report
+        assert (report, files) == (expected_report, expected_files)
+        assert bool(files) == (words[0] in ("pack", "index", "dump"))
 
 
 UNGUARDED = """

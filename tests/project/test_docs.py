@@ -152,12 +152,15 @@ def test_the_reference_is_current():
     assert (REPOSITORY / "docs/arguments.md").read_text() == reference(), "Run `make reference`."
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
+def test_links_lead_somewhere():
+    links = [
+        (page, *link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    ]
 
-        assert target.exists()
+    assert links
+    for page, path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists(), page
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], page
