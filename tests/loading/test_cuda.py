@@ -184,7 +184,7 @@ def test_cuda_as_the_default_device_changes_nothing(shards, workers):
     try:
         found = list(small(shards, **options).train_dataloader().to("cuda"))
     finally:
-        torch.set_default_device(None)
+        torch.set_default_device("cpu")  # after None, torch 2.7 can no longer tell its default
 
     assert_same(found, expected)
 

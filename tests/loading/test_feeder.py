@@ -211,10 +211,9 @@ def test_a_forked_process_gets_workers_of_its_own_and_spares_its_parents(shards)
 def test_another_default_device_changes_nothing(shards, workers, transform):
     options = {"num_workers": workers, "train_transform": transform, "recipe": "torchvision_v2"}
     expected = list(map(identities, module(shards, **options).train_dataloader()))
-    torch.set_default_device("meta")
-    try:
-        found = list(module(shards, **options).train_dataloader())
-    finally:
-        torch.set_default_device(None)
 
-    assert list(map(identities, found)) == expected
+    def in_child():  # since torch 2.7 cannot take a default device back
+        torch.set_default_device("meta")
+        assert list(map(identities, module(shards, **options).train_dataloader())) == expected
+
+    assert exit_codes(in_child) == [0]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -19,6 +21,15 @@ _RANGE_BYTES = 32 << 20  # per request
 _WORTH_A_LISTING = 4  # files
 _VERSION_KEYS = ("blob_id", "generation", "md5Hash", "LastModified", "last_modified", "mtime", "created")
 _OPTIONS_OF_OTHERS = ("headers",)  # for https:// paths in the same run
+
+
+def _forget_event_loop() -> None:
+    """Its thread does not exist in a forked process, and older releases of fsspec would wait for it for ever."""
+    if asyn := sys.modules.get("fsspec.asyn"):
+        asyn.reset_lock()
+
+
+os.register_at_fork(after_in_child=_forget_event_loop)
 
 
 def _filesystem(location: Location) -> tuple[Any, str]:
