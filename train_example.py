@@ -8,6 +8,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+import torch.distributed as dist
 import torchvision
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 from torch import Tensor, nn
@@ -146,8 +147,15 @@ def main(arguments: list[str] | None = None) -> CLI:
     )
 
 
+def end_process_group() -> None:
+    """Lightning leaves Gloo's threads running, and one that still frees a tensor aborts the exiting process."""
+    is_gloo = dist.get_backend() == "gloo"
+    gloo = dist.distributed_c10d._get_default_group()._get_backend(torch.device("cpu")) if is_gloo else None
+    dist.destroy_process_group()
+    del gloo  # last, since in torch 2.7 the group would hold the GIL while it waits for those threads
+
+
 if __name__ == "__main__":
     main()
-    if torch.distributed.is_initialized():
-        # Lightning leaves Gloo's threads running, and one that still frees a tensor aborts the exiting process.
-        torch.distributed.destroy_process_group()
+    if dist.is_initialized():
+        end_process_group()

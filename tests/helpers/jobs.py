@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from tests.helpers.reading import identities, module
 from tests.helpers.training import Recorder, trainer
+from wdsmodule.tools.launcher import end_gloo_group
 
 
 class Interrupt(pl.Callback):
@@ -29,7 +30,7 @@ class Interrupt(pl.Callback):
 def end_process_group():
     """Lightning leaves Gloo's threads running, and one that still frees a tensor aborts the exiting process."""
     if dist.is_initialized():
-        dist.destroy_process_group()
+        end_gloo_group()
 
 
 class EndsProcessGroup(pl.Callback):

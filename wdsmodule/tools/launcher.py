@@ -100,10 +100,10 @@ def with_other_tasks(words: Sequence[str]) -> Iterator[Team]:
         raise DataError("Another task has ended. Mend what it reports, and run this again.") from None
     finally:
         _team.reset(before)
-        _end_process_group()
+        end_gloo_group()
 
 
-def _end_process_group() -> None:
+def end_gloo_group() -> None:
     """In torch 2.7 a group holds the GIL while it waits for Gloo's threads, which need the GIL to free a tensor.
 
     Its backend waits without the GIL, so that is let go of last.
