@@ -20,7 +20,8 @@ from wdsmodule.forking import cached_property
 # Added to a sample's seed, so that each of these draws leaves the others as they were.
 DRAWS_OF_KEYS, DRAWS_OF_USERS_CODE, DRAWS_OF_DATASETS = 1 << 64, 2 << 64, 3 << 64
 _CachedFunction = type(cache(abs))
-_PLAIN_LIBRARIES = ("albumentations", "datasets", "numpy", "pandas", "PIL", "torch")  # in whose classes none is kept
+# The search for pipelines skips their classes. `datasets` is not among them, since users name their own modules so.
+_PLAIN_LIBRARIES = ("albumentations", "numpy", "pandas", "PIL", "torch")
 _MOST_LEVELS = 10
 _MOST_ITEMS = 32  # longer lists hold samples, and not steps
 
@@ -71,7 +72,8 @@ class OwnGenerators:
                     pipelines.append(value)
                 level += _held_by(value)  # a Lambda, or a step of the user's, may hold further pipelines
         # A Compose hands its generators on to its steps.
-        steps = {id(step) for pipeline in pipelines for step in getattr(pipeline, "transforms", ())}
+        composes = [pipeline for pipeline in pipelines if isinstance(pipeline, library.BaseCompose)]
+        steps = {id(step) for compose in composes for step in compose.transforms}
         pipelines = [pipeline for pipeline in pipelines if id(pipeline) not in steps]
         for pipeline in pipelines:
             pipeline.set_random_seed(None)  # in a worker, some releases go back to the seed that the user gave

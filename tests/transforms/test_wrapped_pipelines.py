@@ -80,7 +80,25 @@ def cut_by_a_global(image, **_):
     return SHARED(image=image)["image"]
 
 
+class InAModuleNamedDatasets:
+    __module__ = "datasets.pets"
+
+    def __call__(self, image):
+        return with_a_global(image)
+
+
+class StepOfSteps(A.ImageOnlyTransform):
+    def __init__(self):
+        super().__init__(p=1)
+        self.transforms = [A.RandomCrop(4, 4)]
+
+    def apply(self, image, **_):
+        return self.transforms[0](image=image)["image"]
+
+
 PLACES = {
+    "a module named datasets": {"train_transform": InAModuleNamedDatasets()},
+    "a list in a step of the user's": {"train_transform": A.Compose([StepOfSteps()])},
     "a class": {"train_transform": lambda image: cropped(Settings.pipeline, image)},
     "a base class": {"train_transform": lambda image: cropped(DerivedSettings.pipeline, image)},
     "a static method": {"train_transform": lambda image: Settings.crop(image)},
