@@ -28,8 +28,9 @@ from wdsmodule.sample import Box
 from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms import geometry, trivial_augment
 from wdsmodule.transforms.decode import Picture
-from wdsmodule.transforms.finishing import Erasure, Finishing, Normalisation
+from wdsmodule.transforms.finishing import Finishing, Normalisation
 from wdsmodule.transforms.mixing import Mixing, draw_mix
+from wdsmodule.transforms.views import Erasure
 
 UNLIKELY = 1e-3
 

@@ -10,12 +10,19 @@ from torchvision.transforms import v2
 
 from tests.helpers.making import safetensors
 from tests.truth import containers, telling
-from tests.truth.containers import CONTAINERS, Item
-from tests.truth.telling import CLASS_NAMES, Identity
+from tests.truth.containers import CONTAINERS, TARS, Item
+from tests.truth.telling import CLASS_NAMES, GROUP_NAMES, Identity
 from tests.truth.worlds import names_columns
-from wdsmodule import AspectBucketsRecipe
+from wdsmodule import ADMRandomCropRecipe, AspectBucketsRecipe, TorchvisionV1Recipe
 
-BUCKETS = [(4, 8), (8, 4)]
+_HALVES = (0.5, 0.5, 0.5)
+_RECIPES = {
+    "centre crop": "adm",
+    "random crop": ADMRandomCropRecipe(flip_p=0.5),
+    "random resized crop": TorchvisionV1Recipe(scale=(0.3, 1.0), mean=_HALVES, std=_HALVES),
+    "buckets": AspectBucketsRecipe(buckets=[(8, 12), (12, 8)], flip_p=0.5),
+}
+UNLABELLED = Identity("val", 4, "image")
 _JOINED_ENDINGS = {"mask": "png", "control": "png", "latent": "npy", "target": "npy"}
 
 
@@ -24,14 +31,20 @@ def identities(world, split, role="image"):
     return [Identity(split, number, role) for number in range(count)]
 
 
+def _stored_identities(world, split, role="image"):
+    is_with_unlabelled = split == "val" and world.has_unlabelled_sample
+    return identities(world, split, role) + ([UNLABELLED._replace(role=role)] if is_with_unlabelled else [])
+
+
 def stored_splits(world):
     return ["train"] if world.holds_out else ["train", "val"]
 
 
 def name_of(world, identity):
     stem = str(identity.number) if world.names_repeat else f"{identity.split[0]}{identity.number}"
-    is_in_folder = world.spelling == "folder" and identity.split != "predict"
-    return f"{CLASS_NAMES[telling.label(identity, world.classes)]}/{stem}" if is_in_folder else stem
+    label = telling.label(identity, world.classes)
+    folders = {"folder": [CLASS_NAMES[label]], "inner folder": [GROUP_NAMES[label], CLASS_NAMES[label]]}
+    return "/".join([*folders.get(world.spelling, []), stem])
 
 
 def _main_files(world, identity):
@@ -78,7 +91,12 @@ def _target(world, identity):
     marks = [int(place in labels) for place in range(world.classes)]
     caption = telling.caption(identity)
     files = {"cls": {"cls": label}, "txt": {"txt": caption}, "array": {"npy": telling.stored_array(identity)}}
+    is_unlabelled = identity == UNLABELLED._replace(role="target")
+    files["cls and a rival"] = {} if is_unlabelled else files["cls"]
+    declared = telling.declared_classes(identity.split, world.classes)
     values = {
+        "cls and a rival": {"label": 1},
+        "declared": {"label": declared.index(CLASS_NAMES[label])},
         "number": {"label": label},
         "name": {"label": CLASS_NAMES[label]},
         "decimal": {"label": f"{label}.0"},
@@ -105,6 +123,8 @@ def _item(world, identity):
     if not world.target_is_joined:
         files, item.values = _target(world, identity)
         item.files |= files
+    if world.spelling == "declared":
+        item.class_names = telling.declared_classes(identity.split, world.classes)
     return item
 
 
@@ -121,7 +141,10 @@ def _join_name(world, role):
 
 def _write_join(world, root, role):
     """Return the path to join for each split."""
-    items = {split: [_joined_item(world, own) for own in identities(world, split, role)] for split in ("train", "val")}
+    items = {
+        split: [_joined_item(world, identity) for identity in _stored_identities(world, split, role)]
+        for split in ("train", "val")
+    }
     is_table = not items["train"][0].files
     write = containers.keyed_table if is_table else CONTAINERS[world.joins.container]
     place, layout = root / role / _join_name(world, role), world.joins.layout
@@ -187,7 +210,7 @@ def _image_arguments(world):
     keys["npz of any size"] = "npz:latents_*"
     extras = [*(["b.png"] if world.has_other_image else []), *([key_of(world, "latent")] if "latent" in roles else [])]
     # In a tar of class folders each image is a sample, as on a disk, until image_key says which ones are.
-    needs_key = world.spelling == "folder" and world.container in ("shards", "tgz", "http")
+    needs_key = world.spelling in ("folder", "inner folder") and world.container in TARS
     if (needs_key or world.names_the_image) and not world.holds_arrays:
         keys[world.main] = "a.jpg;a.png" if world.has_other_image else "jpg;png"
         if _own_ending(world, "mask") == "png":
@@ -202,16 +225,15 @@ def _image_arguments(world):
         "extras": extras,
         "paired_masks": {"mask": key_of(world, "mask")} if "mask" in roles else None,
         "paired_images": {"control": key_of(world, "control")} if "control" in roles else None,
-        "recipe": AspectBucketsRecipe(buckets=BUCKETS) if world.has_buckets else "adm",
+        "recipe": _RECIPES[world.recipe],
     }
 
 
-def _paths(world, root, url):
+def _paths(world, root):
     paths = {}
     for split in stored_splits(world):
-        items = [_item(world, identity) for identity in identities(world, split)]
-        path = CONTAINERS[world.container](root / "data" / f"{split[0]}-set", items)
-        paths[f"{split}_dir"] = f"{url}/{path.relative_to(root)}/" if world.container == "http" else path
+        items = [_item(world, identity) for identity in _stored_identities(world, split)]
+        paths[f"{split}_dir"] = CONTAINERS[world.container](root / "data" / f"{split[0]}-set", items)
     if world.container == "frame":
         paths["image_root"] = {split: root / "data" / f"{split[0]}-set" for split in stored_splits(world)}
     if world.predicts:
@@ -240,13 +262,33 @@ def unchanged(sample):
     return sample
 
 
-def build(world, root, url):
-    """Write the data under `root`, which `url` serves, and return the arguments of GenericDataModule."""
+def over_http(arguments, server):
+    paths = {name: arguments[name] for name in ("train_dir", "val_dir") if name in arguments}
+    return arguments | {name: f"{server.url}/{path.relative_to(server.root)}/" for name, path in paths.items()}
+
+
+def other_arguments(arguments, name):
+    """Return a change of the arguments, under which the same files mean something else."""
+    without_classes = {"classes": None, "num_classes": None}
+    return {
+        "the other image": {"extras": ["a.jpg;a.png", *arguments["extras"][1:]]},
+        "no target": {"target_type": "none", "target_key": None, **without_classes},
+        "captions": {"target_type": "t2i", **without_classes},
+        "other classes": {**without_classes, "classes": [*reversed(CLASS_NAMES), "yak"]},
+        "outer folders": {**without_classes, "classes": sorted(set(GROUP_NAMES))},
+        "fewer classes": {"keep_classes": [1]},
+        "other split": {"val_dir": None, "val_split": 0.5, "fold": None, "split_seed": 1},
+        "stored": {"image_mode": "stored", "exif_transpose": False},
+    }[name]
+
+
+def build(world, root):
+    """Write the data under `root`, and return the arguments of GenericDataModule."""
     validation = {"val_dir": {}, "val_size": {"val_size": 3}, "val_split": {"val_split": 0.4}}
     validation["fold"] = {"val_split": 0.5, "fold": world.ranks % 2}
     users_code = {None: {}, "sample_transform": {"sample_transform": unchanged}}
     return {
-        **_paths(world, root, url),
+        **_paths(world, root),
         **_image_arguments(world),
         **_target_arguments(world),
         **_transforms(world),

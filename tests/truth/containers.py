@@ -21,6 +21,7 @@ class Item:
     name: str
     files: dict[str, bytes] = field(default_factory=dict)
     values: dict[str, object] = field(default_factory=dict)
+    class_names: list[str] | None = None  # that its container declares for its label
 
 
 def _members(items):
@@ -43,6 +44,8 @@ def shards(path, items, ending="tar", mode="w"):
     for number, own in enumerate([items[:2], items[2:]]):
         write_tar(path / f"{number}.{ending}", _members(own), mode=mode)
     write_files(path, {"sizes.json": {f"0.{ending}": 2, f"1.{ending}": len(items) - 2}})
+    if items[0].class_names:
+        write_files(path, {"classnames.txt": "\n".join(items[0].class_names)})
     return path
 
 
@@ -101,7 +104,8 @@ def _arrow_table(items):
         (_, main), *further = item.files.items()
         cells = {ending.partition(".")[0]: {"bytes": data, "path": None} for ending, data in further}
         rows.append({"__key__": item.name, "photo": {"bytes": main, "path": None}, **cells, **item.values})
-    return pyarrow.Table.from_pylist(rows)
+    features = {"label": {"_type": "ClassLabel", "names": items[0].class_names}} if items[0].class_names else {}
+    return pyarrow.Table.from_pylist(rows, metadata={"huggingface": json.dumps({"info": {"features": features}})})
 
 
 def parquet(path, items):
@@ -125,6 +129,7 @@ def arrow(path, items):
 class Items(torch.utils.data.Dataset):
     def __init__(self, _, items):
         self.items = items
+        self.classes = items[0].class_names
 
     def __len__(self):
         return len(self.items)
@@ -146,7 +151,9 @@ def keyed_table(path, items):
     return write_files(path, {"rows.jsonl": lines}) / "rows.jsonl"
 
 
-WITH_FIELDS = {"folder": folder, "zip": zip_file, "shards": shards, "tgz": compressed_shards, "http": shards}
+WITH_FIELDS = {"folder": folder, "zip": zip_file, "shards": shards, "tgz": compressed_shards}
 TABLES = {"csv": spreadsheet, "ids": ids, "jsonl": json_lines, "frame": frame}
 WITH_COLUMNS = {"parquet": parquet, "arrow": arrow, "dataset": Items}
 CONTAINERS = {**WITH_FIELDS, **TABLES, **WITH_COLUMNS, "packed": packed}
+TARS = ("shards", "tgz")
+SERVED = (*TARS, "parquet", "arrow", "packed")  # which can be read over HTTP

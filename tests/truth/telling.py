@@ -11,8 +11,12 @@ from tests.helpers.making import encoded, npy
 SPLITS = ("train", "val", "predict")
 ROLES = ("image", "other image", "control", "mask", "latent", "other latent", "target")
 CLASS_NAMES = ("ant", "bee", "cat", "dog")
+GROUP_NAMES = ("insects", "insects", "pets", "pets")  # of a folder above each class's
 WIDE, TALL = (8, 16), (16, 8)
-_LEVELS_APART = 20  # far more than JPEG moves a flat colour
+_LEVELS_APART = 20  # between the colours of two samples
+_PATCH_LEVELS = 7  # by which a patch is lighter or darker than its picture's colour
+# Each flip, and each shift by a patch, changes what a crop of this shows.
+_LIGHT_PATCHES = np.array([[1, 1, 0, 1], [0, 0, 1, 1]], bool).repeat(4, axis=0).repeat(4, axis=1)
 
 
 class Identity(NamedTuple):
@@ -45,13 +49,37 @@ class Identity(NamedTuple):
         return WIDE if (self.number + (self.role == "other image")) % 2 else TALL
 
 
+def light_patches(identity):
+    """Where a sample's image, control image and mask all differ from their own colour or code."""
+    return _LIGHT_PATCHES if identity.shape == WIDE else _LIGHT_PATCHES.T
+
+
+def _colour(identity):
+    return np.array([_LEVELS_APART * (digit + 1) for digit in identity.digits])
+
+
 def picture(identity, suffix):
-    colour = tuple(_LEVELS_APART * (digit + 1) for digit in identity.digits)
-    return encoded(Image.new("RGB", identity.shape[::-1], colour), {"jpg": "JPEG", "png": "PNG"}[suffix])
+    shades = np.where(light_patches(identity), _PATCH_LEVELS, -_PATCH_LEVELS)
+    image = Image.fromarray((_colour(identity) + shades[..., None]).astype(np.uint8))
+    return encoded(image, "JPEG", quality=100) if suffix == "jpg" else encoded(image)
 
 
 def mask(identity):
-    return encoded(np.full(identity.shape, identity.code, np.uint8))
+    return encoded(np.where(light_patches(identity), 255 - identity.code, identity.code).astype(np.uint8))
+
+
+def patches_in_picture(image):
+    """Return 1 where an image in [-1, 1] is clearly light, -1 where it is clearly dark, and 0 at blurred edges."""
+    levels = (image.numpy() + 1) * 127.5
+    shades = (levels - _colour(identity_of(image))[:, None, None]).mean(axis=0)
+    return np.sign(shades) * (abs(shades) > 0.8 * _PATCH_LEVELS)
+
+
+def patches_in_mask(values, identity):
+    """Return 1 where a mask is light, and -1 where it is dark."""
+    found = set(values.unique().tolist())
+    assert found <= {identity.code, 255 - identity.code}, f"the mask of {identity} holds {found}"
+    return np.where(values.numpy() == identity.code, -1, 1)
 
 
 def array(identity, shape=(1, 2, 2)):
@@ -78,6 +106,12 @@ def label(identity, classes):
     return 1 + identity.number % (classes - 1)
 
 
+def declared_classes(split, classes):
+    """The list that a split's numbers refer to, where it has one. Only training's is in the order of the labels."""
+    names = list(CLASS_NAMES[:classes])
+    return names if split == "train" else names[:0:-1]
+
+
 def labels(identity, classes):
     """One class, and for some samples a second."""
     own = label(identity, classes)
@@ -85,12 +119,12 @@ def labels(identity, classes):
 
 
 def identity_of(value):
-    """Return what an image in [-1, 1], a mask or an array says of itself."""
+    """Return what an image in [-1, 1] or an array says of itself."""
     if value.is_floating_point():
         assert value.shape[0] == 3, f"a float {tuple(value.shape)} is no image, and no array that was stored"
         levels = (value.mean(dim=(1, 2)) + 1) * 127.5
         digits = [round(level / _LEVELS_APART) - 1 for level in levels.tolist()]
         assert digits[0] in range(len(SPLITS)) and digits[2] in range(len(ROLES)), f"{levels} is no image's colour"
         return Identity.of_digits(*digits)
-    assert len(value.unique()) == 1, f"a mask or array holds {value.unique().tolist()}, as none that was stored does"
+    assert len(value.unique()) == 1, f"an array holds {value.unique().tolist()}, as none that was stored does"
     return Identity.of_code(value.flatten()[0])

@@ -1,5 +1,7 @@
 """Every row of every batch agrees with itself, and each split holds exactly its own samples.
 
+Neither a cache that other arguments have warmed nor reading over HTTP changes a batch.
+
 `make truth` runs this for long, with Hypothesis's draws. A refusal at setup passes only where the draw calls for one.
 """
 
@@ -10,21 +12,37 @@ import threading
 import warnings
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import count, islice
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 
 from tests.helpers.reading import as_rank
 from tests.helpers.servers import FileServer
 from tests.truth import building, telling
-from tests.truth.telling import CLASS_NAMES, identity_of
+from tests.truth.telling import identity_of
 from tests.truth.worlds import world_from, worlds
 from wdsmodule import DataError, DataWarning, GenericDataModule
 
 RUNS = 4  # tests that share the examples, so that several cores can
 SEEDED_WORLDS = 160
+MOST_BLURRED_SHARE = 0.1  # of the pixels, which a resize may leave on the other side of an edge
 LONG_RUN = int(os.environ.get("WDSMODULE_TRUTH_EXAMPLES", 0))
+
+# Combinations that a few hundred draws may well miss.
+RARE_WORLDS = {
+    "a cache warmed by outer folders": lambda world: (
+        world.spelling == "inner folder" and "outer folders" in world.warmed_by
+    ),
+    "a remote sample without its label": lambda world: world.is_remote and world.has_unlabelled_sample,
+    "class lists of their own": lambda world: world.spelling == "declared" and not world.holds_out,
+    "masks under a recipe's random crop": lambda world: (
+        "mask" in world.own and world.recipe == "random resized crop" and not world.transform
+    ),
+}
 
 
 def reason_to_refuse(world):
@@ -42,16 +60,25 @@ def reason_to_refuse(world):
 
 
 def warm_the_cache(world, arguments):
-    others = {
-        "the other image": {"extras": ["a.jpg;a.png", *arguments["extras"][1:]]},
-        "no target": {"target_type": "none", "target_key": None, "classes": None, "num_classes": None},
-        "other classes": {"classes": [*reversed(CLASS_NAMES), "yak"], "num_classes": None},
-    }
-    if world.warmed_by:
+    for name in world.warmed_by:
+        changed = {**arguments, **building.other_arguments(arguments, name), "collate_fn": None}
         with suppress(DataError):
-            dm = GenericDataModule(**{**arguments, **others[world.warmed_by], "collate_fn": None})
+            _ = GenericDataModule(**changed).class_counts
+        with suppress(DataError):
+            dm = GenericDataModule(**changed)
             dm.setup("fit")
             next(iter(dm.val_dataloader()))
+
+
+def outcome(arguments):
+    """Return what a user can see of the data, apart from the order of training, which follows where it lies."""
+    dm = GenericDataModule(**{**arguments, "val_size": 0})
+    dm.setup("fit")
+    rows = [
+        {name: value.tolist() if torch.is_tensor(value) else value for name, value in row.items()}
+        for row in rows_of(dm.val_dataloader())
+    ]
+    return dm.classes, dm.class_counts, rows, [(sample.key, sample.reason) for sample in dm.bad_samples]
 
 
 def check_target(world, identity, target):
@@ -68,6 +95,22 @@ def check_target(world, identity, target):
         assert target == (own.code if world.target_type == "value" else 0)
 
 
+def assert_show_the_same(one, other):
+    """Compare the patches of two views, where both are clear."""
+    assert np.mean(one * other < 0) <= MOST_BLURRED_SHARE, "two things of one sample are cropped or flipped otherwise"
+
+
+def check_view(world, row, identity, *, is_trained):
+    patches = telling.patches_in_picture(row["image"])
+    if "control" in row:
+        assert_show_the_same(patches, telling.patches_in_picture(row["control"]))
+    if "mask" in row:
+        assert_show_the_same(patches, telling.patches_in_mask(row["mask"], identity._replace(role="mask")))
+    if not is_trained and not world.transform and world.recipe in ("centre crop", "random crop"):
+        stored = np.where(telling.light_patches(identity), 1, -1)
+        assert np.array_equal(patches, stored[:, 4:12] if identity.shape == telling.WIDE else stored[4:12])
+
+
 def checked_row(world, row, *, is_trained):
     """Return whose row it is."""
     identity = identity_of(row["image"])
@@ -77,6 +120,8 @@ def checked_row(world, row, *, is_trained):
     if world.has_buckets and not is_merged:
         height, width = row["image"].shape[-2:]
         assert (height < width) == (identity.shape == telling.WIDE), "the image lies in the other bucket"
+    if not world.holds_arrays:
+        check_view(world, row, identity, is_trained=is_trained)
     if identity.split == "predict":
         assert not row.keys() & {"mask", "control"}
         return identity
@@ -84,7 +129,9 @@ def checked_row(world, row, *, is_trained):
         assert row["key"].partition(".")[0] == building.name_of(world, identity)
     for role in (*world.own, *world.joined):
         name = building.key_of(world, role) if role == "latent" else role
-        assert identity_of(row[name]) == identity._replace(role=role)
+        assert name in row
+        if role != "mask":  # whose values `check_view` has compared
+            assert identity_of(row[name]) == identity._replace(role=role)
     if is_trained and world.trains_without_target:
         assert row["target"] == 0
     else:
@@ -115,8 +162,9 @@ def check_splits(world, modules):
         assert len(set(validated)) == len(validated) == (3 if world.validation == "val_size" else 4)
     if world.predicts:
         assert delivered(world, [dm.predict_dataloader() for dm in modules]) == building.identities(world, "predict")
-    assert len(modules[0].val_dataloader().dataset) == len(validated)
-    assert [dm.bad_samples for dm in modules] == [[]] * world.ranks
+    bad = [sample for dm in modules for sample in dm.bad_samples]
+    assert len(bad) == world.has_unlabelled_sample
+    assert len(modules[0].val_dataloader().dataset) == len(validated) + len(bad)
 
 
 def check_steering(world, arguments):
@@ -165,7 +213,8 @@ def check(world, server):
         warnings.simplefilter("ignore", DataWarning)
         warnings.filterwarnings("error", ".*are training samples too")
         root = Path(scratch)
-        arguments = building.build(world, root, f"{server.url}/{root.name}")
+        local = building.build(world, root)
+        arguments = building.over_http(local, server) if world.is_remote else local
         warm_the_cache(world, arguments)
         modules = [as_rank(GenericDataModule(**arguments), rank, world.ranks) for rank in range(world.ranks)]
         if reason := reason_to_refuse(world):
@@ -175,10 +224,19 @@ def check(world, server):
         for dm in modules:
             dm.setup()
         check_splits(world, modules)
+        if world.warmed_by or world.is_remote:
+            is_stratified = world.holds_out and world.is_remote  # only local labels are read for val_split
+            cold = {**(arguments if is_stratified else local), "cache_dir": root / "cold cache"}
+            assert outcome(arguments) == outcome(cold)
         if world.steering:
             check_steering(world, arguments)
         if world.has_checkpoint and not world.holds_out:
             check_without_training_data(world, arguments, modules[0].state_dict())
+
+
+@pytest.fixture(autouse=True)
+def _small_arrays_are_cached_too(monkeypatch):
+    monkeypatch.setattr("wdsmodule.storage.cache._WORTH_CACHING_VALUES", 0)
 
 
 @pytest.fixture(scope="module")
@@ -198,4 +256,13 @@ def test_no_batch_is_silently_wrong(shared_server, run):
     # Hypothesis takes constants from the modules that are loaded, so even its seeded draws differ from run to run.
     for seed in range(run, SEEDED_WORLDS, RUNS):
         print(world := world_from(random.Random(seed).choice))
+        check(world, shared_server)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RARE_WORLDS)
+def test_no_batch_is_silently_wrong_in_rare_worlds(shared_server, name):
+    drawn = (world_from(random.Random(seed).choice) for seed in count())
+    for world in islice(filter(RARE_WORLDS[name], drawn), 6):
+        print(world)
         check(world, shared_server)

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from hypothesis import strategies as st
 
-from tests.truth.containers import CONTAINERS, TABLES, WITH_COLUMNS, WITH_FIELDS
+from tests.truth.containers import CONTAINERS, SERVED, TABLES, TARS, WITH_COLUMNS, WITH_FIELDS
 
 SPELLINGS = {
     "none": ["nothing"],
-    "c2i": ["number", "name", "decimal", "nested", "cls", "folder"],
+    "c2i": ["number", "name", "decimal", "nested", "cls", "cls and a rival", "declared", "folder", "inner folder"],
     "t2i": ["caption", "txt", "list", "drawn"],
     "multilabel": [
         "marks",
@@ -22,7 +22,9 @@ SPELLINGS = {
     ],
     "value": ["score", "array"],
 }
-_NEED_FIELDS = ("cls", "folder", "txt")
+_NEED_FIELDS = ("cls", "cls and a rival", "folder", "txt")
+_NEVER_JOINED = ("nothing", "cls", "cls and a rival", "declared", "folder", "inner folder")
+OTHER_ARGUMENTS = ("no target", "captions", "other classes", "outer folders", "fewer classes", "other split", "stored")
 _ARRAYS = ("npy", "npz alternatives", "npz weights", "npz of any size", "safetensors")
 
 
@@ -40,6 +42,7 @@ class Joins:
 @dataclass(frozen=True)
 class World:
     container: str
+    is_remote: bool
     names_repeat: bool  # each split numbers its files from 0
     train_samples: int
     main: str
@@ -52,14 +55,14 @@ class World:
     own: tuple[str, ...]  # the roles that lie beside the image
     joined: tuple[str, ...]
     joins: Joins
-    has_buckets: bool
+    recipe: str
     ranks: int
     validation: str  # "val_dir", "val_size", "val_split" or "fold"
     predicts: bool  # on bare images
     users_code: str | None
     transform: str | None  # the library whose pipeline takes the place of the recipe
     has_checkpoint: bool  # whose class list serves a validation without training data
-    warmed_by: str | None
+    warmed_by: tuple[str, ...]  # other arguments that have used the cache before
     trains_without_target: bool  # which only validation then has
     steering: str | None  # what is done to the run after its first step
     names_the_image: bool  # in `image_key`, even where it would be found without
@@ -67,6 +70,16 @@ class World:
     @property
     def holds_arrays(self):
         return self.main in _ARRAYS
+
+    @property
+    def has_buckets(self):
+        return self.recipe == "buckets"
+
+    @property
+    def has_unlabelled_sample(self):
+        """It is an extra one in validation, whose rival value must not pass for its label."""
+        has_room_for_it = self.validation == "val_dir" and self.ranks == 1 and not self.has_buckets
+        return self.spelling == "cls and a rival" and has_room_for_it
 
     @property
     def holds_out(self):
@@ -86,6 +99,8 @@ def _mains(container):
 def _spellings(target_type, container):
     impossible = {
         *(() if container in WITH_FIELDS else _NEED_FIELDS),
+        *(() if container in TARS else ["inner folder"]),
+        *(() if container in (*TARS, *WITH_COLUMNS) else ["declared"]),
         *(["nested", "list"] * (container in ("csv", "ids"))),
     }
     return [spelling for spelling in SPELLINGS[target_type] if spelling not in impossible]
@@ -106,28 +121,32 @@ def world_from(choose):
     def one_of(*choices):
         return choose(choices)
 
-    container = one_of(*CONTAINERS)
+    container = one_of(*CONTAINERS, *TARS, *TARS)
+    is_remote = container in SERVED and one_of(False, True)
     main = one_of(*_mains(container))
-    target_type = one_of("none", "c2i", "t2i", "multilabel", "multilabel", "value")
+    target_type = one_of("none", "c2i", "c2i", "c2i", "t2i", "multilabel", "multilabel", "value")
     spelling = one_of(*_spellings(target_type, container))
     roles = ["latent"] if main in _ARRAYS else ["mask", "control", "latent"]
     places = {role: one_of(None, "joined", "own" if _may_lie_beside(role, container) else None) for role in roles}
-    target_is_joined = spelling == "array" or (spelling not in ("nothing", "folder", "cls") and one_of(False, True))
-    may_have_other_image = container in ("shards", "tgz", "http") and main not in _ARRAYS
+    target_is_joined = spelling == "array" or (spelling not in _NEVER_JOINED and one_of(False, True))
+    may_have_other_image = container in TARS and main not in _ARRAYS
     has_other_image = may_have_other_image and one_of(False, True)
     has_classes = target_type in ("c2i", "multilabel")
     # Remote labels are not read in advance, and a Dataset's would all have to be.
-    must_be_given = has_classes and (container == "http" or spelling == "too many marks")
-    has_buckets = one_of(False, True)
+    must_be_given = has_classes and (is_remote or spelling in ("too many marks", "inner folder"))
+    recipe = one_of("centre crop", "random crop", "random resized crop", "buckets", "buckets")
+    has_buckets = recipe == "buckets"
     given = one_of("classes", *([] if must_be_given else ["num_classes", None])) if has_classes else None
     has_pairs = places.get("mask") or places.get("control")
-    transforms = [None, "v2", "albumentations", *([] if has_pairs else ["views", "wrapped albumentations"])]
+    transforms = [None, None, None, "v2", "albumentations", *([] if has_pairs else ["views", "wrapped albumentations"])]
     # Without training's labels, only `classes` can name the class that validation lacks.
     may_ignore_target = spelling not in ("nothing", "too many marks") and (given == "classes" or not has_classes)
     validation = one_of("val_dir", "val_dir", "val_size", "val_split", "fold")
     may_have_lone_sample = has_buckets and validation in ("val_split", "fold")  # in a bucket, which none can replace
+    other_arguments = [*OTHER_ARGUMENTS, *(["the other image"] if has_other_image else [])]
     return World(
         container=container,
+        is_remote=is_remote,
         names_repeat=one_of(False, True),
         train_samples=one_of(8, 9, 10),
         main=main,
@@ -146,14 +165,14 @@ def world_from(choose):
             name_ending=one_of("", "", "_more"),
             names_the_join=one_of(False, True),
         ),
-        has_buckets=has_buckets,
+        recipe=recipe,
         transform=None if has_buckets or main in _ARRAYS else one_of(*transforms),
         ranks=one_of(1, 2, 3),
         validation=validation,
         predicts=main not in _ARRAYS and one_of(False, True),
         users_code=one_of(None, None, "sample_transform", "collate_fn"),
         has_checkpoint=one_of(False, True),
-        warmed_by=one_of(None, "the other image" if has_other_image else "no target", "other classes"),
+        warmed_by=tuple(one_of(*other_arguments) for _ in range(one_of(0, 1, 2))),
         trains_without_target=may_ignore_target and not target_is_joined and one_of(False, True),
         steering=one_of(None, "batch size", None if may_have_lone_sample else "exclude"),
         names_the_image=container in WITH_FIELDS and one_of(False, True),

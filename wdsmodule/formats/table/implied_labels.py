@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.formats.names import LABEL_KEYS, UNNAMED_TARGET, column_name
-from wdsmodule.formats.table.rows import TableRow
+from wdsmodule.formats.table.json_documents import TableRow
 
 _ZERO_OR_ONE = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "false": 0, "true": 1}
 _NUMBER = re.compile(r"[-+]?[\d.]+")

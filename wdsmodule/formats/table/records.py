@@ -9,7 +9,8 @@ from typing import Any, BinaryIO
 
 from wdsmodule.errors import ConfigError, listed
 from wdsmodule.formats.names import CAPTION_KEYS, FILE_COLUMNS, LABEL_KEYS, UNNAMED_TARGET, column_name, is_media
-from wdsmodule.formats.table.rows import TableRow, read_table
+from wdsmodule.formats.table.json_documents import TableRow
+from wdsmodule.formats.table.rows import read_table
 from wdsmodule.storage.records import Rows
 
 _NAMED_COLUMNS = (*LABEL_KEYS, *CAPTION_KEYS, "id", "index", "idx", "unnamed:_0", "split")
