@@ -5,11 +5,12 @@ import inspect
 
 import pytest
 
-from tests.helpers.making import rich, write_folders, write_shards
+from tests.helpers.making import rich, write_folders, write_shards, write_table
 from tests.helpers.reading import module, numbers
 from wdsmodule import ConfigError, ImageDataModule, SampleError
 from wdsmodule.config.sections import Reading
 from wdsmodule.config.whole import RULES, Config
+from wdsmodule.lightning.arguments import configs_in
 
 
 @pytest.fixture
@@ -19,9 +20,7 @@ def shards(tmp_path):
 
 def test_every_argument_belongs_to_one_section():
     assert set(inspect.signature(ImageDataModule).parameters) == set(RULES)
-    assert Config.of(
-        {name: p.default for name, p in inspect.signature(ImageDataModule).parameters.items()}
-    ) == Config.of({})
+    assert configs_in(ImageDataModule())["train"] == Config.of({}, "train")
 
 
 @pytest.mark.parametrize(
@@ -69,6 +68,33 @@ def test_a_list_that_is_changed_in_place_counts_too(shards):
     dm.extras.append("score")
 
     assert "score" in next(iter(dm.val_dataloader()))
+
+
+def test_a_file_of_keys_is_read_once_for_each_assignment(tmp_path):
+    (file := tmp_path / "keys.txt").write_text("s00001\n")
+    dm = module(None, write_shards(tmp_path / "shards", [4]), exclude=file)
+    file.unlink()
+    dm.image_size = 4
+
+    assert numbers(dm.val_dataloader()) == [0, 2, 3]
+
+    file.write_text("s00002\n")
+    dm.exclude = file
+
+    assert numbers(dm.val_dataloader()) == [0, 1, 3]
+
+
+def test_only_the_first_four_arguments_go_by_position():
+    with pytest.raises(TypeError, match="positional"):
+        ImageDataModule("train", "val", 8, 0, 176)
+
+
+def test_held_out_files_lie_under_the_image_root_of_training(tmp_path):
+    table = write_table(tmp_path / "images", 8) / "metadata.csv"
+    roots = {"train": tmp_path / "images", "predict": tmp_path / "elsewhere"}
+    dm = module(table.rename(tmp_path / "train.csv"), image_root=roots, val_split=0.25, batch_size=2)
+
+    assert sorted(numbers(dm.train_dataloader()) + numbers(dm.val_dataloader())) == list(range(8))
 
 
 def test_a_section_is_frozen_and_its_digest_follows_its_values():

@@ -193,17 +193,6 @@ def path(name: str, value: Any) -> PathName:
     return value if isinstance(value, str) else Path(value)
 
 
-def path_of_splits(splits: Sequence[str]) -> Rule:
-    def rule(name: str, value: Any) -> PathName | dict[str, PathName]:
-        if not isinstance(value, Mapping):
-            return path(name, value)
-        if not set(value) <= set(splits):
-            raise _impossible(name, dict(value), f"Give a path, or a mapping from some of {list(splits)} to paths")
-        return {split: path(f"{name}[{split!r}]", own) for split, own in value.items()}
-
-    return rule
-
-
 def _is_dataset(value: object) -> bool:
     is_indexed = hasattr(value, "__getitem__") and hasattr(value, "__len__")
     is_list_of_paths = isinstance(value, (str, bytes, Sequence, Mapping)) or hasattr(value, "dtype")

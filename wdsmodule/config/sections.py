@@ -40,10 +40,10 @@ def refuse(contradiction: object, message: str) -> None:
 @dataclass(frozen=True)
 class Section:
     @classmethod
-    def of(cls: type[S], arguments: Mapping[str, Any]) -> S:
-        """Take this section's own from `arguments`. Those that are absent or None get their defaults."""
-        given = [own for own in fields(cls) if arguments.get(own.name) is not None]
-        return cls(**{own.name: own.metadata["rule"](own.name, arguments[own.name]) for own in given})
+    def of(cls: type[S], parsed: Mapping[str, Any]) -> S:
+        """Take this section's arguments from all that are parsed. Those that are absent or None get their defaults."""
+        names = (argument.name for argument in fields(cls))
+        return cls(**{name: parsed[name] for name in names if parsed.get(name) is not None})
 
     def digest(self) -> str:
         """Name these settings in a journal."""
@@ -89,7 +89,7 @@ class Reading(Section):
     target_type: str = argument("c2i", rules.text)  # `kinds` knows the types, and checks it
     image_key: str | None = argument(None, keys.key_or_draw)
     target_key: str | None = argument(None, keys.key_draw_or_columns)
-    image_root: PathName | Mapping[str, PathName] | None = argument(None, rules.path_of_splits(SPLITS))
+    image_root: PathName | None = argument(None, rules.path)
     extras: tuple[str, ...] = argument((), rules.list_of(rules.text), in_digest=False)
     paired_images: Mapping[str, str] | None = argument(None, keys.named_keys)
     paired_masks: Mapping[str, str] | None = argument(None, keys.named_keys)

@@ -26,12 +26,23 @@ from wdsmodule.config.sections import (
 
 RESERVED_NAMES = ("image", "target", "key", "caption", "dropped", "original_size", "crop_top_left", "target_size")
 _BY_SPLIT = (
-    *("join", "image_key", "target_key", "target_type", "extras", "paired_images", "paired_masks"),
+    *("join", "image_root", "image_key", "target_key", "target_type", "extras", "paired_images", "paired_masks"),
     *("val_filter", "sample_transform", "collate_fn"),
 )
 
 
-def is_by_split(name: str, value: Any) -> bool:
+class BySplit(dict[str, Any]):
+    """The parsed values of an argument that was given for each split."""
+
+
+def parse_argument(name: str, value: Any) -> Any:
+    """Refuse a wrong value, and return a right one in the form that a section holds."""
+    if _is_by_split(name, value):
+        return BySplit({split: parse_argument(name, of_split) for split, of_split in value.items()})
+    return None if value is None else RULES[name](name, value)
+
+
+def _is_by_split(name: str, value: Any) -> bool:
     """Tell a mapping by split from one of weights, of pairs' names, or of a join's own keys."""
     if name not in _BY_SPLIT or not isinstance(value, Mapping) or not set(value) & set(SPLITS):
         return False
@@ -44,16 +55,18 @@ def is_by_split(name: str, value: Any) -> bool:
     return True
 
 
-def _of_split(arguments: Mapping[str, Any], split: str) -> dict[str, Any]:
-    own = {name: value.get(split) if is_by_split(name, value) else value for name, value in arguments.items()}
-    types: Any = arguments.get("target_type")
-    if is_by_split("target_type", types):
-        # What is said of all splits' targets holds for the splits that have such a target.
-        if own["target_type"] != "t2i" and "t2i" in types.values():
-            own["tokenizer"] = own["caption_separator"] = None
-        if own["target_type"] == "none" and not is_by_split("target_key", arguments.get("target_key")):
-            own["target_key"] = None
-    return own
+def _arguments_of_split(parsed: Mapping[str, Any], split: str) -> dict[str, Any]:
+    arguments = {name: value.get(split) if isinstance(value, BySplit) else value for name, value in parsed.items()}
+    if split == "val" and parsed.get("val_split") and isinstance(parsed.get("image_root"), BySplit):
+        arguments["image_root"] = parsed["image_root"].get("train")  # the held-out files lie among training's
+    target_types = parsed.get("target_type")
+    if isinstance(target_types, BySplit):
+        # An argument about targets that is given for all splits holds only for those that have such a target.
+        if arguments["target_type"] != "t2i" and "t2i" in target_types.values():
+            arguments["tokenizer"] = arguments["caption_separator"] = None
+        if arguments["target_type"] == "none" and not isinstance(parsed.get("target_key"), BySplit):
+            arguments["target_key"] = None
+    return arguments
 
 
 @dataclass(frozen=True)
@@ -68,13 +81,14 @@ class Config:
     caching: Caching
     loading: Loading
     split: str
-    by_split: frozenset[str]  # the arguments that were given as a mapping by split
+    by_split: Mapping[str, BySplit]  # the arguments that were given as a mapping by split
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any], split: str = "train") -> Config:
-        own = _of_split(arguments, split)
-        sections: dict[str, Any] = {name: section.of(own) for name, section in _SECTIONS.items()}
-        by_split = frozenset(name for name, value in arguments.items() if is_by_split(name, value))
+    def of(cls, parsed: Mapping[str, Any], split: str) -> Config:
+        """`parsed` has what `parse_argument` gave for each argument."""
+        arguments = _arguments_of_split(parsed, split)
+        sections: dict[str, Any] = {name: section.of(arguments) for name, section in _SECTIONS.items()}
+        by_split = {name: value for name, value in parsed.items() if isinstance(value, BySplit)}
         return cls(**sections, split=split, by_split=by_split)
 
     def __post_init__(self) -> None:
@@ -94,11 +108,11 @@ class Config:
         if self.split != "predict":
             return frozenset()
         has_others = any(self.paths.sets(split) for split in SPLITS if split != "predict")
-        return frozenset(["target_key", *(set(_BY_SPLIT) - self.by_split if has_others else ())])
+        return frozenset(["target_key", *(set(_BY_SPLIT) - self.by_split.keys() if has_others else ())])
 
     def opens_the_same_data(self, other: Config) -> bool:
         def deciding(config: Config) -> tuple[object, ...]:
-            return config.paths, config.reading, config.classes, config.selection, config.caching, config.by_split
+            return config.paths, config.reading, config.classes, config.selection, config.caching, set(config.by_split)
 
         return deciding(self) == deciding(other)
 
@@ -168,8 +182,8 @@ class Config:
 Configs = Mapping[str, Config]  # by split
 
 
-def configs_of(arguments: Mapping[str, Any]) -> Configs:
-    return {split: Config.of(arguments, split) for split in SPLITS}
+def configs_of(parsed: Mapping[str, Any]) -> Configs:
+    return {split: Config.of(parsed, split) for split in SPLITS}
 
 
 _SECTIONS: dict[str, Any] = {name: kind for name, kind in get_type_hints(Config).items() if is_dataclass(kind)}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -188,7 +188,7 @@ class Splits:
             if split != "predict" and (not is_held_out or self._config.selection.split_by):
                 for dataset in self._evaluation[split].values():
                     self._warn_of_overlap(dataset, split)
-            if split == "predict" and not isinstance(self._config.reading.image_root, Mapping):
+            if split == "predict" and "image_root" not in self._config.by_split:
                 self._warn_of_shared_image_root(self._evaluation[split].values())
         return self._evaluation[split]
 

@@ -36,7 +36,7 @@ class ReadOptions:
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
     on_bad_shard: Literal["warn", "raise"] = "raise"
     webdataset: bool | None = None  # True accepts only shards, and False only loose files
-    file_root: PathName | Mapping[str, PathName] | None = None  # that names of files start from, perhaps by split
+    file_root: PathName | None = None  # that names of files start from
     exif_transpose: bool = True  # for pictures that come decoded
     main_field: str | None = None  # the suffix, member or column of which each one makes a sample
     file_fields: Sequence[str] = ()  # further ones, whose files belong to that sample
@@ -50,9 +50,6 @@ class ReadOptions:
     @property
     def access(self) -> Access:
         return Access(self.limits, self.cache)
-
-    def file_root_for(self, split: str | None) -> PathName | None:
-        return self.file_root.get(split or "train") if isinstance(self.file_root, Mapping) else self.file_root
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from wdsmodule.config import rules
 from wdsmodule.config.sections import DEFAULT_BATCH_SIZE
-from wdsmodule.config.whole import RULES, Configs, is_by_split
+from wdsmodule.config.whole import BySplit, Configs, parse_argument
 from wdsmodule.errors import warn
 from wdsmodule.kinds.table import TARGETS
 from wdsmodule.lightning.argument_types import unwrapped
@@ -23,15 +23,30 @@ Sizes = dict[str, int | None]
 
 
 class Arguments:
-    """Each value is checked when it is assigned. Contradictions wait for `configs`, as it may take two assignments to
-    get from one valid set of arguments to the next.
+    """Each value is parsed once, when it is assigned.
+
+    Contradictions wait for `configs`, as it may take two assignments to get from one valid set of values to the next.
     """
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         refuse_unsaved(values)
-        self.values = {name: _checked(name, value) for name, value in values.items()}
+        self.values: dict[str, Any] = {}  # as the user gave them
+        self._copies: dict[str, Any] = {}  # of those, from when they were parsed
+        self._parsed: dict[str, Any] = {}
+        self._configs: Configs | None = None
         self.assigned: set[str] = set()  # since the constructor
         self.is_batch_size_searched = False
+        for name, value in values.items():
+            self._store(name, value)
+
+    def _store(self, name: str, value: Any) -> None:
+        value = unwrapped(value)
+        parsed = parse_argument(name, value)
+        _check_choice(name, parsed)
+        self.values[name] = (parsed or Limits()) if name == "limits" else value
+        self._copies[name] = _copy_of_containers(self.values[name])
+        self._parsed[name] = parsed
+        self._configs = None
 
     def _stored_as(self, name: str) -> str:
         """Lightning's batch size finder knows only `batch_size`, and runs on one device."""
@@ -45,27 +60,41 @@ class Arguments:
 
     def __setitem__(self, name: str, value: Any) -> None:
         name = self._stored_as(name)
-        self.values[name] = _checked(name, value)
+        self._store(name, value)
         self.assigned.add(name)
 
     def configs(self) -> Configs:
-        return checked_configs(self.values)
+        for name, value in self.values.items():
+            if _was_changed_in_place(value, self._copies[name]):  # as by `dm.exclude.append(key)`
+                self._store(name, value)
+        if self._configs is None:
+            self._configs = checked_configs(self._parsed)
+        return self._configs
 
 
-def _checked(name: str, value: Any) -> Any:
-    value = unwrapped(value)
-    if is_by_split(name, value):
-        for own in value.values():
-            _checked(name, own)
-        return value
-    frozen = None if value is None else RULES[name](name, value)
+def _check_choice(name: str, parsed: Any) -> None:
+    """Check the arguments whose choices `config` does not know, since they are defined in the rooms above it."""
     if name == "recipe":
-        recipe_of(value)
-    if name == "target_type" and value is not None:
-        rules.one_of(*TARGETS)(name, value)
-    if name == "limits":
-        return frozen or Limits()
-    return value
+        recipe_of(parsed)
+    if name == "target_type":
+        for target_type in filter(None, parsed.values() if isinstance(parsed, BySplit) else [parsed]):
+            rules.one_of(*TARGETS)(name, target_type)
+
+
+def _copy_of_containers(value: Any) -> Any:
+    """Copy nested dicts, lists and sets, but not the objects in them."""
+    if type(value) is dict:
+        return {name: _copy_of_containers(item) for name, item in value.items()}
+    if type(value) is list:
+        return list(map(_copy_of_containers, value))
+    return set(value) if type(value) is set else value
+
+
+def _was_changed_in_place(value: Any, copy: Any) -> bool:
+    try:
+        return value is not copy and value != copy
+    except (ValueError, TypeError):  # an item is a new DataFrame, whose comparison gives no single truth value
+        return True
 
 
 class Argument:

@@ -22,8 +22,8 @@ _RANDOM_RECIPE = (
 _RANDOM_TRANSFORM = "train_transform may flip or crop each image at random", "take such steps out of it"
 
 
-def checked_configs(arguments: Mapping[str, Any]) -> Configs:
-    configs = configs_of(arguments)
+def checked_configs(parsed: Mapping[str, Any]) -> Configs:
+    configs = configs_of(parsed)
     training = configs["train"]
     _check_sizes(training.images)
     _check_mixing(training)

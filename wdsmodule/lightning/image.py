@@ -110,10 +110,8 @@ class ImageDataModule(WithHyperparameters):
         train_crop_size: The side of a training image. The default is the recipe's.
         val_resize_size: The short side before the validation crop. By default the recipe's margin is kept.
         val_crop_size: The side of a validation image. The default is the recipe's.
-        webdataset: True accepts only shards, and False only loose files. By default both are detected.
         train_size: The samples in an epoch, over all GPUs. Each epoch goes on where the last stopped. 0 takes all.
         val_size: Validate on a fixed subset of this size, spread over the whole set. 0 takes all.
-        random_erasing_p: The probability of erasing a box from a training image. The default is the recipe's.
         test_dir: The test data, in the same forms as val_dir.
         predict_dir: The data to predict on, in the same forms as val_dir. It needs no labels or captions.
         per_device_batch_size: The batch size on each GPU. Give this or batch_size.
@@ -122,6 +120,7 @@ class ImageDataModule(WithHyperparameters):
         seed: Seeds the order and the augmentation. The default is the checkpoint's, Lightning's global seed, or 0.
         num_classes: The number of classes. By default it is read from the data.
         classes: The class names, in the order of their labels, or a file with one on each line. By default the data's.
+        random_erasing_p: The probability of erasing a box from a training image. The default is the recipe's.
         train_transform: Replaces the recipe in training. It gets a PIL image. A list or dict gives several views.
         val_transform: Replaces the recipe in validation, test and prediction.
         target_transform: A function that is applied to each label or caption.
@@ -150,6 +149,7 @@ class ImageDataModule(WithHyperparameters):
         train_weights: Mix the entries of train_dir in these proportions.
         shuffle_window: Shuffle within this many samples. By default local data is shuffled as a whole.
         streaming: True reads training shards front to back, without an index. By default that is a last resort.
+        webdataset: True accepts only shards, and False only loose files. By default both are detected.
         on_bad_sample: "warn" replaces or leaves out a sample that cannot be read. "raise" stops.
         on_changed_resume: "continue" goes on from a checkpoint in mid-epoch with another batch size or other data.
         on_bad_shard: "raise" stops at a damaged shard. "warn" uses the samples that are whole.
@@ -171,14 +171,6 @@ class ImageDataModule(WithHyperparameters):
         val_dir: NamedPathArgument | None = None,
         batch_size: int | None = None,
         num_workers: int = 4,
-        # rarely needed, but released programs may pass them by position
-        train_crop_size: int | None = None,
-        val_resize_size: int | None = None,
-        val_crop_size: int | None = None,
-        webdataset: bool | None = None,
-        train_size: int = 0,
-        val_size: int = 0,
-        random_erasing_p: float | None = None,
         *,
         # with the first four, all that most people need
         recipe: ImageDefault | RecipeArgument = ImageDefault("trivial_augment"),
@@ -189,6 +181,12 @@ class ImageDataModule(WithHyperparameters):
         output: Literal["tuple", "dict"] = "tuple",
         val_split: float = 0.0,
         cache_dir: str | Path | None = None,
+        # sizes
+        train_crop_size: int | None = None,
+        val_resize_size: int | None = None,
+        val_crop_size: int | None = None,
+        train_size: int = 0,
+        val_size: int = 0,
         # further splits, and batches
         test_dir: NamedPathArgument | None = None,
         predict_dir: NamedPathArgument | None = None,
@@ -199,6 +197,7 @@ class ImageDataModule(WithHyperparameters):
         # what a sample becomes
         num_classes: int | None = None,
         classes: list[str] | str | Path | None = None,
+        random_erasing_p: float | None = None,
         train_transform: Transforms | None = None,
         val_transform: Transforms | None = None,
         target_transform: Function | None = None,
@@ -228,6 +227,7 @@ class ImageDataModule(WithHyperparameters):
         train_weights: list[float] | None = None,
         shuffle_window: int | None = None,
         streaming: bool | None = None,
+        webdataset: bool | None = None,
         # faults and resources
         on_bad_sample: Literal["warn", "raise"] = "warn",
         on_bad_shard: Literal["warn", "raise"] = "raise",

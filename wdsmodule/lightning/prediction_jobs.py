@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
@@ -46,7 +47,9 @@ def _settings_digest(loader: EvalLoader, origin: Origin) -> str:
         recipe = "AlbumentationsTransform" if is_albumentations else "UserTransform"
     data = [[own["data"], own["sizes"], own.get("files")] for own in origin.provenance]
     chosen = [part.choice_digest() for part in loader.indexed_data.parts if part.chosen is not None]
-    reading = rendering.config.reading.digest()
+    config = rendering.config
+    image_root = config.by_split.get("image_root", config.reading.image_root)  # stored jobs have that of all splits
+    reading = replace(config.reading, image_root=image_root).digest()  # type: ignore[arg-type]
     return digest_of(data, len(loader.indexed_data), reading, recipe, repr(rendering.framing), *chosen)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from wdsmodule.config.rules import PathName
-from wdsmodule.config.whole import configs_of
+from wdsmodule.config.whole import configs_of, parse_argument
 from wdsmodule.dataset.dataset import Dataset, Part
 from wdsmodule.dataset.scan import measured
 from wdsmodule.dataset.selection import tallied_label
@@ -36,8 +36,9 @@ def open_splits(path: PathName, split: Split, *, max_pixels: int | None = None, 
 
 
 def _splits(path: PathName, split: Split, arguments: Mapping[str, Any], target_type: TargetType) -> Splits:
-    own = {f"{read_as(split)}_dir": path, "target_type": target_type, "output": "dict"}
-    return Splits(configs_of({**arguments, **own}), takes_all_splits=split == "all")
+    arguments = {**arguments, f"{read_as(split)}_dir": path, "target_type": target_type, "output": "dict"}
+    parsed = {name: parse_argument(name, value) for name, value in arguments.items()}
+    return Splits(configs_of(parsed), takes_all_splits=split == "all")
 
 
 def _first_part(path: PathName, split: Split, arguments: Mapping[str, Any], target_type: TargetType) -> Part:

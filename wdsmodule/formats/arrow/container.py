@@ -26,7 +26,7 @@ from wdsmodule.formats.arrow.batches import record_batches
 from wdsmodule.formats.arrow.columns import Columns
 from wdsmodule.formats.arrow.footers import BadFile, Footer, damage_named, footer_of
 from wdsmodule.formats.folder.volume import read_file
-from wdsmodule.formats.names import LABEL_KEYS, UNNAMED_TARGET, column_name, split_of
+from wdsmodule.formats.names import LABEL_KEYS, UNNAMED_TARGET, column_name
 from wdsmodule.formats.shards.container import NotInPlace, Stale, Summary
 from wdsmodule.formats.source import Contents, ReadOptions, Wanted
 from wdsmodule.sample import BadSample, Sample
@@ -201,7 +201,7 @@ def _read(read_at: ReadAt, name: str, where: Any, file: File, wanted: Wanted, op
     if isinstance(where, str):
         if file.location.kind != "local":
             raise SampleError(f"has only the path {where!r} in {name!r}, which remote data cannot follow")
-        root = options.file_root_for(split_of(file.location.name)) or file.location.parent.url
+        root = options.file_root or file.location.parent.url
         return read_file(os.path.join(local_path(os.fspath(root)), where), most_bytes, options.limits)
     offset, size, digest = where
     options.limits.check_member(name, size)

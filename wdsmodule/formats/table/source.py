@@ -55,10 +55,9 @@ class TableFile:
             raise ConfigError(f"{self.origin} cannot be read: {error.strerror}. Check its permissions.") from None
 
 
-def _image_root(directory: str, options: ReadOptions, split: str | None, *, is_kaggle: bool) -> str:
-    given = options.file_root_for(split)
-    if given is not None:
-        return local_path(os.fspath(given))
+def _image_root(directory: str, options: ReadOptions, *, is_kaggle: bool) -> str:
+    if options.file_root is not None:
+        return local_path(os.fspath(options.file_root))
     beside = os.path.abspath(directory)
     kaggle_val = f"{beside}/{_KAGGLE_IMAGES}/val"
     return kaggle_val if is_kaggle and volume_of(beside, options).is_directory(kaggle_val) else beside
@@ -83,7 +82,7 @@ class TableSource(Source):
         if records.about["legacy"]:
             warn(f"{self.origin}: {LEGACY_NOTE}")
         self.storage = Storage("table")
-        self._root = _image_root(file.directory, options, split, is_kaggle=records.about["kaggle"])
+        self._root = _image_root(file.directory, options, is_kaggle=records.about["kaggle"])
         self._volume = volume_of(self._root, options)
         self._has_own_file = not self._is_joined and not records.about["arrays"]
         self._starts_at_root = False  # even a name that begins with a slash

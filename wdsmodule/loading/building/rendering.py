@@ -73,7 +73,7 @@ class Rendering:
         framing = framing_for(config.images, training=training, flips_by_default=flips)
         shared = [name for name in config.reading.pairs if all(own.has_column(name) for own in schemas)]
         masks = tuple(name for name in shared if name in (config.reading.paired_masks or ()))
-        are_elsewhere = bool(config.reading.pairs or config.by_split & {"paired_images", "paired_masks"})
+        are_elsewhere = bool(config.reading.pairs or config.by_split.keys() & {"paired_images", "paired_masks"})
         pairs = Pairs(tuple(name for name in shared if name not in masks), masks, are_elsewhere)
         gets_arrays = any(isinstance(schema.image.kind, Array) for schema in schemas)
         recipe = recipe_for(config.images, training=training, pairs=pairs, gets_arrays=gets_arrays)
