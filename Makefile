@@ -6,7 +6,7 @@ NEWEST_PYTHON ?= 3.14
 MAKEFLAGS += --no-print-directory
 
 .PHONY: demo data folds test test-install test-oldest test-newest test-services gpu-test
-.PHONY: quick truth fuzz lint lock reference compare
+.PHONY: quick truth fuzz lint lock reference compare compare-release
 
 demo: data
 	@$(BIN)/python train_example.py fit --config configs/demo.yaml
@@ -90,6 +90,10 @@ reference: .venv/with-dev
 
 compare: .venv-peers/ready
 	@.venv-peers/bin/python -m benchmarks.compare "$${JPEGS:?Name a folder: make compare JPEGS=/data/photos}" $(FLAGS)
+
+compare-release: .venv/with-dev
+	@$(BIN)/python -m benchmarks.compare "$${JPEGS:?Name a folder: make compare-release JPEGS=/data/photos}" \
+		--release_only true --samples 1000 --seconds 1 $(FLAGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

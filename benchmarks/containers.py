@@ -15,7 +15,7 @@ import psutil
 from jsonargparse import auto_cli
 from torch.utils.data import DataLoader
 
-from benchmarks import usual
+from benchmarks import peers
 from benchmarks.compare import Event, ours, print_results
 from benchmarks.data import CLASSES, SHARDS, Data
 from benchmarks.race import apart, machine, print_table, race
@@ -74,7 +74,7 @@ def _paths(data: Data) -> dict[str, Path]:
 
 
 def _transformed(rows: dict[str, Any]) -> dict[str, Any]:
-    return {**rows, "image": [usual.TRANSFORMS["crop"](image.convert("RGB")) for image in rows["image"]]}
+    return {**rows, "image": [peers.TRANSFORMS["crop"](image.convert("RGB")) for image in rows["image"]]}
 
 
 def _through_library(parquet: Path, batch_size: int, workers: int) -> Iterable[Any]:

@@ -17,9 +17,9 @@ from jsonargparse import auto_cli
 
 from benchmarks.compare import OURS, RELEASED, ours
 from benchmarks.data import Data, tars
+from benchmarks.peers import stock
 from benchmarks.race import apart, machine, print_table, spread
 from benchmarks.release import unpack_release
-from benchmarks.usual import stock
 from wdsmodule.tools.timing import batch_sizes, tree_cpu_s
 
 RECIPES = ("torchvision_v1", "trivial_augment", "deit")

@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from jsonargparse import auto_cli
 
-from benchmarks.compare import RELEASED, ours
+from benchmarks.compare import RELEASED, load_a_batch, ours
 from benchmarks.data import Data
 from benchmarks.race import apart, machine, print_table, spread
 from benchmarks.release import unpack_release
 from wdsmodule.tools.timing import batch_sizes, rates
-from wdsmodule.transforms.compiled import load_kernels
 
 
 class _Huge(torch.utils.data.Dataset[tuple[bytes, int]]):
@@ -35,9 +34,12 @@ class _Huge(torch.utils.data.Dataset[tuple[bytes, int]]):
         return self._jpegs[number % len(self._jpegs)], 0
 
 
-def _epochs(build: Callable[..., Any], scratch: Path, images: int, count: int) -> list[float]:
+def _epochs(
+    build: Callable[..., Any], warm_up: Callable[[], Any], scratch: Path, images: int, count: int
+) -> list[float]:
     """Return the images per CPU-second of each epoch. What comes before the first batch is a fixed cost, left out."""
     torch.set_num_threads(1)
+    load_a_batch(warm_up)  # or the kernels would be compiled anew for each empty cache
     with TemporaryDirectory(dir=scratch) as cache, closing(build(cache_dir=cache)) as loader:
         sizes = batch_sizes(loader)
         first = next(sizes)
@@ -55,7 +57,6 @@ def first_epoch(jpegs: Path, *, samples: int = 2000, batch_size: int = 25, worke
         rounds: Measurements of each loader, taken in turns.
     """
     print(f"{machine()}; {samples:,} images, batches of {batch_size}, {workers} workers, {rounds} rounds.\n")
-    load_kernels()
     with TemporaryDirectory(prefix="wdsmodule-first-epoch-") as scratch:
         data = Data(jpegs, Path(scratch), samples)
         contenders = None, data.made("release", unpack_release)
@@ -63,8 +64,13 @@ def first_epoch(jpegs: Path, *, samples: int = 2000, batch_size: int = 25, worke
         huge = _Huge([path.read_bytes() for path in data.jpegs])
 
         def measured(source: Any, count: int, **arguments: Any) -> list[list[float]]:
-            builds = (partial(ours, source, "train", batch_size, workers, own, **arguments) for own in contenders)
-            return [apart(partial(_epochs, build, data.scratch, samples, count)) for build in builds]
+            results = []
+            for release in contenders:
+                settings = "train", batch_size, workers, release
+                build = partial(ours, source, *settings, **arguments)
+                warm_up = partial(ours, data.shards(), *settings, cache_dir=data.scratch / "warm-up-cache")
+                results.append(apart(partial(_epochs, build, warm_up, data.scratch, samples, count)))
+            return results
 
         def ratios() -> dict[str, float]:
             now, before = measured(data.shards(), 3)

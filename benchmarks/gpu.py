@@ -15,7 +15,7 @@ import torch
 import torchvision
 from jsonargparse import auto_cli
 
-from benchmarks import usual
+from benchmarks import peers
 from benchmarks.data import Data, drawn_photos, tars
 from benchmarks.race import machine, print_table, spread
 from wdsmodule import ImageDataModule
@@ -74,7 +74,7 @@ def _feeds(shards: Path, recipe: str, batch_size: int, workers: int) -> dict[str
     return {
         CONSTANT: repeat(constant),
         OURS: _endless(dm.train_dataloader().to("cuda")),
-        BASELINE: _endless(usual.stock(tars(shards), recipe, batch_size, workers, pin_memory=True)),
+        BASELINE: _endless(peers.stock(tars(shards), recipe, batch_size, workers, pin_memory=True)),
     }
 
 

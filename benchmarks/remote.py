@@ -15,8 +15,8 @@ from jsonargparse import auto_cli
 
 from benchmarks.compare import ours
 from benchmarks.data import Data, tars
+from benchmarks.peers import webdataset
 from benchmarks.race import apart, machine, print_table, spread
-from benchmarks.usual import baseline
 from wdsmodule import pack
 
 _SHARDS = 16
@@ -69,7 +69,7 @@ def remote(jpegs: Path, *, samples: int = 8000, batch_size: int = 125, workers: 
                 for name, build in {
                     "wdsmodule from disk": partial(ours, root / "served", *settings, cache_dir=f"{caches}/disk"),
                     "wdsmodule over HTTP": partial(ours, pattern, *settings, cache_dir=f"{caches}/http"),
-                    "webdataset over HTTP": partial(baseline, urls, *settings),
+                    "webdataset over HTTP": partial(webdataset, urls, *settings),
                 }.items():
                     found.setdefault(name, []).append(apart(partial(_first_epoch, build)))
         serving.kill()

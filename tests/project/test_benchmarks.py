@@ -1,5 +1,7 @@
 """The benchmarks still run. Their figures are not judged here."""
 
+import subprocess
+
 import pytest
 
 from benchmarks.compare import compare
@@ -7,6 +9,7 @@ from benchmarks.containers import containers
 from benchmarks.feeding import feeding
 from benchmarks.generative import generative
 from benchmarks.packing import packing
+from benchmarks.release import unpack_release
 from benchmarks.remote import remote
 from benchmarks.scale import scale
 from tests.helpers.making import encoded, photo, write_files
@@ -27,6 +30,19 @@ def test_the_comparison_prints_its_ratios_and_draws_its_chart(jpegs, tmp_path, c
 
     assert sum(line.startswith("| wdsmodule") and line.count("|") == 5 for line in lines) == 4
     assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_one_run_compares_images_arrays_and_warm_starts_with_the_release(jpegs, tmp_path, capsys):
+    try:
+        unpack_release(tmp_path / "release")
+    except (subprocess.CalledProcessError, FileNotFoundError):
+        pytest.skip("needs the project's git history")
+    compare(jpegs, release_only=True, rounds=1, seconds=0.05, **SMALL)
+    output = capsys.readouterr().out
+
+    assert output.count("| wdsmodule | release ") == 3
+    assert "| Ratio of speeds |" in output
+    assert "webdataset" not in output
 
 
 def test_the_other_benchmarks_print_their_tables(jpegs, capsys, monkeypatch):

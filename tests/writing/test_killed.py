@@ -120,7 +120,7 @@ wdsmodule.pack("data", "packed", shard_size=10, resize=8, processes=1)
 
 def test_what_release_0_2_left_unfinished_is_finished(tmp_path, monkeypatch):
     try:
-        unpack_release(tmp_path / "release")
+        unpack_release(tmp_path / "release", commit="b7a6329")
     except (subprocess.CalledProcessError, FileNotFoundError):
         pytest.skip("needs the project's git history")
     data = write_shards(tmp_path / "data", [80], lambda n: {"png": png(n) if n != 7 else b"x", "cls": n % 3})
