@@ -22,7 +22,7 @@ PIXELS = ".pixels"
 ENTRY_POINTS = ".entries"  # which save no download, and so are the first to go
 
 _ENTRY = re.compile(r"[0-9a-f]{32}(\.[a-z]+)?")
-_DRAFT = re.compile(r"[0-9a-f]{32}(?:\.[a-z]+)?(?:\.([0-9a-f]{12}-\d+)\.[0-9a-f]{8})?\.part")
+_DRAFT = re.compile(r"[0-9a-f]{32}(?:\.[a-z]+)?\.(?P<writer>[0-9a-f]{12}-\d+)\.[0-9a-f]{8}\.part")
 _ALWAYS_COUNTED = 64  # entries; a fuller directory is counted now and then, and a ledger kept in between
 _ABANDONED_S = 3600  # since a draft or reservation of another machine was last written
 _KEPT_S = 24 * 3600
@@ -53,7 +53,7 @@ class Entry:
 
     @property
     def is_draft(self) -> bool:
-        return self.name.endswith(".part")
+        return _DRAFT.fullmatch(self.name) is not None
 
     @property
     def is_kept(self) -> bool:
@@ -65,7 +65,7 @@ class Entry:
         draft = _DRAFT.fullmatch(self.name)
         if draft is None:
             return False
-        alive = is_alive(draft[1]) if draft[1] else None
+        alive = is_alive(draft["writer"])
         return time.time() - self.used_ns / 1e9 > _ABANDONED_S if alive is None else not alive
 
 
