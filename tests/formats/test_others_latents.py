@@ -4,22 +4,13 @@ import numpy as np
 import pytest
 from torchvision.transforms import v2
 
-from tests.helpers.making import flat, npy, write_files
+from tests.helpers.latents import kohya, repa
+from tests.helpers.making import flat, npy, npz, write_files
 from tests.helpers.reading import colours, generic, only_batch
-from tests.truth.telling import npz
-from wdsmodule import DataError, DataWarning, Join
+from wdsmodule import DataError, DataWarning
 
 pytestmark = pytest.mark.filterwarnings("error::wdsmodule.DataWarning")
 SDXL = "_*_sdxl.npz"
-
-
-def repa(root):
-    files = {"images/dataset.json": {"labels": [[f"00000/img{n:08d}.png", n % 2] for n in range(6)]}}
-    for n in range(6):
-        files[f"images/00000/img{n:08d}.png"] = flat((n, 0, 0))
-        files[f"vae-sd/00000/img-mean-std-{n:08d}.npy"] = npy(np.full((8, 2, 2), n, np.float32))
-    write_files(root, files)
-    return {"train": root / "images", "join": Join(root / "vae-sd", strip="-mean-std-"), "extras": ["npy"]}
 
 
 def test_repas_images_arrive_with_their_latents_and_labels(tmp_path):
@@ -42,17 +33,6 @@ def test_a_transform_that_moves_nothing_at_random_gets_no_warning(tmp_path):
     dm = generic(**repa(tmp_path), train_transform=v2.Compose([v2.Resize(8), v2.ColorJitter(0.1)]))
 
     assert len(dm.train_dataloader()) == 6
-
-
-def kohya(root):
-    for n in range(8):
-        height, width = (2, 4) if n % 2 else (4, 2)
-        latent = np.full((4, height, width), n, np.float32)
-        arrays = {f"latents_{height}x{width}": latent, f"latents_flipped_{height}x{width}": latent + 100}
-        files = {".png": flat(n), ".txt": f"caption {n}", f"_{8 * width:04d}x{8 * height:04d}_sdxl.npz": npz(arrays)}
-        files["_te_outputs.npz"] = npz({"hidden_state1": np.zeros(3)})
-        write_files(root, {f"photo_{n}{ending}": content for ending, content in files.items()})
-    return root
 
 
 def test_a_star_finds_kohyas_latents_of_any_size_with_their_captions(tmp_path):

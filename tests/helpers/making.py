@@ -43,6 +43,12 @@ def npy(array, **options):
     return buffer.getvalue()
 
 
+def npz(arrays):
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)
+    return buffer.getvalue()
+
+
 def safetensors(**arrays):
     from safetensors.torch import save
 

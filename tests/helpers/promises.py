@@ -1,6 +1,7 @@
 """How the files in promised/ are read off the running package."""
 
 import inspect
+import json
 import random
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 import wdsmodule
 from tests.helpers.making import write_folders, write_table
 from tests.helpers.reading import as_rank, module
+from tests.helpers.training import Recorder
 from wdsmodule import AspectBucketsRecipe, TorchvisionV1Recipe
 from wdsmodule.cli.main import COMMANDS, command_parser
 
@@ -76,3 +78,12 @@ def second_node(arguments):
 def shown(batch):
     draws = batch["image"].flatten().int().tolist() if batch["image"].ndim == 2 else []
     return " ".join([*(key.lstrip("0") or "0" for key in batch["key"]), *map(str, draws)])
+
+
+def promised(name):
+    return json.loads((PROMISED / name).read_text())
+
+
+class Keys(Recorder):
+    def record(self, split, batch):
+        self.seen = [*getattr(self, "seen", []), shown(batch)]

@@ -10,12 +10,14 @@ import torch
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from wdsmodule import GenericDataModule, ImageDataModule
+from wdsmodule import AspectBucketsRecipe, GenericDataModule, ImageDataModule
 from wdsmodule.formats.detection import find
 from wdsmodule.formats.source import ReadOptions
 from wdsmodule.loading.ranks.driver import FixedDriver
 from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.seeding import GlobalSeeds
+
+BUCKETS = AspectBucketsRecipe(buckets=[(8, 8), (6, 10), (10, 6)])
 
 
 def module(train=None, val=None, **options):

@@ -3,7 +3,6 @@
 import csv
 import json
 import math
-import os
 import shutil
 import signal
 import warnings
@@ -11,57 +10,17 @@ import warnings
 import numpy as np
 import pyarrow.parquet
 import pytest
-import pytorch_lightning as pl
 import torch
 import webdataset
 
 from tests.helpers.making import CLASSES, key, npy, png, rich, write_files, write_folders, write_shards
 from tests.helpers.processes import exit_codes
-from tests.helpers.reading import as_rank, global_batches, ids_of, module, number, train_loaders
+from tests.helpers.reading import BUCKETS, as_rank, global_batches, ids_of, module, number, train_loaders
 from tests.helpers.training import trainer
-from wdsmodule import AspectBucketsRecipe, ConfigError, DataError, DataWarning, SampleWriter
+from tests.helpers.writing import Predicting, assert_holds_latents_of, by_key, halved, predict
+from wdsmodule import ConfigError, DataError, DataWarning, SampleWriter
 
 pytestmark = pytest.mark.timeout(200)
-BUCKETS = AspectBucketsRecipe(buckets=[(8, 8), (6, 10), (10, 6)])
-
-
-class Predicting(pl.LightningModule):
-    def __init__(self, outputs, die_at=None, weight=1.0):
-        super().__init__()
-        self.outputs, self.die_at, self.predicted = outputs, die_at, []
-        self.weight = torch.nn.Parameter(torch.tensor(weight))
-
-    def predict_step(self, batch, batch_idx):
-        if batch_idx == self.die_at:
-            os.kill(os.getpid(), signal.SIGKILL)
-        self.predicted += batch["key"]
-        return self.outputs(batch)
-
-
-def halved(batch):
-    return {"latents": batch["image"][:, :, ::2, ::2]}
-
-
-def predict(data, out, outputs=halved, ranks=1, overwrite=False, model=None, train=None, **options):
-    model = model or Predicting(outputs)
-    callbacks = [SampleWriter(out, overwrite=overwrite)]
-    trainer(ranks, callbacks=callbacks).predict(
-        model, module(train, predict_dir=data, **options), return_predictions=False
-    )
-    return model
-
-
-def by_key(path, column="image", **options):
-    batches = module(None, path, **options).val_dataloader()
-    pairs = [pair for batch in batches for pair in zip(batch["key"], batch[column], strict=True)]
-    assert len(dict(pairs)) == len(pairs)
-    return dict(pairs)
-
-
-def assert_holds_latents_of(out, data):
-    expected = {name: image[:, ::2, ::2] for name, image in by_key(data).items()}
-    torch.testing.assert_close(by_key(out), expected, rtol=0, atol=0)
-    torch.testing.assert_close(by_key(out, "target"), by_key(data, "target"))
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.slow)])

@@ -10,8 +10,8 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from tests.formats.test_others_latents import kohya, repa
 from tests.helpers.argument_reference import reference
+from tests.helpers.latents import kohya, repa
 from tests.helpers.making import encoded, key, npy, png, write_files, write_parquet, write_shards, write_zip
 from tests.helpers.processes import REPOSITORY, run_in_session, start_processes_as_macos, start_processes_as_python_3_14
 from wdsmodule.cli.main import main

@@ -15,23 +15,30 @@ ROOMS = [
     "errors",
 ]
 PACKAGE = REPOSITORY / "wdsmodule"
-FILES = {".".join(path.relative_to(REPOSITORY).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+
+
+def modules_in(folder):
+    return {".".join(path.relative_to(REPOSITORY).with_suffix("").parts): path for path in folder.rglob("*.py")}
+
+
+FILES = modules_in(PACKAGE)
+TEST_FILES = modules_in(REPOSITORY / "tests")
 
 
 def room_of(module):
     return module.split(".")[1]
 
 
-def imports(module):
+def imports(module, files=FILES):
     """Yield what a file imports, inside functions and under TYPE_CHECKING too."""
-    for node in ast.walk(ast.parse(FILES[module].read_text())):
+    for node in ast.walk(ast.parse(files[module].read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, "a relative import would escape this check"
             for alias in node.names:
                 submodule = f"{node.module}.{alias.name}"
-                yield submodule if submodule in FILES else node.module
+                yield submodule if submodule in files else node.module
 
 
 def imports_of_room(room):
@@ -73,3 +80,19 @@ def test_sampling_loads_no_room_of_data():
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
 
     assert {room_of(name) for name in loaded if name.startswith("wdsmodule.")} <= set(ROOMS[ROOMS.index("sampling") :])
+
+
+def imports_among_tests():
+    pairs = [(module, name) for module in TEST_FILES for name in imports(module, TEST_FILES)]
+    return [(module, name) for module, name in pairs if name.startswith("tests.")]
+
+
+def test_no_test_module_is_imported():
+    """What several of them need belongs in tests/helpers."""
+    assert [(module, name) for module, name in imports_among_tests() if ".test_" in name] == []
+
+
+def test_only_the_truth_tests_import_their_modules():
+    importers = {module for module, name in imports_among_tests() if room_of(name) == "truth"}
+
+    assert [module for module in importers if room_of(module) != "truth"] == []

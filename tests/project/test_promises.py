@@ -1,6 +1,5 @@
 """What released versions offered and stored goes on working. Files in promised/ are added, and never changed."""
 
-import json
 import shutil
 import tarfile
 
@@ -8,18 +7,13 @@ import pytest
 
 import wdsmodule
 from tests.helpers.making import CLASSES, key, rich
-from tests.helpers.promises import PROMISED, SHARDS, flags, orders, second_node, shown, signatures
+from tests.helpers.promises import PROMISED, SHARDS, Keys, flags, orders, promised, second_node, shown, signatures
 from tests.helpers.reading import module
-from tests.helpers.training import WEIGHTS_ONLY, Recorder, trainer
+from tests.helpers.training import WEIGHTS_ONLY, trainer
 from wdsmodule.formats.shards.local import index_key
 from wdsmodule.formats.source import ReadOptions
 from wdsmodule.storage.location import literal
 from wdsmodule.storage.reaching import stat
-
-
-def promised(name):
-    return json.loads((PROMISED / name).read_text())
-
 
 ORDERS = promised("orders-v1.json")
 
@@ -69,11 +63,6 @@ def test_a_released_state_resumes_at_its_next_batch(name, arguments):
     rest = ORDERS[name]["batches"][2:]
 
     assert [shown(batch) for _ in range(2) for batch in loader][: len(rest)] == rest
-
-
-class Keys(Recorder):
-    def record(self, split, batch):
-        self.seen = [*getattr(self, "seen", []), shown(batch)]
 
 
 @pytest.mark.filterwarnings("ignore:The global seed")

@@ -5,11 +5,10 @@ import shutil
 import pytest
 
 import wdsmodule
-from tests.helpers.promises import PROMISED, SHARDS, second_node, shown
+from tests.helpers.promises import PROMISED, SHARDS, Keys, promised, second_node, shown
 from tests.helpers.reading import module
 from tests.helpers.training import WEIGHTS_ONLY, trainer
-from tests.lightning.test_sample_writer import by_key, predict
-from tests.project.test_promises import Keys, promised
+from tests.helpers.writing import by_key, predict
 
 pytestmark = pytest.mark.filterwarnings("error::wdsmodule.DataWarning")
 ORDERS = promised("orders-0.3.json")

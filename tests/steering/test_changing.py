@@ -8,9 +8,8 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 
 from tests.helpers import making
 from tests.helpers.making import key, rich, write_files, write_folders, write_shards
-from tests.helpers.reading import colours, identities, module, numbers
+from tests.helpers.reading import BUCKETS, colours, identities, module, numbers
 from tests.helpers.training import Recorder, recorded, trainer
-from tests.steering.test_looking import BUCKETS
 from wdsmodule import ConfigError, DataWarning, ImageDataModule
 
 pytestmark = pytest.mark.timeout(200)

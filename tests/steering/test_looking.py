@@ -10,12 +10,11 @@ import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 from tests.helpers.making import key, labelled, rich, write_files, write_folders, write_shards
-from tests.helpers.reading import as_rank, identities, module, number, numbers
+from tests.helpers.reading import BUCKETS, as_rank, identities, module, number, numbers
 from tests.helpers.training import Recorder, records, trainer
-from wdsmodule import AspectBucketsRecipe, ConfigError, DataWarning, inspect
+from wdsmodule import ConfigError, DataWarning, inspect
 
 pytestmark = pytest.mark.timeout(200)
-BUCKETS = AspectBucketsRecipe(buckets=[(8, 8), (6, 10), (10, 6)])
 
 
 @pytest.mark.parametrize("options", [{}, {"recipe": BUCKETS}, {"train_weights": [3, 1]}, {"num_workers": 1}])

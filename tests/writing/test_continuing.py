@@ -13,9 +13,9 @@ from pytorch_lightning.strategies import DDPStrategy
 from torchvision.transforms import v2
 
 from tests.helpers.making import labelled, png, rich, write_files, write_folders, write_shards, write_table
-from tests.helpers.reading import module, number
+from tests.helpers.reading import BUCKETS, module, number
 from tests.helpers.training import trainer
-from tests.lightning.test_sample_writer import BUCKETS, Predicting, assert_holds_latents_of, by_key, halved, predict
+from tests.helpers.writing import Predicting, assert_holds_latents_of, by_key, halved, predict
 from wdsmodule import ConfigError, DataError, DataWarning, SampleWriter
 from wdsmodule.writing.table_store import TableStore
 

@@ -16,14 +16,10 @@ from tests.helpers.commands import as_tasks
 from tests.helpers.killing import is_killed_at
 from tests.helpers.making import labelled, png, write_files, write_folders, write_shards, write_table
 from tests.helpers.processes import finish, start
-from tests.lightning.test_sample_writer import assert_holds_latents_of, by_key, predict
+from tests.helpers.writing import assert_holds_latents_of, by_key, files_of, predict
 from wdsmodule import ConfigError, ShardError, pack
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
-
-
-def files_of(directory):
-    return {str(path.relative_to(directory)): path.is_dir() or path.read_bytes() for path in directory.rglob("*")}
 
 
 def some_bad(number):

@@ -10,7 +10,7 @@ from PIL import Image
 from tests.helpers.commands import as_tasks
 from tests.helpers.making import encoded, write_files, write_folders, write_shards
 from tests.helpers.processes import free_port, run
-from tests.writing.test_killed import files_of
+from tests.helpers.writing import files_of
 from wdsmodule import DataWarning, index, pack
 from wdsmodule.formats.shards.local import LocalShard
 
