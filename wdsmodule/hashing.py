@@ -7,7 +7,13 @@ no library's random generator.
 from __future__ import annotations
 
 import json
+import os
+from collections.abc import Mapping, Set
+from dataclasses import fields, is_dataclass
 from enum import IntEnum
+from functools import partial
+from types import FunctionType
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -113,3 +119,39 @@ def digest_of(*parts: object) -> str:
 def hash_of_text(text: str) -> int:
     """Return 63 well-spread bits."""
     return xxhash.xxh3_64_intdigest(text.encode(errors="surrogateescape")) >> 1
+
+
+def key_of(*values: object) -> str:
+    """Return a cache key that changes with anything that `values` hold.
+
+    To name a result, pass the `partial` that computes it. Closures are refused, since they could hide an input.
+
+    >>> key_of(partial(permute, 1, size=4)) == key_of(partial(permute, 1, size=5))
+    False
+    """
+    return digest_of(_described(values))
+
+
+def _described(value: Any) -> object:
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if hasattr(value, "cache_identity"):  # of an object that stands for data, or that has a cheaper description
+        return [type(value).__name__, _described(value.cache_identity)]
+    if isinstance(value, (list, tuple)):
+        return list(map(_described, value))
+    if isinstance(value, Mapping):
+        return list(map(_described, value.items()))
+    if isinstance(value, Set):
+        return sorted(value)
+    if isinstance(value, (str, os.PathLike)):
+        return repr(value)
+    if isinstance(value, (np.ndarray, np.generic)):
+        return [value.dtype.str, xxhash.xxh3_128_hexdigest(value.tobytes())]
+    if isinstance(value, partial):
+        return _described([value.func, value.args, value.keywords])
+    if isinstance(value, FunctionType) and "<" not in value.__qualname__:
+        return f"{value.__module__}.{value.__qualname__}"
+    if is_dataclass(value):
+        compared = [getattr(value, field.name) for field in fields(value) if field.compare]
+        return [type(value).__name__, _described(compared)]
+    raise TypeError(f"A cache key cannot be made of {value!r}.")

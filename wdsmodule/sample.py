@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
 
+from wdsmodule.doubts import Notice
 from wdsmodule.errors import ConfigError, SampleError, bounded
 
 GIB = 1 << 30
@@ -51,8 +52,7 @@ class Sample:
     origin: str
     key: str
     fields: dict[str, bytes]
-    folder: str | None = None  # the class folder that it lies in
-    note: str | None = None  # something to tell the user once
+    notice: Notice | None = None
     document: dict[str, Any] | None = None  # stands for its `json` field, where that comes parsed and may hold arrays
 
 

@@ -7,7 +7,11 @@ import json
 
 from bs4 import UnicodeDammit
 
-LEGACY_NOTE = "Some text is not UTF-8 and is read as Windows-1252. If it looks wrong, save it as UTF-8."
+from wdsmodule.doubts import Doubt
+
+LEGACY_TEXT = Doubt(
+    "text_encoding", "Some text is not UTF-8 and is read as Windows-1252.", "If it looks wrong, save it as UTF-8."
+)
 _LEGACY_ENCODINGS = ("windows-1252", "iso-8859-1")  # the second has the five bytes that the first leaves out
 _EMPTY_TEXTS = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 

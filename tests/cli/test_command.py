@@ -85,7 +85,7 @@ def test_a_manifest_of_remote_shards_spares_others_the_download(tmp_path, server
     server.fetches.clear()
 
     assert len(module(f"{server.url}/set", cache_dir=tmp_path / "other").train_dataloader()) == 2
-    assert not server.fetches
+    assert list(server.fetches) == ["set/shard-000.tar"]  # for the probe
 
 
 @pytest.mark.parametrize(

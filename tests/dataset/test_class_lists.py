@@ -12,7 +12,7 @@ from tests.helpers.making import CLASSES, flat, png, write_files, write_folders,
 from tests.helpers.reading import module, only_batch, read, targets
 from tests.helpers.training import Recorder, trainer
 from wdsmodule import ConfigError, DataWarning, GenericDataModule, ImageNetDataModule, pack
-from wdsmodule.dataset.imagenet import synsets
+from wdsmodule.schema.imagenet import synsets
 
 pytestmark = pytest.mark.filterwarnings("error::wdsmodule.DataWarning")
 

@@ -1,6 +1,6 @@
 """The class list follows from the arguments and from what each source says, without reading data."""
 
-from wdsmodule.dataset.classes import ClassList, Vocabulary, labeler_for, resolve_classes
+from wdsmodule.schema.classes import ClassList, Vocabulary, labeler_for, resolve_classes
 
 NOTHING = ClassList()
 

@@ -10,8 +10,21 @@ import pytest
 from tests.helpers.processes import REPOSITORY
 
 ROOMS = [
-    *("cli", "tools", "lightning", "writing", "loading", "dataset", "kinds", "transforms", "formats", "storage"),
+    *(
+        "cli",
+        "tools",
+        "lightning",
+        "writing",
+        "loading",
+        "dataset",
+        "schema",
+        "kinds",
+        "transforms",
+        "formats",
+        "storage",
+    ),
     *("sampling", "config", "seeding", "parallel", "children", "forking", "hashing", "ids", "sample", "text"),
+    "doubts",
     "errors",
 ]
 PACKAGE = REPOSITORY / "wdsmodule"

@@ -10,8 +10,8 @@ from tests.helpers.making import CLASSES, key, rich
 from tests.helpers.promises import PROMISED, SHARDS, Keys, flags, orders, promised, second_node, shown, signatures
 from tests.helpers.reading import module
 from tests.helpers.training import WEIGHTS_ONLY, trainer
-from wdsmodule.formats.shards.local import index_key
 from wdsmodule.formats.source import ReadOptions
+from wdsmodule.hashing import digest_of
 from wdsmodule.storage.location import literal
 from wdsmodule.storage.reaching import stat
 
@@ -76,12 +76,13 @@ def test_a_released_checkpoint_resumes_under_a_trainer(tmp_path, file):
     assert resumed.seen == whole.seen[8:]
 
 
-def test_a_released_manifest_gives_counts_and_classes_without_a_download(arguments, server):
+def test_a_released_manifest_gives_counts_and_classes_without_downloading_all(arguments, server):
     dm = module(arguments["remote"]["train"], batch_size=1)
 
     assert dm.classes == CLASSES
-    assert len(dm.train_dataloader()) == 38
     assert not server.fetches
+    assert len(dm.train_dataloader()) == 38
+    assert list(server.fetches) == ["served/shard-000000.tar"]  # for the probe
 
 
 def test_released_shards_open_whole(tmp_path):
@@ -95,18 +96,16 @@ def test_released_shards_open_whole(tmp_path):
     assert found == [(key(n), n % 3, rich(n)["txt"], n % 10) for n in range(38)]
 
 
-def test_a_released_index_is_read_as_it_is(cache):
+def test_a_released_index_in_the_cache_does_no_harm(cache):
     shard = SHARDS / "shard-000000.tar"
-    options = ReadOptions()
-    name = index_key(stat(literal(str(shard)), options.access), options)
+    name = digest_of("index", 1, stat(literal(str(shard)), ReadOptions().access).identity, None)
     (place := cache / "indexes" / name[:2] / name).parent.mkdir(parents=True)
-    inode = shutil.copy(PROMISED / "shard-000000-v1.index", place).stat().st_ino
+    shutil.copy(PROMISED / "shard-000000-v1.index", place)
     batch = next(iter(module(None, shard, batch_size=64, extras=["png"]).val_dataloader()))
     with tarfile.open(shard) as archive:
         stored = [(member.name, archive.extractfile(member).read()) for member in archive if ".png" in member.name]
 
     assert [(f"{name}.png", data) for name, data in zip(batch["key"], batch["png"], strict=True)] == stored
-    assert place.stat().st_ino == inode
 
 
 def test_a_released_checkpoint_rebuilds_its_datamodule(monkeypatch):

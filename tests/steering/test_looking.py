@@ -119,7 +119,7 @@ def test_keys_that_match_nothing_or_several_samples_are_named(tmp_path):
         module(train, val, exclude=[key(11), key(14), "typo"]).setup("fit")
     told = [str(own.message) for own in caught if "exclude" in str(own.message)]
 
-    assert told[0].endswith(f"all left out: ['{key(11)}'].")
+    assert f"all left out: ['{key(11)}']." in told[0]
     assert told[1].startswith("exclude has keys that match nothing: ['typo'].")
     with pytest.raises(ConfigError, match="keys are text"):
         module(train, exclude=[torch.tensor(3)])

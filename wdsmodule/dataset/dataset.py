@@ -11,79 +11,101 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from wdsmodule.dataset.joined_data import JoinedData, read_records
-from wdsmodule.dataset.places import Record
-from wdsmodule.dataset.scan import Scan, measured
-from wdsmodule.dataset.schema import Column, Example, Schema
+from wdsmodule.dataset.joined_data import JoinedData, either
+from wdsmodule.dataset.scan import Scan
 from wdsmodule.forking import cached_property
 from wdsmodule.formats.source import ALL_BYTES, Fingerprints, Seeds, Source, StagedBlock, Wanted, everything
-from wdsmodule.hashing import digest_of, hash_of_text
+from wdsmodule.hashing import digest_of, hash_of_text, key_of
 from wdsmodule.ids import Ids, locate, starts_of
 from wdsmodule.kinds.images import Array
 from wdsmodule.kinds.targets import Classified, Target
-from wdsmodule.sample import BadSample
+from wdsmodule.sample import BadSample, Limits
 from wdsmodule.sampling.extent import Blocks, Extent
+from wdsmodule.schema.columns import Column, Example, Schema, wanted_fields
+from wdsmodule.schema.infer import Inference
+from wdsmodule.schema.places import Record, as_records, measured
 from wdsmodule.storage.cache import Cache
 
 Measure = Callable[[Column, Record], Any]  # gives plain data
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
-    """A source with its joins and its meaning, or the `chosen` ids of it in rising order."""
+class JoinedSource:
+    """A source with its joins. It gives records, and knows nothing yet of what they mean."""
 
     source: Source
     joins: Sequence[JoinedData]
-    schema: Schema
+    limits: Limits
     cache: Cache
+
+    @property
+    def cache_identity(self) -> object:
+        source, joins = self.source, [(join.origin, join.named_after) for join in self.joins]
+        return source.origin, source.contents, source.storage.layout, joins, self.revision(), self.limits
+
+    def revision(self, *, of_images: bool = False) -> str:
+        joined = [source.revision(of_images=True) for join in self.joins for source in join.sources if of_images]
+        return key_of(self.source.revision(of_images=of_images), self.joins, joined)
+
+    def records(self, ids: Ids, wanted: Sequence[Wanted], seeds: Seeds | None = None) -> list[Record | BadSample]:
+        """`ids` are the source's. `wanted` has an entry for the source, and one for each join."""
+        of_source, *of_joins = wanted
+        for join in self.joins:
+            of_source = either(of_source, join.sample_key.wanted)
+        source = self.source
+        samples = source.read(ids, of_source) if seeds is None else source.read_seeded(ids, of_source, seeds)
+        records = as_records(samples, self.limits)
+        for join, of_join in zip(self.joins, of_joins, strict=True):
+            records = list(join.joined(records, of_join))
+        return records
+
+    def scan(
+        self, what: str, column: Column, measure: Measure, *, tally: bool = False, first_bytes: int = ALL_BYTES
+    ) -> Scan:
+        """Measure one column of every sample of the source, by its `first_bytes` where those give a result."""
+        revision = key_of(self.revision(of_images=column.kind.is_file), self.limits)
+        measure_all = partial(_measured_column, column, measure, first_bytes)
+        return Scan(self.source, self.cache, what, measure_all, revision, data=self, tally=tally)
+
+
+def _measured_column(column: Column, measure: Measure, first_bytes: int, data: JoinedSource, ids: Ids) -> list[Any]:
+    records = data.records(ids, wanted_fields(column.places, len(data.joins), first_bytes))
+    values = [measured(record, partial(measure, column)) for record in records]
+    for place in (place for place, value in enumerate(values) if value is None and first_bytes < ALL_BYTES):
+        (values[place],) = _measured_column(column, measure, ALL_BYTES, data, ids[place : place + 1])
+    return values
+
+
+def _read_key_hashes(source: Source, ids: Ids) -> list[int]:
+    return [hash_of_text(sample.key) for sample in source.read(ids, lambda field: 0)]
+
+
+@dataclass(frozen=True, eq=False)
+class ProbedSource(JoinedSource):
+    """The places and kinds of its columns are known, but its labels are not numbered yet."""
+
+    inference: Inference
+
+
+@dataclass(frozen=True, eq=False)
+class Part(ProbedSource):
+    """A source with its schema, or the `chosen` ids of it in rising order."""
+
+    schema: Schema
     chosen: Ids | None = None
 
     @cached_property
     def wanted(self) -> Sequence[Wanted]:
         return self.schema.wanted()
 
-    def records(self, ids: Ids, wanted: Sequence[Wanted], seeds: Seeds | None = None) -> list[Record | BadSample]:
-        """`ids` are the source's."""
-        return read_records(self.source, self.joins, ids, wanted, self.schema.limits, seeds)
-
     @property
     def identity(self) -> tuple[str, ...]:
         """What two parts share if they were opened from the same data."""
         return self.source.origin, self.source.fingerprints.names, self.source.revision()
 
-    def revision(self, *, of_images: bool = False) -> str:
-        joined = [source.revision(of_images=True) for join in self.joins for source in join.sources if of_images]
-        return digest_of(self.source.revision(of_images=of_images), [join.revision for join in self.joins], joined)
-
-    def scan(
-        self, what: str, column: Column, measure: Measure, *, tally: bool = False, first_bytes: int = ALL_BYTES
-    ) -> Scan:
-        """Measure one column of every sample of the source, by its `first_bytes` where those give a result."""
-        schema, revision = self.schema.only(column), self.revision(of_images=column.kind.is_file)
-        return Scan(
-            self.source,
-            self.cache,
-            what,
-            partial(self._measure, schema, measure, first_bytes),
-            revision,
-            schema.digest,
-            tally,
-        )
-
-    def _measure(self, schema: Schema, measure: Measure, first_bytes: int, ids: Ids) -> list[Any]:
-        of_record = partial(measure, schema.columns[0])
-        values = [measured(record, of_record) for record in self.records(ids, schema.wanted(first_bytes))]
-        for place in (place for place, value in enumerate(values) if value is None and first_bytes < ALL_BYTES):
-            (values[place],) = self._measure(schema, measure, ALL_BYTES, ids[place : place + 1])
-        return values
-
     def key_hashes(self) -> Ids:
         """Return a hash of each chosen sample's key."""
-        scan = Scan(self.source, self.cache, "keys", self._read_key_hashes, self.source.revision(), "as they are")
-        return self.chosen_of(scan.column(list, np.int64, meaning="hashes"))
-
-    def _read_key_hashes(self, ids: Ids) -> list[int]:
-        return [hash_of_text(sample.key) for sample in self.source.read(ids, lambda field: 0)]
+        return self.chosen_of(Scan(self.source, self.cache, "keys", _read_key_hashes, self.source.revision()).hashes())
 
     def __len__(self) -> int:
         return len(self.source) if self.chosen is None else len(self.chosen)

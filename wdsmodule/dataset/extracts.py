@@ -15,7 +15,7 @@ import numpy as np
 
 from wdsmodule.dataset.dataset import Dataset, Part
 from wdsmodule.formats.source import Source, Wanted, everything
-from wdsmodule.hashing import digest_of
+from wdsmodule.hashing import digest_of, key_of
 from wdsmodule.ids import Ids, locate, read_by_block, starts_of
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.bounded import Draft
@@ -75,7 +75,7 @@ def _write(samples: list[Any], draft: Draft) -> None:
     def rows() -> Rows:
         for sample in samples:
             sizes = {name: len(data) for name, data in sample.fields.items()}
-            head = json.dumps([sample.origin, sample.key, sample.folder, sizes]).encode()
+            head = json.dumps([sample.origin, sample.key, sizes]).encode()
             yield b"".join([head, b"\n", *sample.fields.values()])
         return {}
 
@@ -84,8 +84,8 @@ def _write(samples: list[Any], draft: Draft) -> None:
 
 def _unpacked(row: bytes) -> Sample:
     stream = io.BytesIO(row)
-    origin, key, folder, sizes = json.loads(stream.readline())
-    return Sample(origin, key, {name: stream.read(size) for name, size in sizes.items()}, folder)
+    origin, key, sizes = json.loads(stream.readline())
+    return Sample(origin, key, {name: stream.read(size) for name, size in sizes.items()})
 
 
 class Extracts(Source):
@@ -99,7 +99,7 @@ class Extracts(Source):
         self.contents = source.contents
         self._source = source
         self._starts = starts_of(source.block_sizes)
-        meaning = part.revision(), part.schema.digest
+        meaning = key_of(part.revision(), part.schema)
         chosen_of_blocks = np.split(ids, np.searchsorted(ids, self._starts[1:-1]))
         self._extracts: list[_Extract | None] = []
         for shard, size, chosen in zip(source.storage.staged, source.block_sizes, chosen_of_blocks, strict=True):

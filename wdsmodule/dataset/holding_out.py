@@ -7,27 +7,26 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from wdsmodule.config.sections import Selection
 from wdsmodule.dataset.dataset import Dataset, Part
-from wdsmodule.dataset.places import Record
-from wdsmodule.dataset.schema import Column
-from wdsmodule.dataset.selection import labels_of, scan_of_values, value_choices, value_keys
-from wdsmodule.errors import ConfigError, warn
+from wdsmodule.dataset.scan import NO_HASH
+from wdsmodule.dataset.selection import labels_of, scan_of_values, value_choices
+from wdsmodule.errors import ConfigError
 from wdsmodule.formats.names import composed
 from wdsmodule.hashing import Groups, Purpose, digest_of, hash_of_text, hashed
 from wdsmodule.ids import Ids, apportion
 from wdsmodule.kinds.targets import Label
+from wdsmodule.schema.columns import Column
+from wdsmodule.schema.places import Record
 
 Marks = NDArray[np.bool_]
-_NO_GROUP = -1
-_FOLD_COLUMN = re.compile(r"json:k?fold", re.IGNORECASE)
 _WRITTEN_AS_FLOAT = re.compile(r"^(-?\d+)\.0+$")
 
 
@@ -69,19 +68,18 @@ def held_out(strata: NDArray[np.integer], ids: Ids, fraction: float, seed: int) 
 
 
 def _share_of(part: Part, fraction: float, seed: int) -> Marks:
-    source, strata = part.source, _strata(part)
-    ids = part.source_ids(np.arange(len(part)))
+    strata, ids = _strata(part), part.source_ids(np.arange(len(part)))
+    if part.source.contents.names_files:
+        compute = partial(_held_out_files, part.key_hashes(), strata, ids, fraction, seed)
+    else:
+        compute = partial(held_out, strata, ids, fraction, seed)
+    return part.cache.array(compute, slot=digest_of("held out", part.source.origin, fraction, seed), length=len(part))
 
-    def compute() -> Marks:
-        if not source.contents.names_files:
-            return held_out(strata, ids, fraction, seed)
-        # Several rows of a table may name one file, which must stay in one split.
-        _, first, file_of_row = np.unique(part.key_hashes(), return_index=True, return_inverse=True)
-        return held_out(strata[first], ids[first], fraction, seed)[file_of_row]
 
-    slot = digest_of("held out", source.origin, fraction, seed)
-    inputs = xxhash.xxh3_128_hexdigest(strata.tobytes()), part.choice_digest(), source.fingerprints.names
-    return part.cache.array(digest_of(slot, inputs), compute, slot=slot, length=len(part))
+def _held_out_files(file_hashes: Ids, strata: NDArray[np.integer], ids: Ids, fraction: float, seed: int) -> Marks:
+    """Several rows of a table may name one file, which must stay in one split."""
+    _, first, file_of_row = np.unique(file_hashes, return_index=True, return_inverse=True)
+    return held_out(strata[first], ids[first], fraction, seed)[file_of_row]
 
 
 def _group_of(column: Column, record: Record) -> int | None:
@@ -99,11 +97,8 @@ def _groups(part: Part, number: int, split_by: str | None) -> Ids:
         if part.source.contents.names_files:
             return part.key_hashes()
         return hashed(number, part.source_ids(np.arange(len(part)))).view(np.int64)
-    scan = scan_of_values(part, "groups", split_by, _group_of)
-    groups = part.chosen_of(
-        scan.column(lambda own: [_NO_GROUP if group is None else group for group in own], np.int64, meaning="hashes")
-    )
-    if lacking := int((groups == _NO_GROUP).sum()):
+    groups = part.chosen_of(scan_of_values(part, "groups", split_by, _group_of).hashes())
+    if lacking := int((groups == NO_HASH).sum()):
         remedy = (
             f"Set split_by to one of {value_choices(part)}"
             if lacking == len(part)
@@ -113,37 +108,22 @@ def _groups(part: Part, number: int, split_by: str | None) -> Ids:
     return groups
 
 
-def _warn_of_stored_folds(part: Part, selection: Selection) -> None:
-    if selection.split_by is not None or not part.source.contents.names_files:
-        return
-    if column := next(filter(_FOLD_COLUMN.fullmatch, value_keys(part)), None):
-        warn(
-            f"{part.source.origin} has the column {column!r}, but fold={selection.fold} draws folds of its own. To "
-            "keep the stored ones, use train_filter and val_filter. Otherwise set split_by, or take the column out."
-        )
-
-
 def _fold_of(parts: Sequence[Part], selection: Selection) -> Marks:
     """Groups may reach across sources, so all are divided together."""
-    _warn_of_stored_folds(parts[0], selection)
     identities = [part.identity for part in parts]  # a source that is listed twice has each sample twice in one group
     groups = np.concatenate([_groups(part, identities.index(part.identity), selection.split_by) for part in parts])
     strata = np.concatenate([_strata(part).astype(np.int64) for part in parts])
     share, seed, origin = selection.val_split, selection.split_seed, parts[0].source.origin
     shares = [share, 1 - share] if selection.fold is None else [1 / selection.folds] * selection.folds
 
-    def compute() -> NDArray[np.int16]:
-        folds = assigned_folds(groups, strata, shares, seed)
-        if len(np.unique(folds)) < len(shares):
-            raise ConfigError(
-                f"{origin} has {len(np.unique(groups)):,} groups, too few to fill {len(shares)} parts at "
-                f"val_split={share}. Raise val_split, or set split_by to a field with more values."
-            )
-        return folds
-
     slot = digest_of("folds", origin, selection.split_by, shares, seed)
-    key = digest_of(slot, xxhash.xxh3_128_hexdigest(groups.tobytes() + strata.tobytes()))
-    return parts[0].cache.array(key, compute, slot=slot, length=len(groups)) == (selection.fold or 0)
+    folds = parts[0].cache.array(partial(assigned_folds, groups, strata, shares, seed), slot=slot, length=len(groups))
+    if not np.bincount(folds, minlength=len(shares)).all():
+        raise ConfigError(
+            f"{origin} has {len(np.unique(groups)):,} groups, too few to fill {len(shares)} parts at "
+            f"val_split={share}. Raise val_split, or set split_by to a field with more values."
+        )
+    return folds == (selection.fold or 0)
 
 
 def assigned_folds(groups: Ids, strata: Ids, shares: Sequence[float], seed: int) -> NDArray[np.int16]:

@@ -12,13 +12,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wdsmodule.dataset.arrays import array_shape, array_suffix
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.places import Place, Record
-from wdsmodule.dataset.schema import Column, Schema
+from wdsmodule.dataset.selection import looked_up
 from wdsmodule.errors import ConfigError
 from wdsmodule.sample import Shape
 from wdsmodule.sampling.extent import Buckets, nearest
+from wdsmodule.schema.arrays import array_shape, array_suffix
+from wdsmodule.schema.columns import Column
+from wdsmodule.schema.places import Place, Record
+from wdsmodule.transforms.decode import Picture
 
 _HEADER_BYTES = 1 << 14
 _UNREADABLE = -1
@@ -33,10 +35,10 @@ def _files_at(places: Sequence[Place], record: Record) -> Iterator[tuple[bytes, 
             yield fields.data(found[0]), found[1]
 
 
-def _image_size(schema: Schema, column: Column, record: Record) -> Shape | None:
-    for data, _ in _files_at([place for choice in column.choices for place in choice.places], record):
+def _image_size(exif_transpose: bool, column: Column, record: Record) -> Shape | None:
+    for data, _ in _files_at(column.places, record):
         may_end_with_its_size = len(data) == _HEADER_BYTES and not data.startswith((b"\xff\xd8", b"\x89PNG"))
-        return None if may_end_with_its_size else schema.open_picture(data).size
+        return None if may_end_with_its_size else Picture(data, record.own.limits, exif_transpose=exif_transpose).size
     return None
 
 
@@ -59,8 +61,7 @@ def _array_shape(column: Column, record: Record) -> str | None:
 
 def _as_evaluated(column: Column) -> Column:
     """Evaluation draws nothing, so its choices are only alternatives."""
-    places = tuple(place for choice in column.choices for place in choice.places)
-    return replace(column, choices=(replace(column.choices[0], places=places),))
+    return replace(column, choices=(replace(column.choices[0], places=tuple(column.places)),))
 
 
 def _stored_buckets(dataset: Dataset, *, training: bool) -> Buckets:
@@ -84,12 +85,7 @@ def _stored_buckets(dataset: Dataset, *, training: bool) -> Buckets:
         )
     places = {shape: place for place, shape in enumerate(shapes)}
     fullest = places[max(shapes, key=tally.__getitem__)]
-    columns = [
-        part.chosen_of(
-            scan.column(lambda own: [places.get(s, fullest) for s in own], np.int16, meaning=[shapes, fullest])
-        )
-        for part, scan in scans
-    ]
+    columns = [part.chosen_of(scan.column(partial(looked_up, places, fullest), "int16")) for part, scan in scans]
     planes = [(1, 1, *json.loads(shape))[-2:] for shape in shapes]
     return Buckets([(height, width) for height, width in planes], np.concatenate(columns), are_stored=True)
 
@@ -104,20 +100,18 @@ def buckets_for(dataset: Dataset, shapes: Sequence[Shape] | None, *, training: b
 
 def _nearest_buckets(dataset: Dataset, shapes: Sequence[Shape]) -> NDArray[np.int16]:
     """Return each sample's bucket. An unreadable one counts as square, and is reported when its turn comes."""
-
-    def assign(sizes: list[Any]) -> NDArray[np.intp]:
-        buckets = nearest(np.log([size[0] / size[1] if size else 1.0 for size in sizes]), shapes)
-        return np.where([size is None for size in sizes], _UNREADABLE, buckets)
-
-    scans = [
-        (
-            part,
-            part.scan("image sizes", part.schema.image, partial(_image_size, part.schema), first_bytes=_HEADER_BYTES),
-        )
-        for part in dataset.filled_parts
-    ]
-    buckets = np.concatenate([part.chosen_of(scan.column(assign, np.int16, meaning=shapes)) for part, scan in scans])
+    of_parts = []
+    for part in dataset.filled_parts:
+        measure = partial(_image_size, part.schema.exif_transpose)
+        scan = part.scan("image sizes", part.schema.image, measure, first_bytes=_HEADER_BYTES)
+        of_parts.append(part.chosen_of(scan.column(partial(_buckets_of_sizes, shapes), "int16")))
+    buckets = np.concatenate(of_parts)
     if (buckets == _UNREADABLE).all():
         raise ConfigError(f"{dataset.origin} has no images whose size can be read. Check it with `wdsmodule inspect`.")
     buckets[buckets == _UNREADABLE] = nearest(0.0, shapes)
     return buckets
+
+
+def _buckets_of_sizes(shapes: Sequence[Shape], sizes: list[Any]) -> NDArray[np.intp]:
+    buckets = nearest(np.log([size[0] / size[1] if size else 1.0 for size in sizes]), shapes)
+    return np.where([size is None for size in sizes], _UNREADABLE, buckets)

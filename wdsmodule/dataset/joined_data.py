@@ -12,23 +12,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wdsmodule.config.keys import Join
-from wdsmodule.dataset.fields import Fields
-from wdsmodule.dataset.keys import JoinOutline, places_named
-from wdsmodule.dataset.places import Place, Record, WantedFields
-from wdsmodule.dataset.scan import Scan, measured
+from wdsmodule.dataset.scan import Scan
 from wdsmodule.errors import ConfigError
 from wdsmodule.forking import cached_property
 from wdsmodule.formats import detection
 from wdsmodule.formats.names import is_shard, is_split_name, without_media_suffix
-from wdsmodule.formats.source import ALL_BYTES, ReadOptions, Seeds, Source, Wanted
-from wdsmodule.hashing import digest_of, hash_of_text
+from wdsmodule.formats.source import ALL_BYTES, ReadOptions, Source, Wanted
+from wdsmodule.hashing import digest_of, hash_of_text, key_of
 from wdsmodule.ids import Ids, read_by_block, spread, starts_of
 from wdsmodule.sample import BadSample, Limits, Sample
+from wdsmodule.schema.keys import JoinOutline, places_named
+from wdsmodule.schema.places import Place, Record, WantedFields, as_records, measured
+from wdsmodule.schema.probe import PROBED_SAMPLES
 from wdsmodule.storage.cache import Cache
 from wdsmodule.text import without_formula_guard
 
 NO_KEY = 0  # the hash of a sample that has none
-_SAMPLES_FOR_FIELDS = 8
 
 
 def key_hash(key: str | None) -> int:
@@ -71,15 +70,7 @@ class JoinKey:
 
     def scan(self, source: Source, cache: Cache) -> Scan:
         what = f"keys to join by ({self.on or 'key'})"
-        return Scan(source, cache, what, partial(self.read_hashes, source), source.revision(), repr(self))
-
-
-def as_records(samples: Sequence[Sample | BadSample], limits: Limits) -> list[Record | BadSample]:
-    return [Record(Fields(sample, limits)) if isinstance(sample, Sample) else sample for sample in samples]
-
-
-def key_hashes(scan: Scan) -> Ids:
-    return scan.column(list, np.int64, meaning="hashes")
+        return Scan(source, cache, what, partial(JoinKey.read_hashes, self), source.revision())
 
 
 class JoinedData:
@@ -104,15 +95,9 @@ class JoinedData:
         # A table's key is the column to join by already.
         self.key = JoinKey(None if self.sources[0].contents.names_files else join.on, options.limits, join.strip)
         scans = [self.key.scan(source, options.cache) for source in self.sources]
-        self.revision = digest_of([scan.key for scan in scans], join.on, join.unmatched)
-
-        def sorted_index() -> Ids:
-            hashes = np.concatenate([key_hashes(scan) for scan in scans])
-            order = np.argsort(hashes, kind="stable")
-            return np.concatenate([hashes[order], order])
-
+        self.cache_identity = key_of(scans, self.sample_key, join.unmatched)
         slot = digest_of("latest join", self.origin, join.on, join.strip, split)
-        index = options.cache.array(digest_of("join", self.revision), sorted_index, slot=slot, length=len(self))
+        index = options.cache.array(partial(_sorted_index, scans), slot=slot, length=len(self))
         self._hashes, self._ids = np.split(index, 2)
 
     def __len__(self) -> int:
@@ -123,7 +108,7 @@ class JoinedData:
         return bool(self.sources[0].contents.provenance)
 
     def some_samples(self, wanted: Wanted) -> list[Record]:
-        records = as_records(self._read(spread(len(self), _SAMPLES_FOR_FIELDS), wanted), self._limits)
+        records = as_records(self._read(spread(len(self), PROBED_SAMPLES), wanted), self._limits)
         return [record for record in records if isinstance(record, Record)]
 
     @cached_property
@@ -172,26 +157,15 @@ class JoinedData:
         return read_by_block(self._starts, ids, lambda number, own: self.sources[number].read(np.array(own), wanted))
 
 
+def _sorted_index(scans: Sequence[Scan]) -> Ids:
+    """Return the hashes of the keys in rising order, followed by the id of each."""
+    hashes = np.concatenate([scan.hashes() for scan in scans])
+    order = np.argsort(hashes, kind="stable")
+    return np.concatenate([hashes[order], order])
+
+
 def either(one: Wanted, other: Wanted) -> Wanted:
     return cache(lambda field: max(one(field), other(field)))
-
-
-def read_records(
-    source: Source,
-    joins: Sequence[JoinedData],
-    ids: Ids,
-    wanted: Sequence[Wanted],
-    limits: Limits,
-    seeds: Seeds | None = None,
-) -> list[Record | BadSample]:
-    """`wanted` has an entry for the source, and one for each join."""
-    own, *of_joins = wanted
-    for join in joins:
-        own = either(own, join.sample_key.wanted)
-    records = as_records(source.read(ids, own) if seeds is None else source.read_seeded(ids, own, seeds), limits)
-    for join, wanted_of_join in zip(joins, of_joins, strict=True):
-        records = list(join.joined(records, wanted_of_join))
-    return records
 
 
 def outlines(joins: Sequence[JoinedData]) -> list[JoinOutline]:

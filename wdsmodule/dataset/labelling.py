@@ -9,7 +9,25 @@ from dataclasses import replace
 from wdsmodule.config.keys import taken_together
 from wdsmodule.config.rules import DataPaths
 from wdsmodule.config.whole import Config
-from wdsmodule.dataset.classes import (
+from wdsmodule.dataset.checks.labels import (
+    guessed_classes,
+    odd_class_list,
+    odd_labels,
+    partly_other_classes,
+    splits_as_classes,
+)
+from wdsmodule.dataset.dataset import Part, ProbedSource
+from wdsmodule.dataset.opening import Opener, UnopenedPart
+from wdsmodule.dataset.scan import can_scan
+from wdsmodule.dataset.selection import label_scan
+from wdsmodule.errors import ConfigError
+from wdsmodule.forking import cached_property
+from wdsmodule.formats.source import Source, Stream
+from wdsmodule.kinds.kind import Kind
+from wdsmodule.kinds.labeler import Labeler
+from wdsmodule.kinds.numeric_targets import MultiLabel
+from wdsmodule.kinds.targets import Classified
+from wdsmodule.schema.classes import (
     ClassList,
     Vocabulary,
     counted_classes,
@@ -17,20 +35,9 @@ from wdsmodule.dataset.classes import (
     labeler_for,
     refuse_unknown_classes,
     resolve_classes,
-    warn_of_odd_labels,
 )
-from wdsmodule.dataset.dataset import Part
-from wdsmodule.dataset.opening import Opener, UnopenedPart
-from wdsmodule.dataset.scan import can_scan
-from wdsmodule.dataset.schema import Schema
-from wdsmodule.dataset.selection import label_scan
-from wdsmodule.errors import ConfigError, listed, warn
-from wdsmodule.forking import cached_property
-from wdsmodule.formats.names import split_folders
-from wdsmodule.formats.source import Contents
-from wdsmodule.kinds.labeler import Labeler
-from wdsmodule.kinds.numeric_targets import Labels
-from wdsmodule.kinds.targets import Classified
+from wdsmodule.schema.columns import Schema
+from wdsmodule.schema.labels import LabelLayout, declared_layout, may_imply_labels
 
 
 class Labelling:
@@ -48,38 +55,39 @@ class Labelling:
         self._defining = defining
         self._given = given
         self._is_settled = is_settled  # also where it has only a count
-        self._warned_of: set[str] = set()
+        self._doubts = opener.doubts
 
     def settled_as(self, classes: ClassList) -> Labelling:
         return Labelling(self._opener, self._defining, classes, is_settled=True)
 
     @cached_property
     def class_list(self) -> ClassList:
-        """The classes as far as they are known without a download. Streamed data is indexed only as a last resort."""
+        """The classes as far as they are known without downloading all. A stream is indexed only as a last resort."""
         if self._given.names is not None or self._is_settled:
             return resolve_classes(self._given, [])
-        vocabularies, doubts = [], []
+        vocabularies, by_folders = [], []
         for unopened in self._defining_data():
-            is_streamed = unopened.config.paths.streaming and unopened.config.split == "train"
-            stays_closed = unopened.source.listed_classes or (is_streamed and self._opener.stream(unopened))
-            source = None if stays_closed else unopened.source.open_if_counted()
+            config, source = unopened.config, self._opened_for_classes(unopened)
             if source is None:
                 vocabularies.append(self._unopened_vocabulary(unopened))
-            else:
-                part = self._opener.part(unopened, source)
-                vocabularies.append(self._vocabulary(part, unopened.config, self._given.count is not None))
-                if source.contents.class_folders and unopened.config.split != "predict":
-                    doubts.append(part.schema.doubt_of_classes)
+                continue
+            probed = self._opener.probed(unopened, source)
+            vocabularies.append(self._vocabulary(probed, config, is_counted=self._given.count is not None))
+            if probed.inference.layout.by_name and config.split != "predict":
+                by_folders.append(probed.inference)
         classes = resolve_classes(self._given, vocabularies)
-        if doubt := next(filter(None, doubts), None):
-            warn(doubt)
-        elif doubts and len(classes.names or ()) == 1:
-            warn(
-                f"{vocabularies[0].origin} has one folder, so every sample gets the class "
-                f"{listed(classes.names or ())}. "
-                "For unlabelled data set target_type='none'. Otherwise list it in classes."
-            )
+        if vocabularies:
+            self._doubts.settle(odd_class_list(classes, vocabularies))
+            self._doubts.settle(guessed_classes(by_folders, vocabularies[0].origin, classes))
         return classes
+
+    def _opened_for_classes(self, unopened: UnopenedPart) -> Source | None:
+        """Return None for shards that declare their classes, are streamed, or have no counts."""
+        source, config = unopened.source, unopened.config
+        if source.shards and declared_layout(source.declared_names, config.reading).classes:
+            return None
+        is_streamed = config.paths.streaming and config.split == "train" and source.stream()
+        return None if is_streamed else source.open_if_counted()
 
     @cached_property
     def num_classes(self) -> int:
@@ -94,48 +102,60 @@ class Labelling:
                     f"{unopened.source.origin} does not list its classes, and counting them means downloading it all. "
                     "Set num_classes or classes."
                 )
-            vocabularies.append(Vocabulary.of_labels(source.origin, _tally(self._opener.part(unopened, source))))
+            vocabularies.append(Vocabulary.of_labels(source.origin, _tally(self._opener.probed(unopened, source))))
         if (count := counted_classes(vocabularies)) is None:
             raise ConfigError("The number of classes is unknown, as no sample has a numeric label. Set num_classes.")
         return count
 
-    def suits(self, part: Part, config: Config) -> bool:
-        """Say whether a part's classes are among those that were given."""
-        if not isinstance(part.schema.target_kind, Classified):
+    def suits(self, probed: ProbedSource, config: Config) -> bool:
+        """Say whether a source's classes are among those that were given."""
+        if not isinstance(probed.inference.target.kind, Classified):
             return True
-        # The count on trial cannot vouch for the labels; only the user's own can.
+        # Skip the scan of labels only if the user set `num_classes`. The given count is what is being tested.
         is_counted = config.classes.num_classes is not None
-        return is_of_classes(self._vocabulary(part, config, is_counted, self._given.names or ()), self._given)
+        vocabulary = self._vocabulary(probed, config, is_counted=is_counted, known_names=self._given.names or ())
+        if is_of_classes(vocabulary, self._given):
+            return True
+        self._doubts.settle(partly_other_classes(vocabulary, self._given))
+        return False
 
-    def labelled(self, part: Part, config: Config) -> Part:
-        kind = part.schema.target_kind
+    def part(self, probed: ProbedSource, config: Config) -> Part:
+        """Give a source its schema, whose target knows the class list."""
+        schema = probed.inference.schema(self._target_kind(probed, config), config.reading)
+        return Part(**vars(probed), schema=schema)
+
+    def stream_schema(self, unopened: UnopenedPart, stream: Stream) -> Schema:
+        inference = self._opener.probed_stream(unopened, stream)
+        kind = inference.target.kind
+        if isinstance(kind, Classified):
+            kind = self._numbered(kind, self._unopened_vocabulary(unopened), unopened.config)
+        return inference.schema(kind, unopened.config.reading)
+
+    def _target_kind(self, probed: ProbedSource, config: Config) -> Kind:
+        target = probed.inference.target
+        kind = target.kind
         if not isinstance(kind, Classified):
-            return part
-        if not part.schema.target.origin:  # data to predict on, in which no label was seen
-            labeler = Labeler({}, self.class_list.count if isinstance(kind, Labels) else None, by_name=False)
-            return replace(part, schema=part.schema.with_kind("target", replace(kind, labeler=labeler)))
-        is_in_doubt = isinstance(kind, Labels) and kind.may_be_lists and not part.schema.target.is_gathered
-        if is_in_doubt and self._defining_data_lists_labels():
-            part = replace(part, schema=part.schema.with_kind("target", Labels()))
-        vocabulary = self._vocabulary(part, config, self._given.count is not None, self.class_list.names or ())
-        return replace(part, schema=self._with_labeler(part.schema, vocabulary, config))
+            return kind
+        if not target.origin and target.is_optional:  # data to predict on, in which no label was seen
+            count = self.class_list.count if isinstance(kind, MultiLabel) else None
+            return replace(kind, labeler=Labeler({}, count, by_name=False))
+        may_be_lists = isinstance(kind, MultiLabel) and kind.may_be_lists and not target.is_gathered
+        if may_be_lists and self._defining_data_lists_labels():
+            kind = MultiLabel()
+        is_counted, names = self._given.count is not None, self.class_list.names or ()
+        vocabulary = self._vocabulary(probed, config, kind, is_counted=is_counted, known_names=names)
+        return self._numbered(kind, vocabulary, config)
 
-    def labelled_stream(self, unopened: UnopenedPart, schema: Schema) -> Schema:
-        if not isinstance(schema.target_kind, Classified):
-            return schema
-        return self._with_labeler(schema, self._unopened_vocabulary(unopened), unopened.config)
-
-    def _with_labeler(self, schema: Schema, vocabulary: Vocabulary, config: Config) -> Schema:
-        kind, labeler = schema.target_kind, labeler_for(vocabulary, self.class_list, self._given)
-        assert isinstance(kind, Classified)
+    def _numbered(self, kind: Classified, vocabulary: Vocabulary, config: Config) -> Classified:
+        labeler = labeler_for(vocabulary, self.class_list, self._given)
         if config.split != "predict":
             refuse_unknown_classes(vocabulary, labeler, self._given, config.selection.keep_classes)
-        if isinstance(kind, Labels) and kind.marks and labeler.count not in (None, kind.marks):
+        if isinstance(kind, MultiLabel) and kind.marks and labeler.count not in (None, kind.marks):
             raise ConfigError(
                 f"{vocabulary.origin} has {kind.marks} marks for each sample, but there are {labeler.count} classes. "
                 "Store a mark for each class, or correct num_classes or classes."
             )
-        return schema.with_kind("target", replace(kind, labeler=labeler))
+        return replace(kind, labeler=labeler)
 
     def _defining_data(self) -> list[UnopenedPart]:
         return [unopened for search in self._defining for unopened in self._opener.find(*search)]
@@ -143,55 +163,67 @@ class Labelling:
     def _defining_data_lists_labels(self) -> bool:
         """A small split may hold nothing but `[0, 1]` and `[1, 0]`, which it then spells as training does."""
         with suppress(ConfigError):  # evaluation alone needs no training data
-            opened = [(own, own.source.open_if_counted()) for own in self._defining_data()]
-            kinds = [self._opener.part(own, source).schema.target_kind for own, source in opened if source is not None]
-            return any(isinstance(kind, Labels) and not kind.marks for kind in kinds)
+            for unopened in self._defining_data():
+                if (source := unopened.source.open_if_counted()) is not None:
+                    kind = self._opener.probed(unopened, source).inference.target.kind
+                    if isinstance(kind, MultiLabel) and not kind.marks:
+                        return True
         return False
 
     def _unopened_vocabulary(self, unopened: UnopenedPart) -> Vocabulary:
-        source = unopened.source
-        if columns := taken_together(unopened.config.reading.target_key):
-            return Vocabulary(source.origin, columns)
-        stream = self._opener.stream(unopened)
-        return self._listed_vocabulary(
-            source.origin, stream.contents if stream else Contents(classes=source.listed_classes)
-        )
-
-    def _vocabulary(self, part: Part, config: Config, is_counted: bool, known_names: Sequence[str] = ()) -> Vocabulary:
-        origin, contents, storage = part.source.origin, part.source.contents, part.source.storage
-        kind, reading = part.schema.target_kind, config.reading
+        source, reading = unopened.source, unopened.config.reading
         if columns := taken_together(reading.target_key):
-            return Vocabulary(origin, columns)
-        if isinstance(kind, Labels) and kind.marks and contents.classes is None:
-            return Vocabulary(origin, count=kind.marks)
-        # Labels in fields of their own can be taken for numbers unseen; those in JSON are often names.
-        has_label_fields = bool(storage.shards) and reading.target_key is None
-        are_numbers = is_counted and (has_label_fields or contents.is_costly_to_scan)
+            return Vocabulary(source.origin, columns)
+        layout = declared_layout(source.declared_names, reading)
+        if layout.classes is None and may_imply_labels(reading) and (stream := source.stream()):
+            layout = self._opener.probed_stream(unopened, stream).layout
+        return self._listed_vocabulary(source.origin, layout)
+
+    def _vocabulary(
+        self,
+        probed: ProbedSource,
+        config: Config,
+        kind: Kind | None = None,
+        *,
+        is_counted: bool,
+        known_names: Sequence[str] = (),
+    ) -> Vocabulary:
+        """Read every label, unless the layout lists the classes or the labels are numbers within a known count."""
+        source, reading, layout = probed.source, config.reading, probed.inference.layout
+        kind = kind or probed.inference.target.kind
+        if columns := taken_together(reading.target_key):
+            return Vocabulary(source.origin, columns)
+        if layout.classes is not None:
+            return self._listed_vocabulary(source.origin, layout)
+        if isinstance(kind, MultiLabel) and kind.marks:
+            return Vocabulary(source.origin, count=kind.marks)
         has_names = isinstance(kind, Classified) and kind.has_names
-        if contents.classes is not None or storage.remote or (are_numbers and not has_names):
-            return self._listed_vocabulary(origin, contents)
-        tally = _tally(part)
-        vocabulary = Vocabulary.of_labels(origin, tally, known_names if contents.names_files else ())
-        if origin not in self._warned_of and reading.has_labels:
-            self._warned_of.add(origin)
-            defines_classes = self._given == ClassList() and any(
-                unopened.source.origin == origin for unopened in self._defining_data()
-            )
-            if defines_classes or config.split != "predict":  # a submission's labels are only placeholders
-                warn_of_odd_labels(vocabulary, tally, self._given, defines_classes=defines_classes)
+        if source.storage.remote:  # only names that the user has not listed are worth downloading it all
+            must_scan = has_names and self._given.names is None and can_scan(source, probed.cache)
+        else:
+            # A label in a field of its own is a number as a rule, while one in JSON is often a name.
+            has_label_fields = bool(source.shards) and reading.target_key is None
+            must_scan = has_names or not (is_counted and (has_label_fields or source.contents.is_costly_to_scan))
+        if not must_scan:
+            return Vocabulary(source.origin)
+
+        vocabulary = Vocabulary.of_labels(
+            source.origin, _tally(probed), known_names if source.contents.names_files else ()
+        )
+        defines_classes = self._given == ClassList() and any(
+            unopened.source.origin == source.origin for unopened in self._defining_data()
+        )
+        if reading.has_labels and (defines_classes or config.split != "predict"):  # a submission has only placeholders
+            self._doubts.settle(odd_labels(vocabulary, self._given, defines_classes=defines_classes))
         return vocabulary
 
-    def _listed_vocabulary(self, origin: str, contents: Contents) -> Vocabulary:
-        splits = split_folders(contents.classes or ()) if contents.class_folders else []
-        if len(splits) > 1 and not self._given.names:
-            raise ConfigError(
-                f"{origin} has the folders {listed(splits)}, which are splits and not classes. Give each split "
-                "a path or tar of its own. If they are classes, list them in classes."
-            )
-        return Vocabulary(origin, contents.classes, by_name=contents.class_folders)
+    def _listed_vocabulary(self, origin: str, layout: LabelLayout) -> Vocabulary:
+        vocabulary = Vocabulary(origin, layout.classes, layout.by_name)
+        self._doubts.settle(splits_as_classes(vocabulary, self._given))
+        return vocabulary
 
 
-def _tally(part: Part) -> Mapping[str, int]:
-    kind = part.schema.target_kind
+def _tally(probed: ProbedSource) -> Mapping[str, int]:
+    kind = probed.inference.target.kind
     assert isinstance(kind, Classified)
-    return kind.class_tally(label_scan(part).counts())
+    return kind.class_tally(label_scan(probed).counts())

@@ -5,21 +5,24 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
+from functools import partial
 from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
 
-from wdsmodule.dataset.joined_data import NO_KEY, JoinedData, key_hash, key_hashes
-from wdsmodule.dataset.scan import can_scan, measured
-from wdsmodule.errors import ConfigError, warn
+from wdsmodule.dataset.joined_data import NO_KEY, JoinedData, key_hash
+from wdsmodule.dataset.scan import Scan, can_scan
+from wdsmodule.doubts import Doubt, Doubts
+from wdsmodule.errors import ConfigError
 from wdsmodule.formats.names import is_media_field
-from wdsmodule.formats.rearranged import Rearranged
+from wdsmodule.formats.rearranged import Subset
 from wdsmodule.formats.source import Seeds, Source, Wanted
 from wdsmodule.formats.written import made_from, was_made_from
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, spread
 from wdsmodule.sample import BadSample, Sample
+from wdsmodule.schema.places import measured
 from wdsmodule.storage.cache import Cache
 
 _NAMED_IN_ERROR = 3
@@ -33,27 +36,27 @@ class _Verdict(IntEnum):
     SHARED_KEY = 3  # the source itself repeats it
 
 
-class Matched(Rearranged):
+class Matched(Subset):
     """A source without the samples that a join leaves out."""
 
     def read_seeded(self, ids: Ids, wanted: Wanted, seeds: Seeds) -> list[Sample | BadSample]:
         return self.whole.read_seeded(self.ids_in_whole(ids), wanted, seeds)
 
 
-def matched(source: Source, joins: Sequence[JoinedData], cache: Cache) -> Source:
+def matched(source: Source, joins: Sequence[JoinedData], cache: Cache, doubts: Doubts) -> Source:
     keep = np.ones(len(source) if joins else 0, bool)
     for join in joins:
-        keep[_left_out(source, join, cache)] = False
+        keep[_left_out(source, join, cache, doubts)] = False
     return source if keep.all() else Matched(source, ids=np.flatnonzero(keep))
 
 
-def _left_out(source: Source, joined: JoinedData, cache: Cache) -> Ids:
+def _left_out(source: Source, joined: JoinedData, cache: Cache, doubts: Doubts) -> Ids:
     join, none = joined.join, np.empty(0, np.int64)
     if not all(was_made_from(provenance, source) for provenance in filter(None, map(made_from, joined.sources))):
-        warn(
-            f"{joined.origin} was written from other data than {source.origin}, or from images that have changed "
-            "since. Unless the keys still name the same images, write it again."
+        finding = (
+            f"{joined.origin} was written from other data than {source.origin}, or from images that have changed since."
         )
+        doubts.settle([Doubt("stale_join", finding, "Unless the keys still name the same images, write it again.")])
     if not can_scan(source, cache) and join.unmatched != "skip":
         return none  # too large to look at in advance, so each sample is checked when it is read
     verdicts = _verdicts(source, joined, cache)
@@ -84,36 +87,37 @@ def _left_out(source: Source, joined: JoinedData, cache: Cache) -> Ids:
         )
         raise ConfigError(f"{finding}. {offer or remedy}")
     outcome = "left out" if join.unmatched == "skip" else "kept without its fields, and are bad if they need one"
-    warn(f"{finding}. They are {outcome}. {offer}".strip())
+    doubts.settle([Doubt("unmatched_join", f"{finding}. They are {outcome}.", offer)])
     return unmatched if join.unmatched == "skip" else none
 
 
 def _verdicts(source: Source, joined: JoinedData, cache: Cache) -> NDArray[np.int8]:
-    scan = joined.sample_key.scan(source, cache)
-
-    def compute() -> NDArray[np.int8]:
-        hashes = key_hashes(scan)
-        counts = np.minimum(joined.matches(hashes), _Verdict.SEVERAL_MATCHES).astype(np.int8)
-        if joined.join.on is None and not source.contents.names_files:
-            _, inverse, uses = np.unique(hashes, return_inverse=True, return_counts=True)
-            counts[(uses[inverse] > 1) & (counts == _Verdict.ONE_MATCH)] = _Verdict.SHARED_KEY
-        return counts
-
+    needs_unique_keys = joined.join.on is None and not source.contents.names_files
+    compute = partial(_judged, joined.sample_key.scan(source, cache), joined, needs_unique_keys)
     slot = digest_of("latest match", source.origin, joined.origin, joined.join.on)
-    return cache.array(digest_of("match", scan.key, joined.revision), compute, slot=slot, length=len(source))
+    return cache.array(compute, slot=slot, length=len(source))
 
 
-def own_hashes(source: Source, joined: JoinedData, cache: Cache) -> Ids:
+def _judged(keys: Scan, joined: JoinedData, needs_unique_keys: bool) -> NDArray[np.int8]:
+    hashes = keys.hashes()
+    verdicts = np.minimum(joined.matches(hashes), _Verdict.SEVERAL_MATCHES).astype(np.int8)
+    if needs_unique_keys:
+        _, inverse, uses = np.unique(hashes, return_inverse=True, return_counts=True)
+        verdicts[(uses[inverse] > 1) & (verdicts == _Verdict.ONE_MATCH)] = _Verdict.SHARED_KEY
+    return verdicts
+
+
+def hashes_to_match(source: Source, joined: JoinedData, cache: Cache) -> Ids:
     """Return the hashes of a source's keys, or of its first shard's if all would not fit the cache."""
     if can_scan(source, cache):
-        return key_hashes(joined.sample_key.scan(source, cache))
+        return joined.sample_key.scan(source, cache).hashes()
     return np.array(joined.sample_key.read_hashes(source, np.arange(source.within_reach)), np.int64)
 
 
 def _pattern_to_strip(source: Source, joined: JoinedData, cache: Cache) -> str | None:
     """Return a pattern that makes most of a few joined keys match: what they all end with, or their names' start."""
     keys = [measured(record, joined.key.of) or "" for record in joined.some_samples(joined.key.wanted)]
-    hashes = own_hashes(source, joined, cache)
+    hashes = hashes_to_match(source, joined, cache)
     for pattern in _patterns(keys) if keys and not joined.join.strip else ():
         if np.isin([key_hash(re.sub(pattern, "", key)) for key in keys], hashes).mean() > 0.5:
             return pattern
@@ -148,7 +152,7 @@ def key_of_two_samples(one: Source, other: Source, joins: tuple[JoinedData, Join
     if list(map(_identity, joins[0].sources)) != list(map(_identity, joins[1].sources)):
         return None
     hashes, ids, other_ids = np.intersect1d(
-        own_hashes(one, joins[0], cache), own_hashes(other, joins[1], cache), return_indices=True
+        hashes_to_match(one, joins[0], cache), hashes_to_match(other, joins[1], cache), return_indices=True
     )
     served = np.flatnonzero((hashes != NO_KEY) & (joins[0].matches(hashes) > 0))
     compared = served[spread(len(served), _SAMPLES_COMPARED)]

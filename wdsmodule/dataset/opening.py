@@ -1,33 +1,42 @@
-"""From paths to parts: each source is found with its joins, opened, and given its schema, once."""
+"""From paths to probed sources: each is found with its joins, opened and probed once."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from wdsmodule.config.keys import Join
 from wdsmodule.config.rules import DataEntry, DataPaths, data_paths
-from wdsmodule.config.sections import Reading
 from wdsmodule.config.whole import Config
-from wdsmodule.dataset.dataset import Part
+from wdsmodule.dataset.checks.labels import unlisted_shards
+from wdsmodule.dataset.dataset import JoinedSource, ProbedSource
 from wdsmodule.dataset.joined_data import JoinedData, outlines
-from wdsmodule.dataset.keys import is_served
-from wdsmodule.dataset.looking import Look, look_at, look_at_stream
-from wdsmodule.dataset.matching import key_of_two_samples, matched, own_hashes
-from wdsmodule.dataset.schema import Schema, as_plain, from_plain
-from wdsmodule.dataset.settling import Leeway, settle
-from wdsmodule.errors import ConfigError, warn
+from wdsmodule.dataset.matching import hashes_to_match, key_of_two_samples, matched
+from wdsmodule.doubts import Doubt, Doubts
+from wdsmodule.errors import ConfigError
 from wdsmodule.formats import detection
 from wdsmodule.formats.format import NoSuchSplit
-from wdsmodule.formats.names import alternatives, is_media_field, split_folders, split_in_path, split_of
-from wdsmodule.formats.source import ReadOptions, Source, Stream, UnopenedSource
-from wdsmodule.hashing import digest_of
+from wdsmodule.formats.names import alternatives, has_metadata, is_media_field, split_folders, split_in_path, split_of
+from wdsmodule.formats.source import ReadOptions, Source, Stream, UnopenedSource, Wanted
+from wdsmodule.hashing import key_of
+from wdsmodule.ids import Ids
+from wdsmodule.kinds.plain import type_of
+from wdsmodule.sample import BadSample
+from wdsmodule.schema.columns import Column
+from wdsmodule.schema.infer import Inference, Request, as_plain, from_plain, infer
+from wdsmodule.schema.keys import is_served
+from wdsmodule.schema.labels import LabelLayout, declared_layout, label_layout, may_imply_labels
+from wdsmodule.schema.places import Record
+from wdsmodule.schema.probe import probe_source, probe_stream
 from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.location import local_path
 
-_SCHEMA_VERSION = 4
+_JOIN_BY_SPLIT = "as in join={'train': ..., 'val': ...}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,22 +47,21 @@ class UnopenedPart:
 
 
 class Opener:
-    """With `must_look`, a remote shard is fetched if that is the only way to tell images from arrays."""
-
-    def __init__(self, cache: Cache, *, must_look: bool = False) -> None:
+    def __init__(self, cache: Cache, doubts: Doubts) -> None:
         self.cache = cache
-        self.must_look = must_look
+        self.doubts = doubts
         self.seen_splits: set[str] = set()  # wherever a path held several
         self._found: dict[object, list[UnopenedPart]] = {}
         self._joins: dict[object, JoinedData] = {}
-        self._parts: dict[tuple[UnopenedPart, Source], Part] = {}
-        self._streams: dict[UnopenedPart, Stream | None] = {}
+        self._probed: dict[tuple[UnopenedPart, Source], ProbedSource] = {}
+        self._probed_streams: dict[UnopenedPart, Inference] = {}
+        self._joining: list[tuple[Source, Sequence[JoinedData], str]] = []  # each source so far, its joins and split
 
     def find(self, paths: DataPaths, config: Config, stored_as: str | None) -> list[UnopenedPart]:
         """`stored_as` is the split to take where a path holds several, or None for all."""
         key = (data_paths("A data path", paths), config.split, stored_as)
         if key not in self._found:
-            options = _read_options(config, self.cache)
+            options = self._read_options(config)
             joins = self._joins_of(key[0], config, stored_as)
             is_joined = is_served(options.main_field, outlines(joins))
             # The key of a joined image would choose a column of the source's own table.
@@ -61,6 +69,7 @@ class Opener:
             sources = detection.find(paths, own_options, stored_as, self.seen_splits)
             if is_joined and _may_be_in_tars(options.main_field, sources):
                 sources = detection.find(paths, options, stored_as, self.seen_splits)
+            sources = self._merged(sources, config)
             self._found[key] = [UnopenedPart(source, joins, config) for source in sources]
             if len(sources) == len(key[0]) > 1 and joins:  # a list such as train/ and val/ needs the records of both
                 self._found[key] = [
@@ -68,6 +77,40 @@ class Opener:
                     for source, path in zip(sources, key[0], strict=True)
                 ]
         return self._found[key]
+
+    def _read_options(self, config: Config) -> ReadOptions:
+        reading = config.reading
+        target_keys = [reading.target_key] if reading.target_key else []
+        return ReadOptions(
+            self.cache,
+            reading.limits,
+            self.doubts,
+            reading.storage_options,
+            reading.on_bad_shard,
+            reading.webdataset,
+            reading.image_root,
+            reading.exif_transpose,
+            main_field=reading.image_key,
+            file_fields=[*reading.pairs.values(), *(target_keys if reading.target_type == "value" else ())],
+            extra_fields=reading.extras,
+            value_fields=target_keys,
+            reads_edm_table=reading.target_type not in ("none", "t2i"),
+            plain_folders=config.classes.classes or (),
+        )
+
+    def _merged(self, sources: Sequence[UnopenedSource], config: Config) -> list[UnopenedSource]:
+        """Neighbouring shards stay apart only if their labels stand for different class lists."""
+        merged: list[UnopenedSource] = []
+        needs_names = config.reading.target_type not in ("none", "t2i") and not config.classes.classes
+        for layout, run in groupby(sources, lambda source: declared_layout(source.declared_names, config.reading)):
+            for number, source in enumerate(run):
+                if layout.classes and needs_names:
+                    self.doubts.settle(unlisted_shards(source.declared_names))
+                if number and (both := merged[-1].followed_by(source)):
+                    merged[-1] = both
+                else:
+                    merged.append(source)
+        return merged
 
     def _joins_of(self, paths: Sequence[DataEntry], config: Config, stored_as: str | None) -> list[JoinedData]:
         """Where a join holds several splits, take the one that the data is stored as, whatever it is used for."""
@@ -90,103 +133,123 @@ class Opener:
         if stored_as is None or named == stored_as or (named is None and stored_as != "predict"):
             return stored_as
         held: set[str] = set()
-        for source in detection.find(
-            paths, replace(_read_options(config, self.cache), main_field=None), stored_as, held
-        ):
+        for source in detection.find(paths, replace(self._read_options(config), main_field=None), stored_as, held):
             source.open_if_counted()  # a tar shows its folders only then
         return stored_as if len(held) > 1 else named
 
     def _joined(self, join: Join, config: Config, named: str | None, stored_as: str | None, folder: str) -> JoinedData:
-        key, own = (join, config.split, named, stored_as, folder), _read_options(config, self.cache)
+        key, own = (join, config.split, named, stored_as, folder), self._read_options(config)
         if key not in self._joins:
             file_fields = [*filter(None, [own.main_field]), *own.file_fields]
-            options = ReadOptions(self.cache, own.limits, own.storage_options, own.on_bad_shard)
+            options = ReadOptions(self.cache, own.limits, self.doubts, own.storage_options, own.on_bad_shard)
             options = replace(options, file_fields=file_fields, extra_fields=own.extra_fields, joined_on=join.on or "")
             try:
                 self._joins[key] = JoinedData(join, options, named or stored_as, folder)
             except NoSuchSplit:
                 self._joins[key] = JoinedData(join, options, stored_as)
             if named is None and stored_as == "predict" and len(self._joins[key].splits) > 1:
-                warn(
-                    f"The data to predict on is of no known split, and is joined with {self._joins[key].origin}. "
-                    "If those records belong to other samples, give join by split, as in join={'train': ..., 'val': "
-                    "...}."
-                )
+                finding = f"The data to predict on is of no known split, and is joined with {self._joins[key].origin}."
+                remedy = f"If those records belong to other samples, give join by split, {_JOIN_BY_SPLIT}."
+                self.doubts.settle([Doubt("unclear_split", finding, remedy)])
         return self._joins[key]
 
-    def part(self, unopened: UnopenedPart, source: Source) -> Part:
-        """Give an opened source its meaning. Its labels are not numbered yet."""
-        if (unopened, source) not in self._parts:
-            config = unopened.config
-            joins = [join for join in unopened.joins if self._serves(join, source, config)]
-            own = matched(source, joins, self.cache)
-            schema = self._schema(own, joins, config)
-            if len(joins) < len(config.reading.join):
-                schema = replace(schema, left_out=("join", *schema.left_out))
-            for warning in schema.warnings:
-                warn(warning)
-            self._parts[unopened, source] = Part(own, joins, schema, self.cache)
-        return self._parts[unopened, source]
+    def labelled(self, unopened: UnopenedPart, source: Source) -> tuple[Source, LabelLayout]:
+        return label_layout(source, unopened.source.declared_names, unopened.config, self.doubts)
+
+    def probed(self, unopened: UnopenedPart, source: Source) -> ProbedSource:
+        """Join an opened source, and infer its columns."""
+        if (unopened, source) not in self._probed:
+            self._probed[unopened, source] = self._probe(unopened, source)
+        return self._probed[unopened, source]
+
+    def _probe(self, unopened: UnopenedPart, source: Source) -> ProbedSource:
+        config = unopened.config
+        source, layout = self.labelled(unopened, source)
+        joins = [join for join in unopened.joins if self._serves(join, source, config)]
+        joined = JoinedSource(matched(source, joins, self.cache, self.doubts), joins, config.reading.limits, self.cache)
+        request = Request.of(config, layout, lacks_a_join=len(joins) < len(config.reading.join))
+        if source.shards:  # so that a warm start opens none of them
+            slot = key_of(source.origin, request)
+            inference = from_plain(self.cache.result(partial(_plain_inference, joined, request), slot=slot))
+        else:
+            inference = _inference(joined, request)
+        self.doubts.settle(inference.doubts)
+        self._joining.append((source, joins, config.split))
+        return ProbedSource(**vars(joined), inference=inference)
 
     def _serves(self, join: JoinedData, source: Source, config: Config) -> bool:
         """Refuse a join whose records belong to other samples of the same keys. Prediction may do without it."""
         is_optional = "join" in config.optional
-        if is_optional and not join.matches(own_hashes(source, join, self.cache)).any():
+        if is_optional and not join.matches(hashes_to_match(source, join, self.cache)).any():
             return False
-        for (earlier, other), part in self._parts.items():
-            for key in (key_of_two_samples(source, other, (join, own), self.cache) for own in part.joins):
-                if key is None:
-                    continue
-                if is_optional:
-                    return False
-                finding = (
-                    f"{source.origin} ({config.split}) and {other.origin} ({earlier.config.split}) have different "
-                    f"samples under the same keys, such as {key!r}, "
-                    f"so both would get the same records of {join.origin}."
-                )
-                if earlier.config.split == config.split:
-                    raise ConfigError(f"{finding} Give them different names, or set the Join's on to a unique field.")
-                if "join" not in config.by_split:
-                    raise ConfigError(f"{finding} Give each split its own, as in join={{'train': ..., 'val': ...}}.")
-                warn(f"{finding} Unless they show the same things, give each split its own join.")
+        earlier = [(other, other_join, split) for other, joins, split in self._joining for other_join in joins]
+        for other, other_join, other_split in earlier:
+            if (key := key_of_two_samples(source, other, (join, other_join), self.cache)) is None:
+                continue
+            if is_optional:
+                return False
+            finding = (
+                f"{source.origin} ({config.split}) and {other.origin} ({other_split}) have different samples under "
+                f"the same keys, such as {key!r}, so both would get the same records of {join.origin}."
+            )
+            if other_split == config.split:
+                raise ConfigError(f"{finding} Give them different names, or set the Join's on to a unique field.")
+            if "join" not in config.by_split:
+                raise ConfigError(f"{finding} Give each split its own, {_JOIN_BY_SPLIT}.")
+            remedy = "Unless they show the same things, give each split its own join."
+            self.doubts.settle([Doubt("reused_keys", finding, remedy)])
         return True
 
-    def _schema(self, source: Source, joins: Sequence[JoinedData], config: Config) -> Schema:
-        """It is cached for shards, so that a warm start opens none."""
-        reading = config.reading
-        may_lack_a_join = "join" in config.by_split or len(joins) < len(reading.join)
-        leeway = Leeway(tuple(sorted(config.optional)), may_lack_a_join)
-        is_unfetched = source.storage.remote and not source.fingerprints.content
-        if is_unfetched and not self._needs_look(reading):
-            return settle(Look(source.origin, source.contents), (), reading, leeway)
+    def probed_stream(self, unopened: UnopenedPart, stream: Stream) -> Inference:
+        if unopened not in self._probed_streams:
+            config = unopened.config
+            probe = probe_stream(unopened.source.origin, stream, config.reading)
+            layout = declared_layout(unopened.source.declared_names, config.reading)
+            if may_imply_labels(config.reading) and not any(map(has_metadata, probe.field_sets())):
+                layout = self._layout_of_indexed(unopened) or layout
+            inference = infer(probe, (), Request.of(config, layout))
+            self.doubts.settle(inference.doubts)
+            self._probed_streams[unopened] = inference
+        return self._probed_streams[unopened]
 
-        def settled() -> Schema:
-            return settle(look_at(source, joins, reading), outlines(joins), reading, leeway)
+    def _layout_of_indexed(self, unopened: UnopenedPart) -> LabelLayout | None:
+        """A stream cannot list its folders. Unless the user has, they are taken from an index, if one can be had."""
+        source = None if unopened.config.classes.classes else unopened.source.open_if_counted()
+        if source is None:
+            return None
+        if source.contents.top_folders is not None:
+            raise cannot_be_streamed(source)
+        return self.labelled(unopened, source)[1]
 
-        if not source.shards:
-            return settled()
-        arguments = reading.digest(), reading.extras, reading.image_mode, repr(leeway), source.contents.class_folders
-        revision = source.revision(), [(join.origin, join.revision) for join in joins]
-        key = digest_of("schema", _SCHEMA_VERSION, revision, arguments)
-        if (plain := self.cache.recall(key)) is None:
-            self.cache.remember(key, plain := as_plain(settled()))
-            self.cache.supersede(digest_of("latest schema", source.origin, config.split, arguments), key)
-        return from_plain(plain)
 
-    def _needs_look(self, reading: Reading) -> bool:
-        """Say whether the arguments can only be settled by samples, even if a shard must be fetched for them."""
-        has_more_columns = reading.extras or reading.pairs or reading.join
-        return bool(self.must_look or has_more_columns or reading.target_type == "multilabel")
+def cannot_be_streamed(source: UnopenedSource) -> ConfigError:
+    return ConfigError(
+        f"{source.origin} is not shards, or holds several splits in one, so it cannot be streamed. "
+        "Leave streaming unset and run `wdsmodule index` on any remote shards, or `wdsmodule pack` it."
+    )
 
-    def stream(self, unopened: UnopenedPart) -> Stream | None:
-        if unopened not in self._streams:
-            self._streams[unopened] = unopened.source.stream(unopened.config.classes.classes)
-        return self._streams[unopened]
 
-    def stream_schema(self, unopened: UnopenedPart, stream: Stream) -> Schema:
-        origin, reading = unopened.source.origin, unopened.config.reading
-        look = look_at_stream(origin, stream, reading) if self._needs_look(reading) else Look(origin, stream.contents)
-        return settle(look, (), reading, Leeway())
+def _inference(joined: JoinedSource, request: Request) -> Inference:
+    def read(ids: Ids, wanted: Wanted) -> list[Record | BadSample]:
+        return joined.records(ids, [wanted] * (1 + len(joined.joins)))
+
+    def types_of(column: Column) -> Iterable[str]:
+        return joined.scan(f"types of {column.name!r}", column, _type_in, tally=True).counts()
+
+    source = joined.source
+    probe = probe_source(source, read, request.reading)
+    if not source.storage.remote and not source.contents.is_costly_to_scan:
+        probe = replace(probe, types_of=types_of)
+    return infer(probe, outlines(joined.joins), request)
+
+
+def _plain_inference(joined: JoinedSource, request: Request) -> Any:
+    return as_plain(_inference(joined, request))
+
+
+def _type_in(column: Column, record: Record) -> str | None:
+    cell = column.find(record)
+    return None if cell is None else type_of(cell.value)
 
 
 def _namesake_folder(join: Join, paths: Sequence[DataEntry]) -> str:
@@ -205,24 +268,3 @@ def _may_be_in_tars(image_key: str | None, sources: Sequence[UnopenedSource]) ->
     """A suffix that a join has too still says which members of a tar make a sample."""
     is_suffix = any(is_media_field(field) for field, _ in alternatives(image_key or ""))
     return is_suffix and all(source.kind == "shards" for source in sources)
-
-
-def _read_options(config: Config, cache: Cache) -> ReadOptions:
-    reading = config.reading
-    value_keys = [reading.target_key] if reading.target_type == "value" and reading.target_key else []
-    return ReadOptions(
-        cache,
-        reading.limits,
-        reading.storage_options,
-        reading.on_bad_shard,
-        reading.webdataset,
-        reading.image_root,
-        reading.exif_transpose,
-        main_field=reading.image_key,
-        file_fields=[*reading.pairs.values(), *value_keys],
-        extra_fields=reading.extras,
-        label_field=reading.target_key,
-        has_labels=reading.target_type not in ("none", "t2i"),
-        derives_labels=reading.has_labels and reading.target_key is None,
-        named_classes=config.classes.classes or (),
-    )

@@ -6,24 +6,25 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from wdsmodule.dataset.places import Record
-from wdsmodule.errors import Ambiguous, ConfigError, SampleError
-from wdsmodule.forking import can_fork
+from wdsmodule.errors import ConfigError
+from wdsmodule.forking import cached_property, can_fork
 from wdsmodule.formats.source import Source
-from wdsmodule.hashing import digest_of
+from wdsmodule.hashing import key_of
 from wdsmodule.ids import Ids
 from wdsmodule.parallel import cores, map_processes, progress
-from wdsmodule.sample import GIB, BadSample
+from wdsmodule.sample import GIB
 from wdsmodule.storage.cache import Cache, StoredRecords
 from wdsmodule.storage.records import Rows
 
 _SCAN_VERSION = 5
 _CHUNK = 2048
+NO_HASH = -1
 
 
 def can_scan(source: Source, cache: Cache) -> bool:
@@ -31,30 +32,32 @@ def can_scan(source: Source, cache: Cache) -> bool:
     return not source.storage.remote or source.storage.cache_bytes <= cache.bounded.limit
 
 
-def measured(record: Record | BadSample, measure: Callable[[Record], Any]) -> Any:
-    """Return None for a bad sample."""
-    if isinstance(record, BadSample):
-        return None
-    try:
-        return measure(record)
-    except SampleError:
-        return None
-    except Ambiguous as error:
-        raise error.at(record.sample.origin, record.sample.key) from None
-
-
 @dataclass(frozen=True)
 class Scan:
+    """`measure(data, ids)` gives plain data for each id, and None for a bad sample.
+
+    The key in the cache is made of `measure` itself, so it must be a function or a `partial` of plain values.
+    """
+
     source: Source
     cache: Cache
-    what: str  # names the measure, in the cache and to the user
-    measure: Callable[[Ids], list[Any]]  # gives plain data, and None for a bad sample
+    what: str  # for the user
+    measure: Callable[[Any, Ids], list[Any]]
     revision: str  # of all the data that it reads
-    meaning: str  # a digest of how it reads that
+    data: Any = None  # by default the source
     tally: bool = False  # keep a count of each distinct value too
 
+    @cached_property
+    def cache_identity(self) -> str:
+        return key_of(_SCAN_VERSION, self.measure, self.tally, self.revision, self.source.storage.layout)
+
+    def slot(self, *more: object) -> str:
+        """Name what the same scan supersedes once the data has changed."""
+        return key_of(self.source.origin, self.measure, *more)
+
     def _chunk(self, start: int) -> list[Any]:
-        return self.measure(np.arange(start, min(start + _CHUNK, len(self.source))))
+        data = self.source if self.data is None else self.data
+        return self.measure(data, np.arange(start, min(start + _CHUNK, len(self.source))))
 
     def _rows(self) -> Rows:
         if not can_scan(self.source, self.cache):
@@ -73,16 +76,8 @@ class Scan:
                 yield json.dumps(values).encode()
         return {"tally": list(tally.items())}
 
-    @property
-    def key(self) -> str:
-        return digest_of("scan", _SCAN_VERSION, self.what, self.revision, self.meaning)
-
-    def _slot(self, *more: object) -> str:
-        """Name what a later scan of the same data supersedes."""
-        return digest_of("latest scan", self.what, self.source.origin, self.meaning, *more)
-
     def _stored(self) -> StoredRecords:
-        return self.cache.get(self.key, self._rows, slot=self._slot())
+        return self.cache.get(self.cache_identity, self._rows, slot=self.slot())
 
     def counts(self) -> dict[Any, int]:
         about = self._stored().records.about
@@ -93,11 +88,20 @@ class Scan:
         for number in range(stored.records.count):
             yield json.loads(stored.read([number], self._rows, self.source.origin)[0])
 
-    def column(self, convert: Callable[[list[Any]], ArrayLike], dtype: DTypeLike, *, meaning: object) -> NDArray[Any]:
-        """Return the converted values. `meaning` is plain data that says what `convert` does."""
+    def column(self, convert: Callable[[list[Any]], ArrayLike], dtype: str) -> NDArray[Any]:
+        """Return all values as one array. `convert` takes a chunk of them, and is part of the key as `measure` is."""
+        return self.cache.array(
+            partial(_converted, self, convert, dtype), slot=self.slot(convert), length=len(self.source)
+        )
 
-        def compute() -> NDArray[Any]:
-            return np.concatenate([np.asarray(convert(values), dtype) for values in self.chunks()])
+    def hashes(self) -> Ids:
+        """Return the values of a scan that gives hashes, with NO_HASH for a bad sample."""
+        return self.column(_as_hashes, "int64")
 
-        key = digest_of("column", self.key, meaning)
-        return self.cache.array(key, compute, slot=self._slot(meaning), length=len(self.source))
+
+def _converted(scan: Scan, convert: Callable[[list[Any]], ArrayLike], dtype: str) -> NDArray[Any]:
+    return np.concatenate([np.asarray(convert(values), dtype) for values in scan.chunks()])
+
+
+def _as_hashes(values: list[int | None]) -> list[int]:
+    return [NO_HASH if value is None else value for value in values]

@@ -3,35 +3,39 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wdsmodule.config.conditions import Condition
-from wdsmodule.dataset import advice
-from wdsmodule.dataset.dataset import Dataset, Measure, Part
+from wdsmodule.dataset.dataset import Dataset, Measure, Part, ProbedSource
 from wdsmodule.dataset.joined_data import outlines
-from wdsmodule.dataset.keys import places_named
-from wdsmodule.dataset.places import Record
 from wdsmodule.dataset.scan import Scan
-from wdsmodule.dataset.schema import Choice, Column
-from wdsmodule.errors import Ambiguous, ConfigError, SampleError, listed, warn
+from wdsmodule.errors import Ambiguous, ConfigError, SampleError, listed
 from wdsmodule.formats.source import everything
+from wdsmodule.ids import Ids
 from wdsmodule.kinds.plain import Plain
-from wdsmodule.kinds.targets import Classified, Label
+from wdsmodule.kinds.targets import Classified, Label, Target
+from wdsmodule.schema import advice
+from wdsmodule.schema.columns import Choice, Column
+from wdsmodule.schema.keys import places_named
+from wdsmodule.schema.places import Record
+
+PASSES, FAILS, HAS_NO_VALUE = 1, 0, -1  # the results of a filter
 
 
-def tallied_label(column: Column, record: Record) -> str | None:
+def _tallied_label(column: Column, record: Record) -> str | None:
     assert isinstance(column.kind, Classified)
     cell = column.find(record)
     return None if cell is None else column.kind.tallied(cell.value)
 
 
-def label_scan(part: Part) -> Scan:
-    return part.scan("labels", part.schema.target, tallied_label, tally=True)
+def label_scan(probed: ProbedSource) -> Scan:
+    return probed.scan("labels", probed.inference.target, _tallied_label, tally=True)
 
 
 def labels_of(part: Part) -> NDArray[np.int32]:
@@ -41,7 +45,11 @@ def labels_of(part: Part) -> NDArray[np.int32]:
     for text in scan.counts():
         with suppress(SampleError):
             labels[text] = min(part.schema.target_kind.decode(text), np.iinfo(np.int32).max)
-    return part.chosen_of(scan.column(lambda texts: [labels.get(text, -1) for text in texts], np.int32, meaning=labels))
+    return part.chosen_of(scan.column(partial(looked_up, labels, -1), "int32"))
+
+
+def looked_up(numbers: Mapping[str, int], default: int, texts: list[str]) -> list[int]:
+    return [numbers.get(text, default) for text in texts]
 
 
 def all_labels(dataset: Dataset) -> NDArray[np.int32]:
@@ -56,12 +64,18 @@ def class_counts(dataset: Dataset, classes: int) -> list[int]:
         if isinstance(kind, Label):
             labels = labels_of(part)
             counts += np.bincount(labels[labels >= 0], minlength=classes)[:classes]
-            continue
-        stored = part.chosen_of(np.array([text for chunk in scan.chunks() for text in chunk], object))
-        for text, count in Counter(stored.tolist()).items():
-            with suppress(SampleError):
-                counts += 0 if text is None else count * kind.decode(text)
+        else:
+            counts += part.cache.result(partial(_sum_of_marks, scan, part.chosen, kind), slot=scan.slot("class counts"))
     return np.rint(counts).astype(int).tolist()
+
+
+def _sum_of_marks(scan: Scan, chosen: Ids | None, kind: Target) -> list[float]:
+    texts = np.array([text for chunk in scan.chunks() for text in chunk], object)
+    total = kind.missing().astype(np.float64)
+    for text, count in Counter((texts if chosen is None else texts[chosen]).tolist()).items():
+        with suppress(SampleError):
+            total += 0 if text is None else count * kind.decode(text)
+    return total.tolist()
 
 
 def _scalar(column: Column, record: Record) -> Any:
@@ -74,38 +88,34 @@ def scan_of_values(part: Part, what: str, key: str, measure: Measure) -> Scan:
     return part.scan(f"{what} of {key!r}", column, measure)
 
 
-def value_keys(part: Part) -> list[str]:
+def filter_keys(part: Part) -> list[str]:
     """Return the keys that a filter could use, as the first sample shows them."""
     (first,) = part.records(np.zeros(1, np.int64), [everything] * len(part.wanted))
     return advice.value_keys(first) if isinstance(first, Record) else []
 
 
 def value_choices(part: Part) -> str:
-    keys = value_keys(part)
+    keys = filter_keys(part)
     return listed(keys, 40) if keys else "its fields, or join a table that has it"
 
 
-def _passing(part: Part, condition: Condition) -> NDArray[np.bool_]:
-    source, scan = part.source, scan_of_values(part, "values", condition.key, _scalar)
-    codes = {True: 1, False: 0, None: -1}
+def filter_results(part: Part, condition: Condition) -> NDArray[np.int8]:
+    """Return PASSES, FAILS or HAS_NO_VALUE for each sample of the part's source."""
+    origin, scan = part.source.origin, scan_of_values(part, "values", condition.key, _scalar)
     try:
-        results = scan.column(
-            lambda values: [codes[condition.test(v)] for v in values], np.int8, meaning=repr(condition)
-        )
+        results = scan.column(partial(_tested, condition), "int8")
     except Ambiguous as error:
-        raise ConfigError(f"{source.origin}: {condition.key!r} {error}") from None
-    if (unknown := int((results < 0).sum())) == len(results):
+        raise ConfigError(f"{origin}: {condition.key!r} {error}") from None
+    if (results == HAS_NO_VALUE).all():
         raise ConfigError(
-            f"{source.origin}: no sample has a {condition.key!r} to compare with {condition.value!r}. "
+            f"{origin}: no sample has a {condition.key!r} to compare with {condition.value!r}. "
             f"Filter on one of {value_choices(part)}."
         )
-    if condition.comparison == "!=" and "," in str(condition.value) and not (results == 0).any():
-        warn(
-            f"{source.origin}: no {condition.key!r} is {condition.value!r}. For several values, list a filter for each."
-        )
-    if unknown:
-        warn(f"{source.origin}: {unknown:,} samples have no {condition.key!r} to compare, and are left out.")
-    return part.chosen_of(results) > 0
+    return results
+
+
+def _tested(condition: Condition, values: list[Any]) -> list[int]:
+    return [HAS_NO_VALUE if passes is None else int(passes) for passes in map(condition.test, values)]
 
 
 def select(dataset: Dataset, labels: Collection[int] | None, conditions: Sequence[Condition]) -> Dataset:
@@ -116,7 +126,7 @@ def select(dataset: Dataset, labels: Collection[int] | None, conditions: Sequenc
         if labels is not None:
             part = part.where(np.isin(labels_of(part), list(labels)))
         for condition in conditions:
-            part = part.where(_passing(part, condition))
+            part = part.where(part.chosen_of(filter_results(part, condition)) == PASSES)
         parts.append(part)
     if not any(map(len, parts)):
         raise ConfigError(f"{dataset.origin}: no sample is left after choosing classes and filtering. Loosen them.")

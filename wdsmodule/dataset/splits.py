@@ -10,23 +10,22 @@ from dataclasses import replace
 from wdsmodule.config.rules import DataPaths
 from wdsmodule.config.sections import SPLITS
 from wdsmodule.config.whole import Configs
-from wdsmodule.dataset import target_doubts
-from wdsmodule.dataset.classes import ClassList, class_labels
+from wdsmodule.dataset.checks.labels import fewer_classes_than_training, target_unlike_training
+from wdsmodule.dataset.checks.overlap import may_overlap, overlap, shared_image_root
+from wdsmodule.dataset.checks.selection import numbers_that_are_names, stored_folds, unclear_exclude, unclear_selection
 from wdsmodule.dataset.dataset import Dataset, Part
-from wdsmodule.dataset.exclusion import has_known_keys, warn_of_doubtful_keys, without
+from wdsmodule.dataset.exclusion import has_known_keys, without
 from wdsmodule.dataset.holding_out import split_off
 from wdsmodule.dataset.labelling import Labelling
-from wdsmodule.dataset.opening import Opener, UnopenedPart
-from wdsmodule.dataset.overlap import may_overlap, overlap_warning, shared_samples, streamed_samples
-from wdsmodule.dataset.places import Record
-from wdsmodule.dataset.schema import Column
+from wdsmodule.dataset.opening import Opener, UnopenedPart, cannot_be_streamed
 from wdsmodule.dataset.selection import select
-from wdsmodule.dataset.settling import NoTargetFound
 from wdsmodule.dataset.stream import ExampleStream
-from wdsmodule.errors import ConfigError, DataError, warn
+from wdsmodule.doubts import Doubts
+from wdsmodule.errors import ConfigError, DataError
 from wdsmodule.formats.names import split_in_path
 from wdsmodule.formats.source import Source
-from wdsmodule.kinds.plain import Plain, type_of, widest
+from wdsmodule.schema.classes import ClassList, class_labels
+from wdsmodule.schema.infer import NoTargetFound
 from wdsmodule.storage.cache import Cache
 
 Divided = Sequence[tuple[Dataset, Dataset | None]]  # for each training source, what is trained on and what is held out
@@ -35,15 +34,16 @@ Divided = Sequence[tuple[Dataset, Dataset | None]]  # for each training source, 
 class Splits:
     """It serves all configs that open the same data as those that it was made from."""
 
-    def __init__(self, configs: Configs, *, must_look: bool = False, takes_all_splits: bool = False) -> None:
+    def __init__(self, configs: Configs, doubts: Doubts, *, takes_all_splits: bool = False) -> None:
         self.configs = configs
+        self.doubts = doubts
         self._config = config = configs["train"]  # for what no split has its own of
         self._takes_all_splits = takes_all_splits
         self._has_checked_keys = False
         named = [configs[split] for split in SPLITS if configs[split].is_named]
         if not named:
             raise ConfigError("No data is named. Set train_dir, val_dir, test_dir or predict_dir.")
-        self.opener = Opener(Cache(config.caching.cache_dir, config.caching.cache_gb), must_look=must_look)
+        self.opener = Opener(Cache(config.caching.cache_dir, config.caching.cache_gb), doubts)
         first = next((own for own in named if own.reading.has_classes), named[0])
         self.defining_split = first.split  # whose labels make the class list
         stored = self._holder_of(first.split)
@@ -65,8 +65,10 @@ class Splits:
     def suits(self, split: str) -> bool:
         """Say whether a split has the classes that were given, and not others altogether."""
         if split not in self._suited:
-            parts = [(self.opener.part(own, own.source.open()), own.config) for own in self._found(split)]
-            self._suited[split] = all(self.labelling.suits(*own) for own in parts)
+            self._suited[split] = all(
+                self.labelling.suits(self.opener.probed(unopened, unopened.source.open()), unopened.config)
+                for unopened in self._found(split)
+            )
         return self._suited[split]
 
     def _found(self, split: str) -> list[UnopenedPart]:
@@ -97,20 +99,19 @@ class Splits:
         """Count what the paths of a split hold, if they are named and that takes no download."""
         if not self._config.paths.sets(split) or (split == "train" and self._config.paths.streaming):
             return None
-        sources = [own.source.open_if_counted() for own in self._found(split)]
-        return None if None in sources else sum(len(own or ()) for own in sources)
+        opened = _opened_if_counted(self._found(split))
+        return None if opened is None else sum(len(self.opener.labelled(*pair)[0]) for pair in opened)
 
     def whole(self, paths: DataPaths, split: str) -> Dataset:
         return self.dataset_of([(own, own.source.open()) for own in self.find(paths, split)])
 
     def whole_if_counted(self, paths: DataPaths, split: str) -> Dataset | None:
-        found = self.find(paths, split)
-        opened = [(own, source) for own in found if (source := own.source.open_if_counted()) is not None]
-        return self.dataset_of(opened) if len(opened) == len(found) else None
+        opened = _opened_if_counted(self.find(paths, split))
+        return None if opened is None else self.dataset_of(opened)
 
     def dataset_of(self, opened: Sequence[tuple[UnopenedPart, Source]]) -> Dataset:
-        parts = [(self.opener.part(unopened, source), unopened.config) for unopened, source in opened]
-        dataset = Dataset([_with_types_of_extras(self.labelling.labelled(*own)) for own in parts])
+        probed = [(self.opener.probed(unopened, source), unopened.config) for unopened, source in opened]
+        dataset = Dataset([self.labelling.part(source, config) for source, config in probed])
         if not len(dataset):
             raise ConfigError(f"{dataset.origin} holds no samples. Check the path, and that members have suffixes.")
         return dataset
@@ -121,8 +122,9 @@ class Splits:
         if selection.keep_classes is not None and split != "predict":
             classes = self.labelling.class_list
             labels = class_labels(selection.keep_classes, classes.names, classes.count)
+            self.doubts.settle(numbers_that_are_names(selection.keep_classes, classes.names))
         for part in dataset.filled_parts:
-            target_doubts.warn_if_chosen_by_guessed_target(part, selection, split)
+            self.doubts.settle(unclear_selection(part, selection, split))
         return select(dataset, labels, selection.filter_of(split))
 
     def training(self) -> list[Dataset] | None:
@@ -139,6 +141,7 @@ class Splits:
 
     def divided(self, datasets: Sequence[Dataset]) -> Divided:
         selection = self._config.selection
+        self.doubts.settle(stored_folds(datasets[0].filled_parts[0], selection))
         return split_off(datasets, selection) if selection.val_split else [(dataset, None) for dataset in datasets]
 
     def streams(self) -> list[ExampleStream]:
@@ -147,15 +150,9 @@ class Splits:
     def _stream(self, found: Sequence[UnopenedPart]) -> ExampleStream:
         parts = []
         for unopened in found:
-            stream = self.opener.stream(unopened)
-            if stream is None:
-                raise ConfigError(
-                    f"{unopened.source.origin} is not shards, or holds several splits in one, so it cannot be streamed."
-                    " Leave streaming unset and run `wdsmodule index` on any remote shards, or `wdsmodule pack` it."
-                )
-            parts.append(
-                (stream, self.labelling.labelled_stream(unopened, self.opener.stream_schema(unopened, stream)))
-            )
+            if (stream := unopened.source.stream()) is None:
+                raise cannot_be_streamed(unopened.source)
+            parts.append((stream, self.labelling.stream_schema(unopened, stream)))
         return ExampleStream(found[0].source.origin, parts)
 
     def evaluation(self, split: str) -> dict[str | None, Dataset]:
@@ -178,18 +175,19 @@ class Splits:
                 are_all = False
         parts = list({(part.identity, part.choice_digest()): part for part in parts}.values())  # one may be repeated
         known = [part for part in parts if has_known_keys([part])]
-        warn_of_doubtful_keys(known, keys, are_all=are_all and len(known) == len(parts))
+        self.doubts.settle(unclear_exclude(known, keys, are_all=are_all and len(known) == len(parts)))
 
     def _with_excluded(self, split: str) -> dict[str | None, Dataset]:
         if split not in self._evaluation:
             is_held_out = split == "val" and self._config.selection.val_split
-            self._evaluation[split] = {None: self._held_out()} if is_held_out else self._named_sets(split)
+            sets: dict[str | None, Dataset] = {None: self._held_out()} if is_held_out else self._named_sets(split)
             # Without groups, a held-out part is apart by construction.
             if split != "predict" and (not is_held_out or self._config.selection.split_by):
-                for dataset in self._evaluation[split].values():
-                    self._warn_of_overlap(dataset, split)
+                for dataset in sets.values():
+                    self._check_overlap(dataset, split)
             if split == "predict" and "image_root" not in self._config.by_split:
-                self._warn_of_shared_image_root(self._evaluation[split].values())
+                self._check_image_root(sets.values())
+            self._evaluation[split] = sets
         return self._evaluation[split]
 
     def _held_out(self) -> Dataset:
@@ -241,10 +239,10 @@ class Splits:
             sets = {name: self.whole(paths, split) for name, paths in self._config.paths.sets(split).items()}
         except NoTargetFound as error:
             raise NoTargetFound(f"{error} Data without targets goes in predict_dir.") from None
-        for part in (own for dataset in sets.values() for own in dataset.filled_parts if own.schema.guessed_target):
-            target_doubts.warn_if_guessed_unlike_training(part, self._training_if_there())
+        for part in (own for dataset in sets.values() for own in dataset.filled_parts if own.inference.guessed_target):
+            self.doubts.settle(target_unlike_training(part, self._training_if_there()))
         if split == self.defining_split and (of_training := self._classes_that_training_ignores()):
-            target_doubts.warn_if_fewer_classes_than_training(split, self.labelling.class_list.names or (), of_training)
+            self.doubts.settle(fewer_classes_than_training(split, self.labelling.class_list.names or (), of_training))
         return {name: self.narrowed(dataset, split) for name, dataset in sets.items()}
 
     def _classes_that_training_ignores(self) -> set[str]:
@@ -254,8 +252,8 @@ class Splits:
             return set()
         with suppress(DataError):  # evaluation alone needs no training data
             found = [own for paths in self._paths_of("train") for own in self.opener.find(paths, config, "train")]
-            sources = [unopened.source.open_if_counted() for unopened in found]
-            return {name for source in sources if source for name in source.contents.classes or ()}
+            layouts = [self.opener.labelled(*pair)[1] for pair in _opened_if_counted(found) or ()]
+            return {name for layout in layouts for name in layout.classes or ()}
         return set()
 
     def _open_splits_before(self, split: str) -> None:
@@ -272,47 +270,20 @@ class Splits:
                 return [part for dataset in self.training() or () for part in dataset.parts]
         return []
 
-    def _warn_of_shared_image_root(self, datasets: Iterable[Dataset]) -> None:
-        """A test set often numbers its files as training does, in another folder."""
-        tables = [part for dataset in datasets for part in dataset.filled_parts if part.source.contents.names_files]
-        trained = self._training_if_there() if tables else []
-        for part in tables:
-            is_training_table = any(own.source.origin == part.source.origin for own in trained)
-            if trained and not is_training_table and (count := shared_samples(part, trained)):
-                warn(
-                    f"{part.source.origin} names {count:,} of training's files in {part.source.contents.file_root}. "
-                    "If its own lie elsewhere, or to settle this, give image_root={'train': ..., 'predict': ...}."
-                )
+    def _check_image_root(self, datasets: Iterable[Dataset]) -> None:
+        for part in (part for dataset in datasets for part in dataset.filled_parts):
+            if part.source.contents.names_files:
+                self.doubts.settle(shared_image_root(part, self._training_if_there()))
 
-    def _warn_of_overlap(self, dataset: Dataset, split: str) -> None:
+    def _check_overlap(self, dataset: Dataset, split: str) -> None:
         try:
             sources = [unopened.source for unopened in self._found("train")]
         except DataError:  # evaluation alone needs no training data
             return
-        suspects = [part for part in dataset.filled_parts if any(may_overlap(part.source, own) for own in sources)]
-        if not suspects:
-            return
-        if trained := self._training_if_there():
-            count = sum(shared_samples(part, trained) for part in suspects)
-        else:
-            count = sum(streamed_samples(part, sources) for part in suspects if part.source.shards)
-        if count:
-            selection = self.configs[split].selection
-            has_filters = bool(selection.train_filter or selection.val_filter)
-            warn(overlap_warning(dataset, split, count, trained, has_filters=has_filters))
+        if any(may_overlap(part.source, source) for part in dataset.filled_parts for source in sources):
+            self.doubts.settle(overlap(dataset, self.configs[split], self._training_if_there(), sources))
 
 
-def _with_types_of_extras(part: Part) -> Part:
-    """Where a few samples show only whole numbers, read all the local ones: JSON may write 5 for 5.0."""
-    schema = part.schema
-    for column in schema.columns:
-        kind = column.kind
-        if isinstance(kind, Plain) and kind.type in ("bool", "int64") and not part.source.storage.remote:
-            types = part.scan(f"types of {column.name!r}", column, _type_in, tally=True).counts()
-            schema = schema.with_kind(column.name, replace(kind, type=widest([kind.type, *types])))
-    return replace(part, schema=schema)
-
-
-def _type_in(column: Column, record: Record) -> str | None:
-    cell = column.find(record)
-    return None if cell is None else type_of(cell.value)
+def _opened_if_counted(found: Sequence[UnopenedPart]) -> list[tuple[UnopenedPart, Source]] | None:
+    opened = [(unopened, source) for unopened in found if (source := unopened.source.open_if_counted()) is not None]
+    return opened if len(opened) == len(found) else None

@@ -9,13 +9,13 @@ from random import Random
 
 import numpy as np
 
-from wdsmodule.dataset.fields import Fields
-from wdsmodule.dataset.places import Record
-from wdsmodule.dataset.schema import Example, Schema
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.source import Stream
 from wdsmodule.hashing import Purpose, permute, seed_of
 from wdsmodule.sample import BadSample, Sample
+from wdsmodule.schema.columns import Example, Schema
+from wdsmodule.schema.fields import Fields
+from wdsmodule.schema.places import Record
 
 _EMPTY_PASSES = 20  # after which a reader that shares tiny shards takes whole ones
 

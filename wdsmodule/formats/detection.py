@@ -50,16 +50,16 @@ def find(
     found: list[UnopenedSource] = []
     for are_objects, run in groupby(entries, lambda entry: isinstance(entry, DatasetObject)):
         if are_objects:
-            found += [_object_source(cast(DatasetObject, entry), options, split) for entry in run]
+            found += [_object_source(cast(DatasetObject, entry), options) for entry in run]
         else:
             places = [place for entry in run for place in parse(cast(PathName, entry))]
             found += _find_at(with_options(places, options.storage_options), options, split, seen_splits)
     return found
 
 
-def _object_source(entry: DatasetObject, options: ReadOptions, split: str | None) -> UnopenedSource:
+def _object_source(entry: DatasetObject, options: ReadOptions) -> UnopenedSource:
     if isinstance(entry, FrameObject):
-        return TableSource(Frame(entry), options, None, split)
+        return TableSource(Frame(entry), options)
     return ObjectSource(entry, options)
 
 

@@ -12,7 +12,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from wdsmodule.errors import ConfigError, listed, warn
+from wdsmodule.doubts import Doubt
+from wdsmodule.errors import ConfigError, listed
 from wdsmodule.formats.folder.volume import Volume, has_settled
 from wdsmodule.formats.folder.zip_archive import is_in_zip, volume_of
 from wdsmodule.formats.names import (
@@ -168,16 +169,15 @@ class Context:
     def volume(self, place: Location) -> Volume:
         return volume_of(place.url, self.options)
 
-    def own_split(self, places: Iterable[Location], where: Location) -> list[Location]:
+    def of_this_split(self, places: Iterable[Location], where: Location) -> list[Location]:
         places = list(places)
         tags = split_tags(places)
         self.seen_splits |= set(filter(None, tags))
-        own = own_split_by(tags, places, self.split, where)
+        own = places_of_split(tags, places, self, where)
         names = {re.sub(r"[-_]?\d+(-of-\d+)?$", "", shard_stem(place.name).lower()) for place in own}
         if len(set(tags)) > 1 and self.split and any(map(is_split_name, names)) and len(names) > 1:
-            warn(
-                f"{where}: {self.split} takes the shards of {listed(sorted(names))}. To take only some, give a pattern."
-            )
+            finding = f"{where}: {self.split} takes the shards of {listed(sorted(names))}."
+            self.options.doubts.settle([Doubt("unclear_split", finding, "To take only some, give a pattern.")])
         return own
 
     def sidecar(self, directory: Location) -> Sidecar:
@@ -199,24 +199,27 @@ class Context:
         return [file for place in places if (file := self._listed[place])]
 
 
-def own_split_by(tags: list[str | None], places: list[Location], split: str | None, where: Location) -> list[Location]:
-    """Keep the places of `split`. `tags` has each place's split, if it has one."""
+def places_of_split(
+    tags: list[str | None], places: list[Location], context: Context, where: Location
+) -> list[Location]:
+    """Keep the places of the split that is searched for. `tags` has each place's split, if it has one."""
+    split, doubts = context.split, context.options.doubts
     present = sorted({tag for tag in tags if tag})
     if split is None:
         return places
     if len(present) < 2:
         if present and None in tags:
-            warn(
-                f"{where} has shards with and without {present[0]!r} in their names, "
-                f"and {split} takes them all. If they are different splits, give each its own pattern."
-            )
+            finding = f"{where} has shards with and without {present[0]!r} in their names, and {split} takes them all."
+            doubts.settle([Doubt("unclear_split", finding, "If they are different splits, give each its own pattern.")])
         return places
     if split == "predict":
         split = "test" if "test" in present else "val"
     if split not in present:
         raise NoSuchSplit(f"{where} holds the splits {present} but not {split!r}. Name the shards with a pattern.")
     if untagged := [place.name for place, tag in zip(places, tags, strict=True) if tag is None]:
-        warn(f"{where} has shards of several splits, and these belong to none and are left out: {listed(untagged, 5)}.")
+        finding = f"{where} has shards of several splits, and these belong to none and are left out"
+        remedy = "To read them, name the shards with a pattern."
+        doubts.settle([Doubt("unread_files", f"{finding}: {listed(untagged, 5)}.", remedy)])
     return [place for place, tag in zip(places, tags, strict=True) if tag == split]
 
 

@@ -6,7 +6,7 @@ import importlib
 import re
 import sys
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from importlib.util import find_spec
 from typing import Literal
@@ -209,3 +209,23 @@ def split_in_path(path: str) -> str | None:
     """
     *_, above, name = ["", *path.rstrip("/").split("/")]
     return split_of(name) or (split_of(above) if is_split_name(above) else None)
+
+
+def path_parts(path: str) -> list[str]:
+    return [part for part in path.split("/") if part not in ("", ".")]
+
+
+def folder_levels(folder_paths: Iterable[str]) -> tuple[list[list[str]], int]:
+    """Return the paths that have folders, in parts, and the first depth at which they differ, or else the deepest.
+
+    >>> folder_levels(["./set/cat", "set/dog/young", ""])
+    ([['set', 'cat'], ['set', 'dog', 'young']], 1)
+    """
+    paths = [parts for parts in map(path_parts, folder_paths) if parts]
+    levels = [set(names) for names in zip(*paths, strict=False)]
+    shared = next((depth for depth, names in enumerate(levels) if len(names) > 1), len(levels))
+    return paths, min(shared, max(map(len, paths), default=1) - 1)
+
+
+def has_metadata(fields: Iterable[str]) -> bool:
+    return any(field_kind(field) in ("label", "json") for field in fields)

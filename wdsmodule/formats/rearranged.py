@@ -1,13 +1,13 @@
-"""A source with some of its samples, or with labels that lie outside it."""
+"""Some of the samples of a source."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from wdsmodule.formats.source import Source, Wanted, everything
 from wdsmodule.hashing import digest_of
@@ -15,40 +15,40 @@ from wdsmodule.ids import Ids, chunks, starts_of
 from wdsmodule.sample import BadSample, Sample
 
 
-class Rearranged(Source):
-    """`ids`, in rising order, are all of the source's by default. `labels` has a place in `classes` for each."""
+class Subset(Source):
+    """`ids`, in rising order, are all of the source's by default. `marks` only become part of the fingerprints."""
 
-    def __init__(
-        self, source: Source, *, ids: Ids | None = None, classes: Sequence[str] | None = None, labels: Any = None
-    ) -> None:
+    def __init__(self, source: Source, *, ids: Ids | None = None, marks: NDArray[np.integer] | None = None) -> None:
         self.whole = source
         self._ids = ids
-        self._labels = labels
         self.origin = source.origin
         self.storage = source.storage
         self.contents = source.contents
         self.block_sizes = source.block_sizes
-        arrays = [array for array in (ids, labels) if array is not None]
-        self._digest = digest_of([xxhash.xxh3_128_hexdigest(array.tobytes()) for array in arrays])
         if ids is not None:
             self.block_sizes = np.diff(np.searchsorted(ids, starts_of(source.block_sizes)))
-        if classes is not None:
-            self.contents = replace(source.contents, classes=classes, class_folders=True)
-        own = source.fingerprints
+        arrays = [array for array in (ids, marks) if array is not None]
+        self._digest = digest_of([xxhash.xxh3_128_hexdigest(array.tobytes()) for array in arrays])
+        of_whole = source.fingerprints
         self.fingerprints = replace(
-            own, names=digest_of(own.names, self._digest), content=own.content and digest_of(own.content, self._digest)
+            of_whole,
+            names=digest_of(of_whole.names, self._digest),
+            content=of_whole.content and digest_of(of_whole.content, self._digest),
         )
+
+    @classmethod
+    def marked(cls, source: Source, marks: NDArray[np.integer]) -> Subset:
+        """Return the same samples under fingerprints that also change with `marks`, as checkpoints have them."""
+        whole, ids = (source.whole, source._ids) if isinstance(source, Subset) else (source, None)
+        marked = cls(whole, ids=ids, marks=marks)
+        marked.contents = source.contents
+        return marked
 
     def ids_in_whole(self, ids: Ids) -> Ids:
         return ids if self._ids is None else self._ids[ids]
 
     def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]:
-        samples = self.whole.read(self.ids_in_whole(ids), wanted)
-        if self._labels is not None and self.contents.classes is not None:
-            for sample, label in zip(samples, self._labels[ids].tolist(), strict=True):
-                if isinstance(sample, Sample) and label >= 0:
-                    sample.folder = self.contents.classes[label]
-        return samples
+        return self.whole.read(self.ids_in_whole(ids), wanted)
 
     def identities(self, ids: Ids) -> Ids:
         return self.whole.identities(self.ids_in_whole(ids))

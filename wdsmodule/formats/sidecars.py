@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from wdsmodule.errors import ConfigError, DataError, ShardError, warn
-from wdsmodule.formats.names import alternatives, field_kind
+from wdsmodule.doubts import Doubt, Doubts
+from wdsmodule.errors import ConfigError, DataError, ShardError
 from wdsmodule.hashing import digest_of
 from wdsmodule.parallel import map_threads
 from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.compression import BadCompression
 from wdsmodule.storage.location import File, Location, service_of
-from wdsmodule.storage.reaching import matches, read_sidecar, read_small_file, stat
+from wdsmodule.storage.reaching import matches, read_sidecar, read_small_file, stat, unreachable_sidecar
 from wdsmodule.storage.retry import Unreachable
 from wdsmodule.storage.services.service import REQUESTS_AT_ONCE, Access
 from wdsmodule.storage.sharing import published
@@ -49,14 +49,8 @@ class Sidecar:
     def digest(self, file: File) -> str | None:
         return self.digests.get(file.location.name) if self._holds_for(file) else None
 
-    def classes_for(self, key: str | None) -> list[str] | None:
-        """The names belong to the usual label, and not to any other value that `key` may pick."""
-        picked = alternatives(key) if key else ()
-        usual = all(not path and (name == self.label_field or field_kind(name) == "label") for name, path in picked)
-        return self.classes if usual else None
 
-
-def parse_sidecar(location: Location, content: bytes | None) -> Sidecar | None:
+def parse_sidecar(location: Location, content: bytes | None, doubts: Doubts) -> Sidecar | None:
     """Read our manifest, timm's info, a wids index or open_clip's sizes, whichever `content` is."""
     if content is None:
         return None
@@ -76,7 +70,8 @@ def parse_sidecar(location: Location, content: bytes | None) -> Sidecar | None:
         raise
     except _MALFORMED:
         if location.name == MANIFEST and not content.lstrip().startswith(b"<"):
-            warn(f"{location} is damaged and is ignored. `wdsmodule index --manifest` writes a new one.")
+            remedy = "`wdsmodule index --manifest` writes a new one."
+            doubts.settle([Doubt("unread_sidecar", f"{location} is damaged and is ignored.", remedy)])
         return None
 
 
@@ -103,7 +98,7 @@ def _our_own(location: Location, document: dict[str, Any]) -> Sidecar:
 
 def _load(location: Location, access: Access) -> Sidecar | None:
     loss = "the class names that its labels stand for" if location.name == MANIFEST else "its counts"
-    return parse_sidecar(location, read_sidecar(location, access, loss))
+    return parse_sidecar(location, read_sidecar(location, access, loss), access.doubts)
 
 
 def directory_sidecar(directory: Location, access: Access) -> Sidecar:
@@ -141,7 +136,7 @@ def forget_counts(file: File, cache: Cache) -> None:
 
 
 def scattered_counts(files: Sequence[File], access: Access) -> dict[File, int]:
-    """Look further for the counts of some shards of one directory: img2dataset's statistics, then any wids index."""
+    """Probe further for the counts of some shards of one directory: img2dataset's statistics, then any wids index."""
     names = {file: digest_of(file.identity) for file in files}
 
     def ask(earlier: dict[str, int] | None) -> dict[str, int]:
@@ -161,7 +156,7 @@ def _from_statistics(files: Sequence[File], access: Access) -> dict[File, int]:
             statistics = File(location, None, "") if location.kind == "http" else stat(location, access)
             return _count(json.loads(read_small_file(statistics, access.limits))["successes"])
         except Unreachable as error:
-            warn(f"{error} If that file exists, this run lacks its count.")
+            access.doubts.settle([unreachable_sidecar(error, "its count")])
         except (ShardError, BadCompression, *_MALFORMED):
             pass
         return None

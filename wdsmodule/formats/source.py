@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from wdsmodule.config.rules import PathName
+from wdsmodule.doubts import Doubts
 from wdsmodule.forking import cached_property
 from wdsmodule.hashing import hash_of_text, hashed
 from wdsmodule.ids import Ids
@@ -33,6 +34,7 @@ class ReadOptions:
 
     cache: Cache = field(default_factory=Cache)
     limits: Limits = field(default_factory=Limits)
+    doubts: Doubts = field(default_factory=Doubts)
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
     on_bad_shard: Literal["warn", "raise"] = "raise"
     webdataset: bool | None = None  # True accepts only shards, and False only loose files
@@ -41,15 +43,14 @@ class ReadOptions:
     main_field: str | None = None  # the suffix, member or column of which each one makes a sample
     file_fields: Sequence[str] = ()  # further ones, whose files belong to that sample
     extra_fields: Sequence[str] = ()  # the same, except that a table's cells stay text
-    label_field: str | None = None  # the field whose class names are wanted, if it is not the usual one
-    has_labels: bool = False  # so a file of labels is read, and not passed over
-    derives_labels: bool = False  # from the names of folders, tars or one-hot columns
-    named_classes: Sequence[str] = ()  # by the user, which settles what a folder's or tar's name means
+    value_fields: Sequence[str] = ()  # those of `file_fields` and others that hold values, and never pictures
+    reads_edm_table: bool = False  # a folder's dataset.json then lists its samples
+    plain_folders: Sequence[str] = ()  # names of folders that are neither splits nor the wrapper of a zip
     joined_on: str | None = None  # set for data that is joined: its field, or "" for the key
 
     @property
     def access(self) -> Access:
-        return Access(self.limits, self.cache)
+        return Access(self.limits, self.cache, self.doubts)
 
 
 @dataclass(frozen=True)
@@ -78,15 +79,43 @@ class Contents:
     """What is known of a source's samples without reading them."""
 
     field_sets: Sequence[Sequence[str]] = ()  # the combinations of fields that are known to occur
-    classes: Sequence[str] | None = None  # its class folders, or what its numeric labels stand for
-    class_folders: bool = False  # samples are labelled by the folder that they lie in
-    names_files: bool = False  # a sample is a row with the file that it names, and two rows may name the same
-    tables: Sequence[str] = ()  # that lie among its class folders, and are not read
+    is_complete: bool = True  # False while some shards have not been fetched
     main_field: str | None = None  # what the samples call it, where the container has chosen or renamed it
-    is_costly_to_scan: bool = False  # reading a label means reading its image too
+    is_costly_to_scan: bool = False  # reading any value means reading its image too
     provenance: Sequence[Mapping[str, Any]] = ()  # of the data that SampleWriter made it from
     file_root: str | None = None  # the directory that its keys start from, if they name files
-    second_column: str = ""  # of a table of two, whose rows also have it under the name "target"
+
+    # Of a directory, on a disk or in an archive:
+    top_folders: Sequence[tuple[str, int]] | None = None  # runs of samples by their folder in it, or "" for none
+    top_depth: int = 0  # how many folders of a key lead to that directory
+    has_empty_edm_table: bool = False
+    # Of tars whose samples have no metadata:
+    folder_paths: frozenset[str] = frozenset()
+    # Of both:
+    tables: Sequence[str] = ()  # a few that lie among the folders, and are not read
+
+    # Of a table:
+    file_column: str = ""  # empty if its rows hold arrays
+    second_column: str = ""  # if it has only two
+
+    @property
+    def names_files(self) -> bool:
+        """A sample is then a row with the file that it names, and two rows may name the same."""
+        return bool(self.file_column)
+
+
+@dataclass(frozen=True)
+class DeclaredNames:
+    """What a manifest, a schema or a Dataset says that stored numbers stand for."""
+
+    # Of a manifest, or of classnames.txt:
+    names: Sequence[str] | None = None
+    field: str | None = None  # that holds those numbers, if its name is unusual
+    unlisted_shards: Sequence[File] = ()  # that lie beside the manifest, which does not vouch for them
+    has_foreign_pack: bool = False  # `pack` wrote those
+    # Of data with columns:
+    by_column: Mapping[str, Sequence[str]] | None = None
+    columns: Sequence[str] = ()
 
 
 class StagedBlock(Protocol):
@@ -112,6 +141,7 @@ class Storage:
     staged: Sequence[StagedBlock | None] = ()  # for each block, if any is read through the cache
     tree: str | None = None  # the directory all of whose files belong to the source
     problems: Sequence[str] = ()  # with shards that are used all the same
+    layout: str = ""  # a key of the settings that cut its shards into samples and fields
 
     @cached_property
     def remote(self) -> bool:
@@ -128,9 +158,6 @@ class Stream(Protocol):
     @property
     def shards(self) -> Sequence[File]: ...
 
-    @property
-    def contents(self) -> Contents: ...
-
     def read(self, shard: int, wanted: Wanted) -> Generator[Sample | BadSample, None, None]: ...
 
 
@@ -138,7 +165,7 @@ class UnopenedSource(Protocol):
     """A container that has been recognised. One that is cheap to open is a Source at once."""
 
     origin: str  # its path, as messages show it
-    listed_classes: Sequence[str] | None = None  # if they spare opening it
+    declared_names: DeclaredNames = DeclaredNames()
 
     @property
     def kind(self) -> str:
@@ -158,8 +185,12 @@ class UnopenedSource(Protocol):
         """Do for some of its shards what `open` would, into the cache."""
         return
 
-    def stream(self, classes: Sequence[str] | None) -> Stream | None:
-        """Return None if it cannot be streamed. `classes` is the user's list."""
+    def stream(self) -> Stream | None:
+        """Return None if it cannot be streamed."""
+        return None
+
+    def followed_by(self, other: UnopenedSource) -> UnopenedSource | None:
+        """Return one source of both, if nothing but their declared names has kept them apart."""
         return None
 
     def first_shard(self) -> UnopenedSource:
@@ -180,6 +211,10 @@ class Source(UnopenedSource, Protocol):
     def read_seeded(self, ids: Ids, wanted: Wanted, seeds: Seeds) -> list[Sample | BadSample]:
         """The same for a source that may draw at random, with a seed for each sample."""
         return self.read(ids, wanted)
+
+    def without_loose_files(self) -> Source:
+        """Leave out the files at the top of a directory. An archive keeps them."""
+        return self
 
     def identities(self, ids: Ids) -> Ids:
         """Return a hash of where each sample is stored, which is the same in any other source that holds it."""

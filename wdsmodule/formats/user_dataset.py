@@ -16,12 +16,14 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from wdsmodule.config.rules import DatasetObject
+from wdsmodule.doubts import Doubt
 from wdsmodule.errors import ConfigError, SampleError, listed
 from wdsmodule.formats.folder.volume import read_file
-from wdsmodule.formats.names import LABEL_KEYS, UNNAMED_TARGET, column_name, fields_named, is_media_field
+from wdsmodule.formats.names import UNNAMED_TARGET, fields_named, is_media_field
 from wdsmodule.formats.source import (
     ALL_BYTES,
     Contents,
+    DeclaredNames,
     Fingerprints,
     ReadOptions,
     Seeds,
@@ -46,11 +48,12 @@ class ObjectSource(Source):
         self._options = options
         self._own_generators = OwnGenerators(dataset)
         self._revision = uuid4().hex
-        self._named_fields = fields_named(options.label_field, *options.file_fields, *options.extra_fields)
+        self._named_fields = fields_named(*options.value_fields, *options.file_fields, *options.extra_fields)
         self.origin = f"{type(dataset).__name__} of {len(dataset):,} samples"
         self.block_sizes = np.array([len(dataset)], np.int64)
         self.fingerprints = Fingerprints.of_content(digest_of(type(dataset).__name__, len(dataset)))
-        self.contents = Contents(classes=_class_names(dataset, options.label_field), is_costly_to_scan=True)
+        self.contents = Contents(is_costly_to_scan=True)
+        self.declared_names = _declared_names(dataset)
         self.storage = Storage("Dataset")
 
     def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]:
@@ -69,7 +72,7 @@ class ObjectSource(Source):
         try:
             item = dataset[number]
             values = _named(item)
-            sample = Sample(self.origin, str(values.pop("__key__", number)), {}, note=self._unused_items(item))
+            sample = Sample(self.origin, str(values.pop("__key__", number)), {}, notice=self._unused_items(item))
             self._fill(sample, values, wanted)
             return sample
         except SampleError as error:
@@ -80,13 +83,11 @@ class ObjectSource(Source):
                 raise  # the Dataset's own code has failed
             return BadSample(self.origin, str(number), f"cannot be decoded: {error}")
 
-    def _unused_items(self, item: Any) -> str | None:
+    def _unused_items(self, item: Any) -> Doubt | None:
         places = map(str, range(2, len(item))) if isinstance(item, (tuple, list)) else ()
         if unused := [place for place in places if place not in self._named_fields]:
-            return (
-                f"{self.origin} gives {len(item)} items for each, and batches leave out those after the second. "
-                f"To get them, set output='dict' and extras={unused}."
-            )
+            finding = f"{self.origin} gives {len(item)} items for each, and batches leave out those after the second."
+            return Doubt("uneven_values", finding, f"To get them, set output='dict' and extras={unused}.")
         return None
 
     def _fill(self, sample: Sample, values: dict[str, Any], wanted: Wanted) -> None:
@@ -111,7 +112,7 @@ class ObjectSource(Source):
         fields["json"] = json.dumps(document if wanted is everything else {}, default=_as_plain).encode()
 
     def _is_paired_picture(self, name: str, value: Any) -> bool:
-        is_paired = name in self._options.file_fields and name != self._options.label_field
+        is_paired = name in self._options.file_fields and name not in self._options.value_fields
         return is_paired and getattr(value, "ndim", 0) == 3 and 3 in value.shape and _as_picture(value) is not None
 
     def _image_name(self, values: dict[str, Any]) -> str | None:
@@ -202,12 +203,13 @@ def _as_plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _class_names(dataset: Any, label_field: str | None) -> list[str] | None:
-    """torchvision lists them in `classes`, and `datasets` in the feature of the label's column."""
+def _declared_names(dataset: Any) -> DeclaredNames:
+    """`datasets` has them in the feature of each column, and torchvision in `classes`."""
     features = getattr(dataset, "features", None)
     if isinstance(features, Mapping):
-        columns = [label_field] if label_field else [name for name in features if column_name(name) in LABEL_KEYS]
-        return next((list(features[name].names) for name in columns if hasattr(features.get(name), "names")), None)
+        by_column = {name: list(feature.names) for name, feature in features.items() if hasattr(feature, "names")}
+        return DeclaredNames(by_column=by_column, columns=list(features))
     names = getattr(dataset, "classes", None)
-    is_numbered_so = label_field is None and getattr(dataset, "target_transform", None) is None
-    return list(map(str, names)) if isinstance(names, (list, tuple)) and names and is_numbered_so else None
+    if not isinstance(names, (list, tuple)) or not names or getattr(dataset, "target_transform", None) is not None:
+        return DeclaredNames()
+    return DeclaredNames(by_column={UNNAMED_TARGET: list(map(str, names))})

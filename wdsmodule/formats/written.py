@@ -16,7 +16,7 @@ import xxhash
 
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.names import is_media_field
-from wdsmodule.formats.rearranged import Rearranged
+from wdsmodule.formats.rearranged import Subset
 from wdsmodule.formats.sidecars import UNFINISHED
 from wdsmodule.formats.source import ALL_BYTES, Source, Wanted, everything, same_data
 from wdsmodule.hashing import digest_of
@@ -99,7 +99,7 @@ def was_made_from(provenance: Sequence[Mapping[str, Any]], source: Source) -> bo
     return any(map(is_same, provenance))
 
 
-class Written(Rearranged):
+class Written(Subset):
     def __init__(self, source: Source, provenance: Sequence[Mapping[str, Any]]) -> None:
         super().__init__(source)
         self.contents = replace(source.contents, provenance=provenance)

@@ -64,7 +64,7 @@ def _cut(data: bytes, scene: Scene) -> Any:
     scene.image_size, scene.is_turned = picture.size, picture.orientation > 1
     scene.view = style.recipe.draw(picture.size, scene.shape, style.framing, scene.rng)
     pixels = scene.cutters["image"].cut(scene.number, picture, scene.view)
-    scene.note = picture.note
+    scene.notice = picture.notice
     return pixels
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from wdsmodule.doubts import Doubt, Notice
 from wdsmodule.sample import Shape
 from wdsmodule.transforms.cutters import Cutter
 from wdsmodule.transforms.decode import Picture
@@ -44,7 +45,7 @@ class Scene:
     image_size: Shape = (0, 0)
     is_turned: bool = False  # the image, by its EXIF orientation
     copy_number: int = 0  # of an array's stored augmentations
-    note: str | None = None  # something to tell the user once
+    notice: Notice | None = None
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,8 @@ class Kind:
         """Return the kind that suits a few stored values."""
         return self
 
-    def doubts(self, values: Sequence[Any], images: Sequence[Any], open_picture: OpenPicture) -> list[str]:
-        """Return warnings about a few samples' values, each as the rest of a sentence that names their source."""
+    def doubts(self, values: Sequence[Any], images: Sequence[Any], open_picture: OpenPicture) -> list[Doubt]:
+        """Check a few samples' values. Each finding is the rest of a sentence that names their source."""
         return []
 
     def merged(self, other: Any) -> Kind:
@@ -78,8 +79,8 @@ class Kind:
         """Return what the model gets of a decoded value this time."""
         return value
 
-    def collate(self, values: list[Any], notes: set[str]) -> Any:
-        """Return a batch's column, and add to `notes` what the user should be told once."""
+    def collate(self, values: list[Any], notices: set[Notice]) -> Any:
+        """Return a batch's column, and add to `notices` what the user should be told."""
         first = values[0]
         return np.stack(values, out=np.empty((len(values), *first.shape), first.dtype))
 

@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,12 +26,12 @@ _HALF_EXPONENT = 0x7C00  # all set in an infinity or NaN
 
 
 @dataclass(frozen=True)
-class Labels(Classified):
+class MultiLabel(Classified):
     """Its value is a float32 vector with a one for each of the sample's classes."""
 
     marks: int = 0  # the length of the stored vectors, or 0 if samples list their classes
     is_signed: bool = False  # the marks are 1 and -1
-    may_be_lists: bool = field(default=False, repr=False)  # every vector looked at is also a list of labels
+    may_be_lists: bool = False  # every probed vector is also a list of labels
 
     def fitted(self, values: Sequence[Any]) -> Classified:
         """A list of labels repeats none, and not every sample of a data set lists just the classes 0 and 1."""

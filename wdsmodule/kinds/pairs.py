@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from wdsmodule.doubts import Doubt, Notice
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError, listed
 from wdsmodule.kinds.kind import Kind, OpenPicture, Scene
 from wdsmodule.sample import Box, Shape
 from wdsmodule.transforms import jpeg
-from wdsmodule.transforms.decode import CLIPPING_NOTE, DEPTH_NOTE, FLOAT_NOTE, Picture, check_scale
+from wdsmodule.transforms.decode import Picture, check_scale
 from wdsmodule.transforms.geometry import mirrored
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.views import View
@@ -40,13 +41,17 @@ class Paired(Kind):
         check_scale(self.name, opened.size if isinstance(opened, Picture) else opened.shape[-2:], image_size)
         return opened
 
-    def doubts(self, values: Sequence[Any], images: Sequence[Any], open_picture: OpenPicture) -> list[str]:
+    def doubts(self, values: Sequence[Any], images: Sequence[Any], open_picture: OpenPicture) -> list[Doubt]:
         files, image_files = ([own for own in side if isinstance(own, bytes)] for side in (values, images))
         if not files or files != image_files:
             return []
         return [
-            f"has the image itself as its {self.name!r}. If those files lie elsewhere, give this split a join. In a "
-            "table, all file names start from image_root, so put the folder into each cell, as in 'masks/1.png'."
+            Doubt(
+                "unclear_pair",
+                f"has the image itself as its {self.name!r}.",
+                "If those files lie elsewhere, give this split a join. In a table, all file names start from "
+                "image_root, so put the folder into each cell, as in 'masks/1.png'.",
+            )
         ]
 
     def render(self, value: Any, scene: Scene) -> Any:
@@ -54,9 +59,11 @@ class Paired(Kind):
             raise Ambiguous(ARRAYS_HAVE_NO_VIEW)
         opened = self.check(value, scene.image_size, scene.style.open_picture)
         if scene.is_turned and getattr(opened, "orientation", 1) == 1:
-            scene.note = (
-                f"Some images are turned as their EXIF says, and their {self.name!r} is not. That is right if it was "
-                "made on the upright image. If it matches the stored pixels, set exif_transpose=False."
+            scene.notice = Doubt(
+                "unclear_pair",
+                f"Some images are turned as their EXIF says, and their {self.name!r} is not.",
+                "That is right if it was made on the upright image. If it matches the stored pixels, set "
+                "exif_transpose=False.",
             )
         whole = View(scene.image_size, of_masks=View(scene.image_size) if scene.style.recipe.is_users_code else None)
         return self.viewed(opened, scene.view or whole, scene)
@@ -80,8 +87,9 @@ class PairedImage(Paired):
             method = Image.Resampling[view.interpolation.upper()]
             area = _area(view, scene.image_size, picture.size)
             pixels = np.asarray(picture.pil().resize(view.shape[::-1], method, area))
-        if picture.note in (DEPTH_NOTE, FLOAT_NOTE, CLIPPING_NOTE):
-            scene.note = f"{self.name!r} loses levels in 8 bits. To keep its values, name it in paired_masks."
+        if isinstance(picture.notice, Doubt):
+            remedy = "To keep its values, name it in paired_masks."
+            scene.notice = Doubt("deep_images", f"{self.name!r} loses levels in 8 bits.", remedy)
         if view.flipped:
             pixels = mirrored(pixels)
         if view.augmentation is not None:
@@ -90,30 +98,28 @@ class PairedImage(Paired):
 
 
 class Mask(Paired):
-    def doubts(self, values: Sequence[Any], images: Sequence[Any], open_picture: OpenPicture) -> list[str]:
+    def doubts(self, values: Sequence[Any], images: Sequence[Any], open_picture: OpenPicture) -> list[Doubt]:
         if of_any_pair := super().doubts(values, images, open_picture):
             return of_any_pair
         files = [own for own in values if isinstance(own, bytes)]
         if any(data.startswith(jpeg.MAGIC) for data in files):
-            return [
-                f"has JPEG masks in {self.name!r}, whose compression adds values near every edge. Store them as PNGs, "
-                "or round them in sample_transform."
-            ]
+            finding = f"has JPEG masks in {self.name!r}, whose compression adds values near every edge."
+            return [Doubt("mask_values", finding, "Store them as PNGs, or round them in sample_transform.")]
         modes, colours = set(), set()
         for data in files:
             with suppress(SampleError), open_picture(data).opened() as image:
                 modes.add(image.mode)
                 colours |= _used_colours(image)
         if len(mixed := [name for mode, name in _MASK_MODES.items() if mode in modes]) > 1:
-            return [
+            finding = (
                 f"has {' and '.join(mixed)} masks in {self.name!r}. Each keeps its stored values, so white may be 1 "
-                "in one and 255 in another. Store all in one mode, or make them alike in sample_transform."
-            ]
+                "in one and 255 in another."
+            )
+            return [Doubt("mask_values", finding, "Store all in one mode, or make them alike in sample_transform.")]
         if len(dict(colours)) < len(colours):
-            return [
-                f"has masks in {self.name!r} whose palettes differ, so one index stands for several colours. "
-                "A mask gives its indices. If the colours are the classes, store the masks as grey or RGB PNGs."
-            ]
+            finding = f"has masks in {self.name!r} whose palettes differ, so one index stands for several colours."
+            remedy = "A mask gives its indices. If the colours are the classes, store the masks as grey or RGB PNGs."
+            return [Doubt("mask_values", finding, remedy)]
         return []
 
     def check(self, value: Any, image_size: Shape, open_picture: OpenPicture) -> Any:
@@ -139,7 +145,7 @@ class Mask(Paired):
         places, fill = view.augmentation.moved_places(numbered), mask.dtype.type(scene.style.recipe.mask_fill)
         return np.where(places > 0, mask.reshape(*mask.shape[:-2], -1)[..., places - 1], fill)
 
-    def collate(self, values: list[Any], notes: set[str]) -> Any:
+    def collate(self, values: list[Any], notices: set[Notice]) -> Any:
         if len(shapes := {mask.shape for mask in values}) > 1:
             raise ConfigError(
                 f"The masks {self.name!r} of one batch have the shapes {listed(shapes)}. Store all in one mode."

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from wdsmodule.doubts import Doubt, Notice
 from wdsmodule.kinds.kind import Kind
 
 TYPES = ("bool", "int64", "float32", "other")  # each holds all the values of those before it
@@ -38,14 +39,15 @@ class Plain(Kind):
     def merged(self, other: Plain) -> Plain:
         return replace(self, type=widest([self.type, other.type]))
 
-    def collate(self, values: list[Any], notes: set[str]) -> Any:
+    def collate(self, values: list[Any], notices: set[Notice]) -> Any:
         """No value is ever cut to fit the settled type."""
         needed = "other" if self.type == "other" else widest([self.type, *map(type_of, values)])
         if needed != self.type:
-            notes.add(
+            finding = (
                 f"The extra {self.name!r} was {self.type} in the samples looked at during setup, but some batches "
-                "need another type. Store one type of value, or convert it in the model."
+                "need another type."
             )
+            notices.add(Doubt("uneven_values", finding, "Store one type of value, or convert it in the model."))
         if needed != "other":
             return np.array(values, needed)
         if not all(isinstance(value, np.ndarray) for value in values):

@@ -7,7 +7,7 @@ from typing import Literal
 from wdsmodule.config import rules
 from wdsmodule.config.sections import Reading
 from wdsmodule.kinds.images import Array, Image, ImageOrArray, StoredImage
-from wdsmodule.kinds.numeric_targets import Labels, Value
+from wdsmodule.kinds.numeric_targets import MultiLabel, Value
 from wdsmodule.kinds.pairs import Mask, PairedImage
 from wdsmodule.kinds.plain import Plain
 from wdsmodule.kinds.targets import Caption, Label, NoTarget, Target
@@ -17,7 +17,7 @@ TARGETS: dict[TargetType, type[Target]] = {
     "c2i": Label,
     "t2i": Caption,
     "none": NoTarget,
-    "multilabel": Labels,
+    "multilabel": MultiLabel,
     "value": Value,
 }
 PAIRS = {"paired_images": PairedImage, "paired_masks": Mask}  # by the argument that names their columns

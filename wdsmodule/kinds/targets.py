@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from wdsmodule.doubts import Notice
 from wdsmodule.errors import ConfigError, SampleError, listed
 from wdsmodule.formats.names import CAPTION_KEYS, LABEL_KEYS, STORED_TARGET
 from wdsmodule.kinds.kind import Kind, Scene
@@ -23,7 +24,7 @@ class Target(Kind):
     json_names: ClassVar[tuple[str, ...]] = LABEL_KEYS
     flips_by_default: ClassVar[bool] = True
 
-    def collate(self, values: list[Any], notes: set[str]) -> Any:
+    def collate(self, values: list[Any], notices: set[Notice]) -> Any:
         if len(shapes := {np.shape(value) for value in values}) > 1:
             raise ConfigError(
                 f"The targets of one batch have the shapes {listed(shapes, 3)}. Pad them in a collate_fn."
@@ -58,15 +59,17 @@ class Target(Kind):
 class Classified(Target):
     """It has a labeler once the class list of all splits is known."""
 
-    labeler: Labeler = field(default=Labeler({}, None, by_name=False), repr=False, metadata={"is_cached": False})
-    has_names: bool = field(default=False, repr=False)  # most labels looked at are words
+    labeler: Labeler = field(default=Labeler({}, None, by_name=False), metadata={"is_cached": False})
+    has_names: bool = False  # most of the probed labels are words
+    has_sentences: bool = False  # most of them differ and have several words, as captions do
 
     def fitted(self, values: Sequence[Any]) -> Classified:
         tally = Counter[str]()
         for value in values:
             with suppress(SampleError):
                 tally[self.tallied(value)] += 1
-        return replace(self, has_names=are_mostly_words(self.class_tally(tally)))
+        has_sentences = 2 * sum(" " in text for text in tally) > len(values)
+        return replace(self, has_names=are_mostly_words(self.class_tally(tally)), has_sentences=has_sentences)
 
     def tallied(self, stored: Any) -> str:
         """Return what a scan for the class list counts of a stored value."""
@@ -81,7 +84,7 @@ class Label(Classified):
     def decode(self, stored: Any) -> int:
         return self.labeler(label_text(stored))
 
-    def collate(self, values: list[Any], notes: set[str]) -> Any:
+    def collate(self, values: list[Any], notices: set[Notice]) -> Any:
         return np.array(values, np.int64)
 
     def encode(self, value: int) -> dict[str, bytes]:
@@ -125,7 +128,7 @@ class Caption(Target):
     def render(self, value: list[str], scene: Scene) -> str:
         return value[int(scene.choice * len(value))]
 
-    def collate(self, values: list[Any], notes: set[str]) -> list[str]:
+    def collate(self, values: list[Any], notices: set[Notice]) -> list[str]:
         return values
 
     def encode(self, value: list[str]) -> dict[str, bytes]:
@@ -153,7 +156,7 @@ class NoTarget(Target):
 
     noun = "nothing"
 
-    def collate(self, values: list[Any], notes: set[str]) -> Any:
+    def collate(self, values: list[Any], notices: set[Notice]) -> Any:
         return np.array(values, np.int64)
 
     def missing(self) -> int:

@@ -7,11 +7,11 @@ from typing import Any
 
 from wdsmodule.config.sections import Images, refuse
 from wdsmodule.config.whole import Config, Configs, configs_of
-from wdsmodule.dataset.schema import Column
 from wdsmodule.kinds.images import Image
 from wdsmodule.kinds.numeric_targets import Value
 from wdsmodule.kinds.plain import Plain
 from wdsmodule.loading.building.rendering import Rendering
+from wdsmodule.schema.columns import Column
 from wdsmodule.transforms.choosing import framing_for, recipe_for, recipe_of
 
 _LAST_STEPS = ("ToTensor", "ToTensorV2", "ToDtype", "Normalize")
@@ -38,12 +38,6 @@ def checked_configs(parsed: Mapping[str, Any]) -> Configs:
 def has_classes(configs: Configs) -> bool:
     named = [config for config in configs.values() if config.is_named] or [configs["train"]]
     return any(config.reading.has_classes for config in named)
-
-
-def must_tell_arrays(config: Config) -> bool:
-    """Buckets and repeats order arrays in another way than images."""
-    recipe = recipe_of(config.images.recipe)
-    return recipe.repeats > 1 or bool(recipe.bucket_shapes(framing_for(config.images, training=True).crop_size))
 
 
 def _trains_in_buckets(images: Images) -> bool:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from wdsmodule.dataset.classes import ClassList
 from wdsmodule.dataset.splits import Splits
 from wdsmodule.lightning.checks import has_classes
+from wdsmodule.schema.classes import ClassList
 
 
 class ClassLists:

@@ -410,7 +410,7 @@ class ImageDataModule(WithHyperparameters):
 
     def _checked_configs(self) -> Configs:
         configs = self._arguments.configs()
-        self._loaders.bad_samples.note(warnings_of_arguments(configs["train"]))
+        self._loaders.bad_samples.doubts.settle(warnings_of_arguments(configs["train"]))
         return configs
 
     def _from_classes(self, configs: Configs, ask: Callable[[Labelling], T]) -> T:
@@ -471,7 +471,7 @@ class ImageDataModule(WithHyperparameters):
         loaders = self._loaders.for_evaluation(configs, self._driver(), stored)
         if split == evaluated_split(self.trainer):  # `setup` could not tell of them yet
             splits = self._loaders.labelled(configs, stored)
-            self._loaders.bad_samples.note(warnings_of_checkpoint(self._checkpoint_state, splits, stored))
+            self._loaders.bad_samples.doubts.settle(warnings_of_checkpoint(self._checkpoint_state, splits, stored))
             for loader in loaders.values():
                 classes = None if split == "predict" else self._loaders.settled_num_classes(configs[stored])
                 rank_zero_info(f"wdsmodule: {summary(stored, loader, classes)}")

@@ -10,8 +10,9 @@ from wdsmodule.config.whole import Config, Configs
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.image_sizes import buckets_for
 from wdsmodule.dataset.splits import Splits
+from wdsmodule.doubts import Doubts
 from wdsmodule.errors import ConfigError, warn
-from wdsmodule.lightning.checks import check_streamable, has_classes, must_tell_arrays, warnings_of_arrays
+from wdsmodule.lightning.checks import check_streamable, has_classes, warnings_of_arrays
 from wdsmodule.lightning.class_lists import ClassLists
 from wdsmodule.loading.bad_samples import BadSamples
 from wdsmodule.loading.building.rendering import Rendering
@@ -30,7 +31,8 @@ class LoaderCache:
 
     def __init__(self) -> None:
         self.position = Position()
-        self.bad_samples = BadSamples()
+        self.doubts = Doubts()
+        self.bad_samples = BadSamples(self.doubts)
         self.training: TrainLoader | EndlessTrainLoader | None = None
         self.evaluation: dict[str, EvalLoaders] = {}
         self._splits: Splits | None = None
@@ -53,7 +55,7 @@ class LoaderCache:
 
     def splits(self, configs: Configs) -> Splits:
         if self._splits is None or not _serves(self._splits, configs):
-            self._splits = Splits(configs, must_look=must_tell_arrays(configs["train"]))
+            self._splits = Splits(configs, self.doubts)
         return self._splits
 
     def labelled(self, configs: Configs, split: str) -> Splits:
@@ -83,7 +85,7 @@ class LoaderCache:
         splits.check_excluded_keys()
         if config.reading.has_classes and (config.batches.target_dropout or rendering.recipe.mixes):
             rendering = replace(rendering, num_classes=known_num_classes(config) or splits.labelling.num_classes)
-        self.bad_samples.note(warnings_of_arrays(rendering))
+        self.bad_samples.doubts.settle(warnings_of_arrays(rendering))
         kind = EndlessTrainLoader if data.dataset is None and not config.ordering.train_size else TrainLoader
         if self.training is not None:
             self.training.close()
@@ -130,8 +132,7 @@ def known_num_classes(config: Config) -> int | None:
 
 
 def _serves(splits: Splits, configs: Configs) -> bool:
-    has_looked = splits.opener.must_look or not must_tell_arrays(configs["train"])
-    return has_looked and all(own.opens_the_same_data(configs[split]) for split, own in splits.configs.items())
+    return all(own.opens_the_same_data(configs[split]) for split, own in splits.configs.items())
 
 
 def _training_data(splits: Splits, config: Config) -> tuple[TrainingData, Rendering]:

@@ -61,5 +61,5 @@ def _joins_digest(loader: EvalLoader) -> str:
 
 
 def _weights_digest(tensors: Iterable[torch.Tensor]) -> str:
-    """Look at the start of each tensor: enough to tell two checkpoints apart, and quick for any size."""
+    """Probe at the start of each tensor: enough to tell two checkpoints apart, and quick for any size."""
     return digest_of([tensor.detach().flatten()[:_WEIGHTS_LOOKED_AT].float().tolist() for tensor in tensors])

@@ -7,14 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from wdsmodule.config import rules
-from wdsmodule.dataset.classes import ClassList
-from wdsmodule.dataset.imagenet import synsets
 from wdsmodule.errors import ConfigError, listed, warn
 from wdsmodule.formats.folder.zip_archive import volume_of
 from wdsmodule.formats.format import Directory
 from wdsmodule.formats.names import is_shard, is_split_name, split_of, suffix
 from wdsmodule.formats.source import ReadOptions
-from wdsmodule.formats.tar.imagenet import TRAIN_TAR, VAL_TAR
 from wdsmodule.kinds.table import TargetType
 from wdsmodule.lightning.argument_types import (
     GenericDefault,
@@ -26,6 +23,8 @@ from wdsmodule.lightning.argument_types import (
 )
 from wdsmodule.lightning.image import ImageDataModule
 from wdsmodule.lightning.saved_values import refuse_unsaved
+from wdsmodule.schema.classes import ClassList
+from wdsmodule.schema.imagenet import TRAIN_TAR, VAL_TAR, synsets
 from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.location import parse
 

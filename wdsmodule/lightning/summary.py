@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sized
 
-from wdsmodule.dataset.schema import origins
 from wdsmodule.loading.loaders.loader import Loader
 from wdsmodule.loading.loaders.train_loader import ResumableLoader
+from wdsmodule.schema.columns import origins
 from wdsmodule.transforms.users.user_transform import UserTransform
 
 
@@ -29,7 +29,7 @@ def summary(split: str, loader: Loader, classes: int | None) -> str:
         facts.append(f"mask_fill {recipe.mask_fill} where the augmentation moves an area in")
     schemas = loader.rendering.schemas
     facts += [f"{name} from {origin}" for name, origin in origins(schemas).items()]
-    if left_out := dict.fromkeys(name for schema in schemas for name in schema.left_out):
+    if left_out := dict.fromkeys(name for part in (data.parts if data else ()) for name in part.inference.left_out):
         facts.append(f"without {' and '.join(left_out)}")
     return f"{split}: {', '.join(facts)}"
 

@@ -6,7 +6,8 @@ import logging
 import math
 from collections.abc import Iterable
 
-from wdsmodule.errors import SampleError, warn
+from wdsmodule.doubts import Doubts
+from wdsmodule.errors import SampleError
 from wdsmodule.loading.ranks.agreement import count_over_ranks
 from wdsmodule.sample import BadSample
 
@@ -26,9 +27,9 @@ def tolerated(samples: int) -> int:
 class BadSamples:
     """All that this rank has met, each once."""
 
-    def __init__(self) -> None:
+    def __init__(self, doubts: Doubts) -> None:
         self.found: dict[BadSample, None] = {}
-        self._notes: set[str] = set()
+        self.doubts = doubts
 
     def add(self, sample: BadSample, *, stop: bool) -> None:
         is_new = sample not in self.found
@@ -44,12 +45,6 @@ class BadSamples:
     def count_of_all_ranks(self) -> int:
         """Ranks do not wait for each other here, so the last batches of a slower one may be counted next time."""
         return count_over_ranks(_TOPIC, []) or len(self.found)
-
-    def note(self, notes: Iterable[str]) -> None:
-        for note in notes:
-            if note not in self._notes:
-                self._notes.add(note)
-                warn(note)
 
 
 class Tally:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from wdsmodule.doubts import Notice
 from wdsmodule.sample import BadSample
 from wdsmodule.transforms.finishing import Finishing, Floats
 
@@ -32,7 +33,7 @@ class Batch:
     form: Literal["tuple", "dict", "collated"] = "tuple"  # the user's collate_fn has made all, kept as the "image"
     records: list[SampleRecord] = field(default_factory=list)
     bad: list[BadSample] = field(default_factory=list)
-    notes: set[str] = field(default_factory=set)
+    notices: set[Notice] = field(default_factory=set)
 
     def values(self, finish: Callable[[Any, Finishing, Floats | None], Any]) -> dict[str, Any]:
         """Return all that the model gets, by name. `finish` turns uint8 pixels into floats."""

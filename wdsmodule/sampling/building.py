@@ -23,7 +23,7 @@ from wdsmodule.sampling.training import BucketSchedule, Draws, Epochs, GlobalBat
 
 log = logging.getLogger("wdsmodule")
 ENDLESS = 1 << 40  # steps
-Labels = NDArray[np.int32]
+MultiLabel = NDArray[np.int32]
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def sequence_schedule(
     data: Extent,
     sources: Sequence[Extent],
     layouts: Sequence[Layout],
-    labels: Labels | None,
+    labels: MultiLabel | None,
 ) -> TrainSchedule:
     """`data` joins the `sources`, of which there is one for each weight, or else a single one.
 
@@ -150,7 +150,7 @@ def _mixture(
     return mixture
 
 
-def _balanced(data: Extent, labels: Labels, seed: int) -> Balanced:
+def _balanced(data: Extent, labels: MultiLabel, seed: int) -> Balanced:
     if labels.max() < 0:
         raise ConfigError(
             f"{data.origin} has no usable label to balance by. Check target_key and num_classes; if "

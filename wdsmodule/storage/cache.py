@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from wdsmodule.config.sections import DEFAULT_CACHE_GB
 from wdsmodule.errors import Changed, warn
+from wdsmodule.hashing import key_of
 from wdsmodule.sample import GIB
 from wdsmodule.storage.bounded import BoundedStore
 from wdsmodule.storage.location import local_path
@@ -29,6 +30,7 @@ from wdsmodule.storage.sharing import Reservation, is_alive, published, reserved
 
 T = TypeVar("T", bound=np.generic)
 
+_RESULTS_VERSION = 1  # raise it when a function whose results are cached gives other results
 _IN_USE_S = 30 * 24 * 3600  # for how long a job on another machine is taken to be running
 _WORTH_CACHING_VALUES = 50_000
 _SMALL_BYTES = 1 << 14
@@ -123,8 +125,8 @@ class Cache:
             self.supersede(slot, key)
         return self.checked(stored)
 
-    def array(self, key: str, compute: Callable[[], NDArray[T]], *, slot: str, length: int) -> NDArray[T]:
-        """Return `length` values, from the cache if they are enough to be worth it."""
+    def array(self, compute: partial[NDArray[T]], *, slot: str, length: int) -> NDArray[T]:
+        """Return the `length` values that `compute` gives, from the cache if they are enough to be worth it."""
         if length < _WORTH_CACHING_VALUES:
             return compute()
 
@@ -133,8 +135,19 @@ class Cache:
             yield values.tobytes()
             return {"dtype": values.dtype.str}
 
-        stored = self.get(key, rows, slot=slot)
+        stored = self.get(key_of(_RESULTS_VERSION, compute), rows, slot=slot)
         return np.frombuffer(stored.read([0], rows, "The data")[0], stored.records.about["dtype"])
+
+    def result(self, compute: partial[Any], *, slot: str) -> Any:
+        """Return the plain data that `compute` gives. It supersedes the earlier result of the same `slot`."""
+        key = key_of(_RESULTS_VERSION, compute)
+
+        def compute_and_supersede() -> Any:
+            result = compute()
+            self.supersede(slot, key)
+            return result
+
+        return self.for_good(key, compute_and_supersede)
 
     def use(self, key: str) -> None:
         """Keep other jobs from removing records that could not be made again once their data has changed."""
@@ -187,7 +200,7 @@ class Cache:
         """Return a plain value that may change between runs. `ask` gets the last one, or None."""
         if key in self._answers and not suffices(self._answers[key]):
             del self._answers[key]
-        return self._answer(key, ask, lambda stored: _is_as_good_as_asking(stored) and suffices(stored["value"]))
+        return self._answer(key, ask, lambda stored: _is_fresh_from_live_rank(stored) and suffices(stored["value"]))
 
     def _answer(self, key: str, ask: Callable[[Any], Any], holds: Callable[[dict[str, Any]], bool]) -> Any:
         """One of a node's ranks asks, and the others wait for its answer. A question that fails is not remembered."""
@@ -203,8 +216,8 @@ class Cache:
         return self._answers[key]
 
 
-def _is_as_good_as_asking(stored: dict[str, Any]) -> bool:
-    """Another process, which still runs, got it lately and after this one had started."""
+def _is_fresh_from_live_rank(stored: dict[str, Any]) -> bool:
+    """Say whether another process, which still runs, stored an answer lately and after this one had started."""
     if stored["by"] == this_process() or not is_alive(stored["by"]):
         return False
     return stored["at"] >= max(_started_at(), time.time() - _FRESH_S)

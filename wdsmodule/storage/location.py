@@ -22,7 +22,7 @@ _SIGNING = re.compile(
     re.IGNORECASE,
 )
 
-Kind = Literal["local", "http", "fsspec", "pipe"]
+LocationKind = Literal["local", "http", "fsspec", "pipe"]
 _SERVICE_VARIABLES = ("AWS_ENDPOINT_URL", "FSSPEC_S3_ENDPOINT_URL", "HF_ENDPOINT")
 
 
@@ -43,7 +43,7 @@ def local_path(text: str) -> str:
 class Location:
     """One file, directory, glob or command. `str()` is safe to print; `url` is not."""
 
-    kind: Kind
+    kind: LocationKind
     url: str = field(repr=False)
     variables: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # (value, "${NAME}")
     options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # `storage_options`

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from contextlib import closing
 from itertools import groupby
 
-from wdsmodule.errors import Changed, ShardError, warn
+from wdsmodule.doubts import Doubt
+from wdsmodule.errors import Changed, DataError, ShardError
 from wdsmodule.hashing import digest_of
 from wdsmodule.sample import GIB, Limits
 from wdsmodule.storage.compression import BadCompression, Chunks, expanded
@@ -59,7 +60,7 @@ def download_range(file: File, start: int, stop: int, limits: Limits) -> bytes:
 
 
 def read_sidecar(location: Location, access: Access, loss: str) -> bytes | None:
-    """Return a small file's content, or None if it cannot be had. A failing server gets a warning of the `loss`."""
+    """Return a small file's content, or None if it cannot be had. If the server fails, a doubt names the `loss`."""
     try:
         file = stat(location, access)
         if location.kind == "local" or not file.version:
@@ -70,10 +71,14 @@ def read_sidecar(location: Location, access: Access, loss: str) -> bytes | None:
 
         return access.cache.for_good(digest_of("sidecar", file.identity), ask).encode("latin-1")
     except (Unreachable, Changed) as error:
-        warn(f"{error} If that file exists, this run lacks {loss}.")
+        access.doubts.settle([unreachable_sidecar(error, loss)])
     except (ShardError, BadCompression):
         pass  # many servers refuse access to a name that is not there
     return None
+
+
+def unreachable_sidecar(error: DataError, loss: str) -> Doubt:
+    return Doubt("unread_sidecar", str(error), f"If that file exists, this run lacks {loss}.")
 
 
 def read_small_file(file: File, limits: Limits) -> bytes:

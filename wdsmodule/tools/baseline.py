@@ -16,9 +16,9 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.schema import Example
 from wdsmodule.formats.names import IMAGE_SUFFIXES, is_shard
 from wdsmodule.loading.building.rendering import Rendering
+from wdsmodule.schema.columns import Example
 from wdsmodule.transforms.recipes import TorchvisionV1Recipe
 
 
@@ -121,7 +121,7 @@ def baseline_loader(
     if (
         not others
         and source.storage.tree
-        and source.contents.class_folders
+        and dataset.parts[0].inference.layout.by_name
         and image_field in IMAGE_SUFFIXES
         and os.path.isdir(source.storage.tree)
     ):

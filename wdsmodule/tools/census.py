@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.schema import Example
 from wdsmodule.errors import SampleError, ShardError
 from wdsmodule.ids import Ids, chunks, spread
 from wdsmodule.kinds.targets import Caption, Label
 from wdsmodule.parallel import cores, map_processes, progress
 from wdsmodule.sample import BadSample
+from wdsmodule.schema.columns import Example
 from wdsmodule.tools.encoding import checked
 
 _EXAMINED = 512
@@ -66,9 +66,9 @@ class Census:
             self["labels"][example.target.value] += 1
         if isinstance(example.schema.target_kind, Caption):
             self.ranges.setdefault("caption_characters", Counter()).update(map(len, example.target.value))
-        note = example.sample.note
-        if note and note.startswith(example.sample.origin):
-            self.bad_shards[note] = None
+        notice = example.sample.notice
+        if isinstance(notice, str) and notice.startswith(example.sample.origin):
+            self.bad_shards[notice] = None
 
 
 def _census_of(dataset: Dataset, ids: Ids, *, decode: bool) -> tuple[Census, int]:
@@ -82,7 +82,7 @@ def _census_of(dataset: Dataset, ids: Ids, *, decode: bool) -> tuple[Census, int
 
 
 def examine(dataset: Dataset, *, verify: bool) -> Census:
-    """Look at a few hundred samples or, to `verify`, decode all."""
+    """Probe at a few hundred samples or, to `verify`, decode all."""
     total = Census()
     work = chunks(0, len(dataset), _CHUNK) if verify else np.array_split(spread(dataset.within_reach, _EXAMINED), 8)
     processes = min(cores(), math.ceil(len(dataset) / _CHUNK)) if verify else 1

@@ -9,11 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from wdsmodule.dataset.schema import Example
 from wdsmodule.formats.folder.volume import read_file
 from wdsmodule.formats.names import is_media
 from wdsmodule.formats.source import ALL_BYTES
 from wdsmodule.sample import Limits
+from wdsmodule.schema.columns import Example
 
 _FILE_NAME = re.compile(r"\d{6,}_[\w-]*\.\w+")
 _OWN_COLUMNS = ("file_name", "key", "fields", "files", "label", "caption")

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.schema import Example
 from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.formats.names import is_media_field
 from wdsmodule.formats.sidecars import MANIFEST, write_manifest
@@ -20,6 +19,7 @@ from wdsmodule.kinds.table import TargetType
 from wdsmodule.kinds.targets import Classified
 from wdsmodule.parallel import progress
 from wdsmodule.sample import BadSample
+from wdsmodule.schema.columns import Example
 from wdsmodule.storage.sharing import published
 from wdsmodule.text import never_a_formula
 from wdsmodule.tools.dumped import DumpedSample, dumped_stem

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from wdsmodule.dataset.arrays import array_suffix, load_array
-from wdsmodule.dataset.schema import Example
 from wdsmodule.errors import ConfigError, SampleError
-from wdsmodule.formats.names import field_kind, fields_named, suffix
+from wdsmodule.formats.names import UNNAMED_TARGET, field_kind, fields_named, suffix
 from wdsmodule.sample import BadSample, Limits, Shape
+from wdsmodule.schema.arrays import array_suffix, load_array
+from wdsmodule.schema.columns import Example
 from wdsmodule.tools.dumped import DumpedSample
 from wdsmodule.transforms.decode import Picture, check_scale
 from wdsmodule.writing.tars import member
@@ -58,6 +59,9 @@ def other_fields(example: Example) -> dict[str, bytes]:
     }
     if [name for name in fields if field_kind(name) == kind.noun] == [target.field] and kind.encode(target.value):
         del fields[target.field]
+    if column := example.schema.declared_column:  # the output declares no column, so the name has to tell
+        row = json.loads(fields["json"])
+        fields["json"] = json.dumps(row | {UNNAMED_TARGET: row.get(column)}).encode()
     return fields
 
 

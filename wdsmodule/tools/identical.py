@@ -9,11 +9,10 @@ import numpy as np
 import xxhash
 
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.places import Record
-from wdsmodule.dataset.schema import Column
+from wdsmodule.dataset.scan import NO_HASH
 from wdsmodule.ids import Ids
-
-_UNREADABLE = -1
+from wdsmodule.schema.columns import Column
+from wdsmodule.schema.places import Record
 
 
 def identical_images(datasets: Mapping[str, Dataset]) -> list[str]:
@@ -22,7 +21,7 @@ def identical_images(datasets: Mapping[str, Dataset]) -> list[str]:
     found = []
     for earlier, later in combinations(hashes, 2):
         distinct, first_ids = np.unique(hashes[earlier], return_index=True)
-        ids = np.flatnonzero(np.isin(hashes[later], distinct) & (hashes[later] != _UNREADABLE))
+        ids = np.flatnonzero(np.isin(hashes[later], distinct) & (hashes[later] != NO_HASH))
         twins = first_ids[np.searchsorted(distinct, hashes[later][ids])]
         pairs = zip(_keys(datasets[later], ids), _keys(datasets[earlier], twins), strict=True)
         found += [f"{later} {key!r} is {earlier} {twin!r}" for key, twin in pairs]
@@ -37,11 +36,8 @@ def _hash_of_image(column: Column, record: Record) -> int | None:
 
 
 def _hashes(dataset: Dataset) -> Ids:
-    def numbers(hashes: list[int | None]) -> list[int]:
-        return [_UNREADABLE if own is None else own for own in hashes]
-
     scans = ((part, part.scan("image hashes", part.schema.image, _hash_of_image)) for part in dataset.filled_parts)
-    return np.concatenate([part.chosen_of(scan.column(numbers, np.int64, meaning="hashes")) for part, scan in scans])
+    return np.concatenate([part.chosen_of(scan.hashes()) for part, scan in scans])
 
 
 def _keys(dataset: Dataset, ids: Ids) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -57,7 +58,7 @@ def index(
         team.gathered(None)  # every shard is in the cache
     sources = [unopened.open(recount=recount) for unopened in found]
     if target is not None:
-        launched.on_first(partial(_write_manifest_of, sources, target))
+        launched.on_first(partial(_write_manifest_of, sources, found[0].declared_names.names, target))
     if not counts_only:
         _find_entry_points(splits, path, team)
     shards = sum(len(source.shards) for source in sources)
@@ -77,10 +78,11 @@ def _find_entry_points(splits: Splits, path: str | Path, team: Team) -> None:
         ]:
             if all(file.location.kind == "local" for file in unopened.source.shards):
                 with suppress(ConfigError):  # it has several images a sample, and no image_key to choose one
-                    store_entry_points(opener.part(unopened, unopened.source.open()), team.rank, team.size, processes)
+                    (part,) = splits.dataset_of([(unopened, unopened.source.open())]).parts
+                    store_entry_points(part, team.rank, team.size, processes)
 
 
-def _write_manifest_of(sources: list[Source], target: Path) -> None:
+def _write_manifest_of(sources: list[Source], classes: Sequence[str] | None, target: Path) -> None:
     source, *others = sources
     files = source.shards
     directories = {posixpath.dirname(file.location.path) for file in files if file.location.kind != "pipe"}
@@ -90,4 +92,4 @@ def _write_manifest_of(sources: list[Source], target: Path) -> None:
         )
     entries = zip(files, source.block_sizes.tolist(), source.storage.digests, strict=True)
     shards = [(file.location.name, samples, file.size, digest) for file, samples, digest in entries]
-    write_manifest(target, shards, source.contents.classes, made_from=source.contents.provenance)
+    write_manifest(target, shards, classes, made_from=source.contents.provenance)

@@ -17,12 +17,13 @@ from wdsmodule.config.rules import DataPaths, PathName
 from wdsmodule.config.sections import SPLITS
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.opening import UnopenedPart
-from wdsmodule.dataset.schema import origins
 from wdsmodule.dataset.selection import all_labels
 from wdsmodule.dataset.splits import Splits
+from wdsmodule.doubts import Doubts
 from wdsmodule.errors import ConfigError, DataError, DataWarning, warn
 from wdsmodule.kinds.table import TARGETS, TargetType
 from wdsmodule.kinds.targets import Classified, Label, NoTarget
+from wdsmodule.schema.columns import origins
 from wdsmodule.tools.census import examine
 from wdsmodule.tools.identical import identical_images
 from wdsmodule.tools.opening import Split, open_splits, read_as
@@ -123,7 +124,7 @@ def _inspect_config(
     paths = [entry for entries in config.paths.sets(stored_as).values() for entry in entries]
 
     dm.on_bad_shard = "warn"
-    splits = Splits(configs_in(dm))
+    splits = Splits(configs_in(dm), Doubts())
     if is_held_out:
         dataset, is_whole = splits.evaluation(split)[None], True
     else:

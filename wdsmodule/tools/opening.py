@@ -5,21 +5,19 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from wdsmodule.config.rules import PathName
 from wdsmodule.config.whole import configs_of, parse_argument
-from wdsmodule.dataset.dataset import Dataset, Part
-from wdsmodule.dataset.scan import measured
-from wdsmodule.dataset.selection import tallied_label
-from wdsmodule.dataset.settling import NoTargetFound
+from wdsmodule.dataset.dataset import Dataset, ProbedSource
 from wdsmodule.dataset.splits import Splits
+from wdsmodule.doubts import Doubts
 from wdsmodule.errors import ConfigError, DataWarning, NoLabels
 from wdsmodule.formats.names import CAPTION_KEYS, column_name
-from wdsmodule.ids import spread
 from wdsmodule.kinds.table import TargetType
+from wdsmodule.kinds.targets import Classified
+from wdsmodule.schema.infer import Inference, NoTargetFound
 
 Split = Literal["train", "val", "test", "all"]
 
@@ -29,59 +27,59 @@ def read_as(split: Split) -> str:
     return "train" if split == "all" else split
 
 
-def open_splits(path: PathName, split: Split, *, max_pixels: int | None = None, **arguments: Any) -> Splits:
+def open_splits(
+    path: PathName, split: Split, doubts: Doubts | None = None, /, *, max_pixels: int | None = None, **arguments: Any
+) -> Splits:
     """`arguments` are a DataModule's. Without a `target_type`, that is detected."""
     arguments["limits"] = None if max_pixels is None else {"max_pixels": max_pixels}
-    return _splits(path, split, arguments, arguments.get("target_type") or detected_target_type(path, split, arguments))
+    target_type = arguments.get("target_type") or detected_target_type(path, split, arguments)
+    return _splits(path, split, {**arguments, "target_type": target_type}, doubts or Doubts())
 
 
-def _splits(path: PathName, split: Split, arguments: Mapping[str, Any], target_type: TargetType) -> Splits:
-    arguments = {**arguments, f"{read_as(split)}_dir": path, "target_type": target_type, "output": "dict"}
+def _splits(path: PathName, split: Split, arguments: Mapping[str, Any], doubts: Doubts) -> Splits:
+    arguments = {**arguments, f"{read_as(split)}_dir": path, "output": "dict"}
     parsed = {name: parse_argument(name, value) for name, value in arguments.items()}
-    return Splits(configs_of(parsed), takes_all_splits=split == "all")
+    return Splits(configs_of(parsed), doubts, takes_all_splits=split == "all")
 
 
-def _first_part(path: PathName, split: Split, arguments: Mapping[str, Any], target_type: TargetType) -> Part:
-    """Open the first source that `path` names; of remote shards, only the first."""
-    splits = _splits(path, split, arguments, target_type)
+def _first_source(path: PathName, split: Split, arguments: Mapping[str, Any], target_type: TargetType) -> ProbedSource:
+    """Probe the first source that `path` names; of remote shards, only the first."""
+    doubts = Doubts()
+    doubts.only_collects = True  # the reading that is chosen raises its own
+    splits = _splits(path, split, {**arguments, "target_type": target_type}, doubts)
     unopened = splits.find(path, read_as(split))[0]
-    return splits.opener.part(unopened, unopened.source.first_shard().open(recount=True))
+    return splits.opener.probed(unopened, unopened.source.first_shard().open(recount=True))
 
 
 def detected_target_type(path: PathName, split: Split, arguments: Mapping[str, Any]) -> TargetType:
     labelled = captioned = None
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DataWarning)  # the reading that is chosen gives its own
+        warnings.simplefilter("ignore", DataWarning)  # these too come again with the reading that is chosen
         try:
             with suppress(NoTargetFound):
-                labelled = _first_part(path, split, arguments, "c2i")
-            captioned = _first_part(path, split, arguments, "t2i")
+                labelled = _first_source(path, split, arguments, "c2i")
+            captioned = _first_source(path, split, arguments, "t2i")
         except NoLabels:
             return "none"
         except NoTargetFound:
             if arguments.get("target_key") and labelled is None:
                 raise
-    if not labelled or _has_lone_folder(labelled, is_captioned=bool(captioned)):
-        return "t2i" if captioned else "none"
-    return "t2i" if captioned and _labels_look_like_text(labelled, arguments.get("target_key") or "") else "c2i"
+    if not labelled or (_has_lone_folder(labelled) and (captioned or labelled.source.shards)):
+        return "t2i" if captioned else "none"  # one folder around captioned images, or around all of a tar, is no class
+    return (
+        "t2i" if captioned and _labels_look_like_text(labelled.inference, arguments.get("target_key") or "") else "c2i"
+    )
 
 
-def _has_lone_folder(part: Part, *, is_captioned: bool) -> bool:
-    """One folder around captioned images, or around all of a tar, is no class."""
-    contents = part.source.contents
-    has_one_class = contents.class_folders and len(contents.classes or ()) == 1
-    return has_one_class and (is_captioned or bool(part.source.shards))
+def _has_lone_folder(probed: ProbedSource) -> bool:
+    layout = probed.inference.layout
+    return layout.by_name and len(layout.classes or ()) == 1
 
 
-def _labels_look_like_text(part: Part, target_key: str) -> bool:
-    if column_name(target_key.rpartition(":")[2]) in CAPTION_KEYS:
-        return True
-    if part.source.contents.classes is not None:
-        return False
-    target = part.schema.target
-    records = part.records(spread(len(part), 64), part.schema.only(target).wanted())
-    labels = [measured(record, partial(tallied_label, target)) for record in records]
-    return 2 * len({label for label in labels if label and " " in label}) > len(labels)
+def _labels_look_like_text(inference: Inference, target_key: str) -> bool:
+    kind = inference.target.kind
+    has_sentences = isinstance(kind, Classified) and kind.has_sentences and inference.layout.classes is None
+    return has_sentences or column_name(target_key.rpartition(":")[2]) in CAPTION_KEYS
 
 
 def refuse_overlap(dataset: Dataset, out: Path) -> None:

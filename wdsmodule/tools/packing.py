@@ -15,7 +15,6 @@ import numpy as np
 from wdsmodule.config.sections import Reading, Selection
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.holding_out import split_off
-from wdsmodule.dataset.schema import Example
 from wdsmodule.errors import ConfigError, SampleError, warn
 from wdsmodule.formats.sidecars import UNFINISHED
 from wdsmodule.hashing import Purpose, digest_of, seed_of
@@ -24,6 +23,7 @@ from wdsmodule.kinds.table import TargetType
 from wdsmodule.parallel import map_processes, map_threads, progress
 from wdsmodule.sample import BadSample, Limits
 from wdsmodule.sampling.order import choose_layout
+from wdsmodule.schema.columns import Example
 from wdsmodule.tools.encoding import Encoder, checked
 from wdsmodule.tools.launcher import team_of_command
 from wdsmodule.tools.opening import Split, open_splits, read_as, refuse_overlap
@@ -203,7 +203,7 @@ def _warn_of_lost_levels(dataset: Dataset) -> None:
     for example in _first_examples(dataset)[:_IMAGES_LOOKED_AT]:
         with suppress(SampleError):
             picture = checked(example, decode=True) if isinstance(example, Example) else None
-            if picture is not None and picture.note:
+            if picture is not None and picture.notice:
                 warn(
                     f"{dataset.origin} has images of more than 8 bits, which lose most of their levels when they are "
                     "resized or converted. Pack them as they are, and read them with image_mode='stored'."

@@ -8,13 +8,15 @@ from functools import partial
 
 import numpy as np
 
-from wdsmodule.dataset.classes import ClassList, class_labels
+from wdsmodule.dataset.checks.selection import numbers_that_are_names
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.selection import all_labels, select
+from wdsmodule.doubts import Doubts
 from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.hashing import Groups
 from wdsmodule.parallel import map_processes, progress
 from wdsmodule.sample import BadSample
+from wdsmodule.schema.classes import ClassList, class_labels
 from wdsmodule.tools.encoding import Encoder
 
 _SAMPLES_PER_READ = 32
@@ -29,6 +31,7 @@ def chosen_classes(
     if known is None or not classes:
         return dataset, known.names if known else None, {}
     chosen = class_labels(classes, known.names, known.count)
+    Doubts().settle(numbers_that_are_names(classes, known.names))
     subset = select(dataset, chosen, [])
     if not labels:
         return subset, known.names, {}

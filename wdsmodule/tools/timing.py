@@ -14,12 +14,12 @@ import psutil
 import torch
 
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.schema import Example
 from wdsmodule.errors import DataError, SampleError
 from wdsmodule.hashing import permute
 from wdsmodule.loading.building.collating import Collator
 from wdsmodule.loading.building.rendering import Rendering, Row
 from wdsmodule.loading.transport.destinations import Placement
+from wdsmodule.schema.columns import Example
 from wdsmodule.transforms.compiled import load_kernels
 from wdsmodule.transforms.decode import Picture
 

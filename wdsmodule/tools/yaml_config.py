@@ -68,11 +68,11 @@ def suggested_yaml(
     text = os.fspath(path)
     shown = redact(text) if holds_secret(text) else text
     target_type, formats = report["target_type"], report["formats"]
-    own_split = "train" if split == "all" else split
-    arguments: dict[str, Any] = {f"{own_split}_dir": shown}
-    if own_split == "train" and {"train", "val"} <= seen_splits:
+    of_this_split = "train" if split == "all" else split
+    arguments: dict[str, Any] = {f"{of_this_split}_dir": shown}
+    if of_this_split == "train" and {"train", "val"} <= seen_splits:
         arguments["val_dir"] = shown
-    elif own_split == "train" and (beside := _validation_beside(Path(text))):
+    elif of_this_split == "train" and (beside := _validation_beside(Path(text))):
         arguments["val_dir"] = str(beside)
     arguments["target_type"] = target_type
     arguments |= {name: value for name, value in given.items() if value}

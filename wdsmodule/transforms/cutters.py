@@ -49,7 +49,7 @@ class DecodedCache(Cutter):
             return np.frombuffer(planes, np.uint8).reshape(3, height, width).transpose(1, 2, 0)
         pixels = view.cut(picture)
         self._slots.write(number, source_hash, pixels.transpose(2, 0, 1).tobytes())
-        picture.note = picture.note or self._slots.note
+        picture.notice = picture.notice or self._slots.note
         return pixels
 
 
@@ -71,7 +71,7 @@ class EntryPointCache(Cutter):
     def cut(self, number: int, picture: Picture, view: View) -> Pixels:
         picture.entry_points = partial(self.look_up, number)  # only a cut that needs them pays for reading them
         pixels = view.cut(picture)
-        picture.note = picture.note or self._slots.note
+        picture.notice = picture.notice or self._slots.note
         return pixels
 
     def look_up(self, number: int, jpeg: bytes) -> EntryPoints | None:

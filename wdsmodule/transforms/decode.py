@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
+from wdsmodule.doubts import Doubt, Notice
 from wdsmodule.errors import SampleError, reraise_if_foreign
 from wdsmodule.forking import lock_that_forks_wait_for
 from wdsmodule.formats.names import INSTALL_PLUGINS, register_plugins
@@ -30,14 +31,22 @@ _HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
 _JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
 TIFF_MAGIC = (b"II*\0", b"MM\0*")
 _MOST_UNIT_FLOAT = 2.0  # reflectances and renders pass 1 a little
-FLOAT_NOTE = (
+_FLOATS_OUT_OF_RANGE = Doubt(
+    "deep_images",
     "Some float images have values outside [0, 1]. Those that stay below 2 are clipped to [0, 1], and the others are "
-    "taken to run from 0 to 255. To keep the values as they are, set image_mode='stored'."
+    "taken to run from 0 to 255.",
+    "To keep the values as they are, set image_mode='stored'.",
 )
-CLIPPING_NOTE = "Some images have values outside 0 to 65,535, which are clipped. To keep them, set image_mode='stored'."
-DEPTH_NOTE = (
+_CLIPPED = Doubt(
+    "deep_images",
+    "Some images have values outside 0 to 65,535, which are clipped.",
+    "To keep them, set image_mode='stored'.",
+)
+_DARKENED = Doubt(
+    "deep_images",
     "Some 16-bit images use only the bottom of their range, as with 12 bits, and so become dark and lose most of "
-    "their levels in 8 bits. To keep them, set image_mode='stored'."
+    "their levels in 8 bits.",
+    "To keep them, set image_mode='stored'.",
 )
 _SETTINGS_LOCK = lock_that_forks_wait_for()
 
@@ -98,16 +107,16 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _note_of_loss(image: Image.Image) -> str | None:
-    """Tell of a deep image that loses most of its levels on its way to 8 bits, or is clipped."""
+def _doubt_of_depth(image: Image.Image) -> Doubt | None:
+    """Find a deep image that loses most of its levels on its way to 8 bits, or is clipped."""
     values = np.nan_to_num(np.asarray(image))
     least, most = values.min(), values.max()
     if image.mode == "F":
-        return FLOAT_NOTE if least < 0 or most > 1 else None
+        return _FLOATS_OUT_OF_RANGE if least < 0 or most > 1 else None
     white = 65535 if image.mode[0] == "I" else 255  # Pillow has dropped the low byte of colours already
     if least < 0 or most > white:
-        return CLIPPING_NOTE
-    return DEPTH_NOTE if 0 < most <= white // 4 else None
+        return _CLIPPED
+    return _DARKENED if 0 < most <= white // 4 else None
 
 
 def _needs_plugin(data: bytes) -> bool:
@@ -143,12 +152,12 @@ def _undecodable(error: Exception, data: bytes) -> SampleError:
 class Picture:
     """An image whose header has been read. `width` and `height` are those after EXIF rotation."""
 
-    __slots__ = ("_frame", "_image", "data", "entry_points", "format", "height", "note", "orientation", "width")
+    __slots__ = ("_frame", "_image", "data", "entry_points", "format", "height", "notice", "orientation", "width")
 
     def __init__(self, data: bytes, limits: Limits, *, exif_transpose: bool) -> None:
         self.data = data
         self.entry_points: Callable[[bytes], EntryPoints | None] | None = None  # looks up those of a JPEG
-        self.note: str | None = None  # something to tell the user once
+        self.notice: Notice | None = None
         self._image: Image.Image | None = None
         self._frame = jpeg.read_frame(data) if data.startswith(jpeg.MAGIC) else None
         if self._frame:
@@ -186,7 +195,7 @@ class Picture:
             with _under_our_rules() if ImageFile.LOAD_TRUNCATED_IMAGES or self.format != "PNG" else nullcontext():
                 image.load()
             if has_16_bits or image.mode[0] in "IF":
-                self.note = _note_of_loss(image)
+                self.notice = _doubt_of_depth(image)
             return np.array(_to_rgb(image))
         except MemoryError:
             raise

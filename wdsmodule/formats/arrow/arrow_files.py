@@ -16,11 +16,11 @@ from wdsmodule.errors import ConfigError, ShardError, listed
 from wdsmodule.formats.arrow.container import ArrowContainer, is_partition
 from wdsmodule.formats.arrow.footers import BadFile, Footer, footer_of
 from wdsmodule.formats.folder.zip_archive import is_in_zip
-from wdsmodule.formats.format import Claim, Context, Directory, Format, Nested, own_split_by
+from wdsmodule.formats.format import Claim, Context, Directory, Format, Nested, places_of_split
 from wdsmodule.formats.names import is_split_name, split_of, suffix
 from wdsmodule.formats.shards.container import bad_shard
 from wdsmodule.formats.shards.shard_list import ShardList, refuse_repeated
-from wdsmodule.formats.source import UnopenedSource
+from wdsmodule.formats.source import DeclaredNames, UnopenedSource
 from wdsmodule.parallel import map_threads
 from wdsmodule.storage.location import File, Location
 from wdsmodule.storage.reaching import read_sidecar
@@ -53,7 +53,7 @@ class ArrowFiles(Format):
         own = _without_variants(own, where)
         if not where.is_glob:
             _refuse_several_configurations(own, where)
-        return self.claims(_own_split(own, where, context))
+        return self.claims(_files_of_split(own, where, context))
 
     def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
         place = directory.location
@@ -85,22 +85,20 @@ class ArrowFiles(Format):
         for columns, run in groupby(files, lambda file: footers.get(file, first).columns.as_asked(options)):
             shards = list(run)
             own = {file: footers[file] for file in shards if file in footers}
-            label_column = columns.label_column(options.label_field)
             container = ArrowContainer(
                 _KINDS.get(suffix(shards[0].location.name), "Arrow"),
                 {file: replace(footer, columns=columns) for file, footer in own.items()},  # one copy of the names
                 columns,
                 main_field=columns.field_meant(options.main_field),
-                label_column=label_column if options.has_labels and not options.label_field else None,
             )
             found.append(
                 ShardList(
                     context.origin,
                     shards,
                     container,
-                    replace(options, main_field=None),  # a row is a sample whichever column is read, so one copy serves
+                    options,
                     counts={file: own[file].rows if file in own else 0 for file in shards},
-                    listed_classes=columns.class_names.get(label_column or ""),
+                    declared_names=DeclaredNames(by_column=columns.class_names, columns=columns.others),
                     digests={file: footer.digest for file, footer in own.items()},
                 )
             )
@@ -185,11 +183,11 @@ def _fixed_part(where: Location) -> str:
     return os.path.dirname(re.split(r"[*?\[]", where.path)[0]) if where.is_glob else where.path
 
 
-def _own_split(places: list[Location], where: Location, context: Context) -> list[Location]:
+def _files_of_split(places: list[Location], where: Location, context: Context) -> list[Location]:
     tags = [_split_of(place, where) for place in places]
     present = set(filter(None, tags))
     context.seen_splits |= present
-    return own_split_by(tags, places, context.split, where)
+    return places_of_split(tags, places, context, where)
 
 
 def _refuse_several_configurations(places: list[Location], where: Location) -> None:

@@ -1,4 +1,4 @@
-"""What a schema says: which columns hold files, and what the labels stand for."""
+"""What a schema says: which columns hold files, and what the numbers of others stand for."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from wdsmodule.errors import required
 from wdsmodule.formats.names import (
     FILE_COLUMNS,
     IMAGE_COLUMN_SUFFIX,
-    LABEL_KEYS,
     alternatives,
     column_name,
     field_kind,
@@ -95,15 +94,6 @@ class Columns:
         if main_field:
             return next((self.field_of(name) for name in candidates if name.lower() == main_field.lower()), main_field)
         return self.field_of(candidates[0]) if len(candidates) == 1 else None
-
-    def label_column(self, label_field: str | None) -> str | None:
-        """Return the column of numbered classes that `label_field` means, or the only one that can be meant."""
-        if label_field:
-            wanted = column_name(label_field.removeprefix("json:"))
-            return next((name for name in self.class_names if column_name(name) == wanted), None)
-        usual = [name for name in self.others if column_name(name) in LABEL_KEYS]
-        candidates = [name for name in self.class_names if name in usual or not usual]
-        return candidates[0] if len(candidates) == 1 else None
 
 
 def _columns_named(*keys: str | None) -> set[str]:

@@ -22,13 +22,14 @@ import numpy as np
 import xxhash
 
 from wdsmodule.errors import SampleError
+from wdsmodule.forking import cached_property
 from wdsmodule.formats.arrow.batches import record_batches
 from wdsmodule.formats.arrow.columns import Columns
 from wdsmodule.formats.arrow.footers import BadFile, Footer, damage_named, footer_of
 from wdsmodule.formats.folder.volume import read_file
-from wdsmodule.formats.names import LABEL_KEYS, UNNAMED_TARGET, column_name
 from wdsmodule.formats.shards.container import NotInPlace, Stale, Summary
 from wdsmodule.formats.source import Contents, ReadOptions, Wanted
+from wdsmodule.hashing import key_of
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.bounded import Draft
 from wdsmodule.storage.location import File, Location, local_path
@@ -36,7 +37,7 @@ from wdsmodule.storage.records import ReadAt, Rows, gathered_rows
 
 _KEY_COLUMN = "__key__"
 _FIRST_STRIDE_BYTES, _MOST_STRIDE_BYTES = 1 << 10, 1 << 23
-Place = Callable[[str, bytes], int]  # gives the offset of a column's next value
+PlaceValue = Callable[[str, bytes], int]  # gives the offset of a column's next value
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,11 @@ class ArrowContainer:
     kind: str
     footers: Mapping[File, Footer] = field(compare=False)  # of the files that have one
     columns: Columns
-    main_field: str | None
-    label_column: str | None  # which becomes the target, whatever its name
+    main_field: str | None = field(compare=False)  # a row is a sample whichever column is read, so one copy serves
 
-    @property
-    def settings(self) -> list[object]:
-        return ["arrow", *self.columns.arrays, *self.columns.nested]
+    @cached_property
+    def key(self) -> str:
+        return key_of(self)
 
     def is_never_in_place(self, file: File) -> bool:
         return bool(self.columns.arrays) or (file in self.footers and self.footers[file].is_compressed)
@@ -57,10 +57,10 @@ class ArrowContainer:
     def expanded_bytes(self, file: File) -> int:
         return self.footers[file].content_bytes if file in self.footers else 0
 
-    def contents(self, summaries: Mapping[File, Summary], classes: Sequence[str] | None) -> Contents:
-        return Contents([self.columns.fields], classes, main_field=self.main_field)
+    def contents(self, summaries: Mapping[File, Summary]) -> Contents:
+        return Contents([self.columns.fields], main_field=self.main_field)
 
-    def stream(self, shards: Sequence[File], options: ReadOptions, classes: Sequence[str] | None) -> None:
+    def stream(self, shards: Sequence[File], options: ReadOptions) -> None:
         return None
 
     def index_in_place(self, file: File, read_at: ReadAt, options: ReadOptions) -> Rows:
@@ -75,7 +75,7 @@ class ArrowContainer:
 
         return gathered_rows(self._rows(file, options, append))
 
-    def _rows(self, file: File, options: ReadOptions, place: Place) -> Rows:
+    def _rows(self, file: File, options: ReadOptions, place: PlaceValue) -> Rows:
         count, problem, content_bytes = 0, None, 0
         digest, stem = xxhash.xxh3_128(), file.location.name.rpartition(".")[0]
         is_written = self.columns.arrays and not self.columns.images and "key" in self.columns.others  # by SampleWriter
@@ -101,7 +101,7 @@ class ArrowContainer:
                     count += 1
         except BadFile as error:
             problem = str(error)
-        return Summary(count, content_bytes, digest.hexdigest(), [self.columns.fields], [], problem).stored()
+        return vars(Summary(count, content_bytes, digest.hexdigest(), [self.columns.fields], [], problem))
 
     def read(
         self, read_at: ReadAt, rows: list[bytes], file: File, wanted: Wanted, options: ReadOptions
@@ -114,17 +114,11 @@ class ArrowContainer:
             key, places = json.loads(head)
             try:
                 fields = {name: _read(read_at, name, where, file, wanted, options) for name, where in places.items()}
-                samples.append(Sample(origin, key, {**fields, "json": self._completed(values, partitions)}))
+                fields["json"] = json.dumps(partitions | json.loads(values)).encode() if partitions else values
+                samples.append(Sample(origin, key, fields))
             except SampleError as error:
                 samples.append(BadSample(origin, key, str(error)))
         return samples
-
-    def _completed(self, values: bytes, partitions: dict[str, str]) -> bytes:
-        has_unusual_label = self.label_column is not None and column_name(self.label_column) not in LABEL_KEYS
-        if not has_unusual_label and not partitions:
-            return values
-        row = partitions | json.loads(values)
-        return json.dumps(row | ({UNNAMED_TARGET: row.get(self.label_column)} if has_unusual_label else {})).encode()
 
 
 def _as_rows(batch: Any, columns: Columns) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from wdsmodule.formats.folder.zip_archive import is_in_zip, require_local
 from wdsmodule.formats.format import Claim, Context, Directory, Format
 from wdsmodule.formats.names import TABLE_SUFFIXES, is_media, is_shard, split_folders, suffix
 from wdsmodule.formats.source import UnopenedSource
-from wdsmodule.formats.table.tables import EDM_LABELS
+from wdsmodule.formats.table.tables import EDM_TABLE, edm_table
 from wdsmodule.storage.location import Location
 
 
@@ -22,7 +22,7 @@ class SplitFolders(Format):
         splits = split_folders(directory.folders) if context.split else []
         if not splits:
             return None
-        own = context.own_split(map(directory.location.child, splits), directory.location)
+        own = context.of_this_split(map(directory.location.child, splits), directory.location)
         return [claim for folder in own for claim in context.claim_directory(folder)]
 
 
@@ -35,8 +35,10 @@ class Folders(Format):
         return self.claims([directory.location]) if has_media or may_hold_only_text else None
 
     def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
-        keep_loose = context.split == "predict"
-        return [FolderSource(place.url, context.options, keep_loose=keep_loose) for place in places]
+        return [
+            FolderSource(place.url, context.options, has_empty_edm_table=edm_table(place, context) == "empty")
+            for place in places
+        ]
 
 
 class SafetensorsFolders(Folders):
@@ -56,11 +58,11 @@ class ZipWrappers(Format):
             return None
         (name,) = directory.folders
         inner = Directory.listed(directory.location.child(name), context.options)
-        has_table = any(suffix(file) in TABLE_SUFFIXES or file == EDM_LABELS for file in inner.files)
+        has_table = any(suffix(file) in TABLE_SUFFIXES or file == EDM_TABLE for file in inner.files)
         is_wrapper = has_table or (inner.folders and not inner.images)
         return (
             context.claim_directory(inner.location)
-            if is_wrapper and name not in context.options.named_classes
+            if is_wrapper and name not in context.options.plain_folders
             else None
         )
 
@@ -77,4 +79,4 @@ class LooseFiles(Format):
     def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
         paths = [file.location.url for file in context.stat(places)]
         root = os.path.commonpath([os.path.dirname(path) for path in paths])
-        return [FolderSource(root, context.options, only=paths, keep_loose=context.split == "predict")]
+        return [FolderSource(root, context.options, only=paths)]

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
+from dataclasses import dataclass
 
 from wdsmodule.formats.folder.volume import Tree, has_settled, holds_media
 from wdsmodule.formats.folder.zip_archive import volume_of
@@ -28,7 +29,7 @@ from wdsmodule.formats.names import (
     wildcards,
 )
 from wdsmodule.formats.source import ReadOptions
-from wdsmodule.hashing import digest_of
+from wdsmodule.hashing import digest_of, key_of
 from wdsmodule.storage.cache import Cache, StoredRecords
 from wdsmodule.storage.records import Records, Rows
 
@@ -38,13 +39,24 @@ _TEXT_ORDER = ("txt", "caption", "cls", "json")
 _KOHYA_TEXT_ENCODINGS = ("_te_outputs.npz", "_flux_te.npz", "_sd3_te.npz")  # which lie beside its latents
 
 
-def listing_rows(tree: Tree, main_field: str | None, asked: Sequence[str], only: frozenset[str] | None) -> Rows:
+@dataclass(frozen=True)
+class ListingRules:
+    """All that decides a listing, besides the names of the files."""
+
+    main_field: str | None
+    asked: Sequence[str]  # the endings of further images that belong to a sample
+    plugin_suffixes: frozenset[str]
+    only: frozenset[str] | None  # the paths that a pattern matched
+
+
+def listing_rows(tree: Tree, rules: ListingRules) -> Rows:
     """One record per sample: its relative path, then the endings of the files that share its stem.
 
     An image is a sample of its own, unless it has one of the endings `asked` for and lies beside another.
     """
+    asked, only = rules.asked, rules.only
     present = {suffix(name) for names in tree.values() for name in names}
-    media = _media_suffixes(present if only is None else set(map(suffix, only)), main_field)
+    media = _media_suffixes(present if only is None else set(map(suffix, only)), rules)
     lacking = PLUGIN_SUFFIXES - media if media & (IMAGE_SUFFIXES | PLUGIN_SUFFIXES) or not media & present else set()
     companion_suffixes = present & ((COMPANION_SUFFIXES | NUMPY_SUFFIXES) - media)
     if "npz" in media:
@@ -83,7 +95,7 @@ def _images_without(arrays: Set[str], tree: Tree) -> int:
 
 
 def _tables(tree: Tree) -> list[str]:
-    """Return a few tables at the top, or directly in a class folder, that belong to no image."""
+    """Return a few tables at the top, or directly in a top folder, that belong to no image."""
     tables: list[str] = []
     for folder in sorted(folder for folder in tree if "/" not in folder):
         names = [name for name in tree[folder] if (suffix(name) in TABLE_SUFFIXES if folder else may_hold_labels(name))]
@@ -92,12 +104,12 @@ def _tables(tree: Tree) -> list[str]:
     return tables[:3]
 
 
-def _media_suffixes(present: set[str], main_field: str | None) -> Set[str]:
+def _media_suffixes(present: set[str], rules: ListingRules) -> Set[str]:
     """Return the suffixes of the files that each make a sample."""
-    asked = {field for field, _ in alternatives(main_field or "")}
+    asked = {field for field, _ in alternatives(rules.main_field or "")}
     if texts := [ending for ending in _TEXT_ORDER if ending in asked & present]:
         return {texts[0]}
-    images, arrays = (IMAGE_SUFFIXES | plugin_suffixes()) & present, NUMPY_SUFFIXES & present
+    images, arrays = (IMAGE_SUFFIXES | rules.plugin_suffixes) & present, NUMPY_SUFFIXES & present
     return asked & present or images or arrays or {SAFETENSORS}
 
 
@@ -149,14 +161,15 @@ class Listing:
     def __init__(self, root: str, options: ReadOptions, only: Sequence[str] | None) -> None:
         self._root = root
         self._volume = volume_of(root, options)
-        self._main_field = options.main_field
+        main_field = options.main_field
         if options.joined_on is not None and not holds_media(self._volume, root, is_media):
-            self._main_field = ";".join(_TEXT_ORDER)  # a joined folder may hold only these
+            main_field = ";".join(_TEXT_ORDER)  # a joined folder may hold only these
         self._only = None if only is None else frozenset(os.path.relpath(path, root) for path in only)
         named = fields_named(*options.file_fields, *options.extra_fields)
         named |= {field for field in fields_named(options.main_field) if field.startswith(_WHOLE_ENDING)}
-        self._asked = sorted(field for field in named if is_media(f".{field}") and field not in NUMPY_SUFFIXES)
-        key = digest_of("folder", _LISTING_VERSION, root, self._main_field, sorted(plugin_suffixes()), *self._asked)
+        asked = sorted(field for field in named if is_media(f".{field}") and field not in NUMPY_SUFFIXES)
+        self._rules = ListingRules(main_field, asked, plugin_suffixes(), self._only)
+        key = key_of(_LISTING_VERSION, root, self._rules)
         self._stored = self._unchanged(options.cache, key) or self._made_anew(options.cache, key)
 
     @property
@@ -169,7 +182,7 @@ class Listing:
         return [os.fsdecode(row).split("\0") for row in rows]
 
     def _rows(self, tree: Tree) -> Rows:
-        return listing_rows(tree, self._main_field, self._asked, self._only)
+        return listing_rows(tree, self._rules)
 
     def _tree(self, stamps: dict[str, int] | None = None) -> Tree:
         if self._only is None:
@@ -194,9 +207,8 @@ class Listing:
         stamps: dict[str, int] = {}
         tree = self._tree(stamps)
         folders = [digest_of(folder, sorted(tree[folder])) for folder in sorted(tree)]
-        name = digest_of(key, folders, sorted(self._only or ()))
-        slot = digest_of("latest", key, sorted(self._only or ()))
-        stored = cache.get(name, lambda: self._rows(tree), slot=slot)
+        name = digest_of(key, folders)
+        stored = cache.get(name, lambda: self._rows(tree), slot=digest_of("latest", key))
         if stamps and all(has_settled(stamp, began) for stamp in stamps.values()):
             cache.remember(key, {"stamps": stamps, "listing": name})
         return stored

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from wdsmodule.errors import SampleError, listed, warn
+from wdsmodule.doubts import Doubt
+from wdsmodule.errors import SampleError
 from wdsmodule.formats.folder.listing import Listing, field_and_ending, with_ending
 from wdsmodule.formats.folder.volume import as_spelt_on, file_identities
 from wdsmodule.formats.folder.zip_archive import volume_of, zip_of
-from wdsmodule.formats.names import INSTALL_PLUGINS, field_kind
+from wdsmodule.formats.names import INSTALL_PLUGINS
 from wdsmodule.formats.source import Contents, Fingerprints, ReadOptions, Source, Storage, Wanted, everything
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, chunks
@@ -21,39 +24,35 @@ class FolderSource(Source):
     """The files under `root`, or `only` those of them that a pattern matched."""
 
     def __init__(
-        self, root: str, options: ReadOptions, only: Sequence[str] | None = None, *, keep_loose: bool = False
+        self, root: str, options: ReadOptions, only: Sequence[str] | None = None, *, has_empty_edm_table: bool = False
     ) -> None:
         self.origin = root
         self._limits = options.limits
         self._volume = volume_of(root, options)
         self._cache = options.cache
         self._listing = Listing(root, options, only)
-        records = self._listing.records
-        class_sizes = dict(records.about["sizes"])
-        loose = class_sizes.pop("", 0)  # they come first in the listing
-        field_sets = records.about["field_sets"]
-        has_label_files = any(field_kind(field) == "label" for fields in field_sets for field in fields)
-        by_folder = options.derives_labels and not has_label_files and any(class_sizes.values())
-        self._first = loose if by_folder and not keep_loose else 0
-        if self._first:
-            warn(f"{root} has {loose:,} images outside its class folders, which are left out. Move them into one.")
-        if by_folder and (empty := [name for name, size in class_sizes.items() if not size]):
-            warn(f"{root} has class folders without images, which still count as classes: {listed(empty)}.")
-        if undecodable := records.about["undecodable"]:
-            counts = " and ".join(f"{count:,} .{ending}" for ending, count in undecodable.items())
-            warn(f"{root} has {counts} images, which cannot be decoded and are left out. {INSTALL_PLUGINS}.")
-        if lacking := records.about["without arrays"]:
-            warn(f"{root} has {lacking:,} images with no array beside them, which are left out. Encode them too.")
-        self.block_sizes = np.array([records.count - self._first], np.int64)
-        self.fingerprints = Fingerprints.of_content(digest_of(records.digest, self._first))
+        about = self._listing.records.about
+        options.doubts.settle(_unread_images(root, about))
+        self._begin_at(0)
         self.contents = Contents(
-            field_sets,
-            list(class_sizes) if by_folder else None,
-            class_folders=by_folder,
-            tables=records.about["tables"],
+            about["field_sets"],
             file_root=root,
+            top_folders=list(about["sizes"].items()),
+            has_empty_edm_table=has_empty_edm_table,
+            tables=about["tables"],
         )
         self.storage = Storage("zip" if zip_of(root) else "folder", tree=root)
+
+    def _begin_at(self, first: int) -> None:
+        records = self._listing.records
+        self._first = first
+        self.block_sizes = np.array([records.count - first], np.int64)
+        self.fingerprints = Fingerprints.of_content(digest_of(records.digest, first))
+
+    def without_loose_files(self) -> Source:
+        rest = copy.copy(self)
+        rest._begin_at(self._listing.records.about["sizes"].get("", 0))  # they come first in the listing
+        return rest
 
     def _entries(self, ids: Ids) -> list[list[str]]:
         return self._listing.entries((ids + self._first).tolist())
@@ -74,8 +73,7 @@ class FolderSource(Source):
             return BadSample(self.origin, key, str(error))
         for name in fields.keys() & {"txt", "caption"}:
             fields[name] = without_final_newline(fields[name])
-        folder, inside, _ = key.partition("/")
-        return Sample(self.origin, key, fields, folder if self.contents.class_folders and inside else None)
+        return Sample(self.origin, key, fields)
 
     def identities(self, ids: Ids) -> Ids:
         return file_identities(self.origin, (key for key, *_ in self._entries(ids)))
@@ -93,6 +91,16 @@ class FolderSource(Source):
                     yield f"{self.origin}/{key}"
                 stem = f"{self.origin}/{key.rpartition('.')[0]}"
                 yield from (with_ending(stem, field_and_ending(own)[1]) for own in endings)
+
+
+def _unread_images(root: str, about: Mapping[str, Any]) -> Iterator[Doubt]:
+    if undecodable := about["undecodable"]:
+        counts = " and ".join(f"{count:,} .{ending}" for ending, count in undecodable.items())
+        finding = f"{root} has {counts} images, which cannot be decoded and are left out."
+        yield Doubt("unread_files", finding, f"{INSTALL_PLUGINS}.")
+    if lacking := about["without arrays"]:
+        finding = f"{root} has {lacking:,} images with no array beside them, which are left out."
+        yield Doubt("unread_files", finding, "Encode them too.")
 
 
 def without_final_newline(data: bytes) -> bytes:

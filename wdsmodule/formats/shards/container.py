@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from wdsmodule.errors import ShardError
-from wdsmodule.formats.source import Contents, ReadOptions, Wanted
+from wdsmodule.formats.source import Contents, ReadOptions, Stream, Wanted
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.bounded import Draft
 from wdsmodule.storage.location import File
 from wdsmodule.storage.records import ReadAt, Rows
 
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 
 
 class Stale(Exception):
@@ -28,13 +28,9 @@ class Summary:
     tar_bytes: int
     content: str  # a digest of its members' headers
     field_sets: list[list[str]]
-    folders: list[str]  # of its samples, if they carry no label of their own
+    folders: list[str]  # of its samples, if they have no metadata; with it, each sample may have a folder
     problem: str | None
     tables: list[str] = field(default_factory=list)  # a few that lie among those folders
-
-    def stored(self) -> dict[str, Any]:
-        """Leave out what is new and empty, so that jobs of release 0.2 can go on sharing the cache."""
-        return {name: value for name, value in vars(self).items() if name != "tables" or value}
 
 
 class NotInPlace(Exception):
@@ -42,13 +38,15 @@ class NotInPlace(Exception):
 
 
 class Container(Protocol):
+    """A frozen dataclass whose fields are all that decides a shard's index, since they make its key in the cache."""
+
     @property
     def kind(self) -> str:
         """For reports."""
 
     @property
-    def settings(self) -> list[object]:
-        """What decides an index, besides the shard and `main_field`."""
+    def key(self) -> str:
+        """`key_of` the container."""
 
     def is_never_in_place(self, file: File) -> bool:
         """Say so if that is known without reading the shard."""
@@ -67,9 +65,9 @@ class Container(Protocol):
     def expanded_bytes(self, file: File) -> int:
         """Return about the size of the content that `copy` writes."""
 
-    def contents(self, summaries: Mapping[File, Summary], classes: Sequence[str] | None) -> Contents: ...
+    def contents(self, summaries: Mapping[File, Summary]) -> Contents: ...
 
-    def stream(self, shards: Sequence[File], options: ReadOptions, classes: Sequence[str] | None) -> Any:
+    def stream(self, shards: Sequence[File], options: ReadOptions) -> Stream | None:
         """Return a stream, or None if this kind has none."""
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -19,10 +19,6 @@ from wdsmodule.storage.records import ReadAt, Rows
 from wdsmodule.storage.services.disk import local_file
 
 
-def index_key(file: File, options: ReadOptions, settings: Sequence[object] = ()) -> str:
-    return digest_of("index", INDEX_VERSION, file.identity, options.main_field, *settings)
-
-
 @dataclass
 class LocalShard:
     file: File
@@ -34,7 +30,7 @@ class LocalShard:
 
     @property
     def _key(self) -> str:
-        return index_key(self.file, self.options, self.container.settings)
+        return digest_of("index", INDEX_VERSION, self.file.identity, self.container.key)
 
     @property
     def samples(self) -> int | None:
@@ -42,14 +38,13 @@ class LocalShard:
 
     def recall(self) -> LocalShard | None:
         index = self.options.cache.load(self._key)
-        is_unopened_tar_of_tars = index is not None and ["tar"] in index.records.about["field_sets"]  # of release 0.1
-        return None if index is None or is_unopened_tar_of_tars else self._with(index)
+        return None if index is None else self._with(index)
 
     def indexed(self) -> LocalShard:
         """Index the shard into the cache, or raise NotInPlace."""
         cache = self.options.cache
         index = cache.store(self._key, self._rows)
-        slot = digest_of("latest index", self.file.location.url, self.options.main_field, self.container.settings)
+        slot = digest_of("latest index", self.file.location.url, self.container.key)
         cache.supersede(slot, self._key)
         return self._with(index)
 

@@ -10,13 +10,12 @@ from functools import partial
 
 from wdsmodule.errors import ConfigError
 from wdsmodule.forking import cached_property
-from wdsmodule.formats.shards.class_folders import ClassFolders, carries_labels
 from wdsmodule.formats.shards.container import INDEX_VERSION, Container, NotInPlace, Summary
 from wdsmodule.formats.shards.local import LocalShard
 from wdsmodule.formats.shards.source import Shard, ShardSource
 from wdsmodule.formats.shards.staged import StagedShard
 from wdsmodule.formats.sidecars import scattered_counts
-from wdsmodule.formats.source import ReadOptions, Source, Stream
+from wdsmodule.formats.source import DeclaredNames, ReadOptions, Source, Stream, UnopenedSource
 from wdsmodule.hashing import digest_of
 from wdsmodule.parallel import cores, garbage_collection_paused, map_processes, map_threads, progress
 from wdsmodule.storage.cache import StoredRecords
@@ -30,16 +29,17 @@ _WORTH_ONE_LIST = 64  # shards, whose summaries are then cached together
 
 @dataclass(eq=False)
 class ShardList:
-    """`counts`, `listed_classes` and `digests` are what sidecars or footers say."""
+    """`counts`, `declared_names` and `digests` are what sidecars or footers say."""
 
     origin: str
     shards: list[File]
     container: Container
     options: ReadOptions
     counts: dict[File, int] = field(default_factory=dict)
-    listed_classes: Sequence[str] | None = None
+    declared_names: DeclaredNames = field(default_factory=DeclaredNames)
     digests: dict[File, str | None] = field(default_factory=dict)
-    arrange: Callable[[ShardSource], Source] | None = None  # gives it the splits and labels of its layout
+    arrange: Callable[[ShardSource], Source] | None = None  # takes its split, or restores its keys
+    group: object = None  # neighbouring lists of one group may be read as one
     _source: Source | None = field(default=None, init=False)
     _has_searched: bool = field(default=False, init=False)  # for counts beyond the directory's own sidecars
 
@@ -75,29 +75,23 @@ class ShardList:
             return self
         return replace(self, shards=self.shards[:1], counts={})
 
-    def stream(self, classes: Sequence[str] | None) -> Stream | None:
-        stream = self.container.stream(self.shards, self.options, self.listed_classes)
-        if stream is None or self.listed_classes or not self.options.derives_labels:
-            return stream
-        first = stream.first_sample()
-        if first is None or carries_labels(first.fields) or "/" not in first.key.lstrip("./"):
-            return stream
-        class_folders = ClassFolders.named(classes or (), first.key)
-        if class_folders is None and (source := self.open_if_counted()) is not None:
-            if not isinstance(source, ShardSource):
-                return None  # it is one of several splits in the tar
-            class_folders = source.class_folders
-        if class_folders is None:
-            raise ConfigError(
-                f"{self.origin} is labelled by folders, as in {first.key!r}, and a stream cannot list them in advance. "
-                "List them in classes, or run `wdsmodule index --recount` on the shards once."
-            )
-        return replace(stream, class_folders=class_folders)
+    def stream(self) -> Stream | None:
+        return self.container.stream(self.shards, self.options)
+
+    def followed_by(self, other: UnopenedSource) -> ShardList | None:
+        if not isinstance(other, ShardList) or self.group is None or other.group != self.group:
+            return None
+        return replace(
+            self,
+            shards=self.shards + other.shards,
+            counts=self.counts | other.counts,
+            digests=self.digests | other.digests,
+        )
 
     @cached_property
     def _list_key(self) -> str:
         identities = [file.identity for file in self.shards]
-        return digest_of("summaries", INDEX_VERSION, identities, self.options.main_field, self.container.settings)
+        return digest_of("summaries", INDEX_VERSION, identities, self.container.key)
 
     def _known(self) -> list[Shard | None]:
         """Return the shards that the cache knows, without opening any."""
@@ -120,9 +114,9 @@ class ShardList:
             cache = self.options.cache
             cache.remember(
                 self._list_key,
-                {"summaries": [list(shard.summary.stored().values()) for shard in stored if shard.summary]},
+                {"summaries": [list(vars(shard.summary).values()) for shard in stored if shard.summary]},
             )
-            cache.supersede(digest_of("latest summaries", self.origin, self.options.main_field), self._list_key)
+            cache.supersede(digest_of("latest summaries", self.origin, self.container.key), self._list_key)
             for shard in stored:
                 shard.list_key = self._list_key
 
@@ -154,7 +148,7 @@ class ShardList:
         ]
         self._remember_as_list(shards)
         digests = [self.digests.get(file) for file in self.shards] if self.digests else [None] * len(shards)
-        source = ShardSource(self.origin, shards, self.options, classes=self.listed_classes, digests=digests)
+        source = ShardSource(self.origin, shards, self.options, digests)
         self._source = source if self.arrange is None else self.arrange(source)
         return self._source
 

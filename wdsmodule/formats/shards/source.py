@@ -12,12 +12,11 @@ import numpy as np
 
 from wdsmodule.errors import warn
 from wdsmodule.forking import cached_property
-from wdsmodule.formats.shards.class_folders import ClassFolders, carries_labels, path_parts
 from wdsmodule.formats.shards.container import Summary, bad_shard
 from wdsmodule.formats.shards.local import LocalShard
 from wdsmodule.formats.shards.staged import StagedShard
 from wdsmodule.formats.source import Fingerprints, ReadOptions, Source, Storage, Wanted, everything
-from wdsmodule.hashing import digest_of, hash_of_text, hashed
+from wdsmodule.hashing import digest_of, hash_of_text, hashed, key_of
 from wdsmodule.ids import Ids, locate, read_by_block, starts_of
 from wdsmodule.parallel import garbage_collection_paused
 from wdsmodule.sample import BadSample, Sample
@@ -28,13 +27,7 @@ Shard = LocalShard | StagedShard
 
 class ShardSource(Source):
     def __init__(
-        self,
-        origin: str,
-        shards: Sequence[Shard],
-        options: ReadOptions,
-        *,
-        classes: Sequence[str] | None,
-        digests: Sequence[str | None],
+        self, origin: str, shards: Sequence[Shard], options: ReadOptions, digests: Sequence[str | None]
     ) -> None:
         self.origin = origin
         self._shards = shards
@@ -59,30 +52,12 @@ class ShardSource(Source):
             digests=digests,
             staged=staged if any(staged) else (),
             problems=_tolerated_problems(summaries, options),
+            layout=key_of(container.key, options.file_root),
         )
-        self.contents = container.contents(summaries, classes)
-        self.folders = {folder for summary in summaries.values() for folder in summary.folders}
-        self.has_no_labels = all_seen and not any(map(carries_labels, self.contents.field_sets))
-        self.class_folders: ClassFolders | None = None
-        # The folders of shards that are still to be fetched are known only by the names that the user has listed.
-        # One that is named by digits would be taken for a label.
-        may_be_folders = options.derives_labels and not all_seen
-        self._unseen_folders = {name for name in options.named_classes if may_be_folders and not name.isdecimal()}
-
-    def label_by_folders(self, named_classes: Sequence[str]) -> None:
-        self.class_folders = ClassFolders.among(self.folders, named_classes)
-        if self.class_folders is not None:
-            self.contents = replace(self.contents, classes=self.class_folders.names, class_folders=True)
+        self.contents = replace(container.contents(summaries), is_complete=all_seen)
 
     def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]:
-        samples = read_by_block(self._starts, ids, lambda shard, numbers: self._shards[shard].read(numbers, wanted))
-        if self.class_folders is not None:
-            for sample in samples:
-                self.class_folders.label(sample)
-        for sample in samples if self._unseen_folders else ():
-            if isinstance(sample, Sample) and "/" in sample.key and not carries_labels(sample.fields):
-                sample.folder = next((own for own in path_parts(sample.key)[:-1] if own in self._unseen_folders), None)
-        return samples
+        return read_by_block(self._starts, ids, lambda shard, numbers: self._shards[shard].read(numbers, wanted))
 
     def identities(self, ids: Ids) -> Ids:
         shards, numbers = locate(self._starts, ids)

@@ -49,9 +49,8 @@ class StagedShard:
 
     @cached_property
     def name(self) -> str:
-        options = self.options
-        settings = options.main_field, options.limits.max_expanded_gb, *self.container.settings
-        return digest_of("copy", INDEX_VERSION, self.file.identity, *settings)
+        limit_gb = self.options.limits.max_expanded_gb  # at which a copy ends
+        return digest_of("copy", INDEX_VERSION, self.file.identity, self.container.key, limit_gb)
 
     @property
     def cache_bytes(self) -> int:
@@ -80,7 +79,7 @@ class StagedShard:
         if summary.problem and self.options.on_bad_shard == "raise":
             self.options.cache.bounded.discard(self.name)  # the next try may fetch a better copy
         elif not self._may_be_passing(summary):
-            self.options.cache.remember(self.name, summary.stored())
+            self.options.cache.remember(self.name, vars(summary))
         return self._with(summary)
 
     def prefetch(self, protected: Protected) -> None:
@@ -97,7 +96,7 @@ class StagedShard:
                 found = dict(zip(present, samples, strict=True))
                 for sample in found.values():
                     if isinstance(sample, Sample):
-                        sample.note = note or crowding_note(self.options.cache)
+                        sample.notice = note or crowding_note(self.options.cache)
                 return [found.get(n) or BadSample(origin, f"#{n}", f"is not there: {note}") for n in numbers]
             self.options.cache.bounded.discard(self.name)
         raise ShardError(f"The cached copy of {origin} does not read back as written. Check the disk of cache_dir.")

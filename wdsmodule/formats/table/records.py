@@ -69,7 +69,10 @@ def cell_of(row: TableRow, column: str) -> Any:
 
 
 def table_records(file: BinaryIO, path: str, main_field: str | None, joined_on: str | None) -> Rows:
-    """One record per row: the file's name, a NUL, and the row as JSON."""
+    """One record per row: the file's name, a NUL, and the row as JSON.
+
+    A table of two columns has its second under UNNAMED_TARGET too. Checkpoints keep a digest of these very bytes.
+    """
     asked = [column_name(name) for name in main_field.split(";")] if main_field else []
     table = read_table(
         file, path, asked or (FILE_COLUMNS if joined_on is None else (column_name(joined_on), *_KEY_COLUMNS))

@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 from typing import BinaryIO
 
 import numpy as np
 
 from wdsmodule.config.keys import drawn_from
-from wdsmodule.errors import ConfigError, SampleError, warn
+from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.formats.folder.volume import as_spelt_on, file_identities
 from wdsmodule.formats.folder.zip_archive import volume_of
 from wdsmodule.formats.names import (
@@ -27,14 +28,13 @@ from wdsmodule.formats.names import (
 from wdsmodule.formats.source import Contents, Fingerprints, ReadOptions, Source, Storage, Wanted, everything
 from wdsmodule.formats.table import advice
 from wdsmodule.formats.table.frames import Frame
-from wdsmodule.formats.table.implied_labels import FolderOfFile, implied_labels
 from wdsmodule.formats.table.records import cell_of, table_records
-from wdsmodule.hashing import digest_of
+from wdsmodule.hashing import digest_of, key_of
 from wdsmodule.ids import Ids, chunks
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.location import File, local_path
 from wdsmodule.storage.records import Rows
-from wdsmodule.text import LEGACY_NOTE, decode_text
+from wdsmodule.text import LEGACY_TEXT, decode_text
 
 _TABLE_VERSION = 3
 _GUESSED_SUFFIXES = (".jpg", ".JPEG", ".png", ".jpeg", ".webp", ".JPG", ".PNG", ".tif", ".npy")
@@ -64,37 +64,29 @@ def _image_root(directory: str, options: ReadOptions, *, is_kaggle: bool) -> str
 
 
 class TableSource(Source):
-    def __init__(
-        self, file: TableFile | Frame, options: ReadOptions, classes: Sequence[str] | None, split: str | None
-    ) -> None:
+    def __init__(self, file: TableFile | Frame, options: ReadOptions) -> None:
         self.origin = file.origin
         self._file = file
         self._options = options
         self._is_joined = options.joined_on is not None
         self._main_field = None if self._is_joined else options.main_field
-        settings = [self._main_field, *([options.joined_on] if self._is_joined else [])]
-        self._key = digest_of("table", _TABLE_VERSION, file.identity, *settings)
-        self._lasting_key = digest_of("table", 1, file.identity, *settings)  # outputs store it, so it never changes
-        self._table = options.cache.get(self._key, self._build, slot=digest_of("latest table", self.origin, settings))
+        self._read_records = partial(table_records, main_field=self._main_field, joined_on=options.joined_on)
+        self._key = key_of(_TABLE_VERSION, file.identity, self._read_records)
+        self._table = options.cache.get(self._key, self._build, slot=key_of(self.origin, self._read_records))
         keys = [*options.file_fields, *drawn_from(options.main_field)]
         self._file_columns = list(dict.fromkeys(name for key in keys for name, path in alternatives(key) if not path))
         records = self._table.records
         if records.about["legacy"]:
-            warn(f"{self.origin}: {LEGACY_NOTE}")
+            options.doubts.settle([LEGACY_TEXT.at(f"{self.origin}:")])
         self.storage = Storage("table")
         self._root = _image_root(file.directory, options, is_kaggle=records.about["kaggle"])
         self._volume = volume_of(self._root, options)
         self._has_own_file = not self._is_joined and not records.about["arrays"]
         self._starts_at_root = False  # even a name that begins with a slash
-        self._implied = None
-        if options.derives_labels and split != "predict" and not records.about["arrays"]:
-            head = [json.loads(row) for _, row in self._entries(np.arange(min(records.count, 100)))]
-            self._implied = implied_labels(head, records.about["column"], self.origin)
         self.contents = Contents(
-            classes=classes if self._implied is None else self._implied.classes,
-            second_column=records.about["unnamed"],
-            names_files=not records.about["arrays"],
             file_root=None if records.about["arrays"] else self._root,
+            file_column="" if records.about["arrays"] else records.about["column"],
+            second_column=records.about["unnamed"],
         )
         self.block_sizes = np.array([records.count], np.int64)
         self.fingerprints = Fingerprints.of_content(records.digest)
@@ -123,7 +115,7 @@ class TableSource(Source):
     def _build(self) -> Rows:
         with self._file.open() as file:
             try:
-                return (yield from table_records(file, self.origin, self._main_field, self._options.joined_on))
+                return (yield from self._read_records(file, self.origin))
             except ConfigError as error:
                 raise ConfigError(f"{error} {self._offer()}".strip()) from None
 
@@ -161,19 +153,10 @@ class TableSource(Source):
                     raise SampleError("names no file")
                 files = self._files_of(name, row).items()
                 fields = {field: self._volume.read(path, wanted(field), self._options.limits) for field, path in files}
-                samples.append(self._labelled(Sample(self.origin, name, {**fields, "json": row})))
+                samples.append(Sample(self.origin, name, {**fields, "json": row}))
             except SampleError as error:
                 samples.append(BadSample(self.origin, name or f"row {number + 1}", str(error)))
         return samples
-
-    def _labelled(self, sample: Sample) -> Sample:
-        if self._implied is not None:
-            label = self._implied.label(json.loads(sample.fields["json"]))
-            if isinstance(self._implied, FolderOfFile):
-                sample.folder = label or None
-            else:
-                sample.fields["cls"] = label.encode()
-        return sample
 
     def identities(self, ids: Ids) -> Ids:
         if not self._has_own_file:
@@ -198,7 +181,9 @@ class TableSource(Source):
     def revision(self, *, of_images: bool = False) -> str:
         if not of_images:
             return digest_of(self._key, self._root, self._file_columns)
-        key = digest_of(self._lasting_key, self._root, self._file_columns)
+        # Outputs store this revision, so the way it is made must never change.
+        settings = [self._main_field, *([self._options.joined_on] if self._is_joined else [])]
+        key = digest_of(digest_of("table", 1, self._file.identity, *settings), self._root, self._file_columns)
         paths = (
             path
             for ids in chunks(0, len(self), 4096)

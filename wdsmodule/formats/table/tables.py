@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from typing import Literal
 
-from wdsmodule.errors import ConfigError, NoLabels, listed
+from wdsmodule.errors import ConfigError, listed
 from wdsmodule.formats.folder.zip_archive import require_local
 from wdsmodule.formats.format import Claim, Context, Directory, Format
 from wdsmodule.formats.names import TABLE_SUFFIXES, suffix
-from wdsmodule.formats.source import UnopenedSource
+from wdsmodule.formats.source import DeclaredNames, UnopenedSource
 from wdsmodule.formats.table.source import TableFile, TableSource
 from wdsmodule.storage.location import File, Location
 
 _SUFFIXES_WHEN_NAMED = TABLE_SUFFIXES | {"txt", "tab", "xlsx", "xls", "json", "lst", "list"}
-EDM_LABELS = "dataset.json"
+EDM_TABLE = "dataset.json"
 
 
 class Tables(Format):
@@ -32,16 +33,18 @@ class Tables(Format):
             raise ConfigError(
                 f"{directory.location} has several tables, {listed(tables)}. Give the path of the one to read."
             )
-        if not tables and EDM_LABELS in directory.files and _has_edm_labels(directory.location, context):
-            tables = [EDM_LABELS]
+        if not tables and edm_table(directory.location, context) == "filled":
+            tables = [EDM_TABLE]
         return self.claims(map(directory.location.child, tables)) or None
 
     def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
         found = []
         for file in (_described(place, context) for place in places):
             sidecar = context.sidecar(file.location.parent)
-            classes = sidecar.classes_for(context.options.label_field) if sidecar.ours else None
-            found.append(TableSource(TableFile(file, context.options), context.options, classes, context.split))
+            source = TableSource(TableFile(file, context.options), context.options)
+            if sidecar.ours:
+                source.declared_names = DeclaredNames(sidecar.classes, sidecar.label_field)
+            found.append(source)
         return found
 
 
@@ -53,12 +56,13 @@ def _described(place: Location, context: Context) -> File:
         raise ConfigError(f"{place} does not exist or cannot be read ({error.strerror}). Check the name.") from None
 
 
-def _has_edm_labels(directory: Location, context: Context) -> bool:
-    """EDM's and StyleGAN's folders only number batches of files, so they must never be taken for classes."""
-    if not context.options.has_labels:
-        return False
-    with context.volume(directory).open(directory.child(EDM_LABELS).url, context.options.limits) as file:
+def edm_table(directory: Location, context: Context) -> Literal["filled", "empty"] | None:
+    """Say what the dataset.json of EDM and StyleGAN lists, if the directory has one and it is to be read."""
+    volume, path = context.volume(directory), directory.child(EDM_TABLE).url
+    if not context.options.reads_edm_table or not volume.is_file(path):
+        return None
+    with volume.open(path, context.options.limits) as file:
         start = re.match(rb'\s*\{\s*"labels"\s*:\s*(\[\s*\[|null)', file.read(256))
-    if start and start[1] == b"null" and context.split != "predict" and not context.options.named_classes:
-        raise NoLabels(f"{directory} has no labels, as its {EDM_LABELS} says. Set target_type='none'.")
-    return bool(start and start[1] != b"null")
+    if start is None:
+        return None
+    return "empty" if start[1] == b"null" else "filled"

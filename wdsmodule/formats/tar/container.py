@@ -15,13 +15,14 @@ from zlib import crc32
 import xxhash
 
 from wdsmodule.errors import SampleError
-from wdsmodule.formats.names import TABLE_SUFFIXES, suffix
-from wdsmodule.formats.shards.class_folders import carries_labels
+from wdsmodule.forking import cached_property
+from wdsmodule.formats.names import TABLE_SUFFIXES, has_metadata, suffix
 from wdsmodule.formats.shards.container import NotInPlace, Stale, Summary
 from wdsmodule.formats.source import Contents, ReadOptions, Wanted
 from wdsmodule.formats.tar.grouping import as_text, group_members
 from wdsmodule.formats.tar.headers import BLOCK, walk, with_inner_tars
 from wdsmodule.formats.tar.stream import TarStream
+from wdsmodule.hashing import key_of
 from wdsmodule.sample import BadSample, Limits, Sample
 from wdsmodule.storage.bounded import Draft
 from wdsmodule.storage.compression import HEAD_BYTES, BadCompression, expanded, is_compressed
@@ -47,12 +48,15 @@ def index_rows(read_at: ReadAt, size: int, main_field: str | None, *, copy: bool
         yield key
     distinct = list(dict.fromkeys(tuple(members) for _, members in groups))[:_MOST_FIELD_SETS]
     field_sets = [[as_text(field) for field in fields] for fields in distinct]
-    labelled = any(map(carries_labels, field_sets))
-    folders = [] if labelled else sorted(map(as_text, {key.rpartition(b"/")[0] for key, _ in groups}))
+    folders = (
+        []
+        if any(map(has_metadata, field_sets))
+        else sorted(map(as_text, {key.rpartition(b"/")[0] for key, _ in groups}))
+    )
     content = xxhash.xxh3_128_hexdigest(array("I", [member[3] for member in contents.members]).tobytes())
     names = (as_text(member[0]) for member in contents.members) if any(folders) else ()
     tables = list(islice((name for name in names if suffix(name) in TABLE_SUFFIXES), 3))
-    return Summary(len(groups), size, content, field_sets, folders, problem, tables).stored()
+    return vars(Summary(len(groups), size, content, field_sets, folders, problem, tables))
 
 
 # Where a field's wanted bytes lie, and what vouches for them: their offset and size, the field, its header's CRC, and
@@ -126,11 +130,13 @@ def _read_all(read_at: ReadAt, size: int, offset: int) -> bytes:
 
 @dataclass(frozen=True)
 class Tar:
-    kind: str = "shards"
+    main_field: str | None
 
-    @property
-    def settings(self) -> list[object]:
-        return []
+    kind = "shards"
+
+    @cached_property
+    def key(self) -> str:
+        return key_of(self)
 
     def is_never_in_place(self, file: File) -> bool:
         return False
@@ -138,7 +144,7 @@ class Tar:
     def index_in_place(self, file: File, read_at: ReadAt, options: ReadOptions) -> Rows:
         if is_compressed(read_at(HEAD_BYTES, 0)):
             raise NotInPlace
-        return index_rows(read_at, file.size or 0, options.main_field, copy=False)
+        return index_rows(read_at, file.size or 0, self.main_field, copy=False)
 
     def copy(self, file: File, draft: Draft, options: ReadOptions) -> Rows:
         limits, problem = options.limits, None
@@ -148,7 +154,7 @@ class Tar:
                     draft.write(chunk)
         except BadCompression as error:
             problem = str(error)
-        return index_rows(reader(draft.descriptor), draft.size, options.main_field, copy=True, problem=problem)
+        return index_rows(reader(draft.descriptor), draft.size, self.main_field, copy=True, problem=problem)
 
     def read(
         self, read_at: ReadAt, rows: list[bytes], file: File, wanted: Wanted, options: ReadOptions
@@ -158,10 +164,11 @@ class Tar:
     def expanded_bytes(self, file: File) -> int:
         return file.size or 0
 
-    def contents(self, summaries: Mapping[File, Summary], classes: Sequence[str] | None) -> Contents:
+    def contents(self, summaries: Mapping[File, Summary]) -> Contents:
         field_sets = dict.fromkeys(tuple(names) for summary in summaries.values() for names in summary.field_sets)
         tables = [name for summary in summaries.values() for name in summary.tables]
-        return Contents(list(field_sets), classes, tables=tables[:3])
+        folder_paths = frozenset(folder for summary in summaries.values() for folder in summary.folders)
+        return Contents(list(field_sets), folder_paths=folder_paths, tables=tables[:3])
 
-    def stream(self, shards: Sequence[File], options: ReadOptions, classes: Sequence[str] | None) -> TarStream:
-        return TarStream(shards, options, classes)
+    def stream(self, shards: Sequence[File], options: ReadOptions) -> TarStream:
+        return TarStream(shards, options)

@@ -1,15 +1,14 @@
-"""Tars read front to back. Their members are grouped and labelled by the same code as those of an indexed tar."""
+"""Tars read front to back. Their members are grouped by the same code as those of an indexed tar."""
 
 from __future__ import annotations
 
 from collections.abc import Generator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
 
-from wdsmodule.errors import SampleError, ShardError
-from wdsmodule.formats.shards.class_folders import ClassFolders
+from wdsmodule.errors import SampleError
 from wdsmodule.formats.shards.container import bad_shard
-from wdsmodule.formats.source import ALL_BYTES, Contents, ReadOptions, Wanted
+from wdsmodule.formats.source import ALL_BYTES, ReadOptions, Wanted
 from wdsmodule.formats.tar.grouping import Group, as_text, group_members, key_and_field
 from wdsmodule.formats.tar.headers import BadTar, Member, Members, ends_inside, read_members
 from wdsmodule.sample import BadSample, Sample
@@ -65,20 +64,6 @@ class _Window:
 class TarStream:
     shards: Sequence[File]
     options: ReadOptions
-    listed_classes: Sequence[str] | None = None
-    class_folders: ClassFolders | None = None
-
-    @property
-    def contents(self) -> Contents:
-        if self.class_folders is None:
-            return Contents(classes=self.listed_classes)
-        return Contents(classes=self.class_folders.names, class_folders=True)
-
-    def first_sample(self) -> Sample | None:
-        """Return it with empty fields. A bad shard is left for the stream itself to report."""
-        with suppress(ShardError), closing(self.read(0, lambda field: 0)) as samples:
-            return next((sample for sample in samples if isinstance(sample, Sample)), None)
-        return None
 
     def read(self, shard: int, wanted: Wanted) -> Generator[Sample | BadSample, None, None]:
         file = self.shards[shard]
@@ -103,10 +88,7 @@ class TarStream:
             if isinstance(data, SampleError):
                 return BadSample(origin, as_text(key), str(data))
             fields[as_text(name)] = data
-        sample = Sample(origin, as_text(key), fields)
-        if self.class_folders is not None:
-            self.class_folders.label(sample)
-        return sample
+        return Sample(origin, as_text(key), fields)
 
     def _windows(self, file: File, wanted: Wanted) -> Generator[_Window, None, None]:
         limits = self.options.limits

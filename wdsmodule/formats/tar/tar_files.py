@@ -7,19 +7,23 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import compress, groupby
 
-from wdsmodule.errors import ConfigError, listed, warn
+import numpy as np
+
+from wdsmodule.doubts import Doubt
+from wdsmodule.errors import ConfigError, listed
 from wdsmodule.formats.folder.volume import Volume, holds_media
 from wdsmodule.formats.folder.zip_archive import is_in_zip
 from wdsmodule.formats.format import Claim, Context, Directory, Format
-from wdsmodule.formats.names import is_media, is_shard, suffix
+from wdsmodule.formats.names import folder_levels, is_media, is_shard, path_parts, split_folders, split_of, suffix
+from wdsmodule.formats.rearranged import Subset, keys_of
 from wdsmodule.formats.shards.shard_list import ShardList, refuse_repeated
 from wdsmodule.formats.sidecars import MANIFEST, Sidecar, parse_sidecar
-from wdsmodule.formats.source import UnopenedSource
+from wdsmodule.formats.source import DeclaredNames, Source, UnopenedSource
 from wdsmodule.formats.tar.container import Tar
-from wdsmodule.formats.tar.layouts import arranged
 from wdsmodule.formats.written import Written, refuse_unfinished_output
+from wdsmodule.hashing import digest_of
 from wdsmodule.storage.location import File, Location, literal
 from wdsmodule.storage.reaching import read_sidecar, stat
 
@@ -32,7 +36,7 @@ class Shards(Format):
 
     def claim_among(self, files: list[Location], where: Location, context: Context) -> list[Claim] | None:
         shards = [file for file in files if is_shard(file.name)]
-        return self.claims(context.own_split(shards, where)) if shards else None
+        return self.claims(context.of_this_split(shards, where)) if shards else None
 
     def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
         place, webdataset = directory.location, context.options.webdataset
@@ -46,48 +50,67 @@ class Shards(Format):
             )
         refuse_unfinished_output(place)
         if absent := sorted(context.sidecar(place).counts.keys() - set(names)):
-            warn(f"{place} lacks shards that its manifest lists, {listed(absent, 5)}. Fetch them if they belong.")
-        return self.claims(context.own_split(map(place.child, names), place))
+            finding = f"{place} lacks shards that its manifest lists, {listed(absent, 5)}."
+            context.options.doubts.settle([Doubt("unread_files", finding, "Fetch them if they belong.")])
+        return self.claims(context.of_this_split(map(place.child, names), place))
 
     def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
-        """Shards stay apart only if their labels stand for different class lists."""
+        """Shards stay apart only where their manifests say different things."""
         files = context.stat(places)
         refuse_repeated(places)
         found: list[ShardList] = []
-        made_from = None
         for _, neighbours in groupby(files, lambda file: file.location.path.rpartition("/")[0]):
             shards = list(neighbours)
             directory = shards[0].location.parent
             if directory.kind == "local":
                 refuse_unfinished_output(directory)
             sidecar = context.sidecar(directory)
-            classes = sidecar.classes_for(context.options.label_field)
-            if not found or found[-1].listed_classes != classes or sidecar.made_from != made_from:
-                made_from = sidecar.made_from
-                arrange = partial(Written, provenance=made_from) if made_from else partial(arranged, context=context)
-                found.append(
-                    ShardList(context.origin, [], Tar(), context.options, listed_classes=classes, arrange=arrange)
-                )
+            declared, made_from = _declared_names(shards, sidecar, context), sidecar.made_from
+            group = context, made_from
+            if not found or found[-1].declared_names != declared or found[-1].group != group:
+                arrange = partial(Written, provenance=made_from) if made_from else partial(_one_split, context=context)
+                tar = Tar(context.options.main_field)
+                found.append(ShardList(context.origin, [], tar, context.options, {}, declared, {}, arrange, group))
             _add_shards(found[-1], shards, sidecar, context)
-            if sidecar.ours and classes and context.options.has_labels and not context.options.named_classes:
-                _check_unlisted([file for file in shards if sidecar.count(file) is None], context)
         return found
 
 
-def _check_unlisted(shards: list[File], context: Context) -> None:
-    """A manifest's class names hold only for the shards that it lists."""
-    if not shards:
-        return
-    names = listed([file.location.name for file in shards], 3)
-    finding = f"{shards[0].location.parent} has shards that its manifest does not list, or with other sizes: {names}"
-    remedy = "Keep each pack in its own directory, and list those. If all share one class list, set classes."
-    if shards[0].location.kind == "local" and _is_packed(shards[0], context):
-        raise ConfigError(f"{finding}. They are from another `pack`, whose labels may mean other classes. {remedy}")
-    warn(f"{finding}. Their labels get that manifest's class names. {remedy}")
+def _one_split(source: Source, context: Context) -> Source:
+    """Take one split's folder from a tar that holds several."""
+    if context.split is None or len(source.shards) > 1 or not len(source) or not source.contents.is_complete:
+        return source
+    first_key = source.read(np.zeros(1, np.int64), lambda field: 0)[0].key
+    if not any(split_of(name) for path in (*source.contents.folder_paths, first_key) for name in path_parts(path)):
+        return source
+    key = digest_of("folders", source.revision(), source.storage.layout)
+    folders, sizes = zip(*context.options.cache.for_good(key, partial(_runs_of_folders, source)), strict=True)
+    paths, depth = folder_levels(folders)
+    splits = split_folders(sorted({parts[depth] for parts in paths if len(parts) > depth}))
+    if len(splits) < 2 or set(splits) <= set(context.options.plain_folders):
+        return source
+    tar = source.shards[0].location
+    chosen = {place.name for place in context.of_this_split(map(tar.child, splits), tar)}
+    paths_in_splits = [[*path_parts(folder)[depth:], "", ""] for folder in folders]
+    is_chosen = [parts[0] in chosen for parts in paths_in_splits]
+    subset = Subset(source, ids=np.flatnonzero(np.repeat(is_chosen, sizes)))
+    runs = [(parts[1], size) for parts, size in compress(zip(paths_in_splits, sizes, strict=True), is_chosen)]
+    subset.contents = replace(source.contents, top_folders=runs, top_depth=depth + 1)
+    return subset
+
+
+def _runs_of_folders(source: Source) -> list[tuple[str, int]]:
+    runs = groupby(key.rpartition("/")[0] for key in keys_of(source))
+    return [(folder, sum(1 for _ in run)) for folder, run in runs]
+
+
+def _declared_names(shards: list[File], sidecar: Sidecar, context: Context) -> DeclaredNames:
+    unlisted = [file for file in shards if sidecar.count(file) is None] if sidecar.ours and sidecar.classes else []
+    has_foreign_pack = bool(unlisted) and unlisted[0].location.kind == "local" and _is_packed(unlisted[0], context)
+    return DeclaredNames(sidecar.classes, sidecar.label_field, unlisted, has_foreign_pack)
 
 
 def _is_packed(shard: File, context: Context) -> bool:
-    source = ShardList(context.origin, [shard], Tar(), context.options).open()
+    source = ShardList(context.origin, [shard], Tar(context.options.main_field), context.options).open()
     return any("name" in fields for fields in source.contents.field_sets)
 
 
@@ -113,7 +136,8 @@ class ShardIndexes(Format):
         stat(place, context.options.access)
         if place.kind == "local" and not _mentions_shards(place.url):
             return None  # a table, which may be too large to parse at every start
-        sidecar = parse_sidecar(place, read_sidecar(place, context.options.access, "its shards"))
+        content = read_sidecar(place, context.options.access, "its shards")
+        sidecar = parse_sidecar(place, content, context.options.doubts)
         lists_shards = sidecar is not None and sidecar.counts and not all(map(is_media, sidecar.counts))
         if place.kind == "local" and not lists_shards and place.name != MANIFEST:
             return None  # it may be a table
@@ -121,7 +145,7 @@ class ShardIndexes(Format):
             raise ConfigError(f"{place} is no list of shards. Give a wids index, a manifest, or an array of records.")
         counts = {_listed_shard(name, place): count for name, count in sidecar.counts.items()}
         context.counts |= counts
-        return self.shards.claims(context.own_split(counts, place))
+        return self.shards.claims(context.of_this_split(counts, place))
 
 
 def _mentions_shards(path: str) -> bool:

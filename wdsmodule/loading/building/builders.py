@@ -9,7 +9,6 @@ import numpy as np
 from torch.utils.data import get_worker_info
 
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.schema import Example
 from wdsmodule.dataset.stream import ExampleStream
 from wdsmodule.errors import SampleError
 from wdsmodule.hashing import seed_of
@@ -23,6 +22,7 @@ from wdsmodule.loading.transport.shared_memory import Slot
 from wdsmodule.sample import BadSample, Shape
 from wdsmodule.sampling.schedule import Schedule, Task
 from wdsmodule.sampling.training import TrainSchedule
+from wdsmodule.schema.columns import Example
 
 _STREAM_BUFFER = 1000
 _BAD_IN_A_ROW = 10_000

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from wdsmodule.doubts import Notice
 from wdsmodule.errors import ConfigError
 from wdsmodule.loading.batch import Batch
 from wdsmodule.loading.building import users_code
@@ -28,7 +29,7 @@ class Collator:
         self._batches = rendering.config.batches
         self._slot = slot
         self._most_rows = most_rows
-        self._notes: set[str] = set()
+        self._notices: set[Notice] = set()
         self._rooms: dict[str, Slot] = {}  # in the slot, for the columns of pixels that fit there
         self._pixel_bytes = 0
         self._image_columns = rendering.image_columns
@@ -36,7 +37,7 @@ class Collator:
 
     def add(self, row: Row) -> None:
         if self._batches.runs_users_code:
-            row.values, row.pixel_columns = users_code.transformed(row, self._rendering, self._notes), {}
+            row.values, row.pixel_columns = users_code.transformed(row, self._rendering, self._notices), {}
         elif self.rows:
             self._refuse_other_form(row, self.rows[0])
         else:
@@ -45,8 +46,8 @@ class Collator:
             room = rooms[len(self.rows)]
             room[...] = row.values[name]
             row.values[name] = room  # so that the decoded picture can be freed
-        if row.note:
-            self._notes.add(row.note)
+        if row.notice:
+            self._notices.add(row.notice)
         self.rows.append(row)
 
     def _refuse_other_form(self, row: Row, first: Row) -> None:
@@ -79,7 +80,7 @@ class Collator:
         columns = self._tokenized()
         if batches.collate_fn is not None:
             samples = [{**row.values, **_row_of(columns, number)} for number, row in enumerate(rows)]
-            return Batch(len(rows), {"image": batches.collate_fn(samples)}, form="collated", notes=self._notes)
+            return Batch(len(rows), {"image": batches.collate_fn(samples)}, form="collated", notices=self._notices)
 
         names = (
             dict.fromkeys(name for row in rows for name in row.values) if batches.runs_users_code else rows[0].values
@@ -88,7 +89,7 @@ class Collator:
         if batches.output == "dict" and not batches.runs_users_code:
             columns = dict.fromkeys([self._image_columns[0], "target", "key"]) | columns | self._further_columns()
         views = None if batches.runs_users_code else self._rendering.recipe.view_columns
-        batch = Batch(len(rows), columns, view_columns=views, form=batches.output, notes=self._notes)
+        batch = Batch(len(rows), columns, view_columns=views, form=batches.output, notices=self._notices)
         self._finish(batch, Random(mix_seed))
         return batch
 
@@ -101,7 +102,7 @@ class Collator:
     def _column(self, name: str) -> Any:
         values, kind = [row.values.get(name) for row in self.rows], self._rendering.kinds.get(name)
         if self._batches.runs_users_code:
-            return users_code.column(name, self.rows, kind, self._notes)
+            return users_code.column(name, self.rows, kind, self._notices)
         if name in self._rooms:
             return self._rooms[name][: len(values)]
         if name in self._image_columns and not isinstance(values[0], np.ndarray):  # as the user's transform gave it
@@ -109,7 +110,7 @@ class Collator:
         kind = kind or self._rendering.kinds["image"]  # of one of its views
         if name == "target" and self._batches.target_transform is not None:
             return default_collate(values)
-        return kind.collate(values, self._notes)
+        return kind.collate(values, self._notices)
 
     def _further_columns(self) -> dict[str, Any]:
         rows = self.rows

@@ -9,14 +9,14 @@ from contextlib import suppress
 from functools import partial
 
 from wdsmodule.dataset.dataset import Dataset, Part
-from wdsmodule.dataset.schema import Example
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.source import Source
-from wdsmodule.hashing import digest_of
+from wdsmodule.hashing import digest_of, key_of
 from wdsmodule.ids import Ids, chunks, starts_of
 from wdsmodule.loading.building.rendering import Cutters, Rendering
 from wdsmodule.parallel import map_processes, progress
 from wdsmodule.sample import Shape
+from wdsmodule.schema.columns import Example
 from wdsmodule.transforms import jpeg
 from wdsmodule.transforms.compiled import load_kernels
 from wdsmodule.transforms.cutters import LEAST_IMAGE_BYTES, Cutter, DecodedCache, EntryPointCache
@@ -57,12 +57,8 @@ def cutters_for(dataset: Dataset, rendering: Rendering, shapes: Sequence[Shape],
 
 
 def _decoded_cache(dataset: Dataset, shapes: Sequence[Shape], settings: object) -> DecodedCache:
-    key = digest_of(
-        dataset.fingerprints.names,
-        [schema.only(schema.image).digest for schema in dataset.schemas],
-        list(shapes),
-        settings,
-    )
+    images = [(schema.image, schema.exif_transpose) for schema in dataset.schemas]
+    key = key_of(dataset.fingerprints.names, images, shapes, settings)
     most_values = 3 * max(map(math.prod, shapes))
     return DecodedCache(dataset.cache.bounded, key, samples=len(dataset), most_values=most_values)
 

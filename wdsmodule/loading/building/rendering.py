@@ -14,14 +14,15 @@ from typing import Any
 import numpy as np
 
 from wdsmodule.config.whole import Config
-from wdsmodule.dataset.places import Cell
-from wdsmodule.dataset.schema import Example, Schema
+from wdsmodule.doubts import Notice
 from wdsmodule.errors import Ambiguous, SampleError
 from wdsmodule.forking import cached_property
 from wdsmodule.kinds.images import Array
 from wdsmodule.kinds.kind import Kind, OpenPicture, Scene, Style
 from wdsmodule.kinds.targets import Target
 from wdsmodule.sample import BadSample, Shape
+from wdsmodule.schema.columns import Example, Schema
+from wdsmodule.schema.places import Cell
 from wdsmodule.seeding import (
     DRAWS_OF_KEYS,
     DRAWS_OF_USERS_CODE,
@@ -53,7 +54,7 @@ class Row:
     geometry: Geometry | None  # with aspect-ratio buckets
     dropped: bool
     seed: int
-    note: str | None
+    notice: Notice | None
 
 
 @dataclass(frozen=True)
@@ -158,8 +159,8 @@ class Rendering:
                 GlobalSeeds.draw(rng).apply()
             values["target"] = self.final_target(values["target"], dropped=dropped)
         sample = example.sample
-        note = sample.note or scene.note
-        return Row(sample.origin, sample.key, values, pixel_columns, scene.view, geometry, dropped, seed, note)
+        notice = sample.notice or scene.notice
+        return Row(sample.origin, sample.key, values, pixel_columns, scene.view, geometry, dropped, seed, notice)
 
     def _rendered(self, cells: Mapping[str, Cell], scene: Scene) -> dict[str, Any]:
         return {name: kind.render(cells[name].value, scene) for name, kind in self.kinds.items()}

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from wdsmodule.doubts import Doubt, Notice
 from wdsmodule.errors import ConfigError, listed
 from wdsmodule.kinds.kind import Kind
 from wdsmodule.kinds.plain import Plain, type_of
@@ -21,7 +22,7 @@ from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.mixing import Mixing
 
 
-def transformed(row: Row, rendering: Rendering, notes: set[str]) -> dict[str, Any]:
+def transformed(row: Row, rendering: Rendering, notices: set[Notice]) -> dict[str, Any]:
     """Return a row's dict after `sample_transform`, with its final target."""
     batches, sample = rendering.config.batches, _as_dict(row, rendering)
     rendering.seed_users_code(row.seed)
@@ -31,7 +32,7 @@ def transformed(row: Row, rendering: Rendering, notes: set[str]) -> dict[str, An
         if not isinstance(sample, Mapping):
             raise ConfigError(f"sample_transform returned a {type(sample).__name__}. Return the sample's dict.")
         sample = dict(sample)
-        _check_keys(sample, given, rendering, notes)
+        _check_keys(sample, given, rendering, notices)
     if "target" in sample:
         sample["target"] = _as_tensor(rendering.final_target(sample["target"], dropped=row.dropped))
     if batches.target_dropout:
@@ -51,7 +52,7 @@ def _as_dict(row: Row, rendering: Rendering) -> dict[str, Any]:
     return with_views_gathered(tensors, rendering.recipe.view_columns)
 
 
-def _check_keys(sample: dict[str, Any], given: set[str], rendering: Rendering, notes: set[str]) -> None:
+def _check_keys(sample: dict[str, Any], given: set[str], rendering: Rendering, notices: set[Notice]) -> None:
     batches = rendering.config.batches
     is_tuple = batches.output == "tuple" and batches.collate_fn is None
     needs = {
@@ -68,20 +69,21 @@ def _check_keys(sample: dict[str, Any], given: set[str], rendering: Rendering, n
                 + (", or set output='dict'." if is_tuple else ".")
             )
     if is_tuple and (added := [name for name in sample if name not in given]):
-        notes.add(f"sample_transform adds {listed(added)}, which tuples leave out. Set output='dict' to get them.")
+        finding = f"sample_transform adds {listed(added)}, which tuples leave out."
+        notices.add(Doubt("uneven_values", finding, "Set output='dict' to get them."))
 
 
-def column(name: str, rows: Sequence[Row], kind: Kind | None, notes: set[str]) -> Any:
+def column(name: str, rows: Sequence[Row], kind: Kind | None, notices: set[Notice]) -> Any:
     """Collate by what the values are, since the user's code may have made anything of them."""
     values = [row.values.get(name) for row in rows]
     if any(name not in row.values for row in rows):
-        notes.add(
-            f"Only some samples have {name!r} after sample_transform, so a batch lists it, with None for the others. "
-            "Give every sample the same keys."
+        finding = (
+            f"Only some samples have {name!r} after sample_transform, so a batch lists it, with None for the others."
         )
+        notices.add(Doubt("uneven_values", finding, "Give every sample the same keys."))
         return values
     if isinstance(values[0], (bool, int, float)):
-        return (kind if isinstance(kind, Plain) else Plain(name, type_of(values[0]))).collate(values, notes)
+        return (kind if isinstance(kind, Plain) else Plain(name, type_of(values[0]))).collate(values, notices)
     if not _holds_tensors(values[0]):
         return values
     try:

@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 import torch
 
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.schema import Schema
 from wdsmodule.errors import Changed
 from wdsmodule.forking import workers_start_method
 from wdsmodule.loading.bad_samples import BadSamples, Tally
@@ -27,6 +26,7 @@ from wdsmodule.loading.transport.feeder import BackgroundFeeder, Delivery, Feede
 from wdsmodule.loading.transport.shared_memory import ALIGNMENT
 from wdsmodule.loading.transport.workers import Workers
 from wdsmodule.sampling.schedule import Ranks, Schedule, Task
+from wdsmodule.schema.columns import Schema
 from wdsmodule.storage import open_files
 from wdsmodule.transforms.compiled import load_kernels
 
@@ -117,7 +117,7 @@ class Loader(ABC):
             self._feeder = self._start_feeder(task, destination)
             self._feeder_pid = os.getpid()
         delivery = self._feeder.get(task, destination)
-        self._bad_samples.note(delivery.notes)
+        self._bad_samples.doubts.settle(delivery.notices)
         return delivery, destination.hand_over(delivery.prepared) if delivery.size else None
 
     def _start_feeder(self, first: Task, destination: Destination) -> Feeder:

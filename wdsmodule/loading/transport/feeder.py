@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from wdsmodule.doubts import Notice
 from wdsmodule.loading.batch import Batch, SampleRecord
 from wdsmodule.loading.building.builders import BatchBuilder
 from wdsmodule.loading.transport.destinations import Destination
@@ -35,13 +36,13 @@ class Delivery:
     prepared: Any  # for `Destination.hand_over`; None if no sample was good
     size: int
     bad: list[BadSample]
-    notes: set[str]
+    notices: set[Notice]
     records: list[SampleRecord]
 
     @classmethod
     def of(cls, batch: Batch, destination: Destination) -> Delivery:
         prepared = destination.prepare(batch) if batch.size else None
-        return cls(prepared, batch.size, batch.bad, batch.notes, batch.records)
+        return cls(prepared, batch.size, batch.bad, batch.notices, batch.records)
 
 
 class InlineFeeder:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
+from wdsmodule.doubts import Doubts
 from wdsmodule.sample import Limits
 from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.compression import Chunks
@@ -26,6 +27,7 @@ class Access:
 
     limits: Limits = field(default_factory=Limits)
     cache: Cache = field(default_factory=Cache)
+    doubts: Doubts = field(default_factory=Doubts)
 
     def retrying(self, location: Location, request: Callable[[], R]) -> R:
         return Retries(location, self.limits.retries).call(request)

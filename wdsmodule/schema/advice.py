@@ -7,8 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from wdsmodule.dataset.arrays import array_names, array_shape
-from wdsmodule.dataset.places import OWN, Record
 from wdsmodule.errors import SampleError, listed
 from wdsmodule.formats.names import (
     PICKLE_REMEDY,
@@ -22,6 +20,8 @@ from wdsmodule.formats.names import (
 from wdsmodule.kinds.kind import Kind
 from wdsmodule.kinds.numeric_targets import Value
 from wdsmodule.kinds.targets import Target
+from wdsmodule.schema.arrays import array_names, array_shape
+from wdsmodule.schema.places import OWN, Record
 
 _MOST_CHOICES = 40
 _MOST_CHANNELS = 128
@@ -161,3 +161,14 @@ def _value_paths(document: dict[str, Any]) -> Iterator[str]:
 def _is_value(value: Any) -> bool:
     items = value if isinstance(value, list) else [value]
     return bool(items) and all(isinstance(item, (str, int, float)) and not is_media(str(item)) for item in items)
+
+
+def labels_in_names(origin: str, key_in_folders: str | None, finding: Exception) -> str:
+    """Say how the names of folders or tars become labels, where not all shards have been read."""
+    recount = "run `wdsmodule index --recount` on the shards once"
+    if key_in_folders is None:
+        return f"{finding} If each tar is a class, {recount}."
+    return (
+        f"{origin} is labelled by folders, as in {key_in_folders!r}, which cannot be listed without reading all "
+        f"shards. List them in classes, or {recount}."
+    )

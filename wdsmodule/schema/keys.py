@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from wdsmodule.dataset.places import ORIGINAL, OWN, Place
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.names import STORED_TARGET, alternatives, is_media_field, spellings
+from wdsmodule.schema.places import ORIGINAL, OWN, Place
 
 
 @dataclass(frozen=True)

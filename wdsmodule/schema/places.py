@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from wdsmodule.dataset.fields import ABSENT, FOLDER, Fields
 from wdsmodule.errors import Ambiguous, SampleError, listed
 from wdsmodule.formats.names import (
     SAFETENSORS,
@@ -20,7 +19,8 @@ from wdsmodule.formats.names import (
     spellings,
 )
 from wdsmodule.formats.source import ALL_BYTES
-from wdsmodule.sample import Sample
+from wdsmodule.sample import BadSample, Limits, Sample
+from wdsmodule.schema.fields import ABSENT, Fields
 
 OWN = 0  # the number of a sample's own source; those of its joins follow
 ORIGINAL = "original_"  # names a sample's own value where a joined one has replaced it
@@ -37,6 +37,10 @@ class Place:
         """Return the field as this sample spells it, and the path within it."""
         present = fields.present(self.field)
         return None if present is None else (present, self.path)
+
+    def value(self, fields: Fields, field: str, path: str, *, is_file: bool) -> Any:
+        """Return what lies where `locate` has said, or else ABSENT."""
+        return fields.value(field, path, is_file=is_file)
 
     def may_mean(self, field: str) -> bool:
         return field in spellings(self.field)
@@ -59,15 +63,13 @@ class OnlyFile(Place):
 
 @dataclass(frozen=True)
 class UsualTarget(Place):
-    """The places where a target usually lies, in order. A schema keeps this only for data that it could not look at."""
+    """The places where a target usually lies, in order. A schema keeps this only if no probed sample has one."""
 
     noun: str = ""
     json_names: tuple[str, ...] = ()
     besides: tuple[str, ...] = ()
 
     def locate(self, fields: Fields) -> tuple[str, str] | None:
-        if fields.sample.folder is not None:
-            return FOLDER, ""
         names = tuple(fields.sample.fields)
         if field := self.among(names):
             return field, ""
@@ -111,10 +113,13 @@ def _target_names(present: tuple[str, ...], known: tuple[str, ...], besides: tup
     """`label` beside `class_name` is one thing said twice, but `caption` beside `text` may be two."""
     if STORED_TARGET in present and STORED_TARGET not in besides:
         return [STORED_TARGET]
-    found = [name for name in present if column_name(name) in known]
-    plain = [name for name in found if column_name(name) not in _LESS_PLAIN_NAMES]
     unnamed = [name for name in present if column_name(name) == UNNAMED_TARGET]
-    return plain or found or unnamed[:1]
+    return plainest_names(present, known) or unnamed[:1]
+
+
+def plainest_names(present: Iterable[str], known: Collection[str]) -> list[str]:
+    found = [name for name in present if column_name(name) in known]
+    return [name for name in found if column_name(name) not in _LESS_PLAIN_NAMES] or found
 
 
 class WantedFields(dict[str, int]):
@@ -166,7 +171,7 @@ class Record:
             fields = self.sources[place.source]
             if fields is None or (found := place.locate(fields)) is None or found == null:
                 continue
-            value = self.document() if found == ("json", "") else fields.value(*found, is_file=is_file)
+            value = self.document() if found == ("json", "") else place.value(fields, *found, is_file=is_file)
             if value is None:
                 null = found
             elif value is not ABSENT:
@@ -191,3 +196,19 @@ class Record:
                 originals = {ORIGINAL + name: value for name, value in merged.items() if name in joined}
                 merged = originals | merged | joined
         return merged
+
+
+def measured(record: Record | BadSample, measure: Callable[[Record], Any]) -> Any:
+    """Return None for a bad sample."""
+    if isinstance(record, BadSample):
+        return None
+    try:
+        return measure(record)
+    except SampleError:
+        return None
+    except Ambiguous as error:
+        raise error.at(record.sample.origin, record.sample.key) from None
+
+
+def as_records(samples: Sequence[Sample | BadSample], limits: Limits) -> list[Record | BadSample]:
+    return [Record(Fields(sample, limits)) if isinstance(sample, Sample) else sample for sample in samples]

@@ -1,30 +1,56 @@
-"""The labels of ImageNet's original validation tar, which lie in the development kit beside it."""
+"""ImageNet-1k's classes, the sets whose folders are named after its labels, and its development kit."""
 
 from __future__ import annotations
 
 import io
+import re
 import tarfile
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from wdsmodule.errors import ConfigError, required, reraise_if_foreign
-from wdsmodule.formats.rearranged import Rearranged, keys_of
+from wdsmodule.formats.rearranged import keys_of
 from wdsmodule.formats.source import Source
 
+
+@cache
+def synsets() -> list[str]:
+    """Return the WordNet ids of ILSVRC 2012, in the order of their labels."""
+    return files("wdsmodule.schema").joinpath("imagenet_synsets.txt").read_text().split()
+
+
+def synsets_of_numbers(folders: Sequence[str], classes: Sequence[str]) -> Sequence[str] | None:
+    """ImageNet-V2 names its folders by label. Return the list that such numbers refer to, if `classes` are synsets."""
+    are_numbers = all(name.isdecimal() for name in folders)
+    are_synsets = 0 < len(classes) <= len(synsets()) and all(re.fullmatch(r"n\d+", name) for name in classes)
+    if not are_numbers or not are_synsets:
+        return None
+    return synsets() if set(classes) <= set(synsets()) else classes
+
+
 TRAIN_TAR, VAL_TAR = "ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar"
+
+
 _DEVKIT = "ILSVRC2012_devkit_t12"
+
+
 _GROUND_TRUTH, _META = "data/ILSVRC2012_validation_ground_truth.txt", "data/meta.mat"
 
 
-def labelled_by_devkit(source: Source) -> Source | None:
+def devkit_labels(source: Source) -> tuple[list[str], NDArray[np.int64]] | None:
+    """If `source` is the original validation tar, return the classes and each sample's label from the kit beside it."""
     file, *others = source.shards
     if others or file.location.name != VAL_TAR or file.location.kind != "local":
         return None
     devkit = Path(file.location.parent.url, _DEVKIT)
     try:
         truth, meta = _devkit_files(devkit)
-        synset_of_id = _synsets(meta, devkit)
+        synset_of_id = _synsets_by_id(meta, devkit)
         synsets = [synset_of_id[int(line)] for line in truth.split()]
     except FileNotFoundError:
         raise ConfigError(
@@ -43,7 +69,7 @@ def labelled_by_devkit(source: Source) -> Source | None:
     classes = sorted(synset_of_id.values())
     labels = np.empty(len(source), np.int64)
     labels[np.argsort(list(keys_of(source)))] = np.searchsorted(classes, synsets)  # its lines follow the sorted names
-    return Rearranged(source, classes=classes, labels=labels)
+    return classes, labels
 
 
 def _devkit_files(devkit: Path) -> list[bytes]:
@@ -54,7 +80,7 @@ def _devkit_files(devkit: Path) -> list[bytes]:
         return [member.read() for member in members if member]
 
 
-def _synsets(meta: bytes, devkit: Path) -> dict[int, str]:
+def _synsets_by_id(meta: bytes, devkit: Path) -> dict[int, str]:
     """The kit's ids start at 1, and are not in the order of the synsets."""
     loadmat = required("scipy.io", devkit, "imagenet").loadmat
     synsets = np.atleast_1d(loadmat(io.BytesIO(meta), squeeze_me=True)["synsets"])

@@ -4,29 +4,20 @@ from __future__ import annotations
 
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from wdsmodule.dataset import advice
-from wdsmodule.dataset.places import OWN, Cell, OnlyFile, Place, Record, UsualTarget, WantedFields
 from wdsmodule.errors import Ambiguous, SampleError
-from wdsmodule.forking import cached_property
 from wdsmodule.formats.names import field_kind
 from wdsmodule.formats.source import ALL_BYTES
-from wdsmodule.hashing import digest_of
 from wdsmodule.kinds.images import Image
 from wdsmodule.kinds.kind import Kind
-from wdsmodule.kinds.table import KINDS
 from wdsmodule.kinds.targets import Target
 from wdsmodule.sample import BadSample, Limits, Sample
+from wdsmodule.schema import advice
+from wdsmodule.schema.places import OWN, Cell, Place, Record, WantedFields
 from wdsmodule.transforms.decode import Picture
-
-
-def _remark(default: Any) -> Any:
-    """Declare a field that tells of the data without changing what it means, and so is in no digest."""
-    return field(default=default, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -47,11 +38,17 @@ class Column:
     kind: Kind
     is_gathered: bool = False
     is_optional: bool = False  # a target that a sample may lack
-    argument: str = _remark("")  # that names its keys
-    origin: str = _remark("")  # where it comes from, in words
-    is_joined: bool = _remark(False)
-    typical_bytes: int = _remark(0)
-    array_shape: tuple[int, ...] | None = _remark(None)  # of its largest array among the samples looked at
+
+    # These describe the data without changing what it means, and so are in no cache key.
+    argument: str = field(default="", compare=False)  # that names its keys
+    origin: str = field(default="", compare=False)  # where it comes from, in words
+    is_joined: bool = field(default=False, compare=False)
+    typical_bytes: int = field(default=0, compare=False)
+    array_shape: tuple[int, ...] | None = field(default=None, compare=False)  # of its largest probed array
+
+    @property
+    def places(self) -> list[Place]:
+        return [place for choice in self.choices for place in choice.places]
 
     @property
     def is_drawn(self) -> bool:
@@ -101,21 +98,13 @@ class Example:
 
 @dataclass(frozen=True)
 class Schema:
-    """The image's column comes first, and the target's second."""
+    """It is made once, and never changed. The image's column comes first, and the target's second."""
 
     columns: tuple[Column, ...]
     limits: Limits
     exif_transpose: bool
     joins: tuple[str, ...] = ()  # their names
-    left_out: tuple[str, ...] = _remark(())  # what the arguments ask for, and data to predict on does without
-    warnings: tuple[str, ...] = _remark(())
-    split_column: str = _remark("")  # a value that says which split each sample is meant for
-    guessed_target: str = _remark("")  # the column that is taken for it, since its table has no other
-    doubt_of_classes: str = _remark("")  # a warning, for the case that its folders make the class list
-
-    @cached_property
-    def digest(self) -> str:
-        return digest_of(repr(self))
+    declared_column: str = ""  # of the target, if only the class names that it declares tell it from the others
 
     @property
     def image(self) -> Column:
@@ -133,25 +122,15 @@ class Schema:
     def has_column(self, name: str) -> bool:
         return any(column.name == name for column in self.columns)
 
-    def only(self, column: Column) -> Schema:
-        """Return what a scan of one column sees, and is cached under."""
-        return replace(self, columns=(column,))
-
-    def with_kind(self, name: str, kind: Kind) -> Schema:
-        return replace(
-            self, columns=tuple(replace(own, kind=kind) if own.name == name else own for own in self.columns)
-        )
-
     def open_picture(self, data: bytes) -> Picture:
         return Picture(data, self.limits, exif_transpose=self.exif_transpose)
 
-    def wanted(self, most_bytes: int = ALL_BYTES) -> list[WantedFields]:
+    def wanted(self) -> list[WantedFields]:
         """Say for each source which fields to read."""
-        needs = [(place, most_bytes) for own in self.columns for choice in own.choices for place in choice.places]
-        sources = range(OWN, 1 + len(self.joins))
-        if len(self.columns) > 1 and not isinstance(self.image.kind, Image):
-            needs += [(Place(source, "json"), ALL_BYTES) for source in sources]  # it may say how an array was cropped
-        return [WantedFields(need for need in needs if need[0].source == source) for source in sources]
+        places = [place for column in self.columns for place in column.places]
+        if not isinstance(self.image.kind, Image):  # its JSON may say how an array was cropped
+            places += [Place(source, "json") for source in range(OWN, 1 + len(self.joins))]
+        return wanted_fields(places, len(self.joins))
 
     def example(self, record: Record | BadSample) -> Example | BadSample:
         if isinstance(record, BadSample):
@@ -179,6 +158,12 @@ class Schema:
         return Cell(self.target_kind.missing())
 
 
+def wanted_fields(places: Sequence[Place], joins: int, most_bytes: int = ALL_BYTES) -> list[WantedFields]:
+    """Say which fields to read of a source, and of each of its joins."""
+    sources = range(OWN, 1 + joins)
+    return [WantedFields((place, most_bytes) for place in places if place.source == source) for source in sources]
+
+
 def origins(schemas: Sequence[Schema]) -> dict[str, str]:
     """Say where each entry of a batch comes from."""
     columns = [column for schema in schemas for column in schema.columns if column.origin]
@@ -186,20 +171,3 @@ def origins(schemas: Sequence[Schema]) -> dict[str, str]:
         name: " or ".join(dict.fromkeys(column.origin for column in columns if column.name == name))
         for name in dict.fromkeys(column.name for column in columns)
     }
-
-
-_TYPES = {own.__name__: own for own in (Schema, Column, Choice, Place, OnlyFile, UsualTarget, Limits, *KINDS)}
-
-
-def as_plain(value: Any) -> Any:
-    """Return a schema as data that JSON holds."""
-    if is_dataclass(value):
-        cached = [own.name for own in fields(value) if own.metadata.get("is_cached", True)]
-        return {"class": type(value).__name__, "fields": {name: as_plain(getattr(value, name)) for name in cached}}
-    return list(map(as_plain, value)) if isinstance(value, tuple) else value
-
-
-def from_plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return _TYPES[value["class"]](**{name: from_plain(item) for name, item in value["fields"].items()})
-    return tuple(map(from_plain, value)) if isinstance(value, list) else value

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from wdsmodule.dataset.imagenet import synsets_of_numbers
-from wdsmodule.errors import ConfigError, listed, warn
+from wdsmodule.errors import ConfigError, listed
 from wdsmodule.formats.names import composed
 from wdsmodule.kinds.labeler import Labeler, are_mostly_words, as_number
-
-_FRACTION = re.compile(r"[+-]?(\d*[.,]\d+|\d+[.,]?)([eE][+-]?\d+)?")
-_SEPARATORS = re.compile(r"[\s,;|+]+")
-_SETTLE = "If they are class names, list them in classes."
+from wdsmodule.schema.imagenet import synsets_of_numbers
 
 
 @dataclass(frozen=True)
@@ -33,13 +28,14 @@ class Vocabulary:
     names: Sequence[str] | None = None
     by_name: bool = False  # its samples carry names, and not numbers
     count: int | None = None  # one more than its highest number, or 0 without any; None if its labels were not read
+    tally: Mapping[str, int] | None = None  # of each stored label, if they were read
 
     @classmethod
     def of_labels(cls, origin: str, tally: Mapping[str, int], names: Collection[str] = ()) -> Vocabulary:
         """`tally` counts each stored label. Labels that are all among `names` are names, even if they are digits."""
         by_name = bool(tally) and (are_mostly_words(tally) or tally.keys() <= set(names))
         count = max((number + 1 for number in map(as_number, tally) if number is not None and number >= 0), default=0)
-        return cls(origin, _distinct(tally) if by_name else None, by_name, count)
+        return cls(origin, _distinct(tally) if by_name else None, by_name, count, tally)
 
 
 def resolve_classes(given: ClassList, vocabularies: Sequence[Vocabulary]) -> ClassList:
@@ -64,14 +60,6 @@ def resolve_classes(given: ClassList, vocabularies: Sequence[Vocabulary]) -> Cla
         )
     if given.count is not None and len(names) > given.count:
         raise ConfigError(f"{origin} has {len(names)} classes, but num_classes={given.count}. Leave it unset.")
-    if given.count is not None and len(names) < given.count:
-        warn(
-            f"{origin} has {len(names):,} classes, which get the labels 0 to {len(names) - 1}, but "
-            f"num_classes={given.count}. If they are some of a larger set, give all its names in classes. Otherwise "
-            f"set num_classes={len(names)}."
-        )
-    if any(vocabulary.by_name for vocabulary in vocabularies):
-        _warn_of_numeric_names(origin, names)
     return ClassList(names, given.count or len(names))
 
 
@@ -122,14 +110,7 @@ def is_of_classes(vocabulary: Vocabulary, classes: ClassList) -> bool:
     if classes.names is None and not vocabulary.by_name:
         return len(vocabulary.names) == classes.count
     labeler = labeler_for(vocabulary, classes, given=ClassList())
-    total, unknown = len(vocabulary.names), len(unknown_classes(vocabulary, labeler))
-    is_other_data = 2 * unknown > total
-    if is_other_data and (unknown < total or (classes.names is None and total < (classes.count or 0))):
-        warn(
-            f"{vocabulary.origin} has classes that {classes.owner} does not name, so it keeps a list of its own. "
-            "If its labels must match the model's, give the model's names in classes."
-        )
-    return not is_other_data
+    return 2 * len(unknown_classes(vocabulary, labeler)) <= len(vocabulary.names)
 
 
 def refuse_unknown_classes(
@@ -147,16 +128,6 @@ def refuse_unknown_classes(
         )
 
 
-def _warn_of_numeric_names(origin: str, names: Sequence[str]) -> None:
-    if all(name.isdecimal() for name in names):
-        moved = [(name, place) for place, name in enumerate(names) if int(name) != place]
-        if moved:
-            warn(
-                f"{origin} has numeric class names, which are sorted as text, as torchvision does: {moved[0][0]!r} "
-                f"gets the label {moved[0][1]}. For another order, list the names in classes."
-            )
-
-
 def class_labels(wanted: Collection[str | int], names: Sequence[str] | None, count: int | None) -> list[int]:
     """Return the labels of classes given by name or, as integers, by label."""
     places = _places(list(map(composed, names or ())))
@@ -166,59 +137,6 @@ def class_labels(wanted: Collection[str | int], names: Sequence[str] | None, cou
             labels.append(places[composed(item)])
         elif str(item).isdecimal() and (count is None or int(item) < count):
             labels.append(int(item))
-            if names and places.get(str(item), item) != item:
-                warn(f"The number {item} means the label of the class {names[int(item)]!r}. For '{item}', use quotes.")
         else:
             raise ConfigError(f"There is no class {item!r}. Choose from {listed(names or range(count or 0))}.")
     return labels
-
-
-def warn_of_odd_labels(
-    vocabulary: Vocabulary, tally: Mapping[str, int], given: ClassList, *, defines_classes: bool
-) -> None:
-    """Tell of labels that can be read as they are, but were probably meant otherwise."""
-    if not vocabulary.by_name:
-        _warn_of_odd_numbers(vocabulary.origin, tally, given, defines_classes=defines_classes)
-    elif given.names is None:
-        _warn_of_odd_names(vocabulary.origin, tally)
-
-
-def _warn_of_odd_names(origin: str, tally: Mapping[str, int]) -> None:
-    fractions = [text for text in tally if _FRACTION.fullmatch(text) and as_number(text) is None]
-    if fractions and 2 * sum(map(bool, map(_FRACTION.fullmatch, tally))) > len(tally):
-        warn(
-            f"{origin} has labels that are not whole numbers, such as {listed(fractions, 3)}, and each becomes a "
-            f"class. For scores, set target_type='value'. {_SETTLE}"
-        )
-    elif several := [text for text in tally if _lists_several(text, tally)]:
-        warn(
-            f"{origin} seems to have several labels in one, such as {listed(several, 3)}, and each combination becomes "
-            f"a class. To keep them apart, set target_type='multilabel'. {_SETTLE}"
-        )
-
-
-def _lists_several(text: str, known: Collection[str]) -> bool:
-    parts = _SEPARATORS.split(text)
-    is_written_as_list = text.startswith("[") and text.endswith("]")
-    are_all_labels = all(part in known or part.isdecimal() for part in parts)
-    return len(parts) > 1 and (is_written_as_list or are_all_labels or ("|" in text and parts[0] in known))
-
-
-def _warn_of_odd_numbers(origin: str, tally: Mapping[str, int], given: ClassList, *, defines_classes: bool) -> None:
-    numbers = {number for number in map(as_number, tally) if number is not None}
-    if numbers == {-1, 1} and set(given.names or ()) != {"-1", "1"}:
-        warn(
-            f"{origin} has only the labels 1 and -1, and -1 means unlabelled, so those samples are left out. "
-            "If they are the negative examples, set classes=['-1', '1']."
-        )
-    if not numbers or min(numbers) != 1 or len(numbers) < 2:
-        return
-    count = len(given.names) if given.names else given.count
-    finding = f"{origin} has labels from 1 to {max(numbers)}, but classes count from 0"
-    if max(numbers) == count:
-        remedy = "Put a placeholder first in classes" if given.names else f"Set num_classes={count + 1}"
-        if given.names and len(numbers) == count:
-            raise ConfigError(f"{finding}, so each would get the next one's name. {remedy}, or renumber the labels.")
-        warn(f"{finding}, so the last class is out of range and left out. {remedy}, or renumber the labels.")
-    elif count is None and defines_classes and len(numbers) == max(numbers):
-        warn(f"{finding}, so there is an empty class 0. Renumber the labels, or set num_classes={max(numbers) + 1}.")

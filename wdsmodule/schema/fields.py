@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from wdsmodule.dataset.arrays import array_of_list, array_suffix, load_array
 from wdsmodule.errors import Ambiguous, SampleError, reraise_if_foreign
 from wdsmodule.formats.names import (
     MEDIA_KINDS,
@@ -21,10 +20,10 @@ from wdsmodule.formats.names import (
     suffix,
 )
 from wdsmodule.sample import GIB, Limits, Sample
-from wdsmodule.text import LEGACY_NOTE, decode_text
+from wdsmodule.schema.arrays import array_of_list, array_suffix, load_array
+from wdsmodule.text import LEGACY_TEXT, decode_text
 
 MOST_JSON_LEVELS = 100  # deeper values could not be passed between processes
-FOLDER = "(folder)"  # the field that a class folder's name is read as
 ABSENT = object()
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _MOST_LABEL_BYTES = 16
@@ -82,7 +81,7 @@ class Fields:
         data = self.data(field)
         text, legacy = _decode_label(data) if len(data) <= _MOST_LABEL_BYTES else decode_text(data)
         if legacy:
-            self.sample.note = LEGACY_NOTE
+            self.sample.notice = LEGACY_TEXT
         return text
 
     def document(self, field: str) -> Any:
@@ -103,12 +102,10 @@ class Fields:
         for field in spellings(name):
             if field in fields:
                 return field
-        return FOLDER if name == FOLDER and self.sample.folder is not None else None
+        return None
 
     def value(self, field: str, path: str, *, is_file: bool) -> Any:
         """Return a field or what `path` names within it, or else ABSENT. A file is an image's bytes or an array."""
-        if field == FOLDER:
-            return self.sample.folder
         kind = field_kind(field)
         if kind == "json" or (path and not is_file and kind not in MEDIA_KINDS):
             value = _lookup(self.document(field), path) if path else self.document(field)

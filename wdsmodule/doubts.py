@@ -1,0 +1,157 @@
+"""Doubts: signs that the data or the arguments do not mean what the user thinks.
+
+A check is a plain function that yields doubts, and never decides what becomes of them. `ENDINGS` and `allow` do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from wdsmodule.errors import ConfigError, bounded, warn
+
+Ending = Literal["refuse", "warn"]
+
+# docs/doubts.md explains each name.
+ENDINGS: dict[str, Ending] = {
+    # splits
+    "overlap": "warn",
+    "unclear_split": "warn",
+    "stored_folds": "warn",
+    # files that are not read
+    "unread_files": "warn",
+    "unread_sidecar": "warn",
+    "imagenet_size": "warn",
+    # labels
+    "guessed_classes": "warn",
+    "guessed_target": "warn",
+    "odd_labels": "warn",
+    "class_count": "warn",
+    "unlisted_shards": "warn",
+    "foreign_shards": "refuse",
+    "labels_from_one": "refuse",
+    "splits_as_classes": "refuse",
+    # joins and pairs
+    "unmatched_join": "warn",
+    "stale_join": "warn",
+    "reused_keys": "warn",
+    "unclear_pair": "warn",
+    "mask_values": "warn",
+    # other values
+    "deep_images": "warn",
+    "text_encoding": "warn",
+    "uneven_values": "warn",
+    # arguments
+    "unclear_selection": "warn",
+    "idle_argument": "warn",
+    "unlike_transforms": "warn",
+    "unmoved_arrays": "warn",
+    # runs
+    "inexact_stream": "warn",
+    "no_process_group": "warn",
+    "changed_evaluation": "warn",
+    "changed_training": "warn",
+    "inexact_resume": "warn",
+}
+
+
+@dataclass(frozen=True)
+class Doubt:
+    name: str  # what `allow` takes, such as "overlap"
+    finding: str  # the place, and what was seen there
+    remedy: str  # the arguments that settle it
+
+    def __post_init__(self) -> None:
+        assert self.name in ENDINGS, self.name
+
+    def __str__(self) -> str:
+        return bounded(f"{self.finding} {self.remedy}".strip())
+
+    @property
+    def is_refused(self) -> bool:
+        return ENDINGS[self.name] == "refuse"
+
+    def at(self, place: str) -> Doubt:
+        """Complete a finding that was written as the rest of a sentence."""
+        return replace(self, finding=f"{place} {self.finding}")
+
+
+Notice = Doubt | str  # plain text tells of something that only costs time or space
+
+
+class DoubtError(ConfigError):
+    """It lists all refused doubts, so that mending them takes one more start and not several."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # each doubt is cut to length by itself
+
+
+class Doubts:
+    """Ends the doubts of one DataModule or command."""
+
+    def __init__(self, allow: Collection[str] | None = None) -> None:
+        self.allow = allow  # None for a command, which has no such argument
+        self.only_collects = False  # for `inspect`, which lists them in its report
+        self._met: dict[Notice, None] = {}
+        self._refused: list[Doubt] | None = None  # so far, while they are being gathered
+
+    @property
+    def found(self) -> list[Doubt]:
+        """All that were met and are not allowed."""
+        return [notice for notice in self._met if isinstance(notice, Doubt) and not self._is_allowed(notice)]
+
+    def settle(self, notices: Iterable[Notice]) -> None:
+        """Refuse each doubt, or warn of it once, unless it is allowed."""
+        with self.gathered() as refused:
+            for notice in notices:
+                is_new = notice not in self._met
+                self._met[notice] = None
+                if isinstance(notice, str):
+                    if is_new:
+                        warn(notice)
+                elif self.only_collects or self._is_allowed(notice):
+                    continue
+                elif notice.is_refused:
+                    refused.append(notice)
+                elif is_new:
+                    warn(f"{notice}{self._offer([notice])}")
+
+    @contextmanager
+    def gathered(self) -> Iterator[list[Doubt]]:
+        """Put off refusals until the outermost such block ends.
+
+        They take the place of any ConfigError that ends it sooner, since that may only follow from them.
+        """
+        if self._refused is not None:
+            yield self._refused
+            return
+        refused: list[Doubt] = []
+        self._refused = refused
+        try:
+            yield refused
+        except ConfigError as error:
+            if refused:
+                raise self._refusal(refused) from error
+            raise
+        finally:
+            self._refused = None
+        if refused:
+            raise self._refusal(refused)
+
+    def _is_allowed(self, doubt: Doubt) -> bool:
+        return doubt.name in (self.allow or ())
+
+    def _refusal(self, refused: Sequence[Doubt]) -> DoubtError:
+        first, *others = distinct = list(dict.fromkeys(refused))
+        if not others:
+            return DoubtError(f"{first}{self._offer(distinct)}")
+        lines = [f"There are {len(distinct)} doubts about the data.", *(f"- {doubt}" for doubt in distinct)]
+        return DoubtError("\n".join([*lines, self._offer(distinct).strip()]).strip())
+
+    def _offer(self, doubts: Sequence[Doubt]) -> str:
+        if self.allow is None:
+            return ""
+        names = list(dict.fromkeys([*self.allow, *(doubt.name for doubt in doubts)]))
+        return f" To go on as it is, set allow={names}."

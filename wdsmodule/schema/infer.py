@@ -1,0 +1,467 @@
+"""From a probe to the place and kind of each column. Nothing after this guesses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from wdsmodule.config.keys import drawn_from, taken_together
+from wdsmodule.config.sections import Reading
+from wdsmodule.config.whole import Config
+from wdsmodule.doubts import Doubt
+from wdsmodule.errors import Ambiguous, ConfigError, SampleError, listed
+from wdsmodule.formats.names import (
+    MEDIA_KINDS,
+    STORED_TARGET,
+    UNNAMED_TARGET,
+    field_kind,
+    fields_named,
+    is_media_field,
+    spellings,
+)
+from wdsmodule.kinds.images import Array, Image, ImageOrArray, StoredImage
+from wdsmodule.kinds.kind import Kind
+from wdsmodule.kinds.numeric_targets import MultiLabel
+from wdsmodule.kinds.pairs import ARRAYS_HAVE_NO_VIEW
+from wdsmodule.kinds.plain import Plain, widest
+from wdsmodule.kinds.table import KINDS, PAIRS, target_kind
+from wdsmodule.kinds.targets import NoTarget, Target
+from wdsmodule.sample import Limits
+from wdsmodule.schema import advice, checks
+from wdsmodule.schema.columns import Choice, Column, Schema
+from wdsmodule.schema.keys import JoinOutline, is_served, places_named
+from wdsmodule.schema.labels import (
+    FolderName,
+    FolderOfFile,
+    LabelLayout,
+    ListedLabel,
+    OneHot,
+    completed_layout,
+    key_in_folders,
+    may_imply_labels,
+)
+from wdsmodule.schema.places import OWN, Cell, OnlyFile, Place, Record, UsualTarget, measured, only_field
+from wdsmodule.schema.probe import Probe
+from wdsmodule.transforms.decode import Picture
+
+
+class NotFound(ConfigError):
+    """None of the probed samples has a column."""
+
+
+class NoTargetFound(NotFound):
+    """That column is the target's."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that an inference depends on besides the data, and so its key in the cache."""
+
+    reading: Reading
+    layout: LabelLayout
+    named_classes: tuple[str, ...]
+    is_predicted: bool
+    optional: frozenset[str]  # the arguments that data to predict on may do without
+    lacks_a_join: bool  # that the arguments name, since it has no records of these samples
+    has_joins_by_split: bool
+
+    @classmethod
+    def of(cls, config: Config, layout: LabelLayout, *, lacks_a_join: bool = False) -> Request:
+        reading = replace(config.reading, join=(), storage_options=None)  # these two have found the data already
+        named_classes, is_predicted = config.classes.classes or (), config.split == "predict"
+        return cls(
+            reading, layout, named_classes, is_predicted, config.optional, lacks_a_join, "join" in config.by_split
+        )
+
+
+@dataclass(frozen=True)
+class Inference:
+    """What a probe has shown. With the class list of all splits, its columns make a schema."""
+
+    columns: tuple[Column, ...]  # the image's, the target's, and then the others
+    joins: tuple[str, ...]  # their names
+    layout: LabelLayout
+    left_out: tuple[str, ...]  # what the arguments ask for, and data to predict on does without
+    doubts: tuple[Doubt, ...]
+    folder_doubts: tuple[Doubt, ...]  # these matter only if its folders make the class list
+    split_column: str  # a value that says which split each sample is meant for
+    guessed_target: str  # the column that is taken for it, since its table has no other
+
+    @property
+    def target(self) -> Column:
+        return self.columns[1]
+
+    def schema(self, target_kind: Kind, reading: Reading) -> Schema:
+        image, target, *others = self.columns
+        columns = image, replace(target, kind=target_kind), *others
+        declared_column = self.layout.column if self.layout.classes else ""
+        return Schema(columns, reading.limits, reading.exif_transpose, self.joins, declared_column)
+
+
+def infer(probe: Probe, joins: Sequence[JoinOutline], request: Request) -> Inference:
+    try:
+        return _Inferring(probe, joins, request).inference()
+    except ConfigError as error:
+        if probe.samples == 1 and any(map(advice.holds_a_whole_set, probe.records)):
+            raise ConfigError(f"{probe.origin} {advice.WHOLE_SET}") from None
+        if isinstance(error, Ambiguous):
+            raise ConfigError(f"{probe.origin}: a sample {error}") from None
+        if isinstance(error, NoTargetFound) and may_imply_labels(request.reading) and not probe.contents.is_complete:
+            raise NoTargetFound(advice.labels_in_names(probe.origin, key_in_folders(probe), error)) from None
+        raise
+
+
+class _Inferring:
+    def __init__(self, probe: Probe, joins: Sequence[JoinOutline], request: Request) -> None:
+        self._probe = probe
+        self._joins = joins
+        self._reading = reading = request.reading
+        self._optional = request.optional
+        self._may_lack_a_join = request.lacks_a_join or request.has_joins_by_split  # that another split has
+        self._sample_fields = {field for fields in probe.field_sets() for field in fields}
+        self._open_picture = partial(Picture, limits=reading.limits, exif_transpose=reading.exif_transpose)
+        self._left_out = ["join"] if request.lacks_a_join else []
+        self._doubts: list[Doubt] = []
+
+        self._layout = request.layout
+        if may_imply_labels(reading):
+            named = request.named_classes
+            self._layout = completed_layout(request.layout, probe, named, is_predicted=request.is_predicted)
+
+        # A table's key has chosen a column already, whose file is then the sample's only one.
+        contents, self._image_key = probe.contents, reading.image_key
+        if not drawn_from(reading.image_key) and not is_served(reading.image_key, joins):
+            self._image_key = contents.main_field or (None if contents.names_files else reading.image_key)
+
+    def inference(self) -> Inference:
+        reading = self._reading
+        others = [
+            *(
+                self._named(name, key, kind(name), argument, self._is_own_beside_image)
+                for argument, kind in PAIRS.items()
+                for name, key in (getattr(reading, argument) or {}).items()
+            ),
+            *(self._named(key, key, Plain(key), "extras", self._is_own_beside_image) for key in reading.extras),
+        ]
+        target = self._target()
+        if self._is_the_image_itself(target):
+            target = replace(target, choices=())
+        self._left_out += [column.name for column in others if self._is_the_image_itself(column)]
+        others = [column for column in others if column.name not in self._left_out]
+        image = self._image([target, *others])
+        columns = [image, *filter(None, map(self._seen_if_required, [target, *others]))]
+        for column in columns[1:]:
+            self._refuse_misfit(column, image)
+        for column in columns[2:]:
+            doubts = column.kind.doubts(self._values(column), self._values(image), self._open_picture)
+            self._doubts += (doubt.at(self._probe.origin) for doubt in doubts)
+        return Inference(
+            tuple(columns),
+            tuple(join.name for join in self._joins),
+            self._layout,
+            tuple(self._left_out),
+            doubts=(
+                *self._doubts,
+                *checks.of_target(self._probe, reading, columns[1]),
+                *checks.of_masks(self._probe, reading),
+            ),
+            folder_doubts=tuple(checks.of_class_folders(self._probe, self._layout)),
+            split_column=next(filter(None, map(advice.split_column, self._probe.records[:1])), ""),
+            guessed_target="" if reading.target_key else checks.second_column_as(columns[1], self._probe),
+        )
+
+    def _values(self, column: Column) -> list[Any]:
+        return [cell.value for choice in column.choices for cell in self._cells(column, choice)]
+
+    def _is_the_image_itself(self, column: Column) -> bool:
+        """Bare images to predict on may have the very suffix that names the masks of other splits."""
+        if column.argument not in self._optional or not self._takes_the_only_file(column):
+            return False
+        if (image := self._named_image()) is None:
+            return column.kind.is_file or self._may_lack_a_join or bool(self._joins)
+        return self._may_lack_a_join and self._takes_the_only_file(image)
+
+    def _takes_the_only_file(self, column: Column) -> bool:
+        places = [place for place in column.places if place.source == OWN and place.field]
+        files = [list(filter(is_media_field, fields)) for fields in self._probe.field_sets()]
+        return any(len(own) == 1 and place.may_mean(own[0]) for own in files for place in places)
+
+    def _named(self, name: str, key: str, kind: Kind, argument: str, prefers_own: Callable[[str], bool]) -> Column:
+        gathered = taken_together(key)
+        weights = drawn_from(key) or dict.fromkeys(gathered or [key], 1.0)
+        choices = [Choice(own, places_named(own, self._joins, prefers_own), weight) for own, weight in weights.items()]
+        return Column(name, tuple(choices), kind, is_gathered=bool(gathered), argument=argument)
+
+    def _is_own_beside_image(self, name: str) -> bool:
+        """Decide between a join's file and the sample's own of the same name. The image is never taken twice."""
+        if not fields_named(name) & self._sample_fields:
+            return False
+        if self._image_key and fields_named(name) & fields_named(self._image_key):
+            return False
+        keys = [self._reading.target_key, *self._reading.pairs.values(), *self._reading.extras]
+        taken = fields_named(*(key for key in keys if not is_served(key, self._joins)))
+        if not self._image_key and _is_sample_image(name, self._probe, besides=taken):
+            return False
+        joined = next(f"{join.name}.{name}" for join in self._joins if join.field(name))
+        finding = f"{self._probe.origin} has {name!r} both in its samples and in a join, and their own is taken."
+        self._doubts.append(Doubt("unclear_pair", finding, f"For the join's, write {joined!r}."))
+        return True
+
+    def _target(self) -> Column:
+        kind, key = target_kind(self._reading), self._reading.target_key
+        if isinstance(kind, NoTarget):
+            return Column("target", (), kind, is_optional=True)
+        if key:
+            column = self._named("target", key, kind, "target_key", self._is_own_beside_image)
+        else:
+            choice = _detected_target(self._probe, self._joins, kind, self._layout)
+            column = Column("target", (choice,), kind, argument="target_key")
+        return replace(column, is_optional="target_key" in self._optional)
+
+    def _named_image(self) -> Column | None:
+        """Return None without an `image_key`, and where the data does without it."""
+        if not (key := self._image_key):
+            return None
+        has_own = bool(fields_named(key) & self._sample_fields)
+        try:
+            return self._seen_image(self._named("image", key, ImageOrArray(), "image_key", lambda name: has_own))
+        except NotFound:
+            if "image_key" not in self._optional:
+                raise
+            return None
+
+    def _image(self, others: Sequence[Column]) -> Column:
+        if named := self._named_image():
+            return named
+        if self._image_key:
+            self._left_out.append("image_key")
+        choice = _detected_image(self._probe, self._joins, others)
+        try:
+            return self._seen_image(Column("image", (choice,), ImageOrArray(), argument="image_key"))
+        except NotFound:
+            if taker := next(filter(self._takes_the_only_file, others), None):
+                raise NotFound(
+                    f"{self._probe.origin} {advice.only_file_taken(taker.choices[0].key, taker.argument)}."
+                ) from None
+            raise
+
+    def _seen_image(self, column: Column) -> Column:
+        reading = self._reading
+        if reading.image_mode == "stored":
+            return self._seen(replace(column, kind=StoredImage(reading.limits, reading.exif_transpose)))
+        return self._seen(replace(column, kind=_image_kind(column, self._values(column), self._probe)))
+
+    def _seen_if_required(self, column: Column) -> Column | None:
+        try:
+            return self._seen(column)
+        except NotFound:
+            if column.argument not in self._optional:
+                raise
+        if column.is_optional:  # a later sample may yet have one
+            return column
+        self._left_out.append(column.name)
+        return None
+
+    def _seen(self, column: Column) -> Column:
+        """Fit a column to the probed samples. A sample may lack a key, but one that none has is misspelt."""
+        cells = [cell for choice in column.choices for cell in self._cells(column, choice)]
+        values = [cell.value for cell in cells]
+        kind = column.kind.fitted(values)
+        if isinstance(kind, MultiLabel) and column.is_gathered:
+            kind = replace(kind, marks=len(column.choices))
+        elif isinstance(kind, MultiLabel) and kind.marks <= 2 and any(STORED_TARGET in cell.key for cell in cells):
+            kind = replace(kind, marks=0)  # see `MultiLabel.kept`
+        elif isinstance(kind, Plain) and kind.type in ("bool", "int64") and self._probe.types_of:
+            # JSON may write 5 for 5.0, so a few whole numbers prove nothing.
+            kind = replace(kind, type=widest([kind.type, *self._probe.types_of(column)]))
+        sizes = [len(value) for value in values if isinstance(value, bytes)]
+        largest = max((own for own in values if isinstance(own, np.ndarray)), key=lambda own: own.nbytes, default=None)
+        return replace(
+            column,
+            kind=kind,
+            origin=self._origin(column, cells),
+            is_joined=any(cell.source != OWN for cell in cells),
+            typical_bytes=sum(sizes) // max(1, len(sizes)) if largest is None else largest.nbytes,
+            array_shape=None if largest is None else largest.shape,
+        )
+
+    def _cells(self, column: Column, choice: Choice) -> list[Cell]:
+        cells, lacking = [], []
+        for record in self._probe.records:
+            try:
+                cell = record.find(choice.places, is_file=column.kind.is_file)
+            except SampleError:
+                continue  # the field is there, and only this sample is bad
+            except Ambiguous as error:
+                raise error.at(record.sample.origin, record.sample.key) from None
+            if cell is None:
+                lacking.append(record)
+            else:
+                cells.append(cell)
+        if lacking and len(lacking) == len(self._probe.records):
+            finding = advice.missing(
+                lacking[0],
+                [join.name for join in self._joins],
+                column.argument,
+                choice.key,
+                column.kind,
+                self._image_key or "",
+            )
+            raise (NoTargetFound if column.name == "target" else NotFound)(f"{_described(lacking[0])} {finding}.")
+        return cells
+
+    def _origin(self, column: Column, cells: Sequence[Cell]) -> str:
+        def described(cell: Cell) -> str:
+            key = f"its {cell.field[1:-1]}" if cell.field.startswith("(") else cell.key
+            if key == f"json:{UNNAMED_TARGET}" and cell.source == OWN and self._probe.contents.second_column:
+                key = f"json:{self._probe.contents.second_column}"
+            return key if cell.source == OWN else f"{key} in {self._joins[cell.source - 1].name}"
+
+        found = list(dict.fromkeys(map(described, cells))) or [own.key or "the usual fields" for own in column.choices]
+        return (" and " if column.is_gathered else " or ").join(found)
+
+    def _refuse_misfit(self, column: Column, image: Column) -> None:
+        """Refuse a column that belongs to the image in none of the probed samples."""
+        if not column.kind.is_file:
+            return
+        faults = [self._fault(record, column, image) for record in self._probe.records]
+        if faults and all(faults):
+            raise ConfigError(f"{faults[0]}. Store each pair at its image's aspect ratio, or unset it.")
+
+    def _fault(self, record: Record, column: Column, image: Column) -> str | None:
+        open_picture = self._open_picture
+        try:
+            own, paired = image.find(record), column.find(record)
+            if own and paired and isinstance(own.value, bytes):
+                column.kind.check(column.kind.decode(paired.value), open_picture(own.value).size, open_picture)
+            elif own and paired:
+                raise ConfigError(f"{self._probe.origin} {ARRAYS_HAVE_NO_VIEW}")
+        except SampleError as error:
+            return f"{_described(record)} {error}"
+        return None
+
+
+def _described(record: Record) -> str:
+    return f"{record.sample.origin}: sample {record.sample.key!r}"
+
+
+def _first_files(fields: Sequence[str], besides: Collection[str]) -> list[str]:
+    """Return the fields that could be a sample's image: images before arrays."""
+    free = [field for field in fields if field not in besides]
+    return next(filter(None, ([own for own in free if field_kind(own) == kind] for kind in MEDIA_KINDS)), [])
+
+
+def _is_sample_image(name: str, probe: Probe, besides: Collection[str]) -> bool:
+    return any(_first_files(fields, besides) in ([own] for own in spellings(name)) for fields in probe.field_sets())
+
+
+def _detected_image(probe: Probe, joins: Sequence[JoinOutline], others: Sequence[Column]) -> Choice:
+    """Take the only file that no other column takes. An extra may be the image too, if it has no rival."""
+    places = [_only_file(source, probe, others) for source in range(OWN, 1 + len(joins))]
+    found = {
+        field if place.source == OWN else f"{joins[place.source - 1].name}.{field}": place
+        for place in places
+        for fields in probe.field_sets(place.source)
+        if (field := only_field(fields, place.kinds, "image_key", place.besides))
+    }
+    first = _first_files(list(found), ())
+    if len({found[field] for field in first}) > 1:
+        raise Ambiguous(f"has several {field_kind(first[0])} fields. Set image_key to one of {listed(first)}.")
+    place = found[first[0]] if first else places[OWN]
+    if first and field_kind(first[0]) == "image" and _has_arrays_beside_images(place, probe):
+        place = OnlyFile(place.source, kinds=("image", "plugin image"), besides=place.besides)
+    return Choice("", (place,))
+
+
+def _only_file(source: int, probe: Probe, others: Sequence[Column]) -> OnlyFile:
+    taken, extras = set(spellings(STORED_TARGET)), set[str]()
+    for column in others:
+        places = [place for place in column.places if place.source == source]
+        fields = {field for place in places for field in spellings(place.field)}
+        (extras if column.argument == "extras" and source == OWN else taken).update(fields)
+    for own in (_first_files(fields, taken) for fields in probe.field_sets(source)):
+        if len(own) > 1:
+            taken |= extras & set(own)
+    return OnlyFile(source, kinds=MEDIA_KINDS, besides=tuple(sorted(filter(is_media_field, taken))))
+
+
+def _has_arrays_beside_images(place: OnlyFile, probe: Probe) -> bool:
+    kinds = ({field_kind(own) for own in fields if place.may_mean(own)} for fields in probe.field_sets(place.source))
+    return any({"image", "array"} <= own for own in kinds)
+
+
+def _image_kind(column: Column, values: Sequence[Any], probe: Probe) -> ImageOrArray:
+    """Judge by the values seen, and by the suffixes of all the samples that are known."""
+    places = [place for place in column.places if place.source == OWN]
+    fields = {field for own in probe.contents.field_sets for field in own if any(p.may_mean(field) for p in places)}
+    kinds = {Array if field_kind(field) == "array" else Image for field in fields if is_media_field(field)}
+    kinds = {*(kinds if "image" not in fields else ()), *(Image if isinstance(own, bytes) else Array for own in values)}
+    return kinds.pop()() if len(kinds) == 1 else ImageOrArray()
+
+
+def _detected_target(probe: Probe, joins: Sequence[JoinOutline], kind: Target, layout: LabelLayout) -> Choice:
+    hidden = [(), *(join.hidden for join in joins)]
+    usual, *usual_in_joins = [
+        UsualTarget(source, noun=kind.noun, json_names=kind.json_names, besides=fields)
+        for source, fields in enumerate(hidden)
+    ]
+    if layout.place is not None:
+        keys = [layout.place.field]
+    else:
+        keys = [f"json:{layout.column}"] if layout.column else _target_keys(usual, probe)
+
+    origin = probe.origin
+    for join, usual_in_join in zip(joins, usual_in_joins, strict=True):
+        joined_keys = _target_keys(usual_in_join, probe)
+        if keys and joined_keys and not set(keys) & set(joined_keys) and not join.is_written:
+            # New captions that training passed over in silence would waste the run.
+            raise ConfigError(
+                f"{origin} has a {kind.noun} in {keys[0]!r}, and {join.name} one in {joined_keys[0]!r}. "
+                f"Set target_key to {joined_keys[0]!r}, or to a mapping of keys to weights to draw from both."
+            )
+        if joined_keys and not keys:
+            origin, keys = join.name, joined_keys
+    if layout.place is not None:
+        return Choice("", (layout.place,))
+    key = ";".join(keys)
+    return Choice(key, places_named(key, joins) if key else (usual,))
+
+
+def _target_keys(rule: UsualTarget, probe: Probe) -> list[str]:
+    """Return the keys under which samples have their target. One that others have besides theirs is another value."""
+
+    def key_in(record: Record) -> str | None:
+        fields = record.sources[rule.source]
+        found = fields and rule.locate(fields)
+        return ":".join(filter(None, found)) if found else None
+
+    of_records = [(record, measured(record, key_in)) for record in probe.records]
+
+    def is_another_value(key: str) -> bool:
+        places = [Place(rule.source, *key.split(":", 1))]
+        return any(own != key and measured(record, lambda own: own.find(places)) for record, own in of_records)
+
+    keys = [*map(rule.among, probe.field_sets(rule.source)), *(key for _, key in of_records)]
+    return [key for key in dict.fromkeys(keys) if key and not is_another_value(key)]
+
+
+_PLACES = (Place, OnlyFile, UsualTarget, FolderName, FolderOfFile, ListedLabel, OneHot)
+_TYPES = {own.__name__: own for own in (Inference, LabelLayout, Doubt, Column, Choice, Limits, *_PLACES, *KINDS)}
+
+
+def as_plain(value: Any) -> Any:
+    """Return an inference as data that JSON holds."""
+    if is_dataclass(value):
+        cached = [own.name for own in fields(value) if own.metadata.get("is_cached", True)]
+        return {"class": type(value).__name__, "fields": {name: as_plain(getattr(value, name)) for name in cached}}
+    return list(map(as_plain, value)) if isinstance(value, tuple) else value
+
+
+def from_plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return _TYPES[value["class"]](**{name: from_plain(item) for name, item in value["fields"].items()})
+    return tuple(map(from_plain, value)) if isinstance(value, list) else value

@@ -1,0 +1,75 @@
+"""The one look at a source's samples, local or remote. All that is inferred about them rests on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from wdsmodule.config.sections import Reading
+from wdsmodule.formats.names import field_kind, fields_named
+from wdsmodule.formats.source import ALL_BYTES, Contents, Source, Stream, Wanted
+from wdsmodule.ids import Ids, chunks, spread
+from wdsmodule.sample import BadSample, Sample
+from wdsmodule.schema.columns import Column
+from wdsmodule.schema.places import OWN, Record, as_records
+
+PROBED_SAMPLES = 48
+_LEAST_SAMPLES = 4
+_NEIGHBOURS = 8
+_ENOUGH_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Probe:
+    origin: str
+    contents: Contents
+    records: Sequence[Record]  # the good ones
+    neighbours: Sequence[Sample] = ()  # the first ones, which show what samples that lie far apart cannot
+    samples: int | None = None
+    types_of: Callable[[Column], Iterable[str]] | None = None  # among all samples, if reading them is cheap
+
+    def field_sets(self, source: int = OWN) -> list[tuple[str, ...]]:
+        """Return the combinations of fields that are known to occur in the source, or in one of its joins."""
+        seen = [fields.sample.fields for record in self.records if (fields := record.sources[source])]
+        return list(dict.fromkeys(map(tuple, [*(self.contents.field_sets if source == OWN else ()), *seen])))
+
+
+ReadRecords = Callable[[Ids, Wanted], list[Record | BadSample]]  # with their joins
+
+
+def probe_source(source: Source, read: ReadRecords, reading: Reading) -> Probe:
+    """Take samples from all over the source. Of shards that must be fetched or expanded, take only the first."""
+    ids, wanted = spread(source.within_reach, PROBED_SAMPLES), _wanted(reading)
+    groups = (ids[places] for places in chunks(0, len(ids), _LEAST_SAMPLES))
+    records = _enough(record for group in groups for record in read(group, wanted))
+    first = np.arange(0 if source.contents.is_costly_to_scan else min(source.within_reach, _NEIGHBOURS))
+    neighbours = [sample for sample in source.read(first, lambda field: 0) if isinstance(sample, Sample)]
+    return Probe(source.origin, source.contents, records, neighbours, len(source))
+
+
+def probe_stream(origin: str, stream: Stream, reading: Reading) -> Probe:
+    with closing(stream.read(0, _wanted(reading))) as samples:
+        records = _enough(as_records([sample], reading.limits)[0] for sample in islice(samples, PROBED_SAMPLES))
+    return Probe(origin, Contents(is_complete=False), records)
+
+
+def _wanted(reading: Reading) -> Wanted:
+    """Leave out the fields of no known kind that no argument names, such as videos."""
+    named = fields_named(reading.image_key, reading.target_key, *reading.extras, *reading.pairs.values())
+    return lambda field: ALL_BYTES if field_kind(field) != "other" or any(name.endswith(field) for name in named) else 0
+
+
+def _enough(records: Iterable[Record | BadSample]) -> list[Record]:
+    """Keep the good ones, and stop early where they are large."""
+    kept, size = [], 0
+    for record in records:
+        if isinstance(record, Record):
+            kept.append(record)
+            size += sum(len(data) for own in record.sources if own for data in own.sample.fields.values())
+        if size > _ENOUGH_BYTES and len(kept) >= _LEAST_SAMPLES:
+            break
+    return kept
