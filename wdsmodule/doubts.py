@@ -63,9 +63,6 @@ class Doubt:
     finding: str  # the place, and what was seen there
     remedy: str  # the arguments that settle it
 
-    def __post_init__(self) -> None:
-        assert self.name in ENDINGS, self.name
-
     def __str__(self) -> str:
         return bounded(f"{self.finding} {self.remedy}".strip())
 
@@ -91,9 +88,9 @@ class DoubtError(ConfigError):
 class Doubts:
     """Ends the doubts of one DataModule or command."""
 
-    def __init__(self, allow: Collection[str] | None = None) -> None:
+    def __init__(self, allow: Collection[str] | None = None, *, only_collects: bool = False) -> None:
         self.allow = allow  # None for a command, which has no such argument
-        self.only_collects = False  # for `inspect`, which lists them in its report
+        self.only_collects = only_collects  # as `inspect` does, to list them in its report
         self._met: dict[Notice, None] = {}
         self._refused: list[Doubt] | None = None  # so far, while they are being gathered
 

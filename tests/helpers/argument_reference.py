@@ -31,7 +31,7 @@ GROUPS = {
     "Remote data and resources": (
         "storage_options cache_gb cache_decoded shuffle_window streaming multiprocessing_context"
     ),
-    "Bad input": "on_bad_sample on_bad_shard limits",
+    "Bad input": "allow on_bad_sample on_bad_shard limits",
 }
 
 # What None stands for in ImageDataModule's signature.

@@ -87,6 +87,9 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         name = key.replace("_", " ")
         if key == "yaml":
             yield from ("", *value.splitlines())
+        elif key == "doubts":
+            yield f"doubts: {len(value):,}"
+            yield from (f"  {doubt['name']}: {doubt['finding']} {doubt['remedy']}" for doubt in value)
         elif isinstance(value, list):
             yield f"{name}: {len(value):,}" if key != "sweep" else f"{name}:"
             for item in value:
@@ -149,4 +152,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at its exit
-    return 1 if report.get("bad_shards") or (options.get("verify") and report.get("bad_samples")) else 0
+    is_refused = any(doubt["is_refused"] for doubt in report.get("doubts", ()))
+    return 1 if is_refused or report.get("bad_shards") or (options.get("verify") and report.get("bad_samples")) else 0

@@ -92,5 +92,5 @@ def parse_number(stored: Any) -> float | None:
 
 def conditions(name: str, value: Any) -> tuple[Condition, ...]:
     """The rule for a filter argument: one condition, or a list of them."""
-    written = rules.list_of(rules.text)(name, [value] if isinstance(value, str) else value)
+    written = rules.one_or_list_of(rules.text)(name, value)
     return tuple(map(Condition.parse, written))

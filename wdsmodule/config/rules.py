@@ -130,6 +130,10 @@ def list_of(rule: Rule) -> Rule:
     return lambda name, value: tuple(rule(f"{name}[{place}]", item) for place, item in enumerate(_items(name, value)))
 
 
+def one_or_list_of(rule: Rule) -> Rule:
+    return lambda name, value: list_of(rule)(name, [value] if isinstance(value, str) else value)
+
+
 def class_name_or_label(name: str, value: Any) -> Any:
     if not isinstance(value, (str, Integral)):
         raise _impossible(name, value, "Give a class's name or label")

@@ -14,6 +14,7 @@ from wdsmodule.config import keys, rules
 from wdsmodule.config.conditions import Condition, conditions
 from wdsmodule.config.key_set import KeySet, key_set
 from wdsmodule.config.rules import DataEntry, PathName, Rule
+from wdsmodule.doubts import ENDINGS
 from wdsmodule.errors import ConfigError
 from wdsmodule.hashing import digest_of
 from wdsmodule.sample import Limits
@@ -21,7 +22,8 @@ from wdsmodule.sample import Limits
 DEFAULT_BATCH_SIZE = 128
 DEFAULT_CACHE_GB = 50.0
 _FOLD_TOLERANCE = 0.025  # so that 0.33 gives three folds, and 0.14 seven
-SPLITS = ("train", "val", "test", "predict")
+EVALUATION_SPLITS = ("val", "test", "predict")
+SPLITS = ("train", *EVALUATION_SPLITS)
 
 NamedSets = Mapping[str | None, tuple[DataEntry, ...]]
 S = TypeVar("S", bound="Section")
@@ -256,6 +258,13 @@ class Batches(Section):
     @property
     def has_names(self) -> bool:
         return self.output == "dict" or self.runs_users_code
+
+
+@dataclass(frozen=True)
+class Checking(Section):
+    """Which doubts to go on in spite of."""
+
+    allow: tuple[str, ...] = argument((), rules.one_or_list_of(rules.one_of(*ENDINGS)))
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from wdsmodule.config.sections import (
     SPLITS,
     Batches,
     Caching,
+    Checking,
     Classes,
     Images,
     Loading,
@@ -78,6 +79,7 @@ class Config:
     ordering: Ordering
     images: Images
     batches: Batches
+    checking: Checking
     caching: Caching
     loading: Loading
     split: str
@@ -111,10 +113,9 @@ class Config:
         return frozenset(["target_key", *(set(_BY_SPLIT) - self.by_split.keys() if has_others else ())])
 
     def opens_the_same_data(self, other: Config) -> bool:
-        def deciding(config: Config) -> tuple[object, ...]:
-            return config.paths, config.reading, config.classes, config.selection, config.caching, set(config.by_split)
-
-        return deciding(self) == deciding(other)
+        sections = "paths", "reading", "classes", "selection", "checking", "caching"
+        are_equal = all(getattr(self, section) == getattr(other, section) for section in sections)
+        return are_equal and self.by_split.keys() == other.by_split.keys()
 
     def _check_extras(self) -> None:
         extras = self.reading.extras

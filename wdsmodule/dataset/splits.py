@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from wdsmodule.config.rules import DataPaths
-from wdsmodule.config.sections import SPLITS
+from wdsmodule.config.sections import EVALUATION_SPLITS, SPLITS
 from wdsmodule.config.whole import Configs
 from wdsmodule.dataset.checks.labels import fewer_classes_than_training, target_unlike_training
 from wdsmodule.dataset.checks.overlap import may_overlap, overlap, shared_image_root
@@ -167,7 +167,7 @@ class Splits:
         self._has_checked_keys = True
         parts = self._training_if_there()
         are_all = bool(parts) or not self._config.is_named
-        for split in SPLITS[1:]:
+        for split in EVALUATION_SPLITS:
             try:
                 sets = self._with_excluded(split).values() if self.configs[split].is_named else []
                 parts += [part for dataset in sets for part in dataset.parts]

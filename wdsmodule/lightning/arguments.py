@@ -8,7 +8,7 @@ from typing import Any
 from wdsmodule.config import rules
 from wdsmodule.config.sections import DEFAULT_BATCH_SIZE
 from wdsmodule.config.whole import BySplit, Configs, parse_argument
-from wdsmodule.errors import warn
+from wdsmodule.doubts import Doubt, Doubts
 from wdsmodule.kinds.table import TARGETS
 from wdsmodule.lightning.argument_types import unwrapped
 from wdsmodule.lightning.checks import checked_configs
@@ -113,14 +113,18 @@ class Argument:
         if self._name in _NAMING_DATA and "_loaders" in vars(datamodule):
             datamodule._loaders.forget_data()  # the same pattern may match more by now
         if keeps_its_loaders(getattr(datamodule, "trainer", None)) and not arguments.is_batch_size_searched:
-            warn(
-                f"{self._name} was changed during training, but the Trainer keeps the loaders that it has. "
-                "Set its reload_dataloaders_every_n_epochs=1."
+            finding = f"{self._name} was changed during training, but the Trainer keeps the loaders that it has."
+            doubts_in(datamodule).settle(
+                [Doubt("idle_argument", finding, "Set its reload_dataloaders_every_n_epochs=1.")]
             )
 
 
 def configs_in(datamodule: Any) -> Configs:
     return datamodule._arguments.configs()
+
+
+def doubts_in(datamodule: Any) -> Doubts:
+    return datamodule._loaders.doubts
 
 
 class CropSizes:

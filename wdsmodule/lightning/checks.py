@@ -2,24 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from wdsmodule.config.sections import Images, refuse
 from wdsmodule.config.whole import Config, Configs, configs_of
-from wdsmodule.kinds.images import Image
-from wdsmodule.kinds.numeric_targets import Value
-from wdsmodule.kinds.plain import Plain
-from wdsmodule.loading.building.rendering import Rendering
-from wdsmodule.schema.columns import Column
 from wdsmodule.transforms.choosing import framing_for, recipe_for, recipe_of
-
-_LAST_STEPS = ("ToTensor", "ToTensorV2", "ToDtype", "Normalize")
-_RANDOM_RECIPE = (
-    "The recipe flips or crops each image at random",
-    "choose a recipe with a fixed crop and flip_p=0, such as ADMRecipe(flip_p=0)",
-)
-_RANDOM_TRANSFORM = "train_transform may flip or crop each image at random", "take such steps out of it"
 
 
 def checked_configs(parsed: Mapping[str, Any]) -> Configs:
@@ -106,63 +94,3 @@ def check_streamable(config: Config, cause: str) -> None:
             f"{name} must know the samples in advance, which {cause} cannot. Read the shards with counts instead "
             "(leave streaming unset, and run `wdsmodule index` on remote ones), or do without it.",
         )
-
-
-def warnings_of_arguments(config: Config) -> list[str]:
-    """Return warnings about arguments that work, but perhaps not as they were meant."""
-    images, found = config.images, []
-    if images.train_transform is not None and images.random_erasing_p:
-        found.append("train_transform replaces the recipe, so random_erasing_p has no effect. Erase in the transform.")
-    if images.train_transform is not None and recipe_of(images.recipe).mask_fill:
-        found.append("train_transform replaces the recipe, so mask_fill has no effect. Give its steps their own fill.")
-    for name in ("train_transform", "val_transform"):
-        views = own if isinstance(own := getattr(images, name), tuple) else ()
-        if any(type(view).__name__ in _LAST_STEPS for view in views[1:]):
-            found.append(f"{name} is a list, so each step makes a view of its own. To run them in turn, use a Compose.")
-    if config.selection.fold is not None and "fold" in (split_by := config.selection.split_by or "").lower():
-        found.append(
-            f"split_by deals the groups of {split_by!r} out anew, so fold={config.selection.fold} is not the stored "
-            "fold of that number. To keep those, use train_filter and val_filter."
-        )
-    paths = config.paths
-    evaluates = paths.val_dir or paths.test_dir or paths.predict_dir or config.selection.val_split
-    if paths.train_dir and evaluates and (images.train_transform is None) != (images.val_transform is None):
-        given, other = ("val", "train") if images.train_transform is None else ("train", "val")
-        recipe = recipe_of(images.recipe)
-        found.append(
-            f"{given}_transform is set and {other}_transform is not, so that split keeps the recipe's size, mean "
-            f"{tuple(recipe.mean)} and std {tuple(recipe.std)}. Set {other}_transform too, unless yours matches them."
-        )
-    replacing = [name for name in ("train_transform", "val_transform") if getattr(images, name) is not None]
-    if replacing and recipe_of(images.recipe).bucket_shapes(framing_for(images, training=True).crop_size):
-        found.append(
-            f"With {' and '.join(replacing)} in place of the recipe, there are no aspect-ratio buckets. "
-            "Unset the transform to keep them."
-        )
-    return found
-
-
-def warnings_of_arrays(rendering: Rendering) -> Iterator[str]:
-    """Yield warnings about stored arrays that training's draws do not suit."""
-    recipe = rendering.recipe
-    moves = recipe.moves_at_random(rendering.framing)
-    finding, remedy = _RANDOM_TRANSFORM if recipe.is_users_code else _RANDOM_RECIPE
-    for schema in rendering.schemas:
-        image, *others = schema.columns
-        if rendering.config.images.stored_augmentations and (image.array_shape or (0,))[:1] == (1,):
-            yield (
-                f"stored_augmentations draws from the first axis of arrays of the shape {image.array_shape}, which "
-                "has one entry, and only drops it. Unset it if that axis holds channels."
-            )
-        for column in others if moves and isinstance(image.kind, Image) else ():
-            if column.array_shape is not None and (isinstance(column.kind, Plain) or _is_derived(column)):
-                yield (
-                    f"{finding}, but {column.name!r}, an array from {column.origin}, stays as it is stored. If it has "
-                    f"to match the image, as a latent does, {remedy}. A map that may be resized with the image, such "
-                    "as depth, goes in paired_masks."
-                )
-
-
-def _is_derived(column: Column) -> bool:
-    """Tell a target that may have been computed from the image from a plain vector of values."""
-    return isinstance(column.kind, Value) and (len(column.array_shape or ()) > 1 or column.is_joined)

@@ -8,6 +8,7 @@ from typing import Any
 from wdsmodule.config.whole import Config
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.splits import Splits
+from wdsmodule.doubts import Doubt
 from wdsmodule.formats.source import same_data
 from wdsmodule.transforms.choosing import framing_for, recipe_of
 
@@ -28,32 +29,37 @@ def preprocessing(config: Config) -> dict[str, Any]:
     }
 
 
-def warnings_of_checkpoint(state: dict[str, Any], splits: Splits, split: str) -> Iterator[str]:
+def changed_evaluation(state: dict[str, Any], splits: Splits, split: str) -> Iterator[Doubt]:
     config = splits.configs[split]
     before, now = state.get("preprocessing") or {}, preprocessing(config)
     changes = [
         f"{name} was {before[name]} and is now {now[name]}" for name in now if before.get(name, now[name]) != now[name]
     ]
     if changes:
-        yield f"Since the checkpoint, {'; '.join(changes)}. Unless that is meant, use its recipe and sizes."
+        finding = f"Since the checkpoint, {'; '.join(changes)}."
+        yield Doubt("changed_evaluation", finding, "Unless that is meant, use its recipe and sizes.")
     if config.reading.has_classes and (names := (state.get("classes") or {}).get("names")):
-        yield from _warnings_of_labels(names, splits.labelling.class_list.names or ())
+        yield from _moved_labels(names, splits.labelling.class_list.names or ())
     order = state.get("order") or {}
     if split == "val" and config.selection.val_split and order.get("holds out"):
         trained = Dataset([part for dataset in splits.training() or () for part in dataset.parts])
         if not same_data(order, trained.description):
-            yield (
+            yield Doubt(
+                "overlap",
                 "val_split holds out other samples than it did for the checkpoint, so validation holds samples that "
-                "the model was trained on. Use the same data, fold, split_by, split_seed and filters."
+                "the model was trained on.",
+                "Use the same data, fold, split_by, split_seed and filters.",
             )
 
 
-def _warnings_of_labels(before: Sequence[str], now: Sequence[str]) -> Iterator[str]:
+def _moved_labels(before: Sequence[str], now: Sequence[str]) -> Iterator[Doubt]:
     trained = {name.casefold(): label for label, name in enumerate(before)}
     moved = [(name, label) for label, name in enumerate(now) if trained.get(name.casefold(), label) != label]
     if moved and list(before) != list(now):
         name, label = moved[0]
-        yield (
-            f"{name!r} has the label {label} here, and {trained[name.casefold()]} in the checkpoint. To evaluate by "
-            f"the model's labels, give its {len(before):,} names in classes, spelt as the data spells them."
+        yield Doubt(
+            "changed_evaluation",
+            f"{name!r} has the label {label} here, and {trained[name.casefold()]} in the checkpoint.",
+            f"To evaluate by the model's labels, give its {len(before):,} names in classes, spelt as the data spells "
+            "them.",
         )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import torch
 from pytorch_lightning.utilities import rank_zero_info
 
-from wdsmodule.config.sections import DEFAULT_CACHE_GB, SPLITS
+from wdsmodule.config.sections import DEFAULT_CACHE_GB, EVALUATION_SPLITS, SPLITS
 from wdsmodule.config.whole import RULES, Configs
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.exclusion import without
@@ -18,6 +18,7 @@ from wdsmodule.dataset.labelling import Labelling
 from wdsmodule.dataset.selection import class_counts
 from wdsmodule.errors import Changed, ConfigError, shortened
 from wdsmodule.kinds.table import TargetType
+from wdsmodule.lightning import argument_doubts
 from wdsmodule.lightning.argument_types import (
     Function,
     FunctionsBySplit,
@@ -33,8 +34,8 @@ from wdsmodule.lightning.argument_types import (
 )
 from wdsmodule.lightning.arguments import Argument, Arguments, CropSizes
 from wdsmodule.lightning.base import HiddenWhenIdle
-from wdsmodule.lightning.checks import has_classes, warnings_of_arguments
-from wdsmodule.lightning.evaluating_checkpoints import preprocessing, warnings_of_checkpoint
+from wdsmodule.lightning.checks import has_classes
+from wdsmodule.lightning.evaluating_checkpoints import changed_evaluation, preprocessing
 from wdsmodule.lightning.hyperparameters import WithHyperparameters
 from wdsmodule.lightning.loader_cache import LoaderCache, known_num_classes
 from wdsmodule.lightning.summary import summary
@@ -51,7 +52,7 @@ from wdsmodule.lightning.trainer import (
     redact_saved_config,
     reopen_epoch,
     settle_counters,
-    warn_of_untested_version,
+    untested_version,
 )
 from wdsmodule.loading.loaders.eval_loader import EvalLoader
 from wdsmodule.loading.loaders.train_loader import EndlessTrainLoader, TrainLoader
@@ -60,7 +61,7 @@ from wdsmodule.loading.transport.destinations import map_tensors
 from wdsmodule.sample import BadSample, Limits
 from wdsmodule.storage import open_files
 from wdsmodule.storage.secrets import redact
-from wdsmodule.transforms.choosing import statistics_of
+from wdsmodule.transforms.choosing import normalisation_to_undo
 
 _SPLITS_OF_STAGE = {"fit": ("val", "train"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
@@ -150,6 +151,7 @@ class ImageDataModule(WithHyperparameters):
         shuffle_window: Shuffle within this many samples. By default local data is shuffled as a whole.
         streaming: True reads training shards front to back, without an index. By default that is a last resort.
         webdataset: True accepts only shards, and False only loose files. By default both are detected.
+        allow: The names of doubts to go on in spite of, such as ["overlap"]. Each error or warning gives its name.
         on_bad_sample: "warn" replaces or leaves out a sample that cannot be read. "raise" stops.
         on_changed_resume: "continue" goes on from a checkpoint in mid-epoch with another batch size or other data.
         on_bad_shard: "raise" stops at a damaged shard. "warn" uses the samples that are whole.
@@ -229,6 +231,7 @@ class ImageDataModule(WithHyperparameters):
         streaming: bool | None = None,
         webdataset: bool | None = None,
         # faults and resources
+        allow: list[str] | str | None = None,
         on_bad_sample: Literal["warn", "raise"] = "warn",
         on_bad_shard: Literal["warn", "raise"] = "raise",
         on_changed_resume: Literal["raise", "continue"] = "raise",
@@ -310,9 +313,10 @@ class ImageDataModule(WithHyperparameters):
         """Index, count and scan the data into the cache. Lightning runs this once per node, with no time limit."""
         stage = self.trainer.state.fn if self.trainer is not None else None
         self._arguments.is_batch_size_searched = is_finding_batch_size(self.trainer)
-        for split in _splits_of(stage):
-            if self._is_named(split):  # a subclass may name them in `setup`
-                self._prepared(split)
+        with self._loaders.gathering_doubts():
+            for split in _splits_of(stage):
+                if self._is_named(split):  # a subclass may name them in `setup`
+                    self._prepared(split)
 
     def setup(self, stage: str | None = None) -> None:
         """Open what a stage needs and schedule it, so that every mistake is refused before the first step."""
@@ -328,8 +332,9 @@ class ImageDataModule(WithHyperparameters):
             if evaluated_split(self.trainer):
                 offer_state_of_other_classes(self.trainer)
         summaries = []
-        for split in _splits_of(stage):
-            if self._is_named(split) or self._is_required(split, stage):
+        splits = [split for split in _splits_of(stage) if self._is_named(split) or self._is_required(split, stage)]
+        with self._loaders.gathering_doubts():
+            for split in splits:
                 for loader in self._prepared(split):
                     loader.schedule()
                     summaries.append(summary(split, loader, self._loaders.settled_num_classes(loader.rendering.config)))
@@ -364,11 +369,15 @@ class ImageDataModule(WithHyperparameters):
 
     def denormalize(self, images: Any) -> Any:
         """Undo the normalisation of an image, a batch or its views, and return values in [0, 1] to show or save."""
-        trains, *evaluates = map(self._is_named, SPLITS)
-        statistics = statistics_of(self._checked_configs()["train"].images, trains=trains, evaluates=any(evaluates))
+        settings = self._checked_configs()["train"].images
+        has_training = self._is_named("train")
+        has_evaluation = any(map(self._is_named, EVALUATION_SPLITS))
+        normalisation = normalisation_to_undo(settings, has_training=has_training, has_evaluation=has_evaluation)
+        if has_training:
+            self._loaders.doubts.settle(argument_doubts.of_denormalize(settings, normalisation))
 
         def undone(view: torch.Tensor) -> torch.Tensor:
-            mean, std = torch.tensor([statistics.mean, statistics.std], device=view.device)[..., None, None]
+            mean, std = torch.tensor([normalisation.mean, normalisation.std], device=view.device)[..., None, None]
             return (view * std + mean).clamp(0, 1)
 
         return map_tensors(images, undone)
@@ -393,7 +402,7 @@ class ImageDataModule(WithHyperparameters):
         self._crop_sizes.restore(state_dict.get("crop sizes"))
         if is_fitting(self.trainer):
             self._loaders.class_lists.is_training = True
-            warn_of_untested_version(self.trainer)
+            self._loaders.doubts.settle(untested_version(self.trainer))
             settle_counters(self.trainer, state_dict)
             if state_dict.get("cut_short"):
                 reopen_epoch(self.trainer)
@@ -410,7 +419,8 @@ class ImageDataModule(WithHyperparameters):
 
     def _checked_configs(self) -> Configs:
         configs = self._arguments.configs()
-        self._loaders.bad_samples.doubts.settle(warnings_of_arguments(configs["train"]))
+        self._loaders.doubts.allow = configs["train"].checking.allow
+        self._loaders.doubts.settle(argument_doubts.of_arguments(configs["train"]))
         return configs
 
     def _from_classes(self, configs: Configs, ask: Callable[[Labelling], T]) -> T:
@@ -429,7 +439,8 @@ class ImageDataModule(WithHyperparameters):
     def _train_loader(self) -> TrainLoader | EndlessTrainLoader:
         if self._arguments.is_batch_size_searched:
             self._keep_batch_within_data()
-        return self._loaders.for_training(self._checked_configs(), self._driver())
+        with self._loaders.gathering_doubts():
+            return self._loaders.for_training(self._checked_configs(), self._driver())
 
     def _keep_batch_within_data(self) -> None:
         """The finder doubles the batch past the data's size before it looks at that size."""
@@ -468,10 +479,11 @@ class ImageDataModule(WithHyperparameters):
 
     def _eval_dataloader(self, split: str) -> EvalLoader | dict[str, EvalLoader]:
         configs, stored = self._checked_configs(), self._stored_split(split)
-        loaders = self._loaders.for_evaluation(configs, self._driver(), stored)
+        with self._loaders.gathering_doubts():
+            loaders = self._loaders.for_evaluation(configs, self._driver(), stored)
         if split == evaluated_split(self.trainer):  # `setup` could not tell of them yet
             splits = self._loaders.labelled(configs, stored)
-            self._loaders.bad_samples.doubts.settle(warnings_of_checkpoint(self._checkpoint_state, splits, stored))
+            self._loaders.doubts.settle(changed_evaluation(self._checkpoint_state, splits, stored))
             for loader in loaders.values():
                 classes = None if split == "predict" else self._loaders.settled_num_classes(configs[stored])
                 rank_zero_info(f"wdsmodule: {summary(stored, loader, classes)}")

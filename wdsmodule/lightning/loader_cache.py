@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +11,10 @@ from wdsmodule.config.whole import Config, Configs
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.image_sizes import buckets_for
 from wdsmodule.dataset.splits import Splits
-from wdsmodule.doubts import Doubts
-from wdsmodule.errors import ConfigError, warn
-from wdsmodule.lightning.checks import check_streamable, has_classes, warnings_of_arrays
+from wdsmodule.doubts import Doubt, DoubtError, Doubts
+from wdsmodule.errors import ConfigError
+from wdsmodule.lightning import argument_doubts
+from wdsmodule.lightning.checks import check_streamable, has_classes
 from wdsmodule.lightning.class_lists import ClassLists
 from wdsmodule.loading.bad_samples import BadSamples
 from wdsmodule.loading.building.rendering import Rendering
@@ -49,9 +51,22 @@ class LoaderCache:
 
     def _forget_changed_data(self) -> None:
         if any(loader.has_met_changed_data for loader in self._all()):
-            self.close()
-            self.forget_data()
-            self.training, self.evaluation = None, {}
+            self._forget_all()
+
+    def _forget_all(self) -> None:
+        self.close()
+        self.forget_data()
+        self.training, self.evaluation = None, {}
+
+    @contextmanager
+    def gathering_doubts(self) -> Iterator[None]:
+        """Raise one error for all doubts that the block refuses. Nothing that was opened in spite of them is kept."""
+        try:
+            with self.doubts.gathered():
+                yield
+        except DoubtError:
+            self._forget_all()
+            raise
 
     def splits(self, configs: Configs) -> Splits:
         if self._splits is None or not _serves(self._splits, configs):
@@ -85,7 +100,7 @@ class LoaderCache:
         splits.check_excluded_keys()
         if config.reading.has_classes and (config.batches.target_dropout or rendering.recipe.mixes):
             rendering = replace(rendering, num_classes=known_num_classes(config) or splits.labelling.num_classes)
-        self.bad_samples.doubts.settle(warnings_of_arrays(rendering))
+        self.doubts.settle(argument_doubts.of_arrays(rendering))
         kind = EndlessTrainLoader if data.dataset is None and not config.ordering.train_size else TrainLoader
         if self.training is not None:
             self.training.close()
@@ -156,8 +171,10 @@ def _fall_back_on_streaming(splits: Splits, config: Config) -> None:
             "stream without end."
         )
     check_streamable(config, f"streaming {origin}, which has no counts,")
-    warn(
+    finding = (
         f"{origin} has no sample counts, so it is streamed: an epoch may repeat and miss samples, batches "
-        "depend on the number of ranks, and a resume is not exact. "
-        "Run `wdsmodule index` on it once to get those guarantees."
+        "depend on the number of ranks, and a resume is not exact."
+    )
+    splits.doubts.settle(
+        [Doubt("inexact_stream", finding, "Run `wdsmodule index` on it once to get those guarantees.")]
     )

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from wdsmodule.config import rules
-from wdsmodule.errors import ConfigError, listed, warn
+from wdsmodule.doubts import Doubt
+from wdsmodule.errors import ConfigError, listed
 from wdsmodule.formats.folder.zip_archive import volume_of
 from wdsmodule.formats.format import Directory
 from wdsmodule.formats.names import is_shard, is_split_name, split_of, suffix
@@ -140,11 +141,10 @@ class ImageNetDataModule(ImageDataModule):
         is_original = {"train": stage in (None, "fit"), "val": "val_dir" in self._derived_arguments and not is_kin}
         for split in ("train", "val") if stage in (None, "fit", "validate") else ():
             count = self._loaders.splits(self._checked_configs()).stored_samples(split) if is_original[split] else None
-            if count not in (None, _IMAGENET_COUNTS[split]):
-                warn(
-                    f"{parse(self.root)[0]} has {count:,} {split} images, and ImageNet-1k has "
-                    f"{_IMAGENET_COUNTS[split]:,}. Results will not compare with published ones; check the download."
-                )
+            if count not in (None, published := _IMAGENET_COUNTS[split]):
+                finding = f"{parse(self.root)[0]} has {count:,} {split} images, and ImageNet-1k has {published:,}."
+                remedy = "Results will not compare with published ones; check the download."
+                self._loaders.doubts.settle([Doubt("imagenet_size", finding, remedy)])
 
 
 def _imagenet_splits(root: str | Path, cache_dir: str | Path | None) -> tuple[str | Path | None, str | Path | None]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 
-from wdsmodule.errors import ConfigError, warn
+from wdsmodule.doubts import Doubt
+from wdsmodule.errors import ConfigError
 from wdsmodule.loading.ranks.driver import Driver
 from wdsmodule.loading.ranks.position import Pass, Position
 from wdsmodule.sampling.building import ENDLESS
@@ -48,13 +50,15 @@ def is_finding_batch_size(trainer: Any) -> bool:
     return is_fitting(trainer) and _has_callback(trainer, "BatchSizeFinder")
 
 
-def warn_of_untested_version(trainer: Any) -> None:
+def untested_version(trainer: Any) -> Iterator[Doubt]:
     package = next(kind for kind in reversed(type(trainer).__mro__) if kind.__name__ == "Trainer").__module__
     version = sys.modules[package.removesuffix(".trainer.trainer")].__version__
     if ".".join(version.split(".")[:2]) not in RESUME_TESTED_WITH:
-        warn(
+        yield Doubt(
+            "inexact_resume",
             f"Resuming follows Lightning's private counters, and is tested with {', '.join(RESUME_TESTED_WITH)} but "
-            f"not with {version}. Upgrade wdsmodule, or check that the run goes on at the right batch."
+            f"not with {version}.",
+            "Upgrade wdsmodule, or check that the run goes on at the right batch.",
         )
 
 
@@ -145,6 +149,9 @@ class TrainerDriver(Driver):
 
     def ranks_on_nodes(self) -> Ranks:
         return self.ranks() if is_running(self.trainer) else super().ranks_on_nodes()
+
+    def doubts(self) -> Iterator[Doubt]:
+        return iter(()) if is_running(self.trainer) else super().doubts()
 
     def device(self) -> torch.device:
         if not is_running(self.trainer) or _expects_host_batches(self.trainer):
@@ -243,6 +250,7 @@ class TrainerDriver(Driver):
             trainer_epoch=trainer.current_epoch,
             logged_step=loop.epoch_loop._batches_that_stepped if steps >= trainer.num_training_batches else None,
             accumulate=trainer.accumulate_grad_batches,
+            lacks_data_state=position.began is None and start > 0,
         )
 
     def _endless_pass(self) -> Pass:
@@ -255,12 +263,7 @@ class TrainerDriver(Driver):
         """Return the data's epoch, and the number of batches that the Trainer had completed before it."""
         completed = self.trainer.fit_loop.epoch_loop.batch_progress.total.completed
         if position.began is None:
-            epoch = self.trainer.current_epoch
-            if start:
-                warn(
-                    f"The checkpoint has no data state, so the rest of epoch {epoch} may repeat samples seen before it."
-                )
-            return epoch, completed - start
+            return self.trainer.current_epoch, completed - start
         if start == 0 and completed != position.began:
             return position.epoch + 1, completed
         return position.epoch, position.began

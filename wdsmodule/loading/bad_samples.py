@@ -29,7 +29,7 @@ class BadSamples:
 
     def __init__(self, doubts: Doubts) -> None:
         self.found: dict[BadSample, None] = {}
-        self.doubts = doubts
+        self.doubts = doubts  # ends those about samples that are used
 
     def add(self, sample: BadSample, *, stop: bool) -> None:
         is_new = sample not in self.found

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -84,6 +85,7 @@ def inspect(
         splits = open_splits(
             path,
             split,
+            Doubts(only_collects=True),
             target_type=target_type,
             max_pixels=max_pixels,
             cache_dir=cache_dir,
@@ -98,7 +100,9 @@ def inspect(
     if len(seen_splits) > 1 and verify:
         arguments: dict[str, Any] = {**given, "target_type": "none", "target_key": None, "cache_dir": cache_dir}
         stored: list[Split] = [own for own in ("train", "val", "test") if own in seen_splits]
-        _compare_splits(report, lambda: {own: open_splits(path, own, **arguments).whole(path, own) for own in stored})
+        _compare_splits(
+            report, lambda: {own: open_splits(path, own, splits.doubts, **arguments).whole(path, own) for own in stored}
+        )
     if isinstance(path, (str, os.PathLike)):
         report["yaml"] = suggested_yaml(path, split, seen_splits, given, report)
     if grid is not None:
@@ -109,7 +113,7 @@ def inspect(
 def _inspect_config(
     files: list[str | Path], split: Split, *, verify: bool, grid: PathName | None, cache_dir: PathName | None
 ) -> dict[str, Any]:
-    from wdsmodule.lightning.arguments import configs_in
+    from wdsmodule.lightning.arguments import configs_in, doubts_in
 
     dm = load_datamodule(*files)
     dm.cache_dir = cache_dir or dm.cache_dir
@@ -124,13 +128,18 @@ def _inspect_config(
     paths = [entry for entries in config.paths.sets(stored_as).values() for entry in entries]
 
     dm.on_bad_shard = "warn"
-    splits = Splits(configs_in(dm), Doubts())
+    doubts = doubts_in(dm)
+    doubts.only_collects = True
+    splits = Splits(configs_in(dm), doubts)
     if is_held_out:
         dataset, is_whole = splits.evaluation(split)[None], True
     else:
         dataset, is_whole = _opened(splits, paths, split, verify=verify)
         dataset = splits.narrowed(dataset, split)
         dataset = splits.divided([dataset])[0][0] if split == "train" else dataset
+    if is_whole and not dataset.remote:  # of remote data, setting up the other splits could take long
+        with suppress(DataError):  # the split that was asked for is reported all the same
+            dm.setup()
     report = _report(splits, dataset, splits.find(paths, stored_as), is_whole=is_whole, verify=verify)
     if verify:
         _compare_splits(report, partial(_named_sets, splits))
@@ -195,6 +204,7 @@ def _report(
         report["samples_per_class"] = _range(Counter(labels.values())) if labels else None
         report["class_counts"] = {kind.shown(label): count for label, count in sorted(labels.items())}
     problems = [problem for storage in storages for problem in storage.problems]
+    report["doubts"] = [{**asdict(doubt), "is_refused": doubt.is_refused} for doubt in splits.doubts.found]
     report["bad_shards"] = list(dict.fromkeys([*problems, *census.bad_shards]))
     report["bad_samples"] = [asdict(sample) for sample in census.bad]
     return report

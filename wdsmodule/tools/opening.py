@@ -44,8 +44,7 @@ def _splits(path: PathName, split: Split, arguments: Mapping[str, Any], doubts: 
 
 def _first_source(path: PathName, split: Split, arguments: Mapping[str, Any], target_type: TargetType) -> ProbedSource:
     """Probe the first source that `path` names; of remote shards, only the first."""
-    doubts = Doubts()
-    doubts.only_collects = True  # the reading that is chosen raises its own
+    doubts = Doubts(only_collects=True)  # the reading that is chosen raises its own
     splits = _splits(path, split, {**arguments, "target_type": target_type}, doubts)
     unopened = splits.find(path, read_as(split))[0]
     return splits.opener.probed(unopened, unopened.source.first_shard().open(recount=True))

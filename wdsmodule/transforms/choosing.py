@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, cast
 
 from wdsmodule.config.sections import Images
-from wdsmodule.errors import ConfigError, warn
+from wdsmodule.errors import ConfigError
 from wdsmodule.transforms import recipe_names, timm_recipe
 from wdsmodule.transforms.finishing import Normalisation
 from wdsmodule.transforms.recipe import Recipe
@@ -66,26 +66,16 @@ def recipe_for(images: Images, *, training: bool, pairs: Pairs = Pairs(), gets_a
     return (UserTransform if callable(transform) else SeveralViews)(transform, pairs, gets_arrays)
 
 
-def statistics_of(images: Images, *, trains: bool, evaluates: bool) -> Normalisation:
-    """Return the normalisation to undo: that of the recipe where a split uses it, and else that of the transforms."""
+def normalisation_to_undo(images: Images, *, has_training: bool, has_evaluation: bool) -> Normalisation:
+    """Return that of the recipe where a split uses it, and else that of the transforms."""
     training, evaluation = recipe_for(images, training=True), recipe_for(images, training=False)
-    if trains and not training.is_users_code:
-        known = training.normalisation
+    of_training = training.normalisation if has_training else None
+    if has_training and not training.is_users_code:
+        known = of_training
     elif evaluation.is_users_code:
-        known = (
-            evaluation.normalisation
-            if not trains or training.normalisation in (None, evaluation.normalisation)
-            else None
-        )
+        known = evaluation.normalisation if of_training in (None, evaluation.normalisation) else None
     else:
-        known = (training.normalisation if trains and not evaluates else None) or evaluation.normalisation
-    if known and trains and training.normalisation not in (None, known):
-        warn("denormalize undoes the recipe's normalisation, which is not train_transform's. Set val_transform too.")
-    if known and trains and training.normalisation is None:
-        warn(
-            f"denormalize cannot tell how train_transform normalises, and undoes validation's mean {known.mean} and "
-            f"std {known.std}. Unless yours are the same, undo them yourself."
-        )
+        known = (None if has_evaluation else of_training) or evaluation.normalisation
     if known is None:
         raise ConfigError(
             "val_transform replaces the recipe, and its mean and std are unknown or differ from train_transform's. "

@@ -39,6 +39,7 @@ class Loader(ABC):
         self.driver = driver
         self.has_met_changed_data = False
         self._bad_samples = bad_samples
+        self._doubts = bad_samples.doubts
         self._device: torch.device | None = None
         self._feeder: Feeder | None = None
         self._feeder_pid = 0
@@ -91,6 +92,7 @@ class Loader(ABC):
 
     def _ranks(self) -> Ranks:
         """Nodes matter only to remote data, and telling them apart may take a word with the other ranks."""
+        self._doubts.settle(self.driver.doubts())
         data = self.indexed_data
         return self.driver.ranks_on_nodes() if data is not None and data.remote else self.driver.ranks()
 
@@ -117,7 +119,7 @@ class Loader(ABC):
             self._feeder = self._start_feeder(task, destination)
             self._feeder_pid = os.getpid()
         delivery = self._feeder.get(task, destination)
-        self._bad_samples.doubts.settle(delivery.notices)
+        self._doubts.settle(delivery.notices)
         return delivery, destination.hand_over(delivery.prepared) if delivery.size else None
 
     def _start_feeder(self, first: Task, destination: Destination) -> Feeder:

@@ -26,7 +26,7 @@ from wdsmodule.loading.ranks.agreement import EpochWatch, agreed
 from wdsmodule.loading.ranks.changing import Change, course_of, planned_change, refuse_lost_step
 from wdsmodule.loading.ranks.driver import Driver
 from wdsmodule.loading.ranks.position import OrderRecord, Pass, Position, differences
-from wdsmodule.loading.ranks.takeover import tell_of_takeover
+from wdsmodule.loading.ranks.takeover import changes_beside_order, log_costs_of_resume, lost_rest, new_order
 from wdsmodule.loading.ranks.timeline import Mark
 from wdsmodule.loading.transport.destinations import Placement
 from wdsmodule.loading.transport.feeder import InlineFeeder
@@ -43,7 +43,13 @@ class ResumableLoader(Loader):
     """What training loaders share, whether or not their epochs end."""
 
     def __init__(
-        self, data: TrainingData, rendering: Rendering, driver: Driver, bad_samples: BadSamples, *, position: Position
+        self,
+        data: TrainingData,
+        rendering: Rendering,
+        driver: Driver,
+        bad_samples: BadSamples,
+        *,
+        position: Position,
     ) -> None:
         super().__init__(rendering, driver, bad_samples)
         self.dataset = data.samples(rendering)
@@ -246,7 +252,7 @@ class ResumableLoader(Loader):
         # A generator: Lightning calls iter() to probe a loader, and before it has restored its counters.
         with self._closing_on_error():
             self._agree()
-            self._settled().warn_of_lost_rest()
+            self._doubts.settle(lost_rest(self._settled()))
             order, schedule = self._order_and_schedule()
             ranks = schedule.batches.ranks
             this = self.driver.next_pass(self._position, schedule.steps)
@@ -259,7 +265,9 @@ class ResumableLoader(Loader):
                 if not self._position.has_batches(this.start, this.stop, order):
                     return
                 if ranks.rank == 0 and self._position.restored:
-                    tell_of_takeover(self._position, this, order, ranks, self._own_seed())
+                    self._doubts.settle(changes_beside_order(self._position, order, self._own_seed()))
+                    log_costs_of_resume(self._position, this, order, ranks)
+                self._doubts.settle(new_order(self._position, this, order))
                 self._position.begin(this, order, self._mark(this, ranks))
             tally = self._tally(f"Training epoch {this.epoch}, rank {ranks.rank}", this.stop * schedule.batch_size)
             is_remote = self.indexed_data is None or self.indexed_data.remote

@@ -6,7 +6,7 @@ import math
 import os
 import socket
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from wdsmodule.errors import warn
+from wdsmodule.doubts import Doubt
 from wdsmodule.loading.ranks.agreement import gathered, is_distributed
 from wdsmodule.loading.ranks.position import Pass, Position
 from wdsmodule.sampling.schedule import Ranks
@@ -33,6 +33,11 @@ class Driver:
 
     def ranks_on_nodes(self) -> Ranks:
         return with_nodes(self.ranks())
+
+    def doubts(self) -> Iterator[Doubt]:
+        if not is_distributed() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            finding = "WORLD_SIZE is set but torch.distributed is not initialised, so every process reads all the data."
+            yield Doubt("no_process_group", finding, "Call init_process_group first.")
 
     def device(self) -> torch.device:
         return torch.device("cpu")
@@ -71,14 +76,12 @@ class FixedDriver(Driver):
     def ranks_on_nodes(self) -> Ranks:
         return self.fixed
 
+    def doubts(self) -> Iterator[Doubt]:
+        return iter(())
+
 
 def ranks_of_process_group() -> Ranks:
     if not is_distributed():
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            warn(
-                "WORLD_SIZE is set but torch.distributed is not initialised, "
-                "so every process reads all the data. Call init_process_group first."
-            )
         return Ranks()
     size = dist.get_world_size()
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))

@@ -6,7 +6,7 @@ from copy import deepcopy
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from wdsmodule.errors import ConfigError, warn
+from wdsmodule.errors import ConfigError
 from wdsmodule.formats.source import same_data
 from wdsmodule.loading.ranks.timeline import Mark, with_mark
 
@@ -48,6 +48,7 @@ class Pass:
     trainer_epoch: int | None = None
     logged_step: int | None = None  # Lightning's number of the first optimiser step
     accumulate: int = 1
+    lacks_data_state: bool = False  # it goes on in mid-epoch from a checkpoint that does not know the order
 
 
 class Position:
@@ -66,7 +67,7 @@ class Position:
         self.asked_epoch: int | None = None  # it waits for a pass, since a Trainer's announcement takes it back
         self.order_of_checkpoint: OrderRecord = {}  # as it was before any change of course
         self.marks: list[Mark] = []  # since the order last changed
-        self._resumed_at: int | None = None  # the step at which the latest pass began, if it was restored
+        self.resumed_at: int | None = None  # the step at which the latest pass began, if it was restored
         self.is_ended = False  # by a change, and a pass is still expected to find it empty
 
     def take_asked_epoch(self) -> None:
@@ -94,7 +95,7 @@ class Position:
         self.trainer_epoch = state.get("trainer epoch")
         self.marks = [Mark(**mark) for mark in state.get("marks", ())]
         self.open = self.restored = True
-        self.asked_epoch, self._resumed_at, self.is_ended = None, None, False
+        self.asked_epoch, self.resumed_at, self.is_ended = None, None, False
 
     def upcoming(self) -> tuple[int, int]:
         """Return the epoch and step at which a pass would begin without a Trainer."""
@@ -111,14 +112,7 @@ class Position:
     @property
     def _was_only_looked_at(self) -> bool:
         """Scripts take one batch to look at after they have loaded a checkpoint, and then begin their loop."""
-        return self._resumed_at == self.step - 1 and self.step < self.stop and not self.open
-
-    def warn_of_lost_rest(self) -> None:
-        if self._resumed_at is not None and self.abandoned():
-            warn(
-                f"Epoch {self.epoch} was restored at step {self._resumed_at:,} and left at step {self.step:,}, so its "
-                "rest is skipped. To look at data without moving on, use loader.batch_at(epoch, step)."
-            )
+        return self.resumed_at == self.step - 1 and self.step < self.stop and not self.open
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.upcoming()[0]:
@@ -154,8 +148,6 @@ class Position:
     def begin(self, this: Pass, order: OrderRecord, mark: Mark | None) -> None:
         changes = self.order is not None and differences(self.order, order)
         marks = [] if changes else self.marks
-        if changes:
-            self._warn_of_new_order(changes, this.epoch, order)
         # One call, since a signal handler may save a checkpoint between any two statements.
         vars(self).update(
             epoch=this.epoch,
@@ -165,16 +157,6 @@ class Position:
             began=self.began if this.began is None else this.began,
             trainer_epoch=this.trainer_epoch,
             marks=marks if mark is None else with_mark(marks, mark),
-            _resumed_at=this.start if self.restored and this.trainer_epoch is None else None,
+            resumed_at=this.start if self.restored and this.trainer_epoch is None else None,
         )
         self.open = self.restored = False
-
-    def _warn_of_new_order(self, changes: list[str], epoch: int, order: OrderRecord) -> None:
-        is_drawn = order["train_weights"] or order["train_size"]
-        is_only_the_batch = len(changes) == 1 and changes[0].startswith("global batch")
-        if is_only_the_batch and not is_drawn and not self.restored:
-            return  # each epoch covers the data all the same
-        since = "the checkpoint" if self.restored else "the last epoch"
-        way = "set" if self.restored else "resume from a checkpoint with"
-        remedy = f" To have each source go on where it was, {way} on_changed_resume='continue'." if is_drawn else ""
-        warn(f"Since {since}, {'; '.join(changes)}. Epoch {epoch} starts afresh with the new order.{remedy}")

@@ -1,0 +1,107 @@
+"""Doubts about arguments that work, but perhaps not as they were meant."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from wdsmodule.config.sections import Images
+from wdsmodule.config.whole import Config
+from wdsmodule.doubts import Doubt
+from wdsmodule.kinds.images import Image
+from wdsmodule.kinds.numeric_targets import Value
+from wdsmodule.kinds.plain import Plain
+from wdsmodule.loading.building.rendering import Rendering
+from wdsmodule.schema.columns import Column
+from wdsmodule.transforms.choosing import framing_for, recipe_for, recipe_of
+from wdsmodule.transforms.finishing import Normalisation
+
+_LAST_STEPS = ("ToTensor", "ToTensorV2", "ToDtype", "Normalize")
+
+
+def of_arguments(config: Config) -> Iterator[Doubt]:
+    yield from _beside_transforms(config.images)
+    yield from _one_transform(config)
+    fold, split_by = config.selection.fold, config.selection.split_by or ""
+    if fold is not None and "fold" in split_by.lower():
+        finding = (
+            f"split_by deals the groups of {split_by!r} out anew, so fold={fold} is not the stored fold of that number."
+        )
+        yield Doubt("stored_folds", finding, "To keep those, use train_filter and val_filter.")
+
+
+def _beside_transforms(images: Images) -> Iterator[Doubt]:
+    recipe, replaces = recipe_of(images.recipe), "train_transform replaces the recipe"
+    if images.train_transform is not None and images.random_erasing_p:
+        yield Doubt("idle_argument", f"{replaces}, so random_erasing_p has no effect.", "Erase in the transform.")
+    if images.train_transform is not None and recipe.mask_fill:
+        yield Doubt("idle_argument", f"{replaces}, so mask_fill has no effect.", "Give its steps their own fill.")
+    transforms = {name: getattr(images, name) for name in ("train_transform", "val_transform")}
+    for name, views in transforms.items():
+        if isinstance(views, tuple) and any(type(view).__name__ in _LAST_STEPS for view in views[1:]):
+            finding = f"{name} is a list, so each step makes a view of its own."
+            yield Doubt("unlike_transforms", finding, "To run them in turn, use a Compose.")
+    given = [name for name, transform in transforms.items() if transform is not None]
+    if given and recipe.bucket_shapes(framing_for(images, training=True).crop_size):
+        finding = f"With {' and '.join(given)} in place of the recipe, there are no aspect-ratio buckets."
+        yield Doubt("idle_argument", finding, "Unset the transform to keep them.")
+
+
+def _one_transform(config: Config) -> Iterator[Doubt]:
+    images, paths = config.images, config.paths
+    has_evaluation = paths.val_dir or paths.test_dir or paths.predict_dir or config.selection.val_split
+    if paths.train_dir and has_evaluation and (images.train_transform is None) != (images.val_transform is None):
+        given, other = ("val", "train") if images.train_transform is None else ("train", "val")
+        recipe = recipe_of(images.recipe)
+        yield Doubt(
+            "unlike_transforms",
+            f"{given}_transform is set and {other}_transform is not, so that split keeps the recipe's size, mean "
+            f"{tuple(recipe.mean)} and std {tuple(recipe.std)}.",
+            f"Set {other}_transform too, unless yours matches them.",
+        )
+
+
+def of_denormalize(images: Images, undone: Normalisation) -> Iterator[Doubt]:
+    """Check that training's images are normalised by what `denormalize` undoes."""
+    of_training = recipe_for(images, training=True).normalisation
+    if of_training is None:
+        yield Doubt(
+            "unlike_transforms",
+            f"denormalize cannot tell how train_transform normalises, and undoes validation's mean {undone.mean} and "
+            f"std {undone.std}.",
+            "Unless yours are the same, undo them yourself.",
+        )
+    elif of_training != undone:
+        finding = "denormalize undoes the recipe's normalisation, which is not train_transform's."
+        yield Doubt("unlike_transforms", finding, "Set val_transform too.")
+
+
+def of_arrays(rendering: Rendering) -> Iterator[Doubt]:
+    """Find stored arrays that training's draws do not suit."""
+    if rendering.recipe.is_users_code:
+        moving, way = "train_transform may flip or crop each image at random", "take such steps out of it"
+    else:
+        moving = "The recipe flips or crops each image at random"
+        way = "choose a recipe with a fixed crop and flip_p=0, such as ADMRecipe(flip_p=0)"
+    moves = rendering.recipe.moves_at_random(rendering.framing)
+    for schema in rendering.schemas:
+        image, *others = schema.columns
+        if rendering.config.images.stored_augmentations and (image.array_shape or (0,))[:1] == (1,):
+            yield Doubt(
+                "idle_argument",
+                f"stored_augmentations draws from the first axis of arrays of the shape {image.array_shape}, which "
+                "has one entry, and only drops it.",
+                "Unset it if that axis holds channels.",
+            )
+        for column in others if moves and isinstance(image.kind, Image) else ():
+            if column.array_shape is not None and (isinstance(column.kind, Plain) or _is_derived(column)):
+                yield Doubt(
+                    "unmoved_arrays",
+                    f"{moving}, but {column.name!r}, an array from {column.origin}, stays as it is stored.",
+                    f"If it has to match the image, as a latent does, {way}. A map that may be resized with the "
+                    "image, such as depth, goes in paired_masks.",
+                )
+
+
+def _is_derived(column: Column) -> bool:
+    """Tell a target that may have been computed from the image from a plain vector of values."""
+    return isinstance(column.kind, Value) and (len(column.array_shape or ()) > 1 or column.is_joined)
