@@ -20,7 +20,8 @@ from benchmarks.race import apart
 from wdsmodule import ImageDataModule, pack
 from wdsmodule.sampling.order import Mixture, Shuffle
 from wdsmodule.storage.bounded import BoundedStore
-from wdsmodule.transforms.compiled import load_kernels
+from wdsmodule.transforms.compiled import JPEG_KERNELS, kernels
+from wdsmodule.transforms.trivial_augment import KERNELS
 
 _IMAGE = encoded(Image.new("RGB", (8, 8)), "JPEG")
 _LINKS_PER_FILE = 50_000  # file systems allow only so many
@@ -56,7 +57,8 @@ def _datamodule(root: Path, path: Path, **arguments: Any) -> ImageDataModule:
 
 def _warm_start(root: Path, path: Path, **arguments: Any) -> str:
     """Time what every rank repeats: from the constructor to the first batch."""
-    load_kernels()  # like the imports, this costs the same for any data
+    # Like the imports, this costs the same for any data.
+    kernels.load(["resize", "mirror", "normalise", *KERNELS, *JPEG_KERNELS])
 
     def start() -> None:
         dm = _datamodule(root, path, **arguments)

@@ -10,7 +10,7 @@ from tests.helpers.making import encoded, noise, photo
 from wdsmodule import Limits, SampleError
 from wdsmodule.sample import Box
 from wdsmodule.transforms import geometry
-from wdsmodule.transforms.compiled import kernels, load_kernels
+from wdsmodule.transforms.compiled import kernels
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.entry_points import scanned_entry_points
 from wdsmodule.transforms.trivial_augment import OPERATIONS
@@ -61,20 +61,19 @@ def damaged(data, rng):
 
 def fuzz(trials):
     """Return how many damaged files could still be cut. Each must give what it gives without entry points."""
-    load_kernels()
-    cutting, still_cut = kernels().jpeg_cutting, 0
+    still_cut = 0
     for trial in range(trials):
         rng = Random(trial)
         whole = some_jpeg(rng)
         data = damaged(whole, rng)
-        points = scanned_entry_points(data, rng.choice([3, 50, 5000]), cutting)
+        points = scanned_entry_points(data, rng.choice([3, 50, 5000]))
         if points.stride and isinstance(decoded(data, None), bytes):
             box = some_box(rng, *Picture(data, Limits(), exif_transpose=True).size)
             assert decoded(data, box, points=points) == decoded(data, box), trial
             still_cut += 1
 
         # Entries that are damaged, or belong to another file, may give any JPEG but must stay in bounds.
-        true = scanned_entry_points(whole, 5000, cutting)
+        true = scanned_entry_points(whole, 5000)
         entries = true.entries.copy()
         for _ in range(rng.choice([0, 1, len(entries)]) if len(entries) else 0):
             entries[rng.randrange(len(entries))] ^= rng.getrandbits(rng.choice([4, 28, 63]))
@@ -83,7 +82,7 @@ def fuzz(trials):
             top, left = rng.randint(-1, 2), rng.randint(-1, 2)
             out = np.empty(rng.choice([0, 300, 800, len(source), 3 * len(source)]), np.uint8)
             spans = top, top + rng.randint(0, 5), left, left + rng.randint(0, 4)
-            assert cutting.cut(np.frombuffer(source, np.uint8), entries, stride, *spans, out) <= len(out)
+            assert kernels.cut(np.frombuffer(source, np.uint8), entries, stride, *spans, out) <= len(out)
 
         pixels = noise(trial, rng.randint(1, 60), rng.randint(1, 60))
         shape = rng.randint(1, 90), rng.randint(1, 90)

@@ -1,4 +1,4 @@
-"""The compiled kernels give the very pixels that the code without them gives, and stay within their arrays."""
+"""The compiled kernels give the pixels of libjpeg and Pillow, and stay within their arrays."""
 
 import errno
 import os
@@ -18,7 +18,9 @@ from tests.helpers.making import (
     encoded,
     key,
     noise,
+    npy,
     photo,
+    rich,
     write_parquet,
     write_shards,
     write_table,
@@ -31,15 +33,11 @@ from wdsmodule.sample import GIB
 from wdsmodule.storage import open_files
 from wdsmodule.storage.bounded import BoundedStore
 from wdsmodule.transforms import geometry
-from wdsmodule.transforms.compiled import kernels, load_kernels, without_kernels
+from wdsmodule.transforms.compiled import JPEG_KERNELS, Kernels, kernels
+from wdsmodule.transforms.cutters import EntryPointCache
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.entry_points import decode_part, scanned_entry_points
-from wdsmodule.transforms.trivial_augment import OPERATIONS
-
-
-@pytest.fixture(autouse=True)
-def _kernels():
-    load_kernels()
+from wdsmodule.transforms.trivial_augment import KERNELS
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -51,7 +49,7 @@ def test_a_cut_jpeg_gives_the_pixels_of_the_whole(seed, monkeypatch):
     rng = Random(seed)
     for _ in range(60):
         data = some_jpeg(rng)
-        points = scanned_entry_points(data, rng.choice([60, 5000]), kernels().jpeg_cutting)
+        points = scanned_entry_points(data, rng.choice([60, 5000]))
         size = Picture(data, Limits(), exif_transpose=True).size
         for reduce in (1, 1, 1, 2, 4, 8):
             if min(size) >= 3 * reduce - 2:
@@ -74,8 +72,8 @@ def test_a_cut_jpeg_gives_the_pixels_of_the_whole(seed, monkeypatch):
 def test_which_files_can_be_cut(options, can_be_cut):
     data = encoded(photo(0), "JPEG", **options)
 
-    assert bool(scanned_entry_points(data, 500, kernels().jpeg_cutting).stride) == can_be_cut
-    assert not scanned_entry_points(data[:-40], 500, kernels().jpeg_cutting).stride
+    assert bool(scanned_entry_points(data, 500).stride) == can_be_cut
+    assert not scanned_entry_points(data[:-40], 500).stride
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
@@ -86,22 +84,11 @@ def test_resizing_equals_pillows_also_from_only_the_pixels_that_reach_the_crop(i
         shape = rng.randint(1, 150), rng.randint(1, 150)
         crop, picture = some_box(rng, *shape), Picture(encoded(pixels), Limits(), exif_transpose=True)
         found = geometry.crop_of_resized(picture, shape, crop, interpolation)
-        with without_kernels():
-            assert np.array_equal(found, geometry.crop_of_resized(picture, shape, crop, interpolation))
         image, method = Image.fromarray(pixels), Image.Resampling[interpolation.upper()]
         first_passes = image.resize((shape[1], image.height), method), image.resize((image.width, shape[0]), method)
         pillows = [np.asarray(half_done.resize(shape[::-1], method)) for half_done in first_passes]
 
         assert any(np.array_equal(found, own[crop.rows, crop.columns]) for own in pillows)
-
-
-@pytest.mark.parametrize("name", OPERATIONS)
-def test_operations_are_the_same_without_kernels(name):
-    for level in range(-30, 31):
-        pixels = noise(level + 30, *[(37, 50), (50, 37), (2, 9), (9, 1)][level % 4])
-        found = OPERATIONS[name](pixels, level / 30)
-        with without_kernels():
-            assert np.array_equal(found, OPERATIONS[name](pixels, level / 30)), level
 
 
 @pytest.mark.slow
@@ -126,10 +113,10 @@ CONTAINERS = {
 @pytest.fixture
 def calls(monkeypatch):
     """Counts the scans and the cuts."""
-    counts, cutting = Counter(), kernels().jpeg_cutting
+    counts = Counter()
     for name in ("find_entry_points", "cut"):
-        original = getattr(cutting, name)
-        monkeypatch.setattr(cutting, name, lambda *rest, name=name, call=original: counts.update([name]) or call(*rest))
+        original = getattr(kernels, name)
+        monkeypatch.setattr(kernels, name, lambda *rest, name=name, call=original: counts.update([name]) or call(*rest))
     return counts
 
 
@@ -138,9 +125,10 @@ def epochs(data, count=1, **options):
 
 
 @pytest.mark.parametrize("kind", CONTAINERS)
-def test_entry_points_are_found_at_first_sight_and_serve_later_runs(tmp_path, kind, calls):
+def test_entry_points_are_found_at_first_sight_and_serve_later_runs(tmp_path, kind, calls, monkeypatch):
     data = CONTAINERS[kind](tmp_path)
-    with without_kernels():
+    with monkeypatch.context() as patched:
+        patched.setattr(EntryPointCache, "look_up", lambda *_: None)
         first = epochs(data)
     assert epochs(data) == first
     assert calls["find_entry_points"] == 12
@@ -223,11 +211,9 @@ def test_the_entries_of_a_read_only_cache_are_used(tmp_path, calls, monkeypatch)
 def test_compiled_code_is_announced_kept_in_the_cache_and_repaired(cache, monkeypatch):
     monkeypatch.delenv("NUMBA_CACHE_DIR")
     script = """
-        from wdsmodule.transforms import compiled
+        from wdsmodule.transforms.compiled import kernels
 
-        compiled._MODULES = ["operations"]  # the quickest to compile
-        compiled.load_kernels()
-        print(compiled.kernels().operations.sum_of_greys(__import__("numpy").ones((3, 2, 2), "uint8")))
+        print(kernels.sum_of_greys(__import__("numpy").ones((3, 2, 2), "uint8")))
     """
     outputs = [run("-c", dedent(script)), run("-c", dedent(script))]
     next(cache.glob("compiled/*/*/*.nbi")).write_bytes(b"")
@@ -246,22 +232,27 @@ def test_entry_points_push_out_no_shard(tmp_path, server):
     assert set(server.fetches.values()) == {1}
 
 
-@pytest.mark.slow
-def test_without_numba_the_batches_are_the_same_and_importing_needs_none(tmp_path):
-    data = CONTAINERS["shards"](tmp_path)
-    script = f"""
-        import sys
-        from tests.helpers.reading import *
+@pytest.mark.parametrize(
+    ("sample", "recipe", "expected"),
+    [
+        (lambda n: {"npy": npy(np.zeros(4)), "cls": 0}, "trivial_augment", set()),
+        (rich, "clip", {"resize"}),
+        (rich, "trivial_augment", {"resize", "mirror", *KERNELS}),
+        (photos, "clip", {"resize", *JPEG_KERNELS}),
+    ],
+)
+def test_workers_inherit_all_the_kernels_that_they_call_and_no_other(tmp_path, monkeypatch, sample, recipe, expected):
+    loaded, parent = set(), os.getpid()
+    ready = {name: getattr(kernels, name) for name in {"normalise", *expected}}
 
-        assert "numba" not in sys.modules
-        sys.modules["numba"] = None
-        for recipe in ("trivial_augment", "clip", "adm"):
-            dm = module({str(data)!r}, {str(data)!r}, image_size=32, recipe=recipe)
-            print(global_batches([dm.train_dataloader()], 3), global_batches([dm.val_dataloader()], 3))
-    """
-    output = run("-c", dedent(script))
+    def read_or_compiled(self, name):
+        assert os.getpid() == parent, f"a worker loads {name}"
+        loaded.add(name)
+        return ready[name]
 
-    assert "Numba cannot be imported" in output
-    for recipe in ("trivial_augment", "clip", "adm"):
-        dm = module(data, data, image_size=32, recipe=recipe)
-        assert f"{global_batches([dm.train_dataloader()], 3)} {global_batches([dm.val_dataloader()], 3)}" in output
+    for name in [name for name, value in vars(kernels).items() if callable(value)]:
+        monkeypatch.delattr(kernels, name)
+    monkeypatch.setattr(Kernels, "_read_or_compiled", read_or_compiled)
+    epochs(write_shards(tmp_path, [60], sample), recipe=recipe, num_workers=1)
+
+    assert loaded - {"normalise"} == expected

@@ -43,6 +43,7 @@ class Column:
     argument: str = field(default="", compare=False)  # that names its keys
     origin: str = field(default="", compare=False)  # where it comes from, in words
     is_joined: bool = field(default=False, compare=False)
+    has_jpegs: bool = field(default=False, compare=False)
     typical_bytes: int = field(default=0, compare=False)
     array_shape: tuple[int, ...] | None = field(default=None, compare=False)  # of its largest probed array
 

@@ -46,6 +46,7 @@ from wdsmodule.schema.labels import (
 )
 from wdsmodule.schema.places import OWN, Cell, OnlyFile, Place, Record, UsualTarget, measured, only_field
 from wdsmodule.schema.probe import Probe
+from wdsmodule.transforms import jpeg
 from wdsmodule.transforms.decode import Picture
 
 
@@ -285,6 +286,7 @@ class _Inferring:
             kind=kind,
             origin=self._origin(column, cells),
             is_joined=any(cell.source != OWN for cell in cells),
+            has_jpegs=any(isinstance(value, bytes) and value.startswith(jpeg.MAGIC) for value in values),
             typical_bytes=sum(sizes) // max(1, len(sizes)) if largest is None else largest.nbytes,
             array_shape=None if largest is None else largest.shape,
         )

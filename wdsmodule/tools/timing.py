@@ -20,7 +20,6 @@ from wdsmodule.loading.building.collating import Collator
 from wdsmodule.loading.building.rendering import Rendering, Row
 from wdsmodule.loading.transport.destinations import Placement
 from wdsmodule.schema.columns import Example
-from wdsmodule.transforms.compiled import load_kernels
 from wdsmodule.transforms.decode import Picture
 
 _PROFILED = 256
@@ -43,7 +42,6 @@ def stage_times(dataset: Dataset, rendering: Rendering) -> tuple[dict[str, int],
             with timed("decoding"):
                 return super().pixels(*args, **kwargs)
 
-    load_kernels(dataset.cache.root)
     reach = int(dataset.block_sizes.max()) if dataset.remote else len(dataset)
     ids = permute(np.arange(min(reach, _PROFILED)), reach, 0)
     with timed("reading"):

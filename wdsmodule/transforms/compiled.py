@@ -1,6 +1,6 @@
-"""The way to the compiled kernels. Pixels are the same without them, so nothing depends on their being there.
+"""The way to the compiled kernels. Each is compiled when a run first needs it, once for each kind of processor.
 
-Compiled code is kept in a directory that is named after all that it depends on, and that appears whole or not at all.
+Its code is kept in a directory that is named after all that it depends on, and that appears whole or not at all.
 Ranks that find none each compile for themselves, which takes no longer than waiting for one, and needs no lock.
 """
 
@@ -12,81 +12,78 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import xxhash
 
+from wdsmodule.forking import lock_that_forks_wait_for
 from wdsmodule.hashing import digest_of
 from wdsmodule.storage.cache import Cache
 
 log = logging.getLogger("wdsmodule")
 
 COMPILED = "compiled"  # the cache's directory for them
-_MODULES = ("jpeg_cutting", "resizing", "operations")
+JPEG_KERNELS = ("read_layout", "find_entry_points", "cut")
+_MODULE_OF_KERNEL = {"resize": "resizing", **dict.fromkeys(JPEG_KERNELS, "jpeg_cutting")}  # the others are operations
 _CHECKSUM = "checksum"
-
-_kernels: SimpleNamespace | None = None
-_has_tried = False
+_COMPILER_LOCK = lock_that_forks_wait_for()  # Numba has a lock too, which a forked worker must never inherit as held
 
 
-def kernels() -> SimpleNamespace | None:
-    """Return the kernels' modules by name, if `load_kernels` has brought them in."""
-    return _kernels
+class Kernels:
+    """Each attribute is the kernel of that name."""
+
+    def __init__(self) -> None:
+        self.cache_dir: str | Path | None = None
+        self._has_announced = False
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self.load([name])
+        return vars(self)[name]
+
+    def load(self, names: Iterable[str]) -> None:
+        """Call this before workers fork, so that they inherit the kernels and do not each compile them."""
+        for name in names:
+            with _COMPILER_LOCK:
+                if name not in vars(self):
+                    setattr(self, name, self._read_or_compiled(name))
+
+    def _read_or_compiled(self, name: str) -> Callable[..., Any]:
+        from wdsmodule.transforms.kernels.compiling import compiled  # Numba takes half a second to import
+
+        module = importlib.import_module(f"{__package__}.kernels.{_MODULE_OF_KERNEL.get(name, 'operations')}")
+        function, build = getattr(module, name), digest_of(_name_of_build(), name)
+        preferred = Path(os.environ.get("NUMBA_CACHE_DIR") or Cache(self.cache_dir).root, COMPILED)
+        roots = [preferred, Path(tempfile.gettempdir(), f"wdsmodule-{os.getuid()}")]
+        for root in roots:
+            if _is_whole(root / build):
+                return compiled(function, root / build)
+        if not self._has_announced:
+            self._has_announced = True
+            log.warning("wdsmodule is compiling the image code that this run needs, once for each kind of processor.")
+        for root in roots:
+            with suppress(OSError):  # it is read-only or full
+                root.mkdir(parents=True, exist_ok=True)
+                with tempfile.TemporaryDirectory(prefix=f"{build}.", dir=root, ignore_cleanup_errors=True) as draft:
+                    kernel = compiled(function, Path(draft))
+                    with suppress(OSError):  # another rank was sooner
+                        _publish(Path(draft), root / build)
+                    return kernel
+        return compiled(function, None)
 
 
-def load_kernels(cache_dir: str | Path | None = None) -> None:
-    """Compile them, or read them from the cache. Call this before workers fork, so that they inherit them."""
-    global _kernels, _has_tried
-    if not _has_tried:
-        _kernels, _has_tried = _loaded(cache_dir), True
+kernels = Kernels()
 
 
-@contextmanager
-def without_kernels() -> Iterator[None]:
-    global _kernels
-    before, _kernels = _kernels, None
-    try:
-        yield
-    finally:
-        _kernels = before
-
-
-def _loaded(cache_dir: str | Path | None) -> SimpleNamespace | None:
-    try:
-        numba = importlib.import_module("numba")
-    except (ImportError, OSError) as error:
-        log.warning(f"Numba cannot be imported ({error}), so images load more slowly. Their pixels are the same.")
-        return None
-    preferred = Path(os.environ.get("NUMBA_CACHE_DIR") or Cache(cache_dir).root, COMPILED)
-    roots = [preferred, Path(tempfile.gettempdir(), f"wdsmodule-{os.getuid()}")]
-    name = _name_of_build(numba)
-    for root in roots:
-        if _is_whole(root / name):
-            return _imported(numba, root / name)
-    log.warning("wdsmodule is compiling its image code, which takes about 20 seconds, once for each kind of processor.")
-    for root in roots:
-        try:
-            root.mkdir(parents=True, exist_ok=True)
-            draft = Path(tempfile.mkdtemp(prefix=f"{name}.", dir=root))
-        except OSError:
-            continue
-        try:
-            modules = _imported(numba, draft)
-            with suppress(OSError):  # the disk is full, or another rank was sooner
-                _publish(draft, root / name)
-            return modules
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-    return _imported(numba, None)
-
-
-def _name_of_build(numba: Any) -> str:
+@cache
+def _name_of_build() -> str:
     """It covers all for which Numba would compile anew, so that Numba never writes into a directory that is in use."""
-    llvm = importlib.import_module("llvmlite.binding")
+    numba, llvm = importlib.import_module("numba"), importlib.import_module("llvmlite.binding")
     processor = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     settings = [getattr(numba.config, name) for name in ("CPU_NAME", "CPU_FEATURES", "BOUNDSCHECK")]
     sources = sorted(Path(__file__).with_name("kernels").glob("*.py"))
@@ -113,13 +110,3 @@ def _publish(draft: Path, directory: Path) -> None:
     if not _is_whole(directory):
         shutil.rmtree(directory, ignore_errors=True)
         draft.rename(directory)
-
-
-def _imported(numba: Any, directory: Path | None) -> SimpleNamespace:
-    compiling: Any = importlib.import_module(f"{__package__}.kernels.compiling")
-    compiling.is_cached = directory is not None
-    before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(directory or "")
-    try:
-        return SimpleNamespace(**{name: importlib.import_module(f"{__package__}.kernels.{name}") for name in _MODULES})
-    finally:
-        numba.config.CACHE_DIR = before

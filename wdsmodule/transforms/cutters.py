@@ -12,13 +12,12 @@ from wdsmodule.hashing import digest_of
 from wdsmodule.storage.bounded import BoundedStore
 from wdsmodule.storage.eviction import ENTRY_POINTS, PIXELS, Protected
 from wdsmodule.storage.slots import HEAD_BYTES, Slots
-from wdsmodule.transforms.compiled import kernels
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.entry_points import EntryPoints, scanned_entry_points
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.views import View
 
-LEAST_IMAGE_BYTES = 4096  # smaller images are not worth the kernels
+LEAST_IMAGE_BYTES = 4096  # smaller images are not worth entry points
 _PIXELS_VERSION = 3
 _ENTRY_POINTS_VERSION = 2
 _SHARE_OF_DATA = 0.04  # that entry points take
@@ -80,9 +79,8 @@ class EntryPointCache(Cutter):
         if stored := self._slots.read(number, source_hash):
             numbers = np.frombuffer(stored, np.int64)
             return EntryPoints(int(numbers[0]), numbers[1:])
-        compiled = kernels()
-        if compiled is None or not self._slots.takes(number):
+        if not self._slots.takes(number):
             return None
-        points = scanned_entry_points(jpeg, self._most_entries, compiled.jpeg_cutting)
+        points = scanned_entry_points(jpeg, self._most_entries)
         self._slots.write(number, source_hash, np.int64(points.stride).tobytes() + points.entries.tobytes())
         return points

@@ -21,7 +21,6 @@ from wdsmodule.forking import lock_that_forks_wait_for
 from wdsmodule.formats.names import INSTALL_PLUGINS, register_plugins
 from wdsmodule.sample import Box, Limits, Shape
 from wdsmodule.transforms import jpeg
-from wdsmodule.transforms.compiled import kernels
 from wdsmodule.transforms.entry_points import EntryPoints, decode_part
 from wdsmodule.transforms.jpeg import Pixels
 
@@ -219,14 +218,13 @@ class Picture:
         return pixels[box.rows, box.columns]
 
     def _by_entry_points(self, box: Box, reduce: int) -> Pixels | None:
-        compiled, frame = kernels(), self._frame
-        points = self.entry_points(self.data) if self.entry_points and compiled else None
-        if points is None or compiled is None or frame is None:
+        frame, points = self._frame, self.entry_points(self.data) if self.entry_points else None
+        if points is None or frame is None:
             return None
         stored = box.reduced(reduce).as_stored(
             self.orientation, (-(-frame.height // reduce), -(-frame.width // reduce))
         )
-        return decode_part(self.data, points, stored, reduce, compiled.jpeg_cutting)
+        return decode_part(self.data, points, stored, reduce)
 
     def stored_values(self) -> NDArray[Any]:
         """Return a mask as it is stored: a palette's indices and 16 bits stay, and any channels come first."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import simplejpeg
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from wdsmodule.errors import reraise_if_foreign
 from wdsmodule.sample import Box
+from wdsmodule.transforms.compiled import kernels
 from wdsmodule.transforms.jpeg import Pixels
 
 _CLOSEST_PIXELS = 16  # between two entry points of a row
@@ -27,29 +27,31 @@ class EntryPoints:
     entries: NDArray[np.int64]
 
 
-def _layout(data: NDArray[np.uint8], cutting: Any) -> list[int] | None:
+def _layout(data: NDArray[np.uint8]) -> list[int] | None:
     """Return the width and height of the image and of a unit."""
-    layout = np.empty(cutting.LAYOUT_SIZE, np.int64)
-    return layout[: cutting.UNIT_HEIGHT + 1].tolist() if cutting.read_layout(data, layout) else None
+    from wdsmodule.transforms.kernels.jpeg_cutting import LAYOUT_SIZE, UNIT_HEIGHT  # it imports Numba
+
+    layout = np.empty(LAYOUT_SIZE, np.int64)
+    return layout[: UNIT_HEIGHT + 1].tolist() if kernels.read_layout(data, layout) else None
 
 
-def scanned_entry_points(jpeg: bytes, most: int, cutting: Any) -> EntryPoints:
+def scanned_entry_points(jpeg: bytes, most: int) -> EntryPoints:
     """Space them as closely as `most` of them allow."""
     data, entries = np.frombuffer(jpeg, np.uint8), np.empty(most, np.int64)
-    if layout := _layout(data, cutting):
+    if layout := _layout(data):
         width, height, unit_width, unit_height = layout
         stretches_per_row = most // -(-height // unit_height) - 1
         if stretches_per_row >= 1:
             stride = max(-(-width // (unit_width * stretches_per_row)), -(-_CLOSEST_PIXELS // unit_width))
-            if count := cutting.find_entry_points(data, stride, entries):
+            if count := kernels.find_entry_points(data, stride, entries):
                 return EntryPoints(stride, entries[:count])
     return EntryPoints(0, entries[:0])
 
 
-def decode_part(jpeg: bytes, points: EntryPoints, box: Box, reduce: int, cutting: Any) -> Pixels | None:
+def decode_part(jpeg: bytes, points: EntryPoints, box: Box, reduce: int) -> Pixels | None:
     """Return `box` of the image at 1/`reduce` of its size, or None if the whole has to be decoded."""
     data = np.frombuffer(jpeg, np.uint8)
-    layout = _layout(data, cutting) if points.stride else None
+    layout = _layout(data) if points.stride else None
     if layout is None:
         return None
     width, height, unit_width, unit_height = layout
@@ -64,7 +66,7 @@ def decode_part(jpeg: bytes, points: EntryPoints, box: Box, reduce: int, cutting
     if cut_height * cut_width > _WORTH_CUTTING * (top * unit_height + cut_height) * width:
         return None
     out = np.empty(2 * len(data) + 32 * (bottom - top) + _HEADER_BYTES + _PADDING_BYTES, np.uint8)
-    size = cutting.cut(data, points.entries, points.stride, top, bottom, left, right, out[:-_PADDING_BYTES])
+    size = kernels.cut(data, points.entries, points.stride, top, bottom, left, right, out[:-_PADDING_BYTES])
     out[size : size + _PADDING_BYTES] = 0
     pixels = _decoded(out[: size + _PADDING_BYTES], cut_height, cut_width, reduce) if size else None
     if pixels is None:

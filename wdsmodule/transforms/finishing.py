@@ -6,6 +6,7 @@ applied where the model runs, so the result does not depend on the hardware.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,8 +20,6 @@ from wdsmodule.transforms.mixing import Mixing
 from wdsmodule.transforms.views import Erasure
 
 Floats = NDArray[np.float32]
-
-_CACHE_FRIENDLY_VALUES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -37,18 +36,9 @@ class Normalisation:
 
     def apply_on_host(self, pixels: NDArray[np.uint8], images: Floats) -> None:
         divisor, offset = self.coefficients()
-        if (compiled := kernels()) and pixels.flags.c_contiguous and pixels.size:
-            planes = len(pixels) * pixels.shape[1], -1
-            compiled.operations.normalise(
-                pixels.reshape(planes), divisor.ravel(), offset.ravel(), images.reshape(planes)
-            )
-            return
-        rows_at_once = max(1, _CACHE_FRIENDLY_VALUES // pixels[0].size)
-        for start in range(0, len(pixels), rows_at_once):
-            piece = images[start : start + rows_at_once]
-            piece[...] = pixels[start : start + rows_at_once]
-            piece /= divisor
-            piece -= offset
+        planes = math.prod(pixels.shape[:2]), math.prod(pixels.shape[2:])
+        source = np.ascontiguousarray(pixels).reshape(planes)
+        kernels.normalise(source, divisor.ravel(), offset.ravel(), images.reshape(planes))
 
 
 PixelColumns = dict[str, Normalisation]  # those that hold channels-first uint8, with what is still to be done to each

@@ -22,7 +22,6 @@ _MOST_RESIZED_PIXELS = 1 << 24
 
 
 _SUPPORT = {"bilinear": 1, "bicubic": 2}  # how far a filter reaches, in pixels of the larger image
-_MOST_KERNEL_PIXELS = 1 << 26  # the kernel holds two further copies
 
 
 class Window(NamedTuple):
@@ -40,8 +39,6 @@ def resize(
     crop = crop or Box(0, 0, *shape)
     if window.size == shape:
         return pixels[crop.top - window.box.top :, crop.left - window.box.left :][: crop.height, : crop.width]
-    if (compiled := kernels()) is None or pixels.size > 3 * _MOST_KERNEL_PIXELS:
-        return _resized_by_pillow(pixels, shape, interpolation, crop, window)
     if pixels.strides[1:] != (3, 1) or pixels.strides[0] < 3 * pixels.shape[1]:  # turned by EXIF
         pixels = pixels.copy()
     row_bytes = pixels.strides[0]
@@ -51,8 +48,8 @@ def resize(
     planes = np.empty((3, crop.height, crop.width), np.uint8)
     is_bicubic = interpolation == "bicubic"
     down_first = _filters_down_first(window.size, shape, interpolation)
-    if not compiled.resizing.resize(flat, row_bytes, down, across, is_bicubic, down_first, planes.reshape(-1)):
-        return _resized_by_pillow(pixels, shape, interpolation, crop, window)
+    if not kernels.resize(flat, row_bytes, down, across, is_bicubic, down_first, planes.reshape(-1)):
+        raise ValueError(f"An image of {window.size} cannot be resized to {shape}.")
     return planes.transpose(1, 2, 0)
 
 
@@ -71,19 +68,6 @@ def order_of_passes_shows(size: Shape, shape: Shape) -> bool:
     """Say whether some version of Pillow may filter down first, and so give other bicubic edges than another."""
     rows_lost, columns_lost = size[0] - shape[0], size[1] - shape[1]
     return rows_lost > max(0, 2 * columns_lost)
-
-
-def _resized_by_pillow(pixels: Pixels, shape: Shape, interpolation: Interpolation, crop: Box, window: Window) -> Pixels:
-    """The passes come in the kernel's order. What lies outside the window does not reach the crop."""
-    image = Image.fromarray(pixels)
-    if pixels.shape[:2] != window.size:
-        whole = Image.new("RGB", window.size[::-1])
-        whole.paste(image, (window.box.left, window.box.top))
-        image = whole
-    down_first = _filters_down_first(window.size, shape, interpolation)
-    between = (image.width, shape[0]) if down_first else (shape[1], image.height)
-    method = Image.Resampling[interpolation.upper()]
-    return np.array(image.resize(between, method).resize(shape[::-1], method))[crop.rows, crop.columns]
 
 
 def resized_crop(
@@ -184,6 +168,4 @@ def as_image(pixels: Pixels) -> Image.Image:
 
 def mirrored(pixels: Pixels) -> Pixels:
     """numpy copies backwards one byte at a time."""
-    if (compiled := kernels()) is None:
-        return pixels[:, ::-1]
-    return compiled.operations.mirror(planes_of(pixels)).transpose(1, 2, 0)
+    return kernels.mirror(planes_of(pixels)).transpose(1, 2, 0)

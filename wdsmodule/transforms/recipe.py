@@ -119,6 +119,10 @@ class Recipe(ABC):
     def decodes_parts(self) -> bool:
         return True
 
+    def kernel_names(self, framing: Framing) -> list[str]:
+        """Return the kernels that workers call for it."""
+        return ["resize", *(["mirror"] if framing.training and self.flip_probability(framing) else [])]
+
     def moves_at_random(self, framing: Framing) -> bool:
         return bool(self.flip_probability(framing)) or not self.fixed_train_crop
 

@@ -17,7 +17,7 @@ from wdsmodule.transforms.geometry import Interpolation
 from wdsmodule.transforms.rand_augment import RandAugmentation, timm_policy
 from wdsmodule.transforms.recipe import Channels, Recipe
 from wdsmodule.transforms.trivial_augment import TrivialAugmentation
-from wdsmodule.transforms.views import Augmentation, View
+from wdsmodule.transforms.views import Augmentation, Framing, View
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -87,6 +87,10 @@ class TorchvisionV1Recipe(Recipe):
     def _centred(self, resized: Shape, shape: Shape) -> View:
         crop = Box(round((resized[0] - shape[0]) / 2), round((resized[1] - shape[1]) / 2), *shape)
         return View(resized, self.interpolation, crop=crop)
+
+    def kernel_names(self, framing: Framing) -> list[str]:
+        is_trivial = framing.training and self.augment == "trivial_augment"
+        return [*super().kernel_names(framing), *(trivial_augment.KERNELS if is_trivial else ())]
 
     def draw_augmentation(self, shape: Shape, rng: Random) -> Augmentation | None:
         if self.augment is None:

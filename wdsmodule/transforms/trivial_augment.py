@@ -11,15 +11,15 @@ from dataclasses import dataclass
 from random import Random
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
-from PIL import Image, ImageEnhance
+from PIL import Image
 
 from wdsmodule.transforms.compiled import kernels
-from wdsmodule.transforms.geometry import as_image, planes_of
+from wdsmodule.transforms.geometry import planes_of
 from wdsmodule.transforms.jpeg import Pixels
 
 LEVELS = 31
+KERNELS = ("affine", "shear", "saturation", "sharpness", "look_up", "sum_of_greys")  # that the operations call
 Operation = Callable[[Pixels, float], Pixels]  # the strength runs from -1 to 1
 _VALUES = np.arange(256)
 
@@ -30,27 +30,18 @@ def _rotate(pixels: Pixels, degrees: float) -> Pixels:
     cos, sin = round(math.cos(angle), 15), round(math.sin(angle), 15)
     x, y = width / 2, height / 2
     matrix = cos, sin, cos * -x + sin * -y + x, -sin, cos, -sin * -x + cos * -y + y
-    if compiled := kernels():
-        return compiled.operations.affine(planes_of(pixels), matrix).transpose(1, 2, 0)
-    return np.asarray(
-        as_image(pixels).transform((width, height), Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
-    )
+    return _on_planes(kernels.affine, pixels, matrix)
 
 
-def _saturate(pixels: Pixels, factor: float) -> Pixels:
-    if compiled := kernels():
-        return compiled.operations.saturation(planes_of(pixels), factor).transpose(1, 2, 0)
-    return np.asarray(ImageEnhance.Color(as_image(pixels)).enhance(factor))
+def _on_planes(kernel: Callable[..., Pixels], pixels: Pixels, setting: object) -> Pixels:
+    return kernel(planes_of(pixels), setting).transpose(1, 2, 0)
 
 
 def _looked_up(pixels: Pixels, table_for: Callable[[Pixels], NDArray[np.number]]) -> Pixels:
     """Map each channel through the table of 256 values that `table_for` makes from it."""
     planes = planes_of(pixels)
     tables = np.array([table_for(plane) for plane in planes]).clip(0, 255).astype(np.uint8)
-    if compiled := kernels():
-        return compiled.operations.look_up(planes, tables).transpose(1, 2, 0)
-    mapped = [plane.tobytes().translate(table.tobytes()) for plane, table in zip(planes, tables, strict=True)]
-    return np.frombuffer(b"".join(mapped), np.uint8).reshape(planes.shape).transpose(1, 2, 0)
+    return kernels.look_up(planes, tables).transpose(1, 2, 0)
 
 
 def _away_from(grey: int, pixels: Pixels, strength: float) -> Pixels:
@@ -58,14 +49,9 @@ def _away_from(grey: int, pixels: Pixels, strength: float) -> Pixels:
     return _looked_up(pixels, lambda _: table)
 
 
-def _mean_grey(pixels: Pixels) -> float:
-    if compiled := kernels():
-        return compiled.operations.sum_of_greys(planes_of(pixels)) / math.prod(pixels.shape[:2])
-    return np.asarray(as_image(pixels).convert("L")).mean()
-
-
 def _contrast(pixels: Pixels, strength: float) -> Pixels:
-    return _away_from(int(_mean_grey(pixels) + 0.5), pixels, strength)
+    mean_grey = kernels.sum_of_greys(planes_of(pixels)) / math.prod(pixels.shape[:2])
+    return _away_from(int(mean_grey + 0.5), pixels, strength)
 
 
 def _stretching(plane: Pixels) -> NDArray[np.number]:
@@ -78,24 +64,6 @@ def _equalizing(plane: Pixels) -> NDArray[np.number]:
     counts = np.array(Image.fromarray(plane).histogram())
     step = (plane.size - counts[plane.max()]) // 255
     return (step // 2 + counts.cumsum() - counts) // step if step else _VALUES
-
-
-def _shear(pixels: Pixels, slope: float) -> Pixels:
-    """Slide each row by its own fraction of a pixel. Pillow's general transform takes three times as long."""
-    if compiled := kernels():
-        return compiled.operations.shear(planes_of(pixels), slope).transpose(1, 2, 0)
-    height, width, _ = pixels.shape
-    shifts = np.clip(slope * (np.arange(height) + 0.5), -width, width)[:, None]
-    whole = np.floor(shifts).astype(np.intp)
-    padded = np.zeros((3, height, 3 * width + 1), np.uint8)
-    padded[..., width : 2 * width] = pixels.transpose(2, 0, 1)
-    padded[..., [width - 1, 2 * width]] = padded[..., [width, 2 * width - 1]]
-    rows = sliding_window_view(padded, width + 1, axis=2)[:, np.arange(height), width + whole[:, 0]].astype(np.uint16)
-    weight = np.round((shifts - whole) * 256).astype(np.uint16)
-    sheared = ((rows[..., :-1] * (256 - weight) + rows[..., 1:] * weight) >> 8).astype(np.uint8, order="C")
-    nearest = np.arange(width, dtype=np.int32) + np.floor(shifts + 0.5).astype(np.int32)
-    sheared *= ((nearest >= 0) & (nearest < width)).view(np.uint8)
-    return sheared.transpose(1, 2, 0)
 
 
 def _translate(pixels: Pixels, shift: int, axis: int) -> Pixels:
@@ -115,31 +83,17 @@ def _solarize(pixels: Pixels, strength: float) -> Pixels:
     return pixels ^ np.negative((pixels >= threshold).view(np.uint8))
 
 
-def _sharpness(pixels: Pixels, strength: float) -> Pixels:
-    """Blend with Pillow's 3 x 3 smoothing, which leaves the border alone; its general filter is five times slower."""
-    if compiled := kernels():
-        return compiled.operations.sharpness(planes_of(pixels), 1 + 0.99 * strength).transpose(1, 2, 0)
-    wide = pixels.astype(np.int16)
-    rows = wide[:-2] + wide[1:-1] + wide[2:]
-    centre = wide[1:-1, 1:-1]
-    smooth = (rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:] + 4 * centre + 6) // 13
-    blended = smooth + (centre - smooth) * np.float32(1 + 0.99 * strength)
-    result = pixels.copy(order="K")
-    result[1:-1, 1:-1] = blended.clip(0, 255, out=blended)
-    return result
-
-
 OPERATIONS: dict[str, Operation] = {
     "Identity": lambda pixels, _: pixels,
-    "ShearX": lambda pixels, s: _shear(pixels, 0.99 * s),
-    "ShearY": lambda pixels, s: _shear(pixels.swapaxes(0, 1), 0.99 * s).swapaxes(0, 1),
+    "ShearX": lambda pixels, s: _on_planes(kernels.shear, pixels, 0.99 * s),
+    "ShearY": lambda pixels, s: _on_planes(kernels.shear, pixels.swapaxes(0, 1), 0.99 * s).swapaxes(0, 1),
     "TranslateX": lambda pixels, s: _translate(pixels, int(32 * s), axis=1),
     "TranslateY": lambda pixels, s: _translate(pixels, int(32 * s), axis=0),
     "Rotate": lambda pixels, s: _rotate(pixels, 135 * s),
     "Brightness": lambda pixels, s: _away_from(0, pixels, s),
-    "Color": lambda pixels, s: _saturate(pixels, 1 + 0.99 * s),
+    "Color": lambda pixels, s: _on_planes(kernels.saturation, pixels, 1 + 0.99 * s),
     "Contrast": _contrast,
-    "Sharpness": _sharpness,
+    "Sharpness": lambda pixels, s: _on_planes(kernels.sharpness, pixels, 1 + 0.99 * s),
     "Posterize": _posterize,
     "Solarize": _solarize,
     "AutoContrast": lambda pixels, _: _looked_up(pixels, _stretching),

@@ -12,10 +12,11 @@ from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.stream import ExampleStream
 from wdsmodule.errors import SampleError
 from wdsmodule.hashing import seed_of
+from wdsmodule.kinds.images import Array
 from wdsmodule.loading.bad_samples import VERIFY
 from wdsmodule.loading.batch import Batch, SampleRecord
 from wdsmodule.loading.building.collating import Collator
-from wdsmodule.loading.building.cutting import cutters_for, is_worth_kernels
+from wdsmodule.loading.building.cutting import DatasetEntryPoints, cutters_for
 from wdsmodule.loading.building.prefetch import Lookahead
 from wdsmodule.loading.building.rendering import Rendering, Row
 from wdsmodule.loading.transport.shared_memory import Slot
@@ -23,6 +24,7 @@ from wdsmodule.sample import BadSample, Shape
 from wdsmodule.sampling.schedule import Schedule, Task
 from wdsmodule.sampling.training import TrainSchedule
 from wdsmodule.schema.columns import Example
+from wdsmodule.transforms.compiled import JPEG_KERNELS, kernels
 
 _STREAM_BUFFER = 1000
 _BAD_IN_A_ROW = 10_000
@@ -31,11 +33,6 @@ _BAD_IN_A_ROW = 10_000
 def _worker() -> tuple[int, int]:
     info = get_worker_info()
     return (info.id, info.num_workers) if info else (0, 1)
-
-
-def _gains_by_kernels(rendering: Rendering) -> bool:
-    recipe = rendering.recipe
-    return recipe.decodes_parts or bool(recipe.view_columns and recipe.cut_shapes([]))
 
 
 def _is_excluded(example: Example | BadSample, rendering: Rendering) -> bool:
@@ -64,8 +61,14 @@ class IndexedBuilder:
         self._dataset = dataset
         self.rendering = rendering
         self._lookahead: Lookahead | None = None
-        self.uses_kernels = is_worth_kernels(dataset) and _gains_by_kernels(rendering)
-        self._cutters = cutters_for(dataset, rendering, schedule.shapes, with_entry_points=self.uses_kernels)
+        self._cutters = cutters_for(dataset, rendering, schedule.shapes)
+
+    def load_kernels(self) -> None:
+        if not self._dataset.holds_arrays:
+            self.rendering.load_kernels()
+        has_jpegs = any(column.has_jpegs for schema in self._dataset.schemas for column in schema.columns)
+        if any(isinstance(cutter, DatasetEntryPoints) for cutter in self._cutters.values()) and has_jpegs:
+            kernels.load(JPEG_KERNELS)
 
     def build(self, task: Task, slot: Slot | None) -> Batch:
         worker, workers = _worker()
@@ -120,7 +123,6 @@ class StreamBuilder:
         self, streams: Sequence[ExampleStream], schedule: TrainSchedule, rendering: Rendering, first: Task
     ) -> None:
         self.schedule = schedule
-        self.uses_kernels = _gains_by_kernels(rendering)
         self._streams = streams
         self.rendering = rendering
         weights = np.array(rendering.config.paths.train_weights or [1.0])
@@ -128,6 +130,10 @@ class StreamBuilder:
         self._seed = seed_of(schedule.batches.seed, first.epoch, first.step)  # a resumed run does not replay the start
         self._taken = np.zeros(len(streams))
         self._open: list[Generator[Example | BadSample, None, None]] = []
+
+    def load_kernels(self) -> None:
+        if not all(isinstance(schema.image.kind, Array) for schema in self.rendering.schemas):
+            self.rendering.load_kernels()
 
     def build(self, task: Task, slot: Slot | None) -> Batch:
         self._open = self._open or self._opened()

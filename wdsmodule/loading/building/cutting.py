@@ -18,7 +18,7 @@ from wdsmodule.parallel import map_processes, progress
 from wdsmodule.sample import Shape
 from wdsmodule.schema.columns import Example
 from wdsmodule.transforms import jpeg
-from wdsmodule.transforms.compiled import load_kernels
+from wdsmodule.transforms.compiled import JPEG_KERNELS, kernels
 from wdsmodule.transforms.cutters import LEAST_IMAGE_BYTES, Cutter, DecodedCache, EntryPointCache
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.jpeg import Pixels
@@ -41,15 +41,13 @@ def _identity(source: Source) -> list[object]:
     return [source.fingerprints.sizes if source.shards else source.origin, len(source)]
 
 
-def is_worth_kernels(dataset: Dataset) -> bool:
-    if dataset.holds_arrays:
-        return False
-    return any(typical_bytes(part) >= LEAST_IMAGE_BYTES for part in dataset.filled_parts)
+def has_large_images(dataset: Dataset) -> bool:
+    return not dataset.holds_arrays and any(typical_bytes(part) >= LEAST_IMAGE_BYTES for part in dataset.filled_parts)
 
 
-def cutters_for(dataset: Dataset, rendering: Rendering, shapes: Sequence[Shape], *, with_entry_points: bool) -> Cutters:
+def cutters_for(dataset: Dataset, rendering: Rendering, shapes: Sequence[Shape]) -> Cutters:
     recipe, columns = rendering.recipe, ["image", *rendering.paired_images]
-    cuts_parts = with_entry_points and recipe.decodes_parts
+    cuts_parts = recipe.decodes_parts and has_large_images(dataset)
     cutters = {name: DatasetEntryPoints(dataset, name) if cuts_parts else Cutter() for name in columns}
     if rendering.config.loading.cache_decoded and (settings := recipe.fixed_cut(rendering.framing)):
         cutters["image"] = _decoded_cache(dataset, recipe.cut_shapes(list(shapes)), settings)
@@ -92,10 +90,11 @@ class DatasetEntryPoints(Cutter):
 def store_entry_points(part: Part, task: int, tasks: int, processes: int) -> None:
     """Scan one task's stretch of a source's JPEGs now."""
     dataset = Dataset([part])
-    cache = _entry_point_cache(part) if is_worth_kernels(dataset) else None
+    cache = _entry_point_cache(part) if has_large_images(dataset) else None
     if cache is None:
         return
-    load_kernels(part.cache.root)  # here, or each helper would compile them
+    kernels.cache_dir = part.cache.root
+    kernels.load(JPEG_KERNELS)  # here, or each helper would compile them
     scan = partial(_scan_for_entry_points, dataset, cache)
     start, stop = (len(dataset) * own // tasks for own in (task, task + 1))
     with progress("Finding entry points", stop - start, "image", shown=task == 0) as bar:
@@ -104,7 +103,7 @@ def store_entry_points(part: Part, task: int, tasks: int, processes: int) -> Non
 
 
 def _scan_for_entry_points(dataset: Dataset, cache: EntryPointCache, ids: Ids) -> int:
-    load_kernels(dataset.cache.root)  # a helper that was not forked reads them from the cache
+    kernels.cache_dir = dataset.cache.root  # a helper that was not forked reads them from the cache
     with suppress(ConfigError):
         for number, example in zip(ids.tolist(), dataset.read(ids), strict=True):
             if isinstance(example, Example) and example.data.startswith(jpeg.MAGIC):

@@ -32,6 +32,7 @@ from wdsmodule.seeding import (
     seed_globals,
 )
 from wdsmodule.transforms.choosing import framing_for, recipe_for
+from wdsmodule.transforms.compiled import kernels
 from wdsmodule.transforms.cutters import Cutter
 from wdsmodule.transforms.finishing import PixelColumns
 from wdsmodule.transforms.recipe import Recipe
@@ -78,6 +79,7 @@ class Rendering:
         pairs = Pairs(tuple(name for name in shared if name not in masks), masks, are_elsewhere)
         gets_arrays = any(isinstance(schema.image.kind, Array) for schema in schemas)
         recipe = recipe_for(config.images, training=training, pairs=pairs, gets_arrays=gets_arrays)
+        kernels.cache_dir = config.caching.cache_dir
         recipe.cut_shapes([])  # a transform is probed here, once, and refused if it cannot move the pairs
         return cls(config, schemas, recipe, framing)
 
@@ -130,6 +132,12 @@ class Rendering:
     @cached_property
     def _own_generators(self) -> OwnGenerators:
         return OwnGenerators(self.config.batches.sample_transform, self.config.batches.collate_fn)
+
+    def load_kernels(self) -> None:
+        """Load those that workers need for images. Any other is loaded where it is first called."""
+        kernels.load(self.recipe.kernel_names(self.framing))
+        if self.config.batches.runs_users_code:
+            kernels.load(["normalise"])
 
     def seed_users_code(self, seed: int) -> None:
         """Call this before `sample_transform` or `collate_fn`."""

@@ -28,7 +28,6 @@ from wdsmodule.loading.transport.workers import Workers
 from wdsmodule.sampling.schedule import Ranks, Schedule, Task
 from wdsmodule.schema.columns import Schema
 from wdsmodule.storage import open_files
-from wdsmodule.transforms.compiled import load_kernels
 
 L = TypeVar("L", bound="Loader")
 
@@ -125,11 +124,10 @@ class Loader(ABC):
     def _start_feeder(self, first: Task, destination: Destination) -> Feeder:
         loading = self.rendering.config.loading
         builder = self._builder(first)
-        if builder.uses_kernels:
-            load_kernels(self.rendering.config.caching.cache_dir)
         room = _slot_bytes(self.indexed_data, self.rendering, builder.schedule)
         if not loading.num_workers:
             return InlineFeeder(builder, room)
+        builder.load_kernels()
         start_method = workers_start_method(loading.multiprocessing_context)
         workers = Workers(builder, first, processes=loading.num_workers, slot_bytes=room, start_method=start_method)
         return BackgroundFeeder(workers, first, destination)

@@ -34,7 +34,6 @@ from wdsmodule.sampling.building import ENDLESS, ScheduleSettings
 from wdsmodule.sampling.order import Layout
 from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.sampling.training import TrainSchedule
-from wdsmodule.transforms.compiled import load_kernels
 
 log = logging.getLogger("wdsmodule")
 
@@ -126,8 +125,6 @@ class ResumableLoader(Loader):
             raise ConfigError("A stream has no fixed steps. Leave streaming unset, and run `wdsmodule index` once.")
         refuse_lost_step(self._position, order, epoch, step)
         builder = IndexedBuilder(data, schedule, self.rendering, keeps_records=True)
-        if builder.uses_kernels:
-            load_kernels(self.rendering.config.caching.cache_dir)
         # The destination of a pass may be in use by its feeder.
         destination = Placement.on(self._device or self.driver.device()).destination()
         with closing(InlineFeeder(builder, 0)) as feeder:

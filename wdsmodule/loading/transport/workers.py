@@ -32,7 +32,7 @@ from wdsmodule.parallel import garbage_collection_paused, sendable
 from wdsmodule.sampling.schedule import Task
 from wdsmodule.seeding import seed_globals
 from wdsmodule.storage.open_files import allow_more_files
-from wdsmodule.transforms.compiled import load_kernels
+from wdsmodule.transforms.compiled import kernels
 
 _TASKS_PER_WORKER = 2
 _POLL_S = 0.1
@@ -61,13 +61,12 @@ class _Worker:
         torch_worker._worker_info = torch_worker.WorkerInfo(**about)
         seed_globals(number)
         allow_more_files()
+        kernels.cache_dir = self.builder.rendering.config.caching.cache_dir  # a spawned worker reads them from there
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its pool of threads would not survive the fork
         return self._answer
 
     def _answer(self, job: _Job) -> bytes:
         try:
-            if self.builder.uses_kernels:  # a worker that was not forked reads them from the cache
-                load_kernels(self.builder.rendering.config.caching.cache_dir)
             return _pickled(self._batch(job.task, _slot_of(self.ring, job)))
         except Exception as error:
             return pickle.dumps(sendable(error))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
@@ -17,22 +18,28 @@ float32, float64 = _types.float32, _types.float64
 BYTES = numba.types.Array(numba.uint8, 1, "C", readonly=True)
 
 
-is_cached = False  # `transforms.compiled` sets this, once it has given Numba a directory
-
 _njit: Any = numba.njit
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def kernel(signature: Any) -> Callable[[F], F]:
-    """Compile a function that Python calls, now and once for the machine."""
+    """Mark a function that Python calls. It is compiled only if a run asks for it."""
 
-    def compiled(function: F) -> F:
-        try:
-            return _njit(signature, cache=is_cached, nogil=True, **_OPTIONS)(function)
-        except OSError:  # the disk is full
-            return _njit(signature, nogil=True, **_OPTIONS)(function)
+    def marked(function: Any) -> Any:
+        function.signature = signature
+        return function
 
-    return compiled
+    return marked
+
+
+def compiled(function: Any, directory: Path | None) -> Callable[..., Any]:
+    """Read a kernel's code from `directory`, or else compile it and keep it there."""
+    config: Any = numba.config
+    before, config.CACHE_DIR = config.CACHE_DIR, str(directory or "")
+    try:
+        return _njit(function.signature, cache=directory is not None, nogil=True, **_OPTIONS)(function)
+    finally:
+        config.CACHE_DIR = before
 
 
 def allocating_step(function: F) -> F:

@@ -38,8 +38,7 @@ _LIMITS, _OFFSETS, _SYMBOLS = 1 << _QUICK_BITS, (1 << _QUICK_BITS) + 17, (1 << _
 _TABLE_SIZE = _SYMBOLS + 256
 
 # A table of skips passes several AC codes at once. An entry has three bytes: the bits used, the coefficients passed,
-# and
-# the coefficients passed before its last code.
+# and the coefficients passed before its last code.
 _SKIP_BITS = 11
 _END_OF_BLOCK = 128  # added to the coefficients passed
 _NO_SKIP = 0xFF << 16  # for a longer code

@@ -94,7 +94,8 @@ def _filtered_row(source: Bytes, row_bytes: int, weights: Sums, sums: Sums, out:
         for at in range(uint64(len(sums))):
             out[at] = _as_byte(_plus(int32(_HALF), taps, at))
         return
-    sums[:] = _HALF
+    for at in range(uint64(len(sums))):
+        sums[at] = _HALF
     for first in range(0, len(weights), 4):
         taps = _four_taps(source, row_bytes, weights, first)
         for at in range(uint64(len(sums))):

@@ -57,6 +57,9 @@ class UserTransform(Recipe):
     def decodes_parts(self) -> bool:
         return any(pipeline.start for pipeline in self.pipelines.values())
 
+    def kernel_names(self, framing: Framing) -> list[str]:
+        return []  # the probe has loaded those that a fast pipeline calls
+
     def moves_at_random(self, framing: Framing) -> bool:
         return any(pipeline.may_move for pipeline in self.pipelines.values())
 
