@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import default_collate
 from torchvision.transforms import v2
 
-from tests.helpers.making import safetensors
+from tests.helpers.making import npz, safetensors
 from tests.truth import containers, telling
 from tests.truth.containers import CONTAINERS, TARS, Item
 from tests.truth.telling import CLASS_NAMES, GROUP_NAMES, Identity
@@ -59,11 +59,11 @@ def _main_files(world, identity):
             f"latents_flipped_{identity.number}": other,
             f"latents_{identity.number}": telling.array(identity, shape),
         }
-        return {"npz": telling.npz(arrays)}
+        return {"npz": npz(arrays)}
     if world.holds_arrays:  # a sample has either name, or both
         names = [["first"], ["second"], ["first", "second"]][identity.number % 3]
         other = telling.array(identity._replace(role="other latent"))
-        return {"npz": telling.npz({"other": other, **{name: telling.array(identity, shape) for name in names}})}
+        return {"npz": npz({"other": other, **{name: telling.array(identity, shape) for name in names}})}
     suffix = ["jpg", "png"][identity.number % 2] if world.main == "alternating" else world.main
     if not world.has_other_image:
         return {suffix: telling.picture(identity, suffix)}

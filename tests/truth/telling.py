@@ -1,6 +1,5 @@
 """Values that tell the truth about themselves: each encodes its split, its sample and its role."""
 
-import io
 from typing import NamedTuple
 
 import numpy as np
@@ -88,11 +87,6 @@ def array(identity, shape=(1, 2, 2)):
 
 def stored_array(identity, shape=(1, 2, 2)):
     return npy(array(identity, shape))
-
-
-def npz(arrays):
-    np.savez(buffer := io.BytesIO(), **arrays)
-    return buffer.getvalue()
 
 
 def caption(identity):

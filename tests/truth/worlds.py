@@ -132,8 +132,8 @@ def world_from(choose):
     may_have_other_image = container in TARS and main not in _ARRAYS
     has_other_image = may_have_other_image and one_of(False, True)
     has_classes = target_type in ("c2i", "multilabel")
-    # Remote labels are not read in advance, and a Dataset's would all have to be.
-    must_be_given = has_classes and (is_remote or spelling in ("too many marks", "inner folder"))
+    # The folders in remote tars are not read in advance.
+    must_be_given = spelling in ("too many marks", "inner folder") or (is_remote and spelling == "folder")
     recipe = one_of("centre crop", "random crop", "random resized crop", "buckets", "buckets")
     has_buckets = recipe == "buckets"
     given = one_of("classes", *([] if must_be_given else ["num_classes", None])) if has_classes else None

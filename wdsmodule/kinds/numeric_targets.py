@@ -82,7 +82,7 @@ class MultiLabel(Classified):
         return np.zeros(count, np.float32)
 
     def kept(self, value: Any) -> Any:
-        """Up to two classes are stored as a list of labels, which release 0.2 reads rightly too."""
+        """Up to two classes are stored as a list of labels, since their marks would look like one."""
         return value if len(value) > 2 else np.flatnonzero(value)
 
     def shown(self, value: Any) -> str:

@@ -44,8 +44,7 @@ def cache(*, clear: bool = False, cache_dir: str | Path | None = None) -> dict[s
 
 def _small_files(store: Cache) -> list[Path]:
     """Only names of our own making count, since the user may keep other files in the same directory."""
-    paths = [*store.root.glob("indexes/??/*"), *store.root.glob("answers/*")]  # release 0.2 wrote the latter
-    return [path for path in paths if _KEY.fullmatch(path.name)]
+    return [path for path in store.root.glob("indexes/??/*") if _KEY.fullmatch(path.name)]
 
 
 def _compiled_code(store: Cache) -> list[Path]:
