@@ -21,7 +21,7 @@ from wdsmodule import ImageDataModule, pack
 from wdsmodule.sampling.order import Mixture, Shuffle
 from wdsmodule.storage.bounded import BoundedStore
 from wdsmodule.transforms.compiled import JPEG_KERNELS, kernels
-from wdsmodule.transforms.trivial_augment import KERNELS
+from wdsmodule.transforms.trivial_augment import TRIVIAL_KERNELS
 
 _IMAGE = encoded(Image.new("RGB", (8, 8)), "JPEG")
 _LINKS_PER_FILE = 50_000  # file systems allow only so many
@@ -58,7 +58,7 @@ def _datamodule(root: Path, path: Path, **arguments: Any) -> ImageDataModule:
 def _warm_start(root: Path, path: Path, **arguments: Any) -> str:
     """Time what every rank repeats: from the constructor to the first batch."""
     # Like the imports, this costs the same for any data.
-    kernels.load(["resize", "mirror", "normalise", *KERNELS, *JPEG_KERNELS])
+    kernels.load(["resize", "mirror", "normalise", *TRIVIAL_KERNELS, *JPEG_KERNELS])
 
     def start() -> None:
         dm = _datamodule(root, path, **arguments)

@@ -37,7 +37,7 @@ from wdsmodule.transforms.compiled import JPEG_KERNELS, Kernels, kernels
 from wdsmodule.transforms.cutters import EntryPointCache
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.entry_points import decode_part, scanned_entry_points
-from wdsmodule.transforms.trivial_augment import KERNELS
+from wdsmodule.transforms.trivial_augment import TRIVIAL_KERNELS
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -237,7 +237,7 @@ def test_entry_points_push_out_no_shard(tmp_path, server):
     [
         (lambda n: {"npy": npy(np.zeros(4)), "cls": 0}, "trivial_augment", set()),
         (rich, "clip", {"resize"}),
-        (rich, "trivial_augment", {"resize", "mirror", *KERNELS}),
+        (rich, "trivial_augment", {"resize", "mirror", *TRIVIAL_KERNELS}),
         (photos, "clip", {"resize", *JPEG_KERNELS}),
     ],
 )

@@ -26,10 +26,11 @@ from wdsmodule import (
 )
 from wdsmodule.sample import Box
 from wdsmodule.seeding import GlobalSeeds
-from wdsmodule.transforms import geometry, trivial_augment
+from wdsmodule.transforms import geometry
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.finishing import Finishing, Normalisation
 from wdsmodule.transforms.mixing import Mixing, draw_mix
+from wdsmodule.transforms.trivial_augment import LEVELS, OPERATIONS, draw_trivial
 from wdsmodule.transforms.views import Erasure
 
 UNLIKELY = 1e-3
@@ -95,7 +96,7 @@ def test_erased_boxes_follow_torchvisions_distribution():
     assert same_distribution([(box.top, box.left, box.height, box.width) for box in boxes], theirs)
 
 
-SPACE = transforms.TrivialAugmentWide()._augmentation_space(trivial_augment.LEVELS)
+SPACE = transforms.TrivialAugmentWide()._augmentation_space(LEVELS)
 
 
 @pytest.mark.parametrize("name", SPACE)
@@ -105,18 +106,18 @@ def test_each_operation_is_torchvisions(name, look):
         look
     ]
     magnitudes, signed = SPACE[name]
-    for level in range(trivial_augment.LEVELS) if magnitudes.ndim else [0]:
+    for level in range(LEVELS) if magnitudes.ndim else [0]:
         for sign in (1, -1):
             magnitude = (round(float(magnitudes[level]), 4) if magnitudes.ndim else 0.0) * (sign if signed else 1)
             expected = _apply_op(Image.fromarray(pixels), name, magnitude, transforms.InterpolationMode.BILINEAR, None)
-            ours = trivial_augment.OPERATIONS[name](pixels.copy(), sign * level / 30)
+            ours = OPERATIONS[name](pixels.copy(), sign * level / 30)
 
             assert np.abs(ours - np.asarray(expected, int)).max() <= 1, (level, sign)
 
 
 def test_operations_strengths_and_signs_are_equally_likely():
     rng = Random(0)
-    names, strengths = zip(*(trivial_augment.draw(rng) for _ in range(20_000)), strict=True)
+    names, strengths = zip(*(draw_trivial(rng) for _ in range(20_000)), strict=True)
     tallies = [Counter(names), Counter(map(abs, strengths)), Counter(s > 0 for s in strengths if s)]
 
     assert [len(tally) for tally in tallies] == [len(SPACE), 31, 2]

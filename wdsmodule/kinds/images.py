@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from wdsmodule.errors import Ambiguous, SampleError
-from wdsmodule.kinds.kind import Kind, Scene
+from wdsmodule.kinds.kind import Kind, SampleContext
 from wdsmodule.sample import Limits
 from wdsmodule.transforms.stored_pixels import stored_pixels
 
@@ -18,8 +18,8 @@ class ImageOrArray(Kind):
 
     is_file = True
 
-    def render(self, value: Any, scene: Scene) -> Any:
-        return _cut(value, scene) if isinstance(value, bytes) else _chosen_copy(value, scene)
+    def render(self, value: Any, context: SampleContext) -> Any:
+        return _cut(value, context) if isinstance(value, bytes) else _chosen_copy(value, context)
 
 
 class Image(ImageOrArray):
@@ -49,31 +49,31 @@ class StoredImage(Array):
         is_image = isinstance(stored, bytes)
         return stored_pixels(stored, self.limits, exif_transpose=self.exif_transpose) if is_image else stored
 
-    def render(self, value: Any, scene: Scene) -> Any:
-        array = _chosen_copy(value, scene)
+    def render(self, value: Any, context: SampleContext) -> Any:
+        array = _chosen_copy(value, context)
         if array.ndim > 1:
-            scene.image_size = array.shape[-2:]  # which lets pairs come at that size
+            context.image_size = array.shape[-2:]  # which lets pairs come at that size
         return array
 
 
-def _cut(data: bytes, scene: Scene) -> Any:
-    style = scene.style
-    if style.stored_augmentations and not style.recipe.is_users_code:
+def _cut(data: bytes, context: SampleContext) -> Any:
+    settings = context.settings
+    if settings.stored_augmentations and not settings.recipe.is_users_code:
         raise Ambiguous("holds images, but stored_augmentations is for arrays. Unset it.")
-    picture = style.open_picture(data)
-    scene.image_size, scene.is_turned = picture.size, picture.orientation > 1
-    scene.view = style.recipe.draw(picture.size, scene.shape, style.framing, scene.rng)
-    pixels = scene.cutters["image"].cut(scene.number, picture, scene.view)
-    scene.notice = picture.notice
+    picture = settings.open_picture(data)
+    context.image_size, context.is_turned = picture.size, picture.orientation > 1
+    context.view = settings.recipe.draw(picture.size, context.shape, settings.framing, context.rng)
+    pixels = context.cutters["image"].cut(context.number, picture, context.view)
+    context.notice = picture.notice
     return pixels
 
 
-def _chosen_copy(array: Any, scene: Scene) -> Any:
-    if not scene.style.stored_augmentations:
+def _chosen_copy(array: Any, context: SampleContext) -> Any:
+    if not context.settings.stored_augmentations:
         return array
     if not array.ndim or not len(array):
         raise SampleError(f"has the shape {array.shape}, with no stored augmentation to draw")
     # The remainder chooses the caption, and is independent of the copy.
-    copy_number, scene.choice = divmod(scene.choice * len(array), 1)
-    scene.copy_number = int(copy_number)
-    return np.asarray(array[scene.copy_number])
+    copy_number, context.choice = divmod(context.choice * len(array), 1)
+    context.copy_number = int(copy_number)
+    return np.asarray(array[context.copy_number])

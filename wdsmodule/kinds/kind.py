@@ -22,7 +22,7 @@ OpenPicture = Callable[[bytes], Picture]
 
 
 @dataclass(frozen=True)
-class Style:
+class RenderSettings:
     """How all samples of a split are rendered."""
 
     recipe: Recipe
@@ -32,10 +32,10 @@ class Style:
 
 
 @dataclass(slots=True)
-class Scene:
+class SampleContext:
     """What the columns of one sample share. The image is rendered first, and fills in the fields with defaults."""
 
-    style: Style
+    settings: RenderSettings
     shape: Shape
     rng: Random
     choice: float  # among stored copies and captions: uniform in [0, 1) for training, and 0 for evaluation
@@ -75,7 +75,7 @@ class Kind:
         """Check and convert a value as the data holds it. Nothing here is random."""
         return stored
 
-    def render(self, value: Any, scene: Scene) -> Any:
+    def render(self, value: Any, context: SampleContext) -> Any:
         """Return what the model gets of a decoded value this time."""
         return value
 

@@ -9,17 +9,19 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from wdsmodule.config import rules
 from wdsmodule.config.conditions import parse_number
+from wdsmodule.config.sections import Reading
 from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.formats.names import LABEL_KEYS
-from wdsmodule.kinds.kind import Scene
+from wdsmodule.kinds.kind import SampleContext
 from wdsmodule.kinds.labeler import label_text
-from wdsmodule.kinds.targets import Classified, Target
+from wdsmodule.kinds.targets import Caption, Classified, Label, NoTarget, Target
 
 _LABEL_SEPARATORS = re.compile(r"[,;|]")
 _HALF_EXPONENT = 0x7C00  # all set in an infinity or NaN
@@ -147,7 +149,7 @@ class Value(Target):
             raise SampleError("has a target that is not finite")
         return value
 
-    def render(self, value: Any, scene: Scene) -> NDArray[Any]:
+    def render(self, value: Any, context: SampleContext) -> NDArray[Any]:
         return np.array(value)  # a copy that the user may write to
 
     def missing(self) -> NDArray[np.float32]:
@@ -171,3 +173,20 @@ def _as_floats(value: Any) -> NDArray[np.float32]:
     if numbers is None or (isinstance(numbers, list) and None in numbers):
         raise SampleError(f"has {value!r:.60} where numbers should be. Set target_key to a field of numbers")
     return np.array(numbers, np.float32)
+
+
+TargetType = Literal["c2i", "t2i", "none", "multilabel", "value"]
+
+
+TARGETS: dict[TargetType, type[Target]] = {
+    "c2i": Label,
+    "t2i": Caption,
+    "none": NoTarget,
+    "multilabel": MultiLabel,
+    "value": Value,
+}
+
+
+def target_kind(reading: Reading) -> Target:
+    kind = TARGETS[rules.one_of(*TARGETS)("target_type", reading.target_type)]
+    return Caption(reading.caption_separator) if kind is Caption else kind()

@@ -14,7 +14,7 @@ from PIL import Image
 
 from wdsmodule.doubts import Doubt, Notice
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError, listed
-from wdsmodule.kinds.kind import Kind, OpenPicture, Scene
+from wdsmodule.kinds.kind import Kind, OpenPicture, SampleContext
 from wdsmodule.sample import Box, Shape
 from wdsmodule.transforms import jpeg
 from wdsmodule.transforms.decode import Picture, check_scale
@@ -54,21 +54,23 @@ class Paired(Kind):
             )
         ]
 
-    def render(self, value: Any, scene: Scene) -> Any:
-        if scene.view is None and not scene.image_size[0]:
+    def render(self, value: Any, context: SampleContext) -> Any:
+        if context.view is None and not context.image_size[0]:
             raise Ambiguous(ARRAYS_HAVE_NO_VIEW)
-        opened = self.check(value, scene.image_size, scene.style.open_picture)
-        if scene.is_turned and getattr(opened, "orientation", 1) == 1:
-            scene.notice = Doubt(
+        opened = self.check(value, context.image_size, context.settings.open_picture)
+        if context.is_turned and getattr(opened, "orientation", 1) == 1:
+            context.notice = Doubt(
                 "unclear_pair",
                 f"Some images are turned as their EXIF says, and their {self.name!r} is not.",
                 "That is right if it was made on the upright image. If it matches the stored pixels, set "
                 "exif_transpose=False.",
             )
-        whole = View(scene.image_size, of_masks=View(scene.image_size) if scene.style.recipe.is_users_code else None)
-        return self.viewed(opened, scene.view or whole, scene)
+        whole = View(
+            context.image_size, of_masks=View(context.image_size) if context.settings.recipe.is_users_code else None
+        )
+        return self.viewed(opened, context.view or whole, context)
 
-    def viewed(self, opened: Any, view: View, scene: Scene, /) -> NDArray[Any]:
+    def viewed(self, opened: Any, view: View, context: SampleContext, /) -> NDArray[Any]:
         raise NotImplementedError
 
 
@@ -80,16 +82,16 @@ class PairedImage(Paired):
             raise SampleError(f"has an array of {stored.shape} for {self.name!r}. Only a mask may be one")
         return stored
 
-    def viewed(self, picture: Picture, view: View, scene: Scene) -> Pixels:
-        if picture.size == scene.image_size:
-            pixels = scene.cutters[self.name].cut(scene.number, picture, view)
+    def viewed(self, picture: Picture, view: View, context: SampleContext) -> Pixels:
+        if picture.size == context.image_size:
+            pixels = context.cutters[self.name].cut(context.number, picture, view)
         else:
             method = Image.Resampling[view.interpolation.upper()]
-            area = _area(view, scene.image_size, picture.size)
+            area = _area(view, context.image_size, picture.size)
             pixels = np.asarray(picture.pil().resize(view.shape[::-1], method, area))
         if isinstance(picture.notice, Doubt):
             remedy = "To keep its values, name it in paired_masks."
-            scene.notice = Doubt("deep_images", f"{self.name!r} loses levels in 8 bits.", remedy)
+            context.notice = Doubt("deep_images", f"{self.name!r} loses levels in 8 bits.", remedy)
         if view.flipped:
             pixels = mirrored(pixels)
         if view.augmentation is not None:
@@ -132,17 +134,17 @@ class Mask(Paired):
             raise SampleError(f"has an array of {stored.shape} for {self.name!r}. A mask has 2 or 3 axes")
         return stored
 
-    def viewed(self, opened: Any, view: View, scene: Scene) -> NDArray[Any]:
+    def viewed(self, opened: Any, view: View, context: SampleContext) -> NDArray[Any]:
         values = opened.stored_values() if isinstance(opened, Picture) else opened
         if view.of_masks is not None:
-            is_at_scale = values.shape[-2:] == scene.image_size
-            return values if is_at_scale else _nearest_values(values, view.of_masks, scene.image_size)
-        mask = _nearest_values(values, view, scene.image_size)
+            is_at_scale = values.shape[-2:] == context.image_size
+            return values if is_at_scale else _nearest_values(values, view.of_masks, context.image_size)
+        mask = _nearest_values(values, view, context.image_size)
         mask = mask.astype(np.float32 if mask.dtype.kind == "f" else np.int64)
         if view.augmentation is None:
             return mask
         numbered = np.arange(1, math.prod(view.shape) + 1, dtype=np.int32).reshape(view.shape)
-        places, fill = view.augmentation.moved_places(numbered), mask.dtype.type(scene.style.recipe.mask_fill)
+        places, fill = view.augmentation.moved_places(numbered), mask.dtype.type(context.settings.recipe.mask_fill)
         return np.where(places > 0, mask.reshape(*mask.shape[:-2], -1)[..., places - 1], fill)
 
     def collate(self, values: list[Any], notices: set[Notice]) -> Any:
@@ -183,3 +185,6 @@ def _nearest_values(values: NDArray[Any], view: View, image_size: Shape) -> NDAr
     rows = (top + (np.arange(height) + 0.5) * (bottom - top) / height).astype(np.intp)
     columns = (left + (np.arange(width) + 0.5) * (right - left) / width).astype(np.intp)
     return values[..., rows, :][..., columns[::-1] if view.flipped else columns]
+
+
+PAIRS = {"paired_images": PairedImage, "paired_masks": Mask}  # by the argument that names their columns

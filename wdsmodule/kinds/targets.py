@@ -13,7 +13,7 @@ import numpy as np
 from wdsmodule.doubts import Notice
 from wdsmodule.errors import ConfigError, SampleError, listed
 from wdsmodule.formats.names import CAPTION_KEYS, LABEL_KEYS, STORED_TARGET
-from wdsmodule.kinds.kind import Kind, Scene
+from wdsmodule.kinds.kind import Kind, SampleContext
 from wdsmodule.kinds.labeler import Labeler, are_mostly_words, label_text
 
 
@@ -125,8 +125,8 @@ class Caption(Target):
         pieces = (piece.strip() for one in values for piece in str(one).split(self.separator))
         return [piece for piece in pieces if piece] or [""]
 
-    def render(self, value: list[str], scene: Scene) -> str:
-        return value[int(scene.choice * len(value))]
+    def render(self, value: list[str], context: SampleContext) -> str:
+        return value[int(context.choice * len(value))]
 
     def collate(self, values: list[Any], notices: set[Notice]) -> list[str]:
         return values

@@ -33,9 +33,9 @@ class ClassLists:
         of_checkpoint, published = self.by_checkpoint(splits), self._relabel(splits, self.published)
         if of_checkpoint and split == "predict":
             return of_checkpoint
-        if of_checkpoint and split != "train" and not self.is_training and _serves(of_checkpoint, split):
+        if of_checkpoint and split != "train" and not self.is_training and _fits_split(of_checkpoint, split):
             return of_checkpoint
-        if published and config.paths.train_dir is None and _serves(published, splits.defining_split):
+        if published and config.paths.train_dir is None and _fits_split(published, splits.defining_split):
             return published
         return splits
 
@@ -52,6 +52,6 @@ class ClassLists:
         return earlier[2]
 
 
-def _serves(relabelled: Splits, split: str) -> bool:
+def _fits_split(relabelled: Splits, split: str) -> bool:
     given_count = relabelled.configs["train"].classes.num_classes
     return given_count in (None, relabelled.labelling.class_list.count) and relabelled.suits(split)

@@ -17,7 +17,7 @@ from wdsmodule.dataset.exclusion import without
 from wdsmodule.dataset.labelling import Labelling
 from wdsmodule.dataset.selection import class_counts
 from wdsmodule.errors import Changed, ConfigError, shortened
-from wdsmodule.kinds.table import TargetType
+from wdsmodule.kinds.numeric_targets import TargetType
 from wdsmodule.lightning import argument_doubts
 from wdsmodule.lightning.argument_types import (
     Function,

@@ -69,7 +69,7 @@ class LoaderCache:
             raise
 
     def splits(self, configs: Configs) -> Splits:
-        if self._splits is None or not _serves(self._splits, configs):
+        if self._splits is None or not _opens_the_same_data(self._splits, configs):
             self._splits = Splits(configs, self.doubts)
         return self._splits
 
@@ -146,7 +146,7 @@ def known_num_classes(config: Config) -> int | None:
     return len(given.classes) if given.classes else given.num_classes
 
 
-def _serves(splits: Splits, configs: Configs) -> bool:
+def _opens_the_same_data(splits: Splits, configs: Configs) -> bool:
     return all(own.opens_the_same_data(configs[split]) for split, own in splits.configs.items())
 
 

@@ -14,7 +14,7 @@ from wdsmodule.config.sections import Ordering
 from wdsmodule.errors import ConfigError, warn
 from wdsmodule.hashing import Groups, Purpose, seed_of
 from wdsmodule.sample import Shape
-from wdsmodule.sampling.course import ChangedSchedule, Course
+from wdsmodule.sampling.course import ChangedSchedule, ResumePlan
 from wdsmodule.sampling.evaluation import EvalSchedule, StoredShapeSchedule
 from wdsmodule.sampling.extent import Buckets, Extent
 from wdsmodule.sampling.order import Balanced, Layout, Mixture, Shuffle
@@ -36,7 +36,7 @@ class ScheduleSettings:
     seed: int
     ranks: Ranks
     shape: Shape
-    course: Course = field(default_factory=Course)
+    plan: ResumePlan = field(default_factory=ResumePlan)
 
     @property
     def rank_batch(self) -> int:
@@ -83,9 +83,9 @@ def sequence_schedule(
 
     `labels` are given where the classes are to be balanced.
     """
-    course, ordering = settings.course, settings.ordering
+    plan, ordering = settings.plan, settings.ordering
     batches = settings.batches(settings.steps_for(ordering.train_size or data.samples, data.origin))
-    numbers = course.numbers or (range(len(sources)) if settings.weights else [None])
+    numbers = plan.numbers or (range(len(sources)) if settings.weights else [None])
     shuffles = [
         layout.shuffle(source, settings.seed if number is None else seed_of(settings.seed, Purpose.SOURCE, number))
         for number, source, layout in zip(numbers, sources, layouts, strict=True)
@@ -111,10 +111,10 @@ def sequence_schedule(
         own = replace(batches, shift=shift)
         return SequenceSchedule(own, settings.shape, settings.pacing(layouts), draws=draws, epochs=epochs)
 
-    later = cut_for(batches.global_batch, course.offsets, 0)
-    if course.batch is None:
+    later = cut_for(batches.global_batch, plan.offsets, 0)
+    if plan.batch is None:
         return later
-    return ChangedSchedule(course.epoch, cut_for(course.batch, course.offsets_then, course.shift), later)
+    return ChangedSchedule(plan.epoch, cut_for(plan.batch, plan.offsets_then, plan.shift), later)
 
 
 def cut_epochs(

@@ -11,7 +11,7 @@ from wdsmodule.sampling.training import TrainSchedule
 
 
 @dataclass(frozen=True)
-class Course:
+class ResumePlan:
     """A checkpoint keeps it, so its fields are a stored format. The lists have an entry for each source."""
 
     epoch: int = -1  # of the change

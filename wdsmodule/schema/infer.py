@@ -25,10 +25,9 @@ from wdsmodule.formats.names import (
 )
 from wdsmodule.kinds.images import Array, Image, ImageOrArray, StoredImage
 from wdsmodule.kinds.kind import Kind
-from wdsmodule.kinds.numeric_targets import MultiLabel
-from wdsmodule.kinds.pairs import ARRAYS_HAVE_NO_VIEW
+from wdsmodule.kinds.numeric_targets import TARGETS, MultiLabel, target_kind
+from wdsmodule.kinds.pairs import ARRAYS_HAVE_NO_VIEW, PAIRS
 from wdsmodule.kinds.plain import Plain, widest
-from wdsmodule.kinds.table import KINDS, PAIRS, target_kind
 from wdsmodule.kinds.targets import NoTarget, Target
 from wdsmodule.sample import Limits
 from wdsmodule.schema import advice, checks
@@ -451,8 +450,9 @@ def _target_keys(rule: UsualTarget, probe: Probe) -> list[str]:
     return [key for key in dict.fromkeys(keys) if key and not is_another_value(key)]
 
 
+_KINDS = (ImageOrArray, Image, Array, StoredImage, Plain, *TARGETS.values(), *PAIRS.values())
 _PLACES = (Place, OnlyFile, UsualTarget, FolderName, FolderOfFile, ListedLabel, OneHot)
-_TYPES = {own.__name__: own for own in (Inference, LabelLayout, Doubt, Column, Choice, Limits, *_PLACES, *KINDS)}
+_TYPES = {own.__name__: own for own in (Inference, LabelLayout, Doubt, Column, Choice, Limits, *_PLACES, *_KINDS)}
 
 
 def as_plain(value: Any) -> Any:

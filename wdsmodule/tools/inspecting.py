@@ -22,7 +22,7 @@ from wdsmodule.dataset.selection import all_labels
 from wdsmodule.dataset.splits import Splits
 from wdsmodule.doubts import Doubts
 from wdsmodule.errors import ConfigError, DataError, DataWarning, warn
-from wdsmodule.kinds.table import TARGETS, TargetType
+from wdsmodule.kinds.numeric_targets import TARGETS, TargetType
 from wdsmodule.kinds.targets import Classified, Label, NoTarget
 from wdsmodule.schema.columns import origins
 from wdsmodule.tools.census import examine

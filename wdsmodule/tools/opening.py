@@ -15,7 +15,7 @@ from wdsmodule.dataset.splits import Splits
 from wdsmodule.doubts import Doubts
 from wdsmodule.errors import ConfigError, DataWarning, NoLabels
 from wdsmodule.formats.names import CAPTION_KEYS, column_name
-from wdsmodule.kinds.table import TargetType
+from wdsmodule.kinds.numeric_targets import TargetType
 from wdsmodule.kinds.targets import Classified
 from wdsmodule.schema.infer import Inference, NoTargetFound
 

@@ -19,7 +19,7 @@ from wdsmodule.errors import ConfigError, SampleError, warn
 from wdsmodule.formats.sidecars import UNFINISHED
 from wdsmodule.hashing import Purpose, digest_of, seed_of
 from wdsmodule.ids import Ids, chunks
-from wdsmodule.kinds.table import TargetType
+from wdsmodule.kinds.numeric_targets import TargetType
 from wdsmodule.parallel import map_processes, map_threads, progress
 from wdsmodule.sample import BadSample, Limits
 from wdsmodule.sampling.order import choose_layout

@@ -122,7 +122,7 @@ def _needs_plugin(data: bytes) -> bool:
     return bool(_HEIC.match(data)) or data.startswith(_JPEG_XL)
 
 
-def _tiff_bands(data: bytes) -> str:
+def _described_bands(data: bytes) -> str:
     with suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         tags = Image.Exif()
@@ -142,7 +142,7 @@ def _undecodable(error: Exception, data: bytes) -> SampleError:
     if isinstance(error, UnidentifiedImageError) and _needs_plugin(data):
         return SampleError(f"is a HEIC or JPEG XL image that cannot be decoded. {INSTALL_PLUGINS}")
     if isinstance(error, UnidentifiedImageError) and data.startswith(TIFF_MAGIC):
-        return SampleError(f"is a TIFF {_tiff_bands(data)} that Pillow cannot decode. Set image_mode='stored'")
+        return SampleError(f"is a TIFF {_described_bands(data)} that Pillow cannot decode. Set image_mode='stored'")
     if isinstance(error, UnidentifiedImageError):
         return SampleError(f"is not an image (it begins with {data[:12]!r})" if data else "is an empty file")
     return SampleError(f"cannot be decoded: {error or type(error).__name__}")

@@ -12,11 +12,11 @@ from typing import Any, Literal
 
 from wdsmodule.sample import Box, Shape
 from wdsmodule.seeding import GlobalSeeds
-from wdsmodule.transforms import geometry, trivial_augment
+from wdsmodule.transforms import geometry
 from wdsmodule.transforms.geometry import Interpolation
 from wdsmodule.transforms.rand_augment import RandAugmentation, timm_policy
 from wdsmodule.transforms.recipe import Channels, Recipe
-from wdsmodule.transforms.trivial_augment import TrivialAugmentation
+from wdsmodule.transforms.trivial_augment import TRIVIAL_KERNELS, TrivialAugmentation, draw_trivial
 from wdsmodule.transforms.views import Augmentation, Framing, View
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -90,13 +90,13 @@ class TorchvisionV1Recipe(Recipe):
 
     def kernel_names(self, framing: Framing) -> list[str]:
         is_trivial = framing.training and self.augment == "trivial_augment"
-        return [*super().kernel_names(framing), *(trivial_augment.KERNELS if is_trivial else ())]
+        return [*super().kernel_names(framing), *(TRIVIAL_KERNELS if is_trivial else ())]
 
     def draw_augmentation(self, shape: Shape, rng: Random) -> Augmentation | None:
         if self.augment is None:
             return None
         if self.augment == "trivial_augment":
-            return TrivialAugmentation(*trivial_augment.draw(rng))
+            return TrivialAugmentation(*draw_trivial(rng))
         policy = timm_policy(self.augment, shape[0], tuple(self.mean), self.interpolation)
         return RandAugmentation(policy, GlobalSeeds.draw(rng))
 

@@ -19,7 +19,7 @@ from wdsmodule.transforms.geometry import planes_of
 from wdsmodule.transforms.jpeg import Pixels
 
 LEVELS = 31
-KERNELS = ("affine", "shear", "saturation", "sharpness", "look_up", "sum_of_greys")  # that the operations call
+TRIVIAL_KERNELS = ("affine", "shear", "saturation", "sharpness", "look_up", "sum_of_greys")  # that the operations call
 Operation = Callable[[Pixels, float], Pixels]  # the strength runs from -1 to 1
 _VALUES = np.arange(256)
 
@@ -115,7 +115,7 @@ _MOVES_OF_PLACES: dict[str, Callable[[Image.Image, float], Image.Image]] = {
 }
 
 
-def draw(rng: Random) -> tuple[str, float]:
+def draw_trivial(rng: Random) -> tuple[str, float]:
     name, level = _NAMES[int(rng.random() * len(_NAMES))], int(rng.random() * LEVELS)
     return name, level / (LEVELS - 1) * (1 if rng.random() < 0.5 else -1)
 

@@ -36,7 +36,7 @@ class ShardSize:
         )
 
 
-class Cutter(Generic[S]):
+class ShardCutter(Generic[S]):
     """It looks one good sample ahead, so bad ones count with the shard before them."""
 
     def __init__(self, samples: Iterator[S | BadSample], size: ShardSize) -> None:

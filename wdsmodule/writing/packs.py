@@ -15,7 +15,7 @@ from wdsmodule.formats.names import is_shard
 from wdsmodule.formats.sidecars import MANIFEST, UNFINISHED
 from wdsmodule.formats.written import WRITING
 from wdsmodule.storage.sharing import DRAFT_PATTERN
-from wdsmodule.writing.cutting import Cutter, ShardSize
+from wdsmodule.writing.cutting import ShardCutter, ShardSize
 from wdsmodule.writing.released_packs import ReleasedJournal
 from wdsmodule.writing.rounds import Encode, encoded_by
 from wdsmodule.writing.tars import END_OF_TAR, Shard, files_of_shards, listed_as_ours
@@ -140,7 +140,7 @@ class PackOutput:
 
     def write(self, team: Team, run: str, folder: str, progress: Progress, inputs: int, encode: Encode) -> None:
         """All tasks call this, and take turns at the shards that follow `progress`."""
-        cutter = Cutter(encoded_by(team, self.workspace, range(progress.done, inputs), encode), self._size)
+        cutter = ShardCutter(encoded_by(team, self.workspace, range(progress.done, inputs), encode), self._size)
         number = len(progress.shards)
         if not number and not cutter.has_more:
             team.on_first(self._give_up)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import errno
 import os
-import stat
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
+from stat import S_ISREG
 from typing import BinaryIO
 
 import numpy as np
@@ -32,7 +32,7 @@ def read_file(path: str, most_bytes: int, limits: Limits) -> bytes:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not block us
         try:
             status = os.fstat(descriptor)
-            if not stat.S_ISREG(status.st_mode):
+            if not S_ISREG(status.st_mode):
                 raise SampleError(f"is not a regular file at {path}")
             limits.check_member(os.path.basename(path), status.st_size)
             wanted = min(status.st_size, most_bytes)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from wdsmodule.errors import SampleError
 from wdsmodule.formats.shards.container import bad_shard
@@ -49,8 +50,8 @@ class _Forwards:
 class _Window:
     """Neighbouring members with their data. A sample's members must lie within one."""
 
-    listing: Members = field(default_factory=Members)
-    data: dict[int, bytes | SampleError] = field(default_factory=dict)  # by offset
+    listing: Members = dataclasses.field(default_factory=Members)
+    data: dict[int, bytes | SampleError] = dataclasses.field(default_factory=dict)  # by offset
     size: int = 0
     visible: int = 0  # members outside hidden folders
     last_key: bytes = b""

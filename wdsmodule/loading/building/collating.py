@@ -37,7 +37,7 @@ class Collator:
 
     def add(self, row: Row) -> None:
         if self._batches.runs_users_code:
-            row.values, row.pixel_columns = users_code.transformed(row, self._rendering, self._notices), {}
+            row.values, row.pixel_columns = users_code._transformed_sample(row, self._rendering, self._notices), {}
         elif self.rows:
             self._refuse_other_form(row, self.rows[0])
         else:
@@ -102,7 +102,7 @@ class Collator:
     def _column(self, name: str) -> Any:
         values, kind = [row.values.get(name) for row in self.rows], self._rendering.kinds.get(name)
         if self._batches.runs_users_code:
-            return users_code.column(name, self.rows, kind, self._notices)
+            return users_code._column_after_users_code(name, self.rows, kind, self._notices)
         if name in self._rooms:
             return self._rooms[name][: len(values)]
         if name in self._image_columns and not isinstance(values[0], np.ndarray):  # as the user's transform gave it
@@ -132,7 +132,7 @@ class Collator:
         if "image" in batch.finishing and not recipe.is_users_code:
             batch.finishing["image"], batch.noise = finishing, self._noise(finishing, after=self._pixel_bytes)
         elif finishing.mixing:
-            users_code.mix(batch.columns, finishing.mixing, views[0].shape)
+            users_code._mix_finished_images(batch.columns, finishing.mixing, views[0].shape)
 
     def _noise(self, finishing: Finishing, after: int) -> Floats | None:
         """Draw the noise into the slot, behind the pixels, if there is room."""

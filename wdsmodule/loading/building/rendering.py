@@ -18,7 +18,7 @@ from wdsmodule.doubts import Notice
 from wdsmodule.errors import Ambiguous, SampleError
 from wdsmodule.forking import cached_property
 from wdsmodule.kinds.images import Array
-from wdsmodule.kinds.kind import Kind, OpenPicture, Scene, Style
+from wdsmodule.kinds.kind import Kind, OpenPicture, RenderSettings, SampleContext
 from wdsmodule.kinds.targets import Target
 from wdsmodule.sample import BadSample, Shape
 from wdsmodule.schema.columns import Example, Schema
@@ -125,9 +125,9 @@ class Rendering:
         return dict.fromkeys(self.paired_images, normalisation) if normalisation else {}
 
     @cached_property
-    def _style(self) -> Style:
+    def _settings(self) -> RenderSettings:
         open_picture = self.open_picture or self.schemas[0].open_picture
-        return Style(self.recipe, self.framing, self.config.images.stored_augmentations, open_picture)
+        return RenderSettings(self.recipe, self.framing, self.config.images.stored_augmentations, open_picture)
 
     @cached_property
     def _own_generators(self) -> OwnGenerators:
@@ -152,26 +152,26 @@ class Rendering:
         rng, batches, training = Random(seed), self.config.batches, self.framing.training
         # Drawn first and always, so that turning a caption option on leaves the pixels as they were.
         choice, dropout = rng.random(), rng.random()
-        scene = Scene(self._style, shape, rng, choice if training else 0.0, cutters, number)
+        context = SampleContext(self._settings, shape, rng, choice if training else 0.0, cutters, number)
         try:
-            values = self._rendered(_drawn_cells(example.cells, seed) if training else example.cells, scene)
-            geometry = _geometry(example, scene) if self.bucket_shapes else None
+            values = self._rendered(_drawn_cells(example.cells, seed) if training else example.cells, context)
+            geometry = _geometry(example, context) if self.bucket_shapes else None
         except (SampleError, Ambiguous) as error:
             return _as_bad_sample(error, example)
 
         # The user's own code runs out here, where nothing that it raises is taken for a bad sample.
-        pixel_columns = self.recipe.apply(values, scene.view, rng) | self._pixel_columns_of_pairs
+        pixel_columns = self.recipe.apply(values, context.view, rng) | self._pixel_columns_of_pairs
         dropped = training and dropout < batches.target_dropout
         if not batches.runs_users_code:
             if batches.target_transform is not None and not self.recipe.is_users_code:
                 GlobalSeeds.draw(rng).apply()
             values["target"] = self.final_target(values["target"], dropped=dropped)
         sample = example.sample
-        notice = sample.notice or scene.notice
-        return Row(sample.origin, sample.key, values, pixel_columns, scene.view, geometry, dropped, seed, notice)
+        notice = sample.notice or context.notice
+        return Row(sample.origin, sample.key, values, pixel_columns, context.view, geometry, dropped, seed, notice)
 
-    def _rendered(self, cells: Mapping[str, Cell], scene: Scene) -> dict[str, Any]:
-        return {name: kind.render(cells[name].value, scene) for name, kind in self.kinds.items()}
+    def _rendered(self, cells: Mapping[str, Cell], context: SampleContext) -> dict[str, Any]:
+        return {name: kind.render(cells[name].value, context) for name, kind in self.kinds.items()}
 
     def final_target(self, target: Any, *, dropped: bool) -> Any:
         if dropped:
@@ -185,24 +185,26 @@ class Rendering:
             return example
         try:
             with globals_preserved():
-                self._rendered(example.cells, scene := Scene(self._style, shape, Random(0), 0.0, _AFRESH, 0))
+                self._rendered(
+                    example.cells, context := SampleContext(self._settings, shape, Random(0), 0.0, _AFRESH, 0)
+                )
             if self.bucket_shapes:
-                _geometry(example, scene)
+                _geometry(example, context)
         except (SampleError, Ambiguous) as error:
             return _as_bad_sample(error, example)
         return None
 
 
-def _geometry(example: Example, scene: Scene) -> Geometry | None:
+def _geometry(example: Example, context: SampleContext) -> Geometry | None:
     """An array's is in its JSON: each value as a pair, or as a list with a pair for each stored augmentation."""
-    if scene.view is not None:
-        return dict(zip(GEOMETRY, (scene.image_size, scene.view.crop_top_left, scene.view.shape), strict=True))
+    if context.view is not None:
+        return dict(zip(GEOMETRY, (context.image_size, context.view.crop_top_left, context.view.shape), strict=True))
     document = example.record.document()
     if not isinstance(document, dict) or not document.keys() >= set(GEOMETRY):
         return None
     try:
         pairs = [np.array(document[name], np.int64).reshape(-1, 2) for name in GEOMETRY]
-        return {name: own[scene.copy_number % len(own)].tolist() for name, own in zip(GEOMETRY, pairs, strict=True)}
+        return {name: own[context.copy_number % len(own)].tolist() for name, own in zip(GEOMETRY, pairs, strict=True)}
     except (ValueError, TypeError, ZeroDivisionError):
         raise SampleError(f"has values for {list(GEOMETRY)} that are not pairs of numbers") from None
 

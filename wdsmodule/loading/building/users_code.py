@@ -22,7 +22,7 @@ from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.mixing import Mixing
 
 
-def transformed(row: Row, rendering: Rendering, notices: set[Notice]) -> dict[str, Any]:
+def _transformed_sample(row: Row, rendering: Rendering, notices: set[Notice]) -> dict[str, Any]:
     """Return a row's dict after `sample_transform`, with its final target."""
     batches, sample = rendering.config.batches, _as_dict(row, rendering)
     rendering.seed_users_code(row.seed)
@@ -73,7 +73,7 @@ def _check_keys(sample: dict[str, Any], given: set[str], rendering: Rendering, n
         notices.add(Doubt("uneven_values", finding, "Set output='dict' to get them."))
 
 
-def column(name: str, rows: Sequence[Row], kind: Kind | None, notices: set[Notice]) -> Any:
+def _column_after_users_code(name: str, rows: Sequence[Row], kind: Kind | None, notices: set[Notice]) -> Any:
     """Collate by what the values are, since the user's code may have made anything of them."""
     values = [row.values.get(name) for row in rows]
     if any(name not in row.values for row in rows):
@@ -94,7 +94,7 @@ def column(name: str, rows: Sequence[Row], kind: Kind | None, notices: set[Notic
         raise ConfigError(f"The values of {name!r} cannot be stacked: {error}. Pad them in a collate_fn.") from None
 
 
-def mix(columns: dict[str, Any], mixing: Mixing, shape: Shape) -> None:
+def _mix_finished_images(columns: dict[str, Any], mixing: Mixing, shape: Shape) -> None:
     images = columns["image"]
     if not isinstance(images, torch.Tensor) or images.shape[-2:] != shape:
         raise ConfigError("The recipe mixes images, so sample_transform must keep their size. Choose another recipe.")

@@ -23,7 +23,7 @@ from wdsmodule.loading.loaders.loader import Loader
 from wdsmodule.loading.loaders.training_data import TrainingData
 from wdsmodule.loading.loaders.waiting import Waiting, likeliest_remedy
 from wdsmodule.loading.ranks.agreement import EpochWatch, agreed
-from wdsmodule.loading.ranks.changing import Change, course_of, planned_change, refuse_lost_step
+from wdsmodule.loading.ranks.changing import Change, plan_of, planned_change, refuse_lost_step
 from wdsmodule.loading.ranks.driver import Driver
 from wdsmodule.loading.ranks.position import OrderRecord, Pass, Position, differences
 from wdsmodule.loading.ranks.takeover import changes_beside_order, log_costs_of_resume, lost_rest, new_order
@@ -92,7 +92,7 @@ class ResumableLoader(Loader):
         """Return where `_settled` would stand. Nothing moves, since a Trainer may yet take this loader over."""
         position = copy(self._position)
         if not self.driver.sets_epoch and (change := self._pending_change(may_go_on=True)):
-            position.change_course(change.order, change.step, None, ends_early=change.ends_early)
+            position.follow_plan(change.order, change.step, None, ends_early=change.ends_early)
         position.take_asked_epoch()
         return position
 
@@ -110,7 +110,7 @@ class ResumableLoader(Loader):
     def _follow_changes(self, *, may_go_on: bool) -> None:
         if change := self._pending_change(may_go_on=may_go_on):
             began = self.driver.go_to_step(self._position, change.step, ends_early=change.ends_early)
-            self._position.change_course(change.order, change.step, began, ends_early=change.ends_early)
+            self._position.follow_plan(change.order, change.step, began, ends_early=change.ends_early)
             if self._ranks().rank == 0:
                 log.warning(change.notice)
 
@@ -171,7 +171,7 @@ class ResumableLoader(Loader):
                 seed=order["seed"],
                 ranks=ranks,
                 shape=self.rendering.shape,
-                course=course_of(order),
+                plan=plan_of(order),
             )
             layouts = [Layout(**layout) for layout in order["layouts"]]
             self._scheduled = ranks, order, self._data.schedule(settings, layouts)

@@ -1,4 +1,4 @@
-"""From the order that a checkpoint followed, and today's, to the course that joins them."""
+"""From the order that a checkpoint followed, and today's, to the plan that joins them."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ from wdsmodule.ids import apportion
 from wdsmodule.loading.ranks.driver import Driver
 from wdsmodule.loading.ranks.position import OrderRecord, Position, differences
 from wdsmodule.sampling.building import cut_epochs
-from wdsmodule.sampling.course import Course
+from wdsmodule.sampling.course import ResumePlan
 from wdsmodule.sampling.order import turns_taken
 from wdsmodule.sampling.training import Epochs
 
 
-def course_of(order: OrderRecord) -> Course:
-    return Course(**order.get("course", {}))
+def plan_of(order: OrderRecord) -> ResumePlan:
+    return ResumePlan(**order.get("course", {}))
 
 
 @dataclass(frozen=True)
 class Change:
     """How a restored epoch goes on under another order."""
 
-    order: OrderRecord  # with its course
+    order: OrderRecord  # with its plan
     step: int
     ends_early: bool
     notice: str
@@ -36,29 +36,29 @@ def planned_change(position: Position, now: OrderRecord, driver: Driver, *, may_
     if before is None or not (changes := differences(before, now)) or not (step := driver.step_reached(position)):
         return None
     is_whole = step >= position.stop
-    course = _changed_course(before, now, position.epoch, step, may_go_on=may_go_on and not is_whole)
-    if course.step >= driver.step_limit():
-        course = _changed_course(before, now, position.epoch, step, may_go_on=False)
-    ends = course.step >= now["steps"]
+    plan = _changed_plan(before, now, position.epoch, step, may_go_on=may_go_on and not is_whole)
+    if plan.step >= driver.step_limit():
+        plan = _changed_plan(before, now, position.epoch, step, may_go_on=False)
+    ends = plan.step >= now["steps"]
     outcome = (
         f"ends at step {step:,}, and the next follows the new order"
         if ends
-        else f"goes on with its next sample, as step {course.step:,} of {now['steps']:,}"
+        else f"goes on with its next sample, as step {plan.step:,} of {now['steps']:,}"
     )
     notice = f"Since the checkpoint, {'; '.join(changes)}. Epoch {position.epoch} {outcome}."
-    return Change({**now, "course": asdict(course)}, course.step, ends and not is_whole, notice)
+    return Change({**now, "course": asdict(plan)}, plan.step, ends and not is_whole, notice)
 
 
 def refuse_lost_step(position: Position, now: OrderRecord, epoch: int, step: int) -> None:
     """Refuse to replay a step that today's order does not give as the run had it."""
-    course = course_of(now)
+    plan = plan_of(now)
     if position.order is not None and position.restored and (changes := differences(position.order, now)):
         raise ConfigError(f"Since the checkpoint, {'; '.join(changes)}. Restore those to get its batches.")
     if epoch < 0 or not 0 <= step < now["steps"]:
         raise ConfigError(f"There is no step {step} of epoch {epoch}. Give 0 to {now['steps'] - 1}.")
-    if (epoch, step) < (course.epoch, course.step):
+    if (epoch, step) < (plan.epoch, plan.step):
         raise ConfigError(
-            f"The order was changed in epoch {course.epoch}, after this step. Take a checkpoint from before the "
+            f"The order was changed in epoch {plan.epoch}, after this step. Take a checkpoint from before the "
             "change, and its settings."
         )
 
@@ -75,10 +75,10 @@ class _Cut:
 
     @classmethod
     def of(cls, order: OrderRecord, epoch: int) -> _Cut:
-        course, zeros = course_of(order), [0] * len(order["layouts"])
-        if course.epoch == epoch and course.batch is not None:
-            return cls(order, epoch, course.batch, course.offsets_then or zeros, course.shift)
-        return cls(order, epoch, order["global batch"], course.offsets or zeros)
+        plan, zeros = plan_of(order), [0] * len(order["layouts"])
+        if plan.epoch == epoch and plan.batch is not None:
+            return cls(order, epoch, plan.batch, plan.offsets_then or zeros, plan.shift)
+        return cls(order, epoch, order["global batch"], plan.offsets or zeros)
 
     @property
     def epochs(self) -> Epochs:
@@ -117,25 +117,25 @@ def _is_sequence(order: OrderRecord) -> bool:
 
 
 def _numbers(order: OrderRecord) -> list[int | None]:
-    return course_of(order).numbers or (list(range(len(order["layouts"]))) if order["train_weights"] else [None])
+    return plan_of(order).numbers or (list(range(len(order["layouts"]))) if order["train_weights"] else [None])
 
 
-def _changed_course(before: OrderRecord, now: OrderRecord, epoch: int, step: int, *, may_go_on: bool) -> Course:
-    """`step` batches of `epoch` were trained on. The course's step is `now["steps"]` if that epoch ends there."""
+def _changed_plan(before: OrderRecord, now: OrderRecord, epoch: int, step: int, *, may_go_on: bool) -> ResumePlan:
+    """`step` batches of `epoch` were trained on. The plan's step is `now["steps"]` if that epoch ends there."""
     if not _is_sequence(before) or not _is_sequence(now):
-        return Course(epoch, now["steps"])
+        return ResumePlan(epoch, now["steps"])
     cut, batch = _Cut.of(before, epoch), now["global batch"]
     position = step * before["global batch"] + cut.shift
     if not may_go_on or differences({**before, "global batch": batch}, now):
-        return _joined(Course(epoch, now["steps"]), before, now, cut.next_draws(position))
+        return _joined(ResumePlan(epoch, now["steps"]), before, now, cut.next_draws(position))
     left = max(0, cut.epochs.length - position)
     steps_left = min(now["steps"], -(-left // batch) if now["ddp_equalize"] == "pad" else left // batch)
     first = now["steps"] - steps_left
-    course = Course(epoch, first, batch=cut.batch, shift=position - first * batch, offsets_then=cut.offsets)
-    return _joined(course, before, now, cut.next_draws(position + steps_left * batch))
+    plan = ResumePlan(epoch, first, batch=cut.batch, shift=position - first * batch, offsets_then=cut.offsets)
+    return _joined(plan, before, now, cut.next_draws(position + steps_left * batch))
 
 
-def _joined(course: Course, before: OrderRecord, now: OrderRecord, next_draws: list[int]) -> Course:
+def _joined(plan: ResumePlan, before: OrderRecord, now: OrderRecord, next_draws: list[int]) -> ResumePlan:
     """Have each source that has stayed begin the next epoch with its next draw, and a new one with its first."""
     sources_before = before.get("sources") or (now["sources"] if same_data(before, now) else [])  # 0.2 noted none
     numbers_and_draws = list(zip(_numbers(before), next_draws, strict=True))
@@ -143,11 +143,11 @@ def _joined(course: Course, before: OrderRecord, now: OrderRecord, next_draws: l
     unused = (number for number in count() if number not in _numbers(before))
     is_one_pass = not _is_drawn(now) and now["train_size"] in (0, now["samples"])
     numbers, offsets = [], []
-    for place, quota in enumerate(_Cut.of(now, course.epoch + 1).quotas):
+    for place, quota in enumerate(_Cut.of(now, plan.epoch + 1).quotas):
         number, draw = numbers_and_draws[stayed[place]] if place in stayed else (next(unused), 0)
         numbers.append(number)
-        offsets.append(0 if is_one_pass else draw - (course.epoch + 1) * quota)
-    return replace(course, numbers=numbers, offsets=offsets)
+        offsets.append(0 if is_one_pass else draw - (plan.epoch + 1) * quota)
+    return replace(plan, numbers=numbers, offsets=offsets)
 
 
 def _stayed(before: list[OrderRecord], now: list[OrderRecord]) -> dict[int, int]:

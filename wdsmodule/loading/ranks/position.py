@@ -126,7 +126,7 @@ class Position:
         elif self.trainer_epoch != trainer_epoch or not self.restored:
             self.set_epoch(trainer_epoch)
 
-    def change_course(self, order: OrderRecord, step: int, began: int | None, *, ends_early: bool) -> None:
+    def follow_plan(self, order: OrderRecord, step: int, began: int | None, *, ends_early: bool) -> None:
         vars(self).update(order=order, step=step, stop=order["steps"], began=began, marks=[], is_ended=ends_early)
 
     def has_batches(self, start: int, stop: int, order: OrderRecord) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 
 from wdsmodule.errors import warn
 from wdsmodule.transforms.finishing import Normalisation
-from wdsmodule.transforms.users import probe
 from wdsmodule.transforms.users.pipeline import Pairs, Pipeline, name_of
+from wdsmodule.transforms.users.probe import CannotProbe, check_fast_way
 
 
 def library_of(transform: Any) -> str | None:
@@ -29,7 +29,7 @@ def _written_and_fast_types(transform: Any) -> tuple[type[Pipeline], type[Pipeli
     return Pipeline, Pipeline
 
 
-def as_written(transform: Any, pairs: Pairs) -> Pipeline:
+def _pipeline_as_written(transform: Any, pairs: Pairs) -> Pipeline:
     written_type, _ = _written_and_fast_types(transform)
     pipeline = written_type(transform, pairs)
     if pairs:
@@ -37,16 +37,16 @@ def as_written(transform: Any, pairs: Pairs) -> Pipeline:
     return pipeline
 
 
-def fastest(transform: Any, pairs: Pairs) -> Pipeline:
+def _fastest_pipeline(transform: Any, pairs: Pairs) -> Pipeline:
     written_type, fast_type = _written_and_fast_types(transform)
-    written = as_written(transform, pairs)
+    written = _pipeline_as_written(transform, pairs)
     try:
         fast = fast_type(transform, pairs)
         written.may_move, written.why_no_start = fast.may_move, fast.why_no_start
         if fast.is_fast:
-            probe.check(fast_type, written_type, transform, pairs)
+            check_fast_way(fast_type, written_type, transform, pairs)
             return fast
-    except probe.CannotProbe as reason:
+    except CannotProbe as reason:
         written.why_no_start = str(reason)
     except Exception as error:  # a release that we have never seen may fail in any way
         finding = "gives other values" if isinstance(error, AssertionError) else f"fails with {error!r}"
@@ -59,7 +59,7 @@ def fastest(transform: Any, pairs: Pairs) -> Pipeline:
     return written
 
 
-def statistics_of(transform: Any, pairs: Pairs) -> Normalisation | None:
+def _known_normalisation(transform: Any, pairs: Pairs) -> Normalisation | None:
     """Return what its results are normalised with, if its steps tell."""
     _, fast_type = _written_and_fast_types(transform)
     with suppress(Exception):  # as in `fastest`, which tells of it

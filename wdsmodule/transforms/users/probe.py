@@ -27,7 +27,7 @@ class CannotProbe(Exception):
     """The transform as it is written gives nothing to compare with. The message says why."""
 
 
-def check(fast_type: type[Pipeline], written_type: type[Pipeline], transform: Any, pairs: Pairs) -> None:
+def check_fast_way(fast_type: type[Pipeline], written_type: type[Pipeline], transform: Any, pairs: Pairs) -> None:
     """Raise CannotProbe, or else any error if the fast way fails or gives other values.
 
     Each way gets a copy of the transform, so steps that count, draw or open files leave the user's object as it was.

@@ -39,14 +39,14 @@ class UserTransform(Recipe):
 
     @cached_property
     def pipelines(self) -> Mapping[str, Pipeline]:
-        pipeline_of = libraries.as_written if self.gets_arrays else libraries.fastest
+        pipeline_of = libraries._pipeline_as_written if self.gets_arrays else libraries._fastest_pipeline
         distinct = {id(transform): transform for transform in self._transforms.values()}
         pipelines = {identity: pipeline_of(transform, self.pairs) for identity, transform in distinct.items()}
         return {name: pipelines[id(transform)] for name, transform in self._transforms.items()}
 
     @cached_property
     def normalisation(self) -> Normalisation | None:
-        known = {libraries.statistics_of(transform, self.pairs) for transform in self._transforms.values()}
+        known = {libraries._known_normalisation(transform, self.pairs) for transform in self._transforms.values()}
         return known.pop() if len(known) == 1 else None
 
     @property
