@@ -26,10 +26,9 @@ from benchmarks.data import encoded, tars, write_shards
 from benchmarks.race import apart, machine, print_table, spread
 from wdsmodule import ImageDataModule, index
 from wdsmodule.config.sections import Ordering
-from wdsmodule.sampling.building import ScheduleSettings, sequence_schedule
-from wdsmodule.sampling.extent import Blocks, Extent
+from wdsmodule.sampling.factory import ScheduleSettings, sequence_schedule
 from wdsmodule.sampling.order import Shuffle, choose_layout
-from wdsmodule.sampling.schedule import Ranks, Task
+from wdsmodule.sampling.schedule import Blocks, Extent, Ranks, Task
 from wdsmodule.tools.timing import tree_cpu_s
 
 _PER_SHARD = 1250

@@ -9,7 +9,7 @@ from tests.helpers.making import rich, write_folders, write_shards, write_table
 from tests.helpers.reading import module, numbers
 from wdsmodule import ConfigError, ImageDataModule, SampleError
 from wdsmodule.config.sections import Reading
-from wdsmodule.config.whole import RULES, Config
+from wdsmodule.config.split_config import RULES, Config
 from wdsmodule.lightning.arguments import configs_in
 
 

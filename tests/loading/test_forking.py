@@ -14,12 +14,12 @@ from tests.helpers.processes import exit_codes, run_in_session
 from tests.helpers.reading import module, numbers
 from wdsmodule import parallel
 from wdsmodule.forking import cached_property
-from wdsmodule.storage import eviction
+from wdsmodule.storage import bounded
 from wdsmodule.transforms import decode
 
 LOCKS = {
     "of Pillow's settings": decode._SETTINGS_LOCK,
-    "of eviction": eviction._among_threads,
+    "of eviction": bounded._among_threads,
     "of progress bars": parallel._Bar.get_lock(),
 }
 

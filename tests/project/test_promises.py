@@ -12,8 +12,8 @@ from tests.helpers.reading import module
 from tests.helpers.training import WEIGHTS_ONLY, trainer
 from wdsmodule.formats.source import ReadOptions
 from wdsmodule.hashing import digest_of
+from wdsmodule.storage.fetch import stat
 from wdsmodule.storage.location import literal
-from wdsmodule.storage.reaching import stat
 
 ORDERS = promised("orders-v1.json")
 

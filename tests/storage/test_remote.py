@@ -16,7 +16,7 @@ from tests.helpers.reading import as_rank, global_batches, identities, ids_of, m
 from tests.helpers.training import Recorder, recorded, trainer
 from wdsmodule import ConfigError, DataWarning, Limits, ShardError
 from wdsmodule.sample import GIB
-from wdsmodule.storage.secrets import holds_secret, redact
+from wdsmodule.storage.location import holds_secret, redact
 
 SIZES = [5, 14, 7, 4]
 NAMES = [f"shard-{n:03d}.tar" for n in range(4)]

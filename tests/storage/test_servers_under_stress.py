@@ -38,7 +38,7 @@ def test_a_node_asks_for_each_shards_head_once_and_for_a_sidecars_content_once_f
 @pytest.mark.parametrize("headers", [{"Retry_After": 120}, {"RateLimit": '"resolvers";r=0;t=120'}])
 def test_a_429_waits_as_long_as_it_says(server, url, headers, monkeypatch, caplog):
     waits = []
-    monkeypatch.setattr("wdsmodule.storage.retry.time", SimpleNamespace(sleep=waits.append))
+    monkeypatch.setattr("wdsmodule.storage.service.time", SimpleNamespace(sleep=waits.append))
     server.faults[SHARD] = [headers]
 
     assert validated(url) == list(range(12))

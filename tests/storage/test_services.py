@@ -16,7 +16,7 @@ from tests.helpers.processes import run
 from tests.helpers.reading import global_batches, ids_of, module, numbers, train_loaders
 from wdsmodule import ConfigError, DataWarning, ShardError
 from wdsmodule.storage.location import parse
-from wdsmodule.storage.retry import Retries
+from wdsmodule.storage.service import Retries
 
 pytestmark = pytest.mark.slow
 

@@ -18,8 +18,7 @@ from tests.helpers.reading import identities, module, numbers
 from wdsmodule import DataWarning, ShardError
 from wdsmodule.cli.main import main
 from wdsmodule.sample import GIB
-from wdsmodule.storage.bounded import BoundedStore
-from wdsmodule.storage.eviction import Evictor
+from wdsmodule.storage.bounded import BoundedStore, Evictor
 
 pytestmark = pytest.mark.timeout(200)
 

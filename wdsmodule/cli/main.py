@@ -18,7 +18,7 @@ from jsonargparse import ArgumentError, ArgumentParser
 
 from wdsmodule.errors import DataError, DataWarning
 from wdsmodule.sample import BadSample
-from wdsmodule.storage.secrets import redact
+from wdsmodule.storage.location import redact
 from wdsmodule.tools.benchmarking import bench
 from wdsmodule.tools.caching import cache
 from wdsmodule.tools.dumping import dump

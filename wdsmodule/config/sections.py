@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 
 from wdsmodule.config import keys, rules
 from wdsmodule.config.conditions import Condition, conditions
-from wdsmodule.config.key_set import KeySet, key_set
+from wdsmodule.config.keys import KeySet, key_set
 from wdsmodule.config.rules import DataEntry, PathName, Rule
 from wdsmodule.doubts import ENDINGS
 from wdsmodule.errors import ConfigError

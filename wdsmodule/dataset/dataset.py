@@ -20,7 +20,7 @@ from wdsmodule.ids import Ids, locate, starts_of
 from wdsmodule.kinds.images import Array
 from wdsmodule.kinds.targets import Classified, Target
 from wdsmodule.sample import BadSample, Limits
-from wdsmodule.sampling.extent import Blocks, Extent
+from wdsmodule.sampling.schedule import Blocks, Extent
 from wdsmodule.schema.columns import Column, Example, Schema, wanted_fields
 from wdsmodule.schema.infer import Inference
 from wdsmodule.schema.places import Record, as_records, measured

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from wdsmodule.config.key_set import KeySet
+from wdsmodule.config.keys import KeySet
 from wdsmodule.dataset.dataset import Dataset, Part
 from wdsmodule.dataset.scan import can_scan
 

@@ -18,8 +18,7 @@ from wdsmodule.formats.source import Source, Wanted, everything
 from wdsmodule.hashing import digest_of, key_of
 from wdsmodule.ids import Ids, locate, read_by_block, starts_of
 from wdsmodule.sample import BadSample, Sample
-from wdsmodule.storage.bounded import Draft
-from wdsmodule.storage.eviction import KEPT, Protected
+from wdsmodule.storage.bounded import KEPT, Draft, Protected
 from wdsmodule.storage.records import Damaged, Records, Rows
 from wdsmodule.storage.sharing import turn_at
 

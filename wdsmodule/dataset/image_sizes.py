@@ -16,7 +16,7 @@ from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.selection import looked_up
 from wdsmodule.errors import ConfigError
 from wdsmodule.sample import Shape
-from wdsmodule.sampling.extent import Buckets, nearest
+from wdsmodule.sampling.schedule import Buckets, nearest
 from wdsmodule.schema.arrays import array_shape, array_suffix
 from wdsmodule.schema.columns import Column
 from wdsmodule.schema.places import Place, Record

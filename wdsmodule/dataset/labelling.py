@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from wdsmodule.config.keys import taken_together
 from wdsmodule.config.rules import DataPaths
-from wdsmodule.config.whole import Config
+from wdsmodule.config.split_config import Config
 from wdsmodule.dataset.checks.labels import (
     guessed_classes,
     odd_class_list,

@@ -12,7 +12,7 @@ from typing import Any
 
 from wdsmodule.config.keys import Join
 from wdsmodule.config.rules import DataEntry, DataPaths, data_paths
-from wdsmodule.config.whole import Config
+from wdsmodule.config.split_config import Config
 from wdsmodule.dataset.checks.labels import unlisted_shards
 from wdsmodule.dataset.dataset import JoinedSource, ProbedSource
 from wdsmodule.dataset.joined_data import JoinedData, outlines

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from wdsmodule.config.rules import DataPaths
 from wdsmodule.config.sections import EVALUATION_SPLITS, SPLITS
-from wdsmodule.config.whole import Configs
+from wdsmodule.config.split_config import Configs
 from wdsmodule.dataset.checks.labels import fewer_classes_than_training, target_unlike_training
 from wdsmodule.dataset.checks.overlap import may_overlap, overlap, shared_image_root
 from wdsmodule.dataset.checks.selection import numbers_that_are_names, stored_folds, unclear_exclude, unclear_selection

@@ -21,7 +21,7 @@ from wdsmodule.formats.tar.tar_files import ShardIndexes, Shards
 from wdsmodule.formats.user_dataset import ObjectSource
 from wdsmodule.parallel import garbage_collection_paused
 from wdsmodule.storage.location import Location, parse, with_options
-from wdsmodule.storage.retry import Missing
+from wdsmodule.storage.service import Missing
 
 _SHARDS = Shards()
 _ARROW = ArrowFiles()

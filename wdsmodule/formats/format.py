@@ -32,9 +32,9 @@ from wdsmodule.formats.sidecars import Sidecar, directory_sidecar
 from wdsmodule.formats.source import ReadOptions, UnopenedSource
 from wdsmodule.formats.written import refuse_unfinished_output
 from wdsmodule.hashing import digest_of
+from wdsmodule.storage.fetch import matches, stat_all
 from wdsmodule.storage.location import File, Location
-from wdsmodule.storage.reaching import matches, stat_all
-from wdsmodule.storage.retry import Missing
+from wdsmodule.storage.service import Missing
 
 _WORTH_CACHING_ENTRIES = 5_000
 _NAMES_LOOKED_AT = 1_000

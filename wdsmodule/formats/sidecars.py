@@ -15,10 +15,9 @@ from wdsmodule.hashing import digest_of
 from wdsmodule.parallel import map_threads
 from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.compression import BadCompression
+from wdsmodule.storage.fetch import matches, read_sidecar, read_small_file, stat, unreachable_sidecar
 from wdsmodule.storage.location import File, Location, service_of
-from wdsmodule.storage.reaching import matches, read_sidecar, read_small_file, stat, unreachable_sidecar
-from wdsmodule.storage.retry import Unreachable
-from wdsmodule.storage.services.service import REQUESTS_AT_ONCE, Access
+from wdsmodule.storage.service import REQUESTS_AT_ONCE, Access, Unreachable
 from wdsmodule.storage.sharing import published
 from wdsmodule.text import decode_text
 

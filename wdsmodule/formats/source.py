@@ -14,10 +14,10 @@ from wdsmodule.forking import cached_property
 from wdsmodule.hashing import hash_of_text, hashed
 from wdsmodule.ids import Ids
 from wdsmodule.sample import BadSample, Limits, Sample
+from wdsmodule.storage.bounded import Protected
 from wdsmodule.storage.cache import Cache
-from wdsmodule.storage.eviction import Protected
 from wdsmodule.storage.location import File
-from wdsmodule.storage.services.service import Access
+from wdsmodule.storage.service import Access
 
 ALL_BYTES = 1 << 62
 Wanted = Callable[[str], int]  # how many bytes of a field to read

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from wdsmodule.config.sections import Images
-from wdsmodule.config.whole import Config
+from wdsmodule.config.split_config import Config
 from wdsmodule.doubts import Doubt
 from wdsmodule.kinds.images import Image
 from wdsmodule.kinds.numeric_targets import Value

@@ -7,7 +7,7 @@ from typing import Any
 
 from wdsmodule.config import rules
 from wdsmodule.config.sections import DEFAULT_BATCH_SIZE
-from wdsmodule.config.whole import BySplit, Configs, parse_argument
+from wdsmodule.config.split_config import BySplit, Configs, parse_argument
 from wdsmodule.doubts import Doubt, Doubts
 from wdsmodule.kinds.numeric_targets import TARGETS
 from wdsmodule.lightning.argument_types import unwrapped

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from wdsmodule.config.sections import Images, refuse
-from wdsmodule.config.whole import Config, Configs, configs_of
+from wdsmodule.config.split_config import Config, Configs, configs_of
 from wdsmodule.transforms.choosing import framing_for, recipe_for, recipe_of
 
 

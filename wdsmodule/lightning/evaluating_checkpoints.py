@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from wdsmodule.config.whole import Config
+from wdsmodule.config.split_config import Config
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.splits import Splits
 from wdsmodule.doubts import Doubt

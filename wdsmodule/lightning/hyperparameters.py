@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from pytorch_lightning.utilities.parsing import AttributeDict, collect_init_args
 
-from wdsmodule.config.whole import RULES
+from wdsmodule.config.split_config import RULES
 from wdsmodule.lightning.argument_types import unwrapped
 from wdsmodule.lightning.base import DataModuleBase
 from wdsmodule.lightning.saved_values import plain_argument

@@ -11,7 +11,7 @@ import torch
 from pytorch_lightning.utilities import rank_zero_info
 
 from wdsmodule.config.sections import DEFAULT_CACHE_GB, EVALUATION_SPLITS, SPLITS
-from wdsmodule.config.whole import RULES, Configs
+from wdsmodule.config.split_config import RULES, Configs
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.exclusion import without
 from wdsmodule.dataset.labelling import Labelling
@@ -60,7 +60,7 @@ from wdsmodule.loading.ranks.driver import Driver
 from wdsmodule.loading.transport.destinations import map_tensors
 from wdsmodule.sample import BadSample, Limits
 from wdsmodule.storage import open_files
-from wdsmodule.storage.secrets import redact
+from wdsmodule.storage.location import redact
 from wdsmodule.transforms.choosing import normalisation_to_undo
 
 _SPLITS_OF_STAGE = {"fit": ("val", "train"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}

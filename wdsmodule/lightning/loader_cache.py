@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from wdsmodule.config.whole import Config, Configs
+from wdsmodule.config.split_config import Config, Configs
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.image_sizes import buckets_for
 from wdsmodule.dataset.splits import Splits

@@ -19,7 +19,7 @@ from wdsmodule.lightning.trainer import recount_prediction_batches
 from wdsmodule.loading.batch import SampleRecord
 from wdsmodule.loading.building.rendering import GEOMETRY
 from wdsmodule.loading.loaders.eval_loader import EvalLoader
-from wdsmodule.sampling.continued import REHEARSALS
+from wdsmodule.sampling.evaluation import REHEARSALS
 from wdsmodule.storage.location import local_path
 from wdsmodule.writing.outputs import rows_of, single_precision
 from wdsmodule.writing.predictions import PredictionOutput, Progress, store_at

@@ -12,7 +12,7 @@ import numpy as np
 from wdsmodule.config.keys import Join
 from wdsmodule.errors import ConfigError
 from wdsmodule.sample import Limits
-from wdsmodule.storage.secrets import holds_secret, redact, with_secrets_replaced
+from wdsmodule.storage.location import holds_secret, redact, with_secrets_replaced
 from wdsmodule.transforms.choosing import as_mapping
 from wdsmodule.transforms.recipe import Recipe
 

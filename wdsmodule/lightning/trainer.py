@@ -13,9 +13,9 @@ from wdsmodule.doubts import Doubt
 from wdsmodule.errors import ConfigError
 from wdsmodule.loading.ranks.driver import Driver
 from wdsmodule.loading.ranks.position import Pass, Position
-from wdsmodule.sampling.building import ENDLESS
+from wdsmodule.sampling.factory import ENDLESS
 from wdsmodule.sampling.schedule import Ranks
-from wdsmodule.storage.secrets import holds_secret, redact, with_secrets_replaced
+from wdsmodule.storage.location import holds_secret, redact, with_secrets_replaced
 
 RESUME_TESTED_WITH = ("2.5", "2.6")
 BAD_SAMPLES_METRIC = "bad_samples"

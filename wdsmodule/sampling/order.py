@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from wdsmodule.hashing import Groups, Purpose, hashed, permute, seed_of
 from wdsmodule.ids import Ids, apportion, locate, starts_of
-from wdsmodule.sampling.extent import Extent
+from wdsmodule.sampling.schedule import Extent
 
 _WINDOW_SHARDS = 4
 _RUNS_PER_WINDOW = 16

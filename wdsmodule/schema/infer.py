@@ -11,7 +11,7 @@ import numpy as np
 
 from wdsmodule.config.keys import drawn_from, taken_together
 from wdsmodule.config.sections import Reading
-from wdsmodule.config.whole import Config
+from wdsmodule.config.split_config import Config
 from wdsmodule.doubts import Doubt
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError, listed
 from wdsmodule.formats.names import (

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from wdsmodule.config.sections import Reading
-from wdsmodule.config.whole import Config
+from wdsmodule.config.split_config import Config
 from wdsmodule.doubts import Doubt, Doubts
 from wdsmodule.errors import ConfigError, NoLabels, SampleError, listed
 from wdsmodule.forking import cached_property

@@ -18,8 +18,7 @@ import xxhash
 from wdsmodule.errors import reraise_if_foreign
 from wdsmodule.hashing import digest_of
 from wdsmodule.sample import GIB
-from wdsmodule.storage.bounded import BoundedStore
-from wdsmodule.storage.eviction import NoRoom, Protected
+from wdsmodule.storage.bounded import BoundedStore, NoRoom, Protected
 from wdsmodule.storage.open_files import OpenFile
 
 _HEAD = struct.Struct("<QQ")  # the checksum, and the length of the content

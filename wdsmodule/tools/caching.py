@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from wdsmodule.storage.bounded import ENTRY_POINTS, KEPT, PIXELS
 from wdsmodule.storage.cache import Cache
-from wdsmodule.storage.eviction import ENTRY_POINTS, KEPT, PIXELS
 from wdsmodule.transforms.compiled import COMPILED
 
 _KINDS_OF_SUFFIXES = {

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from wdsmodule.config.rules import PathName
-from wdsmodule.config.whole import configs_of, parse_argument
+from wdsmodule.config.split_config import configs_of, parse_argument
 from wdsmodule.dataset.dataset import Dataset, ProbedSource
 from wdsmodule.dataset.splits import Splits
 from wdsmodule.doubts import Doubts

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.names import split_of
-from wdsmodule.storage.secrets import holds_secret, redact
+from wdsmodule.storage.location import holds_secret, redact
 from wdsmodule.text import decode_text
 
 if TYPE_CHECKING:

@@ -9,8 +9,7 @@ import numpy as np
 import xxhash
 
 from wdsmodule.hashing import digest_of
-from wdsmodule.storage.bounded import BoundedStore
-from wdsmodule.storage.eviction import ENTRY_POINTS, PIXELS, Protected
+from wdsmodule.storage.bounded import ENTRY_POINTS, PIXELS, BoundedStore, Protected
 from wdsmodule.storage.slots import HEAD_BYTES, Slots
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.entry_points import EntryPoints, scanned_entry_points

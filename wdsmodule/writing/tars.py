@@ -13,7 +13,7 @@ from wdsmodule.errors import SampleError
 from wdsmodule.formats.sidecars import MANIFEST, directory_sidecar, write_manifest
 from wdsmodule.formats.tar.headers import BLOCK
 from wdsmodule.storage.location import literal
-from wdsmodule.storage.services.service import Access
+from wdsmodule.storage.service import Access
 from wdsmodule.writing.workspace import Workspace
 
 END_OF_TAR = bytes(2 * BLOCK)

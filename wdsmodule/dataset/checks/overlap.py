@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from wdsmodule.config.whole import Config
+from wdsmodule.config.split_config import Config
 from wdsmodule.dataset.dataset import Dataset, Part
 from wdsmodule.dataset.scan import Scan
 from wdsmodule.doubts import Doubt

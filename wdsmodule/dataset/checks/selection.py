@@ -8,7 +8,7 @@ from numbers import Integral
 
 import numpy as np
 
-from wdsmodule.config.key_set import KeySet
+from wdsmodule.config.keys import KeySet
 from wdsmodule.config.sections import Selection
 from wdsmodule.dataset.dataset import Part
 from wdsmodule.dataset.selection import FAILS, HAS_NO_VALUE, filter_keys, filter_results

@@ -22,9 +22,9 @@ from wdsmodule.formats.shards.container import bad_shard
 from wdsmodule.formats.shards.shard_list import ShardList, refuse_repeated
 from wdsmodule.formats.source import DeclaredNames, UnopenedSource
 from wdsmodule.parallel import map_threads
+from wdsmodule.storage.fetch import read_sidecar
 from wdsmodule.storage.location import File, Location
-from wdsmodule.storage.reaching import read_sidecar
-from wdsmodule.storage.services.service import REQUESTS_AT_ONCE
+from wdsmodule.storage.service import REQUESTS_AT_ONCE
 
 _KINDS = {"parquet": "Parquet", "arrow": "Arrow", "feather": "Arrow"}
 _SIGNS_OF_A_REPOSITORY = ("README.md", "dataset_dict.json", "dataset_infos.json")

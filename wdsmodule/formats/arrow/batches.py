@@ -21,10 +21,10 @@ from wdsmodule.formats.arrow.footers import (
 from wdsmodule.formats.arrow.messages import CONTINUATION, Header
 from wdsmodule.sample import GIB, Limits
 from wdsmodule.storage.compression import ChunkReader, Chunks
+from wdsmodule.storage.fetch import download, download_range
 from wdsmodule.storage.location import File
-from wdsmodule.storage.reaching import download, download_range
 from wdsmodule.storage.records import ReadAt
-from wdsmodule.storage.services.service import Access
+from wdsmodule.storage.service import Access
 
 _ROWS_AT_ONCE = 256
 _BYTES_AT_ONCE = 32 << 20  # of expanded rows, and of a remote row group that stays in memory

@@ -16,10 +16,10 @@ from wdsmodule.formats.names import suffix
 from wdsmodule.formats.shards.container import NotInPlace
 from wdsmodule.hashing import digest_of
 from wdsmodule.sample import Limits
-from wdsmodule.storage.eviction import NoRoom
+from wdsmodule.storage.bounded import NoRoom
+from wdsmodule.storage.fetch import download_range
 from wdsmodule.storage.location import File
-from wdsmodule.storage.reaching import download_range
-from wdsmodule.storage.services.service import Access
+from wdsmodule.storage.service import Access
 
 _FOOTER_VERSION = 2
 _TAIL_BYTES = 1 << 16

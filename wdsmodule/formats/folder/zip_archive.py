@@ -25,10 +25,10 @@ from wdsmodule.formats.source import ALL_BYTES, ReadOptions
 from wdsmodule.hashing import digest_of
 from wdsmodule.sample import GIB, Limits
 from wdsmodule.storage.cache import Cache
+from wdsmodule.storage.fetch import stat
+from wdsmodule.storage.file_systems import local_file
 from wdsmodule.storage.location import File, Location, literal
 from wdsmodule.storage.open_files import open_file
-from wdsmodule.storage.reaching import stat
-from wdsmodule.storage.services.disk import local_file
 
 _INDEX_VERSION = 2
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # its signature, and the lengths of the name and the extra data after it

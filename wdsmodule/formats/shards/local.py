@@ -13,10 +13,10 @@ from wdsmodule.formats.source import ReadOptions, Wanted
 from wdsmodule.hashing import digest_of
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.cache import StoredRecords
+from wdsmodule.storage.file_systems import local_file
 from wdsmodule.storage.location import File
 from wdsmodule.storage.open_files import open_file
 from wdsmodule.storage.records import ReadAt, Rows
-from wdsmodule.storage.services.disk import local_file
 
 
 @dataclass

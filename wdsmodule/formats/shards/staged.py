@@ -15,9 +15,8 @@ from wdsmodule.formats.sidecars import forget_counts
 from wdsmodule.formats.source import ReadOptions, Wanted
 from wdsmodule.hashing import digest_of
 from wdsmodule.sample import BadSample, Sample
-from wdsmodule.storage.bounded import Draft
+from wdsmodule.storage.bounded import Draft, Protected
 from wdsmodule.storage.cache import Cache
-from wdsmodule.storage.eviction import Protected
 from wdsmodule.storage.location import File
 from wdsmodule.storage.open_files import OpenFile
 from wdsmodule.storage.records import Damaged, ReadAt, Records, Rows

@@ -26,8 +26,8 @@ from wdsmodule.hashing import key_of
 from wdsmodule.sample import BadSample, Limits, Sample
 from wdsmodule.storage.bounded import Draft
 from wdsmodule.storage.compression import HEAD_BYTES, BadCompression, expanded, is_compressed
+from wdsmodule.storage.fetch import download
 from wdsmodule.storage.location import File
-from wdsmodule.storage.reaching import download
 from wdsmodule.storage.records import ReadAt, Rows, reader
 
 _MOST_FIELD_SETS = 64

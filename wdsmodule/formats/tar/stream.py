@@ -14,8 +14,8 @@ from wdsmodule.formats.tar.grouping import Group, as_text, group_members, key_an
 from wdsmodule.formats.tar.headers import BadTar, Member, Members, ends_inside, read_members
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.compression import BadCompression, Chunks, expanded
+from wdsmodule.storage.fetch import download
 from wdsmodule.storage.location import File
-from wdsmodule.storage.reaching import download
 from wdsmodule.storage.records import ReadAt
 
 _WINDOW_MEMBERS = 256

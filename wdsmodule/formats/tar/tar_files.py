@@ -24,8 +24,8 @@ from wdsmodule.formats.source import DeclaredNames, Source, UnopenedSource
 from wdsmodule.formats.tar.container import Tar
 from wdsmodule.formats.written import Written, refuse_unfinished_output
 from wdsmodule.hashing import digest_of
+from wdsmodule.storage.fetch import read_sidecar, stat
 from wdsmodule.storage.location import File, Location, literal
-from wdsmodule.storage.reaching import read_sidecar, stat
 
 _SCHEMES_IN_AN_INDEX = ("http", "https", "s3", "gs", "hf")
 

@@ -11,8 +11,7 @@ from dataclasses import replace
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.formats.source import StagedBlock
 from wdsmodule.sampling.schedule import Schedule, Task
-from wdsmodule.storage.bounded import BoundedStore
-from wdsmodule.storage.eviction import Protected
+from wdsmodule.storage.bounded import BoundedStore, Protected
 from wdsmodule.storage.sharing import Reservation
 
 _DOWNLOADS_AT_ONCE = 4

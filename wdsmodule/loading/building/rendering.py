@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsmodule.config.whole import Config
+from wdsmodule.config.split_config import Config
 from wdsmodule.doubts import Notice
 from wdsmodule.errors import Ambiguous, SampleError
 from wdsmodule.forking import cached_property

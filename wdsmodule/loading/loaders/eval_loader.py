@@ -24,11 +24,9 @@ from wdsmodule.loading.ranks.agreement import agreed
 from wdsmodule.loading.ranks.driver import Driver, FixedDriver
 from wdsmodule.loading.ranks.position import differences
 from wdsmodule.sample import BadSample
-from wdsmodule.sampling.building import eval_schedule
-from wdsmodule.sampling.continued import ContinuedSchedule
-from wdsmodule.sampling.evaluation import EvalSchedule
-from wdsmodule.sampling.extent import Buckets
-from wdsmodule.sampling.schedule import Ranks, Task
+from wdsmodule.sampling.evaluation import ContinuedSchedule, EvalSchedule
+from wdsmodule.sampling.factory import eval_schedule
+from wdsmodule.sampling.schedule import Buckets, Ranks, Task
 
 _LEAST_PER_RANK = 2
 

@@ -18,7 +18,7 @@ from wdsmodule.loading.transport.destinations import HostMemory
 from wdsmodule.loading.transport.workers import cpu_as_default_device
 from wdsmodule.sample import BadSample
 from wdsmodule.sampling.evaluation import subset_ids
-from wdsmodule.sampling.extent import Buckets
+from wdsmodule.sampling.schedule import Buckets
 from wdsmodule.seeding import globals_preserved
 
 

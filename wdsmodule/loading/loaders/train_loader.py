@@ -30,7 +30,7 @@ from wdsmodule.loading.ranks.takeover import changes_beside_order, log_costs_of_
 from wdsmodule.loading.ranks.timeline import Mark
 from wdsmodule.loading.transport.destinations import Placement
 from wdsmodule.loading.transport.feeder import InlineFeeder
-from wdsmodule.sampling.building import ENDLESS, ScheduleSettings
+from wdsmodule.sampling.factory import ENDLESS, ScheduleSettings
 from wdsmodule.sampling.order import Layout
 from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.sampling.training import TrainSchedule

@@ -20,10 +20,9 @@ from wdsmodule.loading.building.builders import BatchBuilder, IndexedBuilder, St
 from wdsmodule.loading.building.rendering import Rendering
 from wdsmodule.loading.loaders.finished_samples import FinishedSamples
 from wdsmodule.sample import Sample
-from wdsmodule.sampling.building import ENDLESS, ScheduleSettings, bucket_schedule, sequence_schedule, stream_schedule
-from wdsmodule.sampling.extent import Buckets
+from wdsmodule.sampling.factory import ENDLESS, ScheduleSettings, bucket_schedule, sequence_schedule, stream_schedule
 from wdsmodule.sampling.order import Layout, choose_layout
-from wdsmodule.sampling.schedule import Ranks, Task
+from wdsmodule.sampling.schedule import Buckets, Ranks, Task
 from wdsmodule.sampling.training import TrainSchedule
 
 

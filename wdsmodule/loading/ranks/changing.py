@@ -10,10 +10,9 @@ from wdsmodule.formats.source import same_data
 from wdsmodule.ids import apportion
 from wdsmodule.loading.ranks.driver import Driver
 from wdsmodule.loading.ranks.position import OrderRecord, Position, differences
-from wdsmodule.sampling.building import cut_epochs
-from wdsmodule.sampling.course import ResumePlan
+from wdsmodule.sampling.factory import cut_epochs
 from wdsmodule.sampling.order import turns_taken
-from wdsmodule.sampling.training import Epochs
+from wdsmodule.sampling.training import Epochs, ResumePlan
 
 
 def plan_of(order: OrderRecord) -> ResumePlan:

@@ -11,14 +11,11 @@ from wdsmodule.errors import Changed, DataError, ShardError
 from wdsmodule.hashing import digest_of
 from wdsmodule.sample import GIB, Limits
 from wdsmodule.storage.compression import BadCompression, Chunks, expanded
+from wdsmodule.storage.file_systems import Disk, ObjectStore
+from wdsmodule.storage.http import Http, Hub
 from wdsmodule.storage.location import File, Location
-from wdsmodule.storage.retry import Unreachable
-from wdsmodule.storage.services.command import Command
-from wdsmodule.storage.services.disk import Disk
-from wdsmodule.storage.services.http import Http
-from wdsmodule.storage.services.hub import Hub
-from wdsmodule.storage.services.object_stores import ObjectStore
-from wdsmodule.storage.services.service import Access, Matches, Service
+from wdsmodule.storage.pipe import Command
+from wdsmodule.storage.service import Access, Matches, Service, Unreachable
 
 _SIDECAR_GB = 0.25
 _SERVICES: dict[str, Service] = {"local": Disk(), "http": Http(), "pipe": Command(), "fsspec": ObjectStore()}

@@ -14,12 +14,19 @@ from wdsmodule.config.sections import Ordering
 from wdsmodule.errors import ConfigError, warn
 from wdsmodule.hashing import Groups, Purpose, seed_of
 from wdsmodule.sample import Shape
-from wdsmodule.sampling.course import ChangedSchedule, ResumePlan
 from wdsmodule.sampling.evaluation import EvalSchedule, StoredShapeSchedule
-from wdsmodule.sampling.extent import Buckets, Extent
 from wdsmodule.sampling.order import Balanced, Layout, Mixture, Shuffle
-from wdsmodule.sampling.schedule import Pacing, Ranks
-from wdsmodule.sampling.training import BucketSchedule, Draws, Epochs, GlobalBatches, SequenceSchedule, TrainSchedule
+from wdsmodule.sampling.schedule import Buckets, Extent, Pacing, Ranks
+from wdsmodule.sampling.training import (
+    BucketSchedule,
+    ChangedSchedule,
+    Draws,
+    Epochs,
+    GlobalBatches,
+    ResumePlan,
+    SequenceSchedule,
+    TrainSchedule,
+)
 
 log = logging.getLogger("wdsmodule")
 ENDLESS = 1 << 40  # steps

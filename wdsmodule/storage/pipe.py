@@ -13,7 +13,7 @@ from wdsmodule.errors import ShardError
 from wdsmodule.sample import Limits
 from wdsmodule.storage.compression import Chunks, is_compressed
 from wdsmodule.storage.location import File, Location
-from wdsmodule.storage.services.service import CHUNK_BYTES, Access, Matches, resumed
+from wdsmodule.storage.service import CHUNK_BYTES, Access, Matches, resumed
 
 _NOT_RUNNABLE = (126, 127)  # the shell's statuses, which no retry changes
 _HEAD_BYTES = 1024

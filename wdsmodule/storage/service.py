@@ -1,4 +1,4 @@
-"""Which failures of a request are worth another try, and how long to wait."""
+"""What every way to reach data provides, and which failures of a request are worth another try."""
 
 from __future__ import annotations
 
@@ -6,13 +6,18 @@ import logging
 import random
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
+from wdsmodule.doubts import Doubts
 from wdsmodule.errors import DataError, ShardError
-from wdsmodule.storage.location import Location
+from wdsmodule.sample import Limits
+from wdsmodule.storage.cache import Cache
+from wdsmodule.storage.compression import Chunks
+from wdsmodule.storage.location import File, Location
 
 R = TypeVar("R")
 
@@ -30,6 +35,11 @@ _CREDENTIALS = {
     "http": "Put the credentials in ~/.netrc, or renew the signed URL.",
 }
 _jitter = random.SystemRandom()  # leaves the user's seeded generator alone
+
+Matches = dict[Location, File | None]  # with each file's description, where the listing gives it
+
+CHUNK_BYTES = 1 << 20
+REQUESTS_AT_ONCE = 32
 
 
 class Missing(ShardError):
@@ -114,3 +124,67 @@ class Retries:
             return backoff
         log.warning(f"{place}: the server limits requests ({status}), so we wait {asked:.0f} s as it asks.")
         return asked + backoff
+
+
+@dataclass(frozen=True)
+class Access:
+    """How patient to be, and where a node's ranks share what they learn."""
+
+    limits: Limits = field(default_factory=Limits)
+    cache: Cache = field(default_factory=Cache)
+    doubts: Doubts = field(default_factory=Doubts)
+
+    def retrying(self, location: Location, request: Callable[[], R]) -> R:
+        return Retries(location, self.limits.retries).call(request)
+
+
+class Service(Protocol):
+    def stat(self, locations: Sequence[Location], access: Access) -> list[File]:
+        """Raise Missing for one that is not there."""
+
+    def matches(self, pattern: Location, access: Access) -> Matches: ...
+
+    def download(self, file: File, limits: Limits, start: int, stop: int | None) -> Chunks:
+        """Yield the bytes from `start` to at least `stop`, each once, and never those of another version."""
+
+
+def resumed(file: File, limits: Limits, start: int, stop: int | None, attempt_from: Callable[[int], Chunks]) -> Chunks:
+    """Join attempts at a download, each of which goes on where the last one failed."""
+    done = start
+    end = stop or file.size
+    attempt: Chunks | None = None
+
+    def advance() -> bytes:
+        nonlocal attempt
+        attempt = attempt or attempt_from(done)
+        try:
+            chunk = next(attempt, b"")
+            if not chunk and done < (end or 0):
+                raise ConnectionError(f"the body ended after {done:,} of {end:,} bytes")
+        except Exception:
+            attempt = None
+            raise
+        return chunk
+
+    retries = Retries(file.location, limits.retries)
+    try:
+        while chunk := retries.call(advance):
+            done += len(chunk)
+            if file.size is not None and done > file.size:
+                raise file.changed()
+            yield chunk
+            if end is not None and done >= end:
+                break
+    finally:
+        if attempt is not None:
+            attempt.close()
+
+
+def fixed_directory(pattern: str) -> str:
+    """Return the part of a URL before the first name that has a wildcard.
+
+    >>> fixed_directory("s3://bucket/set/*/a.tar")
+    's3://bucket/set'
+    """
+    wildcard = re.compile(r"[*?\[]").search(pattern, pattern.find("://") + 3)
+    return pattern[: wildcard.start() if wildcard else None].rpartition("/")[0]
