@@ -14,7 +14,7 @@ from tests.helpers.making import encoded, noise, write_files, write_shards
 from tests.helpers.processes import run_in_session, start_processes_as_macos
 from wdsmodule import children
 from wdsmodule.cli.main import COMMANDS, main
-from wdsmodule.formats.shards import shard_list
+from wdsmodule.formats import shard_list
 from wdsmodule.parallel import map_processes
 
 pytestmark = pytest.mark.slow

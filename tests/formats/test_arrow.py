@@ -12,7 +12,7 @@ import wdsmodule
 from tests.helpers.making import CLASSES, noise, png, write_arrow, write_files, write_parquet, write_shards
 from tests.helpers.reading import module, numbers, read, targets
 from wdsmodule import ConfigError, DataWarning, ImageNetDataModule, ShardError
-from wdsmodule.formats.arrow import container
+from wdsmodule.formats import arrow_index
 from wdsmodule.sample import GIB
 from wdsmodule.storage.cache import Cache
 
@@ -80,7 +80,7 @@ def test_a_shuffled_epoch_decodes_no_row_group_and_plain_files_are_read_in_place
         write(tmp_path, [12, 12], lambda n: {"png": png(n % 5)}, compression=compression)
     ).train_dataloader()
     list(loader)
-    monkeypatch.setattr("wdsmodule.formats.arrow.container.record_batches", None)
+    monkeypatch.setattr("wdsmodule.formats.arrow_index.record_batches", None)
 
     assert sorted(numbers(loader)) == list(range(24))
     assert len(Cache().bounded.evictor.entries()) == copies
@@ -190,15 +190,15 @@ def test_a_small_file_of_huge_values_is_refused_before_it_is_expanded(tmp_path, 
 
 def test_a_file_that_is_cut_while_it_is_indexed_is_an_error(tmp_path, monkeypatch):
     (file,) = write_parquet(tmp_path, [12], compression="none").iterdir()
-    place = container._Finder.place
-    monkeypatch.setattr(container._Finder, "place", lambda *rest: os.truncate(file, 10) or place(*rest))
+    place = arrow_index._Finder.place
+    monkeypatch.setattr(arrow_index._Finder, "place", lambda *rest: os.truncate(file, 10) or place(*rest))
 
     with pytest.raises(ShardError, match="changed"):
         validated(file)
 
 
 def test_a_remote_row_group_that_is_too_large_for_memory_goes_through_the_disk(tmp_path, server, monkeypatch):
-    monkeypatch.setattr("wdsmodule.formats.arrow.batches._BYTES_AT_ONCE", 1000)
+    monkeypatch.setattr("wdsmodule.formats.arrow_index._BYTES_AT_ONCE", 1000)
     write_parquet(tmp_path, [11])
 
     assert validated(f"{server.url}/part-00000.parquet") == list(range(11))

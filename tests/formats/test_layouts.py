@@ -229,7 +229,7 @@ def test_the_classes_of_shards_are_known_before_setup(tmp_path):
 
 
 def test_a_file_added_to_a_folder_is_seen_at_the_next_start(tmp_path, monkeypatch):
-    monkeypatch.setattr("wdsmodule.formats.folder.listing.has_settled", lambda *_: True)
+    monkeypatch.setattr("wdsmodule.formats.folder.has_settled", lambda *_: True)
     assert len(targets(write_folders(tmp_path, 3))) == 3
     assert len(targets(write_folders(tmp_path, 1, first=3))) == 4
 

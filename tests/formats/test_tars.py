@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.helpers.making import write_files, write_tar
 from tests.helpers.reading import samples
 from wdsmodule import ShardError
-from wdsmodule.formats.tar.headers import walk
+from wdsmodule.formats.tar_members import walk
 
 FORMATS = st.sampled_from([tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
 WORDS = st.text("abcXYZ019 -é猫", min_size=1, max_size=12)

@@ -13,7 +13,7 @@ from tests.helpers.making import npy, write_files, write_folders, write_shards
 from tests.helpers.reading import global_batches, identities, ids_of, module, noisy, train_loaders
 from tests.helpers.training import Recorder, UnifiedRecorder, recorded, trainer
 from wdsmodule import ConfigError, DataWarning, pack
-from wdsmodule.formats.shards.source import ShardSource
+from wdsmodule.formats.shard_list import ShardSource
 
 pytestmark = pytest.mark.timeout(280)
 

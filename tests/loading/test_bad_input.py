@@ -12,7 +12,7 @@ from tests.helpers.processes import FORK
 from tests.helpers.reading import as_rank, global_batches, ids_of, module, number, numbers, read, train_loaders
 from tests.helpers.training import Recorder, recorded, trainer
 from wdsmodule import ConfigError, DataError, DataWarning, Limits, SampleError, ShardError
-from wdsmodule.formats.shards.source import ShardSource
+from wdsmodule.formats.shard_list import ShardSource
 
 FAULTS = {
     "not an image": {"png": b"<html>", "cls": 0},

@@ -183,7 +183,7 @@ def test_a_name_like_a_files_is_said_to_become_a_directory(tmp_path):
 def test_an_output_still_knows_its_table_when_the_cache_format_has_changed(tmp_path, monkeypatch, recwarn):
     table = write_table(tmp_path / "table", 6)
     with monkeypatch.context() as released:
-        released.setattr("wdsmodule.formats.table.source._TABLE_VERSION", 0)
+        released.setattr("wdsmodule.formats.table._TABLE_VERSION", 0)
         predict(table, tmp_path / "out")
 
     assert len(by_key(table, join=tmp_path / "out", image_key="latents")) == 6

@@ -12,7 +12,7 @@ from tests.helpers.making import encoded, write_files, write_folders, write_shar
 from tests.helpers.processes import free_port, run
 from tests.helpers.writing import files_of
 from wdsmodule import DataWarning, index, pack
-from wdsmodule.formats.shards.local import LocalShard
+from wdsmodule.formats.shard import LocalShard
 
 pytestmark = pytest.mark.timeout(200)
 

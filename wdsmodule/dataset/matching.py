@@ -16,8 +16,7 @@ from wdsmodule.dataset.scan import Scan, can_scan
 from wdsmodule.doubts import Doubt, Doubts
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.names import is_media_field
-from wdsmodule.formats.rearranged import Subset
-from wdsmodule.formats.source import Seeds, Source, Wanted
+from wdsmodule.formats.source import Seeds, Source, Subset, Wanted
 from wdsmodule.formats.written import made_from, was_made_from
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, spread

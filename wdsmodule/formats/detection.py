@@ -8,17 +8,16 @@ from typing import cast
 
 from wdsmodule.config.rules import DataPaths, DatasetObject, FrameObject, PathName, data_paths
 from wdsmodule.errors import ConfigError
-from wdsmodule.formats.arrow.arrow_files import ArrowFiles
-from wdsmodule.formats.folder.folders import Folders, LooseFiles, SafetensorsFolders, SplitFolders, ZipWrappers
-from wdsmodule.formats.folder.zip_archive import require_local
+from wdsmodule.formats.arrow import ArrowFiles
+from wdsmodule.formats.folder import Folders, LooseFiles, SafetensorsFolders, SplitFolders, ZipWrappers
 from wdsmodule.formats.format import Claim, Context, Nested
 from wdsmodule.formats.names import suffix
 from wdsmodule.formats.source import ReadOptions, UnopenedSource
-from wdsmodule.formats.table.frames import Frame
-from wdsmodule.formats.table.source import TableSource
-from wdsmodule.formats.table.tables import Tables
-from wdsmodule.formats.tar.tar_files import ShardIndexes, Shards
+from wdsmodule.formats.table import Tables, TableSource
+from wdsmodule.formats.table_index import Frame
+from wdsmodule.formats.tar import ShardIndexes, Shards
 from wdsmodule.formats.user_dataset import ObjectSource
+from wdsmodule.formats.volume import require_local
 from wdsmodule.parallel import garbage_collection_paused
 from wdsmodule.storage.location import Location, parse, with_options
 from wdsmodule.storage.service import Missing

@@ -14,8 +14,6 @@ from typing import Any
 
 from wdsmodule.doubts import Doubt
 from wdsmodule.errors import ConfigError, listed
-from wdsmodule.formats.folder.volume import Volume, has_settled
-from wdsmodule.formats.folder.zip_archive import is_in_zip, volume_of
 from wdsmodule.formats.names import (
     COMPANION_SUFFIXES,
     PICKLE_REMEDY,
@@ -30,6 +28,7 @@ from wdsmodule.formats.names import (
 )
 from wdsmodule.formats.sidecars import Sidecar, directory_sidecar
 from wdsmodule.formats.source import ReadOptions, UnopenedSource
+from wdsmodule.formats.volume import Volume, has_settled, is_in_zip, volume_of
 from wdsmodule.formats.written import refuse_unfinished_output
 from wdsmodule.hashing import digest_of
 from wdsmodule.storage.fetch import matches, stat_all

@@ -1,18 +1,20 @@
-"""What every container provides once it is open: numbered samples."""
+"""What every container provides once it is open: numbered samples with keys and raw fields."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
 import numpy as np
+import xxhash
+from numpy.typing import NDArray
 
 from wdsmodule.config.rules import PathName
 from wdsmodule.doubts import Doubts
 from wdsmodule.forking import cached_property
-from wdsmodule.hashing import hash_of_text, hashed
-from wdsmodule.ids import Ids
+from wdsmodule.hashing import digest_of, hash_of_text, hashed
+from wdsmodule.ids import Ids, chunks, starts_of
 from wdsmodule.sample import BadSample, Limits, Sample
 from wdsmodule.storage.bounded import Protected
 from wdsmodule.storage.cache import Cache
@@ -245,3 +247,50 @@ class Source(UnopenedSource, Protocol):
     def within_reach(self) -> int:
         """How many of the first samples can be looked at cheaply: of shards that must be fetched, those of one."""
         return int(self.block_sizes[self.block_sizes > 0][0]) if self.storage.staged and len(self) else len(self)
+
+
+class Subset(Source):
+    """`ids`, in rising order, are all of the source's by default. `marks` only become part of the fingerprints."""
+
+    def __init__(self, source: Source, *, ids: Ids | None = None, marks: NDArray[np.integer] | None = None) -> None:
+        self.whole = source
+        self._ids = ids
+        self.origin = source.origin
+        self.storage = source.storage
+        self.contents = source.contents
+        self.block_sizes = source.block_sizes
+        if ids is not None:
+            self.block_sizes = np.diff(np.searchsorted(ids, starts_of(source.block_sizes)))
+        arrays = [array for array in (ids, marks) if array is not None]
+        self._digest = digest_of([xxhash.xxh3_128_hexdigest(array.tobytes()) for array in arrays])
+        of_whole = source.fingerprints
+        self.fingerprints = replace(
+            of_whole,
+            names=digest_of(of_whole.names, self._digest),
+            content=of_whole.content and digest_of(of_whole.content, self._digest),
+        )
+
+    @classmethod
+    def marked(cls, source: Source, marks: NDArray[np.integer]) -> Subset:
+        """Return the same samples under fingerprints that also change with `marks`, as checkpoints have them."""
+        whole, ids = (source.whole, source._ids) if isinstance(source, Subset) else (source, None)
+        marked = cls(whole, ids=ids, marks=marks)
+        marked.contents = source.contents
+        return marked
+
+    def ids_in_whole(self, ids: Ids) -> Ids:
+        return ids if self._ids is None else self._ids[ids]
+
+    def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]:
+        return self.whole.read(self.ids_in_whole(ids), wanted)
+
+    def identities(self, ids: Ids) -> Ids:
+        return self.whole.identities(self.ids_in_whole(ids))
+
+    def revision(self, *, of_images: bool = False) -> str:
+        return digest_of(self.whole.revision(of_images=of_images), self._digest)
+
+
+def keys_of(source: Source) -> Iterator[str]:
+    for ids in chunks(0, len(source), 8192):
+        yield from (sample.key for sample in source.read(ids, lambda field: 0))

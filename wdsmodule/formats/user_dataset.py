@@ -18,7 +18,6 @@ from PIL import Image, ImageOps
 from wdsmodule.config.rules import DatasetObject
 from wdsmodule.doubts import Doubt
 from wdsmodule.errors import ConfigError, SampleError, listed
-from wdsmodule.formats.folder.volume import read_file
 from wdsmodule.formats.names import UNNAMED_TARGET, fields_named, is_media_field
 from wdsmodule.formats.source import (
     ALL_BYTES,
@@ -32,6 +31,7 @@ from wdsmodule.formats.source import (
     Wanted,
     everything,
 )
+from wdsmodule.formats.volume import read_file
 from wdsmodule.hashing import digest_of, hashed
 from wdsmodule.ids import Ids
 from wdsmodule.sample import BadSample, Sample

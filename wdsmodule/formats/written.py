@@ -16,9 +16,8 @@ import xxhash
 
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.names import is_media_field
-from wdsmodule.formats.rearranged import Subset
 from wdsmodule.formats.sidecars import UNFINISHED
-from wdsmodule.formats.source import ALL_BYTES, Source, Wanted, everything, same_data
+from wdsmodule.formats.source import ALL_BYTES, Source, Subset, Wanted, everything, same_data
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, spread
 from wdsmodule.sample import BadSample, Sample

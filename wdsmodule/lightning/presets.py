@@ -9,10 +9,10 @@ from typing import Any
 from wdsmodule.config import rules
 from wdsmodule.doubts import Doubt
 from wdsmodule.errors import ConfigError, listed
-from wdsmodule.formats.folder.zip_archive import volume_of
 from wdsmodule.formats.format import Directory
 from wdsmodule.formats.names import is_shard, is_split_name, split_of, suffix
 from wdsmodule.formats.source import ReadOptions
+from wdsmodule.formats.volume import volume_of
 from wdsmodule.kinds.numeric_targets import TargetType
 from wdsmodule.lightning.argument_types import (
     GenericDefault,

@@ -14,8 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wdsmodule.errors import ConfigError, required, reraise_if_foreign
-from wdsmodule.formats.rearranged import keys_of
-from wdsmodule.formats.source import Source
+from wdsmodule.formats.source import Source, keys_of
 
 
 @cache

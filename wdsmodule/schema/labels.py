@@ -38,9 +38,8 @@ from wdsmodule.formats.names import (
     shard_stem,
     split_of,
 )
-from wdsmodule.formats.rearranged import Subset, keys_of
-from wdsmodule.formats.source import DeclaredNames, Source
-from wdsmodule.formats.table.tables import EDM_TABLE
+from wdsmodule.formats.source import DeclaredNames, Source, Subset, keys_of
+from wdsmodule.formats.table import EDM_TABLE
 from wdsmodule.schema.fields import ABSENT, Fields
 from wdsmodule.schema.imagenet import devkit_labels
 from wdsmodule.schema.places import OWN, Place, Record, measured, plainest_names

@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from wdsmodule.formats.folder.volume import read_file
 from wdsmodule.formats.names import is_media
 from wdsmodule.formats.source import ALL_BYTES
+from wdsmodule.formats.volume import read_file
 from wdsmodule.sample import Limits
 from wdsmodule.schema.columns import Example
 

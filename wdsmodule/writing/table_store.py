@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from wdsmodule.formats.arrow.columns import import_pyarrow
+from wdsmodule.formats.arrow_footer import import_pyarrow
 from wdsmodule.formats.names import STORED_TARGET
 from wdsmodule.formats.written import WRITING, provenance_file
 from wdsmodule.ids import starts_of

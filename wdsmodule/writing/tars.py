@@ -11,7 +11,7 @@ from zlib import adler32
 
 from wdsmodule.errors import SampleError
 from wdsmodule.formats.sidecars import MANIFEST, directory_sidecar, write_manifest
-from wdsmodule.formats.tar.headers import BLOCK
+from wdsmodule.formats.tar_members import BLOCK
 from wdsmodule.storage.location import literal
 from wdsmodule.storage.service import Access
 from wdsmodule.writing.workspace import Workspace

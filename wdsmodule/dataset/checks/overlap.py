@@ -13,7 +13,7 @@ from wdsmodule.config.split_config import Config
 from wdsmodule.dataset.dataset import Dataset, Part
 from wdsmodule.dataset.scan import Scan
 from wdsmodule.doubts import Doubt
-from wdsmodule.formats.shards.source import shard_identities
+from wdsmodule.formats.shard_list import shard_identities
 from wdsmodule.formats.source import Source, UnopenedSource
 from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids, starts_of

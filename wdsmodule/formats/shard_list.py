@@ -1,30 +1,118 @@
-"""Shards that have been found, and the ways to open them."""
+"""Shards that have been found, and the one source that they open as."""
 
 from __future__ import annotations
 
+import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
-from wdsmodule.errors import ConfigError
+import numpy as np
+
+from wdsmodule.errors import ConfigError, warn
 from wdsmodule.forking import cached_property
-from wdsmodule.formats.shards.container import INDEX_VERSION, Container, NotInPlace, Summary
-from wdsmodule.formats.shards.local import LocalShard
-from wdsmodule.formats.shards.source import Shard, ShardSource
-from wdsmodule.formats.shards.staged import StagedShard
+from wdsmodule.formats.shard import INDEX_VERSION, Container, LocalShard, NotInPlace, StagedShard, Summary, bad_shard
 from wdsmodule.formats.sidecars import scattered_counts
-from wdsmodule.formats.source import DeclaredNames, ReadOptions, Source, Stream, UnopenedSource
-from wdsmodule.hashing import digest_of
+from wdsmodule.formats.source import (
+    DeclaredNames,
+    Fingerprints,
+    ReadOptions,
+    Source,
+    Storage,
+    Stream,
+    UnopenedSource,
+    Wanted,
+    everything,
+)
+from wdsmodule.hashing import digest_of, hash_of_text, hashed, key_of
+from wdsmodule.ids import Ids, locate, read_by_block, starts_of
 from wdsmodule.parallel import cores, garbage_collection_paused, map_processes, map_threads, progress
+from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.cache import StoredRecords
 from wdsmodule.storage.location import File, Location
+
+Shard = LocalShard | StagedShard
 
 _DOWNLOADS_AT_ONCE = 4
 _EMPTY_TAR_BYTES = 10240
 _WORTH_PROCESSES_BYTES = 16 << 20
 _WORTH_ONE_LIST = 64  # shards, whose summaries are then cached together
+
+
+class ShardSource(Source):
+    def __init__(
+        self, origin: str, shards: Sequence[Shard], options: ReadOptions, digests: Sequence[str | None]
+    ) -> None:
+        self.origin = origin
+        self._shards = shards
+        container = shards[0].container
+        files = [shard.file for shard in shards]
+        counts = [shard.samples or 0 for shard in shards]
+        summaries = {shard.file: shard.summary for shard in shards if shard.summary}
+        all_seen = len(summaries) == len(files)
+
+        self.block_sizes = np.array(counts, np.int64)
+        self._starts = starts_of(counts)
+        self.fingerprints = Fingerprints(
+            names=digest_of([file.location.name for file in files], counts),
+            content=digest_of([summary.content for summary in summaries.values()], counts) if all_seen else "",
+            sizes=_digest_if_whole([file.size for file in files]),
+            packed=_digest_if_whole(list(digests)),
+        )
+        staged = [shard if isinstance(shard, StagedShard) else None for shard in shards]
+        self.storage = Storage(
+            container.kind,
+            shards=files,
+            digests=digests,
+            staged=staged if any(staged) else (),
+            problems=_tolerated_problems(summaries, options),
+            layout=key_of(container.key, options.file_root),
+        )
+        self.contents = replace(container.contents(summaries), is_complete=all_seen)
+
+    def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]:
+        return read_by_block(self._starts, ids, lambda shard, numbers: self._shards[shard].read(numbers, wanted))
+
+    def identities(self, ids: Ids) -> Ids:
+        shards, numbers = locate(self._starts, ids)
+        return hashed(shard_identities(self.shards)[shards], numbers).view(np.int64)
+
+    def revision(self, *, of_images: bool = False) -> str:
+        return self._revision
+
+    @cached_property
+    @garbage_collection_paused()
+    def _revision(self) -> str:
+        return digest_of([file.identity for file in self.storage.shards], self.block_sizes.tolist())
+
+
+def shard_identities(shards: Sequence[File]) -> Ids:
+    """Hash where shards lie. Only links to their directories are followed, as each look is a round trip."""
+    real_directory = cache(os.path.realpath)
+
+    def place(location: Location) -> str:
+        directory, _, name = location.url.rpartition("/")
+        return f"{real_directory(directory)}/{name}" if location.kind == "local" else location.unsigned
+
+    return np.array([hash_of_text(place(file.location)) for file in shards], np.int64)
+
+
+def _digest_if_whole(values: list[Any]) -> str:
+    return "" if None in values else digest_of(values)
+
+
+def _tolerated_problems(summaries: Mapping[File, Summary], options: ReadOptions) -> list[str]:
+    problems = []
+    for file, summary in summaries.items():
+        if summary.problem and options.on_bad_shard == "raise":
+            raise bad_shard(file, summary.problem)
+        if summary.problem:
+            problems.append(f"{file.location} {summary.problem}")
+            warn(f"{problems[-1]}. Its {summary.samples:,} whole samples are used, and any others are lost.")
+    return problems
 
 
 @dataclass(eq=False)

@@ -1,20 +1,26 @@
-"""The samples of a folder, in torchvision's order, cached until one of its directories changes."""
+"""Loose files, on a disk or in a zip: their cached listing in torchvision's order, their source and their formats."""
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
-from wdsmodule.formats.folder.volume import Tree, has_settled, holds_media
-from wdsmodule.formats.folder.zip_archive import volume_of
+import numpy as np
+
+from wdsmodule.doubts import Doubt
+from wdsmodule.errors import SampleError
+from wdsmodule.formats.format import Claim, Context, Directory, Format
 from wdsmodule.formats.names import (
     COMPANION_SUFFIXES,
     IMAGE_SUFFIXES,
+    INSTALL_PLUGINS,
     NUMPY_SUFFIXES,
     PLUGIN_SUFFIXES,
     SAFETENSORS,
@@ -23,14 +29,40 @@ from wdsmodule.formats.names import (
     composed,
     fields_named,
     is_media,
+    is_shard,
     may_hold_labels,
     plugin_suffixes,
+    split_folders,
     suffix,
     wildcards,
 )
-from wdsmodule.formats.source import ReadOptions
+from wdsmodule.formats.source import (
+    Contents,
+    Fingerprints,
+    ReadOptions,
+    Source,
+    Storage,
+    UnopenedSource,
+    Wanted,
+    everything,
+)
+from wdsmodule.formats.table import EDM_TABLE, edm_table
+from wdsmodule.formats.volume import (
+    Tree,
+    as_spelt_on,
+    file_identities,
+    has_settled,
+    holds_media,
+    is_in_zip,
+    require_local,
+    volume_of,
+    zip_of,
+)
 from wdsmodule.hashing import digest_of, key_of
+from wdsmodule.ids import Ids, chunks
+from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.cache import Cache, StoredRecords
+from wdsmodule.storage.location import Location
 from wdsmodule.storage.records import Records, Rows
 
 _LISTING_VERSION = 6
@@ -212,3 +244,159 @@ class Listing:
         if stamps and all(has_settled(stamp, began) for stamp in stamps.values()):
             cache.remember(key, {"stamps": stamps, "listing": name})
         return stored
+
+
+class FolderSource(Source):
+    """The files under `root`, or `only` those of them that a pattern matched."""
+
+    def __init__(
+        self, root: str, options: ReadOptions, only: Sequence[str] | None = None, *, has_empty_edm_table: bool = False
+    ) -> None:
+        self.origin = root
+        self._limits = options.limits
+        self._volume = volume_of(root, options)
+        self._cache = options.cache
+        self._listing = Listing(root, options, only)
+        about = self._listing.records.about
+        options.doubts.settle(_unread_images(root, about))
+        self._begin_at(0)
+        self.contents = Contents(
+            about["field_sets"],
+            file_root=root,
+            top_folders=list(about["sizes"].items()),
+            has_empty_edm_table=has_empty_edm_table,
+            tables=about["tables"],
+        )
+        self.storage = Storage("zip" if zip_of(root) else "folder", tree=root)
+
+    def _begin_at(self, first: int) -> None:
+        records = self._listing.records
+        self._first = first
+        self.block_sizes = np.array([records.count - first], np.int64)
+        self.fingerprints = Fingerprints.of_content(digest_of(records.digest, first))
+
+    def without_loose_files(self) -> Source:
+        rest = copy.copy(self)
+        rest._begin_at(self._listing.records.about["sizes"].get("", 0))  # they come first in the listing
+        return rest
+
+    def _entries(self, ids: Ids) -> list[list[str]]:
+        return self._listing.entries((ids + self._first).tolist())
+
+    def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]:
+        return [self._sample(key, endings, wanted) for key, *endings in self._entries(ids)]
+
+    def _sample(self, key: str, companions: list[str], wanted: Wanted) -> Sample | BadSample:
+        stem, _, own = key.rpartition(".")
+        fields = {}
+        try:
+            for field, ending in map(field_and_ending, (own, *companions)):
+                if "*" in field and field in fields:
+                    raise SampleError(f"has several files that fit {field!r}. Keep one, or write more of the name")
+                path = as_spelt_on(self._volume, self.origin, with_ending(stem, ending))
+                fields[field] = self._volume.read(path, wanted(field), self._limits)
+        except SampleError as error:
+            return BadSample(self.origin, key, str(error))
+        for name in fields.keys() & {"txt", "caption"}:
+            fields[name] = without_final_newline(fields[name])
+        return Sample(self.origin, key, fields)
+
+    def identities(self, ids: Ids) -> Ids:
+        return file_identities(self.origin, (key for key, *_ in self._entries(ids)))
+
+    def revision(self, *, of_images: bool = False) -> str:
+        key = digest_of("revision", self.fingerprints.content, self.origin, of_images)
+        if not of_images and all(len(fields) == 1 for fields in self.contents.field_sets):
+            return key
+        return self._cache.for_this_start(key, lambda _: digest_of(key, self._volume.digest(self._paths(of_images))))
+
+    def _paths(self, with_images: bool) -> Iterator[str]:
+        for ids in chunks(0, len(self), 4096):
+            for key, *endings in self._entries(ids):
+                if with_images:
+                    yield f"{self.origin}/{key}"
+                stem = f"{self.origin}/{key.rpartition('.')[0]}"
+                yield from (with_ending(stem, field_and_ending(own)[1]) for own in endings)
+
+
+def _unread_images(root: str, about: Mapping[str, Any]) -> Iterator[Doubt]:
+    if undecodable := about["undecodable"]:
+        counts = " and ".join(f"{count:,} .{ending}" for ending, count in undecodable.items())
+        finding = f"{root} has {counts} images, which cannot be decoded and are left out."
+        yield Doubt("unread_files", finding, f"{INSTALL_PLUGINS}.")
+    if lacking := about["without arrays"]:
+        finding = f"{root} has {lacking:,} images with no array beside them, which are left out."
+        yield Doubt("unread_files", finding, "Encode them too.")
+
+
+def without_final_newline(data: bytes) -> bytes:
+    """Editors end a text file with one; it is no part of the caption."""
+    encoding = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(data[:2], "ascii")
+    return data.removesuffix("\n".encode(encoding)).removesuffix("\r".encode(encoding))
+
+
+class SplitFolders(Format):
+    """A directory whose folders are splits, each of any format."""
+
+    def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
+        splits = split_folders(directory.folders) if context.split else []
+        if not splits:
+            return None
+        own = context.of_this_split(map(directory.location.child, splits), directory.location)
+        return [claim for folder in own for claim in context.claim_directory(folder)]
+
+
+class Folders(Format):
+    def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
+        if context.options.webdataset:
+            return None
+        has_media = directory.images or holds_media(context.volume(directory.location), directory.location.url)
+        may_hold_only_text = context.options.joined_on is not None and not any(map(is_shard, directory.files))
+        return self.claims([directory.location]) if has_media or may_hold_only_text else None
+
+    def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
+        return [
+            FolderSource(place.url, context.options, has_empty_edm_table=edm_table(place, context) == "empty")
+            for place in places
+        ]
+
+
+class SafetensorsFolders(Folders):
+    """A folder that holds nothing else to read."""
+
+    def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
+        place = directory.location
+        is_claimed = not context.options.webdataset and holds_media(context.volume(place), place.url, is_media)
+        return self.claims([place]) if is_claimed else None
+
+
+class ZipWrappers(Format):
+    """The one folder that a zip keeps everything in, as zipping a directory gives."""
+
+    def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
+        if not is_in_zip(directory.location) or directory.images or len(directory.folders) != 1:
+            return None
+        (name,) = directory.folders
+        inner = Directory.listed(directory.location.child(name), context.options)
+        has_table = any(suffix(file) in TABLE_SUFFIXES or file == EDM_TABLE for file in inner.files)
+        is_wrapper = has_table or (inner.folders and not inner.images)
+        return (
+            context.claim_directory(inner.location)
+            if is_wrapper and name not in context.options.plain_folders
+            else None
+        )
+
+
+class LooseFiles(Format):
+    """Images or arrays that are named one by one, or by a pattern."""
+
+    def claim_file(self, place: Location, context: Context) -> list[Claim] | None:
+        if not is_media(place.name) or is_in_zip(place):
+            return None
+        require_local(place)
+        return self.claims([place])
+
+    def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
+        paths = [file.location.url for file in context.stat(places)]
+        root = os.path.commonpath([os.path.dirname(path) for path in paths])
+        return [FolderSource(root, context.options, only=paths)]

@@ -1,17 +1,23 @@
-"""Rows of a CSV or TSV file, as spreadsheets and people save them, and of Caffe's lists of a path and a label."""
+"""The rows of a table in any supported format, as programs, spreadsheets and people save them."""
 
 from __future__ import annotations
 
 import csv
+import io
+import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from typing import TextIO
+from typing import Any, BinaryIO, TextIO
 
 from wdsmodule.errors import ConfigError, listed
-from wdsmodule.formats.names import ARRAY_SUFFIXES, IMAGE_SUFFIXES, column_name, is_media
+from wdsmodule.formats.arrow_footer import import_pyarrow
+from wdsmodule.formats.names import ARRAY_SUFFIXES, IMAGE_SUFFIXES, UNNAMED_TARGET, column_name, is_media
+from wdsmodule.text import decode_text
+
+TableRow = dict[str, Any]
 
 _SEPARATORS = ",\t;|"
 _HEAD_LINES = 200
@@ -19,6 +25,53 @@ _MEDIA = "|".join(sorted(IMAGE_SUFFIXES | ARRAY_SUFFIXES))
 _SPACED_LINE = re.compile(rf'([^"\t,;|]+?\.(?:{_MEDIA})) +([^\s,;|][^\t]*)', re.IGNORECASE)
 _ANY_SPACED_LINE = re.compile(rf"(.+?\.(?:{_MEDIA}))\s+(.+)", re.IGNORECASE)  # once the first lines have settled it
 _SPACED_HEADER = re.compile(r"([A-Za-z_]+) +([A-Za-z_]+)")
+
+_ID = re.compile(r"[\w./-]+")
+_BARE_PATH = re.compile(r"[^\t,;|#]+/[^\s,;|#/]+")
+
+
+def json_records(text: str, path: str) -> list[TableRow] | None:
+    """None means JSON Lines under this suffix."""
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if getattr(error, "msg", None) == "Extra data":
+            return None
+        raise ConfigError(f"{path} is no valid JSON: {error}. Write it again.") from None
+    records = _records_of_object(document, path) if isinstance(document, dict) else document
+    for number, record in enumerate(records if isinstance(records, list) else [None], start=1):
+        if not isinstance(record, dict):
+            raise ConfigError(f"{path}: entry {number} is no object. Write an array with one object for each sample.")
+    return records
+
+
+def _records_of_object(document: dict[str, Any], path: str) -> list[Any]:
+    if isinstance(pairs := document.get("labels"), list):
+        return [{"file_name": pair[0], "label": pair[1]} if _is_pair(pair) else pair for pair in pairs]
+    if isinstance(document.get("images"), list) and isinstance(document.get("annotations"), list):
+        return _coco_captions(document, path)
+    column = "file_name" if all(map(is_media, document)) else "key"
+    if column == "key" and len(set(map(type, document.values()))) > 1:
+        raise ConfigError(f"{path} is an object with values of several kinds, and so no mapping from keys to records.")
+    return [
+        {**value, column: key} if isinstance(value, dict) else {column: key, UNNAMED_TARGET: value}
+        for key, value in document.items()
+    ]
+
+
+def _is_pair(value: object) -> bool:
+    return isinstance(value, list) and len(value) == 2
+
+
+def _coco_captions(document: dict[str, Any], path: str) -> list[TableRow]:
+    """Return a row for each image, with all its captions."""
+    captions: dict[Any, list[str]] = {}
+    try:
+        for annotation in document["annotations"]:
+            captions.setdefault(annotation["image_id"], []).append(annotation["caption"])
+        return [{**image, "captions": captions.get(image["id"])} for image in document["images"]]
+    except (KeyError, TypeError) as error:
+        raise ConfigError(f"{path} has COCO's layout, of which only captions are read, but lacks {error}.") from None
 
 
 @dataclass(frozen=True)
@@ -157,3 +210,70 @@ def spaced_rows(stream: TextIO, origin: str) -> Iterator[dict[str, str]]:
         else:
             raise ConfigError(f"{origin}, line {number}: {line!r:.80} is not a path, a space and a label. Correct it.")
         is_first = False
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: Iterator[TableRow]
+    has_legacy_encoding: bool = False
+
+
+def read_table(file: BinaryIO, path: str, file_columns: Collection[str]) -> Table:
+    """`file_columns` are the headers by which the header row of a CSV is known."""
+    head = file.read(8)
+    if head.startswith(b"PAR1"):
+        return Table(_parquet(file, path))
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise ConfigError(f"{path} is a workbook or zip archive. Save the sheet as CSV.")
+    text, legacy = decode_text(head + file.read())
+    start = text[:4096].lstrip()
+    if path.lower().endswith(".json") and (records := json_records(text, path)) is not None:
+        return Table(iter(records), legacy)
+    stream = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")  # StringIO takes four bytes a letter
+    if start.startswith("{") or path.lower().endswith((".jsonl", ".ndjson")):
+        return Table(_json_lines(stream, path), legacy)
+    first_lines = start.splitlines()[: -1 if len(text) > 4096 else None]
+    if is_spaced_list(start.splitlines()[:-1] or start.splitlines()):
+        return Table(spaced_rows(stream, path), legacy)
+    if _is_list_of_bare_paths(first_lines) or (path.endswith(".txt") and _is_list_of_ids(first_lines, file_columns)):
+        return Table(({"column 1": line.strip()} for line in stream if line.strip()), legacy)
+    return Table(spreadsheet_rows(stream, path, file_columns) if start else iter(()), legacy)
+
+
+def _is_list_of_bare_paths(lines: list[str]) -> bool:
+    """Such lines, as `pie/17`, have neither a suffix nor a header by which a CSV's first row is known."""
+    lines = [line.strip() for line in lines if line.strip()]
+    return bool(lines) and all(_BARE_PATH.fullmatch(line) and not is_media(line) for line in lines)
+
+
+def _is_list_of_ids(lines: list[str], file_columns: Collection[str]) -> bool:
+    """As in Pascal VOC's ImageSets. An id is told from a header by its digits."""
+    lines = [line.strip() for line in lines if line.strip()]
+    are_ids = all(_ID.fullmatch(line) and not is_media(line) for line in lines)
+    return bool(lines) and are_ids and any(map(str.isdigit, lines[0])) and column_name(lines[0]) not in file_columns
+
+
+def _json_lines(stream: TextIO, path: str) -> Iterator[TableRow]:
+    for number, line in enumerate(stream, start=1):
+        if line := line.strip().removeprefix("\ufeff"):
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                row = error
+            if not isinstance(row, dict):
+                finding = getattr(row, "msg", f"found a {type(row).__name__}")
+                raise ConfigError(
+                    f"{path}, line {number}: {finding}. JSON Lines has one whole JSON object on each line."
+                )
+            yield row
+
+
+def _parquet(file: BinaryIO, path: str) -> Iterator[TableRow]:
+    pyarrow = import_pyarrow(path)
+    try:
+        table = pyarrow.parquet.ParquetFile(file)
+        columns = [field.name for field in table.schema_arrow if "binary" not in str(field.type)]
+        for batch in table.iter_batches(8192, columns=columns, use_threads=False):
+            yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise ConfigError(f"{path} is a damaged Parquet file ({error}). Fetch or write it again.") from None

@@ -5,40 +5,78 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 import numpy as np
 
 from wdsmodule.config.keys import drawn_from
-from wdsmodule.errors import ConfigError, SampleError
-from wdsmodule.formats.folder.volume import as_spelt_on, file_identities
-from wdsmodule.formats.folder.zip_archive import volume_of
+from wdsmodule.errors import ConfigError, SampleError, listed, shortened
+from wdsmodule.formats.format import Claim, Context, Directory, Format
 from wdsmodule.formats.names import (
     ARRAY_SUFFIXES,
     FILE_COLUMNS,
     IMAGE_COLUMN_SUFFIX,
+    PICKLE_REMEDY,
     PICKLE_SUFFIXES,
+    TABLE_SUFFIXES,
     alternatives,
     column_name,
     is_media,
     suffix,
 )
-from wdsmodule.formats.source import Contents, Fingerprints, ReadOptions, Source, Storage, Wanted, everything
-from wdsmodule.formats.table import advice
-from wdsmodule.formats.table.frames import Frame
-from wdsmodule.formats.table.records import cell_of, table_records
+from wdsmodule.formats.source import (
+    Contents,
+    DeclaredNames,
+    Fingerprints,
+    ReadOptions,
+    Source,
+    Storage,
+    UnopenedSource,
+    Wanted,
+    everything,
+)
+from wdsmodule.formats.table_index import Frame, cell_of, table_records
+from wdsmodule.formats.volume import as_spelt_on, file_identities, require_local, volume_of
 from wdsmodule.hashing import digest_of, key_of
 from wdsmodule.ids import Ids, chunks
 from wdsmodule.sample import BadSample, Sample
-from wdsmodule.storage.location import File, local_path
+from wdsmodule.storage.location import File, Location, local_path
 from wdsmodule.storage.records import Rows
 from wdsmodule.text import LEGACY_TEXT, decode_text
+
+_BASE64 = re.compile(r"(data:[\w/+-]+;base64,)?[A-Za-z0-9+/=_-]{100,}")
+_MAY_BE_A_FILE = re.compile(r"[^\s#,;\[\]{}]+")
 
 _TABLE_VERSION = 3
 _GUESSED_SUFFIXES = (".jpg", ".JPEG", ".png", ".jpeg", ".webp", ".JPG", ".PNG", ".tif", ".npy")
 _KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
+
+_SUFFIXES_WHEN_NAMED = TABLE_SUFFIXES | {"txt", "tab", "xlsx", "xls", "json", "lst", "list"}
+EDM_TABLE = "dataset.json"
+
+
+def dataframe_offer(first_line: str) -> str:
+    shown = f"Its first line is {shortened(first_line, 120)!r}. " if first_line else ""
+    return f"{shown}For any other layout, read it yourself, and pass a DataFrame with a column of file names."
+
+
+def absent_files(name: str, column: str, root: str) -> tuple[str, bool]:
+    """Complete a sentence that names the table, and say whether its layout may have been misread."""
+    shown = repr(shortened(name, 80))
+    if _BASE64.fullmatch(name):
+        return f"has base64 text in {column!r}, not file names. Pass a Dataset that returns the decoded bytes.", False
+    if name.startswith("["):
+        return f"has lists in {column!r}, not file names. If they are arrays, set image_key={column!r}.", False
+    if re.match(r"\w+://", name):
+        return f"has URLs in {column!r}, such as {shown}. Download the images first, as img2dataset does.", False
+    if suffix(name) in PICKLE_SUFFIXES:
+        return f"names files such as {shown}. {PICKLE_REMEDY}.", False
+    if is_media(name) or _MAY_BE_A_FILE.fullmatch(name):
+        remedy = "Set image_root to the directory that the names start from."
+        return f"names files such as {shown} that are not in {root}. {remedy}", not is_media(name)
+    return f"has {shown} in {column!r}, which is no file in {root}.", True
 
 
 class TableFile:
@@ -103,7 +141,7 @@ class TableSource(Source):
 
         self._starts_at_root = not are_found()
         if not are_found() or suffix(names[0]) in PICKLE_SUFFIXES:
-            finding, may_be_misread = advice.absent_files(names[0], header, self._root)
+            finding, may_be_misread = absent_files(names[0], header, self._root)
             raise ConfigError(f"{self.origin} {finding} {self._offer() if may_be_misread else ''}".strip())
         is_guessed = column_name(header) not in FILE_COLUMNS and not self._main_field
         if is_guessed and self._volume.is_file(self._find(header)):
@@ -125,7 +163,7 @@ class TableSource(Source):
         with self._file.open() as file:
             start = file.read(1024)
         is_text = not start.startswith((b"PAR1", b"PK", b"\xd0\xcf"))
-        return advice.dataframe_offer(decode_text(start)[0].strip().partition("\n")[0].strip() if is_text else "")
+        return dataframe_offer(decode_text(start)[0].strip().partition("\n")[0].strip() if is_text else "")
 
     def _entries(self, ids: Ids) -> Iterator[tuple[str, bytes]]:
         for record in self._table.read(ids.tolist(), self._build, self.origin):
@@ -197,3 +235,53 @@ class TableSource(Source):
         paths = map(self._find, names if self._has_own_file else ())
         key = digest_of("own files", self._key, self._root)
         return self._options.cache.for_this_start(key, lambda _: self._volume.digest(paths))
+
+
+class Tables(Format):
+    def claim_file(self, place: Location, context: Context) -> list[Claim] | None:
+        if suffix(place.name) not in _SUFFIXES_WHEN_NAMED:
+            return None
+        require_local(place)
+        return self.claims([place])
+
+    def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
+        tables = [
+            name for name in directory.files if name.lower().startswith("metadata.") and suffix(name) in TABLE_SUFFIXES
+        ]
+        if len(tables) > 1:
+            raise ConfigError(
+                f"{directory.location} has several tables, {listed(tables)}. Give the path of the one to read."
+            )
+        if not tables and edm_table(directory.location, context) == "filled":
+            tables = [EDM_TABLE]
+        return self.claims(map(directory.location.child, tables)) or None
+
+    def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
+        found = []
+        for file in (_described(place, context) for place in places):
+            sidecar = context.sidecar(file.location.parent)
+            source = TableSource(TableFile(file, context.options), context.options)
+            if sidecar.ours:
+                source.declared_names = DeclaredNames(sidecar.classes, sidecar.label_field)
+            found.append(source)
+        return found
+
+
+def _described(place: Location, context: Context) -> File:
+    volume = context.volume(place)
+    try:
+        return File(place, volume.size(place.url), str(volume.stamp(place.url)))
+    except OSError as error:
+        raise ConfigError(f"{place} does not exist or cannot be read ({error.strerror}). Check the name.") from None
+
+
+def edm_table(directory: Location, context: Context) -> Literal["filled", "empty"] | None:
+    """Say what the dataset.json of EDM and StyleGAN lists, if the directory has one and it is to be read."""
+    volume, path = context.volume(directory), directory.child(EDM_TABLE).url
+    if not context.options.reads_edm_table or not volume.is_file(path):
+        return None
+    with volume.open(path, context.options.limits) as file:
+        start = re.match(rb'\s*\{\s*"labels"\s*:\s*(\[\s*\[|null)', file.read(256))
+    if start is None:
+        return None
+    return "empty" if start[1] == b"null" else "filled"

@@ -1,4 +1,4 @@
-"""Recognising shards."""
+"""Recognising tars: WebDataset shards, indexes that list them, and a tar that holds several splits."""
 
 from __future__ import annotations
 
@@ -13,15 +13,13 @@ import numpy as np
 
 from wdsmodule.doubts import Doubt
 from wdsmodule.errors import ConfigError, listed
-from wdsmodule.formats.folder.volume import Volume, holds_media
-from wdsmodule.formats.folder.zip_archive import is_in_zip
 from wdsmodule.formats.format import Claim, Context, Directory, Format
 from wdsmodule.formats.names import folder_levels, is_media, is_shard, path_parts, split_folders, split_of, suffix
-from wdsmodule.formats.rearranged import Subset, keys_of
-from wdsmodule.formats.shards.shard_list import ShardList, refuse_repeated
+from wdsmodule.formats.shard_list import ShardList, refuse_repeated
 from wdsmodule.formats.sidecars import MANIFEST, Sidecar, parse_sidecar
-from wdsmodule.formats.source import DeclaredNames, Source, UnopenedSource
-from wdsmodule.formats.tar.container import Tar
+from wdsmodule.formats.source import DeclaredNames, Source, Subset, UnopenedSource, keys_of
+from wdsmodule.formats.tar_index import Tar
+from wdsmodule.formats.volume import Volume, holds_media, is_in_zip
 from wdsmodule.formats.written import Written, refuse_unfinished_output
 from wdsmodule.hashing import digest_of
 from wdsmodule.storage.fetch import read_sidecar, stat

@@ -1,25 +1,28 @@
-"""A remote, piped or compressed shard, read from a plain copy in the cache. Its index follows it in the same file."""
+"""One tar, Parquet or Arrow file, read through its index: in place, or from a plain copy in the cache."""
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Protocol
 
-from wdsmodule.errors import ShardError
+from wdsmodule.errors import Changed, ShardError
 from wdsmodule.forking import cached_property
-from wdsmodule.formats.shards.container import INDEX_VERSION, Container, Stale, Summary, bad_shard
 from wdsmodule.formats.sidecars import forget_counts
-from wdsmodule.formats.source import ReadOptions, Wanted
+from wdsmodule.formats.source import Contents, ReadOptions, Stream, Wanted
 from wdsmodule.hashing import digest_of
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.bounded import Draft, Protected
-from wdsmodule.storage.cache import Cache
+from wdsmodule.storage.cache import Cache, StoredRecords
+from wdsmodule.storage.file_systems import local_file
 from wdsmodule.storage.location import File
-from wdsmodule.storage.open_files import OpenFile
+from wdsmodule.storage.open_files import OpenFile, open_file
 from wdsmodule.storage.records import Damaged, ReadAt, Records, Rows
+
+INDEX_VERSION = 2
 
 _INDEX_BYTES_PER_SAMPLE = 160  # about what three fields take
 
@@ -27,6 +30,139 @@ _INDEX_BYTES_PER_SAMPLE = 160  # about what three fields take
 _READS_TRIED = 5  # another node, which our locks may not reach, can evict a copy in the middle of a read
 _FETCHES_TRIED = 20  # the same can happen before the read begins
 _CROWDED_EVICTIONS = 2
+
+
+class Stale(Exception):
+    """The bytes at an indexed offset are not the ones that were indexed."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What is worth knowing of a shard without opening it."""
+
+    samples: int
+    tar_bytes: int
+    content: str  # a digest of its members' headers
+    field_sets: list[list[str]]
+    folders: list[str]  # of its samples, if they have no metadata; with it, each sample may have a folder
+    problem: str | None
+    tables: list[str] = field(default_factory=list)  # a few that lie among those folders
+
+
+class NotInPlace(Exception):
+    """A local shard has to be expanded into the cache before its samples can be read one by one."""
+
+
+class Container(Protocol):
+    """A frozen dataclass whose fields are all that decides a shard's index, since they make its key in the cache."""
+
+    @property
+    def kind(self) -> str:
+        """For reports."""
+
+    @property
+    def key(self) -> str:
+        """`key_of` the container."""
+
+    def is_never_in_place(self, file: File) -> bool:
+        """Say so if that is known without reading the shard."""
+
+    def index_in_place(self, file: File, read_at: ReadAt, options: ReadOptions) -> Rows:
+        """Yield a record for each sample and return a Summary's fields, or raise NotInPlace."""
+
+    def copy(self, file: File, draft: Draft, options: ReadOptions) -> Rows:
+        """Write the shard's content to `draft`, and return the index of that."""
+
+    def read(
+        self, read_at: ReadAt, rows: list[bytes], file: File, wanted: Wanted, options: ReadOptions
+    ) -> list[Sample | BadSample]:
+        """Raise Stale if the bytes are not those that were indexed."""
+
+    def expanded_bytes(self, file: File) -> int:
+        """Return about the size of the content that `copy` writes."""
+
+    def contents(self, summaries: Mapping[File, Summary]) -> Contents: ...
+
+    def stream(self, shards: Sequence[File], options: ReadOptions) -> Stream | None:
+        """Return a stream, or None if this kind has none."""
+
+
+def bad_shard(file: File, problem: str) -> ShardError:
+    return ShardError(
+        f"{file.location} {problem}. Fetch or write it again, or set on_bad_shard='warn' to use its whole samples."
+    )
+
+
+@dataclass
+class LocalShard:
+    file: File
+    container: Container
+    options: ReadOptions
+    summary: Summary | None = None
+    index: StoredRecords | None = None  # loaded on first use, if the summary came from a list of many
+    list_key: str | None = None  # of that list in the cache
+
+    @property
+    def _key(self) -> str:
+        return digest_of("index", INDEX_VERSION, self.file.identity, self.container.key)
+
+    @property
+    def samples(self) -> int | None:
+        return self.summary.samples if self.summary else None
+
+    def recall(self) -> LocalShard | None:
+        index = self.options.cache.load(self._key)
+        return None if index is None else self._with(index)
+
+    def indexed(self) -> LocalShard:
+        """Index the shard into the cache, or raise NotInPlace."""
+        cache = self.options.cache
+        index = cache.store(self._key, self._rows)
+        slot = digest_of("latest index", self.file.location.url, self.container.key)
+        cache.supersede(slot, self._key)
+        return self._with(index)
+
+    def _with(self, index: StoredRecords) -> LocalShard:
+        lean = StoredRecords(index.where, replace(index.records, about={}))
+        return replace(self, summary=Summary(**index.records.about), index=lean)
+
+    def read(self, numbers: list[int], wanted: Wanted) -> list[Sample | BadSample]:
+        try:
+            rows = self._loaded_index().read(numbers, self._rows, self.file.location.url)
+            with self._unchanged() as read_at:
+                return self.container.read(read_at, rows, self.file, wanted, self.options)
+        except (Stale, NotInPlace):
+            for key in filter(None, [self._key, self.list_key]):  # the new shard may have the old one's size and time
+                self.options.cache.forget(key)
+            raise self._changed() from None
+
+    def _loaded_index(self) -> StoredRecords:
+        if self.index is None:
+            found = self.recall() or self.indexed()
+            if found.index is None or found.summary != self.summary:
+                raise Stale
+            self.index = found.index
+        return self.index
+
+    def _rows(self) -> Rows:
+        with self._unchanged() as read_at:
+            return (yield from self.container.index_in_place(self.file, read_at, self.options))
+
+    @contextmanager
+    def _unchanged(self) -> Iterator[ReadAt]:
+        """Open the shard, and fail at the end of the block if it is no longer the file that was listed."""
+        location = self.file.location
+        try:
+            shard = open_file(location.url)
+            yield shard.read_at
+            now = local_file(location, os.fstat(shard.descriptor))
+        except OSError as error:
+            raise ShardError(f"{location} cannot be read: {error.strerror}. Check the file and its disk.") from None
+        if now != self.file:
+            raise self._changed()
+
+    def _changed(self) -> Changed:
+        return Changed(f"{self.file.location} has changed since it was indexed. Start the run again to index it anew.")
 
 
 def crowding_note(cache: Cache) -> str | None:

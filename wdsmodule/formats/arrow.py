@@ -13,14 +13,14 @@ from importlib.util import find_spec
 from itertools import groupby, takewhile
 
 from wdsmodule.errors import ConfigError, ShardError, listed
-from wdsmodule.formats.arrow.container import ArrowContainer, is_partition
-from wdsmodule.formats.arrow.footers import BadFile, Footer, footer_of
-from wdsmodule.formats.folder.zip_archive import is_in_zip
+from wdsmodule.formats.arrow_footer import BadFile, Footer, footer_of
+from wdsmodule.formats.arrow_index import ArrowContainer, is_partition
 from wdsmodule.formats.format import Claim, Context, Directory, Format, Nested, places_of_split
 from wdsmodule.formats.names import is_split_name, split_of, suffix
-from wdsmodule.formats.shards.container import bad_shard
-from wdsmodule.formats.shards.shard_list import ShardList, refuse_repeated
+from wdsmodule.formats.shard import bad_shard
+from wdsmodule.formats.shard_list import ShardList, refuse_repeated
 from wdsmodule.formats.source import DeclaredNames, UnopenedSource
+from wdsmodule.formats.volume import is_in_zip
 from wdsmodule.parallel import map_threads
 from wdsmodule.storage.fetch import read_sidecar
 from wdsmodule.storage.location import File, Location

@@ -1,1 +1,0 @@
-"""Parquet and Arrow files that hold their images, as the `datasets` library writes them."""

@@ -1,1 +1,0 @@
-"""Lists of container files, local or remote, each read through an index: what tar, Parquet and Arrow share."""
