@@ -72,7 +72,7 @@ def test_validation_merges_a_bucket_that_is_too_small_for_the_ranks(tmp_path):
 
 def test_sizes_are_read_once(shards, monkeypatch):
     first = len(module(shards, recipe=BUCKETS).train_dataloader())
-    monkeypatch.setattr("wdsmodule.dataset.image_sizes.Picture", None)
+    monkeypatch.setattr("wdsmodule.dataset.buckets.Picture", None)
 
     assert len(module(shards, recipe=BUCKETS).train_dataloader()) == first
 

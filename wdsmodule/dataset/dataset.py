@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from wdsmodule.dataset.joined_data import JoinedData, either
+from wdsmodule.dataset.joins import JoinedData, either
 from wdsmodule.dataset.scan import Scan
 from wdsmodule.forking import cached_property
 from wdsmodule.formats.source import ALL_BYTES, Fingerprints, Seeds, Source, StagedBlock, Wanted, everything

@@ -1,4 +1,4 @@
-"""Choosing samples without repacking: by class, and by a stored value."""
+"""Choosing samples without repacking: by class, by a stored value, and by `exclude`."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wdsmodule.config.conditions import Condition
+from wdsmodule.config.keys import KeySet
 from wdsmodule.dataset.dataset import Dataset, Measure, Part, ProbedSource
-from wdsmodule.dataset.joined_data import outlines
-from wdsmodule.dataset.scan import Scan
+from wdsmodule.dataset.joins import outlines
+from wdsmodule.dataset.scan import Scan, can_scan
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError, listed
 from wdsmodule.formats.source import everything
 from wdsmodule.ids import Ids
-from wdsmodule.kinds.plain import Plain
+from wdsmodule.kinds.kind import Plain
 from wdsmodule.kinds.targets import Classified, Label, Target
 from wdsmodule.schema import advice
 from wdsmodule.schema.columns import Choice, Column
-from wdsmodule.schema.keys import places_named
-from wdsmodule.schema.places import Record
+from wdsmodule.schema.places import Record, places_named
 
 PASSES, FAILS, HAS_NO_VALUE = 1, 0, -1  # the results of a filter
 
@@ -131,3 +131,16 @@ def select(dataset: Dataset, labels: Collection[int] | None, conditions: Sequenc
     if not any(map(len, parts)):
         raise ConfigError(f"{dataset.origin}: no sample is left after choosing classes and filtering. Loosen them.")
     return Dataset(parts)
+
+
+def has_known_keys(parts: Sequence[Part]) -> bool:
+    return all(can_scan(part.source, part.cache) for part in parts)
+
+
+def is_kept(dataset: Dataset, keys: KeySet) -> NDArray[np.bool_]:
+    return ~np.isin(np.concatenate([part.key_hashes() for part in dataset.parts]), keys.hashes)
+
+
+def without(dataset: Dataset, keys: KeySet) -> Dataset:
+    keep = is_kept(dataset, keys) if keys else None
+    return dataset if keep is None or keep.all() else dataset.where(keep)

@@ -10,15 +10,22 @@ from dataclasses import replace
 from wdsmodule.config.rules import DataPaths
 from wdsmodule.config.sections import EVALUATION_SPLITS, SPLITS
 from wdsmodule.config.split_config import Configs
-from wdsmodule.dataset.checks.labels import fewer_classes_than_training, target_unlike_training
-from wdsmodule.dataset.checks.overlap import may_overlap, overlap, shared_image_root
-from wdsmodule.dataset.checks.selection import numbers_that_are_names, stored_folds, unclear_exclude, unclear_selection
+from wdsmodule.dataset.checks import (
+    fewer_classes_than_training,
+    may_overlap,
+    numbers_that_are_names,
+    overlap,
+    shared_image_root,
+    stored_folds,
+    target_unlike_training,
+    unclear_exclude,
+    unclear_selection,
+)
+from wdsmodule.dataset.class_list import Labelling
 from wdsmodule.dataset.dataset import Dataset, Part
-from wdsmodule.dataset.exclusion import has_known_keys, without
-from wdsmodule.dataset.holding_out import split_off
-from wdsmodule.dataset.labelling import Labelling
-from wdsmodule.dataset.opening import Opener, UnopenedPart, cannot_be_streamed
-from wdsmodule.dataset.selection import select
+from wdsmodule.dataset.folds import split_off
+from wdsmodule.dataset.opener import Opener, UnopenedPart, cannot_be_streamed
+from wdsmodule.dataset.selection import has_known_keys, select, without
 from wdsmodule.dataset.stream import ExampleStream
 from wdsmodule.doubts import Doubts
 from wdsmodule.errors import ConfigError, DataError

@@ -1,20 +1,30 @@
-"""What a target can do beyond any other kind, and the targets that are no arrays."""
+"""The kinds of target: a label, a caption, several labels, values, or none."""
 
 from __future__ import annotations
 
+import ast
+import json
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
+from wdsmodule.config import rules
+from wdsmodule.config.conditions import parse_number
+from wdsmodule.config.sections import Reading
 from wdsmodule.doubts import Notice
 from wdsmodule.errors import ConfigError, SampleError, listed
 from wdsmodule.formats.names import CAPTION_KEYS, LABEL_KEYS, STORED_TARGET
 from wdsmodule.kinds.kind import Kind, SampleContext
 from wdsmodule.kinds.labeler import Labeler, are_mostly_words, label_text
+
+_LABEL_SEPARATORS = re.compile(r"[,;|]")
+_HALF_EXPONENT = 0x7C00  # all set in an infinity or NaN
 
 
 class Target(Kind):
@@ -169,3 +179,168 @@ class NoTarget(Target):
 
     def shown(self, value: Any) -> str:
         return ""
+
+
+@dataclass(frozen=True)
+class MultiLabel(Classified):
+    """Its value is a float32 vector with a one for each of the sample's classes."""
+
+    marks: int = 0  # the length of the stored vectors, or 0 if samples list their classes
+    is_signed: bool = False  # the marks are 1 and -1
+    may_be_lists: bool = False  # every probed vector is also a list of labels
+
+    def fitted(self, values: Sequence[Any]) -> Classified:
+        """A list of labels repeats none, and not every sample of a data set lists just the classes 0 and 1."""
+        lists = [self._items(value) for value in values]
+        numbers = {_number(item) for items in lists for item in items}
+        if -1 in numbers and numbers <= {1, -1} and len(set(map(len, lists))) == 1:
+            return replace(self, marks=len(lists[0]), is_signed=True)
+        vectors = list(filter(_may_be_marks, lists))
+        lengths = Counter(map(len, vectors))
+        length = max(lengths, key=lengths.__getitem__, default=0)
+        are_most = 2 * lengths[length] > sum(map(bool, lists))
+        are_no_lists = lengths[length] == len(lists) or not all(map(_may_be_labels, vectors))
+        if are_most and are_no_lists:
+            return replace(self, marks=length, may_be_lists=all(map(_may_be_labels, vectors)))
+        return super().fitted(values)
+
+    def tallied(self, stored: Any) -> str:
+        return stored.strip() if isinstance(stored, str) else json.dumps(_as_plain(stored))
+
+    def class_tally(self, tally: Mapping[str, int]) -> Mapping[str, int]:
+        """Spaces separate names only if nothing else does anywhere."""
+        has_separators = any(_LABEL_SEPARATORS.search(text) for text in tally)
+        counts = Counter[str]()
+        for text, count in tally.items():
+            counts.update(dict.fromkeys(map(str, _listed_items(text, is_one_name=has_separators)), count))
+        return counts
+
+    def _items(self, stored: Any) -> list[Any]:
+        if isinstance(items := _as_plain(stored), list):
+            return items
+        text = str(items).strip()
+        return _listed_items(text, is_one_name=text in self.labeler.places)
+
+    def decode(self, stored: Any) -> NDArray[np.float32]:
+        items, vector = self._items(stored), self.missing()
+        if self.marks and items:
+            return _shares(
+                [0 if _number(item) == -1 else item for item in items] if self.is_signed else items, self.marks
+            )
+        if len(items) == len(vector) and _may_be_marks(items) and not _may_be_labels(items):
+            raise SampleError(f"has the marks {items!r:.60}, where the other samples list their classes")
+        vector[[self.labeler(label_text(item)) for item in items]] = 1
+        return vector
+
+    def missing(self) -> NDArray[np.float32]:
+        if not (count := self.labeler.count or self.marks):
+            raise ConfigError("target_type='multilabel' needs the number of classes. Set classes or num_classes.")
+        return np.zeros(count, np.float32)
+
+    def kept(self, value: Any) -> Any:
+        """Up to two classes are stored as a list of labels, since their marks would look like one."""
+        return value if len(value) > 2 else np.flatnonzero(value)
+
+    def shown(self, value: Any) -> str:
+        return ", ".join(map(self.labeler.shown, np.flatnonzero(value).tolist()))
+
+
+def _as_plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def _listed_items(text: str, *, is_one_name: bool) -> list[Any]:
+    """Read a list as JSON or Python prints it, or names between separators."""
+    if text.startswith("["):
+        with suppress(ValueError, RecursionError):
+            return list(json.loads(text))
+        with suppress(ValueError, SyntaxError, RecursionError, TypeError):
+            return list(ast.literal_eval(text))
+        text = text.strip("[]")
+    if _LABEL_SEPARATORS.search(text):
+        return [name.strip() for name in _LABEL_SEPARATORS.split(text) if name.strip()]
+    return [text] if is_one_name and text else text.split()
+
+
+def _number(item: Any) -> float | None:
+    return {"true": 1.0, "false": 0.0}.get(str(item).strip().lower(), parse_number(item))
+
+
+def _share(item: Any) -> float | None:
+    share = _number(item)
+    return share if share is not None and 0 <= share <= 1 else None
+
+
+def _may_be_marks(items: list[Any]) -> bool:
+    return len(items) > 1 and None not in map(_share, items)
+
+
+def _may_be_labels(marks: list[Any]) -> bool:
+    return sorted(_share(mark) or 0 for mark in marks) == [0, 1]
+
+
+def _shares(items: list[Any], length: int) -> NDArray[np.float32]:
+    shares = list(map(_share, items))
+    if None in shares:
+        raise SampleError(
+            f"has the marks {items!r:.60}, which are not all from 0 to 1. Replace the others in a DataFrame"
+        )
+    if len(shares) != length:
+        raise SampleError(f"has {len(shares)} marks, where the other samples have {length}")
+    return np.array(shares, np.float32)
+
+
+class Value(Target):
+    """Numbers as float32, or an array as it is stored."""
+
+    json_names = (*LABEL_KEYS, "value", "score")
+
+    def decode(self, stored: Any) -> NDArray[Any]:
+        if isinstance(stored, str) and stored.strip().startswith("["):
+            stored = _listed_items(stored.strip(), is_one_name=False)
+        value = stored if isinstance(stored, np.ndarray) else _as_floats(stored)
+        if not _is_finite(value):
+            raise SampleError("has a target that is not finite")
+        return value
+
+    def render(self, value: Any, context: SampleContext) -> NDArray[Any]:
+        return np.array(value)  # a copy that the user may write to
+
+    def missing(self) -> NDArray[np.float32]:
+        return np.array(np.nan, np.float32)
+
+    def shown(self, value: Any) -> str:
+        return str(value.tolist()) if value.size <= 16 else f"{value.dtype}{list(value.shape)}"
+
+
+def _is_finite(values: NDArray[Any]) -> bool:
+    if values.dtype == np.float16:  # numpy tests these one at a time, which takes longer than reading an embedding
+        exponents = values.view(np.uint16) & _HALF_EXPONENT
+        return bool(exponents.max(initial=0) != _HALF_EXPONENT)
+    return bool(np.isfinite(values).all())
+
+
+def _as_floats(value: Any) -> NDArray[np.float32]:
+    with suppress(ValueError, TypeError):
+        return np.array(value, np.float32)
+    numbers = list(map(parse_number, value)) if isinstance(value, list) else parse_number(value)
+    if numbers is None or (isinstance(numbers, list) and None in numbers):
+        raise SampleError(f"has {value!r:.60} where numbers should be. Set target_key to a field of numbers")
+    return np.array(numbers, np.float32)
+
+
+TargetType = Literal["c2i", "t2i", "none", "multilabel", "value"]
+
+
+TARGETS: dict[TargetType, type[Target]] = {
+    "c2i": Label,
+    "t2i": Caption,
+    "none": NoTarget,
+    "multilabel": MultiLabel,
+    "value": Value,
+}
+
+
+def target_kind(reading: Reading) -> Target:
+    kind = TARGETS[rules.one_of(*TARGETS)("target_type", reading.target_type)]
+    return Caption(reading.caption_separator) if kind is Caption else kind()

@@ -8,8 +8,8 @@ from wdsmodule.config.sections import Images
 from wdsmodule.config.split_config import Config
 from wdsmodule.doubts import Doubt
 from wdsmodule.kinds.images import Image
-from wdsmodule.kinds.numeric_targets import Value
-from wdsmodule.kinds.plain import Plain
+from wdsmodule.kinds.kind import Plain
+from wdsmodule.kinds.targets import Value
 from wdsmodule.loading.building.rendering import Rendering
 from wdsmodule.schema.columns import Column
 from wdsmodule.transforms.choosing import framing_for, recipe_for, recipe_of

@@ -9,7 +9,7 @@ from wdsmodule.config import rules
 from wdsmodule.config.sections import DEFAULT_BATCH_SIZE
 from wdsmodule.config.split_config import BySplit, Configs, parse_argument
 from wdsmodule.doubts import Doubt, Doubts
-from wdsmodule.kinds.numeric_targets import TARGETS
+from wdsmodule.kinds.targets import TARGETS
 from wdsmodule.lightning.argument_types import unwrapped
 from wdsmodule.lightning.checks import checked_configs
 from wdsmodule.lightning.saved_values import plain, refuse_unsaved

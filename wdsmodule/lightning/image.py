@@ -12,12 +12,11 @@ from pytorch_lightning.utilities import rank_zero_info
 
 from wdsmodule.config.sections import DEFAULT_CACHE_GB, EVALUATION_SPLITS, SPLITS
 from wdsmodule.config.split_config import RULES, Configs
+from wdsmodule.dataset.class_list import Labelling
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.exclusion import without
-from wdsmodule.dataset.labelling import Labelling
-from wdsmodule.dataset.selection import class_counts
+from wdsmodule.dataset.selection import class_counts, without
 from wdsmodule.errors import Changed, ConfigError, shortened
-from wdsmodule.kinds.numeric_targets import TargetType
+from wdsmodule.kinds.targets import TargetType
 from wdsmodule.lightning import argument_doubts
 from wdsmodule.lightning.argument_types import (
     Function,

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from wdsmodule.config.split_config import Config, Configs
+from wdsmodule.dataset.buckets import buckets_for
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.image_sizes import buckets_for
 from wdsmodule.dataset.splits import Splits
 from wdsmodule.doubts import Doubt, DoubtError, Doubts
 from wdsmodule.errors import ConfigError

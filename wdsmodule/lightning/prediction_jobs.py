@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from wdsmodule.dataset.matching import Matched
+from wdsmodule.dataset.joins import Matched
 from wdsmodule.formats.written import provenance_of, provenance_to_store
 from wdsmodule.hashing import digest_of
 from wdsmodule.loading.loaders.eval_loader import EvalLoader

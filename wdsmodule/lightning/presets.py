@@ -13,7 +13,7 @@ from wdsmodule.formats.format import Directory
 from wdsmodule.formats.names import is_shard, is_split_name, split_of, suffix
 from wdsmodule.formats.source import ReadOptions
 from wdsmodule.formats.volume import volume_of
-from wdsmodule.kinds.numeric_targets import TargetType
+from wdsmodule.kinds.targets import TargetType
 from wdsmodule.lightning.argument_types import (
     GenericDefault,
     ImageNetDefault,

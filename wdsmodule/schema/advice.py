@@ -18,9 +18,8 @@ from wdsmodule.formats.names import (
     suffix,
 )
 from wdsmodule.kinds.kind import Kind
-from wdsmodule.kinds.numeric_targets import Value
-from wdsmodule.kinds.targets import Target
-from wdsmodule.schema.arrays import array_names, array_shape
+from wdsmodule.kinds.targets import Target, Value
+from wdsmodule.schema.fields import array_names, array_shape
 from wdsmodule.schema.places import OWN, Record
 
 _MOST_CHOICES = 40

@@ -24,15 +24,12 @@ from wdsmodule.formats.names import (
     spellings,
 )
 from wdsmodule.kinds.images import Array, Image, ImageOrArray, StoredImage
-from wdsmodule.kinds.kind import Kind
-from wdsmodule.kinds.numeric_targets import TARGETS, MultiLabel, target_kind
+from wdsmodule.kinds.kind import Kind, Plain, widest
 from wdsmodule.kinds.pairs import ARRAYS_HAVE_NO_VIEW, PAIRS
-from wdsmodule.kinds.plain import Plain, widest
-from wdsmodule.kinds.targets import NoTarget, Target
+from wdsmodule.kinds.targets import TARGETS, MultiLabel, NoTarget, Target, target_kind
 from wdsmodule.sample import Limits
 from wdsmodule.schema import advice, checks
 from wdsmodule.schema.columns import Choice, Column, Schema
-from wdsmodule.schema.keys import JoinOutline, is_served, places_named
 from wdsmodule.schema.labels import (
     FolderName,
     FolderOfFile,
@@ -43,7 +40,19 @@ from wdsmodule.schema.labels import (
     key_in_folders,
     may_imply_labels,
 )
-from wdsmodule.schema.places import OWN, Cell, OnlyFile, Place, Record, UsualTarget, measured, only_field
+from wdsmodule.schema.places import (
+    OWN,
+    Cell,
+    JoinOutline,
+    OnlyFile,
+    Place,
+    Record,
+    UsualTarget,
+    is_served,
+    measured,
+    only_field,
+    places_named,
+)
 from wdsmodule.schema.probe import Probe
 from wdsmodule.transforms import jpeg
 from wdsmodule.transforms.decode import Picture

@@ -15,8 +15,7 @@ from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.formats.names import is_media_field
 from wdsmodule.formats.sidecars import MANIFEST, write_manifest
 from wdsmodule.ids import chunks
-from wdsmodule.kinds.numeric_targets import TargetType
-from wdsmodule.kinds.targets import Classified
+from wdsmodule.kinds.targets import Classified, TargetType
 from wdsmodule.parallel import progress
 from wdsmodule.sample import BadSample
 from wdsmodule.schema.columns import Example

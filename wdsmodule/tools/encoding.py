@@ -16,8 +16,8 @@ from PIL import Image, ImageOps
 from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.formats.names import UNNAMED_TARGET, field_kind, fields_named, suffix
 from wdsmodule.sample import BadSample, Limits, Shape
-from wdsmodule.schema.arrays import array_suffix, load_array
 from wdsmodule.schema.columns import Example
+from wdsmodule.schema.fields import array_suffix, load_array
 from wdsmodule.tools.dumped import DumpedSample
 from wdsmodule.transforms.decode import Picture, check_scale
 from wdsmodule.writing.tars import member

@@ -17,13 +17,12 @@ import numpy as np
 from wdsmodule.config.rules import DataPaths, PathName
 from wdsmodule.config.sections import SPLITS
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.opening import UnopenedPart
+from wdsmodule.dataset.opener import UnopenedPart
 from wdsmodule.dataset.selection import all_labels
 from wdsmodule.dataset.splits import Splits
 from wdsmodule.doubts import Doubts
 from wdsmodule.errors import ConfigError, DataError, DataWarning, warn
-from wdsmodule.kinds.numeric_targets import TARGETS, TargetType
-from wdsmodule.kinds.targets import Classified, Label, NoTarget
+from wdsmodule.kinds.targets import TARGETS, Classified, Label, NoTarget, TargetType
 from wdsmodule.schema.columns import origins
 from wdsmodule.tools.census import examine
 from wdsmodule.tools.identical import identical_images

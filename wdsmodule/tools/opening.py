@@ -15,8 +15,7 @@ from wdsmodule.dataset.splits import Splits
 from wdsmodule.doubts import Doubts
 from wdsmodule.errors import ConfigError, DataWarning, NoLabels
 from wdsmodule.formats.names import CAPTION_KEYS, column_name
-from wdsmodule.kinds.numeric_targets import TargetType
-from wdsmodule.kinds.targets import Classified
+from wdsmodule.kinds.targets import Classified, TargetType
 from wdsmodule.schema.infer import Inference, NoTargetFound
 
 Split = Literal["train", "val", "test", "all"]

@@ -14,12 +14,12 @@ import numpy as np
 
 from wdsmodule.config.sections import Reading, Selection
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.holding_out import split_off
+from wdsmodule.dataset.folds import split_off
 from wdsmodule.errors import ConfigError, SampleError, warn
 from wdsmodule.formats.sidecars import UNFINISHED
 from wdsmodule.hashing import Purpose, digest_of, seed_of
 from wdsmodule.ids import Ids, chunks
-from wdsmodule.kinds.numeric_targets import TargetType
+from wdsmodule.kinds.targets import TargetType
 from wdsmodule.parallel import map_processes, map_threads, progress
 from wdsmodule.sample import BadSample, Limits
 from wdsmodule.sampling.order import choose_layout

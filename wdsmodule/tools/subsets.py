@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from wdsmodule.dataset.checks.selection import numbers_that_are_names
+from wdsmodule.dataset.checks import numbers_that_are_names
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.selection import all_labels, select
 from wdsmodule.doubts import Doubts

@@ -12,8 +12,7 @@ from torch.utils.data import default_collate
 
 from wdsmodule.doubts import Doubt, Notice
 from wdsmodule.errors import ConfigError, listed
-from wdsmodule.kinds.kind import Kind
-from wdsmodule.kinds.plain import Plain, type_of
+from wdsmodule.kinds.kind import Kind, Plain, type_of
 from wdsmodule.loading.batch import with_views_gathered
 from wdsmodule.loading.building.rendering import Rendering, Row
 from wdsmodule.sample import Shape

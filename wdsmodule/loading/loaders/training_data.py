@@ -10,8 +10,7 @@ import numpy as np
 import xxhash
 
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.exclusion import has_known_keys, is_kept
-from wdsmodule.dataset.selection import all_labels
+from wdsmodule.dataset.selection import all_labels, has_known_keys, is_kept
 from wdsmodule.dataset.stream import ExampleStream
 from wdsmodule.forking import cached_property
 from wdsmodule.formats.source import Source

@@ -17,8 +17,8 @@ from wdsmodule.dataset.selection import looked_up
 from wdsmodule.errors import ConfigError
 from wdsmodule.sample import Shape
 from wdsmodule.sampling.schedule import Buckets, nearest
-from wdsmodule.schema.arrays import array_shape, array_suffix
 from wdsmodule.schema.columns import Column
+from wdsmodule.schema.fields import array_shape, array_suffix
 from wdsmodule.schema.places import Place, Record
 from wdsmodule.transforms.decode import Picture
 

@@ -13,10 +13,9 @@ from typing import Any
 from wdsmodule.config.keys import Join
 from wdsmodule.config.rules import DataEntry, DataPaths, data_paths
 from wdsmodule.config.split_config import Config
-from wdsmodule.dataset.checks.labels import unlisted_shards
+from wdsmodule.dataset.checks import unlisted_shards
 from wdsmodule.dataset.dataset import JoinedSource, ProbedSource
-from wdsmodule.dataset.joined_data import JoinedData, outlines
-from wdsmodule.dataset.matching import hashes_to_match, key_of_two_samples, matched
+from wdsmodule.dataset.joins import JoinedData, hashes_to_match, key_of_two_samples, matched, outlines
 from wdsmodule.doubts import Doubt, Doubts
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats import detection
@@ -25,13 +24,12 @@ from wdsmodule.formats.names import alternatives, has_metadata, is_media_field, 
 from wdsmodule.formats.source import ReadOptions, Source, Stream, UnopenedSource, Wanted
 from wdsmodule.hashing import key_of
 from wdsmodule.ids import Ids
-from wdsmodule.kinds.plain import type_of
+from wdsmodule.kinds.kind import type_of
 from wdsmodule.sample import BadSample
 from wdsmodule.schema.columns import Column
 from wdsmodule.schema.infer import Inference, Request, as_plain, from_plain, infer
-from wdsmodule.schema.keys import is_served
 from wdsmodule.schema.labels import LabelLayout, declared_layout, label_layout, may_imply_labels
-from wdsmodule.schema.places import Record
+from wdsmodule.schema.places import Record, is_served
 from wdsmodule.schema.probe import probe_source, probe_stream
 from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.location import local_path

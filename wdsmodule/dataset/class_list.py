@@ -9,7 +9,7 @@ from dataclasses import replace
 from wdsmodule.config.keys import taken_together
 from wdsmodule.config.rules import DataPaths
 from wdsmodule.config.split_config import Config
-from wdsmodule.dataset.checks.labels import (
+from wdsmodule.dataset.checks import (
     guessed_classes,
     odd_class_list,
     odd_labels,
@@ -17,7 +17,7 @@ from wdsmodule.dataset.checks.labels import (
     splits_as_classes,
 )
 from wdsmodule.dataset.dataset import Part, ProbedSource
-from wdsmodule.dataset.opening import Opener, UnopenedPart
+from wdsmodule.dataset.opener import Opener, UnopenedPart
 from wdsmodule.dataset.scan import can_scan
 from wdsmodule.dataset.selection import label_scan
 from wdsmodule.errors import ConfigError
@@ -25,8 +25,7 @@ from wdsmodule.forking import cached_property
 from wdsmodule.formats.source import Source, Stream
 from wdsmodule.kinds.kind import Kind
 from wdsmodule.kinds.labeler import Labeler
-from wdsmodule.kinds.numeric_targets import MultiLabel
-from wdsmodule.kinds.targets import Classified
+from wdsmodule.kinds.targets import Classified, MultiLabel
 from wdsmodule.schema.classes import (
     ClassList,
     Vocabulary,

@@ -1,1 +1,0 @@
-"""The doubts about opened data. Each check is a plain function of settled values, and yields what it finds."""
