@@ -40,7 +40,7 @@ def _own_cache_and_environment(tmp_path_factory, monkeypatch):
     before = dict(os.environ)
     os.environ["WDSMODULE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     monkeypatch.setattr("wdsmodule.storage.service.FIRST_WAIT_S", 0.01)
-    monkeypatch.setattr("wdsmodule.loading.ranks.agreement.PATIENCE_S", 3)
+    monkeypatch.setattr("wdsmodule.loading.ranks.PATIENCE_S", 3)
     yield
     os.environ.clear()
     os.environ.update(before)

@@ -9,10 +9,10 @@ from .lightning.presets import GenericDataModule as GenericDataModule
 from .lightning.presets import ImageFolderDataModule as ImageFolderDataModule
 from .lightning.presets import ImageNetDataModule as ImageNetDataModule
 from .lightning.sample_writer import SampleWriter as SampleWriter
-from .loading.accelerating import for_accelerate as for_accelerate
-from .loading.loaders.eval_loader import EvalLoader as EvalLoader
-from .loading.loaders.train_loader import EndlessTrainLoader as EndlessTrainLoader
-from .loading.loaders.train_loader import TrainLoader as TrainLoader
+from .loading.accelerate import for_accelerate as for_accelerate
+from .loading.eval import EvalLoader as EvalLoader
+from .loading.train import EndlessTrainLoader as EndlessTrainLoader
+from .loading.train import TrainLoader as TrainLoader
 from .sample import BadSample as BadSample
 from .sample import Limits as Limits
 from .tools.benchmarking import bench as bench

@@ -11,12 +11,11 @@ from tests.helpers.making import write_shards
 from tests.helpers.reading import global_batches, module, train_loaders
 from tests.helpers.training import Recorder, recorded, trainer
 from wdsmodule.lightning import trainer as glue
-from wdsmodule.loading.loaders import train_loader
-from wdsmodule.loading.ranks import position
+from wdsmodule.loading import resume, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(280)]
 
-WATCHED = {module.__file__ for module in (fit_loop, training_epoch_loop, progress, position, train_loader, glue)}
+WATCHED = {module.__file__ for module in (fit_loop, training_epoch_loop, progress, resume, train, glue)}
 
 
 def checkpoints_at_every_line(fitter, model, dm):

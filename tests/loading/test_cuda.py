@@ -14,7 +14,7 @@ from torchvision import transforms
 from tests.helpers.making import encoded, npy, photo, write_shards
 from tests.helpers.reading import assert_odd_tensors_on, module, odd_tensors
 from tests.helpers.training import trainer
-from wdsmodule.loading.transport.feeder import READY_BATCHES
+from wdsmodule.loading.feeder import READY_BATCHES
 
 pytestmark = [
     pytest.mark.cuda,

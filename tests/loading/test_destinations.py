@@ -12,9 +12,9 @@ from tests.helpers.making import write_shards
 from tests.helpers.reading import assert_odd_tensors_on, module, odd_tensors
 from tests.helpers.training import trainer
 from wdsmodule import ImageDataModule
-from wdsmodule.loading.transport import destinations
-from wdsmodule.loading.transport.destinations import CudaDevice, Placement
-from wdsmodule.loading.transport.feeder import THREAD_NAME
+from wdsmodule.loading import device
+from wdsmodule.loading.device import CudaDevice, Placement
+from wdsmodule.loading.feeder import THREAD_NAME
 
 META = torch.device("meta")
 
@@ -97,7 +97,7 @@ def cuda(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(torch.Tensor, "to", to)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: fake.guarded.append((tensor, stream)))
-    monkeypatch.setattr(destinations, "pinned_empty_like", fake.pinned_empty_like)
+    monkeypatch.setattr(device, "pinned_empty_like", fake.pinned_empty_like)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: fake.pin_memory(tensor))
     monkeypatch.setattr(Placement, "destination", lambda placement: CudaDevice(placement.device))
     return fake

@@ -18,8 +18,8 @@ from tests.helpers.processes import exit_codes
 from tests.helpers.reading import identities, module, noisy, numbers
 from tests.helpers.training import Recorder, trainer
 from wdsmodule import SampleError
-from wdsmodule.loading.transport.destinations import HostMemory
-from wdsmodule.loading.transport.feeder import READY_BATCHES, THREAD_NAME
+from wdsmodule.loading.device import HostMemory
+from wdsmodule.loading.feeder import READY_BATCHES, THREAD_NAME
 from wdsmodule.transforms.finishing import Finishing
 
 pytestmark = pytest.mark.timeout(120)

@@ -61,9 +61,9 @@ def test_inspect_lists_a_logged_step_before_and_after_its_checkpoint(tmp_path, r
 
 
 def test_waiting_for_data_is_told_once_and_only_if_it_is_much(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("wdsmodule.loading.loaders.waiting._SHORTEST_EPOCH_S", 0)
+    monkeypatch.setattr("wdsmodule.loading.train._SHORTEST_EPOCH_S", 0)
     shards, now = write_shards(tmp_path, [24]), [0.0]
-    monkeypatch.setattr("wdsmodule.loading.loaders.waiting.time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr("wdsmodule.loading.train.time", SimpleNamespace(monotonic=lambda: now[0]))
 
     def slowly(target):
         now[0] += 1

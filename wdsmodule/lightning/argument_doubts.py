@@ -10,7 +10,7 @@ from wdsmodule.doubts import Doubt
 from wdsmodule.kinds.images import Image
 from wdsmodule.kinds.kind import Plain
 from wdsmodule.kinds.targets import Value
-from wdsmodule.loading.building.rendering import Rendering
+from wdsmodule.loading.render import Rendering
 from wdsmodule.schema.columns import Column
 from wdsmodule.transforms.choosing import framing_for, recipe_for, recipe_of
 from wdsmodule.transforms.finishing import Normalisation

@@ -53,10 +53,10 @@ from wdsmodule.lightning.trainer import (
     settle_counters,
     untested_version,
 )
-from wdsmodule.loading.loaders.eval_loader import EvalLoader
-from wdsmodule.loading.loaders.train_loader import EndlessTrainLoader, TrainLoader
-from wdsmodule.loading.ranks.driver import Driver
-from wdsmodule.loading.transport.destinations import map_tensors
+from wdsmodule.loading.device import map_tensors
+from wdsmodule.loading.eval import EvalLoader
+from wdsmodule.loading.ranks import Driver
+from wdsmodule.loading.train import EndlessTrainLoader, TrainLoader
 from wdsmodule.sample import BadSample, Limits
 from wdsmodule.storage import open_files
 from wdsmodule.storage.location import redact

@@ -17,13 +17,13 @@ from wdsmodule.lightning import argument_doubts
 from wdsmodule.lightning.checks import check_streamable, has_classes
 from wdsmodule.lightning.class_lists import ClassLists
 from wdsmodule.loading.bad_samples import BadSamples
-from wdsmodule.loading.building.rendering import Rendering
-from wdsmodule.loading.loaders.eval_loader import EvalLoader
-from wdsmodule.loading.loaders.loader import Loader
-from wdsmodule.loading.loaders.train_loader import EndlessTrainLoader, TrainLoader
-from wdsmodule.loading.loaders.training_data import IndexedData, StreamedData, TrainingData
-from wdsmodule.loading.ranks.driver import Driver
-from wdsmodule.loading.ranks.position import Position
+from wdsmodule.loading.eval import EvalLoader
+from wdsmodule.loading.loader import Loader
+from wdsmodule.loading.ranks import Driver
+from wdsmodule.loading.render import Rendering
+from wdsmodule.loading.resume import Position
+from wdsmodule.loading.train import EndlessTrainLoader, TrainLoader
+from wdsmodule.loading.training_data import IndexedData, StreamedData, TrainingData
 
 EvalLoaders = dict[str | None, EvalLoader]
 

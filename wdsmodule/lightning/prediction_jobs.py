@@ -10,7 +10,7 @@ import torch
 from wdsmodule.dataset.joins import Matched
 from wdsmodule.formats.written import provenance_of, provenance_to_store
 from wdsmodule.hashing import digest_of
-from wdsmodule.loading.loaders.eval_loader import EvalLoader
+from wdsmodule.loading.eval import EvalLoader
 from wdsmodule.transforms.users.libraries import library_of
 from wdsmodule.transforms.users.user_transform import UserTransform
 from wdsmodule.writing.store import Origin

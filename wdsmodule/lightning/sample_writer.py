@@ -17,8 +17,8 @@ from wdsmodule.lightning.base import CallbackBase
 from wdsmodule.lightning.prediction_jobs import job_of, origin_of
 from wdsmodule.lightning.trainer import recount_prediction_batches
 from wdsmodule.loading.batch import SampleRecord
-from wdsmodule.loading.building.rendering import GEOMETRY
-from wdsmodule.loading.loaders.eval_loader import EvalLoader
+from wdsmodule.loading.eval import EvalLoader
+from wdsmodule.loading.render import GEOMETRY
 from wdsmodule.sampling.evaluation import REHEARSALS
 from wdsmodule.storage.location import local_path
 from wdsmodule.writing.outputs import rows_of, single_precision

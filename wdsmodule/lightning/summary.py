@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sized
 
-from wdsmodule.loading.loaders.loader import Loader
-from wdsmodule.loading.loaders.train_loader import ResumableLoader
+from wdsmodule.loading.loader import Loader
+from wdsmodule.loading.train import ResumableLoader
 from wdsmodule.schema.columns import origins
 from wdsmodule.transforms.users.user_transform import UserTransform
 

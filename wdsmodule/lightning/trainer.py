@@ -11,8 +11,8 @@ import torch
 
 from wdsmodule.doubts import Doubt
 from wdsmodule.errors import ConfigError
-from wdsmodule.loading.ranks.driver import Driver
-from wdsmodule.loading.ranks.position import Pass, Position
+from wdsmodule.loading.ranks import Driver
+from wdsmodule.loading.resume import Pass, Position
 from wdsmodule.sampling.factory import ENDLESS
 from wdsmodule.sampling.schedule import Ranks
 from wdsmodule.storage.location import holds_secret, redact, with_secrets_replaced

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from wdsmodule.doubts import Doubts
 from wdsmodule.errors import SampleError
-from wdsmodule.loading.ranks.agreement import count_over_ranks
+from wdsmodule.loading.ranks import count_over_ranks
 from wdsmodule.sample import BadSample
 
 log = logging.getLogger("wdsmodule")

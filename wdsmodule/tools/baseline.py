@@ -17,7 +17,7 @@ from torchvision.datasets import ImageFolder
 
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.formats.names import IMAGE_SUFFIXES, is_shard
-from wdsmodule.loading.building.rendering import Rendering
+from wdsmodule.loading.render import Rendering
 from wdsmodule.schema.columns import Example
 from wdsmodule.transforms.recipes import TorchvisionV1Recipe
 

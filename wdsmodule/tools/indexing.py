@@ -67,7 +67,7 @@ def index(
 
 def _find_entry_points(splits: Splits, path: str | Path, team: Team) -> None:
     """Each split is opened as training opens it, so that training finds what is stored here."""
-    from wdsmodule.loading.building.cutting import store_entry_points  # it imports torch
+    from wdsmodule.loading.cutters import store_entry_points  # it imports torch
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DataWarning)

@@ -16,9 +16,9 @@ import torch
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.errors import DataError, SampleError
 from wdsmodule.hashing import permute
-from wdsmodule.loading.building.collating import Collator
-from wdsmodule.loading.building.rendering import Rendering, Row
-from wdsmodule.loading.transport.destinations import Placement
+from wdsmodule.loading.collate import Collator
+from wdsmodule.loading.device import Placement
+from wdsmodule.loading.render import Rendering, Row
 from wdsmodule.schema.columns import Example
 from wdsmodule.transforms.decode import Picture
 

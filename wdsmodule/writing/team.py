@@ -48,7 +48,7 @@ class Team:
             return job()
         import torch.distributed as dist
 
-        from wdsmodule.loading.ranks.agreement import wait_for_first_rank
+        from wdsmodule.loading.ranks import wait_for_first_rank
 
         outcome: list[Any] = [None]
         if self.rank == 0:

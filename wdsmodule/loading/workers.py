@@ -18,16 +18,8 @@ from wdsmodule.children import CannotBeSent, ChildDied, Children, DiedStarting, 
 from wdsmodule.errors import ConfigError, DataError
 from wdsmodule.forking import can_fork
 from wdsmodule.loading.batch import Batch
-from wdsmodule.loading.building.builders import BatchBuilder
-from wdsmodule.loading.transport.shared_memory import (
-    Parking,
-    SharingPickler,
-    Slot,
-    received,
-    sent,
-    sent_if_large,
-    shared,
-)
+from wdsmodule.loading.builders import BatchBuilder
+from wdsmodule.loading.shared_memory import Parking, SharingPickler, Slot, received, sent, sent_if_large, shared
 from wdsmodule.parallel import garbage_collection_paused, sendable
 from wdsmodule.sampling.schedule import Task
 from wdsmodule.seeding import seed_globals

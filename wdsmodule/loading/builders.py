@@ -15,11 +15,11 @@ from wdsmodule.hashing import seed_of
 from wdsmodule.kinds.images import Array
 from wdsmodule.loading.bad_samples import VERIFY
 from wdsmodule.loading.batch import Batch, SampleRecord
-from wdsmodule.loading.building.collating import Collator
-from wdsmodule.loading.building.cutting import DatasetEntryPoints, cutters_for
-from wdsmodule.loading.building.prefetch import Lookahead
-from wdsmodule.loading.building.rendering import Rendering, Row
-from wdsmodule.loading.transport.shared_memory import Slot
+from wdsmodule.loading.collate import Collator
+from wdsmodule.loading.cutters import DatasetEntryPoints, cutters_for
+from wdsmodule.loading.prefetch import Lookahead
+from wdsmodule.loading.render import Rendering, Row
+from wdsmodule.loading.shared_memory import Slot
 from wdsmodule.sample import BadSample, Shape
 from wdsmodule.sampling.schedule import Schedule, Task
 from wdsmodule.sampling.training import TrainSchedule

@@ -15,9 +15,9 @@ from wdsmodule.dataset.stream import ExampleStream
 from wdsmodule.forking import cached_property
 from wdsmodule.formats.source import Source
 from wdsmodule.hashing import digest_of
-from wdsmodule.loading.building.builders import BatchBuilder, IndexedBuilder, StreamBuilder
-from wdsmodule.loading.building.rendering import Rendering
-from wdsmodule.loading.loaders.finished_samples import FinishedSamples
+from wdsmodule.loading.builders import BatchBuilder, IndexedBuilder, StreamBuilder
+from wdsmodule.loading.loader import FinishedSamples
+from wdsmodule.loading.render import Rendering
 from wdsmodule.sample import Sample
 from wdsmodule.sampling.factory import ENDLESS, ScheduleSettings, bucket_schedule, sequence_schedule, stream_schedule
 from wdsmodule.sampling.order import Layout, choose_layout

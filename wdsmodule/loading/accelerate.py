@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from wdsmodule.errors import ConfigError
-from wdsmodule.loading.loaders.loader import Loader
-from wdsmodule.loading.loaders.train_loader import ResumableLoader
-from wdsmodule.loading.transport.destinations import map_tensors
+from wdsmodule.loading.device import map_tensors
+from wdsmodule.loading.loader import Loader
+from wdsmodule.loading.train import ResumableLoader
 
 
 def for_accelerate(loader: Loader, accelerator: Any) -> Any:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import closing
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from copy import copy
 from dataclasses import asdict, replace
 from functools import partial
@@ -17,25 +18,36 @@ from wdsmodule.errors import ConfigError
 from wdsmodule.formats.source import same_data
 from wdsmodule.loading.bad_samples import BadSamples
 from wdsmodule.loading.batch import SampleRecord
-from wdsmodule.loading.building.builders import BatchBuilder, IndexedBuilder
-from wdsmodule.loading.building.rendering import Rendering
-from wdsmodule.loading.loaders.loader import Loader
-from wdsmodule.loading.loaders.training_data import TrainingData
-from wdsmodule.loading.loaders.waiting import Waiting, likeliest_remedy
-from wdsmodule.loading.ranks.agreement import EpochWatch, agreed
-from wdsmodule.loading.ranks.changing import Change, plan_of, planned_change, refuse_lost_step
-from wdsmodule.loading.ranks.driver import Driver
-from wdsmodule.loading.ranks.position import OrderRecord, Pass, Position, differences
-from wdsmodule.loading.ranks.takeover import changes_beside_order, log_costs_of_resume, lost_rest, new_order
-from wdsmodule.loading.ranks.timeline import Mark
-from wdsmodule.loading.transport.destinations import Placement
-from wdsmodule.loading.transport.feeder import InlineFeeder
+from wdsmodule.loading.builders import BatchBuilder, IndexedBuilder
+from wdsmodule.loading.changed_resume import Change, plan_of, planned_change, refuse_lost_step
+from wdsmodule.loading.device import Placement
+from wdsmodule.loading.feeder import InlineFeeder
+from wdsmodule.loading.loader import Loader
+from wdsmodule.loading.ranks import Driver, EpochWatch, agreed, count_over_ranks
+from wdsmodule.loading.render import Rendering
+from wdsmodule.loading.resume import (
+    Mark,
+    OrderRecord,
+    Pass,
+    Position,
+    changes_beside_order,
+    differences,
+    log_costs_of_resume,
+    lost_rest,
+    new_order,
+)
+from wdsmodule.loading.training_data import TrainingData
+from wdsmodule.parallel import cores
 from wdsmodule.sampling.factory import ENDLESS, ScheduleSettings
 from wdsmodule.sampling.order import Layout
 from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.sampling.training import TrainSchedule
 
 log = logging.getLogger("wdsmodule")
+
+_TOLERATED_SHARE = 0.1
+_SHORTEST_EPOCH_S = 10.0  # a shorter one is not worth a line
+_LONGEST_SILENCE_S = 600.0  # an epoch may last for days
 
 
 class ResumableLoader(Loader):
@@ -309,3 +321,40 @@ class TrainLoader(ResumableLoader):
 
 class EndlessTrainLoader(ResumableLoader):
     """The training batches of `streaming=True` without `train_size`. It has no length."""
+
+
+class Waiting:
+    """It reads only the host's clock, so it makes no GPU wait. Of all ranks and epochs, only the first one speaks."""
+
+    def __init__(self, remedy: Callable[[], str]) -> None:
+        self._remedy = remedy
+        self._began: float | None = None
+        self._waited_s = 0.0
+
+    @contextmanager
+    def for_batch(self) -> Iterator[None]:
+        asked = time.monotonic()
+        yield
+        if self._began is None:  # the first batch has to start the workers
+            self._began = time.monotonic()
+        else:
+            self._waited_s += time.monotonic() - asked
+
+    def tell(self, epoch: int, rank: int, *, at_end: bool) -> bool:
+        """Say whether it was worth telling."""
+        elapsed_s = time.monotonic() - (self._began or 0)
+        if elapsed_s < (_SHORTEST_EPOCH_S if at_end else _LONGEST_SILENCE_S):
+            return False
+        share = self._waited_s / elapsed_s
+        if share > _TOLERATED_SHARE and count_over_ranks("waiting", [str(rank)]) in (None, 1):
+            log.warning(f"Training waited for data during {share:.0%} of epoch {epoch}. {self._remedy()}")
+        return share > _TOLERATED_SHARE
+
+
+def likeliest_remedy(rendering: Rendering, ranks: Ranks, *, is_remote: bool) -> str:
+    workers, own_cores = rendering.config.loading.num_workers, max(1, cores() // ranks.per_node)
+    if workers < own_cores:
+        return f"Raise num_workers from {workers} towards {own_cores}, the cores of this rank."
+    if is_remote:
+        return "Raise cache_gb until the shards fit, or read a local copy."
+    return "Give each rank more cores, or `wdsmodule pack --resize` the images; `wdsmodule bench` shows what is slow."

@@ -17,9 +17,9 @@ import numpy as np
 
 from wdsmodule.doubts import Notice
 from wdsmodule.loading.batch import Batch, SampleRecord
-from wdsmodule.loading.building.builders import BatchBuilder
-from wdsmodule.loading.transport.destinations import Destination
-from wdsmodule.loading.transport.workers import Workers, cpu_as_default_device
+from wdsmodule.loading.builders import BatchBuilder
+from wdsmodule.loading.device import Destination
+from wdsmodule.loading.workers import Workers, cpu_as_default_device
 from wdsmodule.sample import BadSample
 from wdsmodule.sampling.schedule import Task
 from wdsmodule.seeding import globals_preserved

@@ -8,8 +8,8 @@ from itertools import count, product
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.source import same_data
 from wdsmodule.ids import apportion
-from wdsmodule.loading.ranks.driver import Driver
-from wdsmodule.loading.ranks.position import OrderRecord, Position, differences
+from wdsmodule.loading.ranks import Driver
+from wdsmodule.loading.resume import OrderRecord, Position, differences
 from wdsmodule.sampling.factory import cut_epochs
 from wdsmodule.sampling.order import turns_taken
 from wdsmodule.sampling.training import Epochs, ResumePlan

@@ -13,7 +13,7 @@ from wdsmodule.errors import ConfigError
 from wdsmodule.formats.source import Source
 from wdsmodule.hashing import digest_of, key_of
 from wdsmodule.ids import Ids, chunks, starts_of
-from wdsmodule.loading.building.rendering import Cutters, Rendering
+from wdsmodule.loading.render import Cutters, Rendering
 from wdsmodule.parallel import map_processes, progress
 from wdsmodule.sample import Shape
 from wdsmodule.schema.columns import Example

@@ -1,1 +1,0 @@
-"""The objects that a DataModule returns: which batch comes next, and where training stands."""

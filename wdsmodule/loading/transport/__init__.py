@@ -1,1 +1,0 @@
-"""How batches get from the workers to the model's device, ahead of need."""
