@@ -20,8 +20,8 @@ from benchmarks.race import apart
 from wdsmodule import ImageDataModule, pack
 from wdsmodule.sampling.order import Mixture, Shuffle
 from wdsmodule.storage.bounded import BoundedStore
+from wdsmodule.transforms.augment import TRIVIAL_KERNELS
 from wdsmodule.transforms.compiled import JPEG_KERNELS, kernels
-from wdsmodule.transforms.trivial_augment import TRIVIAL_KERNELS
 
 _IMAGE = encoded(Image.new("RGB", (8, 8)), "JPEG")
 _LINKS_PER_FILE = 50_000  # file systems allow only so many

@@ -10,10 +10,10 @@ from tests.helpers.making import encoded, noise, photo
 from wdsmodule import Limits, SampleError
 from wdsmodule.sample import Box
 from wdsmodule.transforms import geometry
+from wdsmodule.transforms.augment import OPERATIONS
 from wdsmodule.transforms.compiled import kernels
 from wdsmodule.transforms.decode import Picture
-from wdsmodule.transforms.entry_points import scanned_entry_points
-from wdsmodule.transforms.trivial_augment import OPERATIONS
+from wdsmodule.transforms.jpeg import scanned_entry_points
 
 
 def some_jpeg(rng):

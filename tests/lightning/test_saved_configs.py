@@ -9,7 +9,7 @@ import yaml
 from jsonargparse import ArgumentParser
 
 from wdsmodule import ImageDataModule, Join
-from wdsmodule.transforms.choosing import recipe_of
+from wdsmodule.transforms.split_recipe import recipe_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Changing class_path")
 

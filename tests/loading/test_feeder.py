@@ -20,7 +20,7 @@ from tests.helpers.training import Recorder, trainer
 from wdsmodule import SampleError
 from wdsmodule.loading.device import HostMemory
 from wdsmodule.loading.feeder import READY_BATCHES, THREAD_NAME
-from wdsmodule.transforms.finishing import Finishing
+from wdsmodule.transforms.finish import Finishing
 
 pytestmark = pytest.mark.timeout(120)
 

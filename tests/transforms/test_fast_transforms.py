@@ -19,8 +19,8 @@ from tests.helpers.making import encoded, photo, write_files, write_shards
 from tests.helpers.reading import module, only_batch, samples_with_their_seeds
 from wdsmodule import ConfigError, cache
 from wdsmodule.lightning.summary import summary
-from wdsmodule.transforms.users.pipeline import Pairs
-from wdsmodule.transforms.users.user_transform import UserTransform
+from wdsmodule.transforms.user_pipeline import Pairs
+from wdsmodule.transforms.user_transform import UserTransform
 
 MEAN, STD = (0.5, 0.4, 0.3), (0.5, 1.0, 0.25)
 SIZES = [(96, 128), (200, 70), (33, 47), (300, 280), (40, 160), (64, 64)]

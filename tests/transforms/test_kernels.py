@@ -33,11 +33,11 @@ from wdsmodule.sample import GIB
 from wdsmodule.storage import open_files
 from wdsmodule.storage.bounded import BoundedStore
 from wdsmodule.transforms import geometry
+from wdsmodule.transforms.augment import TRIVIAL_KERNELS
 from wdsmodule.transforms.compiled import JPEG_KERNELS, Kernels, kernels
 from wdsmodule.transforms.cutters import EntryPointCache
 from wdsmodule.transforms.decode import Picture
-from wdsmodule.transforms.entry_points import decode_part, scanned_entry_points
-from wdsmodule.transforms.trivial_augment import TRIVIAL_KERNELS
+from wdsmodule.transforms.jpeg import decode_part, scanned_entry_points
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -27,10 +27,9 @@ from wdsmodule import (
 from wdsmodule.sample import Box
 from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms import geometry
+from wdsmodule.transforms.augment import LEVELS, OPERATIONS, draw_trivial
 from wdsmodule.transforms.decode import Picture
-from wdsmodule.transforms.finishing import Finishing, Normalisation
-from wdsmodule.transforms.mixing import Mixing, draw_mix
-from wdsmodule.transforms.trivial_augment import LEVELS, OPERATIONS, draw_trivial
+from wdsmodule.transforms.finish import Finishing, Mixing, Normalisation, draw_mix
 from wdsmodule.transforms.views import Erasure
 
 UNLIKELY = 1e-3

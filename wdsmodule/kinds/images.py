@@ -10,7 +10,7 @@ import numpy as np
 from wdsmodule.errors import Ambiguous, SampleError
 from wdsmodule.kinds.kind import Kind, SampleContext
 from wdsmodule.sample import Limits
-from wdsmodule.transforms.stored_pixels import stored_pixels
+from wdsmodule.transforms.decode import stored_pixels
 
 
 class ImageOrArray(Kind):

@@ -12,8 +12,8 @@ from wdsmodule.kinds.kind import Plain
 from wdsmodule.kinds.targets import Value
 from wdsmodule.loading.render import Rendering
 from wdsmodule.schema.columns import Column
-from wdsmodule.transforms.choosing import framing_for, recipe_for, recipe_of
-from wdsmodule.transforms.finishing import Normalisation
+from wdsmodule.transforms.finish import Normalisation
+from wdsmodule.transforms.split_recipe import framing_for, recipe_for, recipe_of
 
 _LAST_STEPS = ("ToTensor", "ToTensorV2", "ToDtype", "Normalize")
 

@@ -15,7 +15,7 @@ from wdsmodule.lightning.checks import checked_configs
 from wdsmodule.lightning.saved_values import plain, refuse_unsaved
 from wdsmodule.lightning.trainer import keeps_its_loaders
 from wdsmodule.sample import Limits
-from wdsmodule.transforms.choosing import recipe_of
+from wdsmodule.transforms.split_recipe import recipe_of
 
 SIZES = ("image_size", "train_crop_size", "val_crop_size", "val_resize_size")
 _NAMING_DATA = ("train_dir", "val_dir", "test_dir", "predict_dir", "join")

@@ -7,7 +7,7 @@ from typing import Any
 
 from wdsmodule.config.sections import Images, refuse
 from wdsmodule.config.split_config import Config, Configs, configs_of
-from wdsmodule.transforms.choosing import framing_for, recipe_for, recipe_of
+from wdsmodule.transforms.split_recipe import framing_for, recipe_for, recipe_of
 
 
 def checked_configs(parsed: Mapping[str, Any]) -> Configs:

@@ -10,7 +10,7 @@ from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.splits import Splits
 from wdsmodule.doubts import Doubt
 from wdsmodule.formats.source import same_data
-from wdsmodule.transforms.choosing import framing_for, recipe_of
+from wdsmodule.transforms.split_recipe import framing_for, recipe_of
 
 
 def preprocessing(config: Config) -> dict[str, Any]:

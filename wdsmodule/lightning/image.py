@@ -60,7 +60,7 @@ from wdsmodule.loading.train import EndlessTrainLoader, TrainLoader
 from wdsmodule.sample import BadSample, Limits
 from wdsmodule.storage import open_files
 from wdsmodule.storage.location import redact
-from wdsmodule.transforms.choosing import normalisation_to_undo
+from wdsmodule.transforms.split_recipe import normalisation_to_undo
 
 _SPLITS_OF_STAGE = {"fit": ("val", "train"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 

@@ -11,8 +11,7 @@ from wdsmodule.dataset.joins import Matched
 from wdsmodule.formats.written import provenance_of, provenance_to_store
 from wdsmodule.hashing import digest_of
 from wdsmodule.loading.eval import EvalLoader
-from wdsmodule.transforms.users.libraries import library_of
-from wdsmodule.transforms.users.user_transform import UserTransform
+from wdsmodule.transforms.user_transform import UserTransform, library_of
 from wdsmodule.writing.store import Origin
 from wdsmodule.writing.team import Team
 from wdsmodule.writing.workspace import Job

@@ -13,8 +13,8 @@ from wdsmodule.config.keys import Join
 from wdsmodule.errors import ConfigError
 from wdsmodule.sample import Limits
 from wdsmodule.storage.location import holds_secret, redact, with_secrets_replaced
-from wdsmodule.transforms.choosing import as_mapping
 from wdsmodule.transforms.recipe import Recipe
+from wdsmodule.transforms.split_recipe import as_mapping
 
 _NOT_SAVED = "<not saved: "
 

@@ -7,7 +7,7 @@ from collections.abc import Sized
 from wdsmodule.loading.loader import Loader
 from wdsmodule.loading.train import ResumableLoader
 from wdsmodule.schema.columns import origins
-from wdsmodule.transforms.users.user_transform import UserTransform
+from wdsmodule.transforms.user_transform import UserTransform
 
 
 def summary(split: str, loader: Loader, classes: int | None) -> str:

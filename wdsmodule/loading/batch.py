@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from wdsmodule.doubts import Notice
 from wdsmodule.sample import BadSample
-from wdsmodule.transforms.finishing import Finishing, Floats
+from wdsmodule.transforms.finish import Finishing, Floats
 
 
 @dataclass(frozen=True)

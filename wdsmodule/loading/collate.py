@@ -18,9 +18,8 @@ from wdsmodule.loading.batch import Batch, with_views_gathered
 from wdsmodule.loading.render import GEOMETRY, Rendering, Row
 from wdsmodule.loading.shared_memory import ALIGNMENT, Slot
 from wdsmodule.sample import Shape
-from wdsmodule.transforms.finishing import Finishing, Floats
+from wdsmodule.transforms.finish import Finishing, Floats, Mixing
 from wdsmodule.transforms.jpeg import Pixels
-from wdsmodule.transforms.mixing import Mixing
 from wdsmodule.transforms.tokenizer import tokenize
 
 

@@ -21,7 +21,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from wdsmodule.loading.batch import Batch
 from wdsmodule.loading.shared_memory import is_dense
-from wdsmodule.transforms.finishing import Finishing, Floats, Normalisation
+from wdsmodule.transforms.finish import Finishing, Floats, Normalisation
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes; numpy has no bfloat16
 _SPARE_BUFFERS = 4

@@ -31,12 +31,12 @@ from wdsmodule.seeding import (
     globals_preserved,
     seed_globals,
 )
-from wdsmodule.transforms.choosing import framing_for, recipe_for
 from wdsmodule.transforms.compiled import kernels
 from wdsmodule.transforms.cutters import Cutter
-from wdsmodule.transforms.finishing import PixelColumns
+from wdsmodule.transforms.finish import PixelColumns
 from wdsmodule.transforms.recipe import Recipe
-from wdsmodule.transforms.users.pipeline import Pairs
+from wdsmodule.transforms.split_recipe import framing_for, recipe_for
+from wdsmodule.transforms.user_pipeline import Pairs
 from wdsmodule.transforms.views import Framing, View
 
 GEOMETRY = ("original_size", "crop_top_left", "target_size")

@@ -12,8 +12,7 @@ from wdsmodule.hashing import digest_of
 from wdsmodule.storage.bounded import ENTRY_POINTS, PIXELS, BoundedStore, Protected
 from wdsmodule.storage.slots import HEAD_BYTES, Slots
 from wdsmodule.transforms.decode import Picture
-from wdsmodule.transforms.entry_points import EntryPoints, scanned_entry_points
-from wdsmodule.transforms.jpeg import Pixels
+from wdsmodule.transforms.jpeg import EntryPoints, Pixels, scanned_entry_points
 from wdsmodule.transforms.views import View
 
 LEAST_IMAGE_BYTES = 4096  # smaller images are not worth entry points

@@ -13,9 +13,8 @@ from wdsmodule.errors import ConfigError
 from wdsmodule.forking import cached_property
 from wdsmodule.sample import Shape
 from wdsmodule.transforms import geometry
-from wdsmodule.transforms.finishing import Finishing, Normalisation, PixelColumns
+from wdsmodule.transforms.finish import Finishing, Mixing, Normalisation, PixelColumns, draw_mix
 from wdsmodule.transforms.geometry import mirrored
-from wdsmodule.transforms.mixing import Mixing, draw_mix
 from wdsmodule.transforms.views import Augmentation, Erasure, Framing, View
 
 Channels = tuple[float, float, float]

@@ -13,10 +13,15 @@ from typing import Any, Literal
 from wdsmodule.sample import Box, Shape
 from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms import geometry
+from wdsmodule.transforms.augment import (
+    TRIVIAL_KERNELS,
+    RandAugmentation,
+    TrivialAugmentation,
+    draw_trivial,
+    timm_policy,
+)
 from wdsmodule.transforms.geometry import Interpolation
-from wdsmodule.transforms.rand_augment import RandAugmentation, timm_policy
 from wdsmodule.transforms.recipe import Channels, Recipe
-from wdsmodule.transforms.trivial_augment import TRIVIAL_KERNELS, TrivialAugmentation, draw_trivial
 from wdsmodule.transforms.views import Augmentation, Framing, View
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

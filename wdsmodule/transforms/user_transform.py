@@ -1,22 +1,22 @@
-"""A user's transform, or several for as many views, as one more recipe."""
+"""A user's transform, or several for as many views, as one more recipe, and the choice of the pipeline that runs it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
 from typing import Any
 
 import numpy as np
 
-from wdsmodule.errors import ConfigError
+from wdsmodule.errors import ConfigError, warn
 from wdsmodule.forking import cached_property
 from wdsmodule.sample import Shape
 from wdsmodule.seeding import GlobalSeeds
-from wdsmodule.transforms.finishing import Normalisation, PixelColumns
+from wdsmodule.transforms.finish import Normalisation, PixelColumns
 from wdsmodule.transforms.recipe import Recipe
-from wdsmodule.transforms.users import libraries
-from wdsmodule.transforms.users.pipeline import Pairs, Pipeline, Values, cut_of
+from wdsmodule.transforms.user_pipeline import CannotProbe, Pairs, Pipeline, Values, check_fast_way, cut_of, name_of
 from wdsmodule.transforms.views import Framing, View
 
 
@@ -39,14 +39,14 @@ class UserTransform(Recipe):
 
     @cached_property
     def pipelines(self) -> Mapping[str, Pipeline]:
-        pipeline_of = libraries._pipeline_as_written if self.gets_arrays else libraries._fastest_pipeline
+        pipeline_of = _pipeline_as_written if self.gets_arrays else _fastest_pipeline
         distinct = {id(transform): transform for transform in self._transforms.values()}
         pipelines = {identity: pipeline_of(transform, self.pairs) for identity, transform in distinct.items()}
         return {name: pipelines[id(transform)] for name, transform in self._transforms.items()}
 
     @cached_property
     def normalisation(self) -> Normalisation | None:
-        known = {libraries._known_normalisation(transform, self.pairs) for transform in self._transforms.values()}
+        known = {_known_normalisation(transform, self.pairs) for transform in self._transforms.values()}
         return known.pop() if len(known) == 1 else None
 
     @property
@@ -144,3 +144,59 @@ def _seeded(rng: Random) -> int:
     seeds = GlobalSeeds.draw(rng)
     seeds.apply()
     return seeds.numpy
+
+
+def library_of(transform: Any) -> str | None:
+    packages = {kind.__module__.partition(".")[0] for kind in type(transform).__mro__}
+    return next((name for name in ("albumentations", "torchvision") if name in packages), None)
+
+
+def _written_and_fast_types(transform: Any) -> tuple[type[Pipeline], type[Pipeline]]:
+    """Each library is imported only for a transform that comes from it."""
+    if library_of(transform) == "albumentations":
+        from wdsmodule.transforms import user_albumentations
+
+        return user_albumentations.AlbumentationsPipeline, user_albumentations.FastAlbumentationsPipeline
+    if library_of(transform) == "torchvision":
+        from wdsmodule.transforms import user_torchvision
+
+        return user_torchvision.TorchvisionPipeline, user_torchvision.FastTorchvisionPipeline
+    return Pipeline, Pipeline
+
+
+def _pipeline_as_written(transform: Any, pairs: Pairs) -> Pipeline:
+    written_type, _ = _written_and_fast_types(transform)
+    pipeline = written_type(transform, pairs)
+    if pairs:
+        pipeline.check_pairs()
+    return pipeline
+
+
+def _fastest_pipeline(transform: Any, pairs: Pairs) -> Pipeline:
+    written_type, fast_type = _written_and_fast_types(transform)
+    written = _pipeline_as_written(transform, pairs)
+    try:
+        fast = fast_type(transform, pairs)
+        written.may_move, written.why_no_start = fast.may_move, fast.why_no_start
+        if fast.is_fast:
+            check_fast_way(fast_type, written_type, transform, pairs)
+            return fast
+    except CannotProbe as reason:
+        written.why_no_start = str(reason)
+    except Exception as error:  # a release that we have never seen may fail in any way
+        finding = "gives other values" if isinstance(error, AssertionError) else f"fails with {error!r}"
+        written.why_no_start = f"the fast way {finding} on a probe image"
+        warn(
+            f"Your {name_of(transform)} is run as it is written, which is right but slower, as "
+            f"{written.why_no_start}. If a step of yours has a generator of its own, let it draw from the global "
+            f"ones. Otherwise this release of {library_of(transform)} differs from those that wdsmodule knows."
+        )
+    return written
+
+
+def _known_normalisation(transform: Any, pairs: Pairs) -> Normalisation | None:
+    """Return what its results are normalised with, if its steps tell."""
+    _, fast_type = _written_and_fast_types(transform)
+    with suppress(Exception):  # as in `fastest`, which tells of it
+        return fast_type(transform, pairs).statistics
+    return None

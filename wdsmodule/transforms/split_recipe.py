@@ -10,11 +10,11 @@ from typing import Any, cast
 from wdsmodule.config.sections import Images
 from wdsmodule.errors import ConfigError
 from wdsmodule.transforms import recipe_names, timm_recipe
-from wdsmodule.transforms.finishing import Normalisation
+from wdsmodule.transforms.finish import Normalisation
 from wdsmodule.transforms.recipe import Recipe
 from wdsmodule.transforms.recipes import RECIPES
-from wdsmodule.transforms.users.pipeline import Pairs
-from wdsmodule.transforms.users.user_transform import SeveralViews, UserTransform
+from wdsmodule.transforms.user_pipeline import Pairs
+from wdsmodule.transforms.user_transform import SeveralViews, UserTransform
 from wdsmodule.transforms.views import Framing
 
 

@@ -21,9 +21,9 @@ from wdsmodule.errors import ConfigError
 from wdsmodule.sample import Box, Shape
 from wdsmodule.seeding import OwnGenerators
 from wdsmodule.transforms.decode import Picture
-from wdsmodule.transforms.finishing import Normalisation, PixelColumns
+from wdsmodule.transforms.finish import Normalisation, PixelColumns
 from wdsmodule.transforms.jpeg import Pixels
-from wdsmodule.transforms.users.pipeline import (
+from wdsmodule.transforms.user_pipeline import (
     SCALING,
     Pairs,
     Pipeline,
