@@ -17,7 +17,7 @@ from torchvision.io import ImageReadMode, decode_image
 from torchvision.transforms import v2
 
 from benchmarks.data import CLASSES, Data, tars
-from wdsmodule.tools.baseline import webdataset_loader
+from wdsmodule.tools.timing import webdataset_loader
 
 
 def _adm_crop(image: Image.Image, size: int = 256) -> Image.Image:

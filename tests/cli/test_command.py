@@ -11,7 +11,7 @@ from tests.helpers.making import flat, labelled, rich, write_files, write_folder
 from tests.helpers.processes import run
 from tests.helpers.reading import module
 from wdsmodule.cli.main import main
-from wdsmodule.tools.yaml_config import load_datamodule
+from wdsmodule.tools.inputs import load_datamodule
 
 
 @pytest.fixture

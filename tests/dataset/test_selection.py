@@ -199,7 +199,7 @@ def test_a_hugging_face_tokenizer_works_from_yaml(tmp_path, shards):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    from wdsmodule.tools.yaml_config import load_datamodule
+    from wdsmodule.tools.inputs import load_datamodule
 
     words = Tokenizer(models.WordLevel({"[PAD]": 0, "[UNK]": 1, "caption": 2, "1": 3}, "[UNK]"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()

@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 from tests.helpers.making import CLASSES, Pictures, noise, png, write_files, write_folders, write_shards
 from tests.helpers.reading import generic, module, numbers, only_batch, read, targets
 from wdsmodule import AspectBucketsRecipe, ConfigError, DataWarning
-from wdsmodule.tools.yaml_config import load_datamodule
+from wdsmodule.tools.inputs import load_datamodule
 
 
 class Items(torch.utils.data.Dataset):

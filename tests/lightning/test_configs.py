@@ -17,7 +17,7 @@ from tests.helpers.making import png, rich, write_files, write_folders, write_sh
 from tests.helpers.processes import REPOSITORY, run, run_in_session
 from tests.helpers.training import UnifiedRecorder, recorded
 from wdsmodule import ConfigError, DeiTRecipe, ImageDataModule, pack
-from wdsmodule.tools.yaml_config import load_datamodule
+from wdsmodule.tools.inputs import load_datamodule
 
 SHIPPED = sorted((REPOSITORY / "configs").glob("*.yaml"))
 RELEASED = sorted(REPOSITORY.glob("tests/promised/configs/*/*.yaml"))

@@ -15,7 +15,7 @@ from tests.helpers.latents import kohya, repa
 from tests.helpers.making import encoded, key, npy, png, write_files, write_parquet, write_shards, write_zip
 from tests.helpers.processes import REPOSITORY, run_in_session, start_processes_as_macos, start_processes_as_python_3_14
 from wdsmodule.cli.main import main
-from wdsmodule.tools.yaml_config import load_datamodule
+from wdsmodule.tools.inputs import load_datamodule
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 SERVICES = r"hf://datasets/org/name|s3://bucket|https://example\.com"

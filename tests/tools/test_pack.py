@@ -32,7 +32,7 @@ from tests.helpers.making import (
 from tests.helpers.processes import exit_codes
 from tests.helpers.reading import module, samples, targets
 from wdsmodule import ConfigError, SampleError, dump, index, pack
-from wdsmodule.tools.encoding import Encoder
+from wdsmodule.tools.encode import Encoder
 from wdsmodule.writing.packs import PackOutput
 
 
@@ -162,7 +162,7 @@ def test_unreadable_inputs_are_skipped_listed_and_counted(tmp_path, folders):
 
 @pytest.mark.parametrize("survived", [0, 13, 27])
 def test_a_killed_pack_continues_and_ends_with_the_same_bytes(tmp_path, survived, monkeypatch):
-    monkeypatch.setattr("wdsmodule.tools.packing.SAMPLES_PER_JOB", 2)
+    monkeypatch.setattr("wdsmodule.tools.pack.SAMPLES_PER_JOB", 2)
     source = write_files(write_folders(tmp_path / "in", 40), {"ant/bad.png": "x"})
     options, out, encoded_now = {"shard_size": 4, "resize": 8, "processes": 1}, tmp_path / "out", []
     expected, original = pack(source, tmp_path / "whole", **options), Encoder.encode

@@ -17,7 +17,7 @@ from tests.helpers.reading import BUCKETS, module, number
 from tests.helpers.training import trainer
 from tests.helpers.writing import Predicting, assert_holds_latents_of, by_key, halved, predict
 from wdsmodule import ConfigError, DataError, DataWarning, SampleWriter
-from wdsmodule.writing.table_store import TableStore
+from wdsmodule.writing.stores import TableStore
 
 pytestmark = pytest.mark.timeout(200)
 

@@ -19,13 +19,13 @@ from jsonargparse import ArgumentError, ArgumentParser
 from wdsmodule.errors import DataError, DataWarning
 from wdsmodule.sample import BadSample
 from wdsmodule.storage.location import redact
-from wdsmodule.tools.benchmarking import bench
-from wdsmodule.tools.caching import cache
-from wdsmodule.tools.dumping import dump
-from wdsmodule.tools.indexing import index
-from wdsmodule.tools.inspecting import inspect
+from wdsmodule.tools.bench import bench
+from wdsmodule.tools.cache import cache
+from wdsmodule.tools.dump import dump
+from wdsmodule.tools.index import index
+from wdsmodule.tools.inspect import inspect
 from wdsmodule.tools.launcher import with_other_tasks
-from wdsmodule.tools.packing import pack
+from wdsmodule.tools.pack import pack
 from wdsmodule.writing.team import Team
 
 COMMANDS: dict[str, Callable[..., dict[str, Any]]] = {f.__name__: f for f in (pack, index, inspect, dump, bench, cache)}

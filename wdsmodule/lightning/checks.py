@@ -1,96 +1,163 @@
-"""Contradictions between the recipe and the other arguments. `config` cannot see them, as it knows no recipe."""
+"""Doubts about arguments that work but may be meant otherwise, and about evaluating a checkpoint unfairly."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from wdsmodule.config.sections import Images, refuse
-from wdsmodule.config.split_config import Config, Configs, configs_of
+from wdsmodule.config.sections import Images
+from wdsmodule.config.split_config import Config
+from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.dataset.splits import Splits
+from wdsmodule.doubts import Doubt
+from wdsmodule.formats.source import same_data
+from wdsmodule.kinds.images import Image
+from wdsmodule.kinds.kind import Plain
+from wdsmodule.kinds.targets import Value
+from wdsmodule.loading.render import Rendering
+from wdsmodule.schema.columns import Column
+from wdsmodule.transforms.finish import Normalisation
 from wdsmodule.transforms.split_recipe import framing_for, recipe_for, recipe_of
 
-
-def checked_configs(parsed: Mapping[str, Any]) -> Configs:
-    configs = configs_of(parsed)
-    training = configs["train"]
-    _check_sizes(training.images)
-    _check_mixing(training)
-    for config in configs.values():
-        _check_pairs(config)
-    _check_ordering(training)
-    if training.paths.streaming:
-        check_streamable(training, "streaming=True")
-    return configs
+_LAST_STEPS = ("ToTensor", "ToTensorV2", "ToDtype", "Normalize")
 
 
-def has_classes(configs: Configs) -> bool:
-    named = [config for config in configs.values() if config.is_named] or [configs["train"]]
-    return any(config.reading.has_classes for config in named)
+def of_arguments(config: Config) -> Iterator[Doubt]:
+    yield from _beside_transforms(config.images)
+    yield from _one_transform(config)
+    fold, split_by = config.selection.fold, config.selection.split_by or ""
+    if fold is not None and "fold" in split_by.lower():
+        finding = (
+            f"split_by deals the groups of {split_by!r} out anew, so fold={fold} is not the stored fold of that number."
+        )
+        yield Doubt("stored_folds", finding, "To keep those, use train_filter and val_filter.")
 
 
-def _trains_in_buckets(images: Images) -> bool:
-    return recipe_for(images, training=True).bucket_shapes(framing_for(images, training=True).crop_size) is not None
+def _beside_transforms(images: Images) -> Iterator[Doubt]:
+    recipe, replaces = recipe_of(images.recipe), "train_transform replaces the recipe"
+    if images.train_transform is not None and images.random_erasing_p:
+        yield Doubt("idle_argument", f"{replaces}, so random_erasing_p has no effect.", "Erase in the transform.")
+    if images.train_transform is not None and recipe.mask_fill:
+        yield Doubt("idle_argument", f"{replaces}, so mask_fill has no effect.", "Give its steps their own fill.")
+    transforms = {name: getattr(images, name) for name in ("train_transform", "val_transform")}
+    for name, views in transforms.items():
+        if isinstance(views, tuple) and any(type(view).__name__ in _LAST_STEPS for view in views[1:]):
+            finding = f"{name} is a list, so each step makes a view of its own."
+            yield Doubt("unlike_transforms", finding, "To run them in turn, use a Compose.")
+    given = [name for name, transform in transforms.items() if transform is not None]
+    if given and recipe.bucket_shapes(framing_for(images, training=True).crop_size):
+        finding = f"With {' and '.join(given)} in place of the recipe, there are no aspect-ratio buckets."
+        yield Doubt("idle_argument", finding, "Unset the transform to keep them.")
 
 
-def _check_sizes(images: Images) -> None:
-    framing = framing_for(images, training=False)
-    refuse(
-        framing.resize_size < framing.crop_size,
-        f"val_resize_size={framing.resize_size} is smaller than the validation crop, {framing.crop_size}. Raise it, "
-        "or set val_crop_size.",
-    )
-    buckets = recipe_of(images.recipe).bucket_shapes(framing_for(images, training=True).crop_size)
-    refuse(
-        buckets and framing.resize_size != framing.crop_size,
-        "aspect_buckets resizes to cover each bucket. Leave val_resize_size unset.",
-    )
-
-
-def _check_mixing(config: Config) -> None:
-    recipe = recipe_for(config.images, training=True)
-    if config.paths.train_dir is not None and recipe.mixes:
-        refuse(
-            not config.reading.has_labels or config.batches.target_dropout or config.batches.target_transform,
-            f"{type(recipe).__name__} mixes labels, which needs target_type='c2i' and neither target_dropout nor "
-            "target_transform. Choose another recipe, or set its mixup_alpha and cutmix_alpha to 0.",
+def _one_transform(config: Config) -> Iterator[Doubt]:
+    images, paths = config.images, config.paths
+    has_evaluation = paths.val_dir or paths.test_dir or paths.predict_dir or config.selection.val_split
+    if paths.train_dir and has_evaluation and (images.train_transform is None) != (images.val_transform is None):
+        given, other = ("val", "train") if images.train_transform is None else ("train", "val")
+        recipe = recipe_of(images.recipe)
+        yield Doubt(
+            "unlike_transforms",
+            f"{given}_transform is set and {other}_transform is not, so that split keeps the recipe's size, mean "
+            f"{tuple(recipe.mean)} and std {tuple(recipe.std)}.",
+            f"Set {other}_transform too, unless yours matches them.",
         )
 
 
-def _check_pairs(config: Config) -> None:
+def of_denormalize(images: Images, undone: Normalisation) -> Iterator[Doubt]:
+    """Check that training's images are normalised by what `denormalize` undoes."""
+    of_training = recipe_for(images, training=True).normalisation
+    if of_training is None:
+        yield Doubt(
+            "unlike_transforms",
+            f"denormalize cannot tell how train_transform normalises, and undoes validation's mean {undone.mean} and "
+            f"std {undone.std}.",
+            "Unless yours are the same, undo them yourself.",
+        )
+    elif of_training != undone:
+        finding = "denormalize undoes the recipe's normalisation, which is not train_transform's."
+        yield Doubt("unlike_transforms", finding, "Set val_transform too.")
+
+
+def of_arrays(rendering: Rendering) -> Iterator[Doubt]:
+    """Find stored arrays that training's draws do not suit."""
+    if rendering.recipe.is_users_code:
+        moving, way = "train_transform may flip or crop each image at random", "take such steps out of it"
+    else:
+        moving = "The recipe flips or crops each image at random"
+        way = "choose a recipe with a fixed crop and flip_p=0, such as ADMRecipe(flip_p=0)"
+    moves = rendering.recipe.moves_at_random(rendering.framing)
+    for schema in rendering.schemas:
+        image, *others = schema.columns
+        if rendering.config.images.stored_augmentations and (image.array_shape or (0,))[:1] == (1,):
+            yield Doubt(
+                "idle_argument",
+                f"stored_augmentations draws from the first axis of arrays of the shape {image.array_shape}, which "
+                "has one entry, and only drops it.",
+                "Unset it if that axis holds channels.",
+            )
+        for column in others if moves and isinstance(image.kind, Image) else ():
+            if column.array_shape is not None and (isinstance(column.kind, Plain) or _is_derived(column)):
+                yield Doubt(
+                    "unmoved_arrays",
+                    f"{moving}, but {column.name!r}, an array from {column.origin}, stays as it is stored.",
+                    f"If it has to match the image, as a latent does, {way}. A map that may be resized with the "
+                    "image, such as depth, goes in paired_masks.",
+                )
+
+
+def _is_derived(column: Column) -> bool:
+    """Tell a target that may have been computed from the image from a plain vector of values."""
+    return isinstance(column.kind, Value) and (len(column.array_shape or ()) > 1 or column.is_joined)
+
+
+def preprocessing(config: Config) -> dict[str, Any]:
+    """Describe what evaluation does to an image, under the names by which the user is told of a change."""
     images = config.images
-    mixes = config.split == "train" and config.is_named and recipe_for(images, training=True).mixes
-    remedy = "Choose another recipe, or set its mixup_alpha and cutmix_alpha to 0."
-    refuse(mixes and config.reading.pairs, f"The recipe mixes images, which pairs cannot follow. {remedy}")
-    refuse(mixes and config.batches.collate_fn, f"The recipe mixes batches, which collate_fn makes itself. {remedy}")
-
-
-def _check_ordering(config: Config) -> None:
-    from_all_data = {
-        "balance_classes": config.ordering.balance_classes,
-        "aspect_buckets": _trains_in_buckets(config.images),
+    if images.val_transform is not None:
+        return {"val_transform": "set"}
+    recipe, framing = recipe_of(images.recipe), framing_for(images, training=False)
+    return {
+        "val_transform": "unset",
+        "the crop size": framing.crop_size,
+        "the resize before it": framing.resize_size,
+        "the recipe's filter": getattr(recipe, "interpolation", "bicubic"),
+        "the recipe's mean": list(map(float, recipe.mean)),
+        "the recipe's std": list(map(float, recipe.std)),
     }
-    chosen = [name for name, is_set in {"train_weights": config.paths.train_weights, **from_all_data}.items() if is_set]
-    refuse(len(chosen) > 1, f"{' and '.join(chosen)} each decide which samples form a batch. Keep one.")
-    for name, is_set in from_all_data.items():
-        refuse(
-            is_set and config.ordering.shuffle_window,
-            f"{name} draws from all the data at once, so shuffle_window cannot hold. Unset one.",
-        )
 
 
-def check_streamable(config: Config, cause: str) -> None:
-    needs_index = {
-        "aspect_buckets (image sizes)": _trains_in_buckets(config.images),
-        "the recipe's repeats": recipe_for(config.images, training=True).repeats > 1,
-        "join": config.reading.join,
-        "keep_classes": config.selection.keep_classes,
-        "train_filter": config.selection.train_filter,
-        "val_split": config.selection.val_split,
-        "balance_classes": config.ordering.balance_classes,
-    }
-    for name, used in needs_index.items():
-        refuse(
-            used,
-            f"{name} must know the samples in advance, which {cause} cannot. Read the shards with counts instead "
-            "(leave streaming unset, and run `wdsmodule index` on remote ones), or do without it.",
+def changed_evaluation(state: dict[str, Any], splits: Splits, split: str) -> Iterator[Doubt]:
+    config = splits.configs[split]
+    before, now = state.get("preprocessing") or {}, preprocessing(config)
+    changes = [
+        f"{name} was {before[name]} and is now {now[name]}" for name in now if before.get(name, now[name]) != now[name]
+    ]
+    if changes:
+        finding = f"Since the checkpoint, {'; '.join(changes)}."
+        yield Doubt("changed_evaluation", finding, "Unless that is meant, use its recipe and sizes.")
+    if config.reading.has_classes and (names := (state.get("classes") or {}).get("names")):
+        yield from _moved_labels(names, splits.labelling.class_list.names or ())
+    order = state.get("order") or {}
+    if split == "val" and config.selection.val_split and order.get("holds out"):
+        trained = Dataset([part for dataset in splits.training() or () for part in dataset.parts])
+        if not same_data(order, trained.description):
+            yield Doubt(
+                "overlap",
+                "val_split holds out other samples than it did for the checkpoint, so validation holds samples that "
+                "the model was trained on.",
+                "Use the same data, fold, split_by, split_seed and filters.",
+            )
+
+
+def _moved_labels(before: Sequence[str], now: Sequence[str]) -> Iterator[Doubt]:
+    trained = {name.casefold(): label for label, name in enumerate(before)}
+    moved = [(name, label) for label, name in enumerate(now) if trained.get(name.casefold(), label) != label]
+    if moved and list(before) != list(now):
+        name, label = moved[0]
+        yield Doubt(
+            "changed_evaluation",
+            f"{name!r} has the label {label} here, and {trained[name.casefold()]} in the checkpoint.",
+            f"To evaluate by the model's labels, give its {len(before):,} names in classes, spelt as the data spells "
+            "them.",
         )

@@ -17,7 +17,7 @@ from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.selection import class_counts, without
 from wdsmodule.errors import Changed, ConfigError, shortened
 from wdsmodule.kinds.targets import TargetType
-from wdsmodule.lightning import argument_doubts
+from wdsmodule.lightning import checks
 from wdsmodule.lightning.argument_types import (
     Function,
     FunctionsBySplit,
@@ -31,10 +31,9 @@ from wdsmodule.lightning.argument_types import (
     TargetKey,
     Transforms,
 )
-from wdsmodule.lightning.arguments import Argument, Arguments, CropSizes
+from wdsmodule.lightning.arguments import Argument, Arguments, CropSizes, has_classes
 from wdsmodule.lightning.base import HiddenWhenIdle
-from wdsmodule.lightning.checks import has_classes
-from wdsmodule.lightning.evaluating_checkpoints import changed_evaluation, preprocessing
+from wdsmodule.lightning.checks import changed_evaluation, preprocessing
 from wdsmodule.lightning.hyperparameters import WithHyperparameters
 from wdsmodule.lightning.loader_cache import LoaderCache, known_num_classes
 from wdsmodule.lightning.summary import summary
@@ -373,7 +372,7 @@ class ImageDataModule(WithHyperparameters):
         has_evaluation = any(map(self._is_named, EVALUATION_SPLITS))
         normalisation = normalisation_to_undo(settings, has_training=has_training, has_evaluation=has_evaluation)
         if has_training:
-            self._loaders.doubts.settle(argument_doubts.of_denormalize(settings, normalisation))
+            self._loaders.doubts.settle(checks.of_denormalize(settings, normalisation))
 
         def undone(view: torch.Tensor) -> torch.Tensor:
             mean, std = torch.tensor([normalisation.mean, normalisation.std], device=view.device)[..., None, None]
@@ -419,7 +418,7 @@ class ImageDataModule(WithHyperparameters):
     def _checked_configs(self) -> Configs:
         configs = self._arguments.configs()
         self._loaders.doubts.allow = configs["train"].checking.allow
-        self._loaders.doubts.settle(argument_doubts.of_arguments(configs["train"]))
+        self._loaders.doubts.settle(checks.of_arguments(configs["train"]))
         return configs
 
     def _from_classes(self, configs: Configs, ask: Callable[[Labelling], T]) -> T:

@@ -22,8 +22,8 @@ from wdsmodule.lightning.argument_types import (
     RecipeArgument,
     unwrapped,
 )
+from wdsmodule.lightning.hyperparameters import refuse_unsaved
 from wdsmodule.lightning.image import ImageDataModule
-from wdsmodule.lightning.saved_values import refuse_unsaved
 from wdsmodule.schema.classes import ClassList
 from wdsmodule.schema.imagenet import TRAIN_TAR, VAL_TAR, synsets
 from wdsmodule.storage.cache import Cache

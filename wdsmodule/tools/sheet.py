@@ -19,7 +19,7 @@ from wdsmodule.formats.names import field_kind
 from wdsmodule.hashing import permute
 from wdsmodule.sample import BadSample
 from wdsmodule.storage.sharing import published
-from wdsmodule.tools.encoding import checked
+from wdsmodule.tools.encode import checked
 
 if TYPE_CHECKING:
     from wdsmodule.lightning.image import ImageDataModule

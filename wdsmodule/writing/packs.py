@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from wdsmodule.errors import ConfigError, SampleError, listed
 from wdsmodule.formats.names import is_shard
 from wdsmodule.formats.sidecars import MANIFEST, UNFINISHED
 from wdsmodule.formats.written import WRITING
+from wdsmodule.sample import BadSample
 from wdsmodule.storage.sharing import DRAFT_PATTERN
-from wdsmodule.writing.cutting import ShardCutter, ShardSize
-from wdsmodule.writing.released_packs import ReleasedJournal
 from wdsmodule.writing.rounds import Encode, encoded_by
 from wdsmodule.writing.tars import END_OF_TAR, Shard, files_of_shards, listed_as_ours
 from wdsmodule.writing.team import Team
@@ -24,6 +24,9 @@ from wdsmodule.writing.workspace import Workspace, taken_over
 
 _FOLDERS = ("", "train", "val")
 Report = dict[str, Any]
+
+S = TypeVar("S", bound=Sized)
+_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 @dataclass
@@ -201,3 +204,84 @@ def _totals(shards: Sequence[Shard]) -> Report:
         "shards": len(shards),
         "bytes": sum(shard.size + len(END_OF_TAR) for shard in shards),
     }
+
+
+@dataclass(frozen=True)
+class ShardSize:
+    samples: float = float("inf")
+    bytes: float = float("inf")
+
+    @classmethod
+    def parse(cls, size: int | str) -> ShardSize:
+        """
+        >>> ShardSize.parse("1000").samples, ShardSize.parse("2 MiB").bytes
+        (1000, 2097152)
+        """
+        text = str(size).strip().lower()
+        if text.isdecimal() and int(text):
+            return cls(samples=int(text))
+        if (match := re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]?)(i?)b", text)) and float(match[1]):
+            return cls(bytes=int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]]))
+        raise ConfigError(
+            f"{size!r} is no shard size. Give a number of samples, such as 5000, or bytes, such as 500MB."
+        )
+
+
+class ShardCutter(Generic[S]):
+    """It looks one good sample ahead, so bad ones count with the shard before them."""
+
+    def __init__(self, samples: Iterator[S | BadSample], size: ShardSize) -> None:
+        self._samples = samples
+        self._size = size
+        self._skipped: list[BadSample] = []
+        self._upcoming = self._next_good()
+
+    def _next_good(self) -> S | None:
+        for sample in self._samples:
+            if not isinstance(sample, BadSample):
+                return sample
+            self._skipped.append(sample)
+        return None
+
+    @property
+    def has_more(self) -> bool:
+        return self._upcoming is not None
+
+    def shard(self) -> Iterator[S]:
+        count, size = 0, len(END_OF_TAR)
+        while (sample := self._upcoming) is not None:
+            if count and (count >= self._size.samples or size + len(sample) > self._size.bytes):
+                return
+            yield sample
+            count, size = count + 1, size + len(sample)
+            self._upcoming = self._next_good()
+
+    def take_skipped(self) -> list[BadSample]:
+        skipped, self._skipped = self._skipped, []
+        return skipped
+
+
+@dataclass
+class ReleasedJournal:
+    job: str  # a digest of the input and the options
+    done: int  # inputs that the finished shards account for
+    shards: list[Any]  # name, samples, bytes, digest
+    skipped: list[dict[str, str]]
+    claimed: list[str]  # other shards of its making: the one being written, or an old pack's
+
+    @classmethod
+    def load(cls, directory: Path) -> ReleasedJournal | None:
+        with suppress(OSError, ValueError, TypeError):
+            first, *later = (directory / UNFINISHED).read_bytes().split(b"\n")
+            journal = cls(**json.loads(first))
+            for step in map(json.loads, later[:-1]):  # what follows the last newline is nothing, or was cut by a kill
+                journal.shards.append(step["shard"])
+                journal.skipped += step["skipped"]
+                journal.done, journal.claimed = step["done"], [step["upcoming"]]
+            return journal
+        return None
+
+    def can_continue(self, directory: Path, job: str) -> bool:
+        with suppress(OSError):
+            return self.job == job and all((directory / own[0]).stat().st_size == own[2] for own in self.shards)
+        return False

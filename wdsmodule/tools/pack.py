@@ -13,28 +13,32 @@ from typing import Any, Literal
 import numpy as np
 
 from wdsmodule.config.sections import Reading, Selection
+from wdsmodule.dataset.checks import numbers_that_are_names
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.folds import split_off
+from wdsmodule.dataset.selection import all_labels, select
+from wdsmodule.doubts import Doubts
 from wdsmodule.errors import ConfigError, SampleError, warn
 from wdsmodule.formats.sidecars import UNFINISHED
-from wdsmodule.hashing import Purpose, digest_of, seed_of
+from wdsmodule.hashing import Groups, Purpose, digest_of, seed_of
 from wdsmodule.ids import Ids, chunks
 from wdsmodule.kinds.targets import TargetType
 from wdsmodule.parallel import map_processes, map_threads, progress
 from wdsmodule.sample import BadSample, Limits
 from wdsmodule.sampling.order import choose_layout
+from wdsmodule.schema.classes import ClassList, class_labels
 from wdsmodule.schema.columns import Example
-from wdsmodule.tools.encoding import Encoder, checked
+from wdsmodule.tools.encode import Encoder, checked
+from wdsmodule.tools.inputs import Split, open_splits, read_as, refuse_overlap
 from wdsmodule.tools.launcher import team_of_command
-from wdsmodule.tools.opening import Split, open_splits, read_as, refuse_overlap
-from wdsmodule.tools.subsets import capped, chosen_classes
-from wdsmodule.writing.cutting import ShardSize
-from wdsmodule.writing.packs import PackOutput, Progress
+from wdsmodule.writing.packs import PackOutput, Progress, ShardSize
 from wdsmodule.writing.team import Team
 
 SAMPLES_PER_JOB = 32
 _READERS = 4
 _IMAGES_LOOKED_AT = 4
+
+_SAMPLES_PER_READ = 32
 
 
 def pack(
@@ -250,3 +254,56 @@ def _as_released(reading: Reading) -> Reading:
         {key: key for key in (own or {}).values()} or None for own in (reading.paired_images, reading.paired_masks)
     )
     return replace(reading, paired_images=images, paired_masks=masks, exif_transpose=True)
+
+
+def chosen_classes(
+    known: ClassList | None, dataset: Dataset, classes: Sequence[str | int] | None, labels: Sequence[int] | None
+) -> tuple[Dataset, Sequence[str] | None, dict[int, int]]:
+    """Return the subset, the class list for its manifest, and the labels that change."""
+    if labels and (len(labels) != len(classes or ()) or min(labels) < 0 or len(set(labels)) < len(labels)):
+        raise ConfigError(f"--labels {list(labels)} does not fit --classes. Give each class its own label, 0 or more.")
+    if known is None or not classes:
+        return dataset, known.names if known else None, {}
+    chosen = class_labels(classes, known.names, known.count)
+    Doubts().settle(numbers_that_are_names(classes, known.names))
+    subset = select(dataset, chosen, [])
+    if not labels:
+        return subset, known.names, {}
+    named = {new: known.names[old] for old, new in zip(chosen, labels, strict=True)} if known.names else {}
+    names = [named.get(label, f"unused-{label}") for label in range(max(labels) + 1)] if named else None
+    return subset, names, dict(zip(chosen, labels, strict=True))
+
+
+def capped(
+    dataset: Dataset, most: int, *, seed: int, encoder: Encoder, processes: int
+) -> tuple[Dataset, list[dict[str, str]]]:
+    """Take each class's samples in a seeded order until `most` have proved readable."""
+    checker = replace(encoder, resize=None, center_crop=False, format=None, image_field=None, verify=True)
+    groups = Groups(all_labels(dataset))
+    choose = partial(_first_readable, dataset, groups, checker, most=most, seed=seed)
+    keep, skipped = np.zeros(len(dataset), bool), list[dict[str, str]]()
+    with progress("Choosing", len(groups.sizes), "class") as bar:
+        for good, bad in map_processes(choose, range(len(groups.sizes)), min(processes, len(groups.sizes))):
+            keep[good] = True
+            skipped += map(asdict, bad)
+            bar.update()
+    if not keep.any():
+        raise SampleError(f"{dataset.origin} has no readable sample with a label. Check it with `wdsmodule inspect`.")
+    return dataset.where(keep), skipped
+
+
+def _first_readable(
+    dataset: Dataset, groups: Groups, checker: Encoder, group: int, *, most: int, seed: int
+) -> tuple[list[int], list[BadSample]]:
+    """Return the ids of one class's chosen samples, and the bad samples that came before the last of them."""
+    good, bad, size = list[int](), list[BadSample](), int(groups.sizes[group])
+    order = groups.shuffled(np.full(size, group), np.arange(size), seed)
+    while len(good) < most and len(good) + len(bad) < size:
+        ids = order[len(good) + len(bad) :][: min(_SAMPLES_PER_READ, most - len(good))]
+        for number, example in zip(ids.tolist(), dataset.read(ids), strict=True):
+            result = checker.encode(number, example)
+            if isinstance(result, BadSample):
+                bad.append(result)
+            else:
+                good.append(number)
+    return good, bad

@@ -19,8 +19,8 @@ from wdsmodule.loading.ranks import FixedDriver
 from wdsmodule.loading.resume import Mark, mark_at
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.sampling.schedule import Ranks, Task
+from wdsmodule.tools.inputs import load_datamodule
 from wdsmodule.tools.sheet import Tile, batch_tiles, draw_sheet
-from wdsmodule.tools.yaml_config import load_datamodule
 
 if TYPE_CHECKING:
     from wdsmodule.lightning.image import ImageDataModule

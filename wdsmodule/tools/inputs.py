@@ -1,12 +1,14 @@
-"""Opening a path for a command, which unlike a DataModule is not told what kind of target to expect."""
+"""What a command reads: a path, whose kind of target has to be detected, or a LightningCLI config."""
 
 from __future__ import annotations
 
+import os
+import re
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from wdsmodule.config.rules import PathName
 from wdsmodule.config.split_config import configs_of, parse_argument
@@ -14,11 +16,20 @@ from wdsmodule.dataset.dataset import Dataset, ProbedSource
 from wdsmodule.dataset.splits import Splits
 from wdsmodule.doubts import Doubts
 from wdsmodule.errors import ConfigError, DataWarning, NoLabels
-from wdsmodule.formats.names import CAPTION_KEYS, column_name
+from wdsmodule.formats.names import CAPTION_KEYS, column_name, split_of
 from wdsmodule.kinds.targets import Classified, TargetType
 from wdsmodule.schema.infer import Inference, NoTargetFound
+from wdsmodule.storage.location import holds_secret, redact
+from wdsmodule.text import decode_text
+
+if TYPE_CHECKING:
+    from wdsmodule.lightning.image import ImageDataModule
 
 Split = Literal["train", "val", "test", "all"]
+
+_OTHER_SECTIONS = {"trainer", "model", "optimizer", "lr_scheduler", "seed_everything", "ckpt_path"}
+_PLANES = re.compile(r"\w+\[\d+(, \d+){2,3}\]")
+_STACK_OF_PLANES = re.compile(r"\w+\[\d+, \d+, \d+, \d+\]")  # one axis more than channels, height and width
 
 
 def read_as(split: Split) -> str:
@@ -90,3 +101,76 @@ def refuse_overlap(dataset: Dataset, out: Path) -> None:
         directories = {parent for path in shards for parent in (path.resolve().parent, path.parent.resolve())}
         if is_inside_tree or directories & {target, target / "train", target / "val"}:
             raise ConfigError(f"{out} is where the input {source.origin} lies. Choose a directory apart from it.")
+
+
+def is_config(path: str | Path) -> bool:
+    return isinstance(path, (str, os.PathLike)) and os.fspath(path).lower().endswith((".yaml", ".yml"))
+
+
+def load_datamodule(path: str | Path, *overlays: str | Path) -> ImageDataModule:
+    """Read the `data` sections as LightningCLI does, where later files change what earlier ones set."""
+    import yaml
+    from jsonargparse import ArgumentError, ArgumentParser
+
+    from wdsmodule.lightning.image import ImageDataModule
+
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_subclass_arguments(ImageDataModule, "data", required=True, fail_untyped=False)
+    try:
+        sections = [section for own in (path, *overlays) if (section := _data_section(own)) is not None]
+        if not sections:
+            raise ValueError("it has no data section. Give a LightningCLI config.")
+        parsed = parser.parse_object({"data": {"class_path": "wdsmodule.ImageDataModule", **sections[0]}})
+        for section in sections[1:]:
+            parsed = parser.parse_object({"data": section}, parsed)
+        return parser.instantiate(parsed).data
+    except (ArgumentError, yaml.YAMLError, ValueError) as error:
+        files = " with ".join(map(str, (path, *overlays)))
+        raise ConfigError(f"{files} is no valid config: {redact(str(error))}") from None
+
+
+def _data_section(path: str | Path) -> dict[str, Any] | None:
+    """A file as passed to `--data` is the section itself."""
+    import yaml
+
+    document = yaml.safe_load(decode_text(Path(path).read_bytes())[0])
+    section = document.get("fit", document) if isinstance(document, dict) else None
+    if not isinstance(section, dict) or section.keys() <= _OTHER_SECTIONS:
+        return None
+    section = section.get("data", section)
+    if not isinstance(section, dict):
+        return None
+    return section if {"class_path", "init_args"} & section.keys() else {"init_args": section}
+
+
+def suggested_yaml(
+    path: str | Path, split: str, seen_splits: set[str], given: dict[str, Any], report: dict[str, Any]
+) -> str:
+    import yaml
+
+    text = os.fspath(path)
+    shown = redact(text) if holds_secret(text) else text
+    target_type, formats = report["target_type"], report["formats"]
+    of_this_split = "train" if split == "all" else split
+    arguments: dict[str, Any] = {f"{of_this_split}_dir": shown}
+    if of_this_split == "train" and {"train", "val"} <= seen_splits:
+        arguments["val_dir"] = shown
+    elif of_this_split == "train" and (beside := _validation_beside(Path(text))):
+        arguments["val_dir"] = str(beside)
+    arguments["target_type"] = target_type
+    arguments |= {name: value for name, value in given.items() if value}
+    if formats and all(map(_STACK_OF_PLANES.fullmatch, formats)):
+        arguments["stored_augmentations"] = True
+    if len(formats) > 1 and all(map(_PLANES.fullmatch, formats)):
+        arguments["recipe"] = "aspect_buckets"
+    kind = "ImageDataModule" if target_type == "c2i" else "GenericDataModule"
+    document = {"data": {"class_path": f"wdsmodule.{kind}", "init_args": arguments}}
+    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=1000)
+
+
+def _validation_beside(train: Path) -> Path | None:
+    """Return `pets/val` for `pets/train`, and `val.csv` for `train.csv`."""
+    if not os.path.exists(train) or split_of(train.name) != "train":
+        return None
+    candidates = (train.with_name(train.name.replace("train", word)) for word in ("val", "valid", "validation"))
+    return next((candidate for candidate in candidates if candidate != train and candidate.exists()), None)

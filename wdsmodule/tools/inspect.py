@@ -2,33 +2,42 @@
 
 from __future__ import annotations
 
+import math
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from wdsmodule.config.rules import DataPaths, PathName
 from wdsmodule.config.sections import SPLITS
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.opener import UnopenedPart
+from wdsmodule.dataset.scan import NO_HASH
 from wdsmodule.dataset.selection import all_labels
 from wdsmodule.dataset.splits import Splits
 from wdsmodule.doubts import Doubts
-from wdsmodule.errors import ConfigError, DataError, DataWarning, warn
-from wdsmodule.kinds.targets import TARGETS, Classified, Label, NoTarget, TargetType
-from wdsmodule.schema.columns import origins
-from wdsmodule.tools.census import examine
-from wdsmodule.tools.identical import identical_images
-from wdsmodule.tools.opening import Split, open_splits, read_as
+from wdsmodule.errors import ConfigError, DataError, DataWarning, SampleError, ShardError, warn
+from wdsmodule.ids import Ids, chunks, spread
+from wdsmodule.kinds.targets import TARGETS, Caption, Classified, Label, NoTarget, TargetType
+from wdsmodule.parallel import cores, map_processes, progress
+from wdsmodule.sample import BadSample
+from wdsmodule.schema.columns import Column, Example, origins
+from wdsmodule.schema.places import Record
+from wdsmodule.tools.encode import checked
+from wdsmodule.tools.inputs import Split, is_config, load_datamodule, open_splits, read_as, suggested_yaml
 from wdsmodule.tools.sheet import batch_tiles, draw_sheet, stored_tiles
-from wdsmodule.tools.yaml_config import is_config, load_datamodule, suggested_yaml
+
+_EXAMINED = 512
+_CHUNK = 128
 
 
 def inspect(
@@ -69,7 +78,7 @@ def inspect(
     if grid is not None and os.path.lexists(grid) and not overwrite:
         raise ConfigError(f"{grid} exists. Pass --overwrite to replace it.")
     if isinstance(path, (str, os.PathLike)) and os.fspath(path).endswith(".ckpt"):
-        from wdsmodule.tools.replaying import inspect_step  # it imports torch
+        from wdsmodule.tools.inspect_step import inspect_step  # it imports torch
 
         return inspect_step(path, overlays, step, grid, cache_dir)
     if step is not None:
@@ -213,3 +222,107 @@ def _range(counts: Counter[int]) -> dict[str, int]:
     values = sorted(counts)
     running = np.cumsum([counts[value] for value in values])
     return {"min": values[0], "median": values[int(np.searchsorted(running, running[-1] / 2))], "max": values[-1]}
+
+
+@dataclass
+class Census:
+    """What has been seen of the samples."""
+
+    counts: dict[str, Counter[Any]] = field(default_factory=dict)
+    ranges: dict[str, Counter[int]] = field(default_factory=dict)  # counts of which only the range is reported
+    bad: list[BadSample] = field(default_factory=list)
+    bad_shards: dict[str, None] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Counter[Any]:
+        return self.counts.setdefault(name, Counter())
+
+    def merge(self, other: Census) -> None:
+        self.bad += other.bad
+        self.bad_shards |= other.bad_shards
+        for name, numbers in other.ranges.items():
+            self.ranges.setdefault(name, Counter()).update(numbers)
+        for name, counts in other.counts.items():
+            self[name].update(counts)
+
+    def add(self, example: Example | BadSample, *, decode: bool) -> None:
+        if isinstance(example, BadSample):
+            self.bad.append(example)
+            return
+        try:
+            picture = checked(example, decode=decode)
+        except SampleError as error:
+            self.bad.append(BadSample(example.sample.origin, example.sample.key, str(error)))
+            return
+        self["fields"].update(list(example.sample.fields))
+        self["image_key"][example.image.field] += 1
+        if picture is None:
+            array = example.image.value
+            self["formats"][f"{array.dtype}{list(array.shape)}"] += 1
+        else:
+            self["formats"][picture.format] += 1
+            self.ranges.setdefault("width", Counter())[picture.width] += 1
+            self.ranges.setdefault("height", Counter())[picture.height] += 1
+        self["target_key"][example.target.key] += 1
+        if isinstance(example.schema.target_kind, Label):
+            self["labels"][example.target.value] += 1
+        if isinstance(example.schema.target_kind, Caption):
+            self.ranges.setdefault("caption_characters", Counter()).update(map(len, example.target.value))
+        notice = example.sample.notice
+        if isinstance(notice, str) and notice.startswith(example.sample.origin):
+            self.bad_shards[notice] = None
+
+
+def _census_of(dataset: Dataset, ids: Ids, *, decode: bool) -> tuple[Census, int]:
+    census = Census()
+    try:
+        for example in dataset.read(ids):
+            census.add(example, decode=decode)
+    except ShardError as error:
+        census.bad_shards[str(error)] = None
+    return census, len(ids)
+
+
+def examine(dataset: Dataset, *, verify: bool) -> Census:
+    """Probe at a few hundred samples or, to `verify`, decode all."""
+    total = Census()
+    work = chunks(0, len(dataset), _CHUNK) if verify else np.array_split(spread(dataset.within_reach, _EXAMINED), 8)
+    processes = min(cores(), math.ceil(len(dataset) / _CHUNK)) if verify else 1
+    with progress("Examining", len(dataset) if verify else _EXAMINED, "sample") as bar:
+        for census, count in map_processes(partial(_census_of, dataset, decode=verify), work, processes):
+            total.merge(census)
+            bar.update(count)
+    return total
+
+
+def identical_images(datasets: Mapping[str, Dataset]) -> list[str]:
+    """Name each image of a later split that an earlier one has too."""
+    hashes = {split: _hashes(dataset) for split, dataset in datasets.items()} if len(datasets) > 1 else {}
+    found = []
+    for earlier, later in combinations(hashes, 2):
+        distinct, first_ids = np.unique(hashes[earlier], return_index=True)
+        ids = np.flatnonzero(np.isin(hashes[later], distinct) & (hashes[later] != NO_HASH))
+        twins = first_ids[np.searchsorted(distinct, hashes[later][ids])]
+        pairs = zip(_keys(datasets[later], ids), _keys(datasets[earlier], twins), strict=True)
+        found += [f"{later} {key!r} is {earlier} {twin!r}" for key, twin in pairs]
+    return found
+
+
+def _hash_of_image(column: Column, record: Record) -> int | None:
+    cell = column.find(record)
+    if cell is None:
+        return None
+    return xxhash.xxh3_64_intdigest(cell.value if isinstance(cell.value, bytes) else cell.value.tobytes()) >> 1
+
+
+def _hashes(dataset: Dataset) -> Ids:
+    scans = ((part, part.scan("image hashes", part.schema.image, _hash_of_image)) for part in dataset.filled_parts)
+    return np.concatenate([part.chosen_of(scan.hashes()) for part, scan in scans])
+
+
+def _keys(dataset: Dataset, ids: Ids) -> list[str]:
+    parts = dataset.where(np.isin(np.arange(len(dataset)), ids)).filled_parts
+    samples = (
+        own for part in parts for own in part.source.read(part.source_ids(np.arange(len(part))), lambda field: 0)
+    )
+    key_of = dict(zip(np.unique(ids).tolist(), (sample.key for sample in samples), strict=True))
+    return [key_of[number] for number in ids.tolist()]

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from wdsmodule.errors import ConfigError, DataError, warn
 from wdsmodule.parallel import cores, progress
-from wdsmodule.tools.opening import detected_target_type
-from wdsmodule.tools.yaml_config import is_config, load_datamodule
+from wdsmodule.tools.inputs import detected_target_type, is_config, load_datamodule
 
 if TYPE_CHECKING:
     from wdsmodule.lightning.image import ImageDataModule
@@ -47,8 +46,7 @@ def bench(
         The `sweep` over workers, the `recommended_workers`, the `baseline` at that number, and the
         `microseconds_per_image` of each stage.
     """
-    from wdsmodule.tools.baseline import baseline_loader
-    from wdsmodule.tools.timing import stage_times
+    from wdsmodule.tools.timing import baseline_loader, stage_times
 
     counts = list(workers or sorted({0, cores(), *(2**power for power in range(cores().bit_length()))}))
     if min(counts) < 0 or seconds <= 0:

@@ -14,8 +14,8 @@ from wdsmodule.dataset.splits import Splits
 from wdsmodule.errors import ConfigError, DataWarning
 from wdsmodule.formats.sidecars import MANIFEST, write_manifest
 from wdsmodule.formats.source import Source
+from wdsmodule.tools.inputs import open_splits
 from wdsmodule.tools.launcher import team_of_command
-from wdsmodule.tools.opening import open_splits
 from wdsmodule.writing.team import Team
 
 

@@ -21,9 +21,8 @@ from wdsmodule.sample import BadSample
 from wdsmodule.schema.columns import Example
 from wdsmodule.storage.sharing import published
 from wdsmodule.text import never_a_formula
-from wdsmodule.tools.dumped import DumpedSample, dumped_stem
-from wdsmodule.tools.encoding import checked, media_suffix, other_fields, safe_field
-from wdsmodule.tools.opening import Split, open_splits, read_as, refuse_overlap
+from wdsmodule.tools.encode import DumpedSample, checked, dumped_stem, media_suffix, other_fields, safe_field
+from wdsmodule.tools.inputs import Split, open_splits, read_as, refuse_overlap
 
 
 def dump(
