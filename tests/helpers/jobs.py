@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from tests.helpers.reading import identities, module
 from tests.helpers.training import Recorder, trainer
-from wdsmodule.tools.launcher import end_gloo_group
+from wdsmodule.writing.team import end_gloo_group
 
 
 class Interrupt(pl.Callback):

@@ -30,7 +30,7 @@ from wdsmodule.transforms import geometry
 from wdsmodule.transforms.augment import LEVELS, OPERATIONS, draw_trivial
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.finish import Finishing, Mixing, Normalisation, draw_mix
-from wdsmodule.transforms.views import Erasure
+from wdsmodule.transforms.geometry import Erasure
 
 UNLIKELY = 1e-3
 

@@ -9,8 +9,8 @@ from tests.helpers.making import encoded, photo, write_shards
 from tests.helpers.reading import module
 from wdsmodule import AspectBucketsRecipe, Limits
 from wdsmodule.transforms.decode import Picture
+from wdsmodule.transforms.geometry import Framing
 from wdsmodule.transforms.recipes import RECIPES
-from wdsmodule.transforms.views import Framing
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -34,7 +34,7 @@ def rank_counts(seed):
 
 @pytest.mark.parametrize("options", [[], ["--val-split", "0.3"]])
 def test_pack_killed_at_every_step(tmp_path, options, monkeypatch):
-    monkeypatch.setattr("wdsmodule.writing.rounds.SAMPLES_PER_ROUND", 3)
+    monkeypatch.setattr("wdsmodule.writing.packs.SAMPLES_PER_ROUND", 3)
     source = write_files(write_folders(tmp_path / "in", 12), {"ant/bad.png": "x", "cat/worse.png": "y"})
     counts = rank_counts(len(options))
 

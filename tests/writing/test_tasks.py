@@ -19,7 +19,7 @@ pytestmark = pytest.mark.timeout(200)
 
 @pytest.mark.parametrize("size", ["7", "20kB"])
 def test_tasks_write_the_bytes_of_one_process_and_one_report(tmp_path, size, monkeypatch, capfd):
-    monkeypatch.setattr("wdsmodule.writing.rounds.SAMPLES_PER_ROUND", 4)
+    monkeypatch.setattr("wdsmodule.writing.packs.SAMPLES_PER_ROUND", 4)
     source = write_files(write_folders(tmp_path / "in", 50), {"ant/bad.png": "x"})
     report = pack(source, tmp_path / "alone", shard_size=size, resize=8)
     capfd.readouterr()

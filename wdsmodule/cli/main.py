@@ -24,9 +24,8 @@ from wdsmodule.tools.cache import cache
 from wdsmodule.tools.dump import dump
 from wdsmodule.tools.index import index
 from wdsmodule.tools.inspect import inspect
-from wdsmodule.tools.launcher import with_other_tasks
 from wdsmodule.tools.pack import pack
-from wdsmodule.writing.team import Team
+from wdsmodule.writing.team import Team, with_other_tasks
 
 COMMANDS: dict[str, Callable[..., dict[str, Any]]] = {f.__name__: f for f in (pack, index, inspect, dump, bench, cache)}
 _SHARED = ("pack", "index")  # among the tasks of a launcher

@@ -13,7 +13,7 @@ from wdsmodule.doubts import Doubt, Notice
 from wdsmodule.sample import Shape
 from wdsmodule.transforms.cutters import Cutter
 from wdsmodule.transforms.decode import Picture
-from wdsmodule.transforms.views import Framing, View
+from wdsmodule.transforms.geometry import Framing, View
 
 if TYPE_CHECKING:  # recipes import torch, without which the commands start faster
     from wdsmodule.transforms.recipe import Recipe

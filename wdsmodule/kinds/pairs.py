@@ -18,9 +18,8 @@ from wdsmodule.kinds.kind import Kind, OpenPicture, SampleContext
 from wdsmodule.sample import Box, Shape
 from wdsmodule.transforms import jpeg
 from wdsmodule.transforms.decode import Picture, check_scale
-from wdsmodule.transforms.geometry import mirrored
+from wdsmodule.transforms.geometry import View, mirrored
 from wdsmodule.transforms.jpeg import Pixels
-from wdsmodule.transforms.views import View
 
 ARRAYS_HAVE_NO_VIEW = (
     "holds arrays, which have no view for pairs to share. Use extras, which stay as they are stored, or store the "

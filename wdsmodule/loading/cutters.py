@@ -21,8 +21,8 @@ from wdsmodule.transforms import jpeg
 from wdsmodule.transforms.compiled import JPEG_KERNELS, kernels
 from wdsmodule.transforms.cutters import LEAST_IMAGE_BYTES, Cutter, DecodedCache, EntryPointCache
 from wdsmodule.transforms.decode import Picture
+from wdsmodule.transforms.geometry import View
 from wdsmodule.transforms.jpeg import Pixels
-from wdsmodule.transforms.views import View
 
 _SHARE_LEFT_TO_SHARDS = 0.8  # of the cache: copies that need more leave no room for entry points
 

@@ -34,10 +34,10 @@ from wdsmodule.seeding import (
 from wdsmodule.transforms.compiled import kernels
 from wdsmodule.transforms.cutters import Cutter
 from wdsmodule.transforms.finish import PixelColumns
+from wdsmodule.transforms.geometry import Framing, View
 from wdsmodule.transforms.recipe import Recipe
 from wdsmodule.transforms.split_recipe import framing_for, recipe_for
 from wdsmodule.transforms.user_pipeline import Pairs
-from wdsmodule.transforms.views import Framing, View
 
 GEOMETRY = ("original_size", "crop_top_left", "target_size")
 Geometry = dict[str, Sequence[int]]

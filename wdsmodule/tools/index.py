@@ -15,8 +15,7 @@ from wdsmodule.errors import ConfigError, DataWarning
 from wdsmodule.formats.sidecars import MANIFEST, write_manifest
 from wdsmodule.formats.source import Source
 from wdsmodule.tools.inputs import open_splits
-from wdsmodule.tools.launcher import team_of_command
-from wdsmodule.writing.team import Team
+from wdsmodule.writing.team import Team, team_of_command
 
 
 def index(

@@ -30,9 +30,8 @@ from wdsmodule.schema.classes import ClassList, class_labels
 from wdsmodule.schema.columns import Example
 from wdsmodule.tools.encode import Encoder, checked
 from wdsmodule.tools.inputs import Split, open_splits, read_as, refuse_overlap
-from wdsmodule.tools.launcher import team_of_command
 from wdsmodule.writing.packs import PackOutput, Progress, ShardSize
-from wdsmodule.writing.team import Team
+from wdsmodule.writing.team import Team, team_of_command
 
 SAMPLES_PER_JOB = 32
 _READERS = 4

@@ -12,8 +12,8 @@ from wdsmodule.hashing import digest_of
 from wdsmodule.storage.bounded import ENTRY_POINTS, PIXELS, BoundedStore, Protected
 from wdsmodule.storage.slots import HEAD_BYTES, Slots
 from wdsmodule.transforms.decode import Picture
+from wdsmodule.transforms.geometry import View
 from wdsmodule.transforms.jpeg import EntryPoints, Pixels, scanned_entry_points
-from wdsmodule.transforms.views import View
 
 LEAST_IMAGE_BYTES = 4096  # smaller images are not worth entry points
 _PIXELS_VERSION = 3

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from wdsmodule.sample import Box, Shape
 from wdsmodule.transforms.compiled import kernels
-from wdsmodule.transforms.views import Erasure
+from wdsmodule.transforms.geometry import Erasure
 
 Floats = NDArray[np.float32]
 

@@ -14,8 +14,7 @@ from wdsmodule.forking import cached_property
 from wdsmodule.sample import Shape
 from wdsmodule.transforms import geometry
 from wdsmodule.transforms.finish import Finishing, Mixing, Normalisation, PixelColumns, draw_mix
-from wdsmodule.transforms.geometry import mirrored
-from wdsmodule.transforms.views import Augmentation, Erasure, Framing, View
+from wdsmodule.transforms.geometry import Augmentation, Erasure, Framing, View, mirrored
 
 Channels = tuple[float, float, float]
 

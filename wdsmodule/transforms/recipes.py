@@ -20,9 +20,8 @@ from wdsmodule.transforms.augment import (
     draw_trivial,
     timm_policy,
 )
-from wdsmodule.transforms.geometry import Interpolation
+from wdsmodule.transforms.geometry import Augmentation, Framing, Interpolation, View
 from wdsmodule.transforms.recipe import Channels, Recipe
-from wdsmodule.transforms.views import Augmentation, Framing, View
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

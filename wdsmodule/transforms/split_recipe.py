@@ -11,11 +11,11 @@ from wdsmodule.config.sections import Images
 from wdsmodule.errors import ConfigError
 from wdsmodule.transforms import recipe_names, timm_recipe
 from wdsmodule.transforms.finish import Normalisation
+from wdsmodule.transforms.geometry import Framing
 from wdsmodule.transforms.recipe import Recipe
 from wdsmodule.transforms.recipes import RECIPES
 from wdsmodule.transforms.user_pipeline import Pairs
 from wdsmodule.transforms.user_transform import SeveralViews, UserTransform
-from wdsmodule.transforms.views import Framing
 
 
 def recipe_of(given: object) -> Recipe:

@@ -10,8 +10,8 @@ from typing import Any
 
 from wdsmodule.errors import ConfigError, required
 from wdsmodule.sample import Shape
+from wdsmodule.transforms.geometry import View
 from wdsmodule.transforms.recipes import TorchvisionV1Recipe
-from wdsmodule.transforms.views import View
 
 PREFIX = "timm:"
 

@@ -22,6 +22,7 @@ from wdsmodule.sample import Box, Shape
 from wdsmodule.seeding import OwnGenerators
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.finish import Normalisation, PixelColumns
+from wdsmodule.transforms.geometry import View
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.user_pipeline import (
     SCALING,
@@ -35,7 +36,6 @@ from wdsmodule.transforms.user_pipeline import (
     planes_in,
     with_results,
 )
-from wdsmodule.transforms.views import View
 
 _CROPS = ("RandomResizedCrop", "RandomCrop", "CenterCrop")
 _FIXED = ("Resize", "SmallestMaxSize", "LongestMaxSize", "CenterCrop")

@@ -17,9 +17,8 @@ from wdsmodule.forking import use_one_thread
 from wdsmodule.sample import Box, Shape
 from wdsmodule.seeding import GlobalSeeds, OwnGenerators, globals_preserved
 from wdsmodule.transforms.finish import Normalisation, PixelColumns
-from wdsmodule.transforms.geometry import as_image, mirrored
+from wdsmodule.transforms.geometry import View, as_image, mirrored
 from wdsmodule.transforms.jpeg import Pixels
-from wdsmodule.transforms.views import View
 
 SCALING = Normalisation()  # to [0, 1]
 Values = dict[str, Any]  # of one sample, by column

@@ -17,7 +17,7 @@ from torchvision.transforms import v2
 from wdsmodule.sample import Box, Shape
 from wdsmodule.transforms import geometry
 from wdsmodule.transforms.finish import Normalisation, PixelColumns
-from wdsmodule.transforms.geometry import as_image, mirrored, planes_of
+from wdsmodule.transforms.geometry import View, as_image, mirrored, planes_of
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.user_pipeline import (
     SCALING,
@@ -31,7 +31,6 @@ from wdsmodule.transforms.user_pipeline import (
     planes_in,
     with_results,
 )
-from wdsmodule.transforms.views import View
 
 TO_TENSOR = ("ToImage", "PILToTensor")  # which keep uint8
 

@@ -15,9 +15,9 @@ from wdsmodule.forking import cached_property
 from wdsmodule.sample import Shape
 from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms.finish import Normalisation, PixelColumns
+from wdsmodule.transforms.geometry import Framing, View
 from wdsmodule.transforms.recipe import Recipe
 from wdsmodule.transforms.user_pipeline import CannotProbe, Pairs, Pipeline, Values, check_fast_way, cut_of, name_of
-from wdsmodule.transforms.views import Framing, View
 
 
 @dataclass(frozen=True)
