@@ -49,7 +49,8 @@ def test_the_hubs_imagenet_is_the_whole_set_up(hub, tmp_path, where):
     dm = ImageNetDataModule(root, 6, 1, image_size=8, output="dict")
     dm.setup("fit")
 
-    assert (len(dm.train_dataloader()), dm.classes, hub.fetches.total()) == (2, CLASSES, 0)
+    assert (len(dm.train_dataloader()), dm.classes) == (2, CLASSES)
+    assert hub.fetches.total() == (2 if where == "hub" else 0)  # the first file of each split, for its probe
     assert sorted(numbers(dm.train_dataloader())) == list(range(12))
     assert numbers(dm.val_dataloader()) == [12, 13, 14]
     hub.requests.clear()
@@ -65,7 +66,7 @@ def test_a_set_larger_than_the_cache_gives_exact_epochs_from_footers_alone(tmp_p
     size = next(root.iterdir()).stat().st_size
     loader = module(f"{server.url}/set/" if remote else root, cache_gb=6 * size / GIB, num_workers=1).train_dataloader()
 
-    assert (len(loader), server.fetches.total()) == (40, 0)
+    assert (len(loader), server.fetches.total()) == (40, 1 if remote else 0)  # the first file is probed
     assert sorted(numbers(loader)) == sorted(numbers(loader)) == list(range(240))
 
 

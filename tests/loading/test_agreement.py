@@ -155,4 +155,4 @@ def test_nodes_are_told_apart_without_local_world_size(tmp_path, server, variabl
     assert sorted(n for rank in range(4) for n in json.loads((tmp_path / f"{rank}.json").read_text())) == list(
         range(96)
     )
-    assert server.fetches.total() == 16
+    assert server.fetches.total() == 16 + 1  # both nodes probe the first shard

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shutil
 import threading
 from collections import Counter
 from contextlib import contextmanager, suppress
@@ -65,7 +66,7 @@ SIDECARS = {
 
 
 @pytest.mark.parametrize("kind", [*SIDECARS, "manifest"])
-def test_any_sidecar_gives_the_length_without_a_download(tmp_path, server, url, kind):
+def test_any_sidecar_gives_the_length_without_downloading_all(tmp_path, server, url, kind):
     (tmp_path / "set/sizes.json").unlink()
     write_files(tmp_path / "set", SIDECARS.get(kind, {}))
     if kind == "manifest":
@@ -74,7 +75,7 @@ def test_any_sidecar_gives_the_length_without_a_download(tmp_path, server, url, 
     write_files(tmp_path, {"set/info.json": "{}"})
 
     assert len(module(url, limits={"retries": 1}).train_dataloader()) == 5
-    assert not server.fetches
+    assert server.fetches == {"set/shard-000.tar": 1}  # for the probe
 
 
 def test_without_counts_the_error_gives_three_remedies_and_indexing_is_one(tmp_path, url, server):
@@ -205,7 +206,7 @@ def test_the_cache_stays_within_a_fifth_of_the_data_and_deletes_only_its_own(tmp
 def test_a_cache_too_small_is_refused_with_the_size_needed(tmp_path, server):
     size = write_bulky(tmp_path / "set", 8)
     with pytest.raises(ConfigError, match=r"needs room for 3 shards, [\d.e-]+ GiB") as refusal:
-        module(f"{server.url}/set", cache_gb=size / GIB).setup("fit")
+        module(f"{server.url}/set", cache_gb=2 * size / GIB).setup("fit")
     needed = float(str(refusal.value).split("shards, ")[1].split()[0])
 
     assert len(set(numbers(module(f"{server.url}/set", cache_gb=needed).train_dataloader()))) == 96
@@ -225,8 +226,9 @@ def test_a_resume_is_exact_and_downloads_only_what_is_to_come(tmp_path, server, 
         loader.load_state_dict(json.loads(states[19]))
 
     assert global_batches(resumed) == whole[20:]
-    assert set(server.fetches) == {f"set/shard-{n // 12:03d}.tar" for n in ids_of(whole[20:])}
-    assert len(server.fetches) <= 8
+    to_come = {f"set/shard-{n // 12:03d}.tar" for n in ids_of(whole[20:])}
+    assert set(server.fetches) == {"set/shard-000.tar", *to_come}  # the first is probed, as the cache is empty
+    assert len(to_come) <= 8
 
 
 def test_shards_are_fetched_ahead_of_need(tmp_path, server):
@@ -387,3 +389,12 @@ def test_a_manifest_that_the_server_fails_to_give_is_warned_of(tmp_path, server)
 
     with pytest.warns(DataWarning, match="lacks the class names"):
         module(None, f"{server.url}/set/shard-000.tar", num_classes=3).setup("validate")
+
+
+def test_a_warm_start_probes_no_shard_again_even_if_it_has_left_the_cache(url, server, cache):
+    module(url).setup("fit")
+    shutil.rmtree(cache / "bounded")
+    server.fetches.clear()
+    module(url).setup("fit")
+
+    assert not server.fetches

@@ -50,7 +50,7 @@ def test_a_sidecar_is_retried_and_may_come_compressed(server, url):
     server.faults["sizes.json"], server.gzips_json = [503] * 5, True
 
     assert len(module(url).train_dataloader()) == 2
-    assert not server.fetches
+    assert server.fetches == {"set/shard-000.tar": 1}  # for the probe
 
 
 def test_statistics_that_cannot_be_had_are_never_taken_for_absent_in_silence(tmp_path, server):

@@ -1,0 +1,122 @@
+"""Labels are chosen in one place, so neither the container nor the cache nor the way to the data changes them."""
+
+import json
+from functools import partial
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+import wdsmodule
+from tests.helpers.making import key, rich, write_files, write_shards, write_tar
+from tests.helpers.reading import module, only_batch
+from wdsmodule import ConfigError
+from wdsmodule.config.keys import SeveralKeys
+from wdsmodule.dataset.scan import Scan
+from wdsmodule.hashing import key_of, permute
+
+PICTURE = rich(0)["png"]
+NESTED = ["animals/cat", "animals/dog", "plants/elm", "plants/oak"]
+
+
+def targets(path, **options):
+    return only_batch(module(None, path, batch_size=64, **options).val_dataloader())["target"].tolist()
+
+
+@pytest.fixture
+def nested(tmp_path):
+    write_tar(tmp_path / "set/0.tar", {f"{folder}/{n}.png": PICTURE for folder in NESTED for n in range(2)})
+    return write_files(tmp_path / "set", {"sizes.json": {"0.tar": 8}})
+
+
+def test_a_cache_warmed_by_the_outer_folders_gives_the_labels_of_the_inner(nested):
+    assert module(nested, classes=["animals", "plants"]).class_counts == [4, 4]
+    assert module(nested, classes=["cat", "dog", "elm", "oak"]).class_counts == [2, 2, 2, 2]
+
+
+def test_both_remedies_for_remote_class_folders_work(nested, server):
+    url = f"{server.url}/set"
+    with pytest.raises(ConfigError, match=r"labelled by folders.*List them in classes.*index --recount"):
+        targets(url)
+
+    assert targets(url, classes=["plants", "animals"]) == [1] * 4 + [0] * 4
+    wdsmodule.index(url, recount=True)
+    assert targets(url) == targets(nested) == [0] * 4 + [1] * 4
+
+
+def test_remote_labels_that_are_names_are_numbered_as_local_ones(tmp_path, server):
+    names = ["dog", "ant", "dog", "cat"]
+    shards = write_shards(tmp_path / "set", [2, 2], lambda n: {"png": PICTURE, "json": {"label": names[n]}})
+    write_files(shards, {"sizes.json": {"shard-000.tar": 2, "shard-001.tar": 2}})
+
+    assert targets(f"{server.url}/set") == targets(shards) == [2, 0, 2, 1]
+
+
+def test_remote_shards_that_differ_are_read_once_both_places_are_named(tmp_path, server):
+    def sample(n):
+        return {"png": PICTURE, **({"cls": n} if n < 2 else {"json": {"label": n}})}
+
+    write_files(
+        write_shards(tmp_path / "set", [2, 2], sample), {"sizes.json": {"shard-000.tar": 2, "shard-001.tar": 2}}
+    )
+
+    assert targets(f"{server.url}/set", target_key="cls;json:label") == [0, 1, 2, 3]
+
+
+def test_the_names_of_another_column_do_not_name_the_labels(tmp_path):
+    rows = [{"image": {"bytes": PICTURE, "path": None}, "label": n, "category": n % 2} for n in range(4)]
+    features = {"category": {"_type": "ClassLabel", "names": ["indoor", "outdoor"]}}
+    table = pyarrow.Table.from_pylist(rows, metadata={"huggingface": json.dumps({"info": {"features": features}})})
+    pyarrow.parquet.write_table(table, tmp_path / "0.parquet")
+
+    assert targets(tmp_path) == [0, 1, 2, 3]
+
+
+def test_shards_with_other_class_lists_are_one_source_where_the_target_is_something_else(tmp_path):
+    """Checkpoints keep a fingerprint of each source, so the same paths must give the same sources."""
+    paths = [
+        write_files(write_shards(tmp_path / name, [3], rich), {"classnames.txt": "\n".join(name)})
+        for name in ("abc", "cba")
+    ]
+    by_label, by_score = (module(None, paths, target_key=field).val_dataloader() for field in (None, "json:score"))
+
+    assert (len(by_label.indexed_data.parts), len(by_score.indexed_data.parts)) == (2, 1)
+    assert only_batch(by_label)["target"].tolist() == [0, 1, 2, 2, 1, 0]
+
+
+class Counting:
+    """A Dataset that counts how often it is read."""
+
+    reads = 0
+
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, number):
+        Counting.reads += 1
+        return {"image": PICTURE, "age": number}
+
+
+def test_an_integer_extra_does_not_read_a_whole_dataset():
+    loader = module(None, Counting(), target_type="none", extras=["age"]).val_dataloader()
+
+    assert Counting.reads < 100
+    assert next(iter(loader))["age"].tolist() == list(range(6))
+
+
+def test_the_counts_of_several_labels_are_cached(tmp_path, monkeypatch):
+    shards = write_shards(tmp_path, [6], lambda n: {"png": PICTURE, "json": {"labels": ["ant", "bee"][: 1 + n % 2]}})
+    assert module(shards, target_type="multilabel").class_counts == [6, 3]
+    assert module(shards, target_type="multilabel", exclude=[key(1)]).class_counts == [5, 2]
+    monkeypatch.delattr(Scan, "chunks")
+
+    assert module(shards, target_type="multilabel").class_counts == [6, 3]
+
+
+def test_a_cache_key_follows_all_inputs_and_refuses_what_could_hide_one():
+    draws = [SeveralKeys.of(["a", "b"], weights) for weights in (None, (1.0, 1.0), (1.0, 2.0))]
+    keys = {key_of(partial(permute, argument)) for argument in ("a;b", *draws, 1, 1.0, True, {"a": 1}, {"a": 2})}
+
+    assert len(keys) == 9
+    with pytest.raises(TypeError, match="cache key"):
+        key_of(partial(lambda: draws))
