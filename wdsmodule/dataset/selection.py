@@ -65,7 +65,8 @@ def class_counts(dataset: Dataset, classes: int) -> list[int]:
             labels = labels_of(part)
             counts += np.bincount(labels[labels >= 0], minlength=classes)[:classes]
         else:
-            counts += part.cache.result(partial(_sum_of_marks, scan, part.chosen, kind), slot=scan.slot("class counts"))
+            slot = scan.slot("class counts", part.chosen)
+            counts += part.cache.result(partial(_sum_of_marks, scan, part.chosen, kind), slot=slot)
     return np.rint(counts).astype(int).tolist()
 
 
