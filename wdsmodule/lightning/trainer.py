@@ -17,8 +17,8 @@ from wdsmodule.sampling.factory import ENDLESS
 from wdsmodule.sampling.schedule import Ranks
 from wdsmodule.storage.location import holds_secret, redact, with_secrets_replaced
 
-RESUME_TESTED_WITH = ("2.5", "2.6")
-BAD_SAMPLES_METRIC = "bad_samples"
+_RESUME_TESTED_WITH = ("2.5", "2.6")
+_BAD_SAMPLES_METRIC = "bad_samples"
 _HOOKS_BEFORE_TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device")
 _MODULES_OF_DEFAULT_HOOKS = ("pytorch_lightning.core.hooks", "lightning.pytorch.core.hooks")
 
@@ -33,37 +33,38 @@ def is_fitting(trainer: Any) -> bool:
 
 def evaluated_split(trainer: Any) -> str | None:
     """Return the split that a Trainer is evaluating outside of a fit, which may be with a checkpoint's weights."""
-    return (
-        {"validate": "val", "test": "test", "predict": "predict"}.get(trainer.state.fn) if is_running(trainer) else None
-    )
+    if not is_running(trainer):
+        return None
+    return {"validate": "val", "test": "test", "predict": "predict"}.get(trainer.state.fn)
 
 
 def has_validation_step(trainer: Any) -> bool:
     return trainer.lightning_module.validation_step.__module__.split(".")[-2:] != ["core", "module"]
 
 
-def _has_callback(trainer: Any, name: str) -> bool:
-    return any(kind.__name__ == name for callback in trainer.callbacks for kind in type(callback).__mro__)
+def _is_instance_of(callback: Any, class_name: str) -> bool:
+    """Compare by name, since each of Lightning's two packages defines the class."""
+    return any(kind.__name__ == class_name for kind in type(callback).__mro__)
 
 
 def is_finding_batch_size(trainer: Any) -> bool:
-    return is_fitting(trainer) and _has_callback(trainer, "BatchSizeFinder")
+    return is_fitting(trainer) and any(_is_instance_of(callback, "BatchSizeFinder") for callback in trainer.callbacks)
 
 
 def untested_version(trainer: Any) -> Iterator[Doubt]:
     package = next(kind for kind in reversed(type(trainer).__mro__) if kind.__name__ == "Trainer").__module__
     version = sys.modules[package.removesuffix(".trainer.trainer")].__version__
-    if ".".join(version.split(".")[:2]) not in RESUME_TESTED_WITH:
+    if ".".join(version.split(".")[:2]) not in _RESUME_TESTED_WITH:
         yield Doubt(
             "inexact_resume",
-            f"Resuming follows Lightning's private counters, and is tested with {', '.join(RESUME_TESTED_WITH)} but "
+            f"Resuming follows Lightning's private counters, and is tested with {', '.join(_RESUME_TESTED_WITH)} but "
             f"not with {version}.",
             "Upgrade wdsmodule, or check that the run goes on at the right batch.",
         )
 
 
 def recount_prediction_batches(trainer: Any) -> None:
-    """The loader has changed its length after the loop had measured it. The loop goes on with a new pass over it."""
+    """Have the predict loop measure its loader again and begin a new pass, after the loader's length has changed."""
     loop = trainer.predict_loop
     loop.setup_data()
     loop._combined_loader.limits = loop.max_batches
@@ -91,13 +92,13 @@ def _saved_loop(trainer: Any) -> dict[str, Any]:
 
 
 def offer_state_of_other_classes(trainer: Any) -> None:
-    """Lightning files a DataModule's state under the name of its class, and passes over that of any other."""
+    """Let the DataModule load a state that another of our classes saved. Lightning looks only under its class name."""
     connector = trainer._checkpoint_connector
 
     def restore_datamodule() -> None:
         del connector.restore_datamodule
         checkpoint = connector._loaded_checkpoint
-        for state in [own for own in checkpoint.values() if isinstance(own, dict) and "cut_short" in own]:
+        for state in [entry for entry in checkpoint.values() if isinstance(entry, dict) and "cut_short" in entry]:
             checkpoint.setdefault(type(trainer.datamodule).__qualname__, state)
         connector.restore_datamodule()
 
@@ -160,7 +161,7 @@ class TrainerDriver(Driver):
 
     def report_bad_samples(self, count: int) -> None:
         if is_running(self.trainer) and not self.trainer.sanity_checking:
-            self.trainer._logger_connector.log_metrics({BAD_SAMPLES_METRIC: float(count)})
+            self.trainer._logger_connector.log_metrics({_BAD_SAMPLES_METRIC: float(count)})
 
     def set_epoch(self, epoch: int) -> None:
         """Some resumes begin an epoch with the last one's batch count, and Lightning would skip it."""
@@ -181,7 +182,7 @@ class TrainerDriver(Driver):
         if not is_fitting(self.trainer) or not self._is_in_epoch_of(position):
             return position.step
         loop = self.trainer.fit_loop
-        if len(loop._combined_loader.flattened) > 1:  # they share one count
+        if len(loop._combined_loader.flattened) > 1:  # combined loaders share one count of batches
             return None
         return loop.epoch_loop.batch_progress.current.processed
 
@@ -204,8 +205,8 @@ class TrainerDriver(Driver):
         accumulated = position.marks[-1].accumulate if position.marks else self.trainer.accumulate_grad_batches
         last_batch_stepped = batches.ready % accumulated == 0 or batches.ready >= position.stop
         shift = count - batches.processed
-        for name, own in asdict(batches).items():
-            setattr(batches, name, own + shift)
+        for name, counter in asdict(batches).items():
+            setattr(batches, name, counter + shift)
         # Lightning is about to count the last batch as a step for the loggers, but judges by the new count.
         if last_batch_stepped:
             loop._batches_that_stepped += 1
@@ -225,7 +226,7 @@ class TrainerDriver(Driver):
         in_step = hook == "training_step" and "DataLoaderIter" in type(loop._data_fetcher).__name__
         if hook is not None and not in_step:  # a hook of the user's is looking at the data
             return Pass(position.epoch, 0, steps, counts=False)
-        if position.is_ended:
+        if position.ended_early:
             return Pass(position.epoch, steps, steps)
         start = progress.current.ready
         if steps < trainer.num_training_batches < ENDLESS:
@@ -236,7 +237,7 @@ class TrainerDriver(Driver):
                     "train_size."
                 )
             if loop._combined_loader._mode == "max_size_cycle":
-                start %= steps  # beside a longer loader, this one takes several passes in an epoch
+                start %= steps  # beside a longer loader, ours takes several passes in an epoch
         if in_step:  # `training_step(dataloader_iter)` is under way, and may take several batches each time
             start = position.step if start > 1 else 0
         epoch, began = self._epoch_and_its_beginning(position, start)
@@ -280,7 +281,7 @@ class TrainerDriver(Driver):
 
 
 def redact_saved_config(trainer: Any) -> None:
-    """LightningCLI writes every argument to config.yaml just after the DataModule's `setup`."""
+    """Take secrets out of the arguments that LightningCLI writes to config.yaml just after the DataModule's `setup`."""
 
     def cleaned(value: Any) -> Any:
         if isinstance(value, str):
@@ -290,7 +291,7 @@ def redact_saved_config(trainer: Any) -> None:
         return {name: cleaned(item) for name, item in value.items()} if isinstance(value, dict) else value
 
     for callback in trainer.callbacks:
-        if any(kind.__name__ == "SaveConfigCallback" for kind in type(callback).__mro__):
+        if _is_instance_of(callback, "SaveConfigCallback"):
             for name, value in list(callback.config.items()):
                 is_options = name.endswith(".storage_options") and isinstance(value, dict)
                 clean = with_secrets_replaced(value, "***") if is_options else cleaned(value)

@@ -1,4 +1,4 @@
-"""Our loaders under Hugging Face's Accelerate. It is never imported here: all goes through the user's Accelerator."""
+"""Our loaders under Hugging Face's Accelerate, which is never imported: every call goes to the user's Accelerator."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ def for_accelerate(loader: Loader, accelerator: Any) -> Any:
 
 
 class Accelerated:
-    """Has all that its loader has, and what Accelerate asks of the loader that is being iterated."""
+    """Wraps a loader, and adds the attributes that Accelerate reads from the loader that is being iterated."""
 
-    remainder = 0  # no sample is there to fill a batch
+    remainder = 0  # Accelerate would drop this many repeated samples, but our loaders repeat none to evaluate
 
     def __init__(self, loader: Any, gradient_state: Any) -> None:
         self._loader = loader
@@ -64,18 +64,18 @@ class SizedAccelerated(Accelerated):
 
 
 def _gather_for_metrics(
-    accelerator: Any, own: Callable[..., Any], input_data: Any, use_gather_object: bool = False
+    accelerator: Any, original: Callable[..., Any], input_data: Any, use_gather_object: bool = False
 ) -> Any:
-    """Accelerate's own needs the same number of rows from each rank, which it gets by repeating samples."""
+    """Gather any number of rows from each rank. Accelerate's method needs equal numbers, and repeats samples for it."""
     is_ours = isinstance(accelerator.gradient_state.active_dataloader, Accelerated)
     if use_gather_object or not is_ours or not _holds_only_tensors(input_data):
-        return own(input_data, use_gather_object)
+        return original(input_data, use_gather_object)
 
     def gathered(tensor: torch.Tensor) -> torch.Tensor:
         tensor = torch.atleast_1d(tensor)
         sizes = accelerator.gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
-        of_ranks = accelerator.gather(accelerator.pad_across_processes(tensor)).split(max(1, *sizes))
-        return torch.cat([rows[:size] for rows, size in zip(of_ranks, sizes, strict=False)])
+        rows_by_rank = accelerator.gather(accelerator.pad_across_processes(tensor)).split(max(1, *sizes))
+        return torch.cat([rows[:size] for rows, size in zip(rows_by_rank, sizes, strict=False)])
 
     return map_tensors(input_data, gathered)
 

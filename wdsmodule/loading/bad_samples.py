@@ -25,11 +25,11 @@ def tolerated(samples: int) -> int:
 
 
 class BadSamples:
-    """All that this rank has met, each once."""
+    """The bad samples that this rank has met, each once."""
 
     def __init__(self, doubts: Doubts) -> None:
         self.found: dict[BadSample, None] = {}
-        self.doubts = doubts  # ends those about samples that are used
+        self.doubts = doubts  # the loaders settle their doubts here, such as those about samples that are still used
 
     def add(self, sample: BadSample, *, stop: bool) -> None:
         is_new = sample not in self.found

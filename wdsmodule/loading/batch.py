@@ -28,9 +28,9 @@ class Batch:
     size: int = 0
     columns: dict[str, Any] = field(default_factory=dict)
     finishing: dict[str, Finishing] = field(default_factory=dict)  # of the columns that hold uint8 pixels
-    view_columns: list[str] | dict[str, str] | None = None  # that together are the "image"
+    view_columns: list[str] | dict[str, str] | None = None  # the columns that together are the "image"
     noise: Floats | None = None  # for the images' erased boxes
-    form: Literal["tuple", "dict", "collated"] = "tuple"  # the user's collate_fn has made all, kept as the "image"
+    form: Literal["tuple", "dict", "collated"] = "tuple"  # "collated": the "image" column is what collate_fn returned
     records: list[SampleRecord] = field(default_factory=list)
     bad: list[BadSample] = field(default_factory=list)
     notices: set[Notice] = field(default_factory=set)

@@ -1,4 +1,4 @@
-"""What a worker does with a task: the one way from ids to a batch, and its counterpart for streams."""
+"""What a worker does with a task: it builds a batch, from the ids of indexed data or from streams."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _STREAM_BUFFER = 1000
 _BAD_IN_A_ROW = 10_000
 
 
-def _worker() -> tuple[int, int]:
+def _worker_and_count() -> tuple[int, int]:
     info = get_worker_info()
     return (info.id, info.num_workers) if info else (0, 1)
 
@@ -40,7 +40,7 @@ def _is_excluded(example: Example | BadSample, rendering: Rendering) -> bool:
     return key in rendering.config.selection.exclude
 
 
-def _nothing_good(first: BadSample | None) -> SampleError:
+def _no_good_sample_error(first: BadSample | None) -> SampleError:
     if first is None:
         return SampleError(
             "No sample can be found to train on in the place of an excluded one. "
@@ -71,7 +71,7 @@ class IndexedBuilder:
             kernels.load(JPEG_KERNELS)
 
     def build(self, task: Task, slot: Slot | None) -> Batch:
-        worker, workers = _worker()
+        worker, workers = _worker_and_count()
         if worker == 0 and self._dataset.staged_blocks:
             self._lookahead = self._lookahead or Lookahead(
                 self._dataset, self.schedule, reserves=self.rendering.training
@@ -99,6 +99,7 @@ class IndexedBuilder:
         return batch
 
     def _row(self, number: int, example: Example | BadSample, shape: Shape, seed: int) -> Row | BadSample | None:
+        """Return None for a sample that the user has excluded."""
         if _is_excluded(example, self.rendering):
             return None
         return self.rendering.row(example, shape, seed, self._cutters, number)
@@ -108,7 +109,7 @@ class IndexedBuilder:
             row = self._row(number, self._dataset.read(np.array([number]), [seed])[0], shape, seed)
             if isinstance(row, Row):
                 return number, row
-        raise _nothing_good(bad)
+        raise _no_good_sample_error(bad)
 
     def close(self) -> None:
         if self._lookahead:
@@ -117,7 +118,7 @@ class IndexedBuilder:
 
 
 class StreamBuilder:
-    """Each worker reads on in its own streams, whatever epoch a task belongs to."""
+    """Each worker reads on in its share of the streams, whatever epoch a task belongs to."""
 
     def __init__(
         self, streams: Sequence[ExampleStream], schedule: TrainSchedule, rendering: Rendering, first: Task
@@ -136,7 +137,7 @@ class StreamBuilder:
             self.rendering.load_kernels()
 
     def build(self, task: Task, slot: Slot | None) -> Batch:
-        self._open = self._open or self._opened()
+        self._open = self._open or self._open_streams()
         step = self.schedule.step(task)
         collator = Collator(self.rendering, slot, self.schedule.batch_size)
         bad: list[BadSample] = []
@@ -146,8 +147,8 @@ class StreamBuilder:
         batch.bad = list(dict.fromkeys(bad))
         return batch
 
-    def _opened(self) -> list[Generator[Example | BadSample, None, None]]:
-        worker, workers = _worker()
+    def _open_streams(self) -> list[Generator[Example | BadSample, None, None]]:
+        worker, workers = _worker_and_count()
         ranks = self.schedule.batches.ranks
         return [
             stream.examples(
@@ -175,7 +176,7 @@ class StreamBuilder:
             if isinstance(row, Row):
                 return row
             bad.append(row)
-        raise _nothing_good(bad[0] if bad else None)
+        raise _no_good_sample_error(bad[0] if bad else None)
 
     def close(self) -> None:
         while self._open:

@@ -1,4 +1,4 @@
-"""From the order that a checkpoint followed, and today's, to the plan that joins them."""
+"""on_changed_resume="continue": works out the ResumePlan that leads from a checkpoint's order to today's."""
 
 from __future__ import annotations
 
@@ -16,23 +16,29 @@ from wdsmodule.sampling.training import Epochs, ResumePlan
 
 
 def plan_of(order: OrderRecord) -> ResumePlan:
-    return ResumePlan(**order.get("course", {}))
+    return ResumePlan(**order.get("course", {}))  # "course" is the plan's key in checkpoints, and must stay
 
 
 @dataclass(frozen=True)
 class Change:
     """How a restored epoch goes on under another order."""
 
-    order: OrderRecord  # with its plan
+    order: OrderRecord  # today's, with the ResumePlan in it
     step: int
     ends_early: bool
     notice: str
 
 
 def planned_change(position: Position, now: OrderRecord, driver: Driver, *, may_go_on: bool) -> Change | None:
-    """Return None if the order has stayed, or if nothing of the epoch was trained on."""
+    """Return None if the order has stayed, or if nothing of the epoch was trained on.
+
+    Without `may_go_on`, the epoch ends where the checkpoint was taken, even if only the batch size has changed.
+    """
     before = position.order
-    if before is None or not (changes := differences(before, now)) or not (step := driver.step_reached(position)):
+    if before is None or not (changes := differences(before, now)):
+        return None
+    step = driver.step_reached(position)
+    if not step:
         return None
     is_whole = step >= position.stop
     plan = _changed_plan(before, now, position.epoch, step, may_go_on=may_go_on and not is_whole)
@@ -63,17 +69,17 @@ def refuse_lost_step(position: Position, now: OrderRecord, epoch: int, step: int
 
 
 @dataclass(frozen=True)
-class _Cut:
-    """One epoch of an order that is a sequence of draws."""
+class _EpochCut:
+    """How one epoch is cut from an order's endless sequence of draws."""
 
     order: OrderRecord
     epoch: int
-    batch: int
-    offsets: list[int]
-    shift: int = 0
+    batch: int  # the global batch that the epoch was cut for
+    offsets: list[int]  # added to each source's draws
+    shift: int = 0  # added to the epoch's positions
 
     @classmethod
-    def of(cls, order: OrderRecord, epoch: int) -> _Cut:
+    def of(cls, order: OrderRecord, epoch: int) -> _EpochCut:
         plan, zeros = plan_of(order), [0] * len(order["layouts"])
         if plan.epoch == epoch and plan.batch is not None:
             return cls(order, epoch, plan.batch, plan.offsets_then or zeros, plan.shift)
@@ -104,7 +110,10 @@ class _Cut:
         if weights := self.order["train_weights"]:
             quotas, batch = apportion(weights, epochs.stride), max(1, self.batch // epochs.repeats)
             taken = turns_taken(quotas, draws, lanes=epochs.lanes, batch_size=batch)
-        return [sum(own) for own in zip(self.offsets, [self.epoch * own for own in self.quotas], taken, strict=True)]
+        return [
+            offset + self.epoch * quota + turns
+            for offset, quota, turns in zip(self.offsets, self.quotas, taken, strict=True)
+        ]
 
 
 def _is_drawn(order: OrderRecord) -> bool:
@@ -115,7 +124,8 @@ def _is_sequence(order: OrderRecord) -> bool:
     return order["samples"] is not None and not order["buckets"]
 
 
-def _numbers(order: OrderRecord) -> list[int | None]:
+def _seed_numbers(order: OrderRecord) -> list[int | None]:
+    """Return the number that seeds each source's shuffle. A lone source without a weight has None."""
     return plan_of(order).numbers or (list(range(len(order["layouts"]))) if order["train_weights"] else [None])
 
 
@@ -123,34 +133,40 @@ def _changed_plan(before: OrderRecord, now: OrderRecord, epoch: int, step: int, 
     """`step` batches of `epoch` were trained on. The plan's step is `now["steps"]` if that epoch ends there."""
     if not _is_sequence(before) or not _is_sequence(now):
         return ResumePlan(epoch, now["steps"])
-    cut, batch = _Cut.of(before, epoch), now["global batch"]
+    cut, batch = _EpochCut.of(before, epoch), now["global batch"]
     position = step * before["global batch"] + cut.shift
-    if not may_go_on or differences({**before, "global batch": batch}, now):
-        return _joined(ResumePlan(epoch, now["steps"]), before, now, cut.next_draws(position))
+    if not may_go_on or differences({**before, "global batch": batch}, now):  # more than the batch size has changed
+        return _with_sources_continued(ResumePlan(epoch, now["steps"]), before, now, cut.next_draws(position))
     left = max(0, cut.epochs.length - position)
     steps_left = min(now["steps"], -(-left // batch) if now["ddp_equalize"] == "pad" else left // batch)
     first = now["steps"] - steps_left
     plan = ResumePlan(epoch, first, batch=cut.batch, shift=position - first * batch, offsets_then=cut.offsets)
-    return _joined(plan, before, now, cut.next_draws(position + steps_left * batch))
+    return _with_sources_continued(plan, before, now, cut.next_draws(position + steps_left * batch))
 
 
-def _joined(plan: ResumePlan, before: OrderRecord, now: OrderRecord, next_draws: list[int]) -> ResumePlan:
+def _with_sources_continued(
+    plan: ResumePlan, before: OrderRecord, now: OrderRecord, next_draws: list[int]
+) -> ResumePlan:
     """Have each source that has stayed begin the next epoch with its next draw, and a new one with its first."""
-    sources_before = before.get("sources") or (now["sources"] if same_data(before, now) else [])  # 0.2 noted none
-    numbers_and_draws = list(zip(_numbers(before), next_draws, strict=True))
-    stayed = _stayed(sources_before if len(sources_before) == len(next_draws) else [], now["sources"])
-    unused = (number for number in count() if number not in _numbers(before))
+    # A checkpoint of release 0.2 does not list its sources.
+    sources_before = before.get("sources") or (now["sources"] if same_data(before, now) else [])
+    numbers_and_draws = list(zip(_seed_numbers(before), next_draws, strict=True))
+    stayed = _places_before(sources_before if len(sources_before) == len(next_draws) else [], now["sources"])
+    unused = (number for number in count() if number not in _seed_numbers(before))
     is_one_pass = not _is_drawn(now) and now["train_size"] in (0, now["samples"])
     numbers, offsets = [], []
-    for place, quota in enumerate(_Cut.of(now, plan.epoch + 1).quotas):
+    for place, quota in enumerate(_EpochCut.of(now, plan.epoch + 1).quotas):
         number, draw = numbers_and_draws[stayed[place]] if place in stayed else (next(unused), 0)
         numbers.append(number)
         offsets.append(0 if is_one_pass else draw - (plan.epoch + 1) * quota)
     return replace(plan, numbers=numbers, offsets=offsets)
 
 
-def _stayed(before: list[OrderRecord], now: list[OrderRecord]) -> dict[int, int]:
-    """Map each source's place to the one that it had. Of namesakes, those with the same first file pair off first."""
+def _places_before(before: list[OrderRecord], now: list[OrderRecord]) -> dict[int, int]:
+    """Map the place in train_dir of each source that has stayed to its place in the checkpoint.
+
+    Among sources with the same fingerprints, those whose first file is the same too are paired first.
+    """
     pairs = [
         (new, old) for new, old in product(range(len(now)), range(len(before))) if same_data(before[old], now[new])
     ]

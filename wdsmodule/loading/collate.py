@@ -32,7 +32,7 @@ class Collator:
         self._slot = slot
         self._most_rows = most_rows
         self._notices: set[Notice] = set()
-        self._rooms: dict[str, Slot] = {}  # in the slot, for the columns of pixels that fit there
+        self._slot_arrays: dict[str, Slot] = {}  # views of the slot, for the columns of pixels that fit there
         self._pixel_bytes = 0
         self._image_columns = rendering.image_columns
         self.rows: list[Row] = []
@@ -44,10 +44,10 @@ class Collator:
             self._refuse_other_form(row, self.rows[0])
         else:
             self._lay_out_slot(row)
-        for name, rooms in self._rooms.items():
-            room = rooms[len(self.rows)]
-            room[...] = row.values[name]
-            row.values[name] = room  # so that the decoded picture can be freed
+        for name, array in self._slot_arrays.items():
+            pixels = array[len(self.rows)]
+            pixels[...] = row.values[name]
+            row.values[name] = pixels  # so that the decoded picture can be freed
         if row.notice:
             self._notices.add(row.notice)
         self.rows.append(row)
@@ -70,7 +70,7 @@ class Collator:
             shape = self._most_rows, *first.values[name].shape
             end = self._pixel_bytes + math.prod(shape)
             if self._slot is not None and end <= len(self._slot):
-                self._rooms[name] = self._slot[self._pixel_bytes : end].reshape(shape)
+                self._slot_arrays[name] = self._slot[self._pixel_bytes : end].reshape(shape)
                 self._pixel_bytes = end
 
     def batch(self, mix_seed: int = 0) -> Batch:
@@ -84,9 +84,9 @@ class Collator:
             samples = [{**row.values, **_row_of(columns, number)} for number, row in enumerate(rows)]
             return Batch(len(rows), {"image": batches.collate_fn(samples)}, form="collated", notices=self._notices)
 
-        names = (
-            dict.fromkeys(name for row in rows for name in row.values) if batches.runs_users_code else rows[0].values
-        )
+        names = rows[0].values
+        if batches.runs_users_code:  # sample_transform may give each sample other keys
+            names = dict.fromkeys(name for row in rows for name in row.values)
         columns = {name: columns[name] if name in columns else self._column(name) for name in names} | columns
         if batches.output == "dict" and not batches.runs_users_code:
             columns = dict.fromkeys([self._image_columns[0], "target", "key"]) | columns | self._further_columns()
@@ -105,11 +105,11 @@ class Collator:
         values, kind = [row.values.get(name) for row in self.rows], self._rendering.kinds.get(name)
         if self._batches.runs_users_code:
             return _column_after_users_code(name, self.rows, kind, self._notices)
-        if name in self._rooms:
-            return self._rooms[name][: len(values)]
+        if name in self._slot_arrays:
+            return self._slot_arrays[name][: len(values)]
         if name in self._image_columns and not isinstance(values[0], np.ndarray):  # as the user's transform gave it
             return default_collate(list(map(_as_plain_tensor, values)))
-        kind = kind or self._rendering.kinds["image"]  # of one of its views
+        kind = kind or self._rendering.kinds["image"]  # a column without a kind is one of the image's views
         if name == "target" and self._batches.target_transform is not None:
             return default_collate(values)
         return kind.collate(values, self._notices)
@@ -122,15 +122,15 @@ class Collator:
         if geometries := [row.geometry for row in rows if row.geometry]:
             if len(geometries) < len(rows):
                 raise ConfigError(f"Only some arrays of {rows[0].origin} have {GEOMETRY}. Store it for all.")
-            columns |= {name: np.array([own[name] for own in geometries], np.int64) for name in GEOMETRY}
+            columns |= {name: np.array([geometry[name] for geometry in geometries], np.int64) for name in GEOMETRY}
         return columns
 
     def _finish(self, batch: Batch, rng: Random) -> None:
-        """Draw the last steps. The user's code has had finished images, so those are mixed here and now."""
+        """Draw the batch's erasing and mixing for the feeder. Images that are finished already are mixed right here."""
         recipe, classes = self._rendering.recipe, self._rendering.num_classes
         views = [row.view for row in self.rows if row.view]
         finishing = recipe.finish(views, rng, mixed_classes=classes) if views else Finishing()
-        batch.finishing = {name: Finishing(own) for name, own in self.rows[0].pixel_columns.items()}
+        batch.finishing = {name: Finishing(normalisation) for name, normalisation in self.rows[0].pixel_columns.items()}
         if "image" in batch.finishing and not recipe.is_users_code:
             batch.finishing["image"], batch.noise = finishing, self._noise(finishing, after=self._pixel_bytes)
         elif finishing.mixing:
@@ -159,9 +159,9 @@ def _as_plain_tensor(value: Any) -> Any:
 
 
 def _row_of(column: Any, number: int) -> Any:
-    return (
-        {name: _row_of(own, number) for name, own in column.items()} if isinstance(column, Mapping) else column[number]
-    )
+    if isinstance(column, Mapping):
+        return {name: _row_of(part, number) for name, part in column.items()}
+    return column[number]
 
 
 def _transformed_sample(row: Row, rendering: Rendering, notices: set[Notice]) -> dict[str, Any]:

@@ -55,8 +55,8 @@ class Placement:
         if self.device.type == "cuda":
             return CudaDevice(self.device)
         if self.pinned_for is not None:
-            return PinnedMemory(self.pinned_for)
-        return HostMemory() if self.device.type == "cpu" else OtherDevice(self.device)
+            return _PinnedMemory(self.pinned_for)
+        return HostMemory() if self.device.type == "cpu" else _OtherDevice(self.device)
 
 
 def map_tensors(value: Any, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -85,7 +85,7 @@ def map_tensors(value: Any, move: Callable[[torch.Tensor], torch.Tensor]) -> Any
 
 
 def pinned_empty_like(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """It keeps the memory format. Torch reuses this memory, but only once every copy from it has ended."""
+    """Allocate in `tensor`'s memory format. Torch reuses pinned memory, but only once every copy from it has ended."""
     return torch.empty_like(tensor, dtype=dtype, device="cpu", pin_memory=True)
 
 
@@ -125,7 +125,7 @@ class HostMemory(Destination):
         return view
 
 
-class OtherDevice(HostMemory):
+class _OtherDevice(HostMemory):
     """For devices such as MPS, whose backends may not be used from two threads."""
 
     def __init__(self, device: torch.device) -> None:
@@ -136,7 +136,7 @@ class OtherDevice(HostMemory):
         return map_tensors(prepared, lambda tensor: tensor.to(self._device))
 
 
-class PinnedMemory(Destination):
+class _PinnedMemory(Destination):
     """Host batches that a later copy to `device` does not have to wait for."""
 
     def __init__(self, device: torch.device) -> None:
@@ -160,9 +160,10 @@ class PinnedMemory(Destination):
 @dataclass(frozen=True)
 class _OnSideStream:
     result: Any
-    tensors: list[torch.Tensor]  # all that have been uploaded
+    tensors: list[torch.Tensor]  # those of `result` that have been uploaded
     ready: torch.cuda.Event
-    is_whole: bool  # `record_stream` cannot guard sparse and nested tensors, so the model's own stream has to move them
+    # False if sparse or nested tensors are left: `record_stream` cannot guard them, so the model's stream moves them.
+    is_all_uploaded: bool
 
 
 class CudaDevice:
@@ -172,7 +173,7 @@ class CudaDevice:
         self._device = device
         self._stream = torch.cuda.Stream(device)
         self._coefficients: dict[Normalisation, torch.Tensor] = {}
-        self._hand_overs: deque[torch.cuda.Event] = deque()  # when the model's stream reaches each
+        self._hand_overs: deque[torch.cuda.Event] = deque()  # each fires when the model's stream reaches a batch
 
     def prepare(self, batch: Batch) -> _OnSideStream:
         self._keep_pace_with_device()
@@ -195,7 +196,9 @@ class CudaDevice:
         for tensor in prepared.tensors:
             tensor.record_stream(consumer)  # or a later batch could get its memory while the model still reads it
         self._hand_overs.append(consumer.record_event(torch.cuda.Event(blocking=True)))
-        return prepared.result if prepared.is_whole else map_tensors(prepared.result, lambda own: own.to(self._device))
+        if prepared.is_all_uploaded:
+            return prepared.result
+        return map_tensors(prepared.result, lambda tensor: tensor.to(self._device))
 
     def _keep_pace_with_device(self) -> None:
         """A loop that never synchronises can queue many steps, and each would hold its batch's memory."""

@@ -1,4 +1,4 @@
-"""The loader of validation, test and prediction."""
+"""The loader of validation, test and prediction, and the refilling of steps whose samples are all bad."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from wdsmodule.sampling.schedule import Buckets, Ranks, Task
 
 _LEAST_PER_RANK = 2
 
-Check = Callable[[int], BadSample | None]  # of the sample at a place
+_Check = Callable[[int], BadSample | None]  # returns what is wrong with the sample at a place, if anything
 
 
 class EvalLoader(Loader):
@@ -48,10 +48,10 @@ class EvalLoader(Loader):
         self.dataset = FinishedSamples(data, rendering, buckets, size)
         self._data = data
         self._read_data = data  # the same samples, perhaps from extracts of their shards
-        self._refiller: StepRefiller | None = None
+        self._refiller: _StepRefiller | None = None
         self._buckets = buckets
         self.class_names: Sequence[str] | None = None  # for prediction
-        self._continued: tuple[Ids, Ids] | None = None
+        self._continued: tuple[Ids, Ids] | None = None  # the remaining and the proven ids of `continue_with`
         self._size = size
         self.keeps_records = False  # for SampleWriter
         self.latest_records: list[SampleRecord] = []  # of the batch handed over last
@@ -76,9 +76,9 @@ class EvalLoader(Loader):
         return self._scheduled[1]
 
     def _schedule_of(self, data: Dataset, buckets: Buckets | None, ranks: Ranks) -> EvalSchedule:
-        size, shape = self._size if data is self._data else 0, self.rendering.shape
+        size = self._size if data is self._data else 0
         return eval_schedule(
-            data.extent, size=size, batch_size=self.batch_size, ranks=ranks, shape=shape, buckets=buckets
+            data.extent, size=size, batch_size=self.batch_size, ranks=ranks, shape=self.rendering.shape, buckets=buckets
         )
 
     def _continued_schedule(self, remaining: Ids, proven: Ids, ranks: Ranks) -> EvalSchedule:
@@ -109,7 +109,7 @@ class EvalLoader(Loader):
             self._alone = EvalLoader(
                 self._data, rendering, driver, self._bad_samples, buckets=self._buckets, size=self._size
             )
-            self._alone._agreed = self._alone.schedule()  # the other ranks may be anywhere
+            self._alone._agreed = self._alone.schedule()  # skip the comparison: no other rank takes part
         return self._alone.to(self._device or self.driver.device())
 
     def continue_with(self, remaining: Ids, proven: Ids) -> None:
@@ -132,7 +132,7 @@ class EvalLoader(Loader):
             schedule = self.schedule()
             self._agree(schedule)
             what = f"{self._data.origin}, rank {schedule.ranks.rank}"
-            # What a killed run has left holds all the bad samples that it met, on any rank.
+            # The rest of a killed prediction holds the bad samples of all ranks, so judge by the whole set's size.
             tally = self._tally(what, len(self._data) if self._continued else schedule.wanted // schedule.ranks.size)
             refiller = self._refiller_for(schedule)
             delivered = 0
@@ -151,7 +151,7 @@ class EvalLoader(Loader):
                     yield batch
                 del batch
 
-    def _good_batch(self, step: int, refiller: StepRefiller, tally: Tally) -> Any:
+    def _good_batch(self, step: int, refiller: _StepRefiller, tally: Tally) -> Any:
         """Return None if no good sample can be found for the step."""
         if step == refiller.end_stretch and self.rendering.config.loading.on_bad_sample != "raise":
             refiller.secure_end()
@@ -164,17 +164,17 @@ class EvalLoader(Loader):
                 self.latest_records = delivery.records
                 return batch
 
-    def _refiller_for(self, schedule: EvalSchedule) -> StepRefiller:
+    def _refiller_for(self, schedule: EvalSchedule) -> _StepRefiller:
         if self._refiller is None:
-            kind = RepeatingRefiller if self._continued else StepRefiller
+            kind = _RepeatingRefiller if self._continued else _StepRefiller
             self._refiller = kind(schedule, partial(_fault_at, self._read_data, schedule, self.rendering))
         return self._refiller
 
     def _agree(self, schedule: EvalSchedule) -> None:
         if self._agreed is not schedule:
             sizes = {"the number evaluated": schedule.wanted, "the number of steps": schedule.steps}
-            mine = {**self._data.description, **sizes}
-            agreed("evaluation", mine, lambda first: differences(first, mine))
+            record = {**self._data.description, **sizes}
+            agreed("evaluation", record, lambda first: differences(first, record))
             self._agreed = schedule
 
     def _builder(self, first: Task) -> BatchBuilder:
@@ -186,16 +186,14 @@ def _fault_at(data: Dataset, schedule: EvalSchedule, rendering: Rendering, place
     return rendering.fault(example, schedule.shape_at(place))
 
 
-# Keeps every evaluation step filled, wherever the bad samples lie.
-#
-# Ranks must take equal steps, so a step whose samples are all bad takes a good one from a later step. Such a step is
-# noticed when it comes back empty, except near the end, where too little might be left: that stretch is checked first.
+class _StepRefiller:
+    """Keeps every evaluation step of one rank filled, wherever the bad samples lie. Its changes hold for later passes.
 
+    Ranks must take equal steps, so a step whose samples are all bad takes a good sample from a later step. Such a step
+    is noticed when it comes back empty. Near the end too little might be left, so that stretch is checked first.
+    """
 
-class StepRefiller:
-    """One rank's changes to its schedule. They hold for later passes too."""
-
-    def __init__(self, schedule: EvalSchedule, check: Check) -> None:
+    def __init__(self, schedule: EvalSchedule, check: _Check) -> None:
         self._schedule = schedule
         self._check = check
         self._verdicts: dict[int, BadSample | None] = {}
@@ -256,6 +254,7 @@ class StepRefiller:
         return any(map(self._is_good, self._places(step)))
 
     def _lend(self, empty: list[int], lenders: Iterable[int]) -> None:
+        """Move one good sample into each `empty` step from the steps `lenders`, each of which keeps at least one."""
         waiting = sorted(empty)
         for lender in lenders:
             if not waiting:
@@ -265,13 +264,13 @@ class StepRefiller:
                 changes = {lender: tuple(place for place in self._places(lender) if place not in lent)}
                 for place in lent:
                     borrower = waiting.pop(0)
-                    verdicts = (self._verdicts[own] for own in self._places(borrower))
+                    verdicts = (self._verdicts[bad_place] for bad_place in self._places(borrower))
                     self.left_out.setdefault(borrower, []).extend(filter(None, verdicts))
                     changes[borrower] = (place,)
                 self.replanned = self.replanned | changes
 
 
-class RepeatingRefiller(StepRefiller):
+class _RepeatingRefiller(_StepRefiller):
     """For a continued prediction, whose remainder has all the bad samples: an empty step repeats the first batch."""
 
     def _first_step_of_end(self) -> None:

@@ -75,7 +75,7 @@ class BackgroundFeeder:
     def get(self, task: Task, destination: Destination) -> Delivery:
         if (task, destination) != self._expected:
             self._thread.jump(task, destination)
-        self._expected = None, destination  # an interrupt leaves it open whether the batch was taken
+        self._expected = None, destination  # after an interrupt in `take`, nobody knows whether the batch was taken
         delivery = self._thread.take()
         self._expected = self._workers.following(task), destination
         return delivery
@@ -88,7 +88,7 @@ Feeder = InlineFeeder | BackgroundFeeder
 
 
 def _stop(thread: _FeederThread, workers: Workers, owner: int) -> None:
-    if os.getpid() == owner:  # and not a forked copy, which has neither the thread nor the workers
+    if os.getpid() == owner:  # a forked copy has neither the thread nor the workers
         thread.stop()
         workers.close()
 

@@ -1,7 +1,7 @@
-"""What the objects that `*_dataloader()` return have in common.
+"""The base class of the loaders that `*_dataloader()` return, and `FinishedSamples`, which is their `dataset`.
 
-They are not DataLoaders, which Lightning would shard a second time. Each works out its schedule when first asked, so
-one that was made before the process group existed still finds its rank.
+Loaders are not DataLoaders, which Lightning would shard a second time. Each works out its schedule when first asked, so
+a loader that was made before the process group existed still finds its rank.
 """
 
 from __future__ import annotations
@@ -98,7 +98,7 @@ class Loader(ABC):
     def _builder(self, first: Task) -> BatchBuilder: ...
 
     def _ranks(self) -> Ranks:
-        """Nodes matter only to remote data, and telling them apart may take a word with the other ranks."""
+        """Nodes matter only to remote data, and finding them may mean waiting for the other ranks."""
         self._doubts.settle(self.driver.doubts())
         data = self.indexed_data
         return self.driver.ranks_on_nodes() if data is not None and data.remote else self.driver.ranks()
@@ -141,7 +141,10 @@ class Loader(ABC):
         return BackgroundFeeder(workers, first, destination)
 
     def _closing_on_error(self) -> ExitStack:
-        """It is no generator: on Python 3.10, leaving one early would keep a dropped loader and its workers alive."""
+        """Return a context that closes the loader on an error.
+
+        It is not a `@contextmanager`: on Python 3.10, leaving one early would keep a dropped loader and its workers.
+        """
         context = ExitStack()
         context.push(self._close_after)
         return context
@@ -171,7 +174,7 @@ def _slot_bytes(data: Dataset | None, rendering: Rendering, schedule: Schedule) 
 def _array_bytes(schema: Schema, rendering: Rendering) -> int:
     image, *others = schema.columns
     copies = image.array_shape[0] if rendering.config.images.stored_augmentations and image.array_shape else 1
-    return image.typical_bytes // max(1, copies) + sum(own.typical_bytes for own in others if own.array_shape)
+    return image.typical_bytes // max(1, copies) + sum(column.typical_bytes for column in others if column.array_shape)
 
 
 class FinishedSamples(torch.utils.data.Dataset[Any]):
@@ -185,10 +188,11 @@ class FinishedSamples(torch.utils.data.Dataset[Any]):
         self._dataset = dataset
         # One sample needs no collating and has no partner to mix with.
         batches = rendering.config.batches
-        alone = replace(batches, collate_fn=None, output="dict") if batches.collate_fn else batches
-        if alone is not batches and alone.sample_transform is None:
-            alone = replace(alone, sample_transform=dict)
-        self._rendering = replace(rendering, config=replace(rendering.config, batches=alone))
+        if batches.collate_fn:
+            batches = replace(batches, collate_fn=None, output="dict")
+            if batches.sample_transform is None:  # an identity, so that the sample is finished as for collate_fn
+                batches = replace(batches, sample_transform=dict)
+        self._rendering = replace(rendering, config=replace(rendering.config, batches=batches))
         if rendering.recipe.mixes:
             self._rendering = replace(self._rendering, num_classes=None)
         self._buckets = buckets

@@ -18,8 +18,11 @@ _DOWNLOADS_AT_ONCE = 4
 _LOOKAHEAD_GROWTH = 16  # steps added with each batch, so that the first one does not wait for the whole horizon
 
 
-class Prefetcher:
-    """Training `reserves` its shards, so that neither validation nor another job evicts them before their use."""
+class _Prefetcher:
+    """Downloads the wanted shards in threads.
+
+    Training `reserves` its shards, so that neither validation nor another job evicts them before their use.
+    """
 
     def __init__(self, store: BoundedStore, room: int, *, reserves: bool) -> None:
         self._store = store
@@ -41,10 +44,11 @@ class Prefetcher:
         if self._reservation is not None:
             self._reservation.name(wanted)
         else:
-            # Otherwise later shards could take all the free room, and the one needed now would evict a reserved one.
+            # Fetch only what fits beside the reserved shards. Otherwise later shards could take all the free room, and
+            # the shard that is needed now would evict a reserved one.
             free_room = self._store.limit - self._store.evictor.reserved_bytes(besides=wanted)
             wanted = _first_that_fit(wanted.values(), free_room)
-        # Touching them keeps other processes, which evict the least recently used, off these shards too.
+        # Touching a shard also keeps other processes from evicting it, since they evict the least recently used.
         absent = [shard for shard in reversed(wanted.values()) if not self._store.touch(shard.name)]
         with self._lock:
             self._wanted = wanted
@@ -94,14 +98,14 @@ class Lookahead:
     def __init__(self, dataset: Dataset, schedule: Schedule, *, reserves: bool) -> None:
         self._dataset = dataset
         self._schedule = schedule
-        self._prefetcher = Prefetcher(dataset.cache.bounded, _room(dataset), reserves=reserves)
+        self._prefetcher = _Prefetcher(dataset.cache.bounded, _room(dataset), reserves=reserves)
         self._steps: deque[tuple[Task, list[StagedBlock]]] = deque()
 
     def advance(self, task: Task, workers: int) -> None:
         steps = self._steps
         if steps and not (steps[0][0].epoch == task.epoch and steps[0][0].step <= task.step <= steps[-1][0].step + 1):
             steps.clear()
-        while steps and steps[0][0].step < task.step - workers + 1:  # other workers may still be at the later ones
+        while steps and steps[0][0].step < task.step - workers + 1:  # other workers may still read later steps
             steps.popleft()
         start = steps[-1][0].step + 1 if steps else task.step
         horizon = task.step + self._schedule.pacing.window_steps + 2 * workers + 1

@@ -1,6 +1,6 @@
-"""Where a process stands among the ranks, and how they make sure that they read the same data in the same order.
+"""How ranks make sure that they read the same data in the same order, and the `Driver` that tells a loader its rank.
 
-Everything goes through the process group's store, not through collectives, so rank 0 can look at data on its own.
+All exchange goes through the process group's store, not through collectives, so rank 0 can look at data alone.
 That store ends with rank 0's process. A rank that is still reading by then has nobody left to disagree with, and
 goes on unchecked.
 """
@@ -28,22 +28,20 @@ from wdsmodule.hashing import digest_of
 from wdsmodule.loading.resume import OrderRecord, Pass, Position
 from wdsmodule.sampling.schedule import Ranks
 
-PATIENCE_S = 60.0  # for rank 0 to get from a loader of its own to the one that all ranks share
+PATIENCE_S = 60.0  # for rank 0 to get from a loader that only it uses to the loader that all ranks share
 _PREFETCHED = 2  # batches by which ranks that break off together may differ
-
-Changes = Callable[[OrderRecord], list[str]]  # in what this rank differs from an order of rank 0's
 
 _NODE_VARIABLES = ("NODE_RANK", "GROUP_RANK", "SLURM_NODEID")
 
-_counted: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # nodes, by process group
+_nodes_of_group: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by process group
 
 
-def is_distributed() -> bool:
+def _is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
 def _store() -> dist.Store | None:
-    if not is_distributed() or dist.get_world_size() == 1:
+    if not _is_distributed() or dist.get_world_size() == 1:
         return None
     # torchrun keeps its store when it restarts a job.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
@@ -51,29 +49,33 @@ def _store() -> dist.Store | None:
     return dist.PrefixStore(f"attempt {attempt}", dist.distributed_c10d._get_default_store())
 
 
-def agreed(topic: str, mine: OrderRecord, changes_from: Changes) -> OrderRecord:
-    """Return the next of rank 0's orders from which this rank's has no changes."""
+def agreed(topic: str, order: OrderRecord, changes_from: Callable[[OrderRecord], list[str]]) -> OrderRecord:
+    """Return rank 0's order that matches this rank's `order`, or raise if rank 0 publishes none in time.
+
+    `changes_from` lists how this rank differs from an order of rank 0. Orders that differ are passed over, since rank 0
+    may have used other loaders by itself.
+    """
     store = _store()
     if store is None:
-        return mine
+        return order
     if dist.get_rank() == 0:
-        store.set(_next_key(store, topic), json.dumps(mine))
-        return mine
+        store.set(_next_key(store, topic), json.dumps(order))
+        return order
     changes: list[str] = []
     with suppress(dist.DistNetworkError):
         key = _next_key(store, topic)
         while not changes or _appears_in_time(store, [key]):
-            first_ranks = json.loads(store.get(key))
-            changes = changes_from(first_ranks)
+            first_ranks_order = json.loads(store.get(key))
+            changes = changes_from(first_ranks_order)
             if not changes:
-                return first_ranks
+                return first_ranks_order
             key = _next_key(store, topic)
     if changes:
         raise ConfigError(
             f"Rank {dist.get_rank()} does not match rank 0 in {topic}: {'; '.join(changes)}. Give every rank the same "
             "data and arguments; the loader takes each rank's share itself."
         )
-    return mine
+    return order
 
 
 def _next_key(store: dist.Store, topic: str) -> str:
@@ -102,7 +104,7 @@ def wait_for_first_rank() -> None:
         pass
 
 
-def gathered(topic: str, mine: str) -> list[str] | None:
+def _gathered(topic: str, value_of_rank: str) -> list[str] | None:
     """Return every rank's value, or None if some rank gives none in time, as when rank 0 looks at data on its own."""
     store = _store()
     if store is None:
@@ -110,14 +112,15 @@ def gathered(topic: str, mine: str) -> list[str] | None:
     keys = [f"wdsmodule/{topic}/{rank}" for rank in range(dist.get_world_size())]
     with suppress(dist.DistNetworkError):
         has_waited = store.check([keys[dist.get_rank()]])
-        store.set(keys[dist.get_rank()], mine)
-        if store.check(keys) if has_waited else _appears_in_time(store, keys):
+        store.set(keys[dist.get_rank()], value_of_rank)
+        are_all_there = store.check(keys) if has_waited else _appears_in_time(store, keys)
+        if are_all_there:
             return [value.decode() for value in store.multi_get(keys)]
     return None
 
 
 class EpochWatch:
-    """Notices that some rank has left an epoch for the next, as one does that has looked at a batch on its own."""
+    """Notices that some rank has left an epoch for the next, as a rank does that has looked at a batch alone."""
 
     def __init__(self, order: OrderRecord, epoch: int) -> None:
         self._store = _store()
@@ -125,7 +128,7 @@ class EpochWatch:
         self._prefix = f"wdsmodule/left/{digest_of(order['samples'], order['seed'], order['global batch'])}"
 
     def begin(self, abandoned: tuple[int, int] | None) -> None:
-        """`abandoned` is the epoch and step of an unfinished pass that this one follows by itself."""
+        """`abandoned` is the epoch and step at which this rank left its last pass unfinished, if it did."""
         if self._store is None:
             return
         rank = dist.get_rank()
@@ -137,7 +140,8 @@ class EpochWatch:
                 self._store.set(f"{self._prefix}/{epoch}", str(rank))
 
     def check(self, step: int, delivered: int) -> None:
-        if self._store is None or not _is_zero_or_power_of_two(delivered):  # each look is a network round trip
+        # Each look is a network round trip, so look only after 0, 1, 2, 4, 8 ... batches.
+        if self._store is None or delivered.bit_count() > 1:
             return
         key = f"{self._prefix}/{self._epoch}"
         try:
@@ -156,10 +160,6 @@ class EpochWatch:
             )
 
 
-def _is_zero_or_power_of_two(number: int) -> bool:
-    return number.bit_count() <= 1
-
-
 def count_over_ranks(topic: str, new_names: Iterable[str]) -> int | None:
     """Add to a set that all ranks share, and return its size so far. None if there is no other rank to ask."""
     store = _store()
@@ -173,16 +173,22 @@ def count_over_ranks(topic: str, new_names: Iterable[str]) -> int | None:
 
 @dataclass(frozen=True)
 class Driver:
-    sets_epoch = False
+    """What a loader asks of the loop that iterates it. This class serves a plain loop, `TrainerDriver` a Trainer."""
+
+    sets_epoch = False  # whether the loop's counters decide the epoch and step, instead of the loader's position
 
     def ranks(self) -> Ranks:
-        return ranks_of_process_group()
+        if not _is_distributed():
+            return Ranks()
+        size = dist.get_world_size()
+        per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+        return Ranks.of(dist.get_rank(), size, nodes=size // per_node)
 
     def ranks_on_nodes(self) -> Ranks:
-        return with_nodes(self.ranks())
+        return _with_nodes(self.ranks())
 
     def doubts(self) -> Iterator[Doubt]:
-        if not is_distributed() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        if not _is_distributed() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
             finding = "WORLD_SIZE is set but torch.distributed is not initialised, so every process reads all the data."
             yield Doubt("no_process_group", finding, "Call init_process_group first.")
 
@@ -196,7 +202,7 @@ class Driver:
         """Lightning calls this before each epoch, as `loader.batch_sampler.sampler.set_epoch`."""
 
     def step_reached(self, position: Position) -> int | None:
-        """Return how many batches of the position's epoch were trained on, or None if its course cannot be changed."""
+        """Return how many batches of the position's epoch were trained on, or None if no ResumePlan can be applied."""
         return position.step
 
     def step_limit(self) -> float:
@@ -204,7 +210,7 @@ class Driver:
         return math.inf
 
     def go_to_step(self, position: Position, step: int, *, ends_early: bool) -> int | None:
-        """Have the loop count on from `step`, and return what the position's `began` then is."""
+        """Have the loop count on from `step`, and return the new value of `position.began`."""
         return None
 
     def next_pass(self, position: Position, steps: int) -> Pass:
@@ -227,31 +233,23 @@ class FixedDriver(Driver):
         return iter(())
 
 
-def ranks_of_process_group() -> Ranks:
-    if not is_distributed():
-        return Ranks()
-    size = dist.get_world_size()
-    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    return Ranks.of(dist.get_rank(), size, nodes=size // per_node)
-
-
-def with_nodes(ranks: Ranks) -> Ranks:
+def _with_nodes(ranks: Ranks) -> Ranks:
     """Find out which ranks share a node, where the launcher does not say so. Only torchrun sets LOCAL_WORLD_SIZE."""
-    if ranks.size == 1 or not is_distributed() or "LOCAL_WORLD_SIZE" in os.environ:
+    if ranks.size == 1 or not _is_distributed() or "LOCAL_WORLD_SIZE" in os.environ:
         return ranks
     group = dist.group.WORLD
-    if group not in _counted:
-        names = gathered("node", repr([socket.gethostname(), *map(os.environ.get, _NODE_VARIABLES)]))
+    if group not in _nodes_of_group:
+        names = _gathered("node", repr([socket.gethostname(), *map(os.environ.get, _NODE_VARIABLES)]))
         if names is None:
             return ranks
-        _counted[group] = count_nodes(names)
-    return Ranks.of(ranks.rank, ranks.size, _counted[group])
+        _nodes_of_group[group] = _count_nodes(names)
+    return Ranks.of(ranks.rank, ranks.size, _nodes_of_group[group])
 
 
-def count_nodes(node_of_rank: Sequence[str]) -> int:
+def _count_nodes(node_of_rank: Sequence[str]) -> int:
     """Lanes need nodes of one size whose ranks follow each other. Any other layout counts as one node.
 
-    >>> count_nodes("aabb"), count_nodes("abab"), count_nodes("aaab")
+    >>> _count_nodes("aabb"), _count_nodes("abab"), _count_nodes("aaab")
     (2, 1, 1)
     """
     sizes = [len(list(run)) for _, run in groupby(node_of_rank)]

@@ -40,9 +40,9 @@ from wdsmodule.transforms.split_recipe import framing_for, recipe_for
 from wdsmodule.transforms.user_pipeline import Pairs
 
 GEOMETRY = ("original_size", "crop_top_left", "target_size")
-Geometry = dict[str, Sequence[int]]
+_Geometry = dict[str, Sequence[int]]
 Cutters = Mapping[str, Cutter]  # by column
-_AFRESH: Cutters = defaultdict(Cutter)
+_UNCACHED_CUTTERS: Cutters = defaultdict(Cutter)
 
 
 @dataclass(slots=True)
@@ -52,7 +52,7 @@ class Row:
     values: dict[str, Any]  # by column
     pixel_columns: PixelColumns
     view: View | None  # None for an array
-    geometry: Geometry | None  # with aspect-ratio buckets
+    geometry: _Geometry | None  # with aspect-ratio buckets
     dropped: bool
     seed: int
     notice: Notice | None
@@ -73,7 +73,7 @@ class Rendering:
     def of(cls, config: Config, schemas: Sequence[Schema]) -> Rendering:
         training, flips = config.split == "train", schemas[0].target_kind.flips_by_default
         framing = framing_for(config.images, training=training, flips_by_default=flips)
-        shared = [name for name in config.reading.pairs if all(own.has_column(name) for own in schemas)]
+        shared = [name for name in config.reading.pairs if all(schema.has_column(name) for schema in schemas)]
         masks = tuple(name for name in shared if name in (config.reading.paired_masks or ()))
         are_elsewhere = bool(config.reading.pairs or config.by_split.keys() & {"paired_images", "paired_masks"})
         pairs = Pairs(tuple(name for name in shared if name not in masks), masks, are_elsewhere)
@@ -98,10 +98,11 @@ class Rendering:
     @cached_property
     def kinds(self) -> Mapping[str, Kind]:
         """The columns that all sources have, each with the kind that collates the values of them all."""
-        of_sources = [{column.name: column.kind for column in schema.columns} for schema in self.schemas]
-        shared = [name for name in of_sources[0] if all(name in kinds for kinds in of_sources)]
+        by_source = [{column.name: column.kind for column in schema.columns} for schema in self.schemas]
+        shared = [name for name in by_source[0] if all(name in kinds for kinds in by_source)]
         return {
-            name: reduce(lambda one, other: one.merged(other), (own[name] for own in of_sources)) for name in shared
+            name: reduce(lambda merged, kind: merged.merged(kind), (kinds[name] for kinds in by_source))
+            for name in shared
         }
 
     @property
@@ -120,7 +121,7 @@ class Rendering:
 
     @cached_property
     def _pixel_columns_of_pairs(self) -> PixelColumns:
-        """A user's transform says itself what becomes of them."""
+        """The normalisation of each paired image. It is empty with a user's transform, which decides that itself."""
         normalisation = None if self.recipe.is_users_code else self.recipe.normalisation
         return dict.fromkeys(self.paired_images, normalisation) if normalisation else {}
 
@@ -130,11 +131,11 @@ class Rendering:
         return RenderSettings(self.recipe, self.framing, self.config.images.stored_augmentations, open_picture)
 
     @cached_property
-    def _own_generators(self) -> OwnGenerators:
+    def _pipeline_generators(self) -> OwnGenerators:
         return OwnGenerators(self.config.batches.sample_transform, self.config.batches.collate_fn)
 
     def load_kernels(self) -> None:
-        """Load those that workers need for images. Any other is loaded where it is first called."""
+        """Load the kernels that workers need for images. Any other kernel is loaded where it is first called."""
         kernels.load(self.recipe.kernel_names(self.framing))
         if self.config.batches.runs_users_code:
             kernels.load(["normalise"])
@@ -142,10 +143,15 @@ class Rendering:
     def seed_users_code(self, seed: int) -> None:
         """Call this before `sample_transform` or `collate_fn`."""
         seed_globals(seed + DRAWS_OF_USERS_CODE)
-        self._own_generators.seed(seed + DRAWS_OF_USERS_CODE)
+        self._pipeline_generators.seed(seed + DRAWS_OF_USERS_CODE)
 
     def row(
-        self, example: Example | BadSample, shape: Shape, seed: int, cutters: Cutters = _AFRESH, number: int = 0
+        self,
+        example: Example | BadSample,
+        shape: Shape,
+        seed: int,
+        cutters: Cutters = _UNCACHED_CUTTERS,
+        number: int = 0,
     ) -> Row | BadSample:
         if isinstance(example, BadSample):
             return example
@@ -185,9 +191,8 @@ class Rendering:
             return example
         try:
             with globals_preserved():
-                self._rendered(
-                    example.cells, context := SampleContext(self._settings, shape, Random(0), 0.0, _AFRESH, 0)
-                )
+                context = SampleContext(self._settings, shape, Random(0), 0.0, _UNCACHED_CUTTERS, 0)
+                self._rendered(example.cells, context)
             if self.bucket_shapes:
                 _geometry(example, context)
         except (SampleError, Ambiguous) as error:
@@ -195,16 +200,19 @@ class Rendering:
         return None
 
 
-def _geometry(example: Example, context: SampleContext) -> Geometry | None:
-    """An array's is in its JSON: each value as a pair, or as a list with a pair for each stored augmentation."""
+def _geometry(example: Example, context: SampleContext) -> _Geometry | None:
+    """Return the sizes and the crop of a sample.
+
+    An array has them in its JSON: each value as a pair, or as a list with a pair for each stored augmentation.
+    """
     if context.view is not None:
         return dict(zip(GEOMETRY, (context.image_size, context.view.crop_top_left, context.view.shape), strict=True))
     document = example.record.document()
     if not isinstance(document, dict) or not document.keys() >= set(GEOMETRY):
         return None
     try:
-        pairs = [np.array(document[name], np.int64).reshape(-1, 2) for name in GEOMETRY]
-        return {name: own[context.copy_number % len(own)].tolist() for name, own in zip(GEOMETRY, pairs, strict=True)}
+        stored = {name: np.array(document[name], np.int64).reshape(-1, 2) for name in GEOMETRY}
+        return {name: pairs[context.copy_number % len(pairs)].tolist() for name, pairs in stored.items()}
     except (ValueError, TypeError, ZeroDivisionError):
         raise SampleError(f"has values for {list(GEOMETRY)} that are not pairs of numbers") from None
 

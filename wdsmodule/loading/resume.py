@@ -1,4 +1,17 @@
-"""What happens at a resume: where training stands, what a checkpoint keeps of that, and what is compared with it."""
+"""What a resume compares, and the position in training that a checkpoint keeps.
+
+A checkpoint holds an order record, made by `ResumableLoader._order`. `differences` compares it with today's record in:
+
+- the settings: global batch, train_size, ddp_equalize, train_weights, balance_classes, repeats, shuffle_window, seed,
+  buckets and the class list;
+- the data, by its fingerprints.
+
+If nothing differs, training goes on with the next batch. After a finished epoch, a difference is reported and the next
+epoch follows the new order. In mid-epoch, `Position.has_batches` refuses a difference, unless the user has set
+on_changed_resume="continue". Then `changed_resume.py` joins the two orders by a `ResumePlan`.
+
+`doubts_beside_order` reports what leaves the order alone: fewer excluded keys, other joined data, another global seed.
+"""
 
 from __future__ import annotations
 
@@ -14,228 +27,41 @@ from wdsmodule.errors import ConfigError
 from wdsmodule.formats.source import same_data
 from wdsmodule.sampling.schedule import Ranks
 
-STATE_VERSION = 1
-_NOT_SETTINGS = (
-    *("data", "content", "sizes", "packed", "samples", "sources"),
-    *("layouts", "steps", "holds out", "course", "excluded", "joined"),
-)
-
-OrderRecord = dict[str, Any]  # all that decides which batch comes when, as plain data
-
 log = logging.getLogger("wdsmodule")
 
+_STATE_VERSION = 1
+OrderRecord = dict[str, Any]  # all that decides which batch comes when, as plain data
 
-@dataclass(frozen=True)
-class Mark:
-    """From `logged_step` on, training ran like this. A checkpoint keeps these fields."""
-
-    logged_step: int
-    epoch: int
-    start: int
-    stop: int
-    accumulate: int
-    ranks: int
-    nodes: int
-    excluded: str  # a digest of the keys
-
-    def at(self, logged_step: int) -> Mark:
-        """Return the mark that a later step would have, if nothing changed."""
-        per_epoch = -(-self.stop // self.accumulate)
-        epochs, group = divmod(self.start // self.accumulate + logged_step - self.logged_step, per_epoch)
-        start = self.start if logged_step == self.logged_step else group * self.accumulate
-        return replace(self, logged_step=logged_step, epoch=self.epoch + epochs, start=start)
-
-    @property
-    def batches(self) -> range:
-        """Those of its first step."""
-        return range(self.start, min(self.stop, (self.start // self.accumulate + 1) * self.accumulate))
-
-
-def mark_at(marks: list[Mark], logged_step: int) -> Mark | None:
-    return next((mark.at(logged_step) for mark in reversed(marks) if mark.logged_step <= logged_step), None)
-
-
-def with_mark(marks: list[Mark], new: Mark) -> list[Mark]:
-    """Only a mark that the earlier ones do not foretell is kept."""
-    earlier = [mark for mark in marks if mark.logged_step < new.logged_step]
-    return earlier if mark_at(earlier, new.logged_step) == new else [*earlier, new]
+# Every key of an order record that is not listed here is a setting, and is compared by its value.
+_NOT_SETTINGS = (
+    *("data", "content", "sizes", "packed"),  # the fingerprints, which `same_data` compares
+    *("samples", "sources", "layouts", "steps"),  # counts and arrangements that follow from the data and the settings
+    *("excluded", "joined"),  # compared by `doubts_beside_order`
+    "holds out",  # whether val_split is set
+    "course",  # the stored key of the ResumePlan
+)
 
 
 def differences(before: OrderRecord, now: OrderRecord) -> list[str]:
-    found = [
+    """Return a phrase for the user about each change of the settings or the data. Without any, the order is kept."""
+    changes = [
         f"{name} was {before.get(name)} and is now {now[name]}"
         for name in now
         if name not in _NOT_SETTINGS and before.get(name) != now[name]
     ]
     if before.get("the class list") and now.get("the class list") not in (None, before["the class list"]):
-        found.append("labels may have moved, unless classes lists the old names first")
+        changes.append("labels may have moved, unless classes lists the old names first")
     if not same_data(before, now):
         counts = (
             "no count" if order["samples"] is None else f"{order['samples']:,} samples" for order in (before, now)
         )
-        found.append("the data has changed ({} before, {} now)".format(*counts))
+        changes.append("the data has changed ({} before, {} now)".format(*counts))
         if now.get("holds out"):
-            found.append("where val_split has been drawn anew, validation now holds samples that were trained on")
-    return found
+            changes.append("where val_split has been drawn anew, validation now holds samples that were trained on")
+    return changes
 
 
-@dataclass(frozen=True)
-class Pass:
-    epoch: int
-    start: int
-    stop: int
-    counts: bool = True  # False for a look at the data that must not move the position
-    frozen: bool = False  # every epoch repeats the first
-    began: int | None = None  # see Position
-    trainer_epoch: int | None = None
-    logged_step: int | None = None  # Lightning's number of the first optimiser step
-    accumulate: int = 1
-    lacks_data_state: bool = False  # it goes on in mid-epoch from a checkpoint that does not know the order
-
-
-class Position:
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self.epoch = 0  # of the latest pass
-        self.step = 0  # batches delivered in it
-        self.stop = 0  # batches that it has in all
-        self.order: OrderRecord | None = None  # that it follows
-        self.began: int | None = None  # batches that the Trainer had completed when it began
-        self.trainer_epoch: int | None = None  # the Trainer's own number for it
-        self.open = True  # the next pass continues this one
-        self.restored = False
-        self.asked_epoch: int | None = None  # it waits for a pass, since a Trainer's announcement takes it back
-        self.order_of_checkpoint: OrderRecord = {}  # as it was before any change of course
-        self.marks: list[Mark] = []  # since the order last changed
-        self.resumed_at: int | None = None  # the step at which the latest pass began, if it was restored
-        self.is_ended = False  # by a change, and a pass is still expected to find it empty
-
-    def take_asked_epoch(self) -> None:
-        if self.asked_epoch is not None:
-            self.set_epoch(self.asked_epoch)
-        self.asked_epoch = None
-
-    def state_dict(self) -> dict[str, Any]:
-        self.take_asked_epoch()
-        state = {"epoch": self.epoch, "step": self.step, "stop": self.stop, "began": self.began, "order": self.order}
-        added = {"trainer epoch": self.trainer_epoch, "marks": list(map(asdict, self.marks))}
-        return deepcopy({"version": STATE_VERSION, **state, **added})
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("version") != STATE_VERSION:
-            later = isinstance(state.get("version"), int) and state["version"] > STATE_VERSION
-            raise ConfigError(
-                f"The checkpoint's data state has version {state['version']}, from a later release. Upgrade wdsmodule."
-                if later
-                else f"A state with the keys {list(state)} is not a wdsmodule loader's. Pass what state_dict() gave."
-            )
-        self.epoch, self.step, self.stop, self.began = (state[name] for name in ("epoch", "step", "stop", "began"))
-        self.order = deepcopy(state["order"])
-        self.order_of_checkpoint = self.order or {}
-        self.trainer_epoch = state.get("trainer epoch")
-        self.marks = [Mark(**mark) for mark in state.get("marks", ())]
-        self.open = self.restored = True
-        self.asked_epoch, self.resumed_at, self.is_ended = None, None, False
-
-    def upcoming(self) -> tuple[int, int]:
-        """Return the epoch and step at which a pass would begin without a Trainer."""
-        if self._was_only_looked_at:
-            return self.epoch, self.step - 1
-        finished = self.order is not None and self.step >= self.order["steps"] and not self.is_ended
-        return (self.epoch, self.step) if self.open and not finished else (self.epoch + 1, 0)
-
-    def abandoned(self) -> tuple[int, int] | None:
-        """Return the epoch and step of an unfinished pass that the next one would leave behind."""
-        is_unfinished = not self.open and self.step < self.stop and not self._was_only_looked_at
-        return (self.epoch, self.step) if is_unfinished else None
-
-    @property
-    def _was_only_looked_at(self) -> bool:
-        """Scripts take one batch to look at after they have loaded a checkpoint, and then begin their loop."""
-        return self.resumed_at == self.step - 1 and self.step < self.stop and not self.open
-
-    def set_epoch(self, epoch: int) -> None:
-        if epoch != self.upcoming()[0]:
-            self.epoch, self.step, self.open = epoch, 0, True
-            self.is_ended = False
-
-    def follow_trainer(self, trainer_epoch: int) -> None:
-        """Beside a longer loader, this one takes several passes in each of the Trainer's epochs."""
-        if self.trainer_epoch == trainer_epoch - 1 and self.order is not None:
-            self.set_epoch(self.epoch + 1)
-        elif self.trainer_epoch != trainer_epoch or not self.restored:
-            self.set_epoch(trainer_epoch)
-
-    def follow_plan(self, order: OrderRecord, step: int, began: int | None, *, ends_early: bool) -> None:
-        vars(self).update(order=order, step=step, stop=order["steps"], began=began, marks=[], is_ended=ends_early)
-
-    def has_batches(self, start: int, stop: int, order: OrderRecord) -> bool:
-        """Say whether a pass has anything left, and refuse to go on with an epoch that followed another order."""
-        if self.order is not None and (self.restored or start) and (changes := differences(self.order, order)):
-            if start >= self.stop > 0:  # that epoch was whole, however long the next ones are
-                return False
-            if start or stop <= self.step < self.stop:  # a Trainer takes an epoch that has shrunk for finished
-                raise ConfigError(
-                    f"The checkpoint was taken at step {start or self.step:,} of epoch {self.epoch}, and since then "
-                    f"{'; '.join(changes)}. The rest of that epoch would repeat some samples and miss others. Restore "
-                    "the old data and settings, resume from a checkpoint taken at an epoch's end, or set "
-                    "on_changed_resume='continue'."
-                )
-        if self.is_ended:
-            self.is_ended = self.open = False
-        return start < stop
-
-    def begin(self, this: Pass, order: OrderRecord, mark: Mark | None) -> None:
-        changes = self.order is not None and differences(self.order, order)
-        marks = [] if changes else self.marks
-        # One call, since a signal handler may save a checkpoint between any two statements.
-        vars(self).update(
-            epoch=this.epoch,
-            step=this.start,
-            stop=this.stop,
-            order=order,
-            began=self.began if this.began is None else this.began,
-            trainer_epoch=this.trainer_epoch,
-            marks=marks if mark is None else with_mark(marks, mark),
-            resumed_at=this.start if self.restored and this.trainer_epoch is None else None,
-        )
-        self.open = self.restored = False
-
-
-def lost_rest(position: Position) -> Iterator[Doubt]:
-    if position.resumed_at is not None and position.abandoned():
-        yield Doubt(
-            "inexact_resume",
-            f"Epoch {position.epoch} was restored at step {position.resumed_at:,} and left at step {position.step:,}, "
-            "so its rest is skipped.",
-            "To look at data without moving on, use loader.batch_at(epoch, step).",
-        )
-
-
-def new_order(position: Position, this: Pass, order: OrderRecord) -> Iterator[Doubt]:
-    if this.lacks_data_state:
-        finding = (
-            f"The checkpoint has no data state, so the rest of epoch {this.epoch} may repeat samples seen before it."
-        )
-        yield Doubt("inexact_resume", finding, "For an exact resume, take a checkpoint of a run with this DataModule.")
-    if position.order is None or not (changes := differences(position.order, order)):
-        return
-    is_drawn = order["train_weights"] or order["train_size"]
-    is_only_the_batch = len(changes) == 1 and changes[0].startswith("global batch")
-    if is_only_the_batch and not is_drawn and not position.restored:
-        return  # each epoch covers the data all the same
-    since = "the checkpoint" if position.restored else "the last epoch"
-    way = "set" if position.restored else "resume from a checkpoint with"
-    yield Doubt(
-        "changed_training",
-        f"Since {since}, {'; '.join(changes)}. Epoch {this.epoch} starts afresh with the new order.",
-        f"To have each source go on where it was, {way} on_changed_resume='continue'." if is_drawn else "",
-    )
-
-
-def changes_beside_order(position: Position, order: OrderRecord, seed_of_run: int) -> Iterator[Doubt]:
+def doubts_beside_order(position: Position, order: OrderRecord, seed_of_run: int) -> Iterator[Doubt]:
     """Find what differs from the checkpoint's run, although its order goes on."""
     before = position.order_of_checkpoint
     if order["excluded"] < before.get("excluded", 0):
@@ -259,9 +85,176 @@ def changes_beside_order(position: Position, order: OrderRecord, seed_of_run: in
         )
 
 
-def log_costs_of_resume(position: Position, this: Pass, order: OrderRecord, ranks: Ranks) -> None:
+def doubts_about_new_order(position: Position, new_pass: Pass, order: OrderRecord) -> Iterator[Doubt]:
+    if new_pass.lacks_data_state:
+        yield Doubt(
+            "inexact_resume",
+            f"The checkpoint has no data state, so the rest of epoch {new_pass.epoch} may repeat samples seen "
+            "before it.",
+            "For an exact resume, take a checkpoint of a run with this DataModule.",
+        )
+    if position.order is None or not (changes := differences(position.order, order)):
+        return
+    is_drawn = order["train_weights"] or order["train_size"]
+    is_only_the_batch = len(changes) == 1 and changes[0].startswith("global batch")
+    if is_only_the_batch and not is_drawn and not position.restored:
+        return  # each epoch covers the data all the same
+    since = "the checkpoint" if position.restored else "the last epoch"
+    way = "set" if position.restored else "resume from a checkpoint with"
+    yield Doubt(
+        "changed_training",
+        f"Since {since}, {'; '.join(changes)}. Epoch {new_pass.epoch} starts afresh with the new order.",
+        f"To have each source go on where it was, {way} on_changed_resume='continue'." if is_drawn else "",
+    )
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One iteration over a training loader: the steps from `start` to before `stop` of an epoch."""
+
+    epoch: int
+    start: int
+    stop: int
+    counts: bool = True  # False for a look at the data that must not move the position
+    frozen: bool = False  # every epoch repeats the first
+    began: int | None = None  # batches that the Trainer had completed when the epoch began
+    trainer_epoch: int | None = None
+    logged_step: int | None = None  # Lightning's number of the first optimiser step
+    accumulate: int = 1
+    lacks_data_state: bool = False  # the pass resumes in mid-epoch from a checkpoint that has no order record
+
+
+class Position:
+    """Where training stands: the latest pass, how far it has come, and the order that it follows."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.epoch = 0  # of the latest pass
+        self.step = 0  # batches delivered in that epoch
+        self.stop = 0  # batches that the epoch has in all
+        self.order: OrderRecord | None = None  # that the epoch follows
+        self.began: int | None = None  # batches that the Trainer had completed when the epoch began
+        self.trainer_epoch: int | None = None  # the Trainer's number for the epoch
+        self.open = True  # the next pass continues the epoch instead of beginning the next
+        self.restored = False  # a checkpoint was loaded, and no pass has begun since
+        self.asked_epoch: int | None = None  # by `loader.set_epoch`; not applied yet, since a Trainer may overrule it
+        self.order_of_checkpoint: OrderRecord = {}  # as it was loaded, before a new ResumePlan replaced `order`
+        self.marks: list[Mark] = []  # since the order last changed
+        self.resumed_at: int | None = None  # the step at which the latest pass began, if it was restored
+        self.ended_early = False  # a ResumePlan has ended the epoch, and one empty pass is still to come
+
+    def take_asked_epoch(self) -> None:
+        if self.asked_epoch is not None:
+            self.set_epoch(self.asked_epoch)
+        self.asked_epoch = None
+
+    def state_dict(self) -> dict[str, Any]:
+        self.take_asked_epoch()
+        state = {"epoch": self.epoch, "step": self.step, "stop": self.stop, "began": self.began, "order": self.order}
+        added = {"trainer epoch": self.trainer_epoch, "marks": list(map(asdict, self.marks))}
+        return deepcopy({"version": _STATE_VERSION, **state, **added})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("version") != _STATE_VERSION:
+            is_later = isinstance(state.get("version"), int) and state["version"] > _STATE_VERSION
+            raise ConfigError(
+                f"The checkpoint's data state has version {state['version']}, from a later release. Upgrade wdsmodule."
+                if is_later
+                else f"A state with the keys {list(state)} is not a wdsmodule loader's. Pass what state_dict() gave."
+            )
+        self.epoch, self.step, self.stop, self.began = (state[name] for name in ("epoch", "step", "stop", "began"))
+        self.order = deepcopy(state["order"])
+        self.order_of_checkpoint = self.order or {}
+        self.trainer_epoch = state.get("trainer epoch")
+        self.marks = [Mark(**mark) for mark in state.get("marks", ())]
+        self.open = self.restored = True
+        self.asked_epoch, self.resumed_at, self.ended_early = None, None, False
+
+    def upcoming(self) -> tuple[int, int]:
+        """Return the epoch and step at which a pass would begin without a Trainer."""
+        if self._was_only_looked_at:
+            return self.epoch, self.step - 1
+        finished = self.order is not None and self.step >= self.order["steps"] and not self.ended_early
+        return (self.epoch, self.step) if self.open and not finished else (self.epoch + 1, 0)
+
+    def abandoned(self) -> tuple[int, int] | None:
+        """Return the epoch and step of an unfinished pass that the next pass would leave behind."""
+        is_unfinished = not self.open and self.step < self.stop and not self._was_only_looked_at
+        return (self.epoch, self.step) if is_unfinished else None
+
+    @property
+    def _was_only_looked_at(self) -> bool:
+        """Scripts take one batch to look at after they have loaded a checkpoint, and then begin their loop."""
+        return self.resumed_at == self.step - 1 and self.step < self.stop and not self.open
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self.upcoming()[0]:
+            self.epoch, self.step, self.open = epoch, 0, True
+            self.ended_early = False
+
+    def follow_trainer(self, trainer_epoch: int) -> None:
+        """Move to the epoch that a Trainer announces.
+
+        The two numbers may differ: beside a longer loader, ours takes several passes in each of the Trainer's epochs.
+        """
+        if self.trainer_epoch == trainer_epoch - 1 and self.order is not None:
+            self.set_epoch(self.epoch + 1)
+        elif self.trainer_epoch != trainer_epoch or not self.restored:
+            self.set_epoch(trainer_epoch)
+
+    def follow_plan(self, order: OrderRecord, step: int, began: int | None, *, ends_early: bool) -> None:
+        """Go on at `step` of a changed order, which holds its ResumePlan."""
+        vars(self).update(order=order, step=step, stop=order["steps"], began=began, marks=[], ended_early=ends_early)
+
+    def has_batches(self, start: int, stop: int, order: OrderRecord) -> bool:
+        """Say whether a pass has anything left, and refuse to go on with an epoch that followed another order."""
+        if self.order is not None and (self.restored or start) and (changes := differences(self.order, order)):
+            if start >= self.stop > 0:  # the epoch was finished, however long the new order's epochs are
+                return False
+            if start or stop <= self.step < self.stop:  # a Trainer takes an epoch that has shrunk for finished
+                raise ConfigError(
+                    f"The checkpoint was taken at step {start or self.step:,} of epoch {self.epoch}, and since then "
+                    f"{'; '.join(changes)}. The rest of that epoch would repeat some samples and miss others. Restore "
+                    "the old data and settings, resume from a checkpoint taken at an epoch's end, or set "
+                    "on_changed_resume='continue'."
+                )
+        if self.ended_early:
+            self.ended_early = self.open = False
+        return start < stop
+
+    def begin(self, new_pass: Pass, order: OrderRecord, mark: Mark | None) -> None:
+        has_changed = self.order is not None and differences(self.order, order)
+        marks = [] if has_changed else self.marks
+        # One call, since a signal handler may save a checkpoint between any two statements.
+        vars(self).update(
+            epoch=new_pass.epoch,
+            step=new_pass.start,
+            stop=new_pass.stop,
+            order=order,
+            began=self.began if new_pass.began is None else new_pass.began,
+            trainer_epoch=new_pass.trainer_epoch,
+            marks=marks if mark is None else _with_mark(marks, mark),
+            resumed_at=new_pass.start if self.restored and new_pass.trainer_epoch is None else None,
+        )
+        self.open = self.restored = False
+
+
+def doubts_about_skipped_rest(position: Position) -> Iterator[Doubt]:
+    if position.resumed_at is not None and position.abandoned():
+        yield Doubt(
+            "inexact_resume",
+            f"Epoch {position.epoch} was restored at step {position.resumed_at:,} and left at step {position.step:,}, "
+            "so its rest is skipped.",
+            "To look at data without moving on, use loader.batch_at(epoch, step).",
+        )
+
+
+def log_costs_of_resume(position: Position, new_pass: Pass, order: OrderRecord, ranks: Ranks) -> None:
     before = position.order_of_checkpoint
-    if (lost := this.start % this.accumulate) and before.get("global batch") == order["global batch"]:
+    lost = new_pass.start % new_pass.accumulate
+    if lost and before.get("global batch") == order["global batch"]:
         log.warning(
             f"The checkpoint was taken {lost} batches into an accumulated step. Lightning does not save their "
             "gradients, so that step is taken without them."
@@ -272,3 +265,39 @@ def log_costs_of_resume(position: Position, this: Pass, order: OrderRecord, rank
             f"The order was laid out for {lanes} nodes and is kept on {ranks.nodes}, which downloads more. "
             "Changing shuffle_window at an epoch's end lays it out anew."
         )
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Ties the logger's steps to batches, from `logged_step` until the next mark. A checkpoint keeps these fields."""
+
+    logged_step: int
+    epoch: int
+    start: int
+    stop: int
+    accumulate: int
+    ranks: int
+    nodes: int
+    excluded: str  # a digest of the excluded keys
+
+    def at(self, logged_step: int) -> Mark:
+        """Return the mark that a later step would have, if nothing changed."""
+        per_epoch = -(-self.stop // self.accumulate)
+        epochs, group = divmod(self.start // self.accumulate + logged_step - self.logged_step, per_epoch)
+        start = self.start if logged_step == self.logged_step else group * self.accumulate
+        return replace(self, logged_step=logged_step, epoch=self.epoch + epochs, start=start)
+
+    @property
+    def batches(self) -> range:
+        """The batches that were accumulated into the optimiser step `logged_step`."""
+        return range(self.start, min(self.stop, (self.start // self.accumulate + 1) * self.accumulate))
+
+
+def mark_at(marks: list[Mark], logged_step: int) -> Mark | None:
+    return next((mark.at(logged_step) for mark in reversed(marks) if mark.logged_step <= logged_step), None)
+
+
+def _with_mark(marks: list[Mark], new: Mark) -> list[Mark]:
+    """Drop the marks from `new`'s step on, and add `new` unless the earlier marks already predict it."""
+    earlier = [mark for mark in marks if mark.logged_step < new.logged_step]
+    return earlier if mark_at(earlier, new.logged_step) == new else [*earlier, new]

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from wdsmodule.errors import DataError
 
-SHARED_MEMORY = "/dev/shm"
+_SHARED_MEMORY = "/dev/shm"
 _LARGE_COLUMN_BYTES = 1 << 20
 ALIGNMENT = 64
 _PIPE_BYTES = 1 << 16  # smaller arrays travel through the pipe
@@ -28,21 +28,21 @@ Slot = NDArray[np.uint8]
 
 def shared(tensor: torch.Tensor) -> torch.Tensor:
     """Move a tensor to shared memory after a look at the free space, since torch may fail with a bus error."""
-    free = shutil.disk_usage(SHARED_MEMORY).free if os.path.isdir(SHARED_MEMORY) else None
+    free = shutil.disk_usage(_SHARED_MEMORY).free if os.path.isdir(_SHARED_MEMORY) else None
     try:
         if free is None or tensor.nbytes <= free:
             return tensor.share_memory_()
     except RuntimeError:
         pass
     raise DataError(
-        f"{SHARED_MEMORY} has {(free or 0) / 2**20:,.0f} MiB free, and passing batches between processes needs "
+        f"{_SHARED_MEMORY} has {(free or 0) / 2**20:,.0f} MiB free, and passing batches between processes needs "
         f"{tensor.nbytes / 2**20:,.0f} MiB more. Enlarge it (docker run --shm-size=8g, or a memory-backed emptyDir "
         "in Kubernetes), or lower num_workers or the batch size. With num_workers=0 none is needed."
     )
 
 
 class SharingPickler(ForkingPickler):
-    """Names a full /dev/shm, wherever in a batch the tensor lies that does not fit."""
+    """Moves each tensor of a batch to shared memory with `shared`, so that a full /dev/shm gives a clear error."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and is_dense(value) and not value.is_shared():
@@ -56,7 +56,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 @dataclass(frozen=True)
 class _InSlot:
-    """Stands for an array on its way through the pipe."""
+    """Where an array lies in a slot. This goes through the pipe in place of the array."""
 
     offset: int
     shape: tuple[int, ...]
@@ -64,7 +64,7 @@ class _InSlot:
 
 
 class _Parked(_InSlot):
-    """The same for an array that the model gets as it is, and that must therefore be copied out of the slot."""
+    """An array in a slot that the model gets unchanged. It must be copied out, since the slot will be reused."""
 
 
 class Parking:

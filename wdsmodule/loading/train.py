@@ -30,11 +30,11 @@ from wdsmodule.loading.resume import (
     OrderRecord,
     Pass,
     Position,
-    changes_beside_order,
     differences,
+    doubts_about_new_order,
+    doubts_about_skipped_rest,
+    doubts_beside_order,
     log_costs_of_resume,
-    lost_rest,
-    new_order,
 )
 from wdsmodule.loading.training_data import TrainingData
 from wdsmodule.parallel import cores
@@ -45,9 +45,9 @@ from wdsmodule.sampling.training import TrainSchedule
 
 log = logging.getLogger("wdsmodule")
 
-_TOLERATED_SHARE = 0.1
-_SHORTEST_EPOCH_S = 10.0  # a shorter one is not worth a line
-_LONGEST_SILENCE_S = 600.0  # an epoch may last for days
+_TOLERATED_SHARE = 0.1  # of the time, spent waiting for batches
+_SHORTEST_EPOCH_S = 10.0  # waiting in a shorter epoch is not worth a warning
+_LONGEST_SILENCE_S = 600.0  # after this long, warn in mid-epoch, since an epoch may last for days
 
 
 class ResumableLoader(Loader):
@@ -67,8 +67,8 @@ class ResumableLoader(Loader):
         self._data = data
         self._position = position
         self._scheduled: tuple[Ranks, OrderRecord, TrainSchedule] | None = None
-        self._agreed: tuple[Ranks, int] | None = None  # with rank 0, on this seed
-        self._trainer_epoch: int | None = None  # as a Trainer announces it that does not drive this loader
+        self._agreed: tuple[Ranks, int] | None = None  # the ranks when the order was checked, and rank 0's seed
+        self._trainer_epoch: int | None = None  # announced by a Trainer that got this loader without its DataModule
         self._has_told_of_waiting = False
 
     @property
@@ -78,12 +78,12 @@ class ResumableLoader(Loader):
     @property
     def epoch(self) -> int:
         """The epoch that the next pass will be, or continue."""
-        return self._foreseen().upcoming()[0]
+        return self._foreseen_position().upcoming()[0]
 
     @property
     def step(self) -> int:
         """How many batches of the current epoch have been handed over, also before a checkpoint."""
-        position = self._foreseen()
+        position = self._foreseen_position()
         return position.upcoming()[1] if position.open else position.step
 
     def set_epoch(self, epoch: int) -> None:
@@ -100,15 +100,16 @@ class ResumableLoader(Loader):
             self._position.follow_trainer(epoch)
             self._trainer_epoch = epoch
 
-    def _foreseen(self) -> Position:
-        """Return where `_settled` would stand. Nothing moves, since a Trainer may yet take this loader over."""
+    def _foreseen_position(self) -> Position:
+        """Do what `_settled_position` does, but on a copy, since a Trainer may yet take this loader over."""
         position = copy(self._position)
         if not self.driver.sets_epoch and (change := self._pending_change(may_go_on=True)):
             position.follow_plan(change.order, change.step, None, ends_early=change.ends_early)
         position.take_asked_epoch()
         return position
 
-    def _settled(self) -> Position:
+    def _settled_position(self) -> Position:
+        """Apply a pending ResumePlan and the epoch that `set_epoch` asked for, and return the position."""
         if not self.driver.sets_epoch:
             self._follow_changes(may_go_on=True)
         self._position.take_asked_epoch()
@@ -131,13 +132,13 @@ class ResumableLoader(Loader):
         return self.replayed(epoch, step)[0]
 
     def replayed(self, epoch: int, step: int) -> tuple[Any, list[SampleRecord]]:
-        self._settled()
+        self._settled_position()
         order, schedule = self._order_and_schedule()
         if (data := self._data.dataset) is None:
             raise ConfigError("A stream has no fixed steps. Leave streaming unset, and run `wdsmodule index` once.")
         refuse_lost_step(self._position, order, epoch, step)
         builder = IndexedBuilder(data, schedule, self.rendering, keeps_records=True)
-        # The destination of a pass may be in use by its feeder.
+        # Make a new destination, since the feeder of a running pass may be using the loader's.
         destination = Placement.on(self._device or self.driver.device()).destination()
         with closing(InlineFeeder(builder, 0)) as feeder:
             delivery = feeder.get(Task(epoch, step, step + 1), destination)
@@ -210,10 +211,12 @@ class ResumableLoader(Loader):
             "excluded": len(self.rendering.config.selection.exclude),
         }
         before = self._position.order
-        if before is not None and "course" in before and not differences(before, order):
-            order["course"] = before["course"]
-        if before is not None and _keeps_layouts(before, order):
-            return {**order, "layouts": before["layouts"]}
+        if before is not None:
+            if "course" in before and not differences(before, order):
+                order["course"] = before["course"]  # the ResumePlan holds until the next change
+            deciding_layouts = ("shuffle_window", "train_weights")
+            if same_data(before, order) and all(before[name] == order[name] for name in deciding_layouts):
+                return {**order, "layouts": before["layouts"]}
         return {**order, "layouts": list(map(asdict, self._data.layouts(ordering.shuffle_window, ranks)))}
 
     def _repeats(self) -> int:
@@ -221,37 +224,39 @@ class ResumableLoader(Loader):
         repeats, dataset, position = self.rendering.recipe.repeats, self._data.dataset, self._position
         if repeats == 1 or dataset is None or not dataset.holds_arrays:
             return repeats
-        # Release 0.1 did repeat them, and an epoch that it began is finished in its order.
+        # Release 0.1 did repeat arrays, so an epoch that it began is finished with the checkpoint's repeats.
         is_mid_epoch = position.order is not None and 0 < position.step < position.stop
         return position.order["repeats"] if position.order and is_mid_epoch else 1
 
     def _seed(self, first_ranks_seed: int | None) -> int:
         if self.rendering.config.ordering.seed is not None:
-            return self._own_seed()
+            return self._seed_of_run()
         if self._position.order is not None:
             return self._position.order["seed"]
         if first_ranks_seed is not None:
             return first_ranks_seed
-        return self._agreed[1] if self._agreed else self._own_seed()
+        return self._agreed[1] if self._agreed else self._seed_of_run()
 
     @property
     def seed(self) -> int:
         """The seed of the order and of the augmentation."""
         return self._seed(None)
 
-    def _own_seed(self) -> int:
+    def _seed_of_run(self) -> int:
+        """Return the seed that this process was given, whatever a checkpoint or rank 0 has."""
         seed = self.rendering.config.ordering.seed
         return int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
 
     def _agree(self) -> None:
+        """Refuse an order that differs from rank 0's, and note rank 0's seed."""
         ranks = self._ranks()
         if self._agreed and self._agreed[0] == ranks:
             return
 
         def changes_from(first: OrderRecord) -> list[str]:
-            mine = self._order(ranks, first["seed"])
-            changes = differences(first, mine)
-            if not changes and first["layouts"] != mine["layouts"]:
+            order = self._order(ranks, first["seed"])
+            changes = differences(first, order)
+            if not changes and first["layouts"] != order["layouts"]:
                 changes.append("cache_gb differs")
             return changes
 
@@ -261,55 +266,55 @@ class ResumableLoader(Loader):
         # A generator: Lightning calls iter() to probe a loader, and before it has restored its counters.
         with self._closing_on_error():
             self._agree()
-            self._doubts.settle(lost_rest(self._settled()))
+            self._doubts.settle(doubts_about_skipped_rest(self._settled_position()))
             order, schedule = self._order_and_schedule()
             ranks = schedule.batches.ranks
-            this = self.driver.next_pass(self._position, schedule.steps)
+            new_pass = self.driver.next_pass(self._position, schedule.steps)
             if self._trainer_epoch is not None:
-                this = replace(this, trainer_epoch=self._trainer_epoch)
-            watch = None if self.driver.sets_epoch else EpochWatch(order, this.epoch)
+                new_pass = replace(new_pass, trainer_epoch=self._trainer_epoch)
+            watch = None if self.driver.sets_epoch else EpochWatch(order, new_pass.epoch)
             if watch:
                 watch.begin(self._position.abandoned())
-            if this.counts:
-                if not self._position.has_batches(this.start, this.stop, order):
+            if new_pass.counts:
+                if not self._position.has_batches(new_pass.start, new_pass.stop, order):
                     return
                 if ranks.rank == 0 and self._position.restored:
-                    self._doubts.settle(changes_beside_order(self._position, order, self._own_seed()))
-                    log_costs_of_resume(self._position, this, order, ranks)
-                self._doubts.settle(new_order(self._position, this, order))
-                self._position.begin(this, order, self._mark(this, ranks))
-            tally = self._tally(f"Training epoch {this.epoch}, rank {ranks.rank}", this.stop * schedule.batch_size)
+                    self._doubts.settle(doubts_beside_order(self._position, order, self._seed_of_run()))
+                    log_costs_of_resume(self._position, new_pass, order, ranks)
+                self._doubts.settle(doubts_about_new_order(self._position, new_pass, order))
+                self._position.begin(new_pass, order, self._mark(new_pass, ranks))
+            tally = self._tally(
+                f"Training epoch {new_pass.epoch}, rank {ranks.rank}", new_pass.stop * schedule.batch_size
+            )
             is_remote = self.indexed_data is None or self.indexed_data.remote
-            waiting = Waiting(partial(likeliest_remedy, self.rendering, ranks, is_remote=is_remote))
-            for step in range(this.start, this.stop):
+            wait_timer = _WaitTimer(partial(_likeliest_remedy, self.rendering, ranks, is_remote=is_remote))
+            for step in range(new_pass.start, new_pass.stop):
                 if watch:
-                    watch.check(step, step - this.start)
-                with waiting.for_batch():
-                    delivery, batch = self._deliver(Task(0 if this.frozen else this.epoch, step, this.stop))
+                    watch.check(step, step - new_pass.start)
+                with wait_timer.for_batch():
+                    delivery, batch = self._deliver(Task(0 if new_pass.frozen else new_pass.epoch, step, new_pass.stop))
                 if not self._has_told_of_waiting:
-                    self._has_told_of_waiting = waiting.tell(this.epoch, ranks.rank, at_end=step + 1 == this.stop)
+                    self._has_told_of_waiting = wait_timer.warn_if_long(
+                        new_pass.epoch, ranks.rank, at_end=step + 1 == new_pass.stop
+                    )
                 tally.add(delivery.bad, delivery.size)
-                if step + 1 == this.stop:  # Lightning does not come back after the last batch
+                if step + 1 == new_pass.stop:  # Lightning does not come back after the last batch
                     self._end_pass(tally, "replaced")
-                if this.counts:
+                if new_pass.counts:
                     self._position.step = step + 1
                 yield batch
                 del delivery, batch
 
-    def _mark(self, this: Pass, ranks: Ranks) -> Mark | None:
-        if this.logged_step is None or this.frozen:
+    def _mark(self, new_pass: Pass, ranks: Ranks) -> Mark | None:
+        if new_pass.logged_step is None or new_pass.frozen:
             return None
         excluded = self.rendering.config.selection.exclude.digest
-        steps = this.logged_step, this.epoch, this.start, this.stop, this.accumulate
+        steps = new_pass.logged_step, new_pass.epoch, new_pass.start, new_pass.stop, new_pass.accumulate
         return Mark(*steps, ranks.size, ranks.nodes, excluded)
 
     def _builder(self, first: Task) -> BatchBuilder:
         assert self._scheduled is not None
         return self._data.builder(self._scheduled[2], self.rendering, first)
-
-
-def _keeps_layouts(before: OrderRecord, now: OrderRecord) -> bool:
-    return same_data(before, now) and all(before[name] == now[name] for name in ("shuffle_window", "train_weights"))
 
 
 class TrainLoader(ResumableLoader):
@@ -323,8 +328,11 @@ class EndlessTrainLoader(ResumableLoader):
     """The training batches of `streaming=True` without `train_size`. It has no length."""
 
 
-class Waiting:
-    """It reads only the host's clock, so it makes no GPU wait. Of all ranks and epochs, only the first one speaks."""
+class _WaitTimer:
+    """Measures how long training waits for batches. It reads only the host's clock, so it makes no GPU wait.
+
+    Only the first rank and epoch that wait too long give a warning.
+    """
 
     def __init__(self, remedy: Callable[[], str]) -> None:
         self._remedy = remedy
@@ -340,8 +348,8 @@ class Waiting:
         else:
             self._waited_s += time.monotonic() - asked
 
-    def tell(self, epoch: int, rank: int, *, at_end: bool) -> bool:
-        """Say whether it was worth telling."""
+    def warn_if_long(self, epoch: int, rank: int, *, at_end: bool) -> bool:
+        """Warn if training has waited too long. Return whether it has, even if another rank gave the warning."""
         elapsed_s = time.monotonic() - (self._began or 0)
         if elapsed_s < (_SHORTEST_EPOCH_S if at_end else _LONGEST_SILENCE_S):
             return False
@@ -351,10 +359,10 @@ class Waiting:
         return share > _TOLERATED_SHARE
 
 
-def likeliest_remedy(rendering: Rendering, ranks: Ranks, *, is_remote: bool) -> str:
-    workers, own_cores = rendering.config.loading.num_workers, max(1, cores() // ranks.per_node)
-    if workers < own_cores:
-        return f"Raise num_workers from {workers} towards {own_cores}, the cores of this rank."
+def _likeliest_remedy(rendering: Rendering, ranks: Ranks, *, is_remote: bool) -> str:
+    workers, rank_cores = rendering.config.loading.num_workers, max(1, cores() // ranks.per_node)
+    if workers < rank_cores:
+        return f"Raise num_workers from {workers} towards {rank_cores}, the cores of this rank."
     if is_remote:
         return "Raise cache_gb until the shards fit, or read a local copy."
     return "Give each rank more cores, or `wdsmodule pack --resize` the images; `wdsmodule bench` shows what is slow."

@@ -25,11 +25,11 @@ from wdsmodule.sampling.schedule import Buckets, Ranks, Task
 from wdsmodule.sampling.training import TrainSchedule
 
 
-def _first_files(sources: Sequence[Source]) -> str:
+def _first_files_digest(sources: Sequence[Source]) -> str:
     """Folders with the same file names have the same fingerprints. Their first files tell them apart."""
     folders = [source for source in sources if source.contents.file_root and len(source)]
     samples = [sample for folder in folders for sample in folder.read(np.zeros(1, np.int64))]
-    contents = [data for own in samples if isinstance(own, Sample) for data in own.fields.values()]
+    contents = [data for sample in samples if isinstance(sample, Sample) for data in sample.fields.values()]
     return xxhash.xxh3_64_hexdigest(b"".join(contents))
 
 
@@ -43,18 +43,22 @@ class IndexedData:
 
     def description(self) -> dict[str, Any]:
         """What a checkpoint keeps of the data."""
-        sources = [{**own.description, "first": first} for own, first in zip(self._sources, self._firsts, strict=True)]
+        sources = [
+            {**source.description, "first": first}
+            for source, first in zip(self._sources, self._first_file_digests, strict=True)
+        ]
         buckets = self._buckets and self._buckets.digest
-        return {**self.dataset.description, "buckets": buckets, "sources": sources, "joined": self._joined}
+        return {**self.dataset.description, "buckets": buckets, "sources": sources, "joined": self._joins_digest}
 
     @cached_property
-    def _firsts(self) -> list[str]:
-        return [_first_files([part.source for part in source.filled_parts[:1]]) for source in self._sources]
+    def _first_file_digests(self) -> list[str]:
+        return [_first_files_digest([part.source for part in source.filled_parts[:1]]) for source in self._sources]
 
     @cached_property
-    def _joined(self) -> str:
-        sources = [own for part in self.dataset.parts for join in part.joins for own in join.sources]
-        return digest_of([(own.fingerprints.names, own.fingerprints.content) for own in sources], _first_files(sources))
+    def _joins_digest(self) -> str:
+        sources = [source for part in self.dataset.parts for join in part.joins for source in join.sources]
+        fingerprints = [(source.fingerprints.names, source.fingerprints.content) for source in sources]
+        return digest_of(fingerprints, _first_files_digest(sources))
 
     def largest_batch(self) -> int:
         return len(self.dataset) if self._buckets is None else int(np.bincount(self._buckets.of_id).max())

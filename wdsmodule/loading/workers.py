@@ -53,8 +53,8 @@ class _Worker:
         torch_worker._worker_info = torch_worker.WorkerInfo(**about)
         seed_globals(number)
         allow_more_files()
-        kernels.cache_dir = self.builder.rendering.config.caching.cache_dir  # a spawned worker reads them from there
-        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its pool of threads would not survive the fork
+        kernels.cache_dir = self.builder.rendering.config.caching.cache_dir  # a spawned worker loads kernels from it
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the tokenizers' pool of threads would not survive the fork
         return self._answer
 
     def _answer(self, job: _Job) -> bytes:
@@ -105,14 +105,14 @@ def cpu_as_default_device() -> AbstractContextManager[Any]:
 
 
 class Workers:
-    """It is made and closed in the consumer's thread. The rest belongs to the feeder's."""
+    """The pool of worker processes. The consumer's thread makes and closes it; the feeder's thread does the rest."""
 
     def __init__(
         self, builder: BatchBuilder, first: Task, *, processes: int, slot_bytes: int, start_method: str
     ) -> None:
         self.following = builder.schedule.following
         self._processes = processes
-        self._slots = _TASKS_PER_WORKER * processes + 1  # those given out, and the one being finished
+        self._slots = _TASKS_PER_WORKER * processes + 1  # one for each running task, one for the batch being finished
         self._ring = None
         if slot_bytes:
             self._ring = shared(torch.empty(self._slots, slot_bytes, dtype=torch.uint8, device="cpu"))
@@ -143,12 +143,13 @@ class Workers:
     def _give_out_tasks(self) -> None:
         while self._upcoming is not None and len(self._running) < self._slots - 1:
             turn = next(self._turns)
-            self._running.append(job := _Job(turn % self._processes, turn % self._slots, self._upcoming))
+            job = _Job(turn % self._processes, turn % self._slots, self._upcoming)
+            self._running.append(job)
             self._children.send(job.worker, job)
             self._upcoming = self.following(job.task)
 
     def poll(self) -> Batch | None:
-        """Return the next batch, or None if it takes longer. Its pixels are valid until the next call."""
+        """Return the next batch, or None if none is ready soon. Its pixels are valid until the next call."""
         self._give_out_tasks()
         try:
             pickled = self._children.receive(self._running[0].worker, _POLL_S)
