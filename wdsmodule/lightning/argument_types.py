@@ -1,7 +1,7 @@
 """The constructors' types, as LightningCLI needs them.
 
-It tries the members of a union in order, also to save a config. `Path` and `Callable` then take any value for their
-own, so they come last.
+LightningCLI tries the members of a union in order, also to save a config. While saving, `Path` and `Callable` accept
+any value, so they come last.
 """
 
 import traceback
@@ -50,7 +50,10 @@ JoinArgument = str | JoinsBySplit | list[_OneJoin | Path] | _OneJoin | dict[str,
 
 
 class SavedViews:
-    """Only saves several transforms. They have to be parsed after `Function`, which would then save them as text."""
+    """A type that saves a list or dict of transforms, and never parses one.
+
+    Lists and dicts have to come after `Function` in the union to be parsed, but `Function` would save them as text.
+    """
 
     @staticmethod
     def save(views: object) -> Any:
@@ -116,7 +119,7 @@ class Default:
     def __repr__(self) -> str:
         return repr(self.value)
 
-    # A subclass that takes **kwargs may get one from LightningCLI, and look at it.
+    # A subclass that takes **kwargs may get a Default from LightningCLI, and use it like the plain value.
     def __str__(self) -> str:
         return str(self.value)
 
@@ -141,10 +144,7 @@ class GenericDefault(Default): ...
 
 def unwrapped(argument: Any) -> Any:
     """Return an argument as it would be without LightningCLI."""
-    if (
-        isinstance(argument, dict)
-        and list(argument) == ["name"]
-        and str(argument["name"]).startswith(timm_recipe.PREFIX)
-    ):
+    has_only_a_name = isinstance(argument, dict) and list(argument) == ["name"]
+    if has_only_a_name and str(argument["name"]).startswith(timm_recipe.PREFIX):
         return argument["name"]
     return argument.value if isinstance(argument, Default) else argument

@@ -16,8 +16,8 @@ from wdsmodule.lightning.trainer import keeps_its_loaders
 from wdsmodule.sample import Limits
 from wdsmodule.transforms.split_recipe import framing_for, recipe_for, recipe_of
 
-SIZES = ("image_size", "train_crop_size", "val_crop_size", "val_resize_size")
-_NAMING_DATA = ("train_dir", "val_dir", "test_dir", "predict_dir", "join")
+_SIZE_ARGUMENTS = ("image_size", "train_crop_size", "val_crop_size", "val_resize_size")
+_DATA_ARGUMENTS = ("train_dir", "val_dir", "test_dir", "predict_dir", "join")
 Sizes = dict[str, int | None]
 
 
@@ -30,10 +30,10 @@ class Arguments:
     def __init__(self, values: Mapping[str, Any]) -> None:
         refuse_unsaved(values)
         self.values: dict[str, Any] = {}  # as the user gave them
-        self._copies: dict[str, Any] = {}  # of those, from when they were parsed
+        self._copies: dict[str, Any] = {}  # of the values when they were parsed, to notice changes in place
         self._parsed: dict[str, Any] = {}
         self._configs: Configs | None = None
-        self.assigned: set[str] = set()  # since the constructor
+        self.assigned: set[str] = set()  # the names that were assigned after the constructor
         self.is_batch_size_searched = False
         for name, value in values.items():
             self._store(name, value)
@@ -48,7 +48,10 @@ class Arguments:
         self._configs = None
 
     def _stored_as(self, name: str) -> str:
-        """Lightning's batch size finder knows only `batch_size`, and runs on one device."""
+        """Redirect `batch_size` to `per_device_batch_size`, if that is set, during Lightning's batch size search.
+
+        The finder knows only `batch_size`, and runs on one device.
+        """
         is_per_device = self.is_batch_size_searched and self.values["per_device_batch_size"] is not None
         return "per_device_batch_size" if name == "batch_size" and is_per_device else name
 
@@ -67,7 +70,7 @@ class Arguments:
             if _was_changed_in_place(value, self._copies[name]):  # as by `dm.exclude.append(key)`
                 self._store(name, value)
         if self._configs is None:
-            self._configs = checked_configs(self._parsed)
+            self._configs = _checked_configs(self._parsed)
         return self._configs
 
 
@@ -109,7 +112,7 @@ class Argument:
         # A subclass may assign before it calls our constructor, which then overwrites the value.
         arguments = vars(datamodule).setdefault("_arguments", Arguments({}))
         arguments[self._name] = value
-        if self._name in _NAMING_DATA and "_loaders" in vars(datamodule):
+        if self._name in _DATA_ARGUMENTS and "_loaders" in vars(datamodule):
             datamodule._loaders.forget_data()  # the same pattern may match more by now
         if keeps_its_loaders(getattr(datamodule, "trainer", None)) and not arguments.is_batch_size_searched:
             finding = f"{self._name} was changed during training, but the Trainer keeps the loaders that it has."
@@ -134,7 +137,7 @@ class CropSizes:
         self._at_start = self._now()
 
     def _now(self) -> Sizes:
-        return {name: plain(self._arguments[name]) for name in SIZES}
+        return {name: plain(self._arguments[name]) for name in _SIZE_ARGUMENTS}
 
     def begin_run(self) -> None:
         self._at_start = self._now()
@@ -152,7 +155,7 @@ class CropSizes:
                 self._arguments[name] = size
 
 
-def checked_configs(parsed: Mapping[str, Any]) -> Configs:
+def _checked_configs(parsed: Mapping[str, Any]) -> Configs:
     configs = configs_of(parsed)
     training = configs["train"]
     _check_sizes(training.images)

@@ -11,25 +11,25 @@ from typing import TYPE_CHECKING, Any
 import pytorch_lightning
 
 
-def default_hook(name: str, trainer: Any) -> Any:
+def _default_hook(name: str, trainer: Any) -> Any:
     """Return a DataModule's hook as the package of `trainer` defines it."""
     packages = {kind.__module__.partition(".")[0] for kind in type(trainer).__mro__}
-    return getattr(
-        sys.modules["lightning.pytorch" if "lightning" in packages else "pytorch_lightning"].LightningDataModule, name
-    )
+    package = "lightning.pytorch" if "lightning" in packages else "pytorch_lightning"
+    return getattr(sys.modules[package].LightningDataModule, name)
 
 
 class HiddenWhenIdle:
     """A hook that a Trainer takes for absent while `is_idle(datamodule)`. It can be called all the same."""
 
     def __init__(self, hook: Callable[..., Any], is_idle: Callable[[Any], bool]) -> None:
-        self._hook, self._is_idle = hook, is_idle
+        self._hook = hook
+        self._is_idle = is_idle
 
     def __get__(self, instance: Any, owner: type) -> Any:
         hook = self._hook.__get__(instance, owner)
         if instance is None or not self._is_idle(instance):
             return hook
-        return update_wrapper(partial(hook), default_hook(self._hook.__name__, instance.trainer))
+        return update_wrapper(partial(hook), _default_hook(self._hook.__name__, instance.trainer))
 
 
 class _UntouchedHook:
@@ -42,7 +42,7 @@ class _UntouchedHook:
         self.name = name
 
     def __get__(self, instance: Any, owner: type) -> Any:
-        return default_hook(self.name, getattr(instance, "trainer", None)).__get__(instance, owner)
+        return _default_hook(self.name, getattr(instance, "trainer", None)).__get__(instance, owner)
 
 
 if TYPE_CHECKING or find_spec("lightning") is None or find_spec("lightning.pytorch") is None:

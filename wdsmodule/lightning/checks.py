@@ -23,8 +23,8 @@ _LAST_STEPS = ("ToTensor", "ToTensorV2", "ToDtype", "Normalize")
 
 
 def of_arguments(config: Config) -> Iterator[Doubt]:
-    yield from _beside_transforms(config.images)
-    yield from _one_transform(config)
+    yield from _of_transforms(config.images)
+    yield from _of_lone_transform(config)
     fold, split_by = config.selection.fold, config.selection.split_by or ""
     if fold is not None and "fold" in split_by.lower():
         finding = (
@@ -33,8 +33,9 @@ def of_arguments(config: Config) -> Iterator[Doubt]:
         yield Doubt("stored_folds", finding, "To keep those, use train_filter and val_filter.")
 
 
-def _beside_transforms(images: Images) -> Iterator[Doubt]:
-    recipe, replaces = recipe_of(images.recipe), "train_transform replaces the recipe"
+def _of_transforms(images: Images) -> Iterator[Doubt]:
+    recipe = recipe_of(images.recipe)
+    replaces = "train_transform replaces the recipe"
     if images.train_transform is not None and images.random_erasing_p:
         yield Doubt("idle_argument", f"{replaces}, so random_erasing_p has no effect.", "Erase in the transform.")
     if images.train_transform is not None and recipe.mask_fill:
@@ -50,7 +51,7 @@ def _beside_transforms(images: Images) -> Iterator[Doubt]:
         yield Doubt("idle_argument", finding, "Unset the transform to keep them.")
 
 
-def _one_transform(config: Config) -> Iterator[Doubt]:
+def _of_lone_transform(config: Config) -> Iterator[Doubt]:
     images, paths = config.images, config.paths
     has_evaluation = paths.val_dir or paths.test_dir or paths.predict_dir or config.selection.val_split
     if paths.train_dir and has_evaluation and (images.train_transform is None) != (images.val_transform is None):
@@ -66,21 +67,21 @@ def _one_transform(config: Config) -> Iterator[Doubt]:
 
 def of_denormalize(images: Images, undone: Normalisation) -> Iterator[Doubt]:
     """Check that training's images are normalised by what `denormalize` undoes."""
-    of_training = recipe_for(images, training=True).normalisation
-    if of_training is None:
+    training_normalisation = recipe_for(images, training=True).normalisation
+    if training_normalisation is None:
         yield Doubt(
             "unlike_transforms",
             f"denormalize cannot tell how train_transform normalises, and undoes validation's mean {undone.mean} and "
             f"std {undone.std}.",
             "Unless yours are the same, undo them yourself.",
         )
-    elif of_training != undone:
+    elif training_normalisation != undone:
         finding = "denormalize undoes the recipe's normalisation, which is not train_transform's."
         yield Doubt("unlike_transforms", finding, "Set val_transform too.")
 
 
 def of_arrays(rendering: Rendering) -> Iterator[Doubt]:
-    """Find stored arrays that training's draws do not suit."""
+    """Find stored arrays that do not follow the image's random flips and crops, or have no copies to draw from."""
     if rendering.recipe.is_users_code:
         moving, way = "train_transform may flip or crop each image at random", "take such steps out of it"
     else:
@@ -96,7 +97,9 @@ def of_arrays(rendering: Rendering) -> Iterator[Doubt]:
                 "has one entry, and only drops it.",
                 "Unset it if that axis holds channels.",
             )
-        for column in others if moves and isinstance(image.kind, Image) else ():
+        if not moves or not isinstance(image.kind, Image):
+            continue
+        for column in others:
             if column.array_shape is not None and (isinstance(column.kind, Plain) or _is_derived(column)):
                 yield Doubt(
                     "unmoved_arrays",

@@ -27,21 +27,21 @@ _NOT_SAVED = "<not saved: "
 
 
 @dataclass
-class SubclassArguments:
+class _SubclassArguments:
     """What the constructor of a subclass takes, which may differ from ours in names and in meaning."""
 
     values: dict[str, Any] = field(default_factory=dict)
-    is_whole: bool = False  # passing ours as well could name an argument twice
+    is_complete: bool = False  # save only these values, since adding ours could pass an argument twice
     saved_as_given: set[str] = field(default_factory=set)  # by the subclass's own `save_hyperparameters`
 
     @classmethod
-    def of(cls, datamodule: object, frame: FrameType | None) -> SubclassArguments:
+    def of(cls, datamodule: object, frame: FrameType | None) -> _SubclassArguments:
         """`frame` is that of our constructor."""
         constructor = type(datamodule).__init__
         if frame is None or constructor.__module__.startswith("wdsmodule."):
             return cls()
         calls = collect_init_args(frame, [], classes=(DataModuleBase,))
-        return cls(_all_unwrapped(calls[-1]), is_whole=inspect.getfullargspec(constructor).varkw is not None)
+        return cls(_all_unwrapped(calls[-1]), is_complete=inspect.getfullargspec(constructor).varkw is not None)
 
 
 def _all_unwrapped(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -65,8 +65,8 @@ class Hyperparameters(dict[str, Any]):
         return name in RULES or super().__contains__(name)
 
     def __getitem__(self, name: str) -> Any:
-        own = _unchanged_own(self._datamodule)
-        return own[name] if name in own else self._datamodule._arguments[name]
+        subclass_values = _subclass_values(self._datamodule)
+        return subclass_values[name] if name in subclass_values else self._datamodule._arguments[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
         datamodule = self._datamodule
@@ -95,36 +95,38 @@ class Hyperparameters(dict[str, Any]):
             self[name] = value
 
 
-def _unchanged_own(datamodule: Any) -> dict[str, Any]:
-    """Return the arguments of a subclass or preset, without those of our names that have been assigned since."""
+def _subclass_values(datamodule: Any) -> dict[str, Any]:
+    """Return the arguments of a subclass or preset, except any that we take too and that were assigned since."""
     assigned = datamodule._arguments.assigned
-    own = {name: value for name, value in datamodule._subclass_arguments.values.items() if name not in assigned}
-    return {name: getattr(datamodule, name) for name in datamodule._preset_arguments} | own
+    unchanged = {name: value for name, value in datamodule._subclass_arguments.values.items() if name not in assigned}
+    return {name: getattr(datamodule, name) for name in datamodule._preset_arguments} | unchanged
 
 
 def _saved(datamodule: Any) -> dict[str, Any]:
     arguments, subclass = datamodule._arguments, datamodule._subclass_arguments
     values = {name: value for name, value in arguments.values.items() if name not in datamodule._derived_arguments}
-    values |= _unchanged_own(datamodule)
-    if subclass.is_whole:
+    values |= _subclass_values(datamodule)
+    if subclass.is_complete:
         values = {name: values[name] for name in subclass.values if name in values}
     return {
-        name: value if name in subclass.saved_as_given else plain_argument(name, value)
+        name: value if name in subclass.saved_as_given else _plain_argument(name, value)
         for name, value in values.items()
     }
 
 
-def logged(datamodule: Any) -> AttributeDict:
-    """Lightning refuses a name that the model has with another value, so such a name gets a prefix."""
-    values = {name: plain_argument(name, value) for name, value in datamodule._arguments.values.items()}
+def _logged(datamodule: Any) -> AttributeDict:
+    """Return what loggers get. Lightning refuses a name that the model has with another value, so it gets a prefix."""
+    values = {name: _plain_argument(name, value) for name, value in datamodule._arguments.values.items()}
     values |= _saved(datamodule)
     if isinstance(values.get("exclude"), list):
         values["exclude"] = f"{len(values['exclude']):,} keys"
     model = getattr(datamodule.trainer, "lightning_module", None)
-    of_model = model.hparams_initial if model is not None else {}
+    model_hparams = model.hparams_initial if model is not None else {}
 
     def clashes(name: str) -> bool:
-        return name in of_model and (type(of_model[name]) is not type(values[name]) or of_model[name] != values[name])
+        return name in model_hparams and (
+            type(model_hparams[name]) is not type(values[name]) or model_hparams[name] != values[name]
+        )
 
     return AttributeDict({f"data/{name}" if clashes(name) else name: value for name, value in values.items()})
 
@@ -133,10 +135,10 @@ class WithHyperparameters(DataModuleBase):
     """Takes the place of Lightning's own bookkeeping, and works beside a subclass's `save_hyperparameters`."""
 
     _preset_arguments: ClassVar[tuple[str, ...]] = ()  # attributes that a preset's constructor takes besides ours
-    _derived_arguments: tuple[str, ...] = ()  # of ours, those that it works out from them
+    _derived_arguments: tuple[str, ...] = ()  # arguments of ours that a preset works out, which are not saved
 
     def _begin_hyperparameters(self, constructor_frame: FrameType | None) -> None:
-        self._subclass_arguments = SubclassArguments.of(self, constructor_frame)
+        self._subclass_arguments = _SubclassArguments.of(self, constructor_frame)
         self._adopt_saved_hyperparameters()
         self._log_hyperparams = vars(self).pop("_chose_logging", True)
 
@@ -148,7 +150,7 @@ class WithHyperparameters(DataModuleBase):
     @property
     def hparams_initial(self) -> AttributeDict:
         """What loggers get: the arguments as plain values, without secrets."""
-        return logged(self)
+        return _logged(self)
 
     def _set_hparams(self, hp: Any) -> None:
         """A subclass has called `save_hyperparameters`, before or after our constructor."""
@@ -163,8 +165,8 @@ class WithHyperparameters(DataModuleBase):
 
     def _adopt_saved_hyperparameters(self) -> None:
         if saved := vars(self).get("_hparams"):
-            self._subclass_arguments = SubclassArguments(
-                _all_unwrapped(saved), is_whole=True, saved_as_given=set(saved)
+            self._subclass_arguments = _SubclassArguments(
+                _all_unwrapped(saved), is_complete=True, saved_as_given=set(saved)
             )
 
 
@@ -174,29 +176,29 @@ def plain(value: object) -> Any:
         return value
     if isinstance(value, (str, os.PathLike)):
         text = str(os.fspath(value))
-        return not_saved(redact(text)) if holds_secret(text) else text
+        return _not_saved(redact(text)) if holds_secret(text) else text
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
     if isinstance(value, Recipe):
-        return plain(as_mapping(value)) or not_saved(type(value).__name__)
+        return plain(as_mapping(value)) or _not_saved(type(value).__name__)
     if isinstance(value, (Limits, Join)):
         return plain(vars(value))
     if isinstance(value, Mapping):
         return {plain(name): plain(item) for name, item in value.items()}
     if isinstance(value, (Sequence, Set, np.ndarray)) and not callable(value):
         return [plain(item) for item in value]
-    return not_saved(getattr(value, "__name__", type(value).__name__))
+    return _not_saved(getattr(value, "__name__", type(value).__name__))
 
 
-def plain_argument(name: str, value: object) -> Any:
+def _plain_argument(name: str, value: object) -> Any:
     if name == "storage_options" and isinstance(value, Mapping):
-        value = with_secrets_replaced(value, not_saved("a secret"))
+        value = with_secrets_replaced(value, _not_saved("a secret"))
     if name == "exclude" and isinstance(value, (list, tuple, Set)):
         return list(map(str, value))  # there may be a million, and none is a secret
     return plain(value)
 
 
-def not_saved(what: str) -> str:
+def _not_saved(what: str) -> str:
     return f"{_NOT_SAVED}{what}>"
 
 

@@ -67,7 +67,16 @@ _SPLITS_OF_STAGE = {"fit": ("val", "train"), "validate": ("val",), "test": ("tes
 T = TypeVar("T")
 
 
-class SamplesOf:
+def _splits_of(stage: str | None) -> Sequence[str]:
+    """Training comes last, since counting the shards of the other splits may count training's shards too."""
+    if stage is None:
+        return "val", "test", "predict", "train"
+    if stage not in _SPLITS_OF_STAGE:
+        raise ConfigError(f"There is no stage {stage!r}. Use one of {list(_SPLITS_OF_STAGE)}.")
+    return _SPLITS_OF_STAGE[stage]
+
+
+class _SamplesOf:
     """`train_ds` or `val_ds`. It defines no `__set__`, so a subclass may keep something else under that name."""
 
     def __init__(self, split: Literal["train", "val"]) -> None:
@@ -81,7 +90,9 @@ class SamplesOf:
         if self._split == "train":
             return datamodule._prepared("train")[0].dataset
         loaders = datamodule._eval_dataloader("val")
-        return {name: own.dataset for name, own in loaders.items()} if isinstance(loaders, dict) else loaders.dataset
+        if isinstance(loaders, dict):
+            return {name: loader.dataset for name, loader in loaders.items()}
+        return loaders.dataset
 
 
 class ImageDataModule(WithHyperparameters):
@@ -162,8 +173,8 @@ class ImageDataModule(WithHyperparameters):
 
     batch_size: int | None
     per_device_batch_size: int | None
-    train_ds = SamplesOf("train")
-    val_ds = SamplesOf("val")
+    train_ds = _SamplesOf("train")
+    val_ds = _SamplesOf("val")
 
     def __init__(
         self,
@@ -299,7 +310,7 @@ class ImageDataModule(WithHyperparameters):
         datasets = None if configs["train"].paths.streaming else self._loaders.splits(configs).training()
         if datasets is None:
             raise ConfigError("A stream's classes cannot be counted. Leave streaming unset, and run `wdsmodule index`.")
-        whole = Dataset([part for own in datasets for part in own.parts])
+        whole = Dataset([part for dataset in datasets for part in dataset.parts])
         return class_counts(without(whole, configs["train"].selection.exclude), self.num_classes or 0)
 
     @property
@@ -321,7 +332,7 @@ class ImageDataModule(WithHyperparameters):
         if self.trainer is not None:
             redact_saved_config(self.trainer)
             self._is_set_up = True
-            # The finder takes itself off the Trainer while it searches, so this cannot be asked later.
+            # The batch size finder takes itself off the Trainer while it searches, so this cannot be asked later.
             self._arguments.is_batch_size_searched = is_finding_batch_size(self.trainer)
             if is_fitting(self.trainer) and not has_trained(self.trainer):
                 self._loaders.position.reset()  # a checkpoint's state is loaded after this
@@ -352,7 +363,10 @@ class ImageDataModule(WithHyperparameters):
         return self._eval_dataloader("val") if self._is_named("val") else []
 
     def _lacks_validation(self) -> bool:
-        """Lightning warns of an empty list, and before `setup` of a model and data that disagree about validating."""
+        """Say whether to hide `val_dataloader` from the Trainer, which warns if it returns an empty list.
+
+        Before `setup`, it stays visible if the model has a `validation_step`, or Lightning would warn of its lack.
+        """
         is_ours = type(self).val_dataloader is ImageDataModule.val_dataloader
         if not is_ours or not is_fitting(self.trainer) or self._is_named("val"):
             return False
@@ -441,7 +455,7 @@ class ImageDataModule(WithHyperparameters):
             return self._loaders.for_training(self._checked_configs(), self._driver())
 
     def _keep_batch_within_data(self) -> None:
-        """The finder doubles the batch past the data's size before it looks at that size."""
+        """Lightning's batch size finder doubles the batch past the data's size before it looks at that size."""
         loader = self._loaders.for_training(self._checked_configs(), self._driver())
         if (most := loader.largest_batch()) < loader.batch_size:
             self.batch_size = most
@@ -450,7 +464,7 @@ class ImageDataModule(WithHyperparameters):
         return self.plain_driver if self.trainer is None else TrainerDriver(self.trainer)
 
     def _stored_split(self, split: str) -> str:
-        """Out-of-fold predictions are of the samples that are held out."""
+        """Return the split whose data `split` reads: without predict_dir, prediction reads the held-out samples."""
         is_out_of_fold = split == "predict" and self._arguments["predict_dir"] is None and self._arguments["val_split"]
         if is_out_of_fold and self._arguments["predict_filter"]:
             raise ConfigError("Without predict_dir, all held-out samples are predicted on. Unset predict_filter.")
@@ -479,27 +493,18 @@ class ImageDataModule(WithHyperparameters):
         configs, stored = self._checked_configs(), self._stored_split(split)
         with self._loaders.gathering_doubts():
             loaders = self._loaders.for_evaluation(configs, self._driver(), stored)
-        if split == evaluated_split(self.trainer):  # `setup` could not tell of them yet
+        if split == evaluated_split(self.trainer):  # `setup` had to wait for the checkpoint's class list
             splits = self._loaders.labelled(configs, stored)
             self._loaders.doubts.settle(changed_evaluation(self._checkpoint_state, splits, stored))
             for loader in loaders.values():
                 classes = None if split == "predict" else self._loaders.settled_num_classes(configs[stored])
                 rank_zero_info(f"wdsmodule: {summary(stored, loader, classes)}")
-        return (
-            loaders[None] if None in loaders else {name: loader for name, loader in loaders.items() if name is not None}
-        )
+        if None in loaders:  # a single set, without a name
+            return loaders[None]
+        return {name: loader for name, loader in loaders.items() if name is not None}
 
 
 _validation = HiddenWhenIdle(ImageDataModule.val_dataloader, ImageDataModule._lacks_validation)
 ImageDataModule.val_dataloader = _validation  # type: ignore[method-assign,assignment]
 for _name in RULES.keys() - vars(ImageDataModule).keys():
     setattr(ImageDataModule, _name, Argument(_name))
-
-
-def _splits_of(stage: str | None) -> Sequence[str]:
-    """Training comes last, since counting the others' shards may count its own."""
-    if stage is None:
-        return "val", "test", "predict", "train"
-    if stage not in _SPLITS_OF_STAGE:
-        raise ConfigError(f"There is no stage {stage!r}. Use one of {list(_SPLITS_OF_STAGE)}.")
-    return _SPLITS_OF_STAGE[stage]

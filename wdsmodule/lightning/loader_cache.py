@@ -25,21 +25,21 @@ from wdsmodule.loading.train import EndlessTrainLoader, TrainLoader
 from wdsmodule.loading.training_data import IndexedData, StreamedData, TrainingData
 from wdsmodule.schema.classes import ClassList
 
-EvalLoaders = dict[str | None, EvalLoader]
+_EvalLoaders = dict[str | None, EvalLoader]
 
 
 class LoaderCache:
-    """Holds no reference to the DataModule, so that dropping that stops the workers at once."""
+    """Holds no reference to the DataModule, so that dropping the DataModule stops the workers at once."""
 
     def __init__(self) -> None:
         self.position = Position()
         self.doubts = Doubts()
         self.bad_samples = BadSamples(self.doubts)
         self.training: TrainLoader | EndlessTrainLoader | None = None
-        self.evaluation: dict[str, EvalLoaders] = {}
+        self.evaluation: dict[str, _EvalLoaders] = {}
         self._splits: Splits | None = None
-        self.class_lists = ClassLists()
-        self._made_from: dict[str, Splits] = {}  # for each split's loaders
+        self.class_lists = _ClassLists()
+        self._made_from: dict[str, Splits] = {}  # the opened data from which each split's loaders were made
 
     def forget_data(self) -> None:
         """Have the next loaders open the data anew."""
@@ -112,7 +112,7 @@ class LoaderCache:
         is_of_this_data = self._made_from.get(config.split) is splits
         return is_of_this_data and loader.rendering.config == config and loader.driver == driver
 
-    def for_evaluation(self, configs: Configs, driver: Driver, split: str) -> EvalLoaders:
+    def for_evaluation(self, configs: Configs, driver: Driver, split: str) -> _EvalLoaders:
         self._forget_changed_data()
         config, earlier = configs[split], self.evaluation.get(split, {})
         splits = self.labelled(configs, split)
@@ -147,7 +147,7 @@ def known_num_classes(config: Config) -> int | None:
 
 
 def _opens_the_same_data(splits: Splits, configs: Configs) -> bool:
-    return all(own.opens_the_same_data(configs[split]) for split, own in splits.configs.items())
+    return all(config.opens_the_same_data(configs[split]) for split, config in splits.configs.items())
 
 
 def _training_data(splits: Splits, config: Config) -> tuple[TrainingData, Rendering]:
@@ -162,8 +162,8 @@ def _training_data(splits: Splits, config: Config) -> tuple[TrainingData, Render
 
 
 def _fall_back_on_streaming(splits: Splits, config: Config) -> None:
-    found = (unopened.source for paths in config.paths.train_sources() for unopened in splits.find(paths, "train"))
-    origin = next(source.origin for source in found if source.shards)
+    sources = (unopened.source for paths in config.paths.train_sources() for unopened in splits.find(paths, "train"))
+    origin = next(source.origin for source in sources if source.shards)
     if config.paths.streaming is False or not config.ordering.train_size:
         raise ConfigError(
             f"{origin} has no sample counts. Either run `wdsmodule index` on it once, for exact epochs and "
@@ -180,11 +180,13 @@ def _fall_back_on_streaming(splits: Splits, config: Config) -> None:
     )
 
 
-class ClassLists:
+class _ClassLists:
+    """Chooses the class list that labels a split: the data's, a checkpoint's, or a published one."""
+
     def __init__(self) -> None:
         self.of_checkpoint: ClassList | None = None
         self.published: ClassList | None = None  # for evaluating a model that was trained elsewhere
-        self.is_training = False  # since the checkpoint was loaded, so that validation has to follow the training data
+        self.is_training = False  # has trained since the checkpoint was loaded, so validation follows training's labels
         self._restored_for: str | None = None
         self._relabelled: dict[str, tuple[Splits, ClassList, Splits]] = {}
 
@@ -214,7 +216,7 @@ class ClassLists:
         return self._relabel(splits, self.of_checkpoint)
 
     def _relabel(self, splits: Splits, classes: ClassList | None) -> Splits | None:
-        """The user's own `classes` have the last word."""
+        """Return the data labelled by `classes`, or None if it has no labels or the user has named the classes."""
         if classes is None or splits.configs["train"].classes.classes or not has_classes(splits.configs):
             return None
         earlier = self._relabelled.get(classes.owner)

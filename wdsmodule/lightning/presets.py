@@ -67,15 +67,15 @@ class GenericDataModule(ImageDataModule):
         val_crop_size: int | None = None,
         **kwargs: Any,
     ) -> None:
-        apart = train_crop_size is not None or val_crop_size is not None
+        has_crop_size = train_crop_size is not None or val_crop_size is not None
         super().__init__(
             train_dir,
             val_dir,
             target_type=target_type,
             recipe=unwrapped(recipe),
-            image_size=None if apart else image_size,
-            train_crop_size=train_crop_size or (image_size if apart else None),
-            val_crop_size=val_crop_size or (image_size if apart else None),
+            image_size=None if has_crop_size else image_size,
+            train_crop_size=train_crop_size or (image_size if has_crop_size else None),
+            val_crop_size=val_crop_size or (image_size if has_crop_size else None),
             **kwargs,
         )
 
@@ -107,9 +107,9 @@ class ImageNetDataModule(ImageDataModule):
         refuse_unsaved({"root": root, **kwargs})
         self._root = root
         self._derived_arguments = ("train_dir",) if val_dir is not None else ("train_dir", "val_dir")
-        train_dir, own_val_dir = _imagenet_splits(rules.path("root", root), kwargs.get("cache_dir"))
+        train_dir, val_dir_in_root = _imagenet_splits(rules.path("root", root), kwargs.get("cache_dir"))
         if val_dir is None and not kwargs.get("val_split"):
-            val_dir = own_val_dir
+            val_dir = val_dir_in_root
         super().__init__(
             train_dir,
             val_dir,
@@ -136,12 +136,14 @@ class ImageNetDataModule(ImageDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         super().setup(stage)
-        # A root that is itself a set of class folders is one of ImageNet's kin, with a size of its own.
-        is_kin = isinstance(self.val_dir, str) and self.train_dir is None
-        is_original = {"train": stage in (None, "fit"), "val": "val_dir" in self._derived_arguments and not is_kin}
-        for split in ("train", "val") if stage in (None, "fit", "validate") else ():
+        if stage not in (None, "fit", "validate"):
+            return
+        # A root that is itself a set of class folders is a variant such as ImageNet-A, which has another size.
+        is_variant = isinstance(self.val_dir, str) and self.train_dir is None
+        is_original = {"train": stage in (None, "fit"), "val": "val_dir" in self._derived_arguments and not is_variant}
+        for split, published in _IMAGENET_COUNTS.items():
             count = self._loaders.splits(self._checked_configs()).stored_samples(split) if is_original[split] else None
-            if count not in (None, published := _IMAGENET_COUNTS[split]):
+            if count not in (None, published):
                 finding = f"{parse(self.root)[0]} has {count:,} {split} images, and ImageNet-1k has {published:,}."
                 remedy = "Results will not compare with published ones; check the download."
                 self._loaders.doubts.settle([Doubt("imagenet_size", finding, remedy)])
@@ -162,17 +164,17 @@ def _imagenet_splits(root: str | Path, cache_dir: str | Path | None) -> tuple[st
     entries = sorted(top / name for name in directory.files + directory.folders)
     folders = [top / name for name in directory.folders if split_of(name)]
     originals = {"train": top / TRAIN_TAR, "val": top / VAL_TAR}
-    found: dict[str | None, Path] = {split: path for split, path in originals.items() if path.name in directory.files}
-    if not folders and not found:
+    paths: dict[str | None, Path] = {split: path for split, path in originals.items() if path.name in directory.files}
+    if not folders and not paths:
         beside = [entry for entry in entries if is_shard(entry.name) or suffix(entry.name) in ("parquet", "arrow")]
         in_repository = sorted(top.glob("data/*.parquet"))
-        found = {split_of(entry.name): top for entry in beside or in_repository}
-    found |= {split_of(entry.name): entry for entry in sorted(folders, key=lambda entry: is_split_name(entry.name))}
-    if not found and directory.folders and all(re.fullmatch(r"n?\d+", name) for name in directory.folders):
+        paths = {split_of(entry.name): top for entry in beside or in_repository}
+    paths |= {split_of(entry.name): entry for entry in sorted(folders, key=lambda entry: is_split_name(entry.name))}
+    if not paths and directory.folders and all(re.fullmatch(r"n?\d+", name) for name in directory.folders):
         return None, place.url  # ImageNet-A, -R or -V2
-    if not found.keys() & {"train", "val"}:
+    if not paths.keys() & {"train", "val"}:
         raise ConfigError(
             f"{place} has neither train and val directories nor shards with those words in their names; it has "
             f"{listed([entry.name for entry in entries], 8)}. Use ImageDataModule to name each split yourself."
         )
-    return found.get("train"), found.get("val")
+    return paths.get("train"), paths.get("val")

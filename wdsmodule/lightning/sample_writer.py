@@ -1,4 +1,4 @@
-"""The callback that stores predictions, and the digests by which it knows an unfinished output as its own."""
+"""The callback that stores predictions, and the digests that tell whether it may continue an unfinished output."""
 
 from __future__ import annotations
 
@@ -89,8 +89,8 @@ class SampleWriter(CallbackBase):
         team = Team.of_process_group()
         loader.keeps_records = True
         loader.deliver_all()
-        origin = origin_of(loader, team)
-        output = PredictionOutput(self._store, job_of(loader, origin, pl_module), origin, len(loader.indexed_data))
+        origin = _origin_of(loader, team)
+        output = PredictionOutput(self._store, _job_of(loader, origin, pl_module), origin, len(loader.indexed_data))
         progress = self._on_first(team, partial(output.take_over, overwrite=self.overwrite))
         # The ranks of a tensor-parallel group get the same batches, and only its first one writes.
         replica = loader.driver.ranks().rank
@@ -111,8 +111,10 @@ class SampleWriter(CallbackBase):
         predictions = _predictions(run.loader.latest_records, outputs)
         if run.is_rehearsing:
             run.rehearsed.append(predictions)
-            if not run.is_rehearsing and (anew := self._on_first(run.team, partial(self._judge_rehearsal, run))):
-                run.progress = anew
+            if run.is_rehearsing:
+                return
+            if new_progress := self._on_first(run.team, partial(self._judge_rehearsal, run)):
+                run.progress = new_progress
                 run.loader.deliver_all()
                 recount_prediction_batches(trainer)
         elif run.writes:
@@ -161,14 +163,17 @@ def _predictions(records: Sequence[SampleRecord], outputs: Any) -> list[Predicti
     return predictions
 
 
-def origin_of(loader: EvalLoader, team: Team) -> Origin:
+def _origin_of(loader: EvalLoader, team: Team) -> Origin:
     data = loader.indexed_data
     sources = [part.source.whole if isinstance(part.source, Matched) else part.source for part in data.parts]
     return Origin(data.target_kind, loader.class_names, team.on_first(lambda: list(map(provenance_to_store, sources))))
 
 
-def job_of(loader: EvalLoader, origin: Origin, model: torch.nn.Module) -> Job:
-    """The first two are as release 0.2 has them. All ranks call this, since sharded weights are gathered."""
+def _job_of(loader: EvalLoader, origin: Origin, model: torch.nn.Module) -> Job:
+    """Return the digests of all that decides the output. All ranks call this, since sharded weights are gathered.
+
+    "data or settings" and "weights" must stay as release 0.2 computed them, so that its outputs can be continued.
+    """
     whole = [value for value in model.parameters() if type(value.data) is torch.Tensor and not value.is_meta]
     sharded = (value.full_tensor() for value in model.parameters() if hasattr(value, "full_tensor"))
     return {
@@ -186,21 +191,21 @@ def _settings_digest(loader: EvalLoader, origin: Origin) -> str:
     if isinstance(rendering.recipe, UserTransform):
         is_albumentations = library_of(rendering.recipe.transform) == "albumentations"
         recipe = "AlbumentationsTransform" if is_albumentations else "UserTransform"
-    data = [[own["data"], own["sizes"], own.get("files")] for own in origin.provenance]
+    data = [[source["data"], source["sizes"], source.get("files")] for source in origin.provenance]
     chosen = [part.choice_digest() for part in loader.indexed_data.parts if part.chosen is not None]
     config = rendering.config
-    image_root = config.by_split.get("image_root", config.reading.image_root)  # stored jobs have that of all splits
+    image_root = config.by_split.get("image_root", config.reading.image_root)  # stored jobs digest all splits' roots
     reading = replace(config.reading, image_root=image_root).digest()  # type: ignore[arg-type]
     return digest_of(data, len(loader.indexed_data), reading, recipe, repr(rendering.framing), *chosen)
 
 
 def _joins_digest(loader: EvalLoader) -> str:
     joins = [join for part in loader.indexed_data.parts for join in part.joins]
-    data = [provenance_of(source) for join in joins for source in join.sources]
-    ways = [(own.join.on, own.join.strip, own.join.unmatched) for own in joins]
-    return digest_of([[own["data"], own["sizes"], own.get("files")] for own in data], ways)
+    provenance = [provenance_of(source) for joined in joins for source in joined.sources]
+    ways = [(joined.join.on, joined.join.strip, joined.join.unmatched) for joined in joins]
+    return digest_of([[source["data"], source["sizes"], source.get("files")] for source in provenance], ways)
 
 
 def _weights_digest(tensors: Iterable[torch.Tensor]) -> str:
-    """Probe at the start of each tensor: enough to tell two checkpoints apart, and quick for any size."""
+    """Digest only the start of each tensor: enough to tell two checkpoints apart, and quick for any size."""
     return digest_of([tensor.detach().flatten()[:_WEIGHTS_LOOKED_AT].float().tolist() for tensor in tensors])

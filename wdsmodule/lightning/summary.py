@@ -34,8 +34,8 @@ def summary(split: str, loader: Loader, classes: int | None) -> str:
     return f"{split}: {', '.join(facts)}"
 
 
-def _counted(count: int, one: str, several: str) -> str:
-    return f"{count:,} {one if count == 1 else several}"
+def _counted(count: int, singular: str, plural: str) -> str:
+    return f"{count:,} {singular if count == 1 else plural}"
 
 
 def _sizes(loader: Loader) -> str:
