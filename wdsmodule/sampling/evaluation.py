@@ -13,7 +13,7 @@ from wdsmodule.ids import Ids, apportion, starts_of
 from wdsmodule.sample import Shape
 from wdsmodule.sampling.schedule import Buckets, Pacing, Ranks, Schedule, Step, Task, nearest
 
-REHEARSALS = 2  # so that a model which draws at random is told from one that has changed
+REHEARSALS = 2  # predicting a stored batch twice tells a model that draws at random from one that has changed
 
 
 def subset_ids(places: Ids, total: int, wanted: int) -> Ids:
@@ -41,7 +41,9 @@ class EvalSchedule(Schedule):
         self._members: Ids | None = None
         sizes = np.array([wanted])
         if buckets is not None:
-            groups = Groups(_merged(buckets.of_id[self._spread(np.arange(wanted))], buckets.shapes, ranks.size))
+            groups = Groups(
+                _small_buckets_merged(buckets.of_id[self._spread(np.arange(wanted))], buckets.shapes, ranks.size)
+            )
             self.shapes = [buckets.shapes[name] for name in groups.names]
             self._members = groups.members
             sizes = groups.sizes
@@ -89,7 +91,7 @@ class EvalSchedule(Schedule):
         return epoch
 
 
-def _merged(buckets: NDArray[np.int16], shapes: Sequence[Shape], ranks: int) -> NDArray[np.int16]:
+def _small_buckets_merged(buckets: NDArray[np.int16], shapes: Sequence[Shape], ranks: int) -> NDArray[np.int16]:
     """Move each bucket that has fewer samples than there are ranks into the one of nearest ratio."""
     while True:
         names, sizes = np.unique(buckets, return_counts=True)
@@ -113,7 +115,7 @@ class StoredShapeSchedule(EvalSchedule):
         self.shapes = [buckets.shapes[name] for name in groups.names]
         self._members, self._starts = groups.members, groups.starts
         pieces = -(-groups.sizes // batch_size)
-        while pieces.sum() > wanted - wanted % ranks.size and pieces.max() > 1:  # a batch of 1 may have to hold 2
+        while pieces.sum() > wanted - wanted % ranks.size and pieces.max() > 1:  # a batch may then exceed its size
             pieces[pieces.argmax()] -= 1
         for _ in range(-int(pieces.sum()) % ranks.size):
             pieces[(groups.sizes / pieces).argmax()] += 1
@@ -135,7 +137,7 @@ class StoredShapeSchedule(EvalSchedule):
 class ContinuedSchedule(EvalSchedule):
     """Every rank first takes a batch that is `proven` good, and then its share of the `remaining` ids.
 
-    `rest` is the schedule of those. The places of the proven ids follow theirs.
+    `rest` is the schedule of the remaining ids. They have the first places, and the proven ids the places after them.
     """
 
     def __init__(self, rest: EvalSchedule, remaining: Ids, proven: Ids, shape_of_proven: Shape) -> None:

@@ -30,7 +30,6 @@ from wdsmodule.sampling.training import (
 
 log = logging.getLogger("wdsmodule")
 ENDLESS = 1 << 40  # steps
-MultiLabel = NDArray[np.int32]
 
 
 @dataclass(frozen=True)
@@ -84,11 +83,11 @@ def sequence_schedule(
     data: Extent,
     sources: Sequence[Extent],
     layouts: Sequence[Layout],
-    labels: MultiLabel | None,
+    labels: NDArray[np.int32] | None,
 ) -> TrainSchedule:
     """`data` joins the `sources`, of which there is one for each weight, or else a single one.
 
-    `labels` are given where the classes are to be balanced.
+    `labels` are given only if the classes are to be balanced.
     """
     plan, ordering = settings.plan, settings.ordering
     batches = settings.batches(settings.steps_for(ordering.train_size or data.samples, data.origin))
@@ -115,8 +114,8 @@ def sequence_schedule(
         else:
             draws = shuffles[0] if labels is None else _balanced(data, labels, settings.seed)
             epochs = replace(epochs, first=offsets[0] if offsets else 0)
-        own = replace(batches, shift=shift)
-        return SequenceSchedule(own, settings.shape, settings.pacing(layouts), draws=draws, epochs=epochs)
+        shifted = replace(batches, shift=shift)
+        return SequenceSchedule(shifted, settings.shape, settings.pacing(layouts), draws=draws, epochs=epochs)
 
     later = cut_for(batches.global_batch, plan.offsets, 0)
     if plan.batch is None:
@@ -157,7 +156,7 @@ def _mixture(
     return mixture
 
 
-def _balanced(data: Extent, labels: MultiLabel, seed: int) -> Balanced:
+def _balanced(data: Extent, labels: NDArray[np.int32], seed: int) -> Balanced:
     if labels.max() < 0:
         raise ConfigError(
             f"{data.origin} has no usable label to balance by. Check target_key and num_classes; if "

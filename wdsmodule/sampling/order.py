@@ -86,10 +86,10 @@ def interleave(quotas: Ids, index: Ids) -> tuple[Ids, Ids]:
             break
         scaled = turn[undecided].astype(exact) * quota
         before = (scaled // left).astype(np.int64)
-        mine = ((scaled + quota) // left).astype(np.int64) > before
-        turn[undecided] = np.where(mine, before, turn[undecided] - before)
-        source[undecided[mine]] = number
-        undecided = undecided[~mine]
+        is_turn = ((scaled + quota) // left).astype(np.int64) > before
+        turn[undecided] = np.where(is_turn, before, turn[undecided] - before)
+        source[undecided[is_turn]] = number
+        undecided = undecided[~is_turn]
         left -= quota
     return source, turn
 
@@ -105,7 +105,7 @@ def turns_taken(quotas: Ids, draws: int, *, lanes: int, batch_size: int) -> list
     for quota in rows.tolist():
         taken.append(undecided * quota // max(1, left))
         undecided, left = undecided - taken[-1], left - quota
-    return [own * lanes for own in taken]
+    return [source_rows * lanes for source_rows in taken]
 
 
 class Mixture:
@@ -128,7 +128,7 @@ class Mixture:
         self.lanes = max(part.lanes for part in parts)
         self.batch_rows = max(1, batch_size // self.lanes)
         self.seed = seed
-        # Of every source, so that one call shuffles the draws of all.
+        # Each setting as an array over the sources, so that one call of `_lines` shuffles the draws of all.
         self._settings = {
             name: np.array([getattr(part, name) for part in parts]) for name in ("size", "lanes", "window")
         }
@@ -153,8 +153,8 @@ class Mixture:
         turn += self.first_turns[source] + epoch * self.quotas[source]
         passes, line = _lines(turn, **{name: values[source] for name, values in self._settings.items()})
         for number in np.unique(source).tolist():
-            own = source == number
-            line[own] = self.parts[number].ids_in_line(passes[own], line[own])
+            in_source = source == number
+            line[in_source] = self.parts[number].ids_in_line(passes[in_source], line[in_source])
         return self.first_ids[source] + line
 
 
@@ -185,7 +185,7 @@ class Layout:
         blocks = self._runs(data.samples)
         if self.by_shard:
             blocks = np.concatenate(
-                [own.sizes if own.are_shards else self._runs(int(own.sizes.sum())) for own in data.sources]
+                [source.sizes if source.are_shards else self._runs(int(source.sizes.sum())) for source in data.sources]
             )
         return Shuffle(blocks, seed=seed, lanes=self.lanes, window=self.window)
 
@@ -201,6 +201,6 @@ def choose_layout(data: Extent, window: int | None, nodes: int, cache_bytes: int
     if window is None:
         # Room for the window being read, the next one, and a shard that they share.
         fitting = cache_bytes // max(data.staged_bytes, default=1)
-        sizes = [size for own in data.sources if own.are_staged for size in own.sizes.tolist() if size]
+        sizes = [size for source in data.sources if source.are_staged for size in source.sizes.tolist() if size]
         window = max(1, min(_WINDOW_SHARDS, (fitting - 1) // 2)) * max(1, sum(sizes) // max(1, len(sizes)))
     return Layout(nodes if data.remote else 1, window, by_shard=True)

@@ -29,6 +29,8 @@ class Blocks:
 
 @dataclass(frozen=True)
 class Extent:
+    """How large a data set is and where it lies: all that a schedule needs to know of it."""
+
     origin: str
     samples: int
     sources: Sequence[Blocks]
@@ -105,7 +107,7 @@ class Task:
     epoch: int
     step: int
     stop: int
-    replanned: Mapping[int, tuple[int, ...]] = field(default_factory=dict)  # evaluation steps with other places
+    replanned: Mapping[int, tuple[int, ...]] = field(default_factory=dict)  # the places of refilled evaluation steps
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,7 @@ class Pacing:
     """How far ahead data may be fetched."""
 
     window_steps: int = 0  # for how many steps a set of shards lasts
-    crosses_passes: bool = True  # workers may start on the next pass, which remote data would pay for with downloads
+    crosses_passes: bool = True  # workers may start on the next pass; not if that would cost downloads
 
 
 class Schedule(Protocol):

@@ -52,7 +52,7 @@ class GlobalBatches:
 
 
 class TrainSchedule(Schedule):
-    """A stream needs no more than this. Indexed data adds which ids stand at the positions."""
+    """The seeds and shape of each step, which is all that a stream needs. Subclasses add the ids of indexed data."""
 
     def __init__(self, batches: GlobalBatches, shapes: Sequence[Shape], pacing: Pacing) -> None:
         self.batches = batches
@@ -81,7 +81,7 @@ class TrainSchedule(Schedule):
 class Epochs:
     """How epochs are cut from an endless sequence of draws."""
 
-    length: int  # positions past it repeat the epoch's start
+    length: int  # positions in an epoch; padding beyond them repeats the epoch's start
     stride: int  # draws from one epoch's start to the next
     repeats: int = 1
     lanes: int = 1
@@ -146,35 +146,39 @@ class BucketSchedule(TrainSchedule):
 
 @dataclass(frozen=True)
 class ResumePlan:
-    """A checkpoint keeps it, so its fields are a stored format. The lists have an entry for each source."""
+    """How training goes on after a resume with another batch size, other data or other weights.
 
-    epoch: int = -1  # of the change
-    step: int = 0  # the first after it. The epoch keeps a whole epoch's number of steps, so its end decides this.
-    offsets: list[int] = field(default_factory=list)  # of the draws in later epochs
+    A checkpoint keeps the plan under the key "course", so its fields are a stored format. The lists have an entry for
+    each source.
+    """
+
+    epoch: int = -1  # in which the change was made
+    step: int = 0  # the first after the change, counted back from the end, since the epoch keeps its full step count
+    offsets: list[int] = field(default_factory=list)  # added to the draws of later epochs
     numbers: list[int | None] = field(default_factory=list)  # that seed the shuffles; None is for a lone source
-    # If only the batch size has changed, that epoch goes on as it was cut:
-    batch: int | None = None  # the global batch that it was cut for
-    shift: int = 0  # of its positions
-    offsets_then: list[int] = field(default_factory=list)
+    # If only the batch size has changed, the epoch of the change goes on as it was cut:
+    batch: int | None = None  # the global batch that the epoch was cut for
+    shift: int = 0  # added to the epoch's positions
+    offsets_then: list[int] = field(default_factory=list)  # added to the epoch's draws
 
 
 class ChangedSchedule(TrainSchedule):
-    """One epoch follows the schedule `then`, and the others `later`."""
+    """The `epoch` in which the batch size changed follows the schedule `interrupted`, and the others follow `later`."""
 
-    def __init__(self, epoch: int, then: TrainSchedule, later: TrainSchedule) -> None:
+    def __init__(self, epoch: int, interrupted: TrainSchedule, later: TrainSchedule) -> None:
         super().__init__(later.batches, later.shapes, later.pacing)
         self._epoch = epoch
-        self._then = then
+        self._interrupted = interrupted
         self._later = later
 
-    def _of(self, task: Task) -> TrainSchedule:
-        return self._then if task.epoch == self._epoch else self._later
+    def _schedule_of(self, task: Task) -> TrainSchedule:
+        return self._interrupted if task.epoch == self._epoch else self._later
 
     def ids(self, task: Task) -> Ids:
-        return self._of(task).ids(task)
+        return self._schedule_of(task).ids(task)
 
     def step(self, task: Task) -> Step:
-        return self._of(task).step(task)
+        return self._schedule_of(task).step(task)
 
     def stand_ins(self, task: Task, row: int) -> Iterator[int]:
-        return self._of(task).stand_ins(task, row)
+        return self._schedule_of(task).stand_ins(task, row)
