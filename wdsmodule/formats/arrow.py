@@ -33,7 +33,7 @@ _EVALUATION = re.compile(r"(?<![a-z])eval(uation)?(?![a-z])")  # which the Hub t
 
 
 def _is_data_file(name: str) -> bool:
-    """`datasets` leaves the results of `map` and `shuffle` beside the data."""
+    """Accept Parquet and Arrow files, except the results of `map` and `shuffle` that `datasets` leaves beside them."""
     return suffix(name) in _KINDS and not name.lower().startswith(("cache-", "indices.", "metadata."))
 
 
@@ -47,13 +47,15 @@ class ArrowFiles(Format):
         return self.claims([place]) if _holds_images([place], context, if_damaged=not may_be_a_table) else None
 
     def claim_among(self, files: list[Location], where: Location, context: Context) -> list[Claim] | None:
-        own = [file for file in files if _is_data_file(file.name)]
-        if not own or not _holds_images(own, context):
+        data_files = [file for file in files if _is_data_file(file.name)]
+        if not data_files or not _holds_images(data_files, context):
             return None
-        own = _without_variants(own, where)
+        data_files = _without_variants(data_files, where)
         if not where.is_glob:
-            _refuse_several_configurations(own, where)
-        return self.claims(_files_of_split(own, where, context))
+            _refuse_several_configurations(data_files, where)
+        tags = [_split_of(place, where) for place in data_files]
+        context.seen_splits |= set(filter(None, tags))
+        return self.claims(places_of_split(tags, data_files, context, where))
 
     def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
         place = directory.location
@@ -63,16 +65,16 @@ class ArrowFiles(Format):
         if names:
             return self.claim_among(list(map(place.child, names)), place, context)
         is_repository = "data" in directory.folders or set(directory.files) & set(_SIGNS_OF_A_REPOSITORY)
-        tried = (
-            sorted(directory.folders, key=lambda name: name != "data")[:_MOST_FOLDERS_TRIED] if is_repository else []
-        )
+        if not is_repository:
+            return None
+        tried = sorted(directory.folders, key=lambda name: name != "data")[:_MOST_FOLDERS_TRIED]
         inner = (Directory.listed(place.child(name), context.options) for name in tried)
         if any(_is_data_file(name) for folder in inner for name in folder.files):
             return Nested(self).claim_directory(directory, context)
         return None
 
     def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
-        """Files stay apart only if their columns or class lists differ."""
+        """Join neighbouring files into one source, unless their columns or class lists differ."""
         refuse_repeated(places)
         files, options = context.stat(places), context.options
         read = cache(partial(_footer, context=context))
@@ -81,28 +83,30 @@ class ArrowFiles(Format):
         if not footers:
             raise ShardError(f"{context.origin} has no file that can be read. Fetch or write it again.")
         first = next(iter(footers.values()))
-        found = []
+        sources = []
         for columns, run in groupby(files, lambda file: footers.get(file, first).columns.as_asked(options)):
             shards = list(run)
-            own = {file: footers[file] for file in shards if file in footers}
+            run_footers = {file: footers[file] for file in shards if file in footers}
             container = ArrowContainer(
                 _KINDS.get(suffix(shards[0].location.name), "Arrow"),
-                {file: replace(footer, columns=columns) for file, footer in own.items()},  # one copy of the names
+                {
+                    file: replace(footer, columns=columns) for file, footer in run_footers.items()
+                },  # one copy of the names
                 columns,
                 main_field=columns.field_meant(options.main_field),
             )
-            found.append(
+            sources.append(
                 ShardList(
                     context.origin,
                     shards,
                     container,
                     options,
-                    counts={file: own[file].rows if file in own else 0 for file in shards},
+                    counts={file: run_footers[file].rows if file in run_footers else 0 for file in shards},
                     declared_names=DeclaredNames(by_column=columns.class_names, columns=columns.others),
-                    digests={file: footer.digest for file, footer in own.items()},
+                    digests={file: footer.digest for file, footer in run_footers.items()},
                 )
             )
-        return found
+        return sources
 
 
 def _footer(file: File, context: Context) -> Footer | None:
@@ -115,9 +119,10 @@ def _footer(file: File, context: Context) -> Footer | None:
 
 
 def _footers_of_saved_set(files: list[File], read: Callable[[File], Footer | None], context: Context) -> list[Footer]:
-    """Counting a remote Arrow file takes a request for each of its batches, so count only a few of `save_to_disk`'s.
+    """Infer the footers of a remote `save_to_disk` set from a few of its files, or return [] for other data.
 
-    It shares the rows evenly, and gives one more to each of the first files. Every count is checked at its download.
+    Counting a remote Arrow file takes a request for each of its batches. `save_to_disk` shares the rows evenly, and
+    gives one more to each of the first files. Every count is checked when its file is downloaded.
     """
     directory = files[0].location.parent
     saved = [directory.child(f"data-{number:05d}-of-{len(files):05d}.arrow") for number in range(len(files))]
@@ -128,11 +133,9 @@ def _footers_of_saved_set(files: list[File], read: Callable[[File], Footer | Non
         return []
     if read_sidecar(directory.child("state.json"), context.options.access, "a quick start") is None:
         return []
-    larger = (
-        bisect_left(files, True, key=lambda file: (read(file) or last).rows == last.rows)
-        if first.rows > last.rows
-        else 0
-    )
+    larger = 0  # how many files have one row more than the last
+    if first.rows > last.rows:
+        larger = bisect_left(files, True, key=lambda file: (read(file) or last).rows == last.rows)
     return [
         replace(last, rows=last.rows + (number < larger), digest=None, content_bytes=file.size or 0)
         for number, file in enumerate(files)
@@ -140,22 +143,19 @@ def _footers_of_saved_set(files: list[File], read: Callable[[File], Footer | Non
 
 
 def _holds_images(places: list[Location], context: Context, *, if_damaged: bool = True) -> bool:
-    """Judge by the first file that can be read. If none can, opening them will say why."""
+    """Judge by the first file that can be read. If none can, return `if_damaged`; opening them will say why."""
     if places[0].kind == "local" and suffix(places[0].name) == "parquet" and find_spec("pyarrow") is None:
         return False  # a folder of images may well have a table beside them
     for place in places:
         with suppress(BadFile):
             (file,) = context.stat([place])
-            return (
-                footer_of(file, context.options.access)
-                .columns.as_asked(context.options)
-                .holds_images(context.options.main_field)
-            )
+            columns = footer_of(file, context.options.access).columns.as_asked(context.options)
+            return columns.holds_images(context.options.main_field)
     return if_damaged
 
 
 def _split_of(place: Location, where: Location) -> str | None:
-    """Take the file's name, or else the nearest folder below `where` that is named as a split."""
+    """Return the split in the file's name, or else the nearest folder below `where` that is named as a split."""
     name, *folders = reversed(_EVALUATION.sub("test", place.path.removeprefix(_fixed_part(where)).lower()).split("/"))
     return split_of(name) or next((split_of(folder) for folder in folders if is_split_name(folder)), None)
 
@@ -181,13 +181,6 @@ def _stated_split(place: Location, where: Location) -> str:
 
 def _fixed_part(where: Location) -> str:
     return os.path.dirname(re.split(r"[*?\[]", where.path)[0]) if where.is_glob else where.path
-
-
-def _files_of_split(places: list[Location], where: Location, context: Context) -> list[Location]:
-    tags = [_split_of(place, where) for place in places]
-    present = set(filter(None, tags))
-    context.seen_splits |= present
-    return places_of_split(tags, places, context, where)
 
 
 def _refuse_several_configurations(places: list[Location], where: Location) -> None:

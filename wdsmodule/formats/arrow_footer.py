@@ -31,19 +31,39 @@ from wdsmodule.storage.fetch import download_range
 from wdsmodule.storage.location import File
 from wdsmodule.storage.service import Access
 
-CONTINUATION = b"\xff\xff\xff\xff"  # which each begins with, before the length of its header
-_DICTIONARY_BATCH, _RECORD_BATCH = 2, 3
+ARROW_FILE_MAGIC = b"ARROW1\0\0"
+CONTINUATION = b"\xff\xff\xff\xff"  # begins each Arrow message, before the length of its header
+_PARQUET_MAGIC = b"PAR1"
+_DICTIONARY_BATCH, _RECORD_BATCH = 2, 3  # kinds of Arrow message
 
 _FOOTER_VERSION = 2
 _TAIL_BYTES = 1 << 16
-_MOST_METADATA_BYTES = 256 << 20
-PARQUET_MAGIC, ARROW_FILE_MAGIC = b"PAR1", b"ARROW1\0\0"
 _HEADER_BYTES = 1 << 12
+_MOST_METADATA_BYTES = 256 << 20
+_MALFORMED = (ValueError, TypeError, KeyError)
 
 
 def import_pyarrow(origin: object) -> Any:
     required("pyarrow.parquet", origin, "parquet")
     return required("pyarrow", origin, "parquet")
+
+
+class BadFile(Exception):
+    """The message completes a sentence that begins with the file's name."""
+
+
+@contextmanager
+def damage_named() -> Iterator[None]:
+    """Turn the errors that pyarrow raises for a damaged file into BadFile."""
+    try:
+        yield
+    except (DataError, BadFile, NotInPlace, NoRoom):
+        raise
+    except Exception as error:  # pyarrow raises OSError, ValueError and several of its own
+        reraise_if_foreign(error)
+        if getattr(error, "errno", None):
+            raise
+        raise BadFile(f"is truncated or damaged ({str(error).strip():.200})") from None
 
 
 @dataclass(frozen=True)
@@ -52,9 +72,9 @@ class Columns:
     binaries: list[str]
     others: list[str]
     class_names: dict[str, list[str]]  # by column
-    lists: dict[str, str]  # the others that hold nested lists of numbers, each with the dtype of its array
+    lists: dict[str, str]  # the `others` that hold nested lists of numbers, each with the dtype of its array
     nested: list[str]  # lists and structs with images somewhere in them, which are read only if they are asked for
-    arrays: list[str] = field(default_factory=list)  # those of the lists that are asked for, and are read as files
+    arrays: list[str] = field(default_factory=list)  # the `lists` that are asked for, and are read as files
 
     @classmethod
     def of(cls, schema: Any) -> Columns:
@@ -73,7 +93,8 @@ class Columns:
                 binaries.append(column.name)
             elif "binary" not in kind:
                 others.append(column.name)
-                lists |= {column.name: dtype} if (dtype := _dtype_of_lists(column.type)) else {}
+                if dtype := _dtype_of_lists(column.type):
+                    lists[column.name] = dtype
             elif "bytes: " in kind and "Audio" not in str(feature):
                 nested.append(column.name)
             if names := feature.get("names") or dict(feature.get("feature") or {}).get("names"):
@@ -81,7 +102,7 @@ class Columns:
         return cls(images, binaries, others, class_names, lists, nested)
 
     def as_asked(self, options: ReadOptions) -> Columns:
-        """Nested images and lists are files where a key names them, or where the rows have no other."""
+        """Treat nested images and lists as files where an option names them, or where the rows hold no other file."""
         main, further = _columns_named(options.main_field), _columns_named(*options.file_fields)
         is_table = options.joined_on is not None or any(column_name(name) in FILE_COLUMNS for name in self.others)
         has_files = self.images or self.binaries or is_table
@@ -100,14 +121,14 @@ class Columns:
         return [*map(self.field_of, self.images + self.binaries + self.arrays), "json"]
 
     def holds_images(self, main_field: str | None) -> bool:
-        """Otherwise it is a table of file names."""
+        """Say whether the rows hold their images or arrays. If not, the file is a table of file names."""
         if self.arrays or self.nested:
             return True
         if _columns_named(main_field) & set(map(str.lower, self.others)):
             return False
-        named_so = any(is_media_field(name.lower()) for name in self.binaries)
+        has_media_name = any(is_media_field(name.lower()) for name in self.binaries)
         names_files = any(column_name(name) in FILE_COLUMNS for name in self.others)
-        return bool(self.images or named_so or (self.binaries and (main_field or not names_files)))
+        return bool(self.images or has_media_name or (self.binaries and (main_field or not names_files)))
 
     def field_meant(self, main_field: str | None) -> str | None:
         """Return the field that `main_field` means, or the only one that can be meant."""
@@ -123,7 +144,10 @@ def _columns_named(*keys: str | None) -> set[str]:
 
 
 def _dtype_of_lists(kind: Any) -> str | None:
-    """Doubles are what Python's floats are stored as, and become float32 like the numbers of JSON."""
+    """Return the dtype of the array that a column of (nested) lists of numbers makes, or None for any other column.
+
+    Python's floats are stored as doubles, so doubles become float32 like the numbers of JSON.
+    """
     depth = 0
     while "list" in str(kind := getattr(kind, "storage_type", kind)).partition("<")[0]:
         kind, depth = kind.value_type, depth + 1
@@ -131,10 +155,71 @@ def _dtype_of_lists(kind: Any) -> str | None:
     return name if depth and re.fullmatch(r"(float|u?int)\d+", name) else None
 
 
-_MALFORMED = (ValueError, TypeError, KeyError)
+@dataclass(frozen=True)
+class Footer:
+    columns: Columns
+    rows: int
+    digest: str | None  # None if the rows were inferred from those of other files
+    content_bytes: int  # after decompression
+    is_compressed: bool  # whether any column that holds files is compressed
+
+
+def footer_of(file: File, access: Access) -> Footer:
+    """Return the footer, from the cache if the file has a version. Raise BadFile if there is no valid footer."""
+
+    def ask() -> dict[str, Any]:
+        pyarrow = import_pyarrow(file.location)
+        if not file.size:
+            raise BadFile("is empty, or its server does not say its size")
+        with damage_named():
+            read = _parquet_footer if is_parquet(file) else _arrow_footer
+            return asdict(read(pyarrow, file, access.limits))
+
+    key = digest_of("footer", _FOOTER_VERSION, file.identity)
+    about = access.cache.for_good(key, ask) if file.version else ask()
+    return Footer(**{**about, "columns": Columns(**about["columns"])})
+
+
+def is_parquet(file: File) -> bool:
+    return suffix(file.location.name) == "parquet"
+
+
+def parquet_metadata(pyarrow: Any, file: File, limits: Limits) -> tuple[Any, bytes]:
+    size = file.size or 0
+    tail = download_range(file, max(0, size - _TAIL_BYTES), size, limits)
+    if not tail.endswith(_PARQUET_MAGIC):
+        if tail.startswith(b"version https://git-lfs"):
+            raise BadFile("is a Git LFS pointer, which `git lfs pull` replaces with the file")
+        raise BadFile("is truncated or no Parquet file: it does not end with a footer")
+    length = int.from_bytes(tail[-8:-4], "little") + 8
+    if length > min(size, _MOST_METADATA_BYTES):
+        raise BadFile("is damaged: its footer is longer than the file")
+    footer = tail[-length:] if length <= len(tail) else download_range(file, size - length, size, limits)
+    return pyarrow.parquet.read_metadata(pyarrow.BufferReader(_PARQUET_MAGIC + footer)), footer
+
+
+def chunks_of(group: Any) -> list[Any]:
+    return [group.column(number) for number in range(group.num_columns)]
+
+
+def _parquet_footer(pyarrow: Any, file: File, limits: Limits) -> Footer:
+    metadata, footer = parquet_metadata(pyarrow, file, limits)
+    columns = Columns.of(metadata.schema.to_arrow_schema())
+    groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+    file_columns = {*(f"{name}.bytes" for name in columns.images), *columns.binaries}
+    chunks = [chunk for group in groups for chunk in chunks_of(group) if chunk.path_in_schema in file_columns]
+    return Footer(
+        columns,
+        rows=sum(group.num_rows for group in groups),
+        digest=xxhash.xxh3_128_hexdigest(footer),
+        content_bytes=sum(group.total_byte_size for group in groups),
+        is_compressed=any(chunk.compression != "UNCOMPRESSED" for chunk in chunks),
+    )
 
 
 class Header:
+    """The header of an Arrow message, read from its FlatBuffers encoding."""
+
     def __init__(self, data: bytes) -> None:
         self._data = data
         message = self._number("<I", 0)
@@ -149,7 +234,10 @@ class Header:
         return self._number("<Q", self._field(self._batch, 0)) if self._batch and self._kind == _RECORD_BATCH else 0
 
     def expanded_bytes(self, body: bytes) -> int:
-        """A compressed buffer begins with its full length, or with -1 if it is stored as it is."""
+        """Return the size of the message's body after decompression.
+
+        A compressed buffer begins with its full length, or with -1 if it is stored as it is.
+        """
         buffers = self._table(self._batch, 2) if self._batch and self._field(self._batch, 3) else None
         if buffers is None:
             return len(body)
@@ -172,87 +260,8 @@ class Header:
         return None if at is None else at + self._number("<I", at)
 
 
-class BadFile(Exception):
-    """The message completes a sentence that begins with the file's name."""
-
-
-@dataclass(frozen=True)
-class Footer:
-    columns: Columns
-    rows: int
-    digest: str | None  # None if the rows were inferred from those of other files
-    content_bytes: int  # once it is expanded
-    is_compressed: bool  # in the columns that hold files
-
-
-@contextmanager
-def damage_named() -> Iterator[None]:
-    try:
-        yield
-    except (DataError, BadFile, NotInPlace, NoRoom):
-        raise
-    except Exception as error:  # pyarrow raises OSError, ValueError and several of its own
-        reraise_if_foreign(error)
-        if getattr(error, "errno", None):
-            raise
-        raise BadFile(f"is truncated or damaged ({str(error).strip():.200})") from None
-
-
-def footer_of(file: File, access: Access) -> Footer:
-    """Raise BadFile if the file has none."""
-
-    def ask() -> dict[str, Any]:
-        pyarrow = import_pyarrow(file.location)
-        if not file.size:
-            raise BadFile("is empty, or its server does not say its size")
-        with damage_named():
-            read = _parquet_footer if is_parquet(file) else _arrow_footer
-            return asdict(read(pyarrow, file, access.limits))
-
-    key = digest_of("footer", _FOOTER_VERSION, file.identity)
-    about = access.cache.for_good(key, ask) if file.version else ask()
-    return Footer(**{**about, "columns": Columns(**about["columns"])})
-
-
-def is_parquet(file: File) -> bool:
-    return suffix(file.location.name) == "parquet"
-
-
-def parquet_metadata(pyarrow: Any, file: File, limits: Limits) -> tuple[Any, bytes]:
-    size = file.size or 0
-    tail = download_range(file, max(0, size - _TAIL_BYTES), size, limits)
-    if not tail.endswith(PARQUET_MAGIC):
-        if tail.startswith(b"version https://git-lfs"):
-            raise BadFile("is a Git LFS pointer, which `git lfs pull` replaces with the file")
-        raise BadFile("is truncated or no Parquet file: it does not end with a footer")
-    length = int.from_bytes(tail[-8:-4], "little") + 8
-    if length > min(size, _MOST_METADATA_BYTES):
-        raise BadFile("is damaged: its footer is longer than the file")
-    footer = tail[-length:] if length <= len(tail) else download_range(file, size - length, size, limits)
-    return pyarrow.parquet.read_metadata(pyarrow.BufferReader(PARQUET_MAGIC + footer)), footer
-
-
-def chunks_of(group: Any) -> list[Any]:
-    return [group.column(number) for number in range(group.num_columns)]
-
-
-def _parquet_footer(pyarrow: Any, file: File, limits: Limits) -> Footer:
-    metadata, footer = parquet_metadata(pyarrow, file, limits)
-    columns = Columns.of(metadata.schema.to_arrow_schema())
-    groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-    of_files = {*(f"{name}.bytes" for name in columns.images), *columns.binaries}
-    chunks = [chunk for group in groups for chunk in chunks_of(group) if chunk.path_in_schema in of_files]
-    return Footer(
-        columns,
-        rows=sum(group.num_rows for group in groups),
-        digest=xxhash.xxh3_128_hexdigest(footer),
-        content_bytes=sum(group.total_byte_size for group in groups),
-        is_compressed=any(chunk.compression != "UNCOMPRESSED" for chunk in chunks),
-    )
-
-
 def _arrow_footer(pyarrow: Any, file: File, limits: Limits) -> Footer:
-    """A stream has no footer, so this hops from the header of each message to the next."""
+    """An Arrow stream has no footer, so count its rows by hopping from the header of each message to the next."""
     size = file.size or 0
     held_from, held = 0, b""
 

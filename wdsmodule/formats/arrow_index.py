@@ -51,19 +51,19 @@ from wdsmodule.storage.location import File, Location, local_path
 from wdsmodule.storage.records import ReadAt, Rows, gathered_rows
 from wdsmodule.storage.service import Access
 
+_PlaceValue = Callable[[str, bytes], int]  # gives the offset of a column's next value
+
 _KEY_COLUMN = "__key__"
 _FIRST_STRIDE_BYTES, _MOST_STRIDE_BYTES = 1 << 10, 1 << 23
-PlaceValue = Callable[[str, bytes], int]  # gives the offset of a column's next value
-
 _ROWS_AT_ONCE = 256
-_BYTES_AT_ONCE = 32 << 20  # of expanded rows, and of a remote row group that stays in memory
-_BUFFER_BYTES = 1 << 20  # of each column
+_BYTES_AT_ONCE = 32 << 20  # limits a batch of expanded rows, and a remote row group that stays in memory
+_BUFFER_BYTES = 1 << 20  # for each column
 
 
 @dataclass(frozen=True)
 class ArrowContainer:
     kind: str
-    footers: Mapping[File, Footer] = field(compare=False)  # of the files that have one
+    footers: Mapping[File, Footer] = field(compare=False)  # files that cannot be read are left out
     columns: Columns
     main_field: str | None = field(compare=False)  # a row is a sample whichever column is read, so one copy serves
 
@@ -95,7 +95,7 @@ class ArrowContainer:
 
         return gathered_rows(self._rows(file, options, append))
 
-    def _rows(self, file: File, options: ReadOptions, place: PlaceValue) -> Rows:
+    def _rows(self, file: File, options: ReadOptions, place: _PlaceValue) -> Rows:
         count, problem, content_bytes = 0, None, 0
         digest, stem = xxhash.xxh3_128(), file.location.name.rpartition(".")[0]
         is_written = self.columns.arrays and not self.columns.images and "key" in self.columns.others  # by SampleWriter
@@ -103,16 +103,17 @@ class ArrowContainer:
         encode = json.JSONEncoder(default=str, separators=(",", ":")).encode
         try:
             if file not in self.footers:
-                footer_of(file, options.access)  # which says what is wrong with it
+                footer_of(file, options.access)  # raises a BadFile that says what is wrong
             columns = self.columns
             with closing(record_batches(file, options.access)) as batches:
                 for row in (row for batch in batches for row in _as_rows(batch, columns)):
                     places: dict[str, Any] = {}
                     for column, data in _take_files(row, columns):
                         if isinstance(data, bytes):
-                            places[columns.field_of(column)] = [place(column, data), len(data), _hash(data)]
+                            data_hash = xxhash.xxh3_64_intdigest(data)
+                            places[columns.field_of(column)] = [place(column, data), len(data), data_hash]
                             content_bytes += len(data)
-                            digest.update(b"%d " % _hash(data))
+                            digest.update(b"%d " % data_hash)
                         else:
                             places[columns.field_of(column)] = data
                     values = encode(row).encode()
@@ -127,7 +128,7 @@ class ArrowContainer:
         self, read_at: ReadAt, rows: list[bytes], file: File, wanted: Wanted, options: ReadOptions
     ) -> list[Sample | BadSample]:
         origin = str(file.location)
-        partitions = partitions_of(file.location)
+        partitions = _partitions_of(file.location)
         samples: list[Sample | BadSample] = []
         for row in rows:
             head, _, values = row.partition(b"\n")
@@ -154,7 +155,7 @@ def _as_rows(batch: Any, columns: Columns) -> list[dict[str, Any]]:
 
 
 def _as_npy(values: list[Any] | None, dtype: str, shape: Sequence[int] | None) -> bytes | None:
-    """Lists that make no array give an empty file, and so a bad sample."""
+    """Lists that make no array, such as ragged ones, give empty bytes and so a bad sample."""
     if values is None:
         return None
     buffer = io.BytesIO()
@@ -164,33 +165,11 @@ def _as_npy(values: list[Any] | None, dtype: str, shape: Sequence[int] | None) -
     return buffer.getvalue()
 
 
-def _images_within(value: Any, name: str) -> Iterator[tuple[str, bytes]]:
-    """Name each by its way there, as `images.0` or `views.left`."""
-    if isinstance(value, dict) and isinstance(value.get("bytes"), bytes):
-        yield name, value["bytes"]
-    elif isinstance(value, (dict, list)):
-        for place, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _images_within(item, f"{name}.{place}")
-
-
-def _without_bytes(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _without_bytes(item) for name, item in value.items() if not isinstance(item, bytes)}
-    return list(map(_without_bytes, value)) if isinstance(value, list) else value
-
-
-def partitions_of(location: Location) -> dict[str, str]:
-    """Return the columns that Spark and Hive keep only in the names of folders, as in `label=ant`."""
-    folders = takewhile(is_partition, reversed(location.path.split("/")[:-1]))
-    return {name: unquote(value) for name, _, value in (folder.partition("=") for folder in folders)}
-
-
-def is_partition(folder: str) -> bool:
-    return bool(re.fullmatch(r"\w+=.+", folder))
-
-
 def _take_files(row: dict[str, Any], columns: Columns) -> Iterator[tuple[str, bytes | str]]:
-    """Take the bytes out of a row. An image without any has only its path, and a null one is left out."""
+    """Take the files out of a row, and yield each with its column.
+
+    An image without bytes gives its path instead, and a null image is left out.
+    """
     for column in columns.nested:
         yield from _images_within(row[column], column)
         row[column] = _without_bytes(row[column])
@@ -204,8 +183,29 @@ def _take_files(row: dict[str, Any], columns: Columns) -> Iterator[tuple[str, by
             yield column, data
 
 
-def _hash(data: bytes) -> int:
-    return xxhash.xxh3_64_intdigest(data)
+def _images_within(value: Any, name: str) -> Iterator[tuple[str, bytes]]:
+    """Yield each image in a nested value, named by the path to it, as `images.0` or `views.left`."""
+    if isinstance(value, dict) and isinstance(value.get("bytes"), bytes):
+        yield name, value["bytes"]
+    elif isinstance(value, (dict, list)):
+        for place, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _images_within(item, f"{name}.{place}")
+
+
+def _without_bytes(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_bytes(item) for name, item in value.items() if not isinstance(item, bytes)}
+    return list(map(_without_bytes, value)) if isinstance(value, list) else value
+
+
+def _partitions_of(location: Location) -> dict[str, str]:
+    """Return the columns that Spark and Hive keep only in the names of folders, as in `label=ant`."""
+    folders = takewhile(is_partition, reversed(location.path.split("/")[:-1]))
+    return {name: unquote(value) for name, _, value in (folder.partition("=") for folder in folders)}
+
+
+def is_partition(folder: str) -> bool:
+    return bool(re.fullmatch(r"\w+=.+", folder))
 
 
 def _read(read_at: ReadAt, name: str, where: Any, file: File, wanted: Wanted, options: ReadOptions) -> bytes:
@@ -220,17 +220,17 @@ def _read(read_at: ReadAt, name: str, where: Any, file: File, wanted: Wanted, op
     offset, size, digest = where
     options.limits.check_member(name, size)
     data = read_at(min(size, most_bytes), offset)
-    if len(data) < min(size, most_bytes) or (len(data) == size and _hash(data) != digest):
+    if len(data) < min(size, most_bytes) or (len(data) == size and xxhash.xxh3_64_intdigest(data) != digest):
         raise Stale
     return data
 
 
 class _Finder:
-    """Finds values in an uncompressed file. A column's lie in order, so each search ends at once."""
+    """Finds the offsets of values in an uncompressed file. A column's values lie in order, so each search is short."""
 
     def __init__(self, read_at: ReadAt) -> None:
-        self._read_at = read_at  # and no memory map, which kills its process if the file is cut
-        self._ends: dict[str, int] = {}  # of each column's last value
+        self._read_at = read_at  # a memory map would kill the process if the file were cut
+        self._ends: dict[str, int] = {}  # where each column's last value ends
         self._seen: dict[bytes, int] = {}  # a dictionary page holds a repeated value once
 
     def place(self, column: str, data: bytes) -> int:
@@ -250,7 +250,7 @@ class _Finder:
 
 
 class _Ranges(io.RawIOBase):
-    """A whole file to pyarrow, of which `read_at` has to give only the row group at hand."""
+    """Looks like a whole file to pyarrow, though `read_at` has to serve only the row group that is being read."""
 
     def __init__(self, size: int, read_at: ReadAt) -> None:
         self._size = size
@@ -274,7 +274,7 @@ class _Ranges(io.RawIOBase):
 
 
 def record_batches(file: File, access: Access) -> Generator[Any, None, None]:
-    """Raise BadFile at the first thing that is wrong."""
+    """Yield a file's rows as validated batches. Raise BadFile at the first thing that is wrong."""
     pyarrow = import_pyarrow(file.location)
     read = _parquet_batches if is_parquet(file) else _arrow_batches
     total = 0
@@ -292,7 +292,7 @@ def _check_growth(total: int, file: File, limits: Limits) -> None:
 
 
 def _check_piece(growth: int, limits: Limits) -> None:
-    """Refuse what pyarrow could only expand at once."""
+    """Refuse a piece that grows too much, since pyarrow can only expand it all at once."""
     if growth > limits.max_member_gb * GIB:
         raise BadFile(
             f"has a piece that expands by {growth:,} bytes, over the limit of {limits.max_member_gb:g} GiB; raise "
@@ -352,7 +352,7 @@ def _parquet_batches(pyarrow: Any, file: File, stream: Any, access: Access) -> I
         if not position < end <= (file.size or 0):
             raise BadFile(f"is damaged: row group {number} lies outside the file, or before the last one")
         with SpooledTemporaryFile(_BYTES_AT_ONCE, dir=str(access.cache.bounded.directory)) as spool:
-            if file.location.kind != "local":  # its columns are read side by side, which a download cannot be
+            if file.location.kind != "local":  # pyarrow reads columns side by side, but a download only goes forwards
                 for start in range(position, end, _BUFFER_BYTES):
                     spool.write(stream.read(min(_BUFFER_BYTES, end - start)))
                 ranges.read_at = partial(_read_spooled, spool, position)
@@ -366,7 +366,7 @@ def _read_spooled(spool: Any, start: int, size: int, offset: int) -> bytes:
 
 
 def _most_value_bytes(chunk: Any, rows: int) -> int:
-    """Estimate them. Every row may repeat one value that fills the whole dictionary."""
+    """Estimate the size of a column chunk's largest value. Every row may repeat one that fills the dictionary."""
     stored_dictionary = chunk.data_page_offset - _start(chunk)
     dictionary = stored_dictionary * chunk.total_uncompressed_size // max(1, chunk.total_compressed_size)
     return max(chunk.total_uncompressed_size // rows, dictionary)

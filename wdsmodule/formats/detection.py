@@ -42,18 +42,21 @@ FORMATS = (
 def find(
     paths: DataPaths, options: ReadOptions, split: str | None, seen_splits: set[str] | None = None
 ) -> list[UnopenedSource]:
-    """Return what `paths` name, in order, with neighbouring shards joined. `seen_splits` gets all that were met."""
+    """Return the sources that `paths` name, in order, with neighbouring shards joined.
+
+    Every split that the search meets is added to `seen_splits`.
+    """
     entries = data_paths("A data path", paths)
     if not entries:
         raise ConfigError("A list of data paths is empty. Give a directory, file, pattern or URL.")
-    found: list[UnopenedSource] = []
+    sources: list[UnopenedSource] = []
     for are_objects, run in groupby(entries, lambda entry: isinstance(entry, DatasetObject)):
         if are_objects:
-            found += [_object_source(cast(DatasetObject, entry), options) for entry in run]
+            sources += [_object_source(cast(DatasetObject, entry), options) for entry in run]
         else:
             places = [place for entry in run for place in parse(cast(PathName, entry))]
-            found += _find_at(with_options(places, options.storage_options), options, split, seen_splits)
-    return found
+            sources += _find_at(with_options(places, options.storage_options), options, split, seen_splits)
+    return sources
 
 
 def _object_source(entry: DatasetObject, options: ReadOptions) -> UnopenedSource:
@@ -62,28 +65,28 @@ def _object_source(entry: DatasetObject, options: ReadOptions) -> UnopenedSource
     return ObjectSource(entry, options)
 
 
-@garbage_collection_paused()  # it makes several lasting objects for each file
+@garbage_collection_paused()  # the search makes several lasting objects for each file
 def _find_at(
-    places: list[Location], options: ReadOptions, split: str | None, seen: set[str] | None
+    places: list[Location], options: ReadOptions, split: str | None, seen_splits: set[str] | None
 ) -> list[UnopenedSource]:
     origin = str(places[0]) + (f" and {len(places) - 1:,} more" if len(places) > 1 else "")
     context = Context(FORMATS, options, split, origin)
-    if seen is not None:
-        context.seen_splits = seen
+    if seen_splits is not None:
+        context.seen_splits = seen_splits
     claims = [claim for place in places for claim in _claim(place, context, alone=len(places) == 1)]
-    found: list[UnopenedSource] = []
+    sources: list[UnopenedSource] = []
     for format, run in groupby(claims, lambda claim: claim.format):
         opened = format.open([claim.place for claim in run], context)
         _check_webdataset(opened[0], options.webdataset, is_shards=format is _SHARDS)
-        found += opened
-    return found
+        sources += opened
+    return sources
 
 
-def _check_webdataset(found: UnopenedSource, webdataset: bool | None, *, is_shards: bool) -> None:
+def _check_webdataset(source: UnopenedSource, webdataset: bool | None, *, is_shards: bool) -> None:
     if webdataset is not None and webdataset != is_shards:
-        held = found.kind if is_shards else f"a {found.kind}"
+        held = source.kind if is_shards else f"a {source.kind}"
         raise ConfigError(
-            f"{found.origin} holds {held}, but webdataset={webdataset}. "
+            f"{source.origin} holds {held}, but webdataset={webdataset}. "
             "Use ImageDataModule and leave webdataset unset, or give another path."
         )
 

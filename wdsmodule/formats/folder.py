@@ -68,12 +68,12 @@ from wdsmodule.storage.records import Records, Rows
 _LISTING_VERSION = 6
 _WHOLE_ENDING = ("_", "-")  # such an ending follows the stem without a dot
 _TEXT_ORDER = ("txt", "caption", "cls", "json")
-_KOHYA_TEXT_ENCODINGS = ("_te_outputs.npz", "_flux_te.npz", "_sd3_te.npz")  # which lie beside its latents
+_KOHYA_TEXT_ENCODINGS = ("_te_outputs.npz", "_flux_te.npz", "_sd3_te.npz")  # they lie beside kohya's latents
 
 
 @dataclass(frozen=True)
 class ListingRules:
-    """All that decides a listing, besides the names of the files."""
+    """All that decides a listing, besides the names of the files. The class's name is part of the cache key."""
 
     main_field: str | None
     asked: Sequence[str]  # the endings of further images that belong to a sample
@@ -81,20 +81,21 @@ class ListingRules:
     only: frozenset[str] | None  # the paths that a pattern matched
 
 
-def listing_rows(tree: Tree, rules: ListingRules) -> Rows:
+def _listing_rows(tree: Tree, rules: ListingRules) -> Rows:
     """One record per sample: its relative path, then the endings of the files that share its stem.
 
-    An image is a sample of its own, unless it has one of the endings `asked` for and lies beside another.
+    An image is a sample of its own, unless it has an ending in `rules.asked` and lies beside another image.
     """
     asked, only = rules.asked, rules.only
     present = {suffix(name) for names in tree.values() for name in names}
     media = _media_suffixes(present if only is None else set(map(suffix, only)), rules)
-    lacking = PLUGIN_SUFFIXES - media if media & (IMAGE_SUFFIXES | PLUGIN_SUFFIXES) or not media & present else set()
+    expects_images = media & (IMAGE_SUFFIXES | PLUGIN_SUFFIXES) or not media & present
+    lacking = PLUGIN_SUFFIXES - media if expects_images else set()
     companion_suffixes = present & ((COMPANION_SUFFIXES | NUMPY_SUFFIXES) - media)
     if "npz" in media:
         asked = list(dict.fromkeys([*asked, *_KOHYA_TEXT_ENCODINGS]))
     field_sets: dict[tuple[str, ...], None] = {}
-    sizes: dict[str, int] = {}  # of the top-level folders
+    sizes: dict[str, int] = {}  # the number of samples in each top-level folder
     for folder in sorted(tree, key=lambda folder: (folder.partition("/")[0], folder)):
         names = sorted(tree[folder])
         paired = dict(_paired_files(names, asked, media)) if asked else {}
@@ -107,7 +108,7 @@ def listing_rows(tree: Tree, rules: ListingRules) -> Rows:
             path = f"{folder}/{name}" if folder else name
             if suffix(name) in media and name not in paired and (only is None or path in only):
                 endings = companions.get(composed(name.rpartition(".")[0]), ())
-                field_sets[(suffix(name), *(field_and_ending(own)[0] for own in endings))] = None
+                field_sets[(suffix(name), *(_field_and_ending(companion)[0] for companion in endings))] = None
                 sizes[top] += 1
                 yield os.fsencode("\0".join([path, *endings]))
     undecodable = Counter(ending for names in tree.values() for ending in map(suffix, names) if ending in lacking)
@@ -130,7 +131,10 @@ def _tables(tree: Tree) -> list[str]:
     """Return a few tables at the top, or directly in a top folder, that belong to no image."""
     tables: list[str] = []
     for folder in sorted(folder for folder in tree if "/" not in folder):
-        names = [name for name in tree[folder] if (suffix(name) in TABLE_SUFFIXES if folder else may_hold_labels(name))]
+        if folder:
+            names = [name for name in tree[folder] if suffix(name) in TABLE_SUFFIXES]
+        else:
+            names = list(filter(may_hold_labels, tree[folder]))
         stems = {name.rpartition(".")[0] for name in tree[folder] if is_media(name)} if names else set()
         tables += sorted(os.path.join(folder, name) for name in names if name.rpartition(".")[0] not in stems)
     return tables[:3]
@@ -152,26 +156,26 @@ def _paired_files(names: list[str], asked: Sequence[str], media: Set[str]) -> It
         if suffix(name) in media:
             suffixes_of_stem.setdefault(composed(name.rpartition(".")[0]), set()).add(suffix(name))
     for field in asked:
-        tail = re.compile(f"(?:{wildcards(with_ending('', field)).pattern})$", re.IGNORECASE)
+        tail = re.compile(f"(?:{wildcards(_with_ending('', field)).pattern})$", re.IGNORECASE)
         for name, match in ((name, match) for name in names if (match := tail.search(name))):
             stem, ending = name[: match.start()], match.group().removeprefix(".")
             if suffixes_of_stem.get(composed(stem), set()).difference(asked if field in media else ()):
                 yield name, (stem, f"{field}/{ending}" if "*" in field else ending)
 
 
-def field_and_ending(companion: str) -> tuple[str, str]:
-    """A file that was asked for with a star is listed after that name.
+def _field_and_ending(companion: str) -> tuple[str, str]:
+    """Split a companion as the listing stores it. A file that matched a field with a star is stored as field/ending.
 
-    >>> field_and_ending("TXT"), field_and_ending("_*.npz/_64x48.npz")
+    >>> _field_and_ending("TXT"), _field_and_ending("_*.npz/_64x48.npz")
     (('txt', 'TXT'), ('_*.npz', '_64x48.npz'))
     """
     field, _, ending = companion.rpartition("/")
     return field or ending.lower(), ending
 
 
-def with_ending(stem: str, ending: str) -> str:
+def _with_ending(stem: str, ending: str) -> str:
     """
-    >>> with_ending("a", "png"), with_ending("a", "_mask.png")
+    >>> _with_ending("a", "png"), _with_ending("a", "_mask.png")
     ('a.png', 'a_mask.png')
     """
     return stem + ending if ending.startswith(_WHOLE_ENDING) else f"{stem}.{ending}"
@@ -187,15 +191,15 @@ def _companions(names: list[str], suffixes: Set[str]) -> dict[str, list[str]]:
     return by_stem
 
 
-class Listing:
-    """Of the files under `root`, or `only` those of them that a pattern matched."""
+class _Listing:
+    """The cached list of the samples under `root`, or of `only` those files that a pattern matched."""
 
     def __init__(self, root: str, options: ReadOptions, only: Sequence[str] | None) -> None:
         self._root = root
         self._volume = volume_of(root, options)
         main_field = options.main_field
         if options.joined_on is not None and not holds_media(self._volume, root, is_media):
-            main_field = ";".join(_TEXT_ORDER)  # a joined folder may hold only these
+            main_field = ";".join(_TEXT_ORDER)  # a joined folder may hold only text files
         self._only = None if only is None else frozenset(os.path.relpath(path, root) for path in only)
         named = fields_named(*options.file_fields, *options.extra_fields)
         named |= {field for field in fields_named(options.main_field) if field.startswith(_WHOLE_ENDING)}
@@ -210,11 +214,8 @@ class Listing:
 
     def entries(self, numbers: list[int]) -> list[list[str]]:
         """Return each sample's relative path, followed by its companions' suffixes."""
-        rows = self._stored.read(numbers, lambda: self._rows(self._tree()), self._root)
+        rows = self._stored.read(numbers, lambda: _listing_rows(self._tree(), self._rules), self._root)
         return [os.fsdecode(row).split("\0") for row in rows]
-
-    def _rows(self, tree: Tree) -> Rows:
-        return listing_rows(tree, self._rules)
 
     def _tree(self, stamps: dict[str, int] | None = None) -> Tree:
         if self._only is None:
@@ -234,19 +235,19 @@ class Listing:
         return None
 
     def _made_anew(self, cache: Cache, key: str) -> StoredRecords:
-        """Listings are named by their content, so that runs share them."""
+        """List the files again. A listing is named by its content, so that runs share it."""
         began = time.time_ns()
         stamps: dict[str, int] = {}
         tree = self._tree(stamps)
         folders = [digest_of(folder, sorted(tree[folder])) for folder in sorted(tree)]
         name = digest_of(key, folders)
-        stored = cache.get(name, lambda: self._rows(tree), slot=digest_of("latest", key))
+        stored = cache.get(name, lambda: _listing_rows(tree, self._rules), slot=digest_of("latest", key))
         if stamps and all(has_settled(stamp, began) for stamp in stamps.values()):
             cache.remember(key, {"stamps": stamps, "listing": name})
         return stored
 
 
-class FolderSource(Source):
+class _FolderSource(Source):
     """The files under `root`, or `only` those of them that a pattern matched."""
 
     def __init__(
@@ -256,7 +257,7 @@ class FolderSource(Source):
         self._limits = options.limits
         self._volume = volume_of(root, options)
         self._cache = options.cache
-        self._listing = Listing(root, options, only)
+        self._listing = _Listing(root, options, only)
         about = self._listing.records.about
         options.doubts.settle(_unread_images(root, about))
         self._begin_at(0)
@@ -277,7 +278,7 @@ class FolderSource(Source):
 
     def without_loose_files(self) -> Source:
         rest = copy.copy(self)
-        rest._begin_at(self._listing.records.about["sizes"].get("", 0))  # they come first in the listing
+        rest._begin_at(self._listing.records.about["sizes"].get("", 0))  # loose files come first in the listing
         return rest
 
     def _entries(self, ids: Ids) -> list[list[str]]:
@@ -287,18 +288,18 @@ class FolderSource(Source):
         return [self._sample(key, endings, wanted) for key, *endings in self._entries(ids)]
 
     def _sample(self, key: str, companions: list[str], wanted: Wanted) -> Sample | BadSample:
-        stem, _, own = key.rpartition(".")
+        stem, _, main_ending = key.rpartition(".")
         fields = {}
         try:
-            for field, ending in map(field_and_ending, (own, *companions)):
+            for field, ending in map(_field_and_ending, (main_ending, *companions)):
                 if "*" in field and field in fields:
                     raise SampleError(f"has several files that fit {field!r}. Keep one, or write more of the name")
-                path = as_spelt_on(self._volume, self.origin, with_ending(stem, ending))
+                path = as_spelt_on(self._volume, self.origin, _with_ending(stem, ending))
                 fields[field] = self._volume.read(path, wanted(field), self._limits)
         except SampleError as error:
             return BadSample(self.origin, key, str(error))
         for name in fields.keys() & {"txt", "caption"}:
-            fields[name] = without_final_newline(fields[name])
+            fields[name] = _without_final_newline(fields[name])
         return Sample(self.origin, key, fields)
 
     def identities(self, ids: Ids) -> Ids:
@@ -316,7 +317,7 @@ class FolderSource(Source):
                 if with_images:
                     yield f"{self.origin}/{key}"
                 stem = f"{self.origin}/{key.rpartition('.')[0]}"
-                yield from (with_ending(stem, field_and_ending(own)[1]) for own in endings)
+                yield from (_with_ending(stem, _field_and_ending(companion)[1]) for companion in endings)
 
 
 def _unread_images(root: str, about: Mapping[str, Any]) -> Iterator[Doubt]:
@@ -329,8 +330,8 @@ def _unread_images(root: str, about: Mapping[str, Any]) -> Iterator[Doubt]:
         yield Doubt("unread_files", finding, "Encode them too.")
 
 
-def without_final_newline(data: bytes) -> bytes:
-    """Editors end a text file with one; it is no part of the caption."""
+def _without_final_newline(data: bytes) -> bytes:
+    """Editors end a text file with a newline, which is no part of the caption."""
     encoding = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(data[:2], "ascii")
     return data.removesuffix("\n".encode(encoding)).removesuffix("\r".encode(encoding))
 
@@ -342,8 +343,8 @@ class SplitFolders(Format):
         splits = split_folders(directory.folders) if context.split else []
         if not splits:
             return None
-        own = context.of_this_split(map(directory.location.child, splits), directory.location)
-        return [claim for folder in own for claim in context.claim_directory(folder)]
+        chosen = context.of_this_split(map(directory.location.child, splits), directory.location)
+        return [claim for folder in chosen for claim in context.claim_directory(folder)]
 
 
 class Folders(Format):
@@ -356,13 +357,13 @@ class Folders(Format):
 
     def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
         return [
-            FolderSource(place.url, context.options, has_empty_edm_table=edm_table(place, context) == "empty")
+            _FolderSource(place.url, context.options, has_empty_edm_table=edm_table(place, context) == "empty")
             for place in places
         ]
 
 
 class SafetensorsFolders(Folders):
-    """A folder that holds nothing else to read."""
+    """A folder of safetensors files that holds nothing else to read."""
 
     def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
         place = directory.location
@@ -380,11 +381,9 @@ class ZipWrappers(Format):
         inner = Directory.listed(directory.location.child(name), context.options)
         has_table = any(suffix(file) in TABLE_SUFFIXES or file == EDM_TABLE for file in inner.files)
         is_wrapper = has_table or (inner.folders and not inner.images)
-        return (
-            context.claim_directory(inner.location)
-            if is_wrapper and name not in context.options.plain_folders
-            else None
-        )
+        if is_wrapper and name not in context.options.plain_folders:
+            return context.claim_directory(inner.location)
+        return None
 
 
 class LooseFiles(Format):
@@ -399,4 +398,4 @@ class LooseFiles(Format):
     def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
         paths = [file.location.url for file in context.stat(places)]
         root = os.path.commonpath([os.path.dirname(path) for path in paths])
-        return [FolderSource(root, context.options, only=paths)]
+        return [_FolderSource(root, context.options, only=paths)]

@@ -1,4 +1,4 @@
-"""How a kind of container takes part in detection."""
+"""The interface by which a format claims files and directories, and the state of one search for a split's data."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Directory:
     location: Location
     files: list[str]  # without the images and arrays, and the files that share a stem with one
     folders: list[str]
-    images: int  # or arrays
+    images: int  # how many images or arrays it holds
 
     @classmethod
     def listed(cls, location: Location, options: ReadOptions) -> Directory:
@@ -58,8 +58,8 @@ class Directory:
         key, began = digest_of("directory", location.url), time.time_ns()
         try:
             stamp = volume.stamp(location.url)
-            if (last := cache.recall(key)) and last["stamp"] == stamp:
-                return cls(location, **last["entries"])
+            if (cached := cache.recall(key)) and cached["stamp"] == stamp:
+                return cls(location, **cached["entries"])
             entries = volume.entries(location.url)
         except OSError as error:
             raise ConfigError(f"{location} cannot be listed: {error.strerror}. Check its permissions.") from None
@@ -101,7 +101,7 @@ class Format:
         return None
 
     def claim_among(self, files: list[Location], where: Location, context: Context) -> list[Claim] | None:
-        """Choose from the matches of a pattern, or from a remote listing. The other files are then ignored."""
+        """Choose from the matches of a pattern, or from a remote listing. The files not chosen are ignored."""
         return None
 
     def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
@@ -113,7 +113,7 @@ class Format:
 
 @dataclass(frozen=True)
 class Nested(Format):
-    """A format's files anywhere below a directory that holds nothing else to read."""
+    """Claims another format's files at any depth below a directory that holds nothing else to read."""
 
     format: Format
 
@@ -147,22 +147,22 @@ class Context:
         claims = self.first_claims(lambda format: format.claim_directory(directory, self))
         if claims is not None:
             return claims
-        has = listed(directory.files + directory.folders, 8)
+        contents = listed(directory.files + directory.folders, 8)
         if self.options.webdataset:
             raise ConfigError(
-                f"{place} holds no shards (.tar, .tgz); it has {has}. Check the path, or leave webdataset unset."
+                f"{place} holds no shards (.tar, .tgz); it has {contents}. Check the path, or leave webdataset unset."
             )
         names = (name for _, names in self.volume(place).walk(place.url) for name in names)
         endings = Counter(filter(None, map(suffix, islice(names, _NAMES_LOOKED_AT))))
         remedy = "Give the path of a table, or pass a Dataset that reads such files" if endings else "Check the path"
         if endings.keys() & PICKLE_SUFFIXES:
             remedy = PICKLE_REMEDY
-        has += (
-            f", with files of the kinds {listed((f'.{own}' for own, _ in endings.most_common()), 5)}" if endings else ""
-        )
+        if endings:
+            kinds = [f".{ending}" for ending, _ in endings.most_common()]
+            contents += f", with files of the kinds {listed(kinds, 5)}"
         raise ConfigError(
             f"{place} holds no shards, images, arrays, Parquet or Arrow files, or metadata table; "
-            f"it has {has}. {remedy}."
+            f"it has {contents}. {remedy}."
         )
 
     def volume(self, place: Location) -> Volume:
@@ -170,14 +170,14 @@ class Context:
 
     def of_this_split(self, places: Iterable[Location], where: Location) -> list[Location]:
         places = list(places)
-        tags = split_tags(places)
+        tags = _split_tags(places)
         self.seen_splits |= set(filter(None, tags))
-        own = places_of_split(tags, places, self, where)
-        names = {re.sub(r"[-_]?\d+(-of-\d+)?$", "", shard_stem(place.name).lower()) for place in own}
+        chosen = places_of_split(tags, places, self, where)
+        names = {re.sub(r"[-_]?\d+(-of-\d+)?$", "", shard_stem(place.name).lower()) for place in chosen}
         if len(set(tags)) > 1 and self.split and any(map(is_split_name, names)) and len(names) > 1:
             finding = f"{where}: {self.split} takes the shards of {listed(sorted(names))}."
             self.options.doubts.settle([Doubt("unclear_split", finding, "To take only some, give a pattern.")])
-        return own
+        return chosen
 
     def sidecar(self, directory: Location) -> Sidecar:
         if directory not in self._sidecars:
@@ -222,7 +222,7 @@ def places_of_split(
     return [place for place, tag in zip(places, tags, strict=True) if tag == split]
 
 
-def split_tags(places: list[Location]) -> list[str | None]:
+def _split_tags(places: list[Location]) -> list[str | None]:
     """Return each place's split by its name or, if only the folders tell several splits apart, by its folder."""
     by_name = [split_of(place.name) for place in places]
     if _has_several(by_name):

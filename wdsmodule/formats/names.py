@@ -18,9 +18,9 @@ PLUGIN_SUFFIXES = frozenset(["heic", "heif", "jxl"])  # images that Pillow decod
 PICKLE_SUFFIXES = frozenset(["pyd", "pkl", "pickle", "pth", "pt"])
 PICKLE_REMEDY = "Such files are pickles, which are never loaded. Store them as npy or safetensors, or pass a Dataset"
 NUMPY_SUFFIXES = frozenset(["npy", "npz"])
-SAFETENSORS = "safetensors"  # as often a model's weights as a sample, so it counts only where nothing else does
+SAFETENSORS = "safetensors"  # often a model's weights, so it makes samples only where no other file does
 ARRAY_SUFFIXES = NUMPY_SUFFIXES | {SAFETENSORS}
-COMPANION_SUFFIXES = frozenset(["txt", "caption", "cls", "json"])  # of a file that belongs to an image
+COMPANION_SUFFIXES = frozenset(["txt", "caption", "cls", "json"])  # such a file belongs to the image of its stem
 TABLE_SUFFIXES = frozenset(["csv", "tsv", "jsonl", "ndjson", "parquet"])
 LABEL_KEYS = ("label", "labels", "cls", "class", "class_id", "class_name", "category", "synset")
 CAPTION_KEYS = ("caption", "captions", "text", "txt", "prompt", "title")
@@ -28,9 +28,9 @@ FILE_COLUMNS = (
     *("file_name", "file", "image", "filename", "filepath", "file_path", "path", "image_path", "image_file"),
     *("image_name", "img", "img_path", "img_name", "imageid", "image_id", "name"),
 )
-IMAGE_COLUMN_SUFFIX = ".img"  # marks the field of an image column whose own name does not
+IMAGE_COLUMN_SUFFIX = ".img"  # marks the field of an image column whose name does not say so
 STORED_TARGET = "stored_target"  # where SampleWriter keeps a target that is no plain label or caption
-UNNAMED_TARGET = "target"  # what a table of two columns calls its second, if its own name says nothing
+UNNAMED_TARGET = "target"  # what a table of two columns calls its second, if the header says nothing
 
 _SHARD = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz)$", re.IGNORECASE)
 _SPLIT = re.compile(
@@ -41,7 +41,7 @@ _LITTER = frozenset(["__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycach
 
 FieldKind = Literal["image", "array", "plugin image", "label", "caption", "json", "other"]
 MEDIA_KINDS: tuple[FieldKind, ...] = ("image", "array", "plugin image")
-PLUGINS = {"pillow_heif": ("heic", "heif"), "pi_heif": ("heic", "heif"), "pillow_jxl": ("jxl",)}
+_PLUGINS = {"pillow_heif": ("heic", "heif"), "pi_heif": ("heic", "heif"), "pillow_jxl": ("jxl",)}
 INSTALL_PLUGINS = "Run `pip install pillow-heif` for HEIC, or `pip install pillow-jxl-plugin` for JPEG XL"
 
 
@@ -72,7 +72,7 @@ def shard_stem(name: str) -> str:
 
 
 def composed(text: str) -> str:
-    """Spell accents in one way. macOS writes them apart from their letters."""
+    """Normalise text to NFC, since macOS writes accents apart from their letters."""
     return unicodedata.normalize("NFC", text)
 
 
@@ -95,7 +95,7 @@ def is_split_name(name: str) -> bool:
 
 
 def split_folders(folders: Collection[str]) -> list[str]:
-    """Return the folders that are splits. Among many classes there may well be a train and a test.
+    """Return the folders that are splits. Among many folders, "train" and "test" alone may well be classes.
 
     >>> split_folders(["seg_train", "seg_test", "docs"]), split_folders(["bullet_train", "test_tube"])
     (['seg_train', 'seg_test'], [])
@@ -108,6 +108,16 @@ def split_folders(folders: Collection[str]) -> list[str]:
         if (len(splits) > 1 and ("val" in splits or len(folders) < 10)) or (not rest and len(names) == len(folders)):
             return names
     return []
+
+
+def split_in_path(path: str) -> str | None:
+    """Return the split that a path ends in, or lies directly in.
+
+    >>> [split_in_path(path) for path in ("coco/val2017", "set/train/images/", "test/set/images")]
+    ['val', 'train', None]
+    """
+    *_, above, name = ["", *path.rstrip("/").split("/")]
+    return split_of(name) or (split_of(above) if is_split_name(above) else None)
 
 
 @lru_cache(maxsize=4096)
@@ -136,7 +146,7 @@ def is_media_field(field: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def column_name(name: str) -> str:
-    """Fold the ways people spell one header."""
+    """Normalise a header, so that "File Name", "file-name" and "file_name" are the same column."""
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
@@ -165,9 +175,9 @@ def spellings(name: str) -> tuple[str, ...]:
 
 @lru_cache(maxsize=256)
 def wildcards(name: str) -> re.Pattern[str]:
-    """A star stands for one part of a name, between underscores.
+    """Compile a name in which a star stands for one part, between underscores.
 
-    >>> [bool(wildcards("latents_*").fullmatch(own)) for own in ("latents_96x128", "latents_flipped_96x128")]
+    >>> [bool(wildcards("latents_*").fullmatch(name)) for name in ("latents_96x128", "latents_flipped_96x128")]
     [True, False]
     """
     return re.compile("[^_]+".join(map(re.escape, name.split("*"))))
@@ -185,38 +195,12 @@ def without_media_suffix(key: str) -> str:
     return composed(stem if has_suffix else key)
 
 
-def _installed_plugins() -> list[str]:
-    return [name for name in PLUGINS if name in sys.modules or find_spec(name)]
-
-
-def plugin_suffixes() -> frozenset[str]:
-    return frozenset(ending for name in _installed_plugins() for ending in PLUGINS[name])
-
-
-def register_plugins() -> None:
-    """Pillow's plugins for HEIC and JPEG XL are used if the user has installed one."""
-    for name in _installed_plugins():
-        plugin = importlib.import_module(name)  # which registers JPEG XL
-        if hasattr(plugin, "register_heif_opener"):
-            plugin.register_heif_opener()
-
-
-def split_in_path(path: str) -> str | None:
-    """Return the split that a path ends in, or lies directly in.
-
-    >>> [split_in_path(path) for path in ("coco/val2017", "set/train/images/", "test/set/images")]
-    ['val', 'train', None]
-    """
-    *_, above, name = ["", *path.rstrip("/").split("/")]
-    return split_of(name) or (split_of(above) if is_split_name(above) else None)
-
-
 def path_parts(path: str) -> list[str]:
     return [part for part in path.split("/") if part not in ("", ".")]
 
 
 def folder_levels(folder_paths: Iterable[str]) -> tuple[list[list[str]], int]:
-    """Return the paths that have folders, in parts, and the first depth at which they differ, or else the deepest.
+    """Return the parts of each non-empty path, and the first depth at which the paths differ, or else the deepest.
 
     >>> folder_levels(["./set/cat", "set/dog/young", ""])
     ([['set', 'cat'], ['set', 'dog', 'young']], 1)
@@ -229,3 +213,19 @@ def folder_levels(folder_paths: Iterable[str]) -> tuple[list[list[str]], int]:
 
 def has_metadata(fields: Iterable[str]) -> bool:
     return any(field_kind(field) in ("label", "json") for field in fields)
+
+
+def _installed_plugins() -> list[str]:
+    return [name for name in _PLUGINS if name in sys.modules or find_spec(name)]
+
+
+def plugin_suffixes() -> frozenset[str]:
+    return frozenset(ending for name in _installed_plugins() for ending in _PLUGINS[name])
+
+
+def register_plugins() -> None:
+    """Pillow's plugins for HEIC and JPEG XL are used if the user has installed one."""
+    for name in _installed_plugins():
+        plugin = importlib.import_module(name)  # importing is enough to register JPEG XL
+        if hasattr(plugin, "register_heif_opener"):
+            plugin.register_heif_opener()

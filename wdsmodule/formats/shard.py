@@ -25,15 +25,17 @@ from wdsmodule.storage.records import Damaged, ReadAt, Records, Rows
 INDEX_VERSION = 2
 
 _INDEX_BYTES_PER_SAMPLE = 160  # about what three fields take
-
-
 _READS_TRIED = 5  # another node, which our locks may not reach, can evict a copy in the middle of a read
-_FETCHES_TRIED = 20  # the same can happen before the read begins
+_FETCHES_TRIED = 20  # another node can also evict a copy between its download and the read
 _CROWDED_EVICTIONS = 2
 
 
 class Stale(Exception):
     """The bytes at an indexed offset are not the ones that were indexed."""
+
+
+class NotInPlace(Exception):
+    """A local shard has to be expanded into the cache before its samples can be read one by one."""
 
 
 @dataclass(frozen=True)
@@ -44,17 +46,16 @@ class Summary:
     tar_bytes: int
     content: str  # a digest of its members' headers
     field_sets: list[list[str]]
-    folders: list[str]  # of its samples, if they have no metadata; with it, each sample may have a folder
+    folders: list[str]  # left empty if the samples have metadata, since each may then have a folder of its own
     problem: str | None
-    tables: list[str] = field(default_factory=list)  # a few that lie among those folders
-
-
-class NotInPlace(Exception):
-    """A local shard has to be expanded into the cache before its samples can be read one by one."""
+    tables: list[str] = field(default_factory=list)  # a few tables that lie among the folders
 
 
 class Container(Protocol):
-    """A frozen dataclass whose fields are all that decides a shard's index, since they make its key in the cache."""
+    """How one kind of shard is indexed and read.
+
+    It is a frozen dataclass whose fields are all that decides a shard's index, since they make its key in the cache.
+    """
 
     @property
     def kind(self) -> str:
@@ -62,16 +63,16 @@ class Container(Protocol):
 
     @property
     def key(self) -> str:
-        """`key_of` the container."""
+        """The container's `key_of`, which is part of the cache keys of its indexes and copies."""
 
     def is_never_in_place(self, file: File) -> bool:
-        """Say so if that is known without reading the shard."""
+        """Return True if it is known, without reading the shard, that it has to be copied into the cache."""
 
     def index_in_place(self, file: File, read_at: ReadAt, options: ReadOptions) -> Rows:
         """Yield a record for each sample and return a Summary's fields, or raise NotInPlace."""
 
     def copy(self, file: File, draft: Draft, options: ReadOptions) -> Rows:
-        """Write the shard's content to `draft`, and return the index of that."""
+        """Write the shard's content to `draft`, and return the index of the copy."""
 
     def read(
         self, read_at: ReadAt, rows: list[bytes], file: File, wanted: Wanted, options: ReadOptions
@@ -95,12 +96,14 @@ def bad_shard(file: File, problem: str) -> ShardError:
 
 @dataclass
 class LocalShard:
+    """A shard that is read where it lies, through an index in the cache."""
+
     file: File
     container: Container
     options: ReadOptions
     summary: Summary | None = None
     index: StoredRecords | None = None  # loaded on first use, if the summary came from a list of many
-    list_key: str | None = None  # of that list in the cache
+    list_key: str | None = None  # the cache key of that list
 
     @property
     def _key(self) -> str:
@@ -138,10 +141,10 @@ class LocalShard:
 
     def _loaded_index(self) -> StoredRecords:
         if self.index is None:
-            found = self.recall() or self.indexed()
-            if found.index is None or found.summary != self.summary:
+            shard = self.recall() or self.indexed()
+            if shard.index is None or shard.summary != self.summary:
                 raise Stale
-            self.index = found.index
+            self.index = shard.index
         return self.index
 
     def _rows(self) -> Rows:
@@ -165,17 +168,10 @@ class LocalShard:
         return Changed(f"{self.file.location} has changed since it was indexed. Start the run again to index it anew.")
 
 
-def crowding_note(cache: Cache) -> str | None:
-    if cache.bounded.evictor.evictions_of_reserved < _CROWDED_EVICTIONS:
-        return None
-    return (
-        f"The cache {cache.root} is too small for all that is read through it at once, perhaps by another job too, so "
-        "shards are evicted before their use and downloaded again. Raise cache_gb, or give each job its own cache_dir."
-    )
-
-
 @dataclass
 class StagedShard:
+    """A remote or compressed shard, which is read from a plain copy in the cache."""
+
     file: File
     container: Container
     options: ReadOptions
@@ -184,24 +180,24 @@ class StagedShard:
 
     @cached_property
     def name(self) -> str:
-        limit_gb = self.options.limits.max_expanded_gb  # at which a copy ends
+        limit_gb = self.options.limits.max_expanded_gb  # a copy is cut off at this limit
         return digest_of("copy", INDEX_VERSION, self.file.identity, self.container.key, limit_gb)
 
     @property
     def cache_bytes(self) -> int:
-        """Roughly the room that it takes."""
+        """Roughly the room that the copy and its index take."""
         size = self.summary.tar_bytes if self.summary else self.container.expanded_bytes(self.file)
         return size + 1024 + (size // 32 if self.samples is None else self.samples * _INDEX_BYTES_PER_SAMPLE)
 
     def recall(self) -> StagedShard | None:
         about = self.options.cache.recall(self.name)
         summary = Summary(**about) if about else None
-        return None if summary is None or self._may_be_passing(summary) else self._with(summary)
+        return None if summary is None or self._may_be_transient(summary) else self._with(summary)
 
     def _with(self, summary: Summary) -> StagedShard:
         return replace(self, samples=summary.samples, summary=summary)
 
-    def _may_be_passing(self, summary: Summary) -> bool:
+    def _may_be_transient(self, summary: Summary) -> bool:
         """Say whether what is wrong with a copy may be the download's fault: an error page, or a cut command."""
         if summary.problem is None or self.file.location.kind == "local":
             return False
@@ -213,7 +209,7 @@ class StagedShard:
             pass
         if summary.problem and self.options.on_bad_shard == "raise":
             self.options.cache.bounded.discard(self.name)  # the next try may fetch a better copy
-        elif not self._may_be_passing(summary):
+        elif not self._may_be_transient(summary):
             self.options.cache.remember(self.name, vars(summary))
         return self._with(summary)
 
@@ -228,18 +224,18 @@ class StagedShard:
                 present = [number for number in numbers if number < records.count]
                 rows = records.read(read_at, present)
                 samples = self.container.read(read_at, rows, self.file, wanted, self.options)
-                found = dict(zip(present, samples, strict=True))
-                for sample in found.values():
+                by_number = dict(zip(present, samples, strict=True))
+                for sample in by_number.values():
                     if isinstance(sample, Sample):
-                        sample.notice = note or crowding_note(self.options.cache)
-                return [found.get(n) or BadSample(origin, f"#{n}", f"is not there: {note}") for n in numbers]
+                        sample.notice = note or _crowding_note(self.options.cache)
+                return [by_number.get(n) or BadSample(origin, f"#{n}", f"is not there: {note}") for n in numbers]
             self.options.cache.bounded.discard(self.name)
         raise ShardError(f"The cached copy of {origin} does not read back as written. Check the disk of cache_dir.")
 
     def _check(self, summary: Summary) -> str | None:
         """Raise, or return what to tell the user, if the shard is not what was promised."""
         if summary.samples == self.samples and ((self.summary and self.summary.tar_bytes) or not summary.problem):
-            return None  # what a survey found has been reported at setup
+            return None  # any problem that `surveyed` found has been reported at setup
         problem = summary.problem or f"holds {summary.samples:,} samples, but its count says {self.samples:,}"
         forget_counts(self.file, self.options.cache)
         if self.options.on_bad_shard == "warn":
@@ -279,13 +275,23 @@ class StagedShard:
         return records, Summary(**records.about), fetched
 
     def _is_an_earlier_runs_failure(self, summary: Summary, fetched: float) -> bool:
-        return self._may_be_passing(summary) and fetched < self.options.cache.began
+        return self._may_be_transient(summary) and fetched < self.options.cache.began
 
     def _copy(self, draft: Draft) -> None:
         rows = self.container.copy(self.file, draft, self.options)
         Records.write(_dated(rows), draft.write, start=draft.size)
 
 
+def _crowding_note(cache: Cache) -> str | None:
+    if cache.bounded.evictor.evictions_of_reserved < _CROWDED_EVICTIONS:
+        return None
+    return (
+        f"The cache {cache.root} is too small for all that is read through it at once, perhaps by another job too, so "
+        "shards are evicted before their use and downloaded again. Raise cache_gb, or give each job its own cache_dir."
+    )
+
+
 def _dated(rows: Rows) -> Rows:
+    """Add the time to the summary of a copy that has a problem, so that a later run can tell that the copy is old."""
     about = yield from rows
     return {**about, "fetched": time.time()} if about["problem"] else about

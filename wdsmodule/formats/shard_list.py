@@ -39,7 +39,7 @@ Shard = LocalShard | StagedShard
 _DOWNLOADS_AT_ONCE = 4
 _EMPTY_TAR_BYTES = 10240
 _WORTH_PROCESSES_BYTES = 16 << 20
-_WORTH_ONE_LIST = 64  # shards, whose summaries are then cached together
+_WORTH_ONE_LIST = 64  # from this many shards on, their summaries are cached together
 
 
 class ShardSource(Source):
@@ -59,8 +59,8 @@ class ShardSource(Source):
         self.fingerprints = Fingerprints(
             names=digest_of([file.location.name for file in files], counts),
             content=digest_of([summary.content for summary in summaries.values()], counts) if all_seen else "",
-            sizes=_digest_if_whole([file.size for file in files]),
-            packed=_digest_if_whole(list(digests)),
+            sizes=_digest_if_all_known([file.size for file in files]),
+            packed=_digest_if_all_known(list(digests)),
         )
         staged = [shard if isinstance(shard, StagedShard) else None for shard in shards]
         self.storage = Storage(
@@ -90,7 +90,7 @@ class ShardSource(Source):
 
 
 def shard_identities(shards: Sequence[File]) -> Ids:
-    """Hash where shards lie. Only links to their directories are followed, as each look is a round trip."""
+    """Hash where shards lie. Links are resolved only for their directories, since each look-up is a round trip."""
     real_directory = cache(os.path.realpath)
 
     def place(location: Location) -> str:
@@ -100,7 +100,7 @@ def shard_identities(shards: Sequence[File]) -> Ids:
     return np.array([hash_of_text(place(file.location)) for file in shards], np.int64)
 
 
-def _digest_if_whole(values: list[Any]) -> str:
+def _digest_if_all_known(values: list[Any]) -> str:
     return "" if None in values else digest_of(values)
 
 
@@ -117,7 +117,7 @@ def _tolerated_problems(summaries: Mapping[File, Summary], options: ReadOptions)
 
 @dataclass(eq=False)
 class ShardList:
-    """`counts`, `declared_names` and `digests` are what sidecars or footers say."""
+    """Shards that are not yet open. `counts`, `declared_names` and `digests` come from sidecars or footers."""
 
     origin: str
     shards: list[File]
@@ -126,7 +126,7 @@ class ShardList:
     counts: dict[File, int] = field(default_factory=dict)
     declared_names: DeclaredNames = field(default_factory=DeclaredNames)
     digests: dict[File, str | None] = field(default_factory=dict)
-    arrange: Callable[[ShardSource], Source] | None = None  # takes its split, or restores its keys
+    arrange: Callable[[ShardSource], Source] | None = None  # selects one split, or restores SampleWriter's keys
     group: object = None  # neighbouring lists of one group may be read as one
     _source: Source | None = field(default=None, init=False)
     _has_searched: bool = field(default=False, init=False)  # for counts beyond the directory's own sidecars
@@ -141,7 +141,7 @@ class ShardList:
         source = self.open_if_counted()
         return self._opened(self._known(), self.counts) if source is None else source
 
-    @garbage_collection_paused()  # it makes several lasting objects for each shard
+    @garbage_collection_paused()  # opening makes several lasting objects for each shard
     def open_if_counted(self) -> Source | None:
         if self._source is not None:
             return self._source
@@ -196,7 +196,7 @@ class ShardList:
         return local or StagedShard(file, self.container, self.options).recall()
 
     def _remember_as_list(self, shards: list[Shard]) -> None:
-        """One file then spares a warm start the opening of every index."""
+        """Cache all the summaries in one file, so that a warm start need not open every index."""
         stored = [shard for shard in shards if isinstance(shard, LocalShard) and shard.index and shard.summary]
         if len(stored) == len(shards) >= _WORTH_ONE_LIST:
             cache = self.options.cache
@@ -221,6 +221,7 @@ class ShardList:
             self.counts |= scattered_counts(files, self.options.access)
 
     def _can_wait(self, file: File, counts: dict[File, int]) -> bool:
+        """Say whether a shard need not be fetched until it is read, because its count is known."""
         is_copied = file.location.kind != "local" or self.container.is_never_in_place(file)
         if not is_copied or file not in counts:
             return False
@@ -246,7 +247,7 @@ class ShardList:
         remote = [file for file in files if file.location.kind != "local"]
         worthwhile = sum(file.size or 0 for file in local) > _WORTH_PROCESSES_BYTES
         look_at = partial(_look_at, self.container, self.options)
-        found: dict[File, Shard] = {}
+        shards: dict[File, Shard] = {}
         with progress("Indexing", len(files), "shard") as bar:
             for group, results in (
                 (local, map_processes(look_at, local, min(cores(), len(local)) if worthwhile else 1)),
@@ -255,12 +256,12 @@ class ShardList:
                 for file, (summary, index) in zip(group, results, strict=True):
                     assert summary is not None
                     if index is None:
-                        found[file] = StagedShard(file, self.container, self.options, summary.samples, summary)
+                        shards[file] = StagedShard(file, self.container, self.options, summary.samples, summary)
                     else:
                         checked = self.options.cache.checked(index)
-                        found[file] = LocalShard(file, self.container, self.options, summary, checked)
+                        shards[file] = LocalShard(file, self.container, self.options, summary, checked)
                     bar.update()
-        return found
+        return shards
 
 
 def _look_at(container: Container, options: ReadOptions, file: File) -> tuple[Summary | None, StoredRecords | None]:

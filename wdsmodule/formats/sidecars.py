@@ -34,9 +34,9 @@ class Sidecar:
     counts: dict[str, int] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)  # a count holds only while its shard has this size
     classes: list[str] | None = None
-    ours: bool = False
+    is_manifest: bool = False
     digests: dict[str, str] = field(default_factory=dict)
-    label_field: str | None = None  # where its name is an unusual one
+    label_field: str | None = None  # set if the label's field has an unusual name
     made_from: list[dict[str, Any]] | None = None  # for the output of SampleWriter
 
     def _holds_for(self, file: File) -> bool:
@@ -56,7 +56,7 @@ def parse_sidecar(location: Location, content: bytes | None, doubts: Doubts) -> 
     try:
         document = json.loads(content)
         if document.get("format") == _FORMAT:
-            return _our_own(location, document)
+            return _parse_manifest(location, document)
         if "shardlist" in document:
             counts = {entry["url"]: entry["nsamples"] for entry in document["shardlist"]}
         elif "splits" in document:
@@ -80,7 +80,7 @@ def _count(value: Any) -> int:
     return int(value)
 
 
-def _our_own(location: Location, document: dict[str, Any]) -> Sidecar:
+def _parse_manifest(location: Location, document: dict[str, Any]) -> Sidecar:
     if document["version"] > _VERSION:
         raise ConfigError(f"{location} has version {document['version']}, from a later release. Upgrade wdsmodule.")
     shards, classes = document["shards"], document.get("classes")
@@ -88,11 +88,32 @@ def _our_own(location: Location, document: dict[str, Any]) -> Sidecar:
         {entry["name"]: _count(entry["samples"]) for entry in shards},
         {entry["name"]: entry["bytes"] for entry in shards if entry.get("bytes")},
         None if classes is None else [str(name) for name in classes],
-        ours=True,
+        is_manifest=True,
         digests={entry["name"]: str(entry["digest"]) for entry in shards if entry.get("digest")},
         label_field=document.get("label_field"),
         made_from=document.get("made_from"),
     )
+
+
+def write_manifest(
+    path: Path,
+    shards: Iterable[Sequence[object]],
+    classes: Sequence[str] | None,
+    label_field: str | None = None,
+    made_from: Sequence[object] | None = None,
+) -> None:
+    """Write a manifest of (name, samples, bytes, digest) entries. The last two may be None."""
+    document = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "classes": None if classes is None else list(classes),
+        "label_field": label_field,
+        "shards": [dict(zip(("name", "samples", "bytes", "digest"), shard, strict=True)) for shard in shards],
+    }
+    if made_from:
+        document["made_from"] = made_from
+    with published(path) as file:
+        file.write(json.dumps(document, indent=1).encode() + b"\n")
 
 
 def _load(location: Location, access: Access) -> Sidecar | None:
@@ -110,13 +131,13 @@ def directory_sidecar(directory: Location, access: Access) -> Sidecar:
         if sidecar:
             counts = {name.rpartition("/")[2]: count for name, count in sidecar.counts.items()}
             merged = replace(sidecar, counts=merged.counts | counts)
-    if not merged.ours:
+    if not merged.is_manifest:
         merged.classes = _class_names(directory, access)
     return merged
 
 
 def _class_names(directory: Location, access: Access) -> list[str] | None:
-    """clip-benchmark lists them one level above each split."""
+    """Read classnames.txt in the directory or one level above it, where clip-benchmark puts it."""
     inside_host = directory.kind == "local" or directory.parent.path.count("/") >= 2
     for place in (directory, directory.parent) if inside_host else (directory,):
         content = read_sidecar(place.child("classnames.txt"), access, "its class names")
@@ -173,27 +194,6 @@ def _from_any_index(files: Sequence[File], access: Access) -> dict[File, int]:
         for location in [place for place in candidates if place.name not in _NAMES][:8]:
             if sidecar := _load(location, access):
                 named = {name.rpartition("/")[2]: count for name, count in sidecar.counts.items()}
-                if found := {file: named[file.location.name] for file in files if file.location.name in named}:
-                    return found
+                if counts := {file: named[file.location.name] for file in files if file.location.name in named}:
+                    return counts
     return {}
-
-
-def write_manifest(
-    path: Path,
-    shards: Iterable[Sequence[object]],
-    classes: Sequence[str] | None,
-    label_field: str | None = None,
-    made_from: Sequence[object] | None = None,
-) -> None:
-    """Write a manifest of (name, samples, bytes, digest) entries. The last two may be None."""
-    document = {
-        "format": _FORMAT,
-        "version": _VERSION,
-        "classes": None if classes is None else list(classes),
-        "label_field": label_field,
-        "shards": [dict(zip(("name", "samples", "bytes", "digest"), shard, strict=True)) for shard in shards],
-    }
-    if made_from:
-        document["made_from"] = made_from
-    with published(path) as file:
-        file.write(json.dumps(document, indent=1).encode() + b"\n")

@@ -32,7 +32,7 @@ def everything(field: str) -> int:
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to reach data, and how to cut it into samples and fields. What those mean is no container's business."""
+    """How to reach data, and how to cut it into samples and fields. Containers do not know what a field means."""
 
     cache: Cache = field(default_factory=Cache)
     limits: Limits = field(default_factory=Limits)
@@ -40,15 +40,15 @@ class ReadOptions:
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
     on_bad_shard: Literal["warn", "raise"] = "raise"
     webdataset: bool | None = None  # True accepts only shards, and False only loose files
-    file_root: PathName | None = None  # that names of files start from
-    exif_transpose: bool = True  # for pictures that come decoded
-    main_field: str | None = None  # the suffix, member or column of which each one makes a sample
-    file_fields: Sequence[str] = ()  # further ones, whose files belong to that sample
-    extra_fields: Sequence[str] = ()  # the same, except that a table's cells stay text
-    value_fields: Sequence[str] = ()  # those of `file_fields` and others that hold values, and never pictures
-    reads_edm_table: bool = False  # a folder's dataset.json then lists its samples
+    file_root: PathName | None = None  # the directory that relative file names start from
+    exif_transpose: bool = True  # applies to pictures that a Dataset returns already decoded
+    main_field: str | None = None  # the suffix, member or column that occurs once in each sample
+    file_fields: Sequence[str] = ()  # further suffixes, members or columns whose files belong to the sample
+    extra_fields: Sequence[str] = ()  # like `file_fields`, except that a table's cells stay text
+    value_fields: Sequence[str] = ()  # fields, in `file_fields` or not, that hold values and never pictures
+    reads_edm_table: bool = False  # whether a folder's dataset.json lists its samples
     plain_folders: Sequence[str] = ()  # names of folders that are neither splits nor the wrapper of a zip
-    joined_on: str | None = None  # set for data that is joined: its field, or "" for the key
+    joined_on: str | None = None  # for the data of a join: the field to match by, or "" for the key
 
     @property
     def access(self) -> Access:
@@ -57,12 +57,12 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class Fingerprints:
-    """What tells this data from other data, wherever it lies. One that cannot be had without a download is empty."""
+    """Digests that tell this data from other data, wherever it lies. A digest that would take a download is empty."""
 
-    names: str  # of relative names and counts
+    names: str  # a digest of relative names and counts
     content: str
-    sizes: str  # of its shards
-    packed: str  # of its shards' bytes, as a manifest gives them
+    sizes: str  # a digest of the shards' sizes
+    packed: str  # a digest of the shards' digests, as a manifest gives them
 
     @classmethod
     def of_content(cls, digest: str) -> Fingerprints:
@@ -82,27 +82,27 @@ class Contents:
 
     field_sets: Sequence[Sequence[str]] = ()  # the combinations of fields that are known to occur
     is_complete: bool = True  # False while some shards have not been fetched
-    main_field: str | None = None  # what the samples call it, where the container has chosen or renamed it
+    main_field: str | None = None  # its name in the samples, if the container has chosen or renamed it
     is_costly_to_scan: bool = False  # reading any value means reading its image too
-    provenance: Sequence[Mapping[str, Any]] = ()  # of the data that SampleWriter made it from
+    provenance: Sequence[Mapping[str, Any]] = ()  # describes the data that SampleWriter made this source from
     file_root: str | None = None  # the directory that its keys start from, if they name files
 
-    # Of a directory, on a disk or in an archive:
-    top_folders: Sequence[tuple[str, int]] | None = None  # runs of samples by their folder in it, or "" for none
+    # For a directory, on a disk or in an archive:
+    top_folders: Sequence[tuple[str, int]] | None = None  # runs of samples, as (top folder or "", count)
     top_depth: int = 0  # how many folders of a key lead to that directory
     has_empty_edm_table: bool = False
-    # Of tars whose samples have no metadata:
+    # For tars whose samples have no metadata:
     folder_paths: frozenset[str] = frozenset()
-    # Of both:
-    tables: Sequence[str] = ()  # a few that lie among the folders, and are not read
+    # For directories and such tars:
+    tables: Sequence[str] = ()  # a few tables that lie among the folders, and are not read
 
-    # Of a table:
-    file_column: str = ""  # empty if its rows hold arrays
-    second_column: str = ""  # if it has only two
+    # For a table:
+    file_column: str = ""  # empty if the rows hold arrays
+    second_column: str = ""  # set only if the table has just two columns
 
     @property
     def names_files(self) -> bool:
-        """A sample is then a row with the file that it names, and two rows may name the same."""
+        """Whether each sample is a table's row with the file that it names. Two rows may name the same file."""
         return bool(self.file_column)
 
 
@@ -110,12 +110,12 @@ class Contents:
 class DeclaredNames:
     """What a manifest, a schema or a Dataset says that stored numbers stand for."""
 
-    # Of a manifest, or of classnames.txt:
+    # From a manifest or classnames.txt:
     names: Sequence[str] | None = None
-    field: str | None = None  # that holds those numbers, if its name is unusual
-    unlisted_shards: Sequence[File] = ()  # that lie beside the manifest, which does not vouch for them
-    has_foreign_pack: bool = False  # `pack` wrote those
-    # Of data with columns:
+    field: str | None = None  # the field that holds the numbers, if its name is unusual
+    unlisted_shards: Sequence[File] = ()  # shards beside the manifest that it does not describe
+    has_foreign_pack: bool = False  # whether `pack` wrote the unlisted shards
+    # From data with columns:
     by_column: Mapping[str, Sequence[str]] | None = None
     columns: Sequence[str] = ()
 
@@ -125,7 +125,7 @@ class StagedBlock(Protocol):
 
     @property
     def name(self) -> str:
-        """Of its entry in the cache."""
+        """The name of the block's entry in the cache."""
 
     @property
     def cache_bytes(self) -> int: ...
@@ -139,10 +139,10 @@ class Storage:
 
     kind: str  # for reports only
     shards: Sequence[File] = ()  # if each block is a file
-    digests: Sequence[str | None] = ()  # of those, where a manifest gives them
+    digests: Sequence[str | None] = ()  # one for each shard, where a manifest gives it
     staged: Sequence[StagedBlock | None] = ()  # for each block, if any is read through the cache
     tree: str | None = None  # the directory all of whose files belong to the source
-    problems: Sequence[str] = ()  # with shards that are used all the same
+    problems: Sequence[str] = ()  # what is wrong with shards that are used anyway
     layout: str = ""  # a key of the settings that cut its shards into samples and fields
 
     @cached_property
@@ -164,7 +164,7 @@ class Stream(Protocol):
 
 
 class UnopenedSource(Protocol):
-    """A container that has been recognised. One that is cheap to open is a Source at once."""
+    """A container that has been recognised. A container that is cheap to open is a Source from the start."""
 
     origin: str  # its path, as messages show it
     declared_names: DeclaredNames = DeclaredNames()
@@ -177,14 +177,14 @@ class UnopenedSource(Protocol):
     def shards(self) -> Sequence[File]: ...
 
     def open(self, *, recount: bool = False) -> Source:
-        """Open it, and download what has to be counted. `recount` distrusts the counts of sidecars."""
+        """Open the source, downloading any shard that has to be counted. `recount` ignores the counts of sidecars."""
 
     def open_if_counted(self) -> Source | None:
-        """Open it, unless that means downloading it to count its samples."""
+        """Open the source, or return None if counting its samples would take a download."""
         return self.open()
 
     def index_share(self, share: slice, *, recount: bool) -> None:
-        """Do for some of its shards what `open` would, into the cache."""
+        """Index only the shards in `share` into the cache, as `open` would."""
         return
 
     def stream(self) -> Stream | None:
@@ -192,7 +192,7 @@ class UnopenedSource(Protocol):
         return None
 
     def followed_by(self, other: UnopenedSource) -> UnopenedSource | None:
-        """Return one source of both, if nothing but their declared names has kept them apart."""
+        """Return this source and `other` as one, if nothing but their declared names has kept them apart."""
         return None
 
     def first_shard(self) -> UnopenedSource:
@@ -211,11 +211,11 @@ class Source(UnopenedSource, Protocol):
     def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]: ...
 
     def read_seeded(self, ids: Ids, wanted: Wanted, seeds: Seeds) -> list[Sample | BadSample]:
-        """The same for a source that may draw at random, with a seed for each sample."""
+        """Like `read`, with a seed for each sample, for a source that may draw random numbers."""
         return self.read(ids, wanted)
 
     def without_loose_files(self) -> Source:
-        """Leave out the files at the top of a directory. An archive keeps them."""
+        """Leave out the files at the top of a directory. A source that is no folder stays as it is."""
         return self
 
     def identities(self, ids: Ids) -> Ids:
@@ -223,7 +223,7 @@ class Source(UnopenedSource, Protocol):
         return hashed(hash_of_text(self.origin), ids).view(np.int64)
 
     def revision(self, *, of_images: bool = False) -> str:
-        """Return a digest that changes when a label, caption or other value does, and if asked when an image does."""
+        """Return a digest that changes with any label, caption or other value, and with images too if `of_images`."""
 
     def revision_of_own_files(self) -> str:
         """Return a digest that changes when a sample's image does, and not with the columns that are asked for."""
@@ -245,12 +245,12 @@ class Source(UnopenedSource, Protocol):
 
     @property
     def within_reach(self) -> int:
-        """How many of the first samples can be looked at cheaply: of shards that must be fetched, those of one."""
+        """How many of the first samples are cheap to read: all, or one shard's if shards go through the cache."""
         return int(self.block_sizes[self.block_sizes > 0][0]) if self.storage.staged and len(self) else len(self)
 
 
 class Subset(Source):
-    """`ids`, in rising order, are all of the source's by default. `marks` only become part of the fingerprints."""
+    """The samples of a source that have the rising `ids`, or all of them. `marks` only change the fingerprints."""
 
     def __init__(self, source: Source, *, ids: Ids | None = None, marks: NDArray[np.integer] | None = None) -> None:
         self.whole = source
@@ -263,11 +263,11 @@ class Subset(Source):
             self.block_sizes = np.diff(np.searchsorted(ids, starts_of(source.block_sizes)))
         arrays = [array for array in (ids, marks) if array is not None]
         self._digest = digest_of([xxhash.xxh3_128_hexdigest(array.tobytes()) for array in arrays])
-        of_whole = source.fingerprints
+        fingerprints = source.fingerprints
         self.fingerprints = replace(
-            of_whole,
-            names=digest_of(of_whole.names, self._digest),
-            content=of_whole.content and digest_of(of_whole.content, self._digest),
+            fingerprints,
+            names=digest_of(fingerprints.names, self._digest),
+            content=fingerprints.content and digest_of(fingerprints.content, self._digest),
         )
 
     @classmethod

@@ -57,29 +57,7 @@ _SUFFIXES_WHEN_NAMED = TABLE_SUFFIXES | {"txt", "tab", "xlsx", "xls", "json", "l
 EDM_TABLE = "dataset.json"
 
 
-def dataframe_offer(first_line: str) -> str:
-    shown = f"Its first line is {shortened(first_line, 120)!r}. " if first_line else ""
-    return f"{shown}For any other layout, read it yourself, and pass a DataFrame with a column of file names."
-
-
-def absent_files(name: str, column: str, root: str) -> tuple[str, bool]:
-    """Complete a sentence that names the table, and say whether its layout may have been misread."""
-    shown = repr(shortened(name, 80))
-    if _BASE64.fullmatch(name):
-        return f"has base64 text in {column!r}, not file names. Pass a Dataset that returns the decoded bytes.", False
-    if name.startswith("["):
-        return f"has lists in {column!r}, not file names. If they are arrays, set image_key={column!r}.", False
-    if re.match(r"\w+://", name):
-        return f"has URLs in {column!r}, such as {shown}. Download the images first, as img2dataset does.", False
-    if suffix(name) in PICKLE_SUFFIXES:
-        return f"names files such as {shown}. {PICKLE_REMEDY}.", False
-    if is_media(name) or _MAY_BE_A_FILE.fullmatch(name):
-        remedy = "Set image_root to the directory that the names start from."
-        return f"names files such as {shown} that are not in {root}. {remedy}", not is_media(name)
-    return f"has {shown} in {column!r}, which is no file in {root}.", True
-
-
-class TableFile:
+class _TableFile:
     def __init__(self, file: File, options: ReadOptions) -> None:
         self.origin = file.location.url
         self.directory = os.path.dirname(self.origin)
@@ -93,16 +71,8 @@ class TableFile:
             raise ConfigError(f"{self.origin} cannot be read: {error.strerror}. Check its permissions.") from None
 
 
-def _image_root(directory: str, options: ReadOptions, *, is_kaggle: bool) -> str:
-    if options.file_root is not None:
-        return local_path(os.fspath(options.file_root))
-    beside = os.path.abspath(directory)
-    kaggle_val = f"{beside}/{_KAGGLE_IMAGES}/val"
-    return kaggle_val if is_kaggle and volume_of(beside, options).is_directory(kaggle_val) else beside
-
-
 class TableSource(Source):
-    def __init__(self, file: TableFile | Frame, options: ReadOptions) -> None:
+    def __init__(self, file: _TableFile | Frame, options: ReadOptions) -> None:
         self.origin = file.origin
         self._file = file
         self._options = options
@@ -119,8 +89,8 @@ class TableSource(Source):
         self.storage = Storage("table")
         self._root = _image_root(file.directory, options, is_kaggle=records.about["kaggle"])
         self._volume = volume_of(self._root, options)
-        self._has_own_file = not self._is_joined and not records.about["arrays"]
-        self._starts_at_root = False  # even a name that begins with a slash
+        self._has_main_file = not self._is_joined and not records.about["arrays"]
+        self._starts_at_root = False  # whether even a name that begins with a slash is relative to the root
         self.contents = Contents(
             file_root=None if records.about["arrays"] else self._root,
             file_column="" if records.about["arrays"] else records.about["column"],
@@ -128,7 +98,7 @@ class TableSource(Source):
         )
         self.block_sizes = np.array([records.count], np.int64)
         self.fingerprints = Fingerprints.of_content(records.digest)
-        if self._has_own_file:
+        if self._has_main_file:
             self._check_files()
 
     def _check_files(self) -> None:
@@ -141,8 +111,8 @@ class TableSource(Source):
 
         self._starts_at_root = not are_found()
         if not are_found() or suffix(names[0]) in PICKLE_SUFFIXES:
-            finding, may_be_misread = absent_files(names[0], header, self._root)
-            raise ConfigError(f"{self.origin} {finding} {self._offer() if may_be_misread else ''}".strip())
+            finding, may_be_misread = _absent_files(names[0], header, self._root)
+            raise ConfigError(f"{self.origin} {finding} {self._dataframe_advice() if may_be_misread else ''}".strip())
         is_guessed = column_name(header) not in FILE_COLUMNS and not self._main_field
         if is_guessed and self._volume.is_file(self._find(header)):
             raise ConfigError(
@@ -155,15 +125,17 @@ class TableSource(Source):
             try:
                 return (yield from self._read_records(file, self.origin))
             except ConfigError as error:
-                raise ConfigError(f"{error} {self._offer()}".strip()) from None
+                raise ConfigError(f"{error} {self._dataframe_advice()}".strip()) from None
 
-    def _offer(self) -> str:
+    def _dataframe_advice(self) -> str:
         if isinstance(self._file, Frame):
             return ""
         with self._file.open() as file:
             start = file.read(1024)
         is_text = not start.startswith((b"PAR1", b"PK", b"\xd0\xcf"))
-        return dataframe_offer(decode_text(start)[0].strip().partition("\n")[0].strip() if is_text else "")
+        first_line = decode_text(start)[0].strip().partition("\n")[0].strip() if is_text else ""
+        shown = f"Its first line is {shortened(first_line, 120)!r}. " if first_line else ""
+        return f"{shown}For any other layout, read it yourself, and pass a DataFrame with a column of file names."
 
     def _entries(self, ids: Ids) -> Iterator[tuple[str, bytes]]:
         for record in self._table.read(ids.tolist(), self._build, self.origin):
@@ -197,15 +169,15 @@ class TableSource(Source):
         return samples
 
     def identities(self, ids: Ids) -> Ids:
-        if not self._has_own_file:
+        if not self._has_main_file:
             return super().identities(ids)
         names = (name.lstrip("/") if self._starts_at_root else name for name, _ in self._entries(ids))
         return file_identities(self._root, names)
 
     def _files_of(self, name: str, row: bytes) -> dict[str, str]:
-        """Return a row's files by field: its own, and those of the further columns that are asked for."""
+        """Return a row's files by field: its main file, and the files of the further columns that are asked for."""
         files = {}
-        if self._has_own_file and not drawn_from(self._main_field):
+        if self._has_main_file and not drawn_from(self._main_field):
             path = self._find(name)
             files[suffix(path) if is_media(path) else "img"] = path
         values = json.loads(row) if self._file_columns else {}
@@ -222,19 +194,43 @@ class TableSource(Source):
         # Outputs store this revision, so the way it is made must never change.
         settings = [self._main_field, *([self._options.joined_on] if self._is_joined else [])]
         key = digest_of(digest_of("table", 1, self._file.identity, *settings), self._root, self._file_columns)
-        paths = (
-            path
-            for ids in chunks(0, len(self), 4096)
-            for e in self._entries(ids)
-            for path in self._files_of(*e).values()
-        )
+        entries = (entry for ids in chunks(0, len(self), 4096) for entry in self._entries(ids))
+        paths = (path for name, row in entries for path in self._files_of(name, row).values())
         return self._options.cache.for_this_start(key, lambda _: digest_of(key, self._volume.digest(paths)))
 
     def revision_of_own_files(self) -> str:
         names = (name for ids in chunks(0, len(self), 4096) for name, _ in self._entries(ids))
-        paths = map(self._find, names if self._has_own_file else ())
+        paths = map(self._find, names if self._has_main_file else ())
         key = digest_of("own files", self._key, self._root)
         return self._options.cache.for_this_start(key, lambda _: self._volume.digest(paths))
+
+
+def _image_root(directory: str, options: ReadOptions, *, is_kaggle: bool) -> str:
+    if options.file_root is not None:
+        return local_path(os.fspath(options.file_root))
+    beside = os.path.abspath(directory)
+    kaggle_val = f"{beside}/{_KAGGLE_IMAGES}/val"
+    return kaggle_val if is_kaggle and volume_of(beside, options).is_directory(kaggle_val) else beside
+
+
+def _absent_files(name: str, column: str, root: str) -> tuple[str, bool]:
+    """Explain why the cell `name` is no file, and say whether the table's layout may have been misread.
+
+    The explanation completes a sentence that begins with the table's name.
+    """
+    shown = repr(shortened(name, 80))
+    if _BASE64.fullmatch(name):
+        return f"has base64 text in {column!r}, not file names. Pass a Dataset that returns the decoded bytes.", False
+    if name.startswith("["):
+        return f"has lists in {column!r}, not file names. If they are arrays, set image_key={column!r}.", False
+    if re.match(r"\w+://", name):
+        return f"has URLs in {column!r}, such as {shown}. Download the images first, as img2dataset does.", False
+    if suffix(name) in PICKLE_SUFFIXES:
+        return f"names files such as {shown}. {PICKLE_REMEDY}.", False
+    if is_media(name) or _MAY_BE_A_FILE.fullmatch(name):
+        remedy = "Set image_root to the directory that the names start from."
+        return f"names files such as {shown} that are not in {root}. {remedy}", not is_media(name)
+    return f"has {shown} in {column!r}, which is no file in {root}.", True
 
 
 class Tables(Format):
@@ -257,14 +253,14 @@ class Tables(Format):
         return self.claims(map(directory.location.child, tables)) or None
 
     def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
-        found = []
+        sources = []
         for file in (_described(place, context) for place in places):
             sidecar = context.sidecar(file.location.parent)
-            source = TableSource(TableFile(file, context.options), context.options)
-            if sidecar.ours:
+            source = TableSource(_TableFile(file, context.options), context.options)
+            if sidecar.is_manifest:
                 source.declared_names = DeclaredNames(sidecar.classes, sidecar.label_field)
-            found.append(source)
-        return found
+            sources.append(source)
+        return sources
 
 
 def _described(place: Location, context: Context) -> File:

@@ -21,18 +21,49 @@ _NAMED_COLUMNS = (*LABEL_KEYS, *CAPTION_KEYS, "id", "index", "idx", "unnamed:_0"
 _KEY_COLUMNS = ("key", "__key__", "sample_key", *FILE_COLUMNS, "id")
 
 
+def table_records(file: BinaryIO, path: str, main_field: str | None, joined_on: str | None) -> Rows:
+    """One record per row: the file's name, a NUL, and the row as JSON.
+
+    A table of two columns has its second under UNNAMED_TARGET too. Checkpoints keep a digest of these very bytes.
+    """
+    asked = [column_name(name) for name in main_field.split(";")] if main_field else []
+    usual_headers = FILE_COLUMNS if joined_on is None else (column_name(joined_on), *_KEY_COLUMNS)
+    table = read_table(file, path, asked or usual_headers)
+    rows = table.rows
+    head = list(islice(rows, 100))
+    if not head:
+        raise ConfigError(f"{path} has no rows. It needs a column of file names and one row per sample.")
+    column = _file_column(path, head, asked) if joined_on is None else _key_column(path, head, joined_on)
+    others = list(dict.fromkeys(name for row in head for name in row if name != column))
+    kaggle = others == ["PredictionString"]
+    has_unnamed = joined_on is None and len(others) == 1 and column_name(others[0]) not in _NAMED_COLUMNS
+    unnamed = others[0] if has_unnamed else None
+    holds_arrays = joined_on is None and bool(asked) and isinstance(cell_of(head[0], column), list)
+    if holds_arrays:  # its rows name no file
+        column = next((name for name in others if column_name(name) in ("key", "__key__")), "")
+    encode = json.JSONEncoder(default=str, separators=(",", ":")).encode
+    for number, row in enumerate(chain(head, rows)):
+        if unnamed is not None and unnamed in row:
+            row[UNNAMED_TARGET] = str(row[unnamed]).partition(" ")[0] if kaggle else row[unnamed]
+        name = cell_of(row, column) if column else number
+        name = "" if name is None else str(name).strip().replace("\0", "")
+        yield name.encode(errors="backslashreplace") + b"\0" + encode(row).encode()
+    about = {"legacy": table.has_legacy_encoding, "kaggle": kaggle, "column": column, "arrays": holds_arrays}
+    return about | {"unnamed": "" if kaggle or unnamed in (None, UNNAMED_TARGET) else unnamed}
+
+
 def _key_column(path: str, rows: list[TableRow], on: str) -> str:
     """Choose the column by which a joined table is matched."""
     by_name = {column_name(name): name for row in rows for name in row}
     asked = [column_name(on.removeprefix("json:"))] if on else []
     candidates = [*asked, *(_KEY_COLUMNS if on in ("", "name") else ())]
-    found = [by_name[name] for name in candidates if name in by_name] or (
-        [] if on else _naming_files(list(by_name.values()), rows)
-    )
-    if not found:
+    choices = [by_name[name] for name in candidates if name in by_name]
+    if not choices and not on:
+        choices = _naming_files(list(by_name.values()), rows)
+    if not choices:
         finding = f"no column {on!r}" if on else "no column of keys or file names"
         raise ConfigError(f"{path} has {finding} to join by. Set the Join's on to one of {listed(by_name.values())}.")
-    return found[0]
+    return choices[0]
 
 
 def _file_column(path: str, rows: list[TableRow], asked: Sequence[str]) -> str:
@@ -62,50 +93,19 @@ def _file_column(path: str, rows: list[TableRow], asked: Sequence[str]) -> str:
 
 
 def _naming_files(columns: list[str], rows: list[TableRow]) -> list[str]:
+    """Return the columns in which most cells are names of images or arrays."""
     return [name for name in columns if 2 * sum(is_media(str(row.get(name)).strip()) for row in rows) > len(rows)]
 
 
 def cell_of(row: TableRow, column: str) -> Any:
-    """The rows of JSON Lines may each spell a name in their own way."""
+    """Return a row's cell or None, however the row spells the column. Rows of JSON Lines may each differ in that."""
     if column in row:
         return row[column]
     return next((value for name, value in row.items() if column_name(name) == column_name(column)), None)
 
 
-def table_records(file: BinaryIO, path: str, main_field: str | None, joined_on: str | None) -> Rows:
-    """One record per row: the file's name, a NUL, and the row as JSON.
-
-    A table of two columns has its second under UNNAMED_TARGET too. Checkpoints keep a digest of these very bytes.
-    """
-    asked = [column_name(name) for name in main_field.split(";")] if main_field else []
-    table = read_table(
-        file, path, asked or (FILE_COLUMNS if joined_on is None else (column_name(joined_on), *_KEY_COLUMNS))
-    )
-    rows = table.rows
-    head = list(islice(rows, 100))
-    if not head:
-        raise ConfigError(f"{path} has no rows. It needs a column of file names and one row per sample.")
-    column = _file_column(path, head, asked) if joined_on is None else _key_column(path, head, joined_on)
-    others = list(dict.fromkeys(name for row in head for name in row if name != column))
-    kaggle = others == ["PredictionString"]
-    unnamed = others[0] if len(others) == 1 and column_name(others[0]) not in _NAMED_COLUMNS else None
-    unnamed = unnamed if joined_on is None else None
-    holds_arrays = joined_on is None and bool(asked) and isinstance(cell_of(head[0], column), list)
-    if holds_arrays:  # its rows name no file
-        column = next((name for name in others if column_name(name) in ("key", "__key__")), "")
-    encode = json.JSONEncoder(default=str, separators=(",", ":")).encode
-    for number, row in enumerate(chain(head, rows)):
-        if unnamed is not None and unnamed in row:
-            row[UNNAMED_TARGET] = str(row[unnamed]).partition(" ")[0] if kaggle else row[unnamed]
-        name = cell_of(row, column) if column else number
-        name = "" if name is None else str(name).strip().replace("\0", "")
-        yield name.encode(errors="backslashreplace") + b"\0" + encode(row).encode()
-    about = {"legacy": table.has_legacy_encoding, "kaggle": kaggle, "column": column, "arrays": holds_arrays}
-    return about | {"unnamed": "" if kaggle or unnamed in (None, UNNAMED_TARGET) else unnamed}
-
-
 class Frame:
-    """It is named after its content, so an equal frame resumes exactly and shares the cached rows."""
+    """A DataFrame as a table. It is named by its content, so an equal frame resumes exactly and shares cached rows."""
 
     directory = "."
 

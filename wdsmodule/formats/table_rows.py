@@ -23,15 +23,69 @@ _SEPARATORS = ",\t;|"
 _HEAD_LINES = 200
 _MEDIA = "|".join(sorted(IMAGE_SUFFIXES | ARRAY_SUFFIXES))
 _SPACED_LINE = re.compile(rf'([^"\t,;|]+?\.(?:{_MEDIA})) +([^\s,;|][^\t]*)', re.IGNORECASE)
-_ANY_SPACED_LINE = re.compile(rf"(.+?\.(?:{_MEDIA}))\s+(.+)", re.IGNORECASE)  # once the first lines have settled it
+_ANY_SPACED_LINE = re.compile(rf"(.+?\.(?:{_MEDIA}))\s+(.+)", re.IGNORECASE)  # once the layout is known
 _SPACED_HEADER = re.compile(r"([A-Za-z_]+) +([A-Za-z_]+)")
 
 _ID = re.compile(r"[\w./-]+")
 _BARE_PATH = re.compile(r"[^\t,;|#]+/[^\s,;|#/]+")
 
 
-def json_records(text: str, path: str) -> list[TableRow] | None:
-    """None means JSON Lines under this suffix."""
+@dataclass(frozen=True)
+class Table:
+    rows: Iterator[TableRow]
+    has_legacy_encoding: bool = False
+
+
+def read_table(file: BinaryIO, path: str, file_columns: Collection[str]) -> Table:
+    """Detect the format of a table and read it. The header row of a CSV is recognised by one of `file_columns`."""
+    head = file.read(8)
+    if head.startswith(b"PAR1"):
+        return Table(_parquet(file, path))
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise ConfigError(f"{path} is a workbook or zip archive. Save the sheet as CSV.")
+    text, legacy = decode_text(head + file.read())
+    start = text[:4096].lstrip()
+    if path.lower().endswith(".json") and (records := _json_records(text, path)) is not None:
+        return Table(iter(records), legacy)
+    stream = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")  # StringIO takes four bytes a letter
+    if start.startswith("{") or path.lower().endswith((".jsonl", ".ndjson")):
+        return Table(_json_lines(stream, path), legacy)
+    first_lines = start.splitlines()[: -1 if len(text) > 4096 else None]
+    if _is_spaced_list(start.splitlines()[:-1] or start.splitlines()):
+        return Table(_spaced_rows(stream, path), legacy)
+    if _is_list_of_bare_paths(first_lines) or (path.endswith(".txt") and _is_list_of_ids(first_lines, file_columns)):
+        return Table(({"column 1": line.strip()} for line in stream if line.strip()), legacy)
+    return Table(_spreadsheet_rows(stream, path, file_columns) if start else iter(()), legacy)
+
+
+def _parquet(file: BinaryIO, path: str) -> Iterator[TableRow]:
+    pyarrow = import_pyarrow(path)
+    try:
+        table = pyarrow.parquet.ParquetFile(file)
+        columns = [field.name for field in table.schema_arrow if "binary" not in str(field.type)]
+        for batch in table.iter_batches(8192, columns=columns, use_threads=False):
+            yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise ConfigError(f"{path} is a damaged Parquet file ({error}). Fetch or write it again.") from None
+
+
+def _json_lines(stream: TextIO, path: str) -> Iterator[TableRow]:
+    for number, line in enumerate(stream, start=1):
+        if line := line.strip().removeprefix("\ufeff"):
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                row = error
+            if not isinstance(row, dict):
+                finding = getattr(row, "msg", f"found a {type(row).__name__}")
+                raise ConfigError(
+                    f"{path}, line {number}: {finding}. JSON Lines has one whole JSON object on each line."
+                )
+            yield row
+
+
+def _json_records(text: str, path: str) -> list[TableRow] | None:
+    """Return the rows of a .json file, or None if it holds JSON Lines despite its suffix."""
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -77,9 +131,28 @@ def _coco_captions(document: dict[str, Any], path: str) -> list[TableRow]:
 @dataclass(frozen=True)
 class _Layout:
     separator: str
-    columns: list[str]  # "" for one that is left out
+    columns: list[str]  # "" for a column that is left out
     first_row: int
     padded: bool  # a space follows each separator
+
+
+def _spreadsheet_rows(stream: TextIO, origin: str, file_columns: Collection[str]) -> Iterator[dict[str, str]]:
+    """Yield each row by column name. A row that cannot be told from its neighbours is an error, never a guess."""
+    with _long_cells():
+        head = list(islice(stream, _HEAD_LINES))
+        declared = re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.IGNORECASE) if head else None
+        tried = [_try_layout(head, s, file_columns) for s in (declared[1] if declared else _SEPARATORS)]
+        if not any(tried):
+            raise ConfigError(
+                f"{origin} has no column of file names. Name one {listed(list(file_columns)[:3])} or set image_key, "
+                "and separate the columns with commas, semicolons, tabs or bars."
+            )
+        layout = max(filter(None, tried), key=lambda pair: pair[0])[1]
+        names = [column_name(name) for name in layout.columns if name]
+        if twice := sorted({name for name in names if names.count(name) > 1}):
+            raise ConfigError(f"{origin} has two columns named {twice[0]!r}. Rename one.")
+        literal_quotes = layout.separator == "\t" and not _is_quoted_properly(stream, layout, origin)
+        yield from _rows(stream, layout, origin, literal_quotes=literal_quotes)
 
 
 @contextmanager
@@ -103,48 +176,29 @@ def _try_layout(
         rows = list(csv.reader(head, delimiter=separator, skipinitialspace=True))
     except csv.Error:
         return None
-    data = next((n for n, row in enumerate(rows) if any(is_media(cell.strip()) for cell in row)), None)
-    named = [n for n, row in enumerate(rows[:data]) if any(column_name(cell) in file_columns for cell in row)]
-    above = [n for n, row in enumerate(rows[:data]) if _filled(row)]
+    first_data = next((n for n, row in enumerate(rows) if any(is_media(cell.strip()) for cell in row)), None)
+    named = [n for n, row in enumerate(rows[:first_data]) if any(column_name(cell) in file_columns for cell in row)]
+    above = [n for n, row in enumerate(rows[:first_data]) if _filled(row)]
     if named:
-        header = max(named, key=lambda n: (_filled(rows[n]), n if data is not None else -n))
-    elif data is None:
+        header = max(named, key=lambda n: (_filled(rows[n]), n if first_data is not None else -n))
+    elif first_data is None:
         header = next((n for n in above if _filled(rows[n]) > 1), -1)
         if header < 0:
             return None
-    elif above and _filled(rows[above[-1]]) >= min(2, _filled(rows[data])):
+    elif above and _filled(rows[above[-1]]) >= min(2, _filled(rows[first_data])):
         header = above[-1]
     else:
-        width = max(place + 1 for row in rows[data:] for place, cell in enumerate(row) if cell.strip())
-        columns = [f"column {place + 1}" for place in range(min(width, max(2, len(rows[data]))))]
-        return (0, 1, len(columns)), _Layout(separator, columns, data, padded=False)
+        width = max(place + 1 for row in rows[first_data:] for place, cell in enumerate(row) if cell.strip())
+        columns = [f"column {place + 1}" for place in range(min(width, max(2, len(rows[first_data]))))]
+        return (0, 1, len(columns)), _Layout(separator, columns, first_data, padded=False)
     columns = [cell.strip() for cell in rows[header]]
     raw = next(islice(csv.reader(head, delimiter=separator), header, None), [])
     padded = len(raw) > 1 and all(cell.startswith(" ") for cell in raw[1:])
-    return (bool(named), data is not None, _filled(columns)), _Layout(separator, columns, header + 1, padded)
-
-
-def spreadsheet_rows(stream: TextIO, origin: str, file_columns: Collection[str]) -> Iterator[dict[str, str]]:
-    """Yield each row by column name. A row that cannot be told from its neighbours is an error, never a guess."""
-    with _long_cells():
-        head = list(islice(stream, _HEAD_LINES))
-        declared = re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.IGNORECASE) if head else None
-        tried = [_try_layout(head, s, file_columns) for s in (declared[1] if declared else _SEPARATORS)]
-        if not any(tried):
-            raise ConfigError(
-                f"{origin} has no column of file names. Name one {listed(list(file_columns)[:3])} or set image_key, "
-                "and separate the columns with commas, semicolons, tabs or bars."
-            )
-        layout = max(filter(None, tried), key=lambda pair: pair[0])[1]
-        names = [column_name(name) for name in layout.columns if name]
-        if twice := sorted({name for name in names if names.count(name) > 1}):
-            raise ConfigError(f"{origin} has two columns named {twice[0]!r}. Rename one.")
-        literal_quotes = layout.separator == "\t" and not _is_quoted_properly(stream, layout, origin)
-        yield from _rows(stream, layout, origin, literal_quotes=literal_quotes)
+    return (bool(named), first_data is not None, _filled(columns)), _Layout(separator, columns, header + 1, padded)
 
 
 def _is_quoted_properly(stream: TextIO, layout: _Layout, origin: str) -> bool:
-    """Many programs write tab-separated text with no quoting at all."""
+    """Say whether the whole table parses with quoting. Many programs write tab-separated text with none at all."""
     try:
         for _ in _rows(stream, layout, origin, literal_quotes=False):
             pass
@@ -190,14 +244,14 @@ def _rows(stream: TextIO, layout: _Layout, origin: str, *, literal_quotes: bool)
         ) from None
 
 
-def is_spaced_list(first_lines: list[str]) -> bool:
+def _is_spaced_list(first_lines: list[str]) -> bool:
     lines = [line.strip() for line in first_lines if line.strip()]
     rows = lines[1:] if lines and _SPACED_HEADER.fullmatch(lines[0]) else lines
     return bool(rows) and all(_SPACED_LINE.fullmatch(line) for line in rows[:5])
 
 
-def spaced_rows(stream: TextIO, origin: str) -> Iterator[dict[str, str]]:
-    """A path may have spaces of its own, since its suffix shows where it ends."""
+def _spaced_rows(stream: TextIO, origin: str) -> Iterator[dict[str, str]]:
+    """Yield lines of a path, a space and a label. The path may hold spaces, since its suffix shows where it ends."""
     columns: Sequence[str] = ("column 1", "column 2")
     is_first = True
     for number, line in enumerate(map(str.strip, stream), start=1):
@@ -212,68 +266,14 @@ def spaced_rows(stream: TextIO, origin: str) -> Iterator[dict[str, str]]:
         is_first = False
 
 
-@dataclass(frozen=True)
-class Table:
-    rows: Iterator[TableRow]
-    has_legacy_encoding: bool = False
-
-
-def read_table(file: BinaryIO, path: str, file_columns: Collection[str]) -> Table:
-    """`file_columns` are the headers by which the header row of a CSV is known."""
-    head = file.read(8)
-    if head.startswith(b"PAR1"):
-        return Table(_parquet(file, path))
-    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise ConfigError(f"{path} is a workbook or zip archive. Save the sheet as CSV.")
-    text, legacy = decode_text(head + file.read())
-    start = text[:4096].lstrip()
-    if path.lower().endswith(".json") and (records := json_records(text, path)) is not None:
-        return Table(iter(records), legacy)
-    stream = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")  # StringIO takes four bytes a letter
-    if start.startswith("{") or path.lower().endswith((".jsonl", ".ndjson")):
-        return Table(_json_lines(stream, path), legacy)
-    first_lines = start.splitlines()[: -1 if len(text) > 4096 else None]
-    if is_spaced_list(start.splitlines()[:-1] or start.splitlines()):
-        return Table(spaced_rows(stream, path), legacy)
-    if _is_list_of_bare_paths(first_lines) or (path.endswith(".txt") and _is_list_of_ids(first_lines, file_columns)):
-        return Table(({"column 1": line.strip()} for line in stream if line.strip()), legacy)
-    return Table(spreadsheet_rows(stream, path, file_columns) if start else iter(()), legacy)
-
-
 def _is_list_of_bare_paths(lines: list[str]) -> bool:
-    """Such lines, as `pie/17`, have neither a suffix nor a header by which a CSV's first row is known."""
+    """Recognise lines like `pie/17`, which have neither a suffix nor a header to show where a CSV's rows begin."""
     lines = [line.strip() for line in lines if line.strip()]
     return bool(lines) and all(_BARE_PATH.fullmatch(line) and not is_media(line) for line in lines)
 
 
 def _is_list_of_ids(lines: list[str], file_columns: Collection[str]) -> bool:
-    """As in Pascal VOC's ImageSets. An id is told from a header by its digits."""
+    """Recognise one id on each line, as in Pascal VOC's ImageSets. An id is told from a header by its digits."""
     lines = [line.strip() for line in lines if line.strip()]
     are_ids = all(_ID.fullmatch(line) and not is_media(line) for line in lines)
     return bool(lines) and are_ids and any(map(str.isdigit, lines[0])) and column_name(lines[0]) not in file_columns
-
-
-def _json_lines(stream: TextIO, path: str) -> Iterator[TableRow]:
-    for number, line in enumerate(stream, start=1):
-        if line := line.strip().removeprefix("\ufeff"):
-            try:
-                row = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                row = error
-            if not isinstance(row, dict):
-                finding = getattr(row, "msg", f"found a {type(row).__name__}")
-                raise ConfigError(
-                    f"{path}, line {number}: {finding}. JSON Lines has one whole JSON object on each line."
-                )
-            yield row
-
-
-def _parquet(file: BinaryIO, path: str) -> Iterator[TableRow]:
-    pyarrow = import_pyarrow(path)
-    try:
-        table = pyarrow.parquet.ParquetFile(file)
-        columns = [field.name for field in table.schema_arrow if "binary" not in str(field.type)]
-        for batch in table.iter_batches(8192, columns=columns, use_threads=False):
-            yield from batch.to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
-        raise ConfigError(f"{path} is a damaged Parquet file ({error}). Fetch or write it again.") from None

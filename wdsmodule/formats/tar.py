@@ -53,24 +53,32 @@ class Shards(Format):
         return self.claims(context.of_this_split(map(place.child, names), place))
 
     def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
-        """Shards stay apart only where their manifests say different things."""
+        """Join neighbouring shards into one source, unless their manifests say different things."""
         files = context.stat(places)
         refuse_repeated(places)
-        found: list[ShardList] = []
+        sources: list[ShardList] = []
         for _, neighbours in groupby(files, lambda file: file.location.path.rpartition("/")[0]):
             shards = list(neighbours)
             directory = shards[0].location.parent
             if directory.kind == "local":
                 refuse_unfinished_output(directory)
             sidecar = context.sidecar(directory)
-            declared, made_from = _declared_names(shards, sidecar, context), sidecar.made_from
+            declared = _declared_names(shards, sidecar, context)
+            made_from = sidecar.made_from
             group = context, made_from
-            if not found or found[-1].declared_names != declared or found[-1].group != group:
+            if not sources or sources[-1].declared_names != declared or sources[-1].group != group:
                 arrange = partial(Written, provenance=made_from) if made_from else partial(_one_split, context=context)
                 tar = Tar(context.options.main_field)
-                found.append(ShardList(context.origin, [], tar, context.options, {}, declared, {}, arrange, group))
-            _add_shards(found[-1], shards, sidecar, context)
-        return found
+                sources.append(ShardList(context.origin, [], tar, context.options, {}, declared, {}, arrange, group))
+            _add_shards(sources[-1], shards, sidecar, context)
+        return sources
+
+
+def _holds_images_too(directory: Directory, shards: int) -> bool:
+    """Say whether a directory of shards also holds images. One preview picture for each shard does not count."""
+    if directory.images > shards:
+        return True
+    return any(holds_media(Volume(), f"{directory.location.url}/{folder}") for folder in directory.folders)
 
 
 def _one_split(source: Source, context: Context) -> Source:
@@ -102,7 +110,9 @@ def _runs_of_folders(source: Source) -> list[tuple[str, int]]:
 
 
 def _declared_names(shards: list[File], sidecar: Sidecar, context: Context) -> DeclaredNames:
-    unlisted = [file for file in shards if sidecar.count(file) is None] if sidecar.ours and sidecar.classes else []
+    unlisted = (
+        [file for file in shards if sidecar.count(file) is None] if sidecar.is_manifest and sidecar.classes else []
+    )
     has_foreign_pack = bool(unlisted) and unlisted[0].location.kind == "local" and _is_packed(unlisted[0], context)
     return DeclaredNames(sidecar.classes, sidecar.label_field, unlisted, has_foreign_pack)
 
@@ -112,14 +122,14 @@ def _is_packed(shard: File, context: Context) -> bool:
     return any("name" in fields for fields in source.contents.field_sets)
 
 
-def _add_shards(found: ShardList, shards: list[File], sidecar: Sidecar, context: Context) -> None:
-    found.shards += shards
+def _add_shards(source: ShardList, shards: list[File], sidecar: Sidecar, context: Context) -> None:
+    source.shards += shards
     if not sidecar.counts and not context.counts:
         return
     for file in shards:
         if (count := context.counts.get(file.location, sidecar.count(file))) is not None:
-            found.counts[file] = count
-        found.digests[file] = sidecar.digest(file)
+            source.counts[file] = count
+        source.digests[file] = sidecar.digest(file)
 
 
 @dataclass(frozen=True)
@@ -163,10 +173,3 @@ def _listed_shard(name: str, index: Location) -> Location:
         return index.parent.child(name)
     is_same_store = index.kind == "fsspec" and scheme == index.scheme  # no other server gets the user's credentials
     return replace(literal(name), options=index.options if is_same_store else {})
-
-
-def _holds_images_too(directory: Directory, shards: int) -> bool:
-    """A preview picture beside the shards does not count."""
-    if directory.images > shards:
-        return True
-    return any(holds_media(Volume(), f"{directory.location.url}/{folder}") for folder in directory.folders)

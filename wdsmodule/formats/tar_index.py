@@ -50,8 +50,54 @@ _WINDOW_MEMBERS = 256
 _WINDOW_BYTES = 32 << 20
 
 
-def index_rows(read_at: ReadAt, size: int, main_field: str | None, *, copy: bool, problem: str | None = None) -> Rows:
-    """Index a tar. For a `copy` in our cache the data is hashed too, since nothing else vouches for it."""
+@dataclass(frozen=True)
+class Tar:
+    main_field: str | None
+
+    kind = "shards"
+
+    @cached_property
+    def key(self) -> str:
+        return key_of(self)
+
+    def is_never_in_place(self, file: File) -> bool:
+        return False
+
+    def index_in_place(self, file: File, read_at: ReadAt, options: ReadOptions) -> Rows:
+        if is_compressed(read_at(HEAD_BYTES, 0)):
+            raise NotInPlace
+        return _index_rows(read_at, file.size or 0, self.main_field, copy=False)
+
+    def copy(self, file: File, draft: Draft, options: ReadOptions) -> Rows:
+        limits, problem = options.limits, None
+        try:
+            with closing(expanded(download(file, limits), limits.max_expanded_gb)) as chunks:
+                for chunk in chunks:
+                    draft.write(chunk)
+        except BadCompression as error:
+            problem = str(error)
+        return _index_rows(reader(draft.descriptor), draft.size, self.main_field, copy=True, problem=problem)
+
+    def read(
+        self, read_at: ReadAt, rows: list[bytes], file: File, wanted: Wanted, options: ReadOptions
+    ) -> list[Sample | BadSample]:
+        return _read_samples(read_at, rows, str(file.location), wanted, options.limits)
+
+    def expanded_bytes(self, file: File) -> int:
+        return file.size or 0
+
+    def contents(self, summaries: Mapping[File, Summary]) -> Contents:
+        field_sets = dict.fromkeys(tuple(names) for summary in summaries.values() for names in summary.field_sets)
+        tables = [name for summary in summaries.values() for name in summary.tables]
+        folder_paths = frozenset(folder for summary in summaries.values() for folder in summary.folders)
+        return Contents(list(field_sets), folder_paths=folder_paths, tables=tables[:3])
+
+    def stream(self, shards: Sequence[File], options: ReadOptions) -> _TarStream:
+        return _TarStream(shards, options)
+
+
+def _index_rows(read_at: ReadAt, size: int, main_field: str | None, *, copy: bool, problem: str | None = None) -> Rows:
+    """Index a tar. For a `copy` in our cache the data is hashed too, since nothing else would show damage to it."""
     contents = with_inner_tars(walk(read_at, size), read_at)
     contents.problem = problem or contents.problem
     groups, problem = group_members(contents, main_field)
@@ -63,23 +109,21 @@ def index_rows(read_at: ReadAt, size: int, main_field: str | None, *, copy: bool
         yield key
     distinct = list(dict.fromkeys(tuple(members) for _, members in groups))[:_MOST_FIELD_SETS]
     field_sets = [[as_text(field) for field in fields] for fields in distinct]
-    folders = (
-        []
-        if any(map(has_metadata, field_sets))
-        else sorted(map(as_text, {key.rpartition(b"/")[0] for key, _ in groups}))
-    )
+    folders: list[str] = []
+    if not any(map(has_metadata, field_sets)):
+        folders = sorted(map(as_text, {key.rpartition(b"/")[0] for key, _ in groups}))
     content = xxhash.xxh3_128_hexdigest(array("I", [member[3] for member in contents.members]).tobytes())
     names = (as_text(member[0]) for member in contents.members) if any(folders) else ()
     tables = list(islice((name for name in names if suffix(name) in TABLE_SUFFIXES), 3))
     return vars(Summary(len(groups), size, content, field_sets, folders, problem, tables))
 
 
-# Where a field's wanted bytes lie, and what vouches for them: their offset and size, the field, its header's CRC, and
+# Where a field's wanted bytes lie, and how to check them: their offset and size, the field, its header's CRC, and
 # the data's hash or else 0. It is a plain tuple because one is made for every field of every sample.
 _Place = tuple[int, int, str, int, int]
 
 
-def read_samples(
+def _read_samples(
     read_at: ReadAt, rows: Iterable[bytes], origin: str, wanted: Wanted, limits: Limits
 ) -> list[Sample | BadSample]:
     samples: list[Sample | BadSample] = []
@@ -143,52 +187,6 @@ def _read_all(read_at: ReadAt, size: int, offset: int) -> bytes:
     return data
 
 
-@dataclass(frozen=True)
-class Tar:
-    main_field: str | None
-
-    kind = "shards"
-
-    @cached_property
-    def key(self) -> str:
-        return key_of(self)
-
-    def is_never_in_place(self, file: File) -> bool:
-        return False
-
-    def index_in_place(self, file: File, read_at: ReadAt, options: ReadOptions) -> Rows:
-        if is_compressed(read_at(HEAD_BYTES, 0)):
-            raise NotInPlace
-        return index_rows(read_at, file.size or 0, self.main_field, copy=False)
-
-    def copy(self, file: File, draft: Draft, options: ReadOptions) -> Rows:
-        limits, problem = options.limits, None
-        try:
-            with closing(expanded(download(file, limits), limits.max_expanded_gb)) as chunks:
-                for chunk in chunks:
-                    draft.write(chunk)
-        except BadCompression as error:
-            problem = str(error)
-        return index_rows(reader(draft.descriptor), draft.size, self.main_field, copy=True, problem=problem)
-
-    def read(
-        self, read_at: ReadAt, rows: list[bytes], file: File, wanted: Wanted, options: ReadOptions
-    ) -> list[Sample | BadSample]:
-        return read_samples(read_at, rows, str(file.location), wanted, options.limits)
-
-    def expanded_bytes(self, file: File) -> int:
-        return file.size or 0
-
-    def contents(self, summaries: Mapping[File, Summary]) -> Contents:
-        field_sets = dict.fromkeys(tuple(names) for summary in summaries.values() for names in summary.field_sets)
-        tables = [name for summary in summaries.values() for name in summary.tables]
-        folder_paths = frozenset(folder for summary in summaries.values() for folder in summary.folders)
-        return Contents(list(field_sets), folder_paths=folder_paths, tables=tables[:3])
-
-    def stream(self, shards: Sequence[File], options: ReadOptions) -> TarStream:
-        return TarStream(shards, options)
-
-
 class _Forwards:
     """Reads a stream like a file, at offsets that never fall."""
 
@@ -215,7 +213,7 @@ class _Forwards:
 
 @dataclass
 class _Window:
-    """Neighbouring members with their data. A sample's members must lie within one."""
+    """Neighbouring members with their data. A sample's members must lie within one window."""
 
     listing: Members = dataclasses.field(default_factory=Members)
     data: dict[int, bytes | SampleError] = dataclasses.field(default_factory=dict)  # by offset
@@ -229,7 +227,7 @@ class _Window:
 
 
 @dataclass(frozen=True)
-class TarStream:
+class _TarStream:
     shards: Sequence[File]
     options: ReadOptions
 

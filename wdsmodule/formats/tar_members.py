@@ -58,7 +58,7 @@ def ends_inside(name: bytes) -> BadTar:
     return BadTar(f"is truncated: it ends inside {_shown(name)}", name)
 
 
-def not_a_tar(head: bytes) -> str:
+def _not_a_tar(head: bytes) -> str:
     """Say what a file is whose first block is no tar header."""
     start = head.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if not head:
@@ -130,7 +130,7 @@ def _after_end_marker(read_at: ReadAt, marker: int, size: int) -> int | None:
 
 def _no_header(block: bytes, at: int, size: int) -> BadTar:
     if at == 0:
-        return BadTar(not_a_tar(block))
+        return BadTar(_not_a_tar(block))
     if len(block) < BLOCK:
         return BadTar(f"is truncated: it ends at byte {min(size, at + len(block)):,} without the end-of-archive marker")
     return BadTar(f"is damaged: there is no valid header at byte {at:,}")
@@ -199,15 +199,15 @@ def read_members(read_at: ReadAt, size: int, link_targets: list[bytes]) -> Itera
 
 def walk(read_at: ReadAt, size: int) -> Members:
     """List the files of a tar, with links resolved, up to its end or to the first thing that is wrong."""
-    found = Members()
+    listing = Members()
     link_targets: list[bytes] = []
     try:
-        found.members.extend(read_members(read_at, size, link_targets))
+        listing.members.extend(read_members(read_at, size, link_targets))
     except BadTar as error:
-        found.problem, found.cut_member = str(error), error.cut_member
+        listing.problem, listing.cut_member = str(error), error.cut_member
     if link_targets:
-        _resolve(found.members, link_targets)
-    return found
+        _resolve(listing.members, link_targets)
+    return listing
 
 
 def _resolve(members: list[Member], link_targets: list[bytes]) -> None:
@@ -234,15 +234,15 @@ def with_inner_tars(outer: Members, read_at: ReadAt) -> Members:
     tars = [member for member in visible if member[0].lower().endswith(b".tar") and member[1] >= 0]
     if not tars or any(is_media(os.fsdecode(member[0])) for member in visible):
         return outer
-    found = Members(problem=outer.problem)
+    listing = Members(problem=outer.problem)
     for name, start, size, _ in tars:
         inner = walk(partial(_read_within, read_at, start, size), size)
         if inner.problem:
-            found.problem = found.problem or f"holds {_shown(name)}, which {inner.problem}"
-        for own_name, offset, length, check in inner.members:
-            path = name[: -len(b".tar")] + b"/" + own_name.removeprefix(b"./")
-            found.members.append((path, offset if offset < 0 else start + offset, length, check))
-    return found
+            listing.problem = listing.problem or f"holds {_shown(name)}, which {inner.problem}"
+        for inner_name, offset, length, check in inner.members:
+            path = name[: -len(b".tar")] + b"/" + inner_name.removeprefix(b"./")
+            listing.members.append((path, offset if offset < 0 else start + offset, length, check))
+    return listing
 
 
 def _read_within(read_at: ReadAt, start: int, length: int, size: int, offset: int) -> bytes:
@@ -269,9 +269,70 @@ def key_and_field(name: bytes, *, in_hidden_folders: bool = False) -> tuple[byte
     return name[:dot], name[dot + 1 :].lower()
 
 
+def group_members(contents: Members, main_field: str | None) -> tuple[list[Group], str | None]:
+    """Return the whole samples in stored order, and what is wrong with the shard."""
+    groups, repeated = _by_key(contents.members, in_hidden_folders=False)
+    if not groups:  # the whole data set may have been packed from under a hidden folder
+        groups, repeated = _by_key(contents.members, in_hidden_folders=True)
+    problem = contents.problem
+    if problem and groups:
+        cut = key_and_field(contents.cut_member or b"")
+        if cut:
+            groups = [group for group in groups if group[0] != cut[0]]
+        elif len(groups) > 1 and groups[-1][1].keys() < groups[-2][1].keys():
+            groups.pop()
+    if repeated:
+        problem = problem or f"has a duplicate key, {as_text(next(iter(repeated)))!r}"
+        # Copies with equal fields are whole samples; otherwise there is no telling which copy a member is from.
+        shapes: dict[bytes, set[frozenset[bytes]]] = {}
+        for key, members in groups:
+            shapes.setdefault(key, set()).add(frozenset(members))
+        groups = [group for group in groups if len(shapes[group[0]]) == 1]
+
+    censuses = [_census(fields, main_field) for fields in {tuple(members) for _, members in groups}]
+    with_media = [others for media, others, _ in censuses if media]
+    archived_folder = bool(with_media) and not any(with_media) and any(b"/" in key.lstrip(b"./") for key, _ in groups)
+    if archived_folder:  # as on disk, a README beside the images is no sample
+        groups = [group for group in groups if _census(tuple(group[1]), main_field)[0]]
+    if any(media > 1 for media, _, _ in censuses):
+        groups = [piece for group in groups for piece in _regrouped(group, main_field, loose_files=archived_folder)]
+    return groups, problem
+
+
+def _by_key(members: list[Member], *, in_hidden_folders: bool) -> tuple[list[Group], dict[bytes, None]]:
+    """Group members by key, and also return the keys that occur again with a field that they already have."""
+    groups: list[Group] = []
+    latest: dict[bytes, dict[bytes, Member]] = {}
+    repeated: dict[bytes, None] = {}
+    for member in members:
+        if (parts := key_and_field(member[0], in_hidden_folders=in_hidden_folders)) is None:
+            continue
+        key, field = parts
+        fields = latest.get(key)
+        if fields is None or field in fields:
+            if fields is not None:
+                repeated[key] = None
+            fields = latest[key] = {}
+            groups.append((key, fields))
+        fields[field] = member
+    return groups, repeated
+
+
+def _regrouped(group: Group, main_field: str | None, *, loose_files: bool) -> list[Group]:
+    """Split a group whose dots turn out to be part of its files' names."""
+    members = group[1]
+    media, others, picked = _census(tuple(members), main_field)
+    if media < 2 or picked:
+        return [group]
+    if not others and (loose_files or media > _MOST_VIEWS):
+        return [piece for field, member in members.items() for piece in _at_last_dot({field: member})]
+    pieces = _at_last_dot(members)
+    return pieces if sum(_has_image_and_target(fields) for _, fields in pieces) > 1 else [group]
+
+
 @lru_cache(maxsize=1024)
 def _census(fields: tuple[bytes, ...], main_field: str | None) -> tuple[int, int, bool]:
-    """Count the images and the rest, and say whether `main_field` picks a field."""
+    """Return how many fields are images or arrays, how many are not, and whether `main_field` names one."""
     names = [as_text(field) for field in fields]
     media = sum(is_media_field(name) and not name.endswith(SAFETENSORS) for name in names)
     picked = main_field is not None and any(field in names for field, _ in alternatives(main_field))
@@ -289,63 +350,3 @@ def _at_last_dot(members: dict[bytes, Member]) -> list[Group]:
 def _has_image_and_target(members: dict[bytes, Member]) -> bool:
     kinds = {field_kind(as_text(field)) for field in members}
     return bool(kinds & {"image", "array"}) and bool(kinds & {"label", "caption", "json"})
-
-
-def regrouped(group: Group, main_field: str | None, *, loose_files: bool) -> list[Group]:
-    """Split a group whose dots turn out to be part of its files' names."""
-    members = group[1]
-    media, others, picked = _census(tuple(members), main_field)
-    if media < 2 or picked:
-        return [group]
-    if not others and (loose_files or media > _MOST_VIEWS):
-        return [piece for field, member in members.items() for piece in _at_last_dot({field: member})]
-    pieces = _at_last_dot(members)
-    return pieces if sum(_has_image_and_target(fields) for _, fields in pieces) > 1 else [group]
-
-
-def group_members(contents: Members, main_field: str | None) -> tuple[list[Group], str | None]:
-    """Return the whole samples in stored order, and what is wrong with the shard."""
-    groups, repeated = _by_key(contents.members, in_hidden_folders=False)
-    if not groups:  # the whole data set may have been packed from under a hidden folder
-        groups, repeated = _by_key(contents.members, in_hidden_folders=True)
-    problem = contents.problem
-    if problem and groups:
-        cut = key_and_field(contents.cut_member or b"")
-        if cut:
-            groups = [group for group in groups if group[0] != cut[0]]
-        elif len(groups) > 1 and groups[-1][1].keys() < groups[-2][1].keys():
-            groups.pop()
-    if repeated:
-        problem = problem or f"has a duplicate key, {as_text(next(iter(repeated)))!r}"
-        # Copies with equal fields are whole samples; otherwise there is no telling which member is whose.
-        shapes: dict[bytes, set[frozenset[bytes]]] = {}
-        for key, members in groups:
-            shapes.setdefault(key, set()).add(frozenset(members))
-        groups = [group for group in groups if len(shapes[group[0]]) == 1]
-
-    censuses = [_census(fields, main_field) for fields in {tuple(members) for _, members in groups}]
-    with_media = [others for media, others, _ in censuses if media]
-    archived_folder = bool(with_media) and not any(with_media) and any(b"/" in key.lstrip(b"./") for key, _ in groups)
-    if archived_folder:  # as on disk, a README beside the images is no sample
-        groups = [group for group in groups if _census(tuple(group[1]), main_field)[0]]
-    if any(media > 1 for media, _, _ in censuses):
-        groups = [piece for group in groups for piece in regrouped(group, main_field, loose_files=archived_folder)]
-    return groups, problem
-
-
-def _by_key(members: list[Member], *, in_hidden_folders: bool) -> tuple[list[Group], dict[bytes, None]]:
-    groups: list[Group] = []
-    latest: dict[bytes, dict[bytes, Member]] = {}
-    repeated: dict[bytes, None] = {}
-    for member in members:
-        if (parts := key_and_field(member[0], in_hidden_folders=in_hidden_folders)) is None:
-            continue
-        key, field = parts
-        fields = latest.get(key)
-        if fields is None or field in fields:
-            if fields is not None:
-                repeated[key] = None
-            fields = latest[key] = {}
-            groups.append((key, fields))
-        fields[field] = member
-    return groups, repeated

@@ -41,12 +41,12 @@ _IMAGE_NAMES = ("image", "img", "pixel_values")
 
 
 class ObjectSource(Source):
-    """Only its class, length and class names are known, so nothing else about it can be noticed or cached."""
+    """Only the Dataset's type, length and class names are known, so nothing else about it is noticed or cached."""
 
     def __init__(self, entry: DatasetObject, options: ReadOptions) -> None:
         self._dataset = dataset = entry.dataset
         self._options = options
-        self._own_generators = OwnGenerators(dataset)
+        self._dataset_generators = OwnGenerators(dataset)
         self._revision = uuid4().hex
         self._named_fields = fields_named(*options.value_fields, *options.file_fields, *options.extra_fields)
         self.origin = f"{type(dataset).__name__} of {len(dataset):,} samples"
@@ -64,11 +64,12 @@ class ObjectSource(Source):
         is_worker = multiprocessing.current_process().daemon
         dataset = self._dataset if is_worker else copy.copy(self._dataset)
         with globals_preserved():
-            return [self._sample(dataset, *own, wanted) for own in zip(ids.tolist(), seeds, strict=True)]
+            pairs = zip(ids.tolist(), seeds, strict=True)
+            return [self._sample(dataset, number, seed, wanted) for number, seed in pairs]
 
     def _sample(self, dataset: Any, number: int, seed: int, wanted: Wanted) -> Sample | BadSample:
         seed_globals(seed + DRAWS_OF_DATASETS)
-        self._own_generators.seed(seed + DRAWS_OF_DATASETS)
+        self._dataset_generators.seed(seed + DRAWS_OF_DATASETS)
         try:
             item = dataset[number]
             values = _named(item)
@@ -104,7 +105,7 @@ class ObjectSource(Source):
                 fields[name.lower()] = self._encoded(value, wanted) if wanted(name.lower()) else b""
             elif _is_array(value) and (array := _as_array(value)).dtype.kind in "biufc":
                 is_doubled = array.dtype == np.float64 and name not in self._options.extra_fields
-                # It is copied, since the Dataset may reuse its buffer and a transform may write to it.
+                # The array is copied, since the Dataset may reuse its buffer and a transform may write to it.
                 document[name] = array.astype(np.float32 if is_doubled else array.dtype)
             else:
                 document[name] = json.loads(json.dumps(value, default=_as_plain))
@@ -145,7 +146,7 @@ class ObjectSource(Source):
             return buffer.getvalue()
         if self._options.exif_transpose and "exif" in picture.info:
             picture = ImageOps.exif_transpose(picture)
-        is_stored = wanted is everything  # by `pack` or `dump`; for loading, the quickest form serves
+        is_stored = wanted is everything  # `pack` and `dump` store the bytes; loading needs only the quickest form
         if picture.mode in ("RGB", "L") and not is_stored:
             picture.save(buffer, "PPM")
         elif picture.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16"):
@@ -183,7 +184,10 @@ def _as_array(value: Any) -> np.ndarray:
 
 
 def _as_picture(value: Any) -> Image.Image | None:
-    """uint8 pixels are an image: channels last in an array, and first in a tensor. Other arrays get no recipe."""
+    """Return uint8 pixels as an image, or None for any other array, which gets no recipe.
+
+    An ambiguous shape has its channels last in an array, and first in a tensor.
+    """
     if isinstance(value, Image.Image):
         return value
     pixels = _as_array(value)
@@ -204,7 +208,7 @@ def _as_plain(value: Any) -> Any:
 
 
 def _declared_names(dataset: Any) -> DeclaredNames:
-    """`datasets` has them in the feature of each column, and torchvision in `classes`."""
+    """Find the class names: `datasets` has them in the feature of each column, and torchvision in `classes`."""
     features = getattr(dataset, "features", None)
     if isinstance(features, Mapping):
         by_column = {name: list(feature.names) for name, feature in features.items() if hasattr(feature, "names")}

@@ -39,18 +39,18 @@ from wdsmodule.storage.records import Rows
 Tree = dict[str, list[str]]  # each relative directory's file names
 
 
-_OF_THIS_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG)
+_ERRORS_OF_ONE_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG)
 
 _UTF8_FLAG, _ENCRYPTED_FLAG = 0x800, 0x1
 _UNICODE_PATH = 0x7075  # the id of an extra field
-_NUMBERS = struct.Struct("<QQQIB")
+_RECORD_HEAD = struct.Struct("<QQQIB")
 
 _INDEX_VERSION = 2
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # its signature, and the lengths of the name and the extra data after it
 _USUAL_EXTRA_BYTES = 128
 _AFTER_SLASH = chr(ord("/") + 1)
-_CHUNK = 4096
-_archives: weakref.WeakKeyDictionary[Cache, dict[File, ZipArchive]] = weakref.WeakKeyDictionary()
+_RECORDS_AT_ONCE = 4096
+_archives: weakref.WeakKeyDictionary[Cache, dict[File, _ZipArchive]] = weakref.WeakKeyDictionary()
 
 
 def read_file(path: str, most_bytes: int, limits: Limits) -> bytes:
@@ -76,7 +76,7 @@ def read_file(path: str, most_bytes: int, limits: Limits) -> bytes:
         raise SampleError("has a name that no file can have") from None
     except OSError as error:
         reraise_if_foreign(error)
-        if error.errno in _OF_THIS_FILE:
+        if error.errno in _ERRORS_OF_ONE_FILE:
             raise SampleError(f"cannot be read at {path}: {error.strerror}") from None
         raise DataError(f"{path} cannot be read: {error.strerror}. Check its disk and the process's limits.") from None
 
@@ -88,7 +88,7 @@ class Volume:
         return read_file(path, most_bytes, limits)
 
     def open(self, path: str, limits: Limits) -> BinaryIO:
-        """Open a table. Raise OSError if it cannot be."""
+        """Open a table. Raise OSError if it cannot be opened."""
         return open(path, "rb")
 
     def is_file(self, path: str) -> bool:
@@ -139,18 +139,50 @@ class Volume:
         return digest.hexdigest()
 
 
+def volume_of(path: str, options: ReadOptions) -> Volume:
+    archive = zip_of(path)
+    if archive is None:
+        return Volume()
+    file = stat(literal(archive), options.access)
+    opened = _archives.setdefault(options.cache, {})
+    if file not in opened:
+        opened[file] = _ZipArchive(file, options)
+    return opened[file]
+
+
+def zip_of(path: str) -> str | None:
+    """Return the zip that `path` names or goes through."""
+    ends = (match.end() for match in re.finditer(r"\.zip(?=/|$)", path, re.IGNORECASE))
+    return next((path[:end] for end in ends if os.path.isfile(path[:end])), None)
+
+
+def is_in_zip(place: Location) -> bool:
+    return place.kind == "local" and zip_of(place.url) is not None
+
+
+def require_local(place: Location) -> None:
+    if place.kind != "local":
+        raise ConfigError(
+            f"{place}: only shards, and Parquet or Arrow files that hold their images, are read remotely. "
+            "Download it, or publish `wdsmodule pack` output."
+        )
+
+
 def holds_media(volume: Volume, root: str, counts: Callable[[str], bool] = is_surely_media) -> bool:
     return any(counts(name) for _, names in volume.walk(root) for name in names)
 
 
 def has_settled(modified_ns: int, now_ns: int) -> bool:
-    """A directory that changed more recently than its clock ticks may change again without a new time stamp."""
+    """Say whether a time stamp is old enough to trust.
+
+    A directory that changed within the last tick of its clock may change again without a new time stamp.
+    """
     counts_whole_seconds = modified_ns % 1_000_000_000 == 0
     return now_ns - modified_ns > (2_000_000_000 if counts_whole_seconds else 100_000_000)
 
 
 def as_spelt_on(volume: Volume, directory: str, name: str) -> str:
-    """Join a path. A name's accents may be spelt in one way where it is listed, and in the other on the disk."""
+    """Join `directory` and `name`, with the name's accents in the Unicode form that the volume has them in."""
     path = os.path.join(directory, name)
     if name.isascii() or volume.is_file(path):
         return path
@@ -165,7 +197,7 @@ def file_identities(root: str, names: Iterable[str]) -> Ids:
     return np.fromiter(map(hash_of_text, paths), np.int64)
 
 
-class ZipMember(NamedTuple):
+class _ZipMember(NamedTuple):
     offset: int  # of its local header
     stored_size: int
     size: int
@@ -174,16 +206,16 @@ class ZipMember(NamedTuple):
     name: str
 
     @classmethod
-    def of(cls, record: bytes) -> ZipMember:
-        offset, stored_size, size, crc, is_deflated = _NUMBERS.unpack_from(record)
-        return cls(offset, stored_size, size, crc, bool(is_deflated), record[_NUMBERS.size :].decode())
+    def of(cls, record: bytes) -> _ZipMember:
+        offset, stored_size, size, crc, is_deflated = _RECORD_HEAD.unpack_from(record)
+        return cls(offset, stored_size, size, crc, bool(is_deflated), record[_RECORD_HEAD.size :].decode())
 
 
-def name_hash(name: str) -> int:
+def _name_hash(name: str) -> int:
     return xxhash.xxh3_64_intdigest(name.encode(errors="replace"))
 
 
-def zip_rows(path: str) -> Rows:
+def _zip_rows(path: str) -> Rows:
     """One record per file, and a last one with the hashes of their names."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -195,15 +227,17 @@ def zip_rows(path: str) -> Rows:
     for (name, info), (following, _) in zip(members, [*members[1:], ("", None)], strict=False):
         _check(path, name, info, is_repeated=name == following)
         is_deflated = info.compress_type == zipfile.ZIP_DEFLATED
-        yield (
-            _NUMBERS.pack(info.header_offset, info.compress_size, info.file_size, info.CRC, is_deflated) + name.encode()
-        )
-    yield np.array([name_hash(name) for name, _ in members], np.uint64).tobytes()
+        head = _RECORD_HEAD.pack(info.header_offset, info.compress_size, info.file_size, info.CRC, is_deflated)
+        yield head + name.encode()
+    yield np.array([_name_hash(name) for name, _ in members], np.uint64).tobytes()
     return {"growth": sum(info.file_size - info.compress_size for _, info in members)}
 
 
 def _names(infos: list[zipfile.ZipInfo]) -> list[str]:
-    """Names that state no encoding are in code page 437, unless all are UTF-8, as many programs write them."""
+    """Decode the members' names.
+
+    Names that state no encoding are in code page 437, unless all are valid UTF-8, which many programs write.
+    """
     stated = list(map(_stated_name, infos))
     unstated = [info.orig_filename.encode("cp437") for info, name in zip(infos, stated, strict=True) if name is None]
     try:
@@ -215,13 +249,19 @@ def _names(infos: list[zipfile.ZipInfo]) -> list[str]:
 
 
 def _with_slashes(name: str) -> str:
-    """Some programs on Windows write backslashes. Beside slashes, one may be half of a letter in Shift JIS or Big5."""
+    """Replace the backslashes that some programs on Windows write.
+
+    In a name that also has slashes, a backslash may be half of a letter in Shift JIS or Big5, and then stays.
+    """
     is_half_a_letter = "/" in name and re.search(r"[^\x00-\x7f]\\", name)
     return name if is_half_a_letter else name.replace("\\", "/")
 
 
 def _stated_name(info: zipfile.ZipInfo) -> str | None:
-    """`info.filename` cannot serve, since only some versions of Python read the Unicode field into it."""
+    """Return a member's name if the zip states it in Unicode.
+
+    `info.filename` cannot serve, since only some versions of Python read the Unicode field into it.
+    """
     if info.flag_bits & _UTF8_FLAG:
         return info.orig_filename
     extra = info.extra
@@ -245,14 +285,17 @@ def _check(path: str, name: str, info: zipfile.ZipInfo, *, is_repeated: bool) ->
         raise ShardError(f"{path} holds {name!r} encrypted, or neither stored nor deflated. Unpack the zip.")
 
 
-class ZipArchive(Volume):
-    """Names are found by their sorted hashes, which take 12 bytes a file and are shared with forked workers."""
+class _ZipArchive(Volume):
+    """A zip that is read in place.
+
+    Names are found by their sorted hashes, which take 12 bytes a file and are shared with forked workers.
+    """
 
     def __init__(self, file: File, options: ReadOptions) -> None:
         self._file = file
         self.path = file.location.url
         key, slot = digest_of("zip", _INDEX_VERSION, file.identity), digest_of("latest zip", self.path)
-        self._index = options.cache.get(key, partial(zip_rows, self.path), slot=slot)
+        self._index = options.cache.get(key, partial(_zip_rows, self.path), slot=slot)
         self._count = self._index.records.count - 1
         limit_gb = options.limits.max_expanded_gb
         if self._index.records.about["growth"] > limit_gb * GIB:
@@ -264,17 +307,17 @@ class ZipArchive(Volume):
         self._hashes = hashes[self._numbers]
 
     def _records(self, numbers: Iterable[int]) -> list[bytes]:
-        return self._index.read(numbers, partial(zip_rows, self.path), self.path)
+        return self._index.read(numbers, partial(_zip_rows, self.path), self.path)
 
-    def _member_at(self, number: int) -> ZipMember:
-        return ZipMember.of(self._records([number])[0])
+    def _member_at(self, number: int) -> _ZipMember:
+        return _ZipMember.of(self._records([number])[0])
 
     def _inner(self, path: str) -> str:
         return os.path.normpath(path).removeprefix(self.path).lstrip("/")
 
-    def _member(self, path: str) -> ZipMember | None:
+    def _member(self, path: str) -> _ZipMember | None:
         name = self._inner(path)
-        wanted = np.uint64(name_hash(name))
+        wanted = np.uint64(_name_hash(name))
         place = int(self._hashes.searchsorted(wanted))
         while place < self._count and self._hashes[place] == wanted:
             if (member := self._member_at(int(self._numbers[place]))).name == name:
@@ -305,11 +348,11 @@ class ZipArchive(Volume):
                 data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, member.size + 1)
         except zlib.error as error:
             raise SampleError(f"is damaged in the zip: {error}") from None
-        if len(data) != member.size or zlib.crc32(data) != member.crc:
+        if len(data) != member.size or crc32(data) != member.crc:
             raise SampleError("is damaged in the zip: its checksum is wrong")
         return data[:most_bytes]
 
-    def _stored_bytes(self, member: ZipMember) -> bytes:
+    def _stored_bytes(self, member: _ZipMember) -> bytes:
         try:
             archive = open_file(self.path)
             guess = _LOCAL_HEADER.size + len(member.name) + _USUAL_EXTRA_BYTES
@@ -340,22 +383,21 @@ class ZipArchive(Volume):
 
     def entries(self, directory: str) -> list[tuple[str, bool]]:
         prefix, numbers = self._below(directory)
-        found, number = [], numbers.start
+        entries, number = [], numbers.start
         while number < numbers.stop:
             name, slash, _ = self._member_at(number).name.removeprefix(prefix).partition("/")
-            found.append((name, bool(slash)))
+            entries.append((name, bool(slash)))
             number = self._first_from(prefix + name + _AFTER_SLASH) if slash else number + 1
-        return found
+        return entries
 
     def walk(self, root: str, stamps: dict[str, int] | None = None) -> Iterator[tuple[str, list[str]]]:
         """A directory may come several times, each with some of its files."""
         if stamps is not None:
             stamps[""] = self.stamp(root)
         prefix, numbers = self._below(root)
-        for start in range(0, len(numbers), _CHUNK):
-            paths = [
-                ZipMember.of(record).name.removeprefix(prefix) for record in self._records(numbers[start:][:_CHUNK])
-            ]
+        for start in range(0, len(numbers), _RECORDS_AT_ONCE):
+            records = self._records(numbers[start:][:_RECORDS_AT_ONCE])
+            paths = [_ZipMember.of(record).name.removeprefix(prefix) for record in records]
             for folder, run in groupby(paths, posixpath.dirname):
                 yield folder, list(map(posixpath.basename, run))
 
@@ -370,32 +412,3 @@ class ZipArchive(Volume):
 
     def digest(self, paths: Iterable[str]) -> str:
         return self._index.records.digest
-
-
-def zip_of(path: str) -> str | None:
-    """Return the zip that `path` names or goes through."""
-    ends = (match.end() for match in re.finditer(r"\.zip(?=/|$)", path, re.IGNORECASE))
-    return next((path[:end] for end in ends if os.path.isfile(path[:end])), None)
-
-
-def is_in_zip(place: Location) -> bool:
-    return place.kind == "local" and zip_of(place.url) is not None
-
-
-def volume_of(path: str, options: ReadOptions) -> Volume:
-    archive = zip_of(path)
-    if archive is None:
-        return Volume()
-    file = stat(literal(archive), options.access)
-    opened = _archives.setdefault(options.cache, {})
-    if file not in opened:
-        opened[file] = ZipArchive(file, options)
-    return opened[file]
-
-
-def require_local(place: Location) -> None:
-    if place.kind != "local":
-        raise ConfigError(
-            f"{place}: only shards, and Parquet or Arrow files that hold their images, are read remotely. "
-            "Download it, or publish `wdsmodule pack` output."
-        )

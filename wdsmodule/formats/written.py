@@ -24,7 +24,7 @@ from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.location import Location
 
 WRITING = ".wdsmodule-writing"  # the directory of an output's work in progress
-JOB = "job.json"  # stands in that until all of the output is there
+JOB = "job.json"  # stays in WRITING until all of the output is there
 _UNSAFE = re.compile(r"[.%\x00-\x1f\ud800-\udfff]|^/|/$|(?<=/)/|(?:^|(?<=/))[_@]")
 _REPEAT = "%%"
 _IMAGES_COMPARED = 16
@@ -45,16 +45,21 @@ def key_of_member(name: str) -> str:
 
 
 def provenance_of(source: Source) -> dict[str, Any]:
-    """Describe data so that it is known again, also in another place. It holds no path."""
-    own = source.fingerprints
-    described = {"data": own.names, "content": own.content, "sizes": own.sizes, "packed": own.packed}
+    """Describe data so that it can be recognised later, also in another place. The description holds no path."""
+    fingerprints = source.fingerprints
+    described = {
+        "data": fingerprints.names,
+        "content": fingerprints.content,
+        "sizes": fingerprints.sizes,
+        "packed": fingerprints.packed,
+    }
     if source.shards or source.contents.is_costly_to_scan:
         return described
     return {**described, "place": digest_of(source.origin), "files": source.revision(of_images=True)}
 
 
 def provenance_to_store(source: Source) -> dict[str, Any]:
-    """Loose files that are copied get new times, so a few of the images themselves stand for them elsewhere."""
+    """Like `provenance_of`, with a digest of a few images too, since loose files get new times when they are copied."""
     described = provenance_of(source)
     if "place" not in described:
         return described
@@ -99,6 +104,8 @@ def was_made_from(provenance: Sequence[Mapping[str, Any]], source: Source) -> bo
 
 
 class Written(Subset):
+    """SampleWriter's shards, with each sample's original key restored."""
+
     def __init__(self, source: Source, provenance: Sequence[Mapping[str, Any]]) -> None:
         super().__init__(source)
         self.contents = replace(source.contents, provenance=provenance)
