@@ -1,4 +1,9 @@
-"""A directory of large files that stays within a size, and what has to go when room is needed."""
+"""A directory of large files that stays within a size, shared by processes and by nodes.
+
+Each writer has a draft of its own, and first extends it to the size that it will need, so the sizes in the directory
+are the whole account. A reader holds a shared lock on an entry, and only what nobody holds is evicted. Where locks do
+not reach another node, an entry may be written twice or vanish under its reader, who then fetches it again.
+"""
 
 from __future__ import annotations
 
@@ -24,17 +29,17 @@ from wdsmodule.storage.sharing import is_alive, locked, reserved, this_process, 
 # An entry's suffix says what it holds. A shard has none.
 KEPT = ".kept"  # a few samples of a shard, which cost many times their size to fetch again
 PIXELS = ".pixels"
-ENTRY_POINTS = ".entries"  # which save no download, and so are the first to go
+ENTRY_POINTS = ".entries"  # these save no download, and so are evicted first
 
 _ENTRY = re.compile(r"[0-9a-f]{32}(\.[a-z]+)?")
 _DRAFT = re.compile(r"[0-9a-f]{32}(?:\.[a-z]+)?\.(?P<writer>[0-9a-f]{12}-\d+)\.[0-9a-f]{8}\.part")
 _ALWAYS_COUNTED = 64  # entries; a fuller directory is counted now and then, and a ledger kept in between
 _ABANDONED_S = 3600  # since a draft or reservation of another machine was last written
 _KEPT_S = 24 * 3600
-
-_among_threads = lock_that_forks_wait_for()  # they share `Evictor._candidates`, and some file systems have no flock
-
 _PATIENCE_S = 3600  # for other processes to finish with the entries that fill the store
+
+# Threads need a lock besides flock: they share `Evictor._candidates`, and some file systems have no flock.
+_among_threads = lock_that_forks_wait_for()
 
 
 class NoRoom(Exception):
@@ -68,7 +73,7 @@ class Entry:
 
     @property
     def is_abandoned(self) -> bool:
-        """Say whether it is what a killed writer left."""
+        """Whether the entry is a draft that a killed writer left."""
         draft = _DRAFT.fullmatch(self.name)
         if draft is None:
             return False
@@ -77,6 +82,8 @@ class Entry:
 
 
 class Evictor:
+    """Counts the bytes in the directory, and removes entries when a draft needs room."""
+
     def __init__(self, directory: Path, limit: int) -> None:
         self.directory = directory
         self.limit = limit
@@ -88,15 +95,15 @@ class Evictor:
         return {**vars(self), "_candidates": {}}
 
     def entries(self) -> list[Entry]:
-        found = []
+        entries = []
         with suppress(FileNotFoundError, NotADirectoryError):
             for entry in os.scandir(self.directory):
                 is_ours = _ENTRY.fullmatch(entry.name) or _DRAFT.fullmatch(entry.name)
                 if is_ours and not entry.name.endswith(".turn"):
                     with suppress(FileNotFoundError):
                         status = entry.stat()
-                        found.append(Entry(entry.name, status.st_size, status.st_mtime_ns))
-        return found
+                        entries.append(Entry(entry.name, status.st_size, status.st_mtime_ns))
+        return entries
 
     def reserved(self) -> dict[str, int]:
         return reserved(self.reservations, _ABANDONED_S)
@@ -113,7 +120,7 @@ class Evictor:
             yield ledger
 
     def resize(self, draft: int, size: int, protected: Protected | None) -> None:
-        """Give a draft `size` bytes. Without `protected`, it is needed now and may push out anything idle."""
+        """Give a draft `size` bytes. Without `protected`, the draft is needed now and may push out any idle entry."""
         if size > self.limit:
             raise NoRoom(size)
         with self.locked() as ledger:
@@ -155,14 +162,15 @@ class Evictor:
         return freed
 
     def _in_order_of_eviction(self, places: Mapping[str, int], protected: Protected | None) -> list[Entry]:
-        """First what has been unused for longest, then what is reserved for latest, and last what is kept."""
+        """Order the entries: those unused for longest, then the reserved ones that are needed last, then the kept."""
         entries = self._candidates.values()
         spare = [entry for entry in entries if entry.name not in places and not entry.is_kept]
         spare.sort(key=lambda entry: not entry.name.endswith(ENTRY_POINTS))
         if protected is not None:
             old = (entry for entry in spare if entry.used_ns / 1e9 < protected.used_since)
             return [entry for entry in old if entry.name not in protected.names]
-        awaited = sorted((e for e in entries if e.name in places and not e.is_kept), key=lambda e: -places[e.name])
+        awaited = [entry for entry in entries if entry.name in places and not entry.is_kept]
+        awaited.sort(key=lambda entry: -places[entry.name])
         return [*spare, *awaited, *(entry for entry in entries if entry.is_kept)]
 
     def remove_if_idle(self, name: str, unless_used_after_ns: int | None = None) -> bool:
@@ -191,13 +199,6 @@ def _write_ledger(descriptor: int | None, total: int, changes_left: int) -> None
             os.pwrite(descriptor, b"%d %d" % (total, changes_left), 0)
 
 
-# A directory of large files that stays within a size, shared by processes and by nodes.
-#
-# Each writer has a draft of its own, and first extends it to the size that it will need, so the sizes in the directory
-# are the whole account. A reader holds a shared lock on an entry, and only what nobody holds is evicted. Where locks do
-# not reach another node, an entry may be written twice or vanish under its reader, who then fetches it again.
-
-
 class Draft:
     """An entry being written. It asks for more room when it outgrows what was set aside."""
 
@@ -211,7 +212,8 @@ class Draft:
     def write(self, data: bytes) -> None:
         if (end := self.size + len(data)) > self._reserved:
             try:
-                self._reserve(ample := end + end // 8)
+                ample = end + end // 8
+                self._reserve(ample)
                 self._reserved = ample
             except NoRoom:
                 self._reserve(end)
@@ -241,7 +243,7 @@ class BoundedStore:
             yield file if _is_linked(file) else None
 
     def unguarded(self, name: str) -> OpenFile | None:
-        """Open an entry to read and write without a lock. It may be emptied at any time, so its user checks all."""
+        """Open an entry to read and write without a lock. It may be emptied at any time, so check every read."""
         for access in (os.O_RDWR, os.O_RDONLY):
             with suppress(OSError):
                 return open_file(f"{self.directory}/{name}", _is_linked, access)
@@ -270,15 +272,15 @@ class BoundedStore:
         while True:
             try:
                 return self.try_fill(name, size, write, None)
-            except NoRoom as short:
+            except NoRoom as no_room:
                 # The draft is given up before waiting, or growing drafts could block each other for good.
-                if short.size > self.limit or time.monotonic() > deadline:
+                if no_room.size > self.limit or time.monotonic() > deadline:
                     raise ConfigError(
-                        f"{origin} needs at least {short.size / GIB:.3g} GiB in the cache, and cache_gb="
+                        f"{origin} needs at least {no_room.size / GIB:.3g} GiB in the cache, and cache_gb="
                         f"{self.limit / GIB:.3g} does not leave that. Raise cache_gb to three times the largest "
                         "shard or more."
                     ) from None
-                size = size if short.size <= size else min(self.limit, 2 * short.size)
+                size = size if no_room.size <= size else min(self.limit, 2 * no_room.size)
                 time.sleep(0.05)
             except OSError as error:
                 raise DataError(
@@ -314,7 +316,7 @@ class BoundedStore:
 def _is_linked(file: OpenFile) -> bool:
     try:
         return os.fstat(file.descriptor).st_nlink > 0
-    except OSError:  # NFS says this of a file that another node has removed
+    except OSError:  # NFS raises for a file that another node has removed
         return False
 
 

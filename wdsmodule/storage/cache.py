@@ -38,12 +38,6 @@ _SMALL_FILES_HELD = 512
 _FRESH_S = 600  # for how long one rank's answer serves the others
 
 
-@lru_cache(maxsize=_SMALL_FILES_HELD)
-def _small_file(path: str, digest: str) -> bytes:
-    with opened(path) as (read_at, size):
-        return read_at(size, 0)
-
-
 @dataclass
 class StoredRecords:
     """Records in the cache or, where that cannot be written, in memory."""
@@ -74,19 +68,25 @@ class StoredRecords:
         return lambda size, offset: content[offset : offset + size]
 
 
+@lru_cache(maxsize=_SMALL_FILES_HELD)
+def _small_file(path: str, digest: str) -> bytes:
+    with opened(path) as (read_at, size):
+        return read_at(size, 0)
+
+
 def _store(path: Path, build: Callable[[], Rows]) -> StoredRecords:
     try:
         with published(path) as file:
             records = Records.write(build(), file.write)
         return StoredRecords(str(path), records)
     except OSError:
-        memory = io.BytesIO()  # an error that was the data's and not the cache's comes again here
+        memory = io.BytesIO()  # if the data and not the cache caused the error, `build` raises it again
         records = Records.write(build(), memory.write)
         return StoredRecords(memory.getvalue(), records)
 
 
 class Cache:
-    """Everything in it is `Records` under a key. A plain value is records without rows."""
+    """The cache directory. Outside `bounded`, all in it is `Records` under a key; a plain value has no rows."""
 
     def __init__(self, directory: str | os.PathLike[str] | None = None, limit_gb: float = DEFAULT_CACHE_GB) -> None:
         chosen = directory or os.environ.get("WDSMODULE_CACHE_DIR") or platformdirs.user_cache_dir("wdsmodule")
@@ -197,13 +197,13 @@ class Cache:
     def for_this_start(
         self, key: str, ask: Callable[[Any], Any], *, suffices: Callable[[Any], bool] = lambda value: True
     ) -> Any:
-        """Return a plain value that may change between runs. `ask` gets the last one, or None."""
+        """Return a plain value that may change between runs. `ask` gets the value stored earlier, or None."""
         if key in self._answers and not suffices(self._answers[key]):
             del self._answers[key]
         return self._answer(key, ask, lambda stored: _is_fresh_from_live_rank(stored) and suffices(stored["value"]))
 
     def _answer(self, key: str, ask: Callable[[Any], Any], holds: Callable[[dict[str, Any]], bool]) -> Any:
-        """One of a node's ranks asks, and the others wait for its answer. A question that fails is not remembered."""
+        """Let one of a node's ranks call `ask`, while the others wait for its answer. A failure is not remembered."""
         if key not in self._answers:
             with ExitStack() as stack:
                 with suppress(OSError):  # without a cache, each rank asks for itself

@@ -37,10 +37,10 @@ def stat(location: Location, access: Access) -> File:
 
 def matches(pattern: Location, access: Access) -> Matches:
     """Return the visible files that a glob matches, sorted."""
-    found = _service(pattern).matches(pattern, access)
+    matched = _service(pattern).matches(pattern, access)
     if pattern.kind == "local":
-        return found
-    return {location: file for location, file in found.items() if not location.name.startswith(".")}
+        return matched
+    return {location: file for location, file in matched.items() if not location.name.startswith(".")}
 
 
 def download(file: File, limits: Limits) -> Chunks:
@@ -79,7 +79,7 @@ def unreachable_sidecar(error: DataError, loss: str) -> Doubt:
 
 
 def read_small_file(file: File, limits: Limits) -> bytes:
-    """A server may keep such a file compressed, or compress it on the way and so change its size."""
+    """Read a whole sidecar. A server may keep it compressed, or compress it on the way and so change its size."""
     if file.location.kind == "http":
         file = File(file.location, None, "")
     content = bytearray()

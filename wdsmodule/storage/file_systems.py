@@ -22,7 +22,7 @@ from wdsmodule.storage.service import CHUNK_BYTES, REQUESTS_AT_ONCE, Access, Mat
 _RANGE_BYTES = 32 << 20  # per request
 _WORTH_A_LISTING = 4  # files
 _VERSION_KEYS = ("blob_id", "generation", "md5Hash", "LastModified", "last_modified", "mtime", "created")
-_OPTIONS_OF_OTHERS = ("headers",)  # for https:// paths in the same run
+_HTTP_OPTIONS = ("headers",)  # meant for https:// paths in the same run, and not for fsspec
 
 
 def local_file(location: Location, status: os.stat_result) -> File:
@@ -64,7 +64,7 @@ def _stat(location: Location) -> File:
 
 
 def _escaped(pattern: str) -> str:
-    """Keep the directories that exist as they are, even with brackets in their names."""
+    """Escape the directories of a glob that exist, since their names may hold brackets."""
     head = pattern
     while not os.path.isdir(head):
         head = os.path.dirname(head)
@@ -72,7 +72,7 @@ def _escaped(pattern: str) -> str:
 
 
 def _forget_event_loop() -> None:
-    """Its thread does not exist in a forked process, and older releases of fsspec would wait for it for ever."""
+    """A forked process lacks the thread of fsspec's event loop, and older releases would wait for it for ever."""
     if asyn := sys.modules.get("fsspec.asyn"):
         asyn.reset_lock()
 
@@ -84,7 +84,7 @@ def _filesystem(location: Location) -> tuple[Any, str]:
     """Return fsspec's filesystem for this process, and the path within it."""
     import fsspec
 
-    options = {name: value for name, value in location.options.items() if name not in _OPTIONS_OF_OTHERS}
+    options = {name: value for name, value in location.options.items() if name not in _HTTP_OPTIONS}
     options["use_listings_cache"] = False
     try:
         if location.scheme in ("gs", "gcs"):
@@ -127,9 +127,9 @@ class ObjectStore:
 
         def ask(_: object) -> dict[str, Any]:
             filesystem, path = _filesystem(pattern)
-            found = access.retrying(pattern, lambda: filesystem.glob(path, detail=True))
+            listing = access.retrying(pattern, lambda: filesystem.glob(path, detail=True))
             depth = path[: len(path) - len(pattern.url) + len(directory)].count("/") + 1
-            files = sorted((name, info) for name, info in found.items() if info.get("type") == "file")
+            files = sorted((name, info) for name, info in listing.items() if info.get("type") == "file")
             return {name.split("/", depth)[-1]: _size_and_version(info) for name, info in files}
 
         answer = access.cache.for_this_start(digest_of("objects", pattern.url, service_of(pattern)), ask)

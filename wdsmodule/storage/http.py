@@ -26,12 +26,12 @@ _GATHERED_BYTES = 1 << 16
 _REPLICA_PROBES = 8
 
 _DEFAULT_ENDPOINT = "https://huggingface.co"
-_PATH = re.compile(
+_HUB_PATH = re.compile(
     r"hf://(?:(?P<kind>dataset|space|model)s/)?(?P<name>(?!datasets/|spaces/)[^/@]+/[^/@]+)"
     r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?/?(?P<path>.*)"
 )
 
-Tree = dict[str, list[Any]]  # each file's size and blob id, by its path in the repository
+_HubTree = dict[str, list[Any]]  # each file's size and blob id, by its path in the repository
 
 
 class Http:
@@ -58,9 +58,9 @@ class Http:
             # Only with trust_env does aiohttp read ~/.netrc and the proxy variables.
             client = {"timeout": timeout, "trust_env": True, "headers": _headers(pattern)}
             pages = HTTPFileSystem(client_kwargs=client, skip_instance_cache=True)
-            found = access.retrying(pattern, lambda: pages.glob(pattern.path, detail=True))
+            listing = access.retrying(pattern, lambda: pages.glob(pattern.path, detail=True))
             depth = directory.count("/") + 1
-            return [name.split("/", depth)[-1] for name, info in sorted(found.items()) if info.get("type") == "file"]
+            return [name.split("/", depth)[-1] for name, info in sorted(listing.items()) if info.get("type") == "file"]
 
         directory = fixed_directory(pattern.path)
         names = access.cache.for_this_start(digest_of("links", pattern.unsigned), ask)
@@ -73,7 +73,7 @@ class Http:
                 raise file.changed()
 
         request = {"url": file.location.url, "headers": _headers(file.location)}
-        return resumed(file, limits, start, stop, lambda done: body(request, done, stop, limits, check))
+        return resumed(file, limits, start, stop, lambda done: _body(request, done, stop, limits, check))
 
 
 def _headers(location: Location) -> dict[str, str]:
@@ -81,7 +81,10 @@ def _headers(location: Location) -> dict[str, str]:
 
 
 def _described(location: Location, earlier: list[Any] | str | None, access: Access) -> list[Any] | str:
-    """Return a file's size, version and time, or why it is missing. It keeps its version while it stays the same."""
+    """Return a file's size, version and time, or why it is missing.
+
+    A file that has not changed keeps its `earlier` description, even if another replica gives another ETag.
+    """
     try:
         file = access.retrying(location, lambda: _head(location, access.limits))
     except Missing as error:
@@ -129,7 +132,7 @@ def _is_same(known: File, seen: File, limits: Limits) -> bool:
     return has_same_time and len(versions) > 1
 
 
-def body(
+def _body(
     request: dict[str, Any], start: int, stop: int | None, limits: Limits, check: Callable[[Mapping[str, str]], None]
 ) -> Chunks:
     """Make one attempt at a download. `request` holds arguments for `requests.get`."""
@@ -175,15 +178,40 @@ def _paced(read: Callable[[], bytes], timeout_s: float) -> Chunks:
             return
 
 
-# Repositories on the Hugging Face Hub.
-#
-# The Hub allows few API calls. So a revision is resolved to a commit once, each directory of that commit is listed once
-# for all who share the cache, and files are read through `/resolve/`, which has a quota of its own.
+class Hub:
+    """Repositories on the Hugging Face Hub.
 
+    The Hub allows few API calls. So a revision is resolved to a commit once, each directory of that commit is listed
+    once for all who share the cache, and files are read through `/resolve/`, which has a quota of its own.
+    """
 
-def _is_set(variable: str) -> bool:
-    """Read a switch as huggingface_hub does."""
-    return os.environ.get(variable, "").upper() in ("1", "ON", "YES", "TRUE")
+    def stat(self, locations: Sequence[Location], access: Access) -> list[File]:
+        files = []
+        for location in locations:
+            repository, path = _Repository.of(location)
+            entry = repository.tree(posixpath.dirname(path), access).get(path)
+            if entry is None:
+                raise Missing(f"{location} was not found. Check the name and the pattern's range.")
+            files.append(File(location, entry[0], entry[1], commit=repository.commit(access)))
+        return files
+
+    def matches(self, pattern: Location, access: Access) -> Matches:
+        repository, path = _Repository.of(pattern)
+        root = pattern.url.rstrip("/").removesuffix(path)
+        directory = fixed_directory(pattern.url).removeprefix(root.rstrip("/")).strip("/")
+        reaches_down = "**" in path or posixpath.dirname(path) != directory
+        tree, commit = repository.tree(directory, access, recursive=reaches_down), repository.commit(access)
+        is_match = re.compile(glob_translate(path)).match
+        matched: Matches = {}
+        for name in sorted(filter(is_match, tree)):
+            location = replace(pattern, url=root + name)
+            matched[location] = File(location, tree[name][0], tree[name][1], commit=commit)
+        return matched
+
+    def download(self, file: File, limits: Limits, start: int, stop: int | None) -> Chunks:
+        repository, path = _Repository.of(file.location)
+        request = repository.content_request(path, file.commit)
+        return resumed(file, limits, start, stop, lambda done: _body(request, done, stop, limits, lambda headers: None))
 
 
 @dataclass(frozen=True)
@@ -195,8 +223,8 @@ class _Repository:
 
     @classmethod
     def of(cls, location: Location) -> tuple[_Repository, str]:
-        """Return it, and the location's path within it."""
-        match = _PATH.fullmatch(location.url)
+        """Return the repository, and the location's path within it."""
+        match = _HUB_PATH.fullmatch(location.url)
         if match is None:
             raise Missing(f"{location} names no repository. Write it as hf://datasets/ORGANISATION/NAME/PATH.")
         revision = unquote(match["revision"] or "main").replace("~parquet", "refs/convert/parquet")
@@ -244,12 +272,12 @@ class _Repository:
 
         return access.cache.for_this_start(digest_of("commit", url), ask)
 
-    def tree(self, directory: str, access: Access, *, recursive: bool = False) -> Tree:
+    def tree(self, directory: str, access: Access, *, recursive: bool = False) -> _HubTree:
         inner = f"/{quote(directory, safe='')}" if directory else ""
         first_page = f"{self._api}/tree/{self.commit(access)}{inner}?recursive={recursive}&expand=False"
 
-        def ask() -> Tree:
-            tree: Tree = {}
+        def ask() -> _HubTree:
+            tree: _HubTree = {}
             url: str | None = first_page
             while url:
                 try:
@@ -268,31 +296,6 @@ class _Repository:
         return self._request(f"{self._endpoint}/{prefix}{self.name}/resolve/{commit}/{quote(path)}")
 
 
-class Hub:
-    def stat(self, locations: Sequence[Location], access: Access) -> list[File]:
-        files = []
-        for location in locations:
-            repository, path = _Repository.of(location)
-            entry = repository.tree(posixpath.dirname(path), access).get(path)
-            if entry is None:
-                raise Missing(f"{location} was not found. Check the name and the pattern's range.")
-            files.append(File(location, entry[0], entry[1], commit=repository.commit(access)))
-        return files
-
-    def matches(self, pattern: Location, access: Access) -> Matches:
-        repository, path = _Repository.of(pattern)
-        root = pattern.url.rstrip("/").removesuffix(path)
-        directory = fixed_directory(pattern.url).removeprefix(root.rstrip("/")).strip("/")
-        reaches_down = "**" in path or posixpath.dirname(path) != directory
-        tree, commit = repository.tree(directory, access, recursive=reaches_down), repository.commit(access)
-        is_match = re.compile(glob_translate(path)).match
-        found: Matches = {}
-        for name in sorted(filter(is_match, tree)):
-            location = replace(pattern, url=root + name)
-            found[location] = File(location, tree[name][0], tree[name][1], commit=commit)
-        return found
-
-    def download(self, file: File, limits: Limits, start: int, stop: int | None) -> Chunks:
-        repository, path = _Repository.of(file.location)
-        request = repository.content_request(path, file.commit)
-        return resumed(file, limits, start, stop, lambda done: body(request, done, stop, limits, lambda headers: None))
+def _is_set(variable: str) -> bool:
+    """Read a boolean environment variable as huggingface_hub does."""
+    return os.environ.get(variable, "").upper() in ("1", "ON", "YES", "TRUE")

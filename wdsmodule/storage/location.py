@@ -30,6 +30,9 @@ _SECRETS = [
     )
 ]
 _QUERY = re.compile(r"(https?://[^\s?'\"]*\?)[^\s'\"]+")
+_SECRET_OPTION = re.compile(rf"{_SENSITIVE}|cookie|connection_string", re.IGNORECASE)
+_REFERENCE = re.compile(r"(\w+ )?\$\{\w+\}")
+_NAMED_METHODS = ("anon", "cloud", "google_default", "browser", "cache")  # gcsfs takes these as a `token`
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _SCHEME = re.compile(r"([a-zA-Z][\w+.-]*)://")
@@ -39,7 +42,7 @@ _SIGNING = re.compile(
     re.IGNORECASE,
 )
 
-LocationKind = Literal["local", "http", "fsspec", "pipe"]
+_LocationKind = Literal["local", "http", "fsspec", "pipe"]
 _SERVICE_VARIABLES = ("AWS_ENDPOINT_URL", "FSSPEC_S3_ENDPOINT_URL", "HF_ENDPOINT")
 
 
@@ -58,15 +61,10 @@ def holds_secret(text: str) -> bool:
     return ("://" in text or text.startswith("pipe:")) and any(pattern.search(text) for pattern in _SECRETS)
 
 
-_SECRET_OPTION = re.compile(rf"{_SENSITIVE}|cookie|connection_string", re.IGNORECASE)
-_REFERENCE = re.compile(r"(\w+ )?\$\{\w+\}")
-_NAMED_METHODS = ("anon", "cloud", "google_default", "browser", "cache")  # gcsfs takes these as a `token`
-
-
-def is_secret_option(name: object, value: object) -> bool:
+def _is_secret_option(name: object, value: object) -> bool:
     """Say whether an entry of `storage_options` has a secret typed into it.
 
-    >>> is_secret_option("key", "AKIA"), is_secret_option("key", "${KEY}"), is_secret_option("region", "eu")
+    >>> _is_secret_option("key", "AKIA"), _is_secret_option("key", "${KEY}"), _is_secret_option("region", "eu")
     (True, False, False)
     """
     if not isinstance(value, str) or _REFERENCE.fullmatch(value) or value in _NAMED_METHODS:
@@ -74,17 +72,17 @@ def is_secret_option(name: object, value: object) -> bool:
     return holds_secret(value) or bool(_SECRET_OPTION.fullmatch(str(name)) and name != "signature_version")
 
 
-def option_entries(options: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
+def _option_entries(options: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
     """Yield the entries at every depth."""
     for name, value in options.items():
-        yield from option_entries(value) if isinstance(value, Mapping) else [(name, value)]
+        yield from _option_entries(value) if isinstance(value, Mapping) else [(name, value)]
 
 
 def with_secrets_replaced(options: Mapping[Any, Any], replacement: str) -> dict[Any, Any]:
     def cleaned(name: object, value: object) -> object:
         if isinstance(value, Mapping):
             return with_secrets_replaced(value, replacement)
-        return replacement if is_secret_option(name, value) else value
+        return replacement if _is_secret_option(name, value) else value
 
     return {name: cleaned(name, value) for name, value in options.items()}
 
@@ -106,7 +104,7 @@ def local_path(text: str) -> str:
 class Location:
     """One file, directory, glob or command. `str()` is safe to print; `url` is not."""
 
-    kind: LocationKind
+    kind: _LocationKind
     url: str = field(repr=False)
     variables: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # (value, "${NAME}")
     options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # `storage_options`
@@ -119,8 +117,8 @@ class Location:
         for value, name in self.variables:
             if len(value) > 3:
                 message = message.replace(value, name).replace(quote(value, safe=""), name)
-        for name, value in option_entries(self.options):
-            if is_secret_option(name, value) and len(value) > 3:
+        for name, value in _option_entries(self.options):
+            if _is_secret_option(name, value) and len(value) > 3:
                 message = message.replace(value, "***")
         if self.kind == "http" and (query := self.url.partition("?")[2]):
             message = re.sub(r"\?\S+", "?***", message.replace(query, "***"))
@@ -179,11 +177,6 @@ def literal(url: str, variables: tuple[tuple[str, str], ...] = ()) -> Location:
     return Location("http" if scheme in ("http", "https") else "fsspec", url, variables)
 
 
-def endpoints(options: Mapping[str, Any]) -> list[str]:
-    """Return the options that say which server is meant."""
-    return [str(value) for name, value in option_entries(options) if re.search("endpoint|host|account_name", str(name))]
-
-
 def _expanded_options(options: Mapping[str, Any]) -> dict[str, Any]:
     def expanded(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -197,8 +190,8 @@ def with_options(places: list[Location], options: Mapping[str, Any] | None) -> l
     """Give `storage_options` to the URLs among `places`."""
     if not options or not any(place.kind in ("http", "fsspec") for place in places):
         return places
-    for name, value in option_entries(options):
-        if is_secret_option(name, value):
+    for name, value in _option_entries(options):
+        if _is_secret_option(name, value):
             warn(
                 f"storage_options seems to hold a secret in {name!r}. It is hidden in all that wdsmodule writes, but "
                 "stays in your config. Put it in an environment variable and write ${NAME} in its place."
@@ -239,7 +232,7 @@ def _locate(text: str) -> Location:
     variables = tuple((os.environ.get(name, ""), f"${{{name}}}") for name in _VARIABLE.findall(text))
     if text.startswith("pipe:"):
         variables += tuple((os.environ.get(name, ""), f"${name}") for name in re.findall(r"\$([A-Za-z_]\w*)", text))
-        return Location("pipe", text, variables)  # the shell expands them, so that a value stays text
+        return Location("pipe", text, variables)  # the shell expands the variables, so that a value stays text
     return literal(os.path.expanduser(_expand_variables(text)), variables)
 
 
@@ -267,12 +260,14 @@ class File:
 
 
 def service_of(place: Location) -> list[object] | None:
-    """Return what decides, besides its text, what a location stands for."""
+    """Return what decides, besides its text, which server or data a location stands for."""
     if place.kind == "pipe":
         return [os.getcwd(), place.variables]
     if place.kind != "fsspec":
         return None
-    return [*map(os.environ.get, _SERVICE_VARIABLES), *endpoints(place.options)]
+    options = _option_entries(place.options)
+    endpoints = [str(value) for name, value in options if re.search("endpoint|host|account_name", str(name))]
+    return [*map(os.environ.get, _SERVICE_VARIABLES), *endpoints]
 
 
 def strong_tag(etag: str) -> str:

@@ -29,7 +29,7 @@ class OpenFile:
     def __init__(self, path: str, flags: int) -> None:
         self.descriptor = os.open(path, flags)
         self.read_at = reader(self.descriptor)
-        self.memo: Any = None  # what its reader has learnt of it
+        self.memo: Any = None  # for a reader to keep what it has learnt of the file, such as its index
         self._readers = 0
         self._readers_lock = threading.Lock()
         self._path = path
@@ -42,7 +42,7 @@ class OpenFile:
 
     @contextmanager
     def read_locked(self) -> Iterator[None]:
-        """Threads share the descriptor and so its lock, which only the last of them may release."""
+        """Hold a shared lock. Threads share the descriptor and so its lock, which only the last one may release."""
         with self._readers_lock:
             lock(self.descriptor, fcntl.LOCK_SH)
             self._readers += 1

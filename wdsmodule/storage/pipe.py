@@ -17,8 +17,10 @@ from wdsmodule.storage.service import CHUNK_BYTES, Access, Matches, resumed
 
 _NOT_RUNNABLE = (126, 127)  # the shell's statuses, which no retry changes
 _HEAD_BYTES = 1024
-# A scheduler's signal is meant for the rank. The others are how we, Ctrl-C and `timeout` end a command.
-_PASSED_OVER = " ".join(str(int(own)) for own in PARENTS_SIGNALS - {signal.SIGTERM, signal.SIGINT, signal.SIGALRM})
+# A command ignores a scheduler's signals, which are meant for the rank. It must still obey the three by which we,
+# Ctrl-C and `timeout` end it.
+_ENDING_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGALRM}
+_IGNORED_SIGNALS = " ".join(str(int(number)) for number in PARENTS_SIGNALS - _ENDING_SIGNALS)
 
 
 class Command:
@@ -34,7 +36,7 @@ class Command:
 
 
 class _Attempts:
-    """A command cannot seek, so each run passes over what the earlier ones gave, and must repeat it exactly."""
+    """A command cannot seek, so each run skips the bytes that earlier runs gave, and must repeat them exactly."""
 
     def __init__(self, file: File, retries: int) -> None:
         self._file = file
@@ -57,7 +59,10 @@ class _Attempts:
             raise ConnectionError(f"it gave {position:,} bytes, and {start:,} before")
 
     def _checked_output(self) -> Chunks:
-        """`curl -s` prints an error page and succeeds. The last try's is passed on, to be named as a bad shard."""
+        """Fail an attempt whose output is no shard, since `curl -s` prints an error page and succeeds.
+
+        The output of the last attempt is passed on all the same, to be reported as a bad shard.
+        """
         with closing(self._output()) as chunks:
             head = b""
             while len(head) < _HEAD_BYTES and (chunk := next(chunks, b"")):
@@ -73,8 +78,8 @@ class _Attempts:
         from webdataset.gopen import gopen_pipe
 
         location = self._file.location
-        pipe = gopen_pipe(f"pipe:trap '' {_PASSED_OVER}; {location.url.removeprefix('pipe:')}", "rb")
-        pipe.ignore_errors = True  # its own error quotes the command, secrets included
+        pipe = gopen_pipe(f"pipe:trap '' {_IGNORED_SIGNALS}; {location.url.removeprefix('pipe:')}", "rb")
+        pipe.ignore_errors = True  # webdataset's error would quote the command, secrets included
         try:
             yield from iter(lambda: pipe.stream.read1(CHUNK_BYTES), b"")
         except GeneratorExit:

@@ -21,13 +21,13 @@ from zlib import crc32
 import numpy as np
 import xxhash
 
-VERSION = 1
+_VERSION = 1
 _MAGIC = b"wdsmodul"
 _FOOTER = struct.Struct("<III8s")  # the summary's length and CRC, the version, the magic
 _SPAN = struct.Struct("<QQ")
 
 ReadAt = Callable[[int, int], bytes]  # (size, offset), as os.pread
-Rows = Generator[bytes, None, dict[str, Any]]  # yields the records, then returns what to say of them
+Rows = Generator[bytes, None, dict[str, Any]]  # yields the records, then returns their `Records.about`
 
 
 class Damaged(Exception):
@@ -57,11 +57,12 @@ class Records:
                 digest.update(pending)
                 write(bytes(pending))
                 start, pending = offsets[-1], bytearray()
-        digest.update(chunk := bytes(pending))
+        chunk = bytes(pending)
+        digest.update(chunk)
         records = cls(len(offsets) - 1, digest.hexdigest(), offsets[-1], about)
         summary = json.dumps(vars(records)).encode()
         write(chunk + np.asarray(offsets, "<u8").tobytes())
-        write(summary + _FOOTER.pack(len(summary), crc32(summary), VERSION, _MAGIC))
+        write(summary + _FOOTER.pack(len(summary), crc32(summary), _VERSION, _MAGIC))
         return records
 
     @classmethod
@@ -69,7 +70,7 @@ class Records:
         if size < _FOOTER.size:
             raise Damaged
         length, checksum, version, magic = _FOOTER.unpack(read_at(_FOOTER.size, size - _FOOTER.size))
-        if (magic, version) != (_MAGIC, VERSION) or length > size - _FOOTER.size:
+        if (magic, version) != (_MAGIC, _VERSION) or length > size - _FOOTER.size:
             raise Damaged
         summary = read_at(length, size - _FOOTER.size - length)
         if crc32(summary) != checksum:

@@ -54,7 +54,7 @@ def _status(error: BaseException) -> int | None:
     cause: BaseException | None = error
     while cause is not None:
         status = getattr(getattr(cause, "response", None), "status_code", None) or getattr(cause, "status", None)
-        if type(cause).__name__ == "HttpError":  # gcsfs's
+        if type(cause).__name__ == "HttpError":  # gcsfs keeps the status in `code`
             status = getattr(cause, "code", None)
         if isinstance(status, int):
             return status
@@ -128,7 +128,7 @@ class Retries:
 
 @dataclass(frozen=True)
 class Access:
-    """How patient to be, and where a node's ranks share what they learn."""
+    """What a request needs: the limits on retries and time, the cache that ranks share, and where doubts go."""
 
     limits: Limits = field(default_factory=Limits)
     cache: Cache = field(default_factory=Cache)
@@ -140,7 +140,7 @@ class Access:
 
 class Service(Protocol):
     def stat(self, locations: Sequence[Location], access: Access) -> list[File]:
-        """Raise Missing for one that is not there."""
+        """Describe each location. Raise Missing if one of them does not exist."""
 
     def matches(self, pattern: Location, access: Access) -> Matches: ...
 

@@ -24,7 +24,7 @@ import psutil
 from wdsmodule.hashing import digest_of
 
 DRAFT_PATTERN = ".*.wdsmodule-draft"
-_NAME = re.compile(r"([0-9a-f]{12}-\d+)\.[0-9a-f]{8}")
+_RESERVATION_NAME = re.compile(r"([0-9a-f]{12}-\d+)\.[0-9a-f]{8}")
 
 
 @contextmanager
@@ -73,7 +73,7 @@ def locked(path: str, flags: int, operation: int) -> Iterator[int | None]:
 
 @contextmanager
 def turn_at(path: Path) -> Iterator[None]:
-    """Let one process at a time through. The lock's file is there only meanwhile."""
+    """Let one process at a time through. The lock file exists only while a process has its turn."""
     while True:
         path.parent.mkdir(parents=True, exist_ok=True)
         with locked(str(path), os.O_RDWR | os.O_CREAT, fcntl.LOCK_EX) as descriptor:
@@ -93,12 +93,12 @@ def _machine() -> str:
 
 
 def this_process() -> str:
-    """Return a name that may be part of a file's."""
+    """Return a name for this process and its machine, which may be part of a file's name."""
     return f"{_machine()}-{os.getpid()}"
 
 
 def is_alive(process: str) -> bool | None:
-    """Return None for a process on another machine."""
+    """Say whether a process that `this_process` named still runs, or return None if it is on another machine."""
     machine, _, pid = process.partition("-")
     if machine != _machine():
         return None
@@ -119,7 +119,7 @@ class Reservation:
         weakref.finalize(self, _withdraw, self._path, os.getpid())
 
     def name(self, names: Iterable[str]) -> None:
-        """Replace it by `names`, the most urgent first."""
+        """Reserve `names`, the most urgent first, in place of the names reserved until now."""
         with suppress(OSError), published(self._path) as file:
             file.write("\n".join(names).encode())
 
@@ -131,10 +131,13 @@ def _withdraw(path: Path, owner: int) -> None:
 
 
 def reserved(directory: Path, lifetime_s: float) -> dict[str, int]:
-    """Return each reserved name's earliest place in any reservation. Those of other machines hold for `lifetime_s`."""
+    """Return each reserved name's earliest place in any reservation.
+
+    A reservation from another machine holds for `lifetime_s` after it was last written.
+    """
     places: dict[str, int] = {}
     for path in directory.glob("*"):
-        if (match := _NAME.fullmatch(path.name)) is None:
+        if (match := _RESERVATION_NAME.fullmatch(path.name)) is None:
             continue
         with suppress(OSError):
             alive = is_alive(match[1])

@@ -25,8 +25,8 @@ _HEAD = struct.Struct("<QQ")  # the checksum, and the length of the content
 HEAD_BYTES = _HEAD.size
 _FILE_BYTES = 64 << 20
 _TOUCH_EVERY_S = 600
-_LEFT_FREE_BYTES, _LEFT_FREE_SHARE = 10 * GIB, 0.2  # of the disk, whichever is less: checkpoints may go there too
-_WRITERS_AT_ONCE = 128  # that may each use their allowance before they look at the disk again
+_LEFT_FREE_BYTES, _LEFT_FREE_SHARE = 10 * GIB, 0.2  # the lesser stays free, as checkpoints may share the disk
+_WRITERS_AT_ONCE = 128  # this many may each use up their allowance before they check the disk again
 
 
 class Slots:
@@ -66,7 +66,7 @@ class Slots:
     def _renew_allowance(self) -> None:
         try:
             disk = shutil.disk_usage(self._store.directory)
-        except OSError:  # it is made with the first file
+        except OSError:  # the directory is made with the first file
             return
         spare = disk.free - min(_LEFT_FREE_BYTES, _LEFT_FREE_SHARE * disk.total)
         self._allowance = int(min(spare / _WRITERS_AT_ONCE, _FILE_BYTES))
@@ -80,7 +80,7 @@ class Slots:
     def read(self, number: int, source_hash: int) -> memoryview | None:
         """Return the content that was stored for the bytes whose hash is `source_hash`."""
         file_number, place = divmod(number, self._per_file)
-        # An evicted file reads as empty, so only writing has to check that one which is open is still there.
+        # An evicted file reads as empty, so only a write has to check that an open file is still there.
         is_due = time.time() - self._touched_at.get(file_number, 0) > _TOUCH_EVERY_S
         file = (None if is_due else self._open.get(file_number)) or self._file(file_number)
         try:
