@@ -5,6 +5,6 @@
 
 import lazy_loader
 
-from wdsmodule import forking  # noqa: F401  # it has to see the start method before the user chooses one
+from wdsmodule import forking  # noqa: F401  # it must be imported before the user chooses a start method
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

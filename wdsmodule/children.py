@@ -31,15 +31,15 @@ Work = Callable[[Any], bytes]  # answers one job
 _GRACE_S = 2.0  # for a child to finish the job at hand once its pipe has closed
 _GREETING = b"started"  # a child's first message
 
-# These tell of a process's own faults, or stop and continue it.
-_OWN_SIGNALS = "KILL STOP SEGV BUS FPE ILL ABRT TRAP SYS PIPE XFSZ CHLD TSTP TTIN TTOU CONT"
-PARENTS_SIGNALS = set(signal.valid_signals()) - {getattr(signal, f"SIG{name}") for name in _OWN_SIGNALS.split()}
+# A child still obeys the signals that report its faults, or that stop and continue it.
+_CHILDS_SIGNALS = "KILL STOP SEGV BUS FPE ILL ABRT TRAP SYS PIPE XFSZ CHLD TSTP TTIN TTOU CONT"
+PARENTS_SIGNALS = set(signal.valid_signals()) - {getattr(signal, f"SIG{name}") for name in _CHILDS_SIGNALS.split()}
 
 _parents_ends: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
 def _close_inherited_ends() -> None:
-    """A copy in any forked process would keep a pipe open after its parent has died."""
+    """Close the parent's ends in a forked process, where they would keep the pipes open after the parent's death."""
     for end in list(_parents_ends):
         end.close()
 
@@ -52,7 +52,7 @@ class ChildDied(Exception):
 
 
 class DiedStarting(ChildDied):
-    """It never reached our code. A child that is not forked first runs the user's script, and unpickles its work."""
+    """The child died before it reached our code: unless forked, it first runs the user's script and unpickles."""
 
 
 class CannotBeSent(Exception):
@@ -96,36 +96,40 @@ def _unpickle_parcel(parents_environment: dict[str, str]) -> _Parcel:
 
 
 class Children:
-    """`begin` runs in each child, with its number, and returns how it answers. Each answers its jobs in order."""
+    """Each child calls `begin` with its number, and answers its jobs in order with the function that it gets back."""
 
     def __init__(self, begin: Callable[[int], Work], count: int, start_method: str) -> None:
         context: Any = multiprocessing.get_context(start_method)
         self._ends: list[Connection] = []
         self._processes: list[Any] = []
-        self._starting = set(range(count))  # those whose greeting has not been read
+        self._starting = set(range(count))  # the children whose greeting has not been read
         # This runs before multiprocessing's own exit, which would send SIGTERM and then wait for ever.
         self.close = Finalize(self, _stop, (self._ends, self._processes), exitpriority=0)
         if context.get_start_method() != "fork":
-            with _signals_held():  # starting it lets some signals through again
+            with _signals_held():  # starting the tracker unblocks some signals, so the mask is restored after it
                 resource_tracker.ensure_running()
         for number in range(count):
-            mine, theirs = context.Pipe()
-            self._ends.append(mine)
-            _parents_ends.add(mine)
+            parents_end, childs_end = context.Pipe()
+            self._ends.append(parents_end)
+            _parents_ends.add(parents_end)
             parcel = _Parcel(begin)
-            process = context.Process(target=_serve, args=(theirs, parcel, number), daemon=True)
+            process = context.Process(target=_serve, args=(childs_end, parcel, number), daemon=True)
             # A fork server would pass the held signals on to the user's own processes.
-            with theirs, nullcontext() if context.get_start_method() == "forkserver" else _signals_held():
-                _start(process)
+            holding_signals = nullcontext() if context.get_start_method() == "forkserver" else _signals_held()
+            with childs_end, holding_signals:
+                try:
+                    process.start()
+                except (ConnectionError, EOFError):  # the child, or the fork server, has stopped listening
+                    raise DiedStarting("ended. If it had an error, that stands above") from None
             self._processes.append(process)
-            parcel.send_contents(mine)
+            parcel.send_contents(parents_end)
 
     def send(self, number: int, job: object) -> None:
-        with suppress(ConnectionError):  # `receive` tells of its death
+        with suppress(ConnectionError):  # `receive` tells of the child's death
             self._ends[number].send(job)
 
     def receive(self, number: int, timeout_s: float) -> bytes | None:
-        """Return a child's next answer, or None if that takes longer."""
+        """Return a child's next answer, or None if none comes within `timeout_s`."""
         end, process = self._ends[number], self._processes[number]
         with suppress(EOFError, ConnectionError, psutil.NoSuchProcess):
             if number in self._starting and end.poll(timeout_s):
@@ -133,18 +137,12 @@ class Children:
                 self._starting.remove(number)
             if number not in self._starting and end.poll(timeout_s):
                 return end.recv_bytes()
-            if psutil.Process(process.pid).status() != psutil.STATUS_ZOMBIE:  # a process of its own may hold the pipe
+            # A grandchild may hold the pipe open after the child has died.
+            if psutil.Process(process.pid).status() != psutil.STATUS_ZOMBIE:
                 return None
         process.join(_GRACE_S)
         death = DiedStarting if number in self._starting else ChildDied
         raise death(_cause_of_death(process.exitcode))
-
-
-def _start(process: Any) -> None:
-    try:
-        process.start()
-    except (ConnectionError, EOFError):  # the child, or the fork server, has stopped listening
-        raise DiedStarting("ended. If it had an error, that stands above") from None
 
 
 def _cause_of_death(status: int | None) -> str:
@@ -166,7 +164,7 @@ def _stop(ends: list[Connection], processes: list[Any]) -> None:
 
 @contextmanager
 def _signals_held() -> Iterator[None]:
-    """A child inherits this, and so is safe until it has set its own handlers."""
+    """Block the parent's signals. A child inherits the mask, and so is safe until it has set its own handlers."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, PARENTS_SIGNALS)
     try:
         yield
@@ -175,7 +173,7 @@ def _signals_held() -> Iterator[None]:
 
 
 def _leave_signals_to_the_parent() -> None:
-    signal.set_wakeup_fd(-1)  # through which the parent's event loop would hear of them twice
+    signal.set_wakeup_fd(-1)  # through which the parent's event loop would hear of each signal twice
     for number in signal.valid_signals():
         if number in PARENTS_SIGNALS:
             # Unlike SIG_IGN, a handler is not passed on to the programs that the user's code starts.
@@ -207,7 +205,7 @@ def _serve(pipe: Connection, parcel: _Parcel, number: int) -> None:
 
 
 def _take_jobs(pipe: Connection, jobs: SimpleQueue[list[Any]]) -> None:
-    """Reading apart from the work keeps both sides from waiting to send, and notices the end during a job."""
+    """Read jobs in a thread, so that the two sides never both wait to send, and a closed pipe ends even a long job."""
     try:
         with suppress(EOFError, ConnectionError):
             while True:

@@ -79,24 +79,24 @@ Notice = Doubt | str  # plain text tells of something that only costs time or sp
 
 
 class DoubtError(ConfigError):
-    """It lists all refused doubts, so that mending them takes one more start and not several."""
+    """Lists all refused doubts, so that the user can mend them all before the next start."""
 
     def __str__(self) -> str:
         return str(self.args[0])  # each doubt is cut to length by itself
 
 
 class Doubts:
-    """Ends the doubts of one DataModule or command."""
+    """Decides whether each doubt of one DataModule or command is refused, warned of or allowed."""
 
     def __init__(self, allow: Collection[str] | None = None, *, only_collects: bool = False) -> None:
         self.allow = allow  # None for a command, which has no such argument
         self.only_collects = only_collects  # as `inspect` does, to list them in its report
         self._met: dict[Notice, None] = {}
-        self._refused: list[Doubt] | None = None  # so far, while they are being gathered
+        self._refused: list[Doubt] | None = None  # the refusals that a `gathered` block has put off so far
 
     @property
     def found(self) -> list[Doubt]:
-        """All that were met and are not allowed."""
+        """The doubts that were met and are not allowed."""
         return [notice for notice in self._met if isinstance(notice, Doubt) and not self._is_allowed(notice)]
 
     def settle(self, notices: Iterable[Notice]) -> None:
@@ -119,7 +119,7 @@ class Doubts:
     def gathered(self) -> Iterator[list[Doubt]]:
         """Put off refusals until the outermost such block ends.
 
-        They take the place of any ConfigError that ends it sooner, since that may only follow from them.
+        The refusals replace any ConfigError that ends the block sooner, since the doubts may have caused that error.
         """
         if self._refused is not None:
             yield self._refused
@@ -141,9 +141,9 @@ class Doubts:
         return doubt.name in (self.allow or ())
 
     def _refusal(self, refused: Sequence[Doubt]) -> DoubtError:
-        first, *others = distinct = list(dict.fromkeys(refused))
-        if not others:
-            return DoubtError(f"{first}{self._offer(distinct)}")
+        distinct = list(dict.fromkeys(refused))
+        if len(distinct) == 1:
+            return DoubtError(f"{distinct[0]}{self._offer(distinct)}")
         lines = [f"There are {len(distinct)} doubts about the data.", *(f"- {doubt}" for doubt in distinct)]
         return DoubtError("\n".join([*lines, self._offer(distinct).strip()]).strip())
 

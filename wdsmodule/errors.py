@@ -26,14 +26,14 @@ class ConfigError(DataError, ValueError):
 
 
 class Ambiguous(ConfigError):
-    """A sample has two readings, or none. The message completes a sentence that names the sample."""
+    """A sample fits two interpretations, or none. The message completes a sentence that names the sample."""
 
     def at(self, origin: str, key: str) -> ConfigError:
         return ConfigError(f"{origin}: sample {key!r} {self}")
 
 
 class NoLabels(ConfigError):
-    """The data says itself that it has none."""
+    """The data itself declares that it has no labels."""
 
 
 class ShardError(DataError):
@@ -41,7 +41,7 @@ class ShardError(DataError):
 
 
 class Changed(ShardError):
-    """Data is no longer what it was when it was opened. Opening it again mends that."""
+    """Data is no longer what it was when it was opened. Opening it again gives the new data."""
 
 
 class SampleError(DataError):
@@ -98,7 +98,7 @@ _DECODING_PACKAGES = (
 
 
 def reraise_if_foreign(error: BaseException) -> None:
-    """Let an error through that was not raised by a decoder, as one from a signal handler is not."""
+    """Raise `error` again unless a decoder raised it. A signal handler's error must not pass for a bad sample."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if not package.startswith(_DECODING_PACKAGES) and package not in sys.stdlib_module_names:

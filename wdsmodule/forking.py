@@ -15,7 +15,8 @@ from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any
 
 # Python fixes its default start method as soon as any library makes a lock, as each progress bar does. No public
-# function tells that from a user's choice of the same method. So the default becomes a twin, which nobody can choose.
+# function tells that from a user's choice of the same method. So the default context is replaced by a second instance,
+# which `set_start_method` never picks.
 _contexts: Any = multiprocessing.context._default_context  # type: ignore[attr-defined]
 if _contexts._actual_context is None:
     _contexts._default_context = type(_contexts._default_context)()
@@ -27,7 +28,7 @@ def can_fork() -> bool:
 
 
 def workers_start_method(argument: str | None) -> str:
-    """Return the method that the user has chosen, by `argument` or by `set_start_method`, and else ours."""
+    """Return the method that the user has chosen, by `argument` or by `set_start_method`, and else our default."""
     if argument is not None:
         return argument
     if _contexts._actual_context not in (None, _contexts._default_context):

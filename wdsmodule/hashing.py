@@ -70,7 +70,7 @@ def permute(index: ArrayLike, size: ArrayLike, key: ArrayLike) -> Ids:
     [0, 1, 2, 3, 4]
     """
     start, sizes, keys = np.broadcast_arrays(_unsigned(index), _unsigned(size), _unsigned(key))
-    if (start >= sizes).any():  # its walk might never end
+    if (start >= sizes).any():  # the loop below might never end for such an index
         raise IndexError("An index lies outside its permutation.")
     bits = np.maximum(np.frexp((sizes - np.uint64(1)).astype(np.float64))[1], 4).astype(np.uint64)
     value: NDArray[np.uint64] = start.copy()
@@ -106,7 +106,7 @@ class Groups:
         self.members = np.argsort(group_of_id, kind="stable")[len(group_of_id) - self.starts[-1] :]
 
     def shuffled(self, group: Ids, turn: Ids, key: ArrayLike) -> Ids:
-        """Return a group's member for each turn: all of them in the order that `key` names, and then again."""
+        """Return a member of `group` for each turn. The turns cycle through its members in the order of `key`."""
         sizes = self.sizes[group]
         return self.members[self.starts[group] + permute(turn % sizes, sizes, hashed(key, Purpose.MEMBER, group))]
 

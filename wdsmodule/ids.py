@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def starts_of(sizes: ArrayLike) -> Ids:
-    """Return where each of a row of runs begins, and last where the row ends."""
+    """Return where each run begins when runs of `sizes` lie end to end, followed by the total."""
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)]).astype(np.int64)
 
 
@@ -37,6 +37,7 @@ def apportion(weights: ArrayLike, total: int) -> Ids:
 
 
 def spread(total: int, most: int) -> Ids:
+    """Return up to `most` evenly spaced ids below `total`."""
     return np.unique(np.linspace(0, total - 1, min(total, most)).astype(np.int64))
 
 

@@ -69,7 +69,7 @@ def map_processes(job: Callable[[T], R], items: Iterable[T], processes: int) -> 
 
 
 def _helpers(job: Callable[[Any], Any], processes: int) -> Children | None:
-    """Helpers never run the user's script, which therefore needs no __main__ guard for them."""
+    """Start helper processes, if possible. They never run the user's script, so it needs no __main__ guard."""
     if processes <= 1 or multiprocessing.current_process().daemon:
         return None
     begin = partial(_answering, job)
@@ -82,8 +82,9 @@ def _helpers(job: Callable[[Any], Any], processes: int) -> Children | None:
 
 @contextmanager
 def _script_hidden() -> Iterator[None]:
-    """A spawned process first runs the file of its parent's `__main__`, if that has one."""
-    script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    """Hide `__main__`, since a spawned process would first run that module's file."""
+    script = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__")
     try:
         yield
     finally:
@@ -101,17 +102,17 @@ def _answering(job: Callable[[Any], Any], number: int) -> Work:
 
 
 def sendable(error: Exception) -> Exception:
-    """Return an error that can go to the parent. One that is not ours takes its traceback along as its message."""
+    """Return an error that can be pickled for the parent. An unexpected error gets its traceback as its message."""
     if isinstance(error, (DataError, OSError)):
         return error
-    story = f"In a helper process of wdsmodule:\n{''.join(traceback.format_exception(error))}"
+    message = f"In a helper process of wdsmodule:\n{''.join(traceback.format_exception(error))}"
     with suppress(Exception):  # its class may be local to a function, or take other arguments
-        return pickle.loads(pickle.dumps(type(error)(_Verbatim(story))))
-    return RuntimeError(story)
+        return pickle.loads(pickle.dumps(type(error)(_Verbatim(message))))
+    return RuntimeError(message)
 
 
 class _Verbatim(str):
-    """A KeyError prints the repr of its message."""
+    """A message that keeps its line breaks even in a KeyError, which prints the repr of its message."""
 
     def __repr__(self) -> str:
         return str(self)
@@ -130,7 +131,7 @@ def _result_of(children: Children, child: int) -> Any:
 
 
 def map_threads(job: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
-    """The same for work that waits on a disk or a network."""
+    """Yield `job(item)` in order from a pool of threads, for work that waits on a disk or a network."""
     pool = ThreadPoolExecutor(threads)
     running: deque[Future[R]] = deque()
     try:

@@ -30,7 +30,7 @@ class Box:
         return slice(self.left, self.left + self.width)
 
     def as_stored(self, orientation: int, stored_size: Shape) -> Box:
-        """Return where this box of an image that EXIF has turned lies in the stored one."""
+        """Map this box from the image as its EXIF `orientation` turns it to the image as it is stored."""
         top, left, height, width = self.top, self.left, self.height, self.width
         if orientation > 4:
             top, left, height, width = left, top, width, height

@@ -17,10 +17,10 @@ import numpy as np
 
 from wdsmodule.forking import cached_property
 
-# Added to a sample's seed, so that each of these draws leaves the others as they were.
+# Offsets that are added to a sample's seed, so that each kind of draw has a random stream of its own.
 DRAWS_OF_KEYS, DRAWS_OF_USERS_CODE, DRAWS_OF_DATASETS = 1 << 64, 2 << 64, 3 << 64
 _CachedFunction = type(cache(abs))
-# The search for pipelines skips their classes. `datasets` is not among them, since users name their own modules so.
+# The search for pipelines skips these libraries' classes. `datasets` is not listed, since users name modules so.
 _PLAIN_LIBRARIES = ("albumentations", "numpy", "pandas", "PIL", "torch")
 _MOST_LEVELS = 10
 _MOST_ITEMS = 32  # longer lists hold samples, and not steps
@@ -64,7 +64,7 @@ class OwnGenerators:
         pipelines: list[Any] = []
         level, seen = list(self._code), set[int]()
         for _ in range(_MOST_LEVELS):
-            new = [own for own in {id(own): own for own in level}.values() if id(own) not in seen]
+            new = [value for value in {id(value): value for value in level}.values() if id(value) not in seen]
             seen.update(map(id, new))
             level = []
             for value in new:
@@ -88,12 +88,14 @@ class OwnGenerators:
 
 
 def _held_by(value: Any) -> list[Any]:
+    """Return the objects that `value` refers to, among which the search for pipelines goes on."""
     if isinstance(value, FunctionType):
-        cells = [own for cell in value.__closure__ or () for own in gc.get_referents(cell)]
+        cells = [content for cell in value.__closure__ or () for content in gc.get_referents(cell)]
         names = _names_in(value.__code__)
-        found = list(map(value.__globals__.get, names))
-        in_modules = [vars(own).get(name) for own in found if isinstance(own, ModuleType) for name in names]
-        return [*cells, *(value.__defaults__ or ()), *found, *in_modules]
+        used_globals = list(map(value.__globals__.get, names))
+        modules = [module for module in used_globals if isinstance(module, ModuleType)]
+        in_modules = [vars(module).get(name) for module in modules for name in names]
+        return [*cells, *(value.__defaults__ or ()), *used_globals, *in_modules]
     if isinstance(value, MethodType):
         return [value.__self__, value.__func__]
     if isinstance(value, partial):
@@ -117,8 +119,8 @@ def _holds_no_pipelines(kind: type) -> bool:
 
 
 def _names_in(code: CodeType) -> list[str]:
-    """Comprehensions and lambdas have code of their own."""
-    inner = [name for own in code.co_consts if isinstance(own, CodeType) for name in _names_in(own)]
+    """Return the global and attribute names that `code` uses, also within its comprehensions and lambdas."""
+    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant)]
     return [*code.co_names, *inner]
 
 

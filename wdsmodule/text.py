@@ -18,7 +18,7 @@ _EMPTY_TEXTS = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 def decode_text(data: bytes) -> tuple[str, bool]:
     """Return the text, and whether a legacy encoding had to be assumed."""
-    if data in _EMPTY_TEXTS:  # the library takes these for failures, and would log a warning for each
+    if data in _EMPTY_TEXTS:  # UnicodeDammit takes empty texts for failures, and would log a warning for each
         return "", False
     decoded = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), *_LEGACY_ENCODINGS])
     return decoded.unicode_markup or "", decoded.original_encoding in _LEGACY_ENCODINGS
