@@ -25,7 +25,7 @@ from wdsmodule.transforms.jpeg import Pixels
 
 LEVELS = 31
 TRIVIAL_KERNELS = ("affine", "shear", "saturation", "sharpness", "look_up", "sum_of_greys")  # that the operations call
-Operation = Callable[[Pixels, float], Pixels]  # the strength runs from -1 to 1
+_Operation = Callable[[Pixels, float], Pixels]  # the strength runs from -1 to 1
 _VALUES = np.arange(256)
 
 
@@ -88,7 +88,7 @@ def _solarize(pixels: Pixels, strength: float) -> Pixels:
     return pixels ^ np.negative((pixels >= threshold).view(np.uint8))
 
 
-OPERATIONS: dict[str, Operation] = {
+OPERATIONS: dict[str, _Operation] = {
     "Identity": lambda pixels, _: pixels,
     "ShearX": lambda pixels, s: _on_planes(kernels.shear, pixels, 0.99 * s),
     "ShearY": lambda pixels, s: _on_planes(kernels.shear, pixels.swapaxes(0, 1), 0.99 * s).swapaxes(0, 1),

@@ -1,4 +1,4 @@
-"""The way to the compiled kernels. Each is compiled when a run first needs it, once for each kind of processor.
+"""Loading the compiled kernels. Each is compiled when a run first needs it, once for each kind of processor.
 
 Its code is kept in a directory that is named after all that it depends on, and that appears whole or not at all.
 Ranks that find none each compile for themselves, which takes no longer than waiting for one, and needs no lock.
@@ -26,9 +26,9 @@ from wdsmodule.storage.cache import Cache
 
 log = logging.getLogger("wdsmodule")
 
-COMPILED = "compiled"  # the cache's directory for them
+COMPILED = "compiled"  # the cache's directory for compiled kernels
 JPEG_KERNELS = ("read_layout", "find_entry_points", "cut")
-_MODULE_OF_KERNEL = {"resize": "resizing", **dict.fromkeys(JPEG_KERNELS, "jpeg_cutting")}  # the others are operations
+_MODULE_OF_KERNEL = {"resize": "resizing", **dict.fromkeys(JPEG_KERNELS, "jpeg_cutting")}  # others: operations.py
 _CHECKSUM = "checksum"
 _COMPILER_LOCK = lock_that_forks_wait_for()  # Numba has a lock too, which a forked worker must never inherit as held
 
@@ -57,7 +57,8 @@ class Kernels:
         from wdsmodule.transforms.kernels.compiling import compiled  # Numba takes half a second to import
 
         module = importlib.import_module(f"{__package__}.kernels.{_MODULE_OF_KERNEL.get(name, 'operations')}")
-        function, build = getattr(module, name), digest_of(_name_of_build(), name)
+        function = getattr(module, name)
+        build = digest_of(_name_of_build(), name)
         preferred = Path(os.environ.get("NUMBA_CACHE_DIR") or Cache(self.cache_dir).root, COMPILED)
         roots = [preferred, Path(tempfile.gettempdir(), f"wdsmodule-{os.getuid()}")]
         for root in roots:
@@ -67,7 +68,7 @@ class Kernels:
             self._has_announced = True
             log.warning("wdsmodule is compiling the image code that this run needs, once for each kind of processor.")
         for root in roots:
-            with suppress(OSError):  # it is read-only or full
+            with suppress(OSError):  # the directory is read-only or full
                 root.mkdir(parents=True, exist_ok=True)
                 with tempfile.TemporaryDirectory(prefix=f"{build}.", dir=root, ignore_cleanup_errors=True) as draft:
                     kernel = compiled(function, Path(draft))
@@ -82,7 +83,7 @@ kernels = Kernels()
 
 @cache
 def _name_of_build() -> str:
-    """It covers all for which Numba would compile anew, so that Numba never writes into a directory that is in use."""
+    """Digest all that would make Numba compile anew, so that Numba never writes into a directory that is in use."""
     numba, llvm = importlib.import_module("numba"), importlib.import_module("llvmlite.binding")
     processor = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     settings = [getattr(numba.config, name) for name in ("CPU_NAME", "CPU_FEATURES", "BOUNDSCHECK")]
@@ -97,10 +98,10 @@ def _checksum_of(directory: Path) -> str:
 
 
 def _is_whole(directory: Path) -> bool:
-    """Numba runs what it finds there, so it must be this user's own."""
+    """Say whether `directory` matches its checksum and belongs to this user, since Numba runs the code in it."""
     try:
-        is_own = directory.stat().st_uid == os.getuid()
-        return is_own and (directory / _CHECKSUM).read_bytes() == _checksum_of(directory).encode()
+        belongs_to_user = directory.stat().st_uid == os.getuid()
+        return belongs_to_user and (directory / _CHECKSUM).read_bytes() == _checksum_of(directory).encode()
     except OSError:
         return False
 

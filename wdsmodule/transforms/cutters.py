@@ -18,13 +18,13 @@ from wdsmodule.transforms.jpeg import EntryPoints, Pixels, scanned_entry_points
 LEAST_IMAGE_BYTES = 4096  # smaller images are not worth entry points
 _PIXELS_VERSION = 3
 _ENTRY_POINTS_VERSION = 2
-_SHARE_OF_DATA = 0.04  # that entry points take
+_SHARE_OF_DATA = 0.04  # the size of an image's entry points, as a share of the image's bytes
 _MOST_SLOT_BYTES = 1 << 18
 _UNUSED_S = 24 * 3600  # after which another entry may be evicted for entry points
 
 
 class Cutter:
-    """Keeps nothing. `number` is the sample's id."""
+    """Cuts each view anew, and caches nothing. `number` is the sample's id."""
 
     def cut(self, number: int, picture: Picture, view: View) -> Pixels:
         return view.cut(picture)
@@ -34,7 +34,7 @@ class DecodedCache(Cutter):
     """Keeps the pixels of a fixed crop. `key` must name all that decides them, apart from the image and their shape."""
 
     def __init__(self, store: BoundedStore, key: str, *, samples: int, most_values: int) -> None:
-        # A set that does not fit keeps the part that does: under a shuffle, evicting it would never give a hit.
+        # If not all samples fit, keep those that do: under a shuffle, evicting them for others would never give a hit.
         protected = Protected(used_since=time.time() - 1)
         key = digest_of("decoded", _PIXELS_VERSION, key)
         self._slots = Slots(store, key, PIXELS, count=samples, most_bytes=most_values, protected=protected)

@@ -27,7 +27,7 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM", "JPEG200
 _PLUGIN_FORMATS = ("HEIF", "JXL")
 _HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
 _JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
-TIFF_MAGIC = (b"II*\0", b"MM\0*")
+_TIFF_MAGIC = (b"II*\0", b"MM\0*")
 _MOST_UNIT_FLOAT = 2.0  # reflectances and renders pass 1 a little
 _FLOATS_OUT_OF_RANGE = Doubt(
     "deep_images",
@@ -84,7 +84,7 @@ def _orientation(exif: bytes | None) -> int:
     return value if isinstance(value, int) and 1 <= value <= 8 else 1
 
 
-def oriented(pixels: Pixels, orientation: int) -> Pixels:
+def _oriented(pixels: Pixels, orientation: int) -> Pixels:
     if orientation in (2, 3, 7, 8):
         pixels = pixels[:, ::-1]
     if orientation in (3, 4, 6, 7):
@@ -142,7 +142,7 @@ def _undecodable(error: Exception, data: bytes) -> SampleError:
     reraise_if_foreign(error)
     if isinstance(error, UnidentifiedImageError) and _needs_plugin(data):
         return SampleError(f"is a HEIC or JPEG XL image that cannot be decoded. {INSTALL_PLUGINS}")
-    if isinstance(error, UnidentifiedImageError) and data.startswith(TIFF_MAGIC):
+    if isinstance(error, UnidentifiedImageError) and data.startswith(_TIFF_MAGIC):
         return SampleError(f"is a TIFF {_described_bands(data)} that Pillow cannot decode. Set image_mode='stored'")
     if isinstance(error, UnidentifiedImageError):
         return SampleError(f"is not an image (it begins with {data[:12]!r})" if data else "is an empty file")
@@ -156,15 +156,18 @@ class Picture:
 
     def __init__(self, data: bytes, limits: Limits, *, exif_transpose: bool) -> None:
         self.data = data
-        self.entry_points: Callable[[bytes], EntryPoints | None] | None = None  # looks up those of a JPEG
+        self.entry_points: Callable[[bytes], EntryPoints | None] | None = None  # looks up a JPEG's entry points
         self.notice: Notice | None = None
         self._image: Image.Image | None = None
         self._frame = jpeg.read_frame(data) if data.startswith(jpeg.MAGIC) else None
         if self._frame:
-            width, height, exif, self.format = self._frame.width, self._frame.height, self._frame.exif, "JPEG"
+            width, height, exif = self._frame.width, self._frame.height, self._frame.exif
+            self.format = "JPEG"
         else:
-            self._image = image = self._open()
-            (width, height), exif, self.format = image.size, image.info.get("exif"), str(image.format)
+            self._image = self._open()
+            width, height = self._image.size
+            exif = self._image.info.get("exif")
+            self.format = str(self._image.format)
         if width * height > limits.max_pixels:
             raise SampleError(
                 f"has {width:,} x {height:,} pixels, over the limit of {limits.max_pixels:,}. "
@@ -203,34 +206,32 @@ class Picture:
             raise _undecodable(error, self.data) from None
 
     def pixels(self, box: Box | None = None, reduce: int = 1) -> Pixels:
-        """Decode `box`, or all. A JPEG may come at 1/`reduce` of its size, the box moving by under a pixel of that."""
+        """Decode `box`, or all. A JPEG may come at 1/`reduce` of its size, with the box rounded to whole pixels."""
         pixels = None
         if self._frame:
             if box is not None and (part := self._by_entry_points(box, reduce)) is not None:
-                return oriented(part, self.orientation)
+                return _oriented(part, self.orientation)
             rows = box.top + box.height if box and self.orientation <= 2 else self._frame.height
             pixels = jpeg.decode(self.data, self._frame, rows, reduce)
         if pixels is None:
             pixels, reduce = self._decode_with_pillow(), 1
-        pixels = oriented(pixels, self.orientation)
+        pixels = _oriented(pixels, self.orientation)
         if box is None:
             return pixels
         box = box.reduced(reduce)
         return pixels[box.rows, box.columns]
 
     def _by_entry_points(self, box: Box, reduce: int) -> Pixels | None:
-        frame, points = self._frame, self.entry_points(self.data) if self.entry_points else None
-        if points is None or frame is None:
+        points = self.entry_points(self.data) if self.entry_points else None
+        if points is None or self._frame is None:
             return None
-        stored = box.reduced(reduce).as_stored(
-            self.orientation, (-(-frame.height // reduce), -(-frame.width // reduce))
-        )
-        return decode_part(self.data, points, stored, reduce)
+        reduced_size = -(-self._frame.height // reduce), -(-self._frame.width // reduce)
+        return decode_part(self.data, points, box.reduced(reduce).as_stored(self.orientation, reduced_size), reduce)
 
     def stored_values(self) -> NDArray[Any]:
         """Return a mask as it is stored: a palette's indices and 16 bits stay, and any channels come first."""
         with self.opened() as image:
-            values = oriented(np.atleast_3d(np.asarray(image)), self.orientation).transpose(2, 0, 1)
+            values = _oriented(np.atleast_3d(np.asarray(image)), self.orientation).transpose(2, 0, 1)
         return values[0] if len(values) == 1 else values
 
     @contextmanager
@@ -261,10 +262,11 @@ class Picture:
 
 
 def check_scale(name: str, size: Shape, image_size: Shape) -> None:
-    """A pair must show the same area. Rounding may have cost the smaller one a pixel."""
+    """Raise unless a paired image or mask has the image's aspect ratio, give or take a pixel of the smaller one."""
     (small_height, small_width), (height, width) = sorted([size, image_size], key=math.prod)
     if abs(small_height * width - small_width * height) > max(height, width):
-        remedy = ". If it ignores the image's EXIF rotation, set exif_transpose=False" * (size == image_size[::-1])
+        is_turned = size == image_size[::-1]
+        remedy = ". If it ignores the image's EXIF rotation, set exif_transpose=False" if is_turned else ""
         raise SampleError(
             f"has {name!r} of {size[1]} x {size[0]} pixels, which is no scale of its image's "
             f"{image_size[1]} x {image_size[0]}{remedy}"
@@ -273,13 +275,13 @@ def check_scale(name: str, size: Shape, image_size: Shape) -> None:
 
 def stored_pixels(data: bytes, limits: Limits, *, exif_transpose: bool) -> NDArray[Any]:
     """Return (channels, height, width). A palette gives its colours."""
-    if data.startswith(TIFF_MAGIC) and not _is_plain_tiff(data, limits):
+    if data.startswith(_TIFF_MAGIC) and not _is_plain_tiff(data, limits):
         return _tiff_bands(data, limits)
     picture = Picture(data, limits, exif_transpose=exif_transpose)
     with picture.opened() as image:
         values = _deep_colours(image, data) if _has_deep_colours(image) else np.asarray(_without_palette(image))
     values = values.astype(np.uint8 if values.dtype == bool else values.dtype.newbyteorder("="), copy=False)
-    return oriented(np.atleast_3d(values), picture.orientation).transpose(2, 0, 1)
+    return _oriented(np.atleast_3d(values), picture.orientation).transpose(2, 0, 1)
 
 
 def _without_palette(image: Image.Image) -> Image.Image:
@@ -291,7 +293,7 @@ def _has_deep_colours(image: Any) -> bool:
 
 
 def _deep_colours(image: Any, data: bytes) -> NDArray[np.uint16]:
-    """Pillow keeps the high byte of a PNG's 16 bits. Told that they are little-endian, it keeps the low one."""
+    """Decode a 16-bit PNG twice: Pillow keeps the high bytes, or the low ones if told that they are little-endian."""
     if image.format != "PNG" or image.tile[0].args not in ("RGB;16B", "RGBA;16B"):
         raise SampleError(f"is a {image.format} of 16 bits whose channels Pillow cannot keep. Store it as an npy array")
     again: Any = Image.open(io.BytesIO(data), formats=["PNG"])

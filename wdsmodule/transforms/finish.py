@@ -22,7 +22,7 @@ from wdsmodule.transforms.geometry import Erasure
 
 Floats = NDArray[np.float32]
 
-Partner = Literal["previous", "opposite"]
+_Partner = Literal["previous", "opposite"]
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Normalisation:
         kernels.normalise(source, divisor.ravel(), offset.ravel(), images.reshape(planes))
 
 
-PixelColumns = dict[str, Normalisation]  # those that hold channels-first uint8, with what is still to be done to each
+PixelColumns = dict[str, Normalisation]  # the columns of channels-first uint8, each with its pending normalisation
 
 
 @dataclass
@@ -101,7 +101,7 @@ class Finishing:
 class Mixing:
     """How one batch is mixed."""
 
-    partner: Partner
+    partner: _Partner
     partner_share: float
     box: Box | None  # what cutmix takes from the partner; None for mixup
     num_classes: int

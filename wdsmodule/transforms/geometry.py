@@ -24,8 +24,6 @@ Interpolation = Literal["bilinear", "bicubic"]
 
 _OVERSAMPLING = 3  # decoded pixels per output pixel, each way, that a reduced decode must leave to the filter
 _MOST_RESIZED_PIXELS = 1 << 24
-
-
 _SUPPORT = {"bilinear": 1, "bicubic": 2}  # how far a filter reaches, in pixels of the larger image
 
 
@@ -36,7 +34,7 @@ class Augmentation(Protocol):
         """Apply only what moves pixels, and nothing that changes colours."""
 
     def moved_places(self, places: NDArray[np.int32]) -> NDArray[np.int32]:
-        """The same for a plane of numbers, by the nearest neighbour and with zeros coming in."""
+        """Move a plane of numbers as `moved` moves pixels, by the nearest neighbour and with zeros coming in."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,8 +64,8 @@ class View:
     augmentation: Augmentation | None = None
     erasure: Erasure | None = None
     is_exact: bool = False  # a JPEG is never decoded at reduced size
-    of_masks: View | None = None  # what masks get in its place, where a user's transform moves them itself
-    seed: int = 0  # of that transform
+    of_masks: View | None = None  # the view for masks, where a user's transform moves them itself
+    seed: int = 0  # for a user's transform
 
     @property
     def shape(self) -> Shape:
@@ -86,10 +84,10 @@ class View:
             return resized_crop(picture, self.region, self.resized, self.interpolation, is_exact=self.is_exact)
         if self.crop is not None and not self.halvings:
             return crop_of_resized(picture, self.resized, self.crop, self.interpolation)
-        pixels = halved(picture.pixels(), self.halvings)
+        pixels = _halved(picture.pixels(), self.halvings)
         if self.crop is None:
             return resize(pixels, self.resized, self.interpolation)
-        return resize_then_crop(pixels, self.resized, self.crop, self.interpolation)
+        return _resize_then_crop(pixels, self.resized, self.crop, self.interpolation)
 
 
 @dataclass(frozen=True)
@@ -103,7 +101,7 @@ class Framing:
     flips_by_default: bool = True  # where the recipe leaves it open
 
 
-class Window(NamedTuple):
+class _Window(NamedTuple):
     """A part of an image."""
 
     box: Box
@@ -111,10 +109,15 @@ class Window(NamedTuple):
 
 
 def resize(
-    pixels: Pixels, shape: Shape, interpolation: Interpolation, *, crop: Box | None = None, within: Window | None = None
+    pixels: Pixels,
+    shape: Shape,
+    interpolation: Interpolation,
+    *,
+    crop: Box | None = None,
+    within: _Window | None = None,
 ) -> Pixels:
     """Return `crop` of an image resized to `shape`. `pixels` may be only a window of that image."""
-    window = within or Window(Box(0, 0, *pixels.shape[:2]), (pixels.shape[0], pixels.shape[1]))
+    window = within or _Window(Box(0, 0, *pixels.shape[:2]), (pixels.shape[0], pixels.shape[1]))
     crop = crop or Box(0, 0, *shape)
     if window.size == shape:
         return pixels[crop.top - window.box.top :, crop.left - window.box.left :][: crop.height, : crop.width]
@@ -158,7 +161,7 @@ def resized_crop(
 
 
 def _reach(kept: slice, size: int, resized: int, interpolation: Interpolation) -> tuple[int, int]:
-    """Return the first and the number of the pixels that some of the resized ones are made from."""
+    """Along one axis, return the start and the number of the source pixels that the `kept` pixels are made from."""
     scale = size / resized
     support = _SUPPORT[interpolation] * max(scale, 1) + 1
     start = max(0, math.floor(kept.start * scale - support))
@@ -170,19 +173,19 @@ def crop_of_resized(picture: Picture, resized: Shape, crop: Box, interpolation: 
     if resized == picture.size:
         return picture.pixels(crop)
     if _is_blown_up(picture.size, resized):
-        return resize_then_crop(picture.pixels(), resized, crop, interpolation)
+        return _resize_then_crop(picture.pixels(), resized, crop, interpolation)
     top, height = _reach(crop.rows, picture.height, resized[0], interpolation)
     left, width = _reach(crop.columns, picture.width, resized[1], interpolation)
-    window = Window(Box(top, left, height, width), picture.size)
+    window = _Window(Box(top, left, height, width), picture.size)
     return resize(picture.pixels(window.box), resized, interpolation, crop=crop, within=window)
 
 
 def _is_blown_up(size: Shape, resized: Shape) -> bool:
-    """A sliver, such as 1 x 50,000, would grow to gigabytes for the sake of its middle."""
+    """Say whether resizing the whole image costs too much: a sliver of 1 x 50,000 would grow to gigabytes."""
     return resized[0] * resized[1] > max(_MOST_RESIZED_PIXELS, 3 * size[0] * size[1])
 
 
-def resize_then_crop(pixels: Pixels, resized: Shape, crop: Box, interpolation: Interpolation) -> Pixels:
+def _resize_then_crop(pixels: Pixels, resized: Shape, crop: Box, interpolation: Interpolation) -> Pixels:
     if not _is_blown_up((pixels.shape[0], pixels.shape[1]), resized):
         return resize(pixels, resized, interpolation, crop=crop)
     y_scale, x_scale = pixels.shape[0] / resized[0], pixels.shape[1] / resized[1]
@@ -224,7 +227,7 @@ def placed(shape: Shape, within: Shape, rng: Random | None) -> Box:
     return Box(int(rng.random() * (spare_rows + 1)), int(rng.random() * (spare_columns + 1)), *shape)
 
 
-def halved(pixels: Pixels, times: int) -> Pixels:
+def _halved(pixels: Pixels, times: int) -> Pixels:
     """Halve with a box filter, as ADM does."""
     if not times:
         return pixels
@@ -246,5 +249,5 @@ def as_image(pixels: Pixels) -> Image.Image:
 
 
 def mirrored(pixels: Pixels) -> Pixels:
-    """numpy copies backwards one byte at a time."""
+    """Flip left and right with a kernel, since numpy copies backwards one byte at a time."""
     return kernels.mirror(planes_of(pixels)).transpose(1, 2, 0)

@@ -22,7 +22,7 @@ _UPSAMPLING_ROWS = 2  # the rows above a cut take their colour from the rows bel
 _CLOSEST_PIXELS = 16  # between two entry points of a row
 _LEAST_CUT_PIXELS = 32  # across; libjpeg smooths the colours of narrower images in another way
 _CHROMA_MARGIN = 2  # pixels, from which subsampled colours are smoothed
-_WORTH_CUTTING = 0.9  # of the units that decoding from the top would pass
+_WORTH_CUTTING = 0.9  # the largest cut, as a share of the units that decoding from the top would pass
 _HEADER_BYTES = 4096
 _PADDING_BYTES = 4096  # libjpeg reads Huffman codes the slow way when fewer bytes than a unit could take are left
 
@@ -31,7 +31,7 @@ _PADDING_BYTES = 4096  # libjpeg reads Huffman codes the slow way when fewer byt
 class Frame:
     width: int
     height: int
-    height_at: int  # where the header states it
+    height_at: int  # the offset in the file at which the header states the height
     top_down: bool  # one scan without restart markers, so that decoding can stop at any row
     exif: bytes | None
 
@@ -79,7 +79,7 @@ def decode(data: bytes, frame: Frame, rows: int, reduce: int) -> Pixels | None:
         reraise_if_foreign(error)
         message = str(error).lower()
         if source is not data and message.endswith("extraneous bytes before marker 0xd9"):
-            return pixels  # those are the rows that we left out, and libjpeg says so after the last one we asked for
+            return pixels  # the extra bytes are the rows that we left out; all rows that we asked for are decoded
         if "premature end" in message:  # Pillow might fill the missing part with grey
             raise SampleError("is a truncated JPEG") from None
         return None
@@ -88,7 +88,7 @@ def decode(data: bytes, frame: Frame, rows: int, reduce: int) -> Pixels | None:
 
 @dataclass(frozen=True, slots=True)
 class EntryPoints:
-    stride: int  # units from one to the next; 0 for a file that cannot be cut
+    stride: int  # units from one entry point to the next; 0 for a file that cannot be cut
     entries: NDArray[np.int64]
 
 
@@ -101,7 +101,7 @@ def _layout(data: NDArray[np.uint8]) -> list[int] | None:
 
 
 def scanned_entry_points(jpeg: bytes, most: int) -> EntryPoints:
-    """Space them as closely as `most` of them allow."""
+    """Find up to `most` entry points of a JPEG, spaced as closely as that number allows."""
     data, entries = np.frombuffer(jpeg, np.uint8), np.empty(most, np.int64)
     if layout := _layout(data):
         width, height, unit_width, unit_height = layout
@@ -136,13 +136,12 @@ def decode_part(jpeg: bytes, points: EntryPoints, box: Box, reduce: int) -> Pixe
     pixels = _decoded(out[: size + _PADDING_BYTES], cut_height, cut_width, reduce) if size else None
     if pixels is None:
         return None
-    return pixels[box.top - top * unit_height // reduce :, box.left - left * stretch // reduce :][
-        : box.height, : box.width
-    ]
+    first_row, first_column = box.top - top * unit_height // reduce, box.left - left * stretch // reduce
+    return pixels[first_row:, first_column:][: box.height, : box.width]
 
 
 def _span(wanted: slice, reduce: int, side: int, step: int, *, is_subsampled: bool) -> tuple[int, int]:
-    """Return the first and the end of the steps that cover some reduced pixels."""
+    """Along one axis, return the range of blocks of `step` pixels that covers the `wanted` reduced pixels."""
     margin = _CHROMA_MARGIN if is_subsampled else 0
     start, stop = max(0, (wanted.start - margin) * reduce), min(side, (wanted.stop + margin) * reduce)
     return start // step, -(-stop // step)

@@ -25,12 +25,12 @@ class Recipe(ABC):
     default_sizes: ClassVar[tuple[int, int, int]]  # train crop, validation resize, validation crop
     default_erasing_p: ClassVar[float] = 0.0
     fixed_train_crop: ClassVar[bool] = False  # training crops as validation does, so its crops can be cached
-    is_users_code: ClassVar[bool] = False  # its results have any shape, and it has seeded the global generators
-    view_columns: ClassVar[list[str] | dict[str, str] | None] = None  # that stand for the image, if it makes several
+    is_users_code: ClassVar[bool] = False  # results may have any shape, and the recipe seeds the global generators
+    view_columns: ClassVar[list[str] | dict[str, str] | None] = None  # replace the image if there are several views
 
     mean: Channels
     std: Channels
-    flip_p: float | None = 0.0  # None: a half, or never for captioned data
+    flip_p: float | None = 0.0  # None means 0.5, or never for captioned data
     erasing_value: Literal["random", "zero"] = "random"
     mixup_alpha: float = 0.0
     cutmix_alpha: float = 0.0
@@ -45,7 +45,7 @@ class Recipe(ABC):
 
     @abstractmethod
     def centre_view(self, size: Shape, shape: Shape, short_side: int) -> View:
-        """The same for evaluation."""
+        """Choose how an image of `size` is cut to `shape` for evaluation."""
 
     def draw_augmentation(self, shape: Shape, rng: Random) -> Augmentation | None:
         return None
@@ -67,7 +67,7 @@ class Recipe(ABC):
         return self.mixup_alpha > 0 or self.cutmix_alpha > 0
 
     def draw(self, size: Shape, shape: Shape, framing: Framing, rng: Random) -> View:
-        """The order of these draws is what a seed means, and must not change."""
+        """Draw a sample's view. The order of the draws decides what a seed gives, and must not change."""
         if not framing.training:
             return self.centre_view(size, shape, framing.resize_size)
         view = self.train_view(size, shape, rng)
@@ -83,7 +83,7 @@ class Recipe(ABC):
         return 0.5 if framing.flips_by_default else 0.0
 
     def apply(self, values: dict[str, Any], view: View | None, rng: Random) -> PixelColumns:
-        """Take a sample's image, as `view` has cut it, through the rest of the view. An array has none."""
+        """Take a sample's image, as `view` has cut it, through the rest of the view. An array has no view."""
         if view is None:
             return {}
         pixels = mirrored(values["image"]) if view.flipped else values["image"]
@@ -110,7 +110,7 @@ class Recipe(ABC):
 
     @property
     def normalisation(self) -> Normalisation | None:
-        """That of its results, if it is known."""
+        """What the recipe's results are normalised with, if that is known."""
         return self._statistics
 
     @property
@@ -118,18 +118,18 @@ class Recipe(ABC):
         return True
 
     def kernel_names(self, framing: Framing) -> list[str]:
-        """Return the kernels that workers call for it."""
+        """Return the kernels that workers call for this recipe."""
         return ["resize", *(["mirror"] if framing.training and self.flip_probability(framing) else [])]
 
     def moves_at_random(self, framing: Framing) -> bool:
         return bool(self.flip_probability(framing)) or not self.fixed_train_crop
 
     def fixed_cut(self, framing: Framing) -> object:
-        """Return what tells this cut from others, if it is the same at every reading and so can be cached."""
+        """Return a cache key for the cut if it is the same at every reading, and else None."""
         return (repr(self), framing.resize_size) if self.fixed_train_crop or not framing.training else None
 
     def cut_shapes(self, shapes: list[Shape]) -> list[Shape]:
-        """Return the shapes that it cuts images to, as far as they are known. `shapes` are the schedule's."""
+        """Return the shapes that images are cut to, as far as they are known. `shapes` are the schedule's."""
         return shapes
 
     def _require(self, holds: bool, name: str, remedy: str) -> None:
@@ -145,9 +145,8 @@ class Recipe(ABC):
                 holds_numbers = is_list and all(isinstance(item, SupportsFloat) for item in value)
                 self._require(holds_numbers, field.name, f"{len(default)} numbers")
             elif isinstance(default, Real) or field.name == "flip_p":
-                self._require(
-                    isinstance(value, Real) or (value is None and field.name == "flip_p"), field.name, "a number"
-                )
+                is_unset_flip = value is None and field.name == "flip_p"
+                self._require(isinstance(value, Real) or is_unset_flip, field.name, "a number")
 
     def __post_init__(self) -> None:
         self._check_types()

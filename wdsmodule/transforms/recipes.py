@@ -23,7 +23,7 @@ from wdsmodule.transforms.augment import (
 from wdsmodule.transforms.geometry import Augmentation, Framing, Interpolation, View
 from wdsmodule.transforms.recipe import Channels, Recipe
 
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,8 +55,8 @@ class TorchvisionV1Recipe(Recipe):
     flip_p: float | None = 0.5
     augment: str | None = None
     erasing_value: Literal["random", "zero"] = "random"
-    mean: Channels = IMAGENET_MEAN
-    std: Channels = IMAGENET_STD
+    mean: Channels = _IMAGENET_MEAN
+    std: Channels = _IMAGENET_STD
     mixup_alpha: float = 0.0
     cutmix_alpha: float = 0.0
     label_smoothing: float = 0.0

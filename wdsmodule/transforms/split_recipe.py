@@ -67,15 +67,17 @@ def recipe_for(images: Images, *, training: bool, pairs: Pairs = Pairs(), gets_a
 
 
 def normalisation_to_undo(images: Images, *, has_training: bool, has_evaluation: bool) -> Normalisation:
-    """Return that of the recipe where a split uses it, and else that of the transforms."""
+    """Return the recipe's normalisation if a split uses the recipe, and else that of the user's transforms."""
     training, evaluation = recipe_for(images, training=True), recipe_for(images, training=False)
     of_training = training.normalisation if has_training else None
     if has_training and not training.is_users_code:
         known = of_training
     elif evaluation.is_users_code:
         known = evaluation.normalisation if of_training in (None, evaluation.normalisation) else None
+    elif has_evaluation:
+        known = evaluation.normalisation
     else:
-        known = (None if has_evaluation else of_training) or evaluation.normalisation
+        known = of_training or evaluation.normalisation
     if known is None:
         raise ConfigError(
             "val_transform replaces the recipe, and its mean and std are unknown or differ from train_transform's. "

@@ -1,6 +1,6 @@
 """A pipeline of Albumentations. It takes arrays by keyword, and has generators that the global seeds miss.
 
-Its pixels are always its own: a leading crop still runs, on an image of which only that crop has been decoded.
+Albumentations always makes the pixels itself: a leading crop still runs, on an image with only that crop decoded.
 AlbumentationsX has the same import name.
 """
 
@@ -34,6 +34,7 @@ from wdsmodule.transforms.user_pipeline import (
     name_of,
     normalisation_of,
     planes_in,
+    with_inner_steps,
     with_results,
 )
 
@@ -42,25 +43,26 @@ _FIXED = ("Resize", "SmallestMaxSize", "LongestMaxSize", "CenterCrop")
 _MAY_CHANGE_THE_TYPE = (None, "Lambda", "Normalize", "ToFloat", "FromFloat", "ToTensorV2")
 
 
-def _kind_of(step: Any) -> str | None:
-    """Return the name of a step that is the library's own."""
+def _library_name(step: Any) -> str | None:
+    """Return the class name of a step of Albumentations, or None for a step of the user's."""
     return type(step).__name__ if type(step).__module__.startswith("albumentations.") else None
 
 
 def _is_certain(step: Any, kinds: Sequence[str]) -> bool:
-    return _kind_of(step) in kinds and step.p >= 1 and not getattr(step, "pad_if_needed", False)
+    """Say whether `step` is one of `kinds`, always runs and never pads."""
+    return _library_name(step) in kinds and step.p >= 1 and not getattr(step, "pad_if_needed", False)
 
 
 def _keeps_places(step: Any) -> bool:
     return isinstance(step, albumentations.ImageOnlyTransform) or _is_certain(step, [*_FIXED, "ToTensorV2"])
 
 
-def _with_inner_steps(steps: Sequence[Any]) -> list[Any]:
-    return [own for step in steps for own in (step, *_with_inner_steps(getattr(step, "transforms", ())))]
+def _keeps_uint8(steps: Sequence[Any]) -> bool:
+    return not any(_library_name(step) in _MAY_CHANGE_THE_TYPE for step in with_inner_steps(steps))
 
 
 @dataclass(slots=True)
-class _OwnCut(View):
+class _FixedStepsView(View):
     """The leading steps that draw nothing, as a cut that can be cached."""
 
     steps: Sequence[Any] = field(default=())
@@ -73,11 +75,11 @@ class _OwnCut(View):
 
 
 class AlbumentationsPipeline(Pipeline):
-    """Runs as it is written, and so asks of the library only what every release has."""
+    """Runs the transform as it is written, and so needs only what every release of Albumentations has."""
 
     def __init__(self, transform: Any, pairs: Pairs) -> None:
         self._targets = {name: f"paired_{number}" for number, name in enumerate([*pairs.images, *pairs.masks])}
-        self._targets |= dict.fromkeys(pairs.masks[:1], "mask")  # which some steps choose their crop by
+        self._targets |= dict.fromkeys(pairs.masks[:1], "mask")  # some steps choose their crop by this target
         if pairs:
             transform = copy.deepcopy(transform)
             further = [name for name in self._targets if self._targets[name] != "mask"]
@@ -85,7 +87,7 @@ class AlbumentationsPipeline(Pipeline):
         super().__init__(transform, pairs)
 
     def check_pairs(self) -> None:
-        for step in _with_inner_steps([self.transform]):
+        for step in with_inner_steps([self.transform]):
             if not isinstance(step, (albumentations.BasicTransform, albumentations.BaseCompose)):
                 raise self._cannot_move_pairs(step)
 
@@ -104,16 +106,16 @@ class AlbumentationsPipeline(Pipeline):
 
     def _transformed(self, values: Values, view: View, seed: int) -> Values:
         images = {"image": values["image"], **{name: _channels_last(values[name]) for name in self.pairs.images}}
-        return self._through({name: _in_place(pixels, view) for name, pixels in images.items()}, values, seed)
+        return self._through({name: _at_full_size(pixels, view) for name, pixels in images.items()}, values, seed)
 
     def _through(self, images: Values, values: Values, seed: int) -> Values:
-        """Store the masks' results, and return the images'."""
+        """Run the transform. Store the resulting masks in `values`, and return the resulting images."""
         masks = {name: movable_mask(_channels_last(values[name])) for name in self.pairs.masks}
-        self._own_generators.seed(seed)
+        self._generators.seed(seed)
         given = images | masks
         returned = self.transform(**{self._targets.get(name, name): array for name, array in given.items()})
-        results = {name: _in_order_of(given[name], returned[self._targets.get(name, name)]) for name in given}
-        is_transposed = any(getattr(step, "transpose_mask", False) for step in _with_inner_steps([self.transform]))
+        results = {name: _channels_last_again(given[name], returned[self._targets.get(name, name)]) for name in given}
+        is_transposed = any(getattr(step, "transpose_mask", False) for step in with_inner_steps([self.transform]))
         for name in masks:
             mask = np.asarray(results[name])
             values[name] = mask.transpose(2, 0, 1) if mask.ndim == 3 and not is_transposed else mask
@@ -134,39 +136,43 @@ class FastAlbumentationsPipeline(AlbumentationsPipeline):
         steps = list(self.transform.transforms)
         self.may_move = not all(map(_keeps_places, steps))
         end_at, self.statistics = _ending(steps)
-        if not any(_kind_of(step) in _MAY_CHANGE_THE_TYPE for step in _with_inner_steps(steps[:end_at])):
-            self.end, steps, self._end_steps = self.statistics, steps[:end_at], steps[end_at:]
+        if _keeps_uint8(steps[:end_at]):
+            self.end = self.statistics
+            steps, self._end_steps = steps[:end_at], steps[end_at:]
         self._find_start(steps)
         self.transform = _with_steps(self.transform, steps[len(self._fixed_steps) :])
-        self._own_generators = OwnGenerators(self.transform)
+        self._generators = OwnGenerators(self.transform)
 
     def _find_start(self, steps: list[Any]) -> None:
-        self.why_no_start = f"it begins with {name_of(steps[0]) if steps else 'no step'}, and not with a plain crop"
-        if steps and _kind_of(steps[0]) in _CROPS and not _is_certain(steps[0], _CROPS):
+        """Find a leading crop whose box can be foreseen, or else leading steps whose result can be cached."""
+        if not steps or _library_name(steps[0]) not in _CROPS:
+            self.why_no_start = f"it begins with {name_of(steps[0]) if steps else 'no step'}, and not with a plain crop"
+        elif not _is_certain(steps[0], _CROPS):
             self.why_no_start = f"its {name_of(steps[0])} may pad, or does not always run"
-        if steps and _is_certain(steps[0], _CROPS):
-            if _can_be_foreseen(steps[0]):
-                self._crop, self.start = steps[0], name_of(steps[0])
-                self.shape = getattr(self._crop, "size", None) or (self._crop.height, self._crop.width)
-                self.fixed_start = repr(self._crop) if self.start == "CenterCrop" else None
-                return
+        elif not (hasattr(steps[0], "py_random") and hasattr(steps[0], "get_params_dependent_on_data")):
             self.why_no_start = "this release of Albumentations does not let its crops be foreseen"
+        else:
+            self._crop, self.start = steps[0], name_of(steps[0])
+            self.shape = getattr(self._crop, "size", None) or (self._crop.height, self._crop.width)
+            self.fixed_start = repr(self._crop) if self.start == "CenterCrop" else None
+            return
         fixed = []
         for step in steps if not self.pairs else ():
             if not _is_certain(step, _FIXED) or not isinstance(getattr(step, "max_size", 0), int):
                 break
             fixed.append(step)
         if fixed and hasattr(fixed[-1], "height"):
-            self._fixed_steps, self.fixed_start, self.shape = fixed, repr(fixed), (fixed[-1].height, fixed[-1].width)
+            self._fixed_steps, self.fixed_start = fixed, repr(fixed)
+            self.shape = fixed[-1].height, fixed[-1].width
 
     def draw(self, size: Shape, seed: int) -> View:
         if self._fixed_steps and self.shape:
-            return _OwnCut(self.shape, steps=self._fixed_steps)
+            return _FixedStepsView(self.shape, steps=self._fixed_steps)
         return View(size, crop=self._crop and _foreseen_box(self._crop, size, seed), of_masks=View(size))
 
     def run(self, values: Values, view: View, seed: int) -> PixelColumns:
         images = self._transformed(values, view, seed)
-        if view.crop is not None and _box_of(self._crop.params) != view.crop:  # the probe never sees a worker
+        if view.crop is not None and _box_of(self._crop.params) != view.crop:  # a worker may differ from the probe
             raise ConfigError(
                 f"{self.start} of Albumentations did not cut where it was foreseen to. "
                 "Make A.NoOp() the first step of the Compose, so that whole images are decoded."
@@ -179,7 +185,7 @@ class FastAlbumentationsPipeline(AlbumentationsPipeline):
 
 
 def _with_steps(compose: Any, steps: list[Any]) -> Any:
-    """Return a Compose with the same settings. Constructing one would send AlbumentationsX's telemetry."""
+    """Return a copy of `compose` with other steps. Constructing a Compose would send AlbumentationsX's telemetry."""
     shortened = copy.copy(compose)
     shortened.transforms = steps
     return copy.copy(shortened)  # AlbumentationsX runs a plan of its steps, which it makes anew in a copy
@@ -194,8 +200,7 @@ def _ending(steps: Sequence[Any]) -> tuple[int, Normalisation | None]:
         return (end_at - 1, normalisation) if normalisation else (len(steps), None)
     if _is_certain(last, ["ToFloat"]) and last.max_value in (None, 255):
         return end_at - 1, SCALING
-    keeps_uint8 = not any(_kind_of(step) in _MAY_CHANGE_THE_TYPE for step in _with_inner_steps(steps[:end_at]))
-    return (end_at, SCALING) if keeps_uint8 else (len(steps), None)
+    return (end_at, SCALING) if _keeps_uint8(steps[:end_at]) else (len(steps), None)
 
 
 def _foreseen_box(crop: Any, size: Shape, seed: int) -> Box:
@@ -210,11 +215,7 @@ def _box_of(drawn: dict[str, Any]) -> Box:
     return Box(top, left, bottom - top, right - left)
 
 
-def _can_be_foreseen(crop: Any) -> bool:
-    return hasattr(crop, "py_random") and hasattr(crop, "get_params_dependent_on_data")
-
-
-def _in_place(pixels: Pixels, view: View) -> Pixels:
+def _at_full_size(pixels: Pixels, view: View) -> Pixels:
     """Return an image of the full size, in which only the crop means anything."""
     if view.crop is None:
         return pixels.copy()
@@ -227,8 +228,8 @@ def _channels_last(array: NDArray[Any]) -> NDArray[Any]:
     return array.transpose(1, 2, 0) if array.ndim == 3 else array
 
 
-def _in_order_of(given: NDArray[Any], result: Any) -> Any:
-    """A Lambda may have put an array's channels first already, as segmentation_models_pytorch's examples do."""
+def _channels_last_again(given: NDArray[Any], result: Any) -> Any:
+    """Undo a Lambda that has put the channels first, as the examples of segmentation_models_pytorch do."""
     channels = np.atleast_3d(given).shape[2]
     is_channels_first = (
         isinstance(result, np.ndarray) and result.ndim == 3 and len(result) == channels != result.shape[2]

@@ -1,8 +1,12 @@
-"""A user's transform as it is written, what the fast ways of known libraries share with it, and their probe."""
+"""Running a user's transform as it is written, and the probe that checks a faster pipeline against that.
+
+The fast pipelines are in user_torchvision.py and user_albumentations.py. The helpers that they share are here.
+"""
 
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -35,7 +39,7 @@ class Pairs:
 
     images: tuple[str, ...] = ()
     masks: tuple[str, ...] = ()
-    are_in_other_splits: bool = False  # whose images the same transform has to get in the same form
+    are_in_other_splits: bool = False  # if so, the transform gets this split's images in the same form as theirs
 
     def __bool__(self) -> bool:
         return bool(self.images or self.masks)
@@ -44,22 +48,22 @@ class Pairs:
 class Pipeline:
     """`draw` and `run` are called in turn for each sample, after the global generators have been seeded.
 
-    It runs the transform as it is written. A subclass that sets `start`, `end` or `fixed_start` is a fast way, and
+    This class runs the transform as it is written. A subclass that sets `start`, `end` or `fixed_start` is fast, and
     is used only once it has passed the probe.
     """
 
     start: str | None = None  # names the leading steps that our decoding stands in for
     why_no_start = "it is no Compose of torchvision or Albumentations"
-    end: Normalisation | None = None  # stands for the trailing steps, and is applied after the batch has crossed
-    statistics: Normalisation | None = None  # of its results, if they are known
-    shape: Shape | None = None  # that its start gives every image
-    fixed_start: str | None = None  # tells one start that draws nothing from another
+    end: Normalisation | None = None  # replaces the trailing steps, and is applied after the batch's transfer
+    statistics: Normalisation | None = None  # what the results are normalised with, if that is known
+    shape: Shape | None = None  # of every image after the leading steps, if it is always the same
+    fixed_start: str | None = None  # describes leading steps that draw nothing, as a key for cached cuts
     may_move = True  # False if it is known to keep every pixel's place from one draw to the next
 
     def __init__(self, transform: Any, pairs: Pairs) -> None:
         self.transform = transform
         self.pairs = pairs
-        self._own_generators = OwnGenerators(transform)
+        self._generators = OwnGenerators(transform)
 
     @property
     def is_fast(self) -> bool:
@@ -85,11 +89,11 @@ class Pipeline:
 
     def run(self, values: Values, view: View, seed: int) -> PixelColumns:
         """Replace the image, which is what `view` has cut, and its pairs by their results."""
-        self._own_generators.seed(seed)
+        self._generators.seed(seed)
         return with_results(values, {"image": self.transform(as_image(values["image"]))})
 
     def run_on_array(self, values: Values, seed: int) -> PixelColumns:
-        self._own_generators.seed(seed)
+        self._generators.seed(seed)
         values["image"] = self.transform(torch.from_numpy(values["image"].copy()))
         return {}
 
@@ -119,8 +123,12 @@ def name_of(step: Any) -> str:
     return getattr(step, "__name__", type(step).__name__)
 
 
+def with_inner_steps(steps: Sequence[Any]) -> list[Any]:
+    return [inner for step in steps for inner in (step, *with_inner_steps(getattr(step, "transforms", ())))]
+
+
 def with_results(values: Values, results: Values, normalisation: Normalisation = SCALING) -> PixelColumns:
-    """Store a transform's images. Those of uint8 are still to be normalised, and others stay as they are."""
+    """Store a transform's results in `values`, and return the columns of uint8, which are still to be normalised."""
     pixel_columns = {}
     for name, result in results.items():
         if (planes := planes_in(result)) is None:
@@ -146,7 +154,7 @@ def _planes(image: Image.Image) -> Pixels:
 
 
 def _with_images_scaled(value: Any) -> Any:
-    """Give each PIL image among several the values that a lone one gets."""
+    """Turn each PIL image in nested results into floats in [0, 1], which a result of one image also becomes."""
     if isinstance(value, Image.Image):
         return torch.from_numpy(_planes(value).astype(np.float32, order="C") / 255)
     if type(value) is dict:
@@ -159,7 +167,7 @@ def _with_images_scaled(value: Any) -> Any:
 def normalisation_of(mean: Any, std: Any, white: float = 255) -> Normalisation | None:
     """Return None for statistics that the library would refuse, or that are no plain numbers for each channel."""
     try:
-        means, stds = np.broadcast_arrays(*(np.atleast_1d(np.array(own, np.float64)) for own in (mean, std)))
+        means, stds = np.broadcast_arrays(*(np.atleast_1d(np.array(given, np.float64)) for given in (mean, std)))
     except (TypeError, ValueError):
         return None
     if means.ndim > 1 or not stds.all():
@@ -182,7 +190,7 @@ class CannotProbe(Exception):
 
 
 def check_fast_way(fast_type: type[Pipeline], written_type: type[Pipeline], transform: Any, pairs: Pairs) -> None:
-    """Raise CannotProbe, or else any error if the fast way fails or gives other values.
+    """Raise if the fast pipeline fails or gives other values, or CannotProbe if there is nothing to compare with.
 
     Each way gets a copy of the transform, so steps that count, draw or open files leave the user's object as it was.
     The probes and their seeds are fixed, so all ranks and all resumes take the same way.
@@ -206,7 +214,7 @@ def _copied(transform: Any) -> Any:
 
 
 def _sample(size: Shape, pairs: Pairs, number: int) -> Values:
-    """Noise shows a shift by one pixel. It keeps clear of black and white, where resizes may clip in either pass."""
+    """Make a sample of noise, which shows a shift by one pixel. It avoids black and white, where resizes may clip."""
     rng = np.random.default_rng(number)
     images = {name: rng.integers(48, 208, (*size, 3), np.uint8) for name in ("image", *pairs.images)}
     return images | {name: rng.integers(0, 2, size, np.uint8) for name in pairs.masks}
@@ -226,7 +234,7 @@ def _results_as_written(written: Pipeline, side: int) -> list[tuple[Values, Glob
 
 
 def _fast_result(fast: Pipeline, sample: Values, seeds: GlobalSeeds) -> Values:
-    """Compare our cut with the library's, and go on from the library's: Equalize and the like magnify one level."""
+    """Compare our cut with the library's, and go on from the library's, as Equalize would magnify any rounding."""
     seeds.apply()
     view = fast.draw(sample["image"].shape[:2], seeds.numpy)
     cuts = {name: _checked_cut(fast, sample[name], view, seeds) for name in ("image", *fast.pairs.images)}

@@ -29,15 +29,16 @@ from wdsmodule.transforms.user_pipeline import (
     name_of,
     normalisation_of,
     planes_in,
+    with_inner_steps,
     with_results,
 )
 
-TO_TENSOR = ("ToImage", "PILToTensor")  # which keep uint8
-
+_TO_TENSOR = ("ToImage", "PILToTensor")  # which keep uint8
+_RANDOM_CROPS = {"RandomResizedCrop", "RandomCrop"}
 _MAY_CHANGE_THE_TYPE = (None, "Lambda", "ToTensor", "ToDtype", "ConvertImageDtype")
 _KEEP_PLACES = (
     *("Resize", "CenterCrop", "Pad", "Grayscale", "RGB", "ColorJitter", "Normalize"),
-    *("ToTensor", "ToDtype", "ConvertImageDtype", "ToPureTensor", *TO_TENSOR),
+    *("ToTensor", "ToDtype", "ConvertImageDtype", "ToPureTensor", *_TO_TENSOR),
 )
 # These refuse masks, make several results, or make plain tensors, of which v2 goes on to move only the first.
 _LEAVE_PAIRS_BEHIND = (
@@ -46,52 +47,48 @@ _LEAVE_PAIRS_BEHIND = (
 )
 
 
-def kind_of(step: Any) -> str | None:
+def _library_name(step: Any) -> str | None:
     """Return the name of a step that is torchvision's own, and has been neither subclassed nor patched."""
     name = type(step).__name__
-    is_own = type(step) in (getattr(v1, name, None), getattr(v2, name, None))
+    is_torchvisions = type(step) in (getattr(v1, name, None), getattr(v2, name, None))
     has_hooks = getattr(step, "_forward_hooks", None) or getattr(step, "_forward_pre_hooks", None)
-    is_patched = is_own and vars(step).keys() & {"forward", "transform", "get_params", "make_params"}
-    return name if is_own and not has_hooks and not is_patched else None
+    is_patched = is_torchvisions and vars(step).keys() & {"forward", "transform", "get_params", "make_params"}
+    return name if is_torchvisions and not has_hooks and not is_patched else None
 
 
-def flattened(transform: Any) -> list[Any]:
-    if kind_of(transform) != "Compose":
+def _flattened(transform: Any) -> list[Any]:
+    if _library_name(transform) != "Compose":
         return [transform]
-    return [step for inner in transform.transforms for step in flattened(inner)]
-
-
-def with_inner_steps(steps: Sequence[Any]) -> list[Any]:
-    return [own for step in steps for own in (step, *with_inner_steps(getattr(step, "transforms", ())))]
+    return [step for inner in transform.transforms for step in _flattened(inner)]
 
 
 @dataclass(slots=True)
-class StartView(View):
-    """A view that stands for the steps of a start."""
+class _StartView(View):
+    """A view that replaces the leading resize, crop and flip of a transform."""
 
-    moves: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)  # each with what it has drawn
+    moves: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)  # steps and their draws, for the masks
 
 
 @dataclass(frozen=True)
-class Start:
-    """A resize, a crop or both, and a flip right after them."""
+class _Start:
+    """The leading steps that our decoding can replace: a resize, a crop or both, and a flip right after them."""
 
     resize: Any = None  # a Resize or a RandomResizedCrop
     crop: Any = None
     flip: Any = None
 
     @classmethod
-    def of(cls, steps: Sequence[Any], *, on_tensors: bool) -> Start | str:
-        """Return the reason if there is none."""
+    def of(cls, steps: Sequence[Any], *, on_tensors: bool) -> _Start | str:
+        """Return the start of `steps`, or the reason why they have none that we can replace."""
         rest = list(steps)
 
         def taken(*kinds: str) -> Any:
-            return rest.pop(0) if rest and kind_of(rest[0]) in kinds else None
+            return rest.pop(0) if rest and _library_name(rest[0]) in kinds else None
 
         resize = taken("Resize", "RandomResizedCrop")
-        if resize is not None and (doubt := _doubt_of_resize(resize, on_tensors=on_tensors)):
-            return f"its {name_of(resize)} {doubt}"
-        may_crop = kind_of(resize) != "RandomResizedCrop" and rest and not getattr(rest[0], "padding", None)
+        if resize is not None and (reason := _why_resize_differs(resize, on_tensors=on_tensors)):
+            return f"its {name_of(resize)} {reason}"
+        may_crop = _library_name(resize) != "RandomResizedCrop" and rest and not getattr(rest[0], "padding", None)
         crop = taken("CenterCrop", "RandomCrop") if may_crop else None
         if resize is None and crop is None:
             return f"it begins with {name_of(rest[0]) if rest else 'no step'}, and not with a plain crop or resize"
@@ -108,13 +105,13 @@ class Start:
 
     @property
     def is_fixed(self) -> bool:
-        return self.shape is not None and not {kind_of(self.resize), kind_of(self.crop)} & _RANDOM_CROPS
+        return self.shape is not None and not {_library_name(self.resize), _library_name(self.crop)} & _RANDOM_CROPS
 
-    def draw(self, size: Shape) -> StartView | None:
+    def draw(self, size: Shape) -> _StartView | None:
         """Make torchvision's own draws. Return None, with the generator as it was, where the pixels would differ."""
         is_bicubic = self.resize is not None and _filter_of(self.resize) == "bicubic"
         state = torch.get_rng_state() if is_bicubic else None
-        view = StartView(size, "bicubic" if is_bicubic else "bilinear", of_masks=View(size), is_exact=True)
+        view = _StartView(size, "bicubic" if is_bicubic else "bilinear", of_masks=View(size), is_exact=True)
         if name_of(self.resize) == "RandomResizedCrop":
             view.resized, view.region = self.shape or size, _drawn_box(self.resize, size, view)
         elif self.resize is not None:
@@ -126,7 +123,7 @@ class Start:
             return None
         if self.crop is not None:
             height, width = self.crop.size
-            if height > view.resized[0] or width > view.resized[1]:  # it pads, or refuses
+            if height > view.resized[0] or width > view.resized[1]:  # the crop would pad, or raise
                 return None
             view.crop = _drawn_box(self.crop, view.resized, view)
         if self.flip is not None and torch.rand(1) < self.flip.p:
@@ -135,14 +132,11 @@ class Start:
         return view
 
 
-_RANDOM_CROPS = {"RandomResizedCrop", "RandomCrop"}
-
-
 def _filter_of(step: Any) -> str:
     return getattr(step.interpolation, "value", step.interpolation)
 
 
-def _doubt_of_resize(step: Any, *, on_tensors: bool) -> str | None:
+def _why_resize_differs(step: Any, *, on_tensors: bool) -> str | None:
     if _filter_of(step) not in ("bilinear", "bicubic"):
         return f"has the filter {_filter_of(step)}"
     if getattr(step, "max_size", None) is not None:
@@ -162,11 +156,11 @@ def _resized(wanted: int | Sequence[int], size: Shape) -> Shape:
 
 @lru_cache(maxsize=1024)
 def _image_of_size(size: Shape) -> torch.Tensor:
-    """A draw looks at nothing but the size."""
+    """Return a blank image for a step to draw its parameters from, which looks at nothing but the size."""
     return torch.zeros((), dtype=torch.uint8, device="cpu").expand(3, *size)
 
 
-def _drawn_box(step: Any, size: Shape, view: StartView) -> Box:
+def _drawn_box(step: Any, size: Shape, view: _StartView) -> Box:
     if name_of(step) == "CenterCrop":
         view.moves.append((step, {}))
         return Box(round((size[0] - step.size[0]) / 2), round((size[1] - step.size[1]) / 2), *step.size)
@@ -179,12 +173,12 @@ def _drawn_box(step: Any, size: Shape, view: StartView) -> Box:
     return Box(*step.get_params(image, *settings))
 
 
-def ending(steps: Sequence[Any]) -> tuple[int, Normalisation | None]:
+def _ending(steps: Sequence[Any]) -> tuple[int, Normalisation | None]:
     """Return where the steps begin that only make a tensor, scale it and normalise it, and what they amount to."""
     rest = list(steps)
 
     def taken(*kinds: str) -> Any:
-        return rest.pop() if rest and kind_of(rest[-1]) in kinds else None
+        return rest.pop() if rest and _library_name(rest[-1]) in kinds else None
 
     taken("ToPureTensor")
     normalize = taken("Normalize")
@@ -192,24 +186,24 @@ def ending(steps: Sequence[Any]) -> tuple[int, Normalisation | None]:
     scaling = taken("ToTensor", "ToDtype", "ConvertImageDtype")
     if normalisation is None or not _scales_to_float(scaling):
         return len(steps), None
-    if kind_of(scaling) != "ToTensor":
-        taken(*TO_TENSOR)
+    if _library_name(scaling) != "ToTensor":
+        taken(*_TO_TENSOR)
     return len(rest), normalisation
 
 
 def _scales_to_float(step: Any) -> bool:
-    if kind_of(step) == "ToDtype" and isinstance(step.dtype, dict):
+    if _library_name(step) == "ToDtype" and isinstance(step.dtype, dict):
         masks = step.dtype.get(tv_tensors.Mask, step.dtype.get("others", torch.float32))
         return step.scale and step.dtype.get(tv_tensors.Image) is torch.float32 and masks in (None, torch.int64)
     return step is not None and getattr(step, "dtype", torch.float32) is torch.float32 and getattr(step, "scale", True)
 
 
 class TorchvisionPipeline(Pipeline):
-    """Runs as it is written. Beside pairs, it gets tv_tensors in the place of a PIL image."""
+    """Runs the transform as it is written. With pairs, the transform gets tv_tensors in the place of a PIL image."""
 
     def __init__(self, transform: Any, pairs: Pairs) -> None:
         super().__init__(transform, pairs)
-        written = flattened(transform)
+        written = _flattened(transform)
         adapted = _for_tv_tensors(written)
         could_move_pairs = _step_that_leaves_pairs(adapted) is None
         self._takes_tv_tensors = bool(pairs) or (pairs.are_in_other_splits and could_move_pairs)
@@ -226,7 +220,7 @@ class TorchvisionPipeline(Pipeline):
     def run(self, values: Values, view: View, seed: int) -> PixelColumns:
         if not self._takes_tv_tensors:
             return super().run(values, view, seed)
-        self._own_generators.seed(seed)
+        self._generators.seed(seed)
         return with_results(values, self._with_pairs(planes_of(values["image"]), values, self._whole, []))
 
     def run_on_array(self, values: Values, seed: int) -> PixelColumns:
@@ -237,39 +231,39 @@ class TorchvisionPipeline(Pipeline):
         return with_results(values, images)
 
     def _with_pairs(self, image: Any, values: Values, steps: list[Any], moves: list[Any]) -> Values:
-        """Store the masks' results, and return the images'. `moves` have been applied to the images already."""
+        """Run `steps`, store the masks in `values` and return the images. Only the masks still need `moves`."""
         images = {"image": image, **{name: values[name] for name in self.pairs.images}}
         masks = {name: tv_tensors.Mask(movable_mask(values[name])) for name in self.pairs.masks}
         for step, drawn in moves:
             masks = {name: step.transform(mask, drawn) for name, mask in masks.items()}
-        sample = {name: tv_tensors.Image(np.array(own, order="C")) for name, own in images.items()} | masks
+        sample = {name: tv_tensors.Image(np.array(array, order="C")) for name, array in images.items()} | masks
         sample = _through(steps, sample)
         values |= {name: sample[name].numpy() for name in masks}
         return {name: sample[name] for name in images}
 
 
 class FastTorchvisionPipeline(TorchvisionPipeline):
-    """Our decoding stands in for its start, and the finishing of the batch for its end."""
+    """Our decoding replaces the transform's leading steps, and the finishing of the batch its trailing steps."""
 
     def __init__(self, transform: Any, pairs: Pairs) -> None:
         super().__init__(transform, pairs)
         steps = self._steps
-        self.may_move = any(kind_of(step) not in _KEEP_PLACES for step in steps)
-        end_at, end = ending(steps)
+        self.may_move = any(_library_name(step) not in _KEEP_PLACES for step in steps)
+        end_at, end = _ending(steps)
         # Every sample of a batch has to reach the end as uint8.
-        starts_from_pil = any(kind_of(step) in ("ToTensor", "PILToTensor") for step in steps[end_at:])
-        keeps_uint8 = not any(kind_of(step) in _MAY_CHANGE_THE_TYPE for step in with_inner_steps(steps[:end_at]))
-        is_from_pil = starts_from_pil or not any(kind_of(step) in TO_TENSOR for step in steps[:end_at])
+        starts_from_pil = any(_library_name(step) in ("ToTensor", "PILToTensor") for step in steps[end_at:])
+        keeps_uint8 = not any(_library_name(step) in _MAY_CHANGE_THE_TYPE for step in with_inner_steps(steps[:end_at]))
+        is_from_pil = starts_from_pil or not any(_library_name(step) in _TO_TENSOR for step in steps[:end_at])
         self.end = end if keeps_uint8 or is_from_pil else None
         self._before_end, self._end_steps = (steps[:end_at], steps[end_at:]) if self.end else (steps, [])
-        self.statistics = ending([step for step in steps if kind_of(step) != "RandomErasing"])[1]
+        self.statistics = _ending([step for step in steps if _library_name(step) != "RandomErasing"])[1]
         if end is None and keeps_uint8:
             self.statistics = SCALING
 
         # A step that only makes a tensor may as well come after the crop.
-        conversion = self._before_end[:1] if self._before_end and kind_of(steps[0]) in TO_TENSOR else []
+        conversion = self._before_end[:1] if self._before_end and _library_name(steps[0]) in _TO_TENSOR else []
         self._starts_on_tensors = bool(conversion) or self._takes_tv_tensors
-        start = Start.of(self._before_end[len(conversion) :], on_tensors=self._starts_on_tensors)
+        start = _Start.of(self._before_end[len(conversion) :], on_tensors=self._starts_on_tensors)
         self._start = None
         if isinstance(start, str):
             self.why_no_start = start
@@ -284,18 +278,18 @@ class FastTorchvisionPipeline(TorchvisionPipeline):
         return (self._start and self._start.draw(size)) or super().draw(size, seed)
 
     def librarys_cut(self, pixels: Pixels, view: View) -> Pixels:
-        if self._start is None or not isinstance(view, StartView):
+        if self._start is None or not isinstance(view, _StartView):
             return pixels
         image = v2.functional.to_image(pixels) if self._starts_on_tensors else as_image(pixels)
         cut = _through([step for step in self._start.steps if step is not self._start.flip], image)
         return v2.functional.to_image(cut).numpy().transpose(1, 2, 0)
 
     def run(self, values: Values, view: View, seed: int) -> PixelColumns:
-        self._own_generators.seed(seed)
-        steps = self._after_start if isinstance(view, StartView) else self._before_end
+        self._generators.seed(seed)
+        steps = self._after_start if isinstance(view, _StartView) else self._before_end
         pixels = mirrored(values["image"]) if view.flipped else values["image"]
         if self._takes_tv_tensors:
-            moves = view.moves if isinstance(view, StartView) else []
+            moves = view.moves if isinstance(view, _StartView) else []
             images = self._with_pairs(planes_of(pixels), values, steps, moves)
         else:
             images = {"image": _through(steps, as_image(pixels)) if steps else pixels}
@@ -303,14 +297,14 @@ class FastTorchvisionPipeline(TorchvisionPipeline):
             return with_results(values, images, self.end)
         if not steps and not self._takes_tv_tensors:
             images = {"image": as_image(pixels)}
-        return with_results(values, {name: _through(self._end_steps, own) for name, own in images.items()}, SCALING)
+        return with_results(values, {name: _through(self._end_steps, image) for name, image in images.items()})
 
 
 def _step_that_leaves_pairs(steps: list[Any]) -> Any:
-    inner = with_inner_steps(steps)
-    return next(
-        (own for own in inner if not isinstance(own, v2.Transform) or isinstance(own, _LEAVE_PAIRS_BEHIND)), None
-    )
+    for step in with_inner_steps(steps):
+        if not isinstance(step, v2.Transform) or isinstance(step, _LEAVE_PAIRS_BEHIND):
+            return step
+    return None
 
 
 def _through(steps: list[Any], value: Any) -> Any:
@@ -320,15 +314,15 @@ def _through(steps: list[Any], value: Any) -> Any:
 
 
 def _plain_planes(result: Any) -> Any:
-    """ToTensor takes a palette's indices, and scales no deeper mode."""
+    """Return uint8 planes, but None for a palette or a deep mode, which ToTensor converts otherwise than we do."""
     return None if isinstance(result, Image.Image) and result.mode not in ("RGB", "RGBA", "L") else planes_in(result)
 
 
 def _for_tv_tensors(steps: list[Any]) -> list[Any]:
-    """Replace the steps that would take a PIL image, and pass a tv_tensor by, with those that v2 has for both."""
+    """Replace the steps that convert a PIL image but ignore a tv_tensor with v2's steps that convert both."""
     replacements: dict[type, list[Any]] = {
         v2.ToTensor: [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)],
         v2.PILToTensor: [v2.ToImage()],
     }
     steps = steps[:-1] if steps and type(steps[-1]) is v2.ToPureTensor else steps
-    return [own for step in steps for own in replacements.get(type(step), [step])]
+    return [replacement for step in steps for replacement in replacements.get(type(step), [step])]

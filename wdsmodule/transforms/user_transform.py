@@ -22,11 +22,11 @@ from wdsmodule.transforms.user_pipeline import CannotProbe, Pairs, Pipeline, Val
 
 @dataclass(frozen=True)
 class UserTransform(Recipe):
-    """Replaces all that a recipe would do."""
+    """A user's transform, which replaces all that a recipe would do."""
 
     transform: Any
     pairs: Pairs = Pairs()  # noqa: RUF009
-    gets_arrays: bool = False  # which are not decoded, and so have no fast way
+    gets_arrays: bool = False  # arrays are not decoded, and so have no fast pipeline
 
     is_users_code = True
     mean = (0.0, 0.0, 0.0)
@@ -34,7 +34,7 @@ class UserTransform(Recipe):
 
     @property
     def _transforms(self) -> Mapping[str, Any]:
-        """By the column that each makes."""
+        """The transforms, by the column that each makes."""
         return {"image": self.transform}
 
     @cached_property
@@ -58,7 +58,7 @@ class UserTransform(Recipe):
         return any(pipeline.start for pipeline in self.pipelines.values())
 
     def kernel_names(self, framing: Framing) -> list[str]:
-        return []  # the probe has loaded those that a fast pipeline calls
+        return []  # the probe has loaded the kernels that a fast pipeline calls
 
     def moves_at_random(self, framing: Framing) -> bool:
         return any(pipeline.may_move for pipeline in self.pipelines.values())
@@ -93,7 +93,7 @@ class UserTransform(Recipe):
 
 
 class SeveralViews(UserTransform):
-    """Its `transform` is a list or a dict. They run in turn on one decoded image, as a loop over them would."""
+    """`transform` is a list or a dict of transforms, which run in turn on one decoded image."""
 
     @cached_property
     def view_columns(self) -> list[str] | dict[str, str]:  # type: ignore[override]
@@ -125,22 +125,23 @@ class SeveralViews(UserTransform):
         return View(size)
 
     def apply(self, values: Values, view: View | None, rng: Random) -> PixelColumns:
-        image, first_seed, pixel_columns = values.pop("image"), _seeded(rng), {}
-        for seed, (name, pipeline) in enumerate(self.pipelines.items(), start=first_seed):
-            own = {"image": image}
+        image = values.pop("image")
+        pixel_columns = {}
+        for seed, (name, pipeline) in enumerate(self.pipelines.items(), start=_seeded(rng)):
+            sample = {"image": image}
             if view is None:
-                pipeline.run_on_array(own, seed)
+                pipeline.run_on_array(sample, seed)
             else:
-                own_view = pipeline.draw(view.resized, seed)
-                own["image"] = cut_of(image, own_view)
-                if normalisation := pipeline.run(own, own_view, seed).get("image"):
+                pipeline_view = pipeline.draw(view.resized, seed)
+                sample["image"] = cut_of(image, pipeline_view)
+                if normalisation := pipeline.run(sample, pipeline_view, seed).get("image"):
                     pixel_columns[name] = normalisation
-            values[name] = own["image"]
+            values[name] = sample["image"]
         return pixel_columns
 
 
 def _seeded(rng: Random) -> int:
-    """Seed the global generators, and return the seed for those of Albumentations."""
+    """Seed the global generators, and return the seed for the generators of Albumentations."""
     seeds = GlobalSeeds.draw(rng)
     seeds.apply()
     return seeds.numpy
@@ -195,8 +196,8 @@ def _fastest_pipeline(transform: Any, pairs: Pairs) -> Pipeline:
 
 
 def _known_normalisation(transform: Any, pairs: Pairs) -> Normalisation | None:
-    """Return what its results are normalised with, if its steps tell."""
+    """Return what the results of `transform` are normalised with, if its steps tell."""
     _, fast_type = _written_and_fast_types(transform)
-    with suppress(Exception):  # as in `fastest`, which tells of it
+    with suppress(Exception):  # `_fastest_pipeline` meets the same error, and warns of it
         return fast_type(transform, pairs).statistics
     return None

@@ -48,5 +48,5 @@ def allocating_step(function: F) -> F:
 
 
 def step(function: F) -> F:
-    """The same for one that makes no array. It counts no references, which would cost more than its work."""
+    """Compile a function that only kernels call and that makes no array. It skips the costly reference counting."""
     return _njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function)

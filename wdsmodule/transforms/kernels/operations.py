@@ -106,11 +106,11 @@ def sharpness(planes: Planes, factor: float) -> Planes:
     out = planes.copy()
     for channel in range(channels):
         for row in range(1, height - 1):
-            above, own, below = planes[channel, row - 1], planes[channel, row], planes[channel, row + 1]
+            above, middle, below = planes[channel, row - 1], planes[channel, row], planes[channel, row + 1]
             result = out[channel, row]
             for left in range(width - 2):
-                centre = int32(own[uint64(left + 1)])
-                around = _sum_of_three(above, left) + _sum_of_three(own, left) + _sum_of_three(below, left)
+                centre = int32(middle[uint64(left + 1)])
+                around = _sum_of_three(above, left) + _sum_of_three(middle, left) + _sum_of_three(below, left)
                 smooth = np.floor(float32(int32(around + 4 * centre + 6)) / float32(13))
                 result[uint64(left + 1)] = _blended(smooth, centre, factor)
     return out
