@@ -14,8 +14,8 @@ from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.formats.names import STORED_TARGET
 
 _NAME = re.compile(r"[a-z0-9_-]+")
-LONE_OUTPUT = "prediction"
-SINGLE_PRECISION = "float32"  # in a journal: the columns whose numbers JSON has made look longer
+_LONE_OUTPUT = "prediction"
+SINGLE_PRECISION = "float32"  # a journal's key for the columns that were float32 before JSON widened them
 
 Values = dict[str, Any]
 
@@ -34,9 +34,9 @@ def rows_of(outputs: Any, keys: Sequence[str]) -> list[Values]:
         column = _on_host(column)
         has_rows = isinstance(column, (list, tuple)) or (isinstance(column, np.ndarray) and column.ndim > 0)
         if not has_rows or len(column) != len(keys):
-            found = f"{len(column)} rows" if has_rows else f"one {type(column).__name__}"
+            returned = f"{len(column)} rows" if has_rows else f"one {type(column).__name__}"
             raise ConfigError(
-                f"predict_step returned {found} in {name!r} for {len(keys)} samples. Return a row for each."
+                f"predict_step returned {returned} in {name!r} for {len(keys)} samples. Return a row for each."
             )
         for row, key, value in zip(rows, keys, column, strict=True):
             row[name] = _checked(_on_host(value), name, key)
@@ -44,7 +44,7 @@ def rows_of(outputs: Any, keys: Sequence[str]) -> list[Values]:
 
 
 def _named(outputs: Any) -> Mapping[Any, Any]:
-    return outputs if isinstance(outputs, Mapping) else {LONE_OUTPUT: outputs}
+    return outputs if isinstance(outputs, Mapping) else {_LONE_OUTPUT: outputs}
 
 
 def single_precision(outputs: Any) -> list[str]:

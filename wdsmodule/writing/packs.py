@@ -1,4 +1,7 @@
-"""The output of `pack`: a directory of shards for each split. Each shard is one part."""
+"""The output of `pack`: a directory of shards for each split, which one task or several write.
+
+Each shard is one part of the workspace.
+"""
 
 from __future__ import annotations
 
@@ -23,15 +26,34 @@ from wdsmodule.writing.tars import END_OF_TAR, Shard, files_of_shards, listed_as
 from wdsmodule.writing.team import Team
 from wdsmodule.writing.workspace import Workspace, taken_over
 
+SAMPLES_PER_ROUND = 2048  # of each task
 _FOLDERS = ("", "train", "val")
-Report = dict[str, Any]
-
-S = TypeVar("S", bound=Sized)
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
-SAMPLES_PER_ROUND = 2048  # of each task
-
+S = TypeVar("S", bound=Sized)
+Report = dict[str, Any]
 Encode = Callable[[Sequence[range]], Iterator[bytes | BadSample]]  # gives a result for each place
+
+
+@dataclass(frozen=True)
+class ShardSize:
+    samples: float = float("inf")
+    bytes: float = float("inf")
+
+    @classmethod
+    def parse(cls, size: int | str) -> ShardSize:
+        """
+        >>> ShardSize.parse("1000").samples, ShardSize.parse("2 MiB").bytes
+        (1000, 2097152)
+        """
+        text = str(size).strip().lower()
+        if text.isdecimal() and int(text):
+            return cls(samples=int(text))
+        if (match := re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]?)(i?)b", text)) and float(match[1]):
+            return cls(bytes=int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]]))
+        raise ConfigError(
+            f"{size!r} is no shard size. Give a number of samples, such as 5000, or bytes, such as 500MB."
+        )
 
 
 @dataclass
@@ -40,7 +62,7 @@ class Progress:
 
     shards: list[Shard] = field(default_factory=list)
     skipped: list[dict[str, str]] = field(default_factory=list)
-    done: int = 0  # the inputs that they account for
+    done: int = 0  # the number of inputs that the shards and the skipped samples account for
 
 
 class PackOutput:
@@ -60,8 +82,8 @@ class PackOutput:
         earlier = self.workspace.job()
         return earlier is not None and all(earlier.get(name) == job for name, job in self._job.items())
 
-    def _released_journal(self, folder: str) -> ReleasedJournal | None:
-        journal = ReleasedJournal.load(self.out / folder)
+    def _legacy_journal(self, folder: str) -> _LegacyJournal | None:
+        journal = _LegacyJournal.load(self.out / folder)
         return journal if journal and journal.can_continue(self.out / folder, self._jobs.get(folder, "-")) else None
 
     def finish_placing(self, *, overwrite: bool) -> Report | None:
@@ -88,15 +110,18 @@ class PackOutput:
         return [
             path
             for folder in folders
-            if self._released_journal(folder) is None
+            if self._legacy_journal(folder) is None
             for path in self._earlier_pack(self.out / folder, may_replace=may_replace)
         ]
 
     def _earlier_pack(self, directory: Path, *, may_replace: bool) -> list[Path]:
-        """What vouches for the shards comes last, so that a kill while they are removed leaves them known as ours."""
+        """Return the files of an earlier pack in the order to remove them.
+
+        The manifest and the journal come last, so that after a kill they still show that the shards are ours.
+        """
         shards = sorted(path for path in directory.glob("*") if is_shard(path.name))
         ours = listed_as_ours(directory, shards, by_sample_writer=False)
-        if journal := ReleasedJournal.load(directory):
+        if journal := _LegacyJournal.load(directory):
             ours |= {*journal.claimed, *(shard[0] for shard in journal.shards)}
         if plan := self.workspace.plan():
             ours |= {Path(target).name for _, target, _ in plan.moves if (self.out / target).parent == directory}
@@ -116,26 +141,26 @@ class PackOutput:
         emptied = {path.parent for path in in_the_way}
         for directory in directories | emptied:
             directory.mkdir(exist_ok=True)
-            (directory / UNFINISHED).touch()  # for those who read a split's folder by itself
+            (directory / UNFINISHED).touch()  # for readers that are given only this split's folder
         for path in in_the_way:
             if path.name != UNFINISHED:
                 path.unlink(missing_ok=True)
         for directory in emptied:
-            (directory / UNFINISHED).write_bytes(b"")  # it may be another job's journal
+            (directory / UNFINISHED).write_bytes(b"")  # it may hold the legacy journal of another job
             if directory not in directories:
                 self._unmark(directory)
         return self.workspace.run(), self._progress()
 
     def _progress(self) -> dict[str, Progress]:
-        """Only sizes are checked: reading the shards would take as long as copying them has."""
+        """Find each split's finished shards. Only sizes are checked, as reading them would take as long as copying."""
         written = {
             (part.entries[0].about["folder"], int(part.ids[0])): part
             for part in self.workspace.parts(verify=lambda name: False)
         }
-        of_splits = {}
+        progress_of = {}
         for folder in self._jobs:
-            progress = of_splits[folder] = Progress()
-            if journal := self._released_journal(folder):
+            progress = progress_of[folder] = Progress()
+            if journal := self._legacy_journal(folder):
                 progress.skipped, progress.done = journal.skipped, journal.done
                 for name, samples, size, digest in journal.shards:
                     progress.shards.append(Shard(self.out / folder / name, samples, size - len(END_OF_TAR), digest))
@@ -144,11 +169,11 @@ class PackOutput:
                 progress.shards.append(Shard(part.path, entry.about["samples"], entry.size, entry.checksum))
                 progress.skipped += entry.about["skipped"]
                 progress.done += entry.about["samples"] + len(entry.about["skipped"])
-        return of_splits
+        return progress_of
 
     def write(self, team: Team, run: str, folder: str, progress: Progress, inputs: int, encode: Encode) -> None:
         """All tasks call this, and take turns at the shards that follow `progress`."""
-        cutter = ShardCutter(encoded_by(team, self.workspace, range(progress.done, inputs), encode), self._size)
+        cutter = _ShardCutter(_encoded_by(team, self.workspace, range(progress.done, inputs), encode), self._size)
         number = len(progress.shards)
         if not number and not cutter.has_more:
             team.on_first(self._give_up)
@@ -170,24 +195,24 @@ class PackOutput:
 
     def _give_up(self) -> None:
         for folder in self._jobs:
-            if self._released_journal(folder) is None:
+            if self._legacy_journal(folder) is None:
                 self._unmark(self.out / folder)
         self.workspace.clear()
 
     def finish(self, run: str, inputs: Mapping[str, int], **about: Any) -> Report:
         """`about` goes into the manifests."""
-        of_splits = self._progress()
-        if self.workspace.run() != run or any(of_splits[folder].done != count for folder, count in inputs.items()):
+        progress_of = self._progress()
+        if self.workspace.run() != run or any(progress_of[folder].done != count for folder, count in inputs.items()):
             raise taken_over(self.out)
         files, removals = dict[Path, Path](), list(self.out.glob(DRAFT_PATTERN))
-        for folder, progress in of_splits.items():
+        for folder, progress in progress_of.items():
             directory = self.out / folder
             files |= files_of_shards(self.workspace, directory, self._pattern, progress.shards, **about)
             removals += [*directory.glob(DRAFT_PATTERN), directory / UNFINISHED]
         report = {
-            **_totals([shard for progress in of_splits.values() for shard in progress.shards]),
-            "splits": {folder: _totals(progress.shards) for folder, progress in of_splits.items() if folder},
-            "skipped": [sample for progress in of_splits.values() for sample in progress.skipped],
+            **_totals([shard for progress in progress_of.values() for shard in progress.shards]),
+            "splits": {folder: _totals(progress.shards) for folder, progress in progress_of.items() if folder},
+            "skipped": [sample for progress in progress_of.values() for sample in progress.skipped],
         }
         self.workspace.finish(self._job, files, removals, report)
         return report
@@ -196,7 +221,7 @@ class PackOutput:
         (directory / UNFINISHED).unlink(missing_ok=True)
         if directory != self.out:
             with suppress(OSError):
-                directory.rmdir()  # an empty one would be taken for a split
+                directory.rmdir()  # an empty folder would be taken for a split
 
 
 def _is_pack(directory: Path) -> bool:
@@ -211,29 +236,8 @@ def _totals(shards: Sequence[Shard]) -> Report:
     }
 
 
-@dataclass(frozen=True)
-class ShardSize:
-    samples: float = float("inf")
-    bytes: float = float("inf")
-
-    @classmethod
-    def parse(cls, size: int | str) -> ShardSize:
-        """
-        >>> ShardSize.parse("1000").samples, ShardSize.parse("2 MiB").bytes
-        (1000, 2097152)
-        """
-        text = str(size).strip().lower()
-        if text.isdecimal() and int(text):
-            return cls(samples=int(text))
-        if (match := re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]?)(i?)b", text)) and float(match[1]):
-            return cls(bytes=int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]]))
-        raise ConfigError(
-            f"{size!r} is no shard size. Give a number of samples, such as 5000, or bytes, such as 500MB."
-        )
-
-
-class ShardCutter(Generic[S]):
-    """It looks one good sample ahead, so bad ones count with the shard before them."""
+class _ShardCutter(Generic[S]):
+    """Cuts samples into shards. It looks one good sample ahead, so bad samples count with the shard before them."""
 
     def __init__(self, samples: Iterator[S | BadSample], size: ShardSize) -> None:
         self._samples = samples
@@ -267,15 +271,17 @@ class ShardCutter(Generic[S]):
 
 
 @dataclass
-class ReleasedJournal:
+class _LegacyJournal:
+    """The journal that an earlier release kept in the UNFINISHED file of a pack. It is only read, to continue."""
+
     job: str  # a digest of the input and the options
     done: int  # inputs that the finished shards account for
     shards: list[Any]  # name, samples, bytes, digest
     skipped: list[dict[str, str]]
-    claimed: list[str]  # other shards of its making: the one being written, or an old pack's
+    claimed: list[str]  # further shards that are ours: the one being written, or an old pack's
 
     @classmethod
-    def load(cls, directory: Path) -> ReleasedJournal | None:
+    def load(cls, directory: Path) -> _LegacyJournal | None:
         with suppress(OSError, ValueError, TypeError):
             first, *later = (directory / UNFINISHED).read_bytes().split(b"\n")
             journal = cls(**json.loads(first))
@@ -288,19 +294,14 @@ class ReleasedJournal:
 
     def can_continue(self, directory: Path, job: str) -> bool:
         with suppress(OSError):
-            return self.job == job and all((directory / own[0]).stat().st_size == own[2] for own in self.shards)
+            return self.job == job and all(
+                (directory / name).stat().st_size == size for name, _, size, _ in self.shards
+            )
         return False
 
 
-# Encoding on many tasks what one of them then writes as a shard.
-#
-# Where a shard ends depends on the size of every sample before it. So in each round, every task encodes a stretch into
-# a file of its own and tells the others the sizes. All then cut alike, and each copies together the shards that are
-# its.
-
-
 @dataclass(slots=True)
-class Parked:
+class _Parked:
     """A sample in the file of the task that encoded it."""
 
     opened: Callable[[str], BinaryIO]
@@ -318,36 +319,45 @@ class Parked:
         return content
 
 
-def encoded_by(team: Team, workspace: Workspace, places: range, encode: Encode) -> Iterator[bytes | Parked | BadSample]:
-    """Yield all of `places` in order. Each sample must be used before the next is taken."""
+def _encoded_by(
+    team: Team, workspace: Workspace, places: range, encode: Encode
+) -> Iterator[bytes | _Parked | BadSample]:
+    """Encode `places` with all tasks, and yield every sample in order. Use each sample before taking the next.
+
+    Where a shard ends depends on the size of every sample before it. So in each round, every task encodes a stretch
+    into a file of its own and tells the others the sizes. All tasks then cut the same shards, and each copies the
+    samples of its shards from those files.
+    """
     if team.size == 1:
         yield from encode([places])
         return
     per_round = SAMPLES_PER_ROUND * team.size
     rounds = [places[start : start + per_round] for start in range(0, len(places), per_round)]
-    mine = [own[len(own) * team.rank // team.size : len(own) * (team.rank + 1) // team.size] for own in rounds]
-    results, earlier = encode(mine), None
-    for stretch in mine:
+    stretches = [ids[len(ids) * team.rank // team.size : len(ids) * (team.rank + 1) // team.size] for ids in rounds]
+    results = encode(stretches)
+    previous_file = None
+    for stretch in stretches:
         path = workspace.new_file(".round")
         with open(path, "xb") as file:
-            sizes = [own if isinstance(own, BadSample) else file.write(own) for own in islice(results, len(stretch))]
-        of_tasks = team.gathered((path.name, sizes))
-        if earlier is not None:
-            earlier.unlink()  # every task has left that round
-        earlier = path
-        yield from _parked(workspace, of_tasks)
+            samples = islice(results, len(stretch))
+            sizes = [sample if isinstance(sample, BadSample) else file.write(sample) for sample in samples]
+        task_files = team.gathered((path.name, sizes))
+        if previous_file is not None:
+            previous_file.unlink()  # every task has left the previous round
+        previous_file = path
+        yield from _parked(workspace, task_files)
     for _ in results:  # lets the encoders end
         pass
 
 
-def _parked(workspace: Workspace, of_tasks: list[tuple[str, list[int | BadSample]]]) -> Iterator[Parked | BadSample]:
+def _parked(workspace: Workspace, task_files: list[tuple[str, list[int | BadSample]]]) -> Iterator[_Parked | BadSample]:
     with ExitStack() as files:
         opened = cache(lambda name: files.enter_context(open(workspace.directory / name, "rb")))
-        for name, sizes in of_tasks:
+        for name, sizes in task_files:
             start = 0
             for size in sizes:
                 if isinstance(size, BadSample):
                     yield size
                 else:
-                    yield Parked(opened, name, start, size)
+                    yield _Parked(opened, name, start, size)
                     start += size

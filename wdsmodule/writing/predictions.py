@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wdsmodule.errors import ConfigError, warn
-from wdsmodule.writing.outputs import SINGLE_PRECISION, Values
+from wdsmodule.writing.outputs import SINGLE_PRECISION, Values, as_json
 from wdsmodule.writing.stores import TABLE_SUFFIXES, Origin, Prediction, ShardStore, Store, TableStore
 from wdsmodule.writing.workspace import Job, PartFile, taken_over
 
@@ -25,7 +25,7 @@ _SUFFIXES_OF_FILES = (".npy", ".npz", ".pt", ".pth", ".safetensors", ".h5", ".hd
 
 # bfloat16 on another kind of GPU moves a deep network's outputs by about a hundredth of their size.
 _ROUNDING = 0.02
-_SHARE_OF_TIES = 0.25  # of the rows, whose label or text such rounding may tip
+_SHARE_OF_TIES = 0.25  # the share of rows whose label or text such rounding may change
 
 
 def store_at(out: Path) -> Store:
@@ -61,7 +61,7 @@ class PredictionOutput:
         self.own_parts: list[str] = []
         self.written = 0
         self._part: PartFile | None = None
-        self._uses_of_key = Counter[str]()  # in that part
+        self._uses_of_key = Counter[str]()  # in `_part`
 
     def take_over(self, *, overwrite: bool) -> Progress:
         """Continue the same job, or else begin it. Only the first rank calls this."""
@@ -99,6 +99,7 @@ class PredictionOutput:
         return self.begin()
 
     def _stored_batch(self, parts: Sequence[PartFile]) -> dict[int, bytes]:
+        """Pick stored rows that a rerun computes again, to learn whether the model has changed."""
         if not parts:
             return {}
         part = parts[len(parts) // 2]
@@ -107,11 +108,13 @@ class PredictionOutput:
 
     def compare(self, progress: Progress, first: Sequence[Prediction], second: Sequence[Prediction]) -> Verdict:
         stored = [progress.stored_batch[prediction.id] for prediction in first]
-        computed = [[self._store.encoded(own, self._origin, 0) for own in rows] for rows in (first, second)]
-        return compare(*[list(map(self._store.decoded, rows)) for rows in (stored, *computed)])
+        computed = [
+            [self._store.encoded(prediction, self._origin, 0) for prediction in rows] for rows in (first, second)
+        ]
+        return _verdict(*[list(map(self._store.decoded, rows)) for rows in (stored, *computed)])
 
     def add(self, progress: Progress, predictions: Sequence[Prediction], single_precision: list[str]) -> None:
-        predictions = [own for own in predictions if not progress.is_done[own.id]]
+        predictions = [prediction for prediction in predictions if not progress.is_done[prediction.id]]
         if not predictions:
             return
         if self._part is None or _is_full(self._part):
@@ -122,7 +125,7 @@ class PredictionOutput:
         for prediction in predictions:
             rows.append(self._store.encoded(prediction, self._origin, self._uses_of_key[prediction.key]))
             self._uses_of_key[prediction.key] += 1
-        with self._part.appending([own.id for own in predictions]) as (write, about):
+        with self._part.appending([prediction.id for prediction in predictions]) as (write, about):
             write(b"".join(rows))
             about[SINGLE_PRECISION] = single_precision
         self.written += len(predictions)
@@ -142,7 +145,7 @@ class PredictionOutput:
         self._workspace.finish(self._job, self._store.files(parts, self._origin), self._store.earlier_output(), batch)
 
     def _each_row_once(self, parts: list[PartFile], parts_of_ranks: set[str]) -> list[PartFile]:
-        """A job that was submitted twice has written rows twice, and its twin may still be adding to a part."""
+        """Drop the rows that a job submitted twice has written twice, and copy any part that may still be growing."""
         is_taken, kept = np.zeros(self._samples, bool), []
         for part in sorted(parts, key=lambda part: part.path.stem not in parts_of_ranks):
             ids = part.ids
@@ -152,7 +155,7 @@ class PredictionOutput:
         return sorted((part for part in kept if part.count), key=lambda part: part.entries[0].ids[0])
 
     def _copy(self, part: PartFile, *, leaving_out: NDArray[np.bool_]) -> PartFile:
-        copy = self._workspace.new_part("copy-")  # of no run, so a rerun goes back to the original
+        copy = self._workspace.new_part("copy-")  # named after no run, so a rerun uses the original
         for entry in part.entries:
             is_kept = ~leaving_out[entry.ids]
             if is_kept.any():
@@ -167,11 +170,11 @@ class PredictionOutput:
 @dataclass
 class Verdict:
     changed: list[str] = field(default_factory=list)
-    random: list[str] = field(default_factory=list)  # these differ between two passes, so nothing is known of them
+    random: list[str] = field(default_factory=list)  # outputs that differ between two passes, so cannot be compared
 
 
-def compare(stored: Sequence[Values], first: Sequence[Values], second: Sequence[Values]) -> Verdict:
-    """`first` and `second` are the same samples, computed again twice."""
+def _verdict(stored: Sequence[Values], first: Sequence[Values], second: Sequence[Values]) -> Verdict:
+    """Compare the `stored` outputs with `first` and `second`, which are two new passes over the same samples."""
     verdict = Verdict()
     for name in dict.fromkeys(name for row in (*stored, *first) for name in row):
         before, now, again = ([row.get(name) for row in rows] for rows in (stored, first, second))
@@ -183,15 +186,15 @@ def compare(stored: Sequence[Values], first: Sequence[Values], second: Sequence[
     return verdict
 
 
-def _difference(these: list[Any], those: list[Any]) -> float:
-    """Return it in units of what rounding may cause."""
-    pairs = [(_floats(one), _floats(other)) for one, other in zip(these, those, strict=True)]
-    alike = [(one, other) for one, other in pairs if one is not None and other is not None and one.shape == other.shape]
+def _difference(old_values: list[Any], new_values: list[Any]) -> float:
+    """Return how far two passes' values of one output are apart, in units of what rounding may cause."""
+    pairs = [(_floats(old), _floats(new)) for old, new in zip(old_values, new_values, strict=True)]
+    alike = [(old, new) for old, new in pairs if old is not None and new is not None and old.shape == new.shape]
     if len(alike) == len(pairs):
-        ones, others = (np.concatenate([own.ravel() for own in side]) for side in zip(*alike, strict=True))
-        return float(np.linalg.norm(ones - others) / (np.linalg.norm(ones) or 1) / _ROUNDING)
-    unequal = sum(_plain(one) != _plain(other) for one, other in zip(these, those, strict=True))
-    return unequal / len(these) / _SHARE_OF_TIES
+        before, after = (np.concatenate([array.ravel() for array in side]) for side in zip(*alike, strict=True))
+        return float(np.linalg.norm(before - after) / (np.linalg.norm(before) or 1) / _ROUNDING)
+    unequal = sum(as_json(old) != as_json(new) for old, new in zip(old_values, new_values, strict=True))
+    return unequal / len(old_values) / _SHARE_OF_TIES
 
 
 def _floats(value: Any) -> np.ndarray | None:
@@ -199,7 +202,3 @@ def _floats(value: Any) -> np.ndarray | None:
         if (array := np.asarray(value)).dtype.kind == "f":
             return array.astype(np.float64)
     return None
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray) else value

@@ -64,10 +64,10 @@ class Store(Protocol):
         """Return the files that finishing would replace. Raise if they are not SampleWriter's to replace."""
 
     def encoded(self, entry: Prediction, origin: Origin, repeat: int) -> bytes:
-        """`repeat` counts the earlier samples of the same key in the part."""
+        """Return one sample's row. `repeat` counts the earlier samples of the same key in the part."""
 
     def rows_in(self, content: bytes) -> list[bytes]:
-        """Cut what was appended into what `encoded` gave."""
+        """Split the bytes of one journal entry into the rows that `encoded` gave."""
 
     def decoded(self, row: bytes) -> Values: ...
 
@@ -106,7 +106,8 @@ class ShardStore:
         plain = {}
         for name, value in values.items():
             if isinstance(value, np.ndarray) and value.ndim:
-                np.save(buffer := io.BytesIO(), value, allow_pickle=False)
+                buffer = io.BytesIO()
+                np.save(buffer, value, allow_pickle=False)
                 fields[f"{name}.npy"] = buffer.getvalue()
             else:
                 plain[name] = as_json(value)
@@ -116,15 +117,15 @@ class ShardStore:
 
     def rows_in(self, content: bytes) -> list[bytes]:
         with _opened(content) as tar:
-            starts = {own.name.partition(".")[0]: own.offset for own in reversed(tar.getmembers())}
+            starts = {header.name.partition(".")[0]: header.offset for header in reversed(tar.getmembers())}
         return [content[start:end] for start, end in pairwise([*sorted(starts.values()), len(content)])]
 
     def decoded(self, row: bytes) -> Values:
         values: Values = {}
         with _opened(row) as tar:
-            for own in tar:
-                key, _, field = own.name.partition(".")
-                data = row[own.offset_data :][: own.size]
+            for header in tar:
+                key, _, field = header.name.partition(".")
+                data = row[header.offset_data :][: header.size]
                 if field == "json":
                     values |= {"key": key_of_member(key), **json.loads(data)}
                 elif field.endswith(".npy"):
@@ -148,7 +149,7 @@ def _opened(members: bytes) -> tarfile.TarFile:
 
 
 class TableStore:
-    """Its parts are JSON Lines, which are put in the data's order at the end."""
+    """One table file. The parts hold JSON Lines, which are put in the data's order at the end."""
 
     def __init__(self, out: Path) -> None:
         self.out = out
@@ -212,14 +213,14 @@ def _rows_in_order(parts: list[PartFile]) -> Iterator[Values]:
         yield json.loads(open_files.open_file(str(parts[number].path)).read_at(length, offset))
 
 
-TableRows = Callable[[], Iterator[Values]]
+_TableRows = Callable[[], Iterator[Values]]
 
 
-def _write_json_lines(file: BinaryIO, columns: list[str], rows: TableRows) -> None:
+def _write_json_lines(file: BinaryIO, columns: list[str], rows: _TableRows) -> None:
     file.writelines(json.dumps(row).encode() + b"\n" for row in rows())
 
 
-def _write_csv(file: BinaryIO, columns: list[str], rows: TableRows) -> None:
+def _write_csv(file: BinaryIO, columns: list[str], rows: _TableRows) -> None:
     def cell(value: Any) -> Any:
         return json.dumps(value) if isinstance(value, (list, dict)) else never_a_formula(value)
 
@@ -229,7 +230,7 @@ def _write_csv(file: BinaryIO, columns: list[str], rows: TableRows) -> None:
         table.writerows({name: cell(value) for name, value in row.items()} for row in rows())
 
 
-def _write_parquet(file: BinaryIO, columns: list[str], rows: TableRows, single_precision: Collection[str]) -> None:
+def _write_parquet(file: BinaryIO, columns: list[str], rows: _TableRows, single_precision: Collection[str]) -> None:
     pyarrow = import_pyarrow("A Parquet table")
 
     def groups() -> Iterator[Any]:
@@ -242,8 +243,10 @@ def _write_parquet(file: BinaryIO, columns: list[str], rows: TableRows, single_p
             return pyarrow.list_(narrowed(kind.value_type))
         return pyarrow.float32() if pyarrow.types.is_floating(kind) else kind
 
-    found = pyarrow.unify_schemas([group.schema for group in groups()], promote_options="permissive")
-    schema = pyarrow.schema(own.with_type(narrowed(own.type)) if own.name in single_precision else own for own in found)
+    inferred = pyarrow.unify_schemas([group.schema for group in groups()], promote_options="permissive")
+    schema = pyarrow.schema(
+        column.with_type(narrowed(column.type)) if column.name in single_precision else column for column in inferred
+    )
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
         for group in groups():
             writer.write_table(group.cast(schema))

@@ -38,7 +38,7 @@ def member(name: str, data: bytes) -> list[bytes]:
 
 @dataclass(frozen=True)
 class Shard:
-    path: Path  # where it lies until it is placed
+    path: Path  # in the workspace, until the shard is moved into the output
     samples: int
     size: int  # without the end of the tar
     digest: str
@@ -65,7 +65,10 @@ def files_of_shards(
 
 
 def listed_as_ours(directory: Path, present: Collection[Path], *, by_sample_writer: bool) -> set[str]:
-    """Return the names that an earlier output's manifest vouches for. One of `wdsmodule index` has no digests."""
+    """Return the names of the files that we wrote, by the manifest of an earlier output.
+
+    A manifest of `wdsmodule index` has no digests, so the shards that it lists do not count as ours.
+    """
     listing = directory_sidecar(literal(str(directory)), Access())
     if by_sample_writer:
         return {MANIFEST, *listing.counts} if listing.made_from else set()

@@ -1,6 +1,6 @@
-"""The processes that write one output together, and how those of torchrun or srun find each other.
+"""The processes that write one output together, and how the tasks of torchrun or srun find each other.
 
-One that is alone never imports torch, which takes seconds.
+A process that works alone never imports torch, which takes seconds.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-PATIENCE = timedelta(minutes=2)  # for the other tasks to start
+_START_TIMEOUT = timedelta(minutes=2)  # for the other tasks to start
 _NEVER = timedelta(days=365)  # a task that dies is noticed by its closed connection
 
 
@@ -93,18 +93,18 @@ class Team:
             mark.unlink(missing_ok=True)
         return self if is_seen_by_all else Team()
 
-    def own_cores(self) -> int:
-        """Tasks that the launcher has not pinned to cores of their own divide them."""
+    def cores_of_task(self) -> int:
+        """Return this task's number of cores. Tasks that may run on the same cores of one node divide them."""
         allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-        mine = (socket.gethostname(), allowed)
-        return max(1, cores() // self.gathered(mine).count(mine))
+        placement = (socket.gethostname(), allowed)
+        return max(1, cores() // self.gathered(placement).count(placement))
 
 
 _team: ContextVar[Team | None] = ContextVar("team", default=None)
 
 
 def team_of_command() -> Team:
-    """A function that a program calls is always alone, since only one rank may be calling it."""
+    """Return the command line's team. Called from Python, a tool works alone: perhaps only one rank calls it."""
     return _team.get() or Team()
 
 
@@ -114,7 +114,7 @@ class _Launch:
     size: int
     host: str
     port: int
-    has_store: bool  # the launcher serves one
+    has_store: bool  # the launcher serves a TCPStore
 
     @classmethod
     def of_environment(cls) -> _Launch | None:
@@ -123,15 +123,15 @@ class _Launch:
             has_store = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
             return cls(int(env["RANK"]), int(env["WORLD_SIZE"]), env["MASTER_ADDR"], int(env["MASTER_PORT"]), has_store)
         if "SLURM_STEP_NUM_TASKS" in env:  # an sbatch script itself has no step
-            host = env.get("MASTER_ADDR") or first_host(env["SLURM_STEP_NODELIST"])
+            host = env.get("MASTER_ADDR") or _first_host(env["SLURM_STEP_NODELIST"])
             port = env.get("MASTER_PORT") or 15000 + (int(env["SLURM_JOB_ID"]) * 31 + int(env["SLURM_STEP_ID"])) % 15000
             return cls(int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), host, int(port), has_store=False)
         return None
 
 
-def first_host(nodes: str) -> str:
+def _first_host(nodes: str) -> str:
     """
-    >>> first_host("gpu[07-09,12],other"), first_host("a1,a2"), first_host("r[1-2]n[03,05]")
+    >>> _first_host("gpu[07-09,12],other"), _first_host("a1,a2"), _first_host("r[1-2]n[03,05]")
     ('gpu07', 'a1', 'r1n03')
     """
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
@@ -142,9 +142,11 @@ def _store_of_same_command(launch: _Launch, words: Sequence[str]) -> dist.Store 
     import torch.distributed as dist
 
     serves = launch.rank == 0 and not launch.has_store
-    whole = dist.TCPStore(launch.host, launch.port, is_master=serves, timeout=PATIENCE, wait_for_workers=False)
+    tcp_store = dist.TCPStore(
+        launch.host, launch.port, is_master=serves, timeout=_START_TIMEOUT, wait_for_workers=False
+    )
     attempt = f"wdsmodule/command/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-    store = dist.PrefixStore(f"{attempt}/{whole.add(f'{attempt}/begun/{launch.rank}', 1)}", whole)
+    store = dist.PrefixStore(f"{attempt}/{tcp_store.add(f'{attempt}/begun/{launch.rank}', 1)}", tcp_store)
     store.set(str(launch.rank), digest_of(list(words), os.getcwd()))
     commands = store.multi_get([str(rank) for rank in range(launch.size)])
     return store if len(set(commands)) == 1 else None
@@ -186,7 +188,7 @@ def with_other_tasks(words: Sequence[str]) -> Iterator[Team]:
 def end_gloo_group() -> None:
     """In torch 2.7 a group holds the GIL while it waits for Gloo's threads, which need the GIL to free a tensor.
 
-    Its backend waits without the GIL, so that is let go of last.
+    Its backend waits without the GIL, so the backend is released last.
     """
     import torch
     import torch.distributed as dist
