@@ -116,5 +116,5 @@ def _measure(loader: Iterable[Any], workers: int, seconds: float) -> dict[str, A
     from wdsmodule.tools.timing import batch_sizes, rates
 
     sizes = batch_sizes(loader)
-    sum(islice(sizes, 2 * workers + 2))
+    sum(islice(sizes, 2 * workers + 2))  # warms the loader up
     return rates(sizes, seconds=seconds)

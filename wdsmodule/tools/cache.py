@@ -42,8 +42,8 @@ def cache(*, clear: bool = False, cache_dir: str | Path | None = None) -> dict[s
     return {**report, "removed_bytes": max(0, before.total() - sizes.total())} if clear else report
 
 
-def _small_files(store: Cache) -> list[Path]:
-    """Only names of our own making count, since the user may keep other files in the same directory."""
+def _index_files(store: Cache) -> list[Path]:
+    """Return the files that are named by a cache key. The user may keep other files in the same directory."""
     return [path for path in store.root.glob("indexes/??/*") if _KEY.fullmatch(path.name)]
 
 
@@ -55,7 +55,7 @@ def _bytes_by_kind(store: Cache) -> Counter[str]:
     sizes = Counter({"shards": 0, "indexes": 0})
     for entry in store.bounded.evictor.entries():
         sizes[_KINDS_OF_SUFFIXES.get(Path(entry.name).suffix, "other")] += entry.size
-    for path in _small_files(store):
+    for path in _index_files(store):
         with suppress(FileNotFoundError):
             sizes["indexes"] += path.stat().st_size
     for path in (path for build in _compiled_code(store) for path in build.glob("*/*")):
@@ -71,7 +71,7 @@ def _clear(store: Cache) -> None:
         if entry.is_abandoned or not (entry.is_draft or entry.name in awaited):
             evictor.remove_if_idle(entry.name)
     in_use = store.in_use()
-    for path in _small_files(store):
+    for path in _index_files(store):
         if path.name not in in_use:
             path.unlink(missing_ok=True)
     for build in _compiled_code(store):

@@ -25,14 +25,14 @@ from wdsmodule.schema.fields import array_suffix, load_array
 from wdsmodule.transforms.decode import Picture, check_scale
 from wdsmodule.writing.tars import member
 
-SUFFIXES = {"JPEG": "jpg", "MPO": "jpg", "TIFF": "tif", "JPEG2000": "jp2"}
+_SUFFIXES = {"JPEG": "jpg", "MPO": "jpg", "TIFF": "tif", "JPEG2000": "jp2"}
 _WRITABLE = {"jpg": "JPEG", "jpeg": "JPEG", "png": "PNG", "webp": "WEBP"}
 _MASK_NAME = re.compile(r"mask|seg|label|annot")
 _FIELD = re.compile(r"[a-z0-9_-]+(\.[a-z0-9_-]+)*")
 _MOST_FIELD_CHARACTERS = 80  # with the key, what a plain tar header holds
 
 _FILE_NAME = re.compile(r"\d{6,}_[\w-]*\.\w+")
-_OWN_COLUMNS = ("file_name", "key", "fields", "files", "label", "caption")
+_DUMP_COLUMNS = ("file_name", "key", "fields", "files", "label", "caption")
 
 
 def safe_field(name: str) -> str:
@@ -42,7 +42,7 @@ def safe_field(name: str) -> str:
 def media_suffix(example: Example, picture: Picture | None) -> str:
     if picture is None:
         return array_suffix(example.data) or "npy"
-    return SUFFIXES.get(picture.format, picture.format.lower())
+    return _SUFFIXES.get(picture.format, picture.format.lower())
 
 
 def checked(example: Example, *, decode: bool) -> Picture | None:
@@ -65,7 +65,7 @@ def other_fields(example: Example) -> dict[str, bytes]:
     }
     if [name for name in fields if field_kind(name) == kind.noun] == [target.field] and kind.encode(target.value):
         del fields[target.field]
-    if column := example.schema.declared_column:  # the output declares no column, so the name has to tell
+    if column := example.schema.declared_column:  # a pack declares no target column, so use the default name
         row = json.loads(fields["json"])
         fields["json"] = json.dumps(row | {UNNAMED_TARGET: row.get(column)}).encode()
     return fields
@@ -126,9 +126,8 @@ class Encoder:
             return example
         try:
             fields = self._fields(example)
-            return b"".join(
-                [own for name, content in fields.items() for own in member(f"{number:09d}.{name}", content)]
-            )
+            pieces = [piece for name, content in fields.items() for piece in member(f"{number:09d}.{name}", content)]
+            return b"".join(pieces)
         except SampleError as error:
             return BadSample(example.sample.origin, example.sample.key, str(error))
 
@@ -148,8 +147,8 @@ class Encoder:
             others |= self._resized_pairs(example, others)
         rivals = [name for name in others if field_kind(name) == target.noun]
         for name, other in others.items():
-            own = safe_field(name)
-            if own in written and field_kind(name) in ("image", "array"):
+            stored_name = safe_field(name)
+            if stored_name in written and field_kind(name) in ("image", "array"):
                 raise ConfigError(
                     f"{example.sample.origin}: sample {example.sample.key!r} has another {name!r} beside the image "
                     "that would get that name. Choose one with --image-field."
@@ -157,9 +156,9 @@ class Encoder:
             if content is not None and rivals == [name]:  # a reader could not tell it from the target
                 if other == content:
                     continue
-                own = _set_aside(own)
-            while fields.setdefault(own, other) != other:
-                own = _set_aside(own)
+                stored_name = _set_aside(stored_name)
+            while fields.setdefault(stored_name, other) != other:
+                stored_name = _set_aside(stored_name)
         fields.setdefault("name", key.encode(errors="backslashreplace"))
         return fields
 
@@ -179,10 +178,10 @@ class Encoder:
             self._resized(picture.pil()).save(encoded, wanted, quality=self.quality)
         except (OSError, ValueError) as error:
             raise SampleError(f"cannot be written as {wanted}: {error}") from None
-        return SUFFIXES.get(wanted, wanted.lower()), encoded.getvalue()
+        return _SUFFIXES.get(wanted, wanted.lower()), encoded.getvalue()
 
     def _resized_pairs(self, example: Example, others: Mapping[str, bytes]) -> dict[str, bytes]:
-        """Resize every other image that shows the same area to the very size that the sample's own gets."""
+        """Resize every other image that shows the same area to the very size that the main image gets."""
         size = example.schema.open_picture(example.data).size
         resized = {}
         for name, data in others.items():
@@ -222,12 +221,11 @@ class Encoder:
     def _resized_values(self, values: NDArray[Any], size: Shape) -> NDArray[Any]:
         height, width = values.shape[-2:]
         places = Image.fromarray(np.arange(height * width, dtype=np.int32).reshape(height, width))
-        return values.reshape(*values.shape[:-2], -1)[
-            ..., np.asarray(self._resized(places, size, Image.Resampling.NEAREST))
-        ]
+        kept_places = np.asarray(self._resized(places, size, Image.Resampling.NEAREST))
+        return values.reshape(*values.shape[:-2], -1)[..., kept_places]
 
     def _resized(self, image: Image.Image, size: Shape | None = None, filter: int | None = None) -> Image.Image:
-        """As torchvision's Resize and CenterCrop would treat an image of `size`, by default its own."""
+        """Apply torchvision's Resize and CenterCrop as for an image of `size`, by default the size of `image`."""
         if not (side := self.resize):
             return image
         size = size or (image.height, image.width)
@@ -278,7 +276,7 @@ class DumpedSample:
         document = None
         with suppress(ValueError):
             document = json.loads(fields.get("json", b"{}"))
-        edits = {name: value for name, value in self.row.items() if name not in _OWN_COLUMNS}
+        edits = {name: value for name, value in self.row.items() if name not in _DUMP_COLUMNS}
         captions = self.row.get("caption")
         if isinstance(captions, list) and not (isinstance(document, dict) and captions in document.values()):
             edits["caption"] = captions

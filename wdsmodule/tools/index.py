@@ -50,14 +50,14 @@ def index(
     splits = open_splits(path, "all", target_type="none", image_key=image_key, cache_dir=cache_dir)
     launched = team_of_command()
     team = launched.sharing(splits.opener.cache.root)
-    found = [unopened.source for unopened in splits.find(path, "train")]
+    unopened_sources = [unopened.source for unopened in splits.find(path, "train")]
     if team.size > 1:
-        for unopened in found:
+        for unopened in unopened_sources:
             unopened.index_share(slice(team.rank, None, team.size), recount=recount)
         team.gathered(None)  # every shard is in the cache
-    sources = [unopened.open(recount=recount) for unopened in found]
+    sources = [unopened.open(recount=recount) for unopened in unopened_sources]
     if target is not None:
-        launched.on_first(partial(_write_manifest_of, sources, found[0].declared_names.names, target))
+        launched.on_first(partial(_write_manifest_of, sources, unopened_sources[0].declared_names.names, target))
     if not counts_only:
         _find_entry_points(splits, path, team)
     shards = sum(len(source.shards) for source in sources)
@@ -70,13 +70,13 @@ def _find_entry_points(splits: Splits, path: str | Path, team: Team) -> None:
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DataWarning)
-        processes = team.own_cores()
+        processes = team.cores_of_task()
         opener, config = splits.opener, splits.configs["train"]
-        for unopened in [
-            own for split in sorted(opener.seen_splits) or ["train"] for own in opener.find(path, config, split)
-        ]:
+        split_names = sorted(opener.seen_splits) or ["train"]
+        unopened_parts = [unopened for split in split_names for unopened in opener.find(path, config, split)]
+        for unopened in unopened_parts:
             if all(file.location.kind == "local" for file in unopened.source.shards):
-                with suppress(ConfigError):  # it has several images a sample, and no image_key to choose one
+                with suppress(ConfigError):  # samples have several images, and no image_key chooses one
                     (part,) = splits.dataset_of([(unopened, unopened.source.open())]).parts
                     store_entry_points(part, team.rank, team.size, processes)
 

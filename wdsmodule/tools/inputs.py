@@ -40,7 +40,7 @@ def read_as(split: Split) -> str:
 def open_splits(
     path: PathName, split: Split, doubts: Doubts | None = None, /, *, max_pixels: int | None = None, **arguments: Any
 ) -> Splits:
-    """`arguments` are a DataModule's. Without a `target_type`, that is detected."""
+    """`arguments` are a DataModule's. The `target_type` is detected unless it is given."""
     arguments["limits"] = None if max_pixels is None else {"max_pixels": max_pixels}
     target_type = arguments.get("target_type") or detected_target_type(path, split, arguments)
     return _splits(path, split, {**arguments, "target_type": target_type}, doubts or Doubts())
@@ -54,7 +54,7 @@ def _splits(path: PathName, split: Split, arguments: Mapping[str, Any], doubts: 
 
 def _first_source(path: PathName, split: Split, arguments: Mapping[str, Any], target_type: TargetType) -> ProbedSource:
     """Probe the first source that `path` names; of remote shards, only the first."""
-    doubts = Doubts(only_collects=True)  # the reading that is chosen raises its own
+    doubts = Doubts(only_collects=True)  # the doubts come again when the data is opened for good
     splits = _splits(path, split, {**arguments, "target_type": target_type}, doubts)
     unopened = splits.find(path, read_as(split))[0]
     return splits.opener.probed(unopened, unopened.source.first_shard().open(recount=True))
@@ -63,7 +63,7 @@ def _first_source(path: PathName, split: Split, arguments: Mapping[str, Any], ta
 def detected_target_type(path: PathName, split: Split, arguments: Mapping[str, Any]) -> TargetType:
     labelled = captioned = None
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DataWarning)  # these too come again with the reading that is chosen
+        warnings.simplefilter("ignore", DataWarning)  # they come again when the data is opened for good
         try:
             with suppress(NoTargetFound):
                 labelled = _first_source(path, split, arguments, "c2i")
@@ -75,9 +75,9 @@ def detected_target_type(path: PathName, split: Split, arguments: Mapping[str, A
                 raise
     if not labelled or (_has_lone_folder(labelled) and (captioned or labelled.source.shards)):
         return "t2i" if captioned else "none"  # one folder around captioned images, or around all of a tar, is no class
-    return (
-        "t2i" if captioned and _labels_look_like_text(labelled.inference, arguments.get("target_key") or "") else "c2i"
-    )
+    if captioned and _labels_look_like_text(labelled.inference, arguments.get("target_key") or ""):
+        return "t2i"
+    return "c2i"
 
 
 def _has_lone_folder(probed: ProbedSource) -> bool:
@@ -92,7 +92,7 @@ def _labels_look_like_text(inference: Inference, target_key: str) -> bool:
 
 
 def refuse_overlap(dataset: Dataset, out: Path) -> None:
-    """Output among the input would become part of it."""
+    """Refuse an output directory among the input's files, since what is written there would become input."""
     target = out.resolve()
     for source in (part.source for part in dataset.parts):
         tree = source.storage.tree
@@ -117,7 +117,7 @@ def load_datamodule(path: str | Path, *overlays: str | Path) -> ImageDataModule:
     parser = ArgumentParser(exit_on_error=False)
     parser.add_subclass_arguments(ImageDataModule, "data", required=True, fail_untyped=False)
     try:
-        sections = [section for own in (path, *overlays) if (section := _data_section(own)) is not None]
+        sections = [section for file in (path, *overlays) if (section := _data_section(file)) is not None]
         if not sections:
             raise ValueError("it has no data section. Give a LightningCLI config.")
         parsed = parser.parse_object({"data": {"class_path": "wdsmodule.ImageDataModule", **sections[0]}})
@@ -130,7 +130,7 @@ def load_datamodule(path: str | Path, *overlays: str | Path) -> ImageDataModule:
 
 
 def _data_section(path: str | Path) -> dict[str, Any] | None:
-    """A file as passed to `--data` is the section itself."""
+    """Return a config's `data` section. A file that is meant for `--data` holds nothing but that section."""
     import yaml
 
     document = yaml.safe_load(decode_text(Path(path).read_bytes())[0])
@@ -144,18 +144,18 @@ def _data_section(path: str | Path) -> dict[str, Any] | None:
 
 
 def suggested_yaml(
-    path: str | Path, split: str, seen_splits: set[str], given: dict[str, Any], report: dict[str, Any]
+    path: str | Path, split: Split, seen_splits: set[str], given: dict[str, Any], report: dict[str, Any]
 ) -> str:
     import yaml
 
     text = os.fspath(path)
     shown = redact(text) if holds_secret(text) else text
     target_type, formats = report["target_type"], report["formats"]
-    of_this_split = "train" if split == "all" else split
-    arguments: dict[str, Any] = {f"{of_this_split}_dir": shown}
-    if of_this_split == "train" and {"train", "val"} <= seen_splits:
+    split_name = read_as(split)
+    arguments: dict[str, Any] = {f"{split_name}_dir": shown}
+    if split_name == "train" and {"train", "val"} <= seen_splits:
         arguments["val_dir"] = shown
-    elif of_this_split == "train" and (beside := _validation_beside(Path(text))):
+    elif split_name == "train" and (beside := _validation_beside(Path(text))):
         arguments["val_dir"] = str(beside)
     arguments["target_type"] = target_type
     arguments |= {name: value for name, value in given.items() if value}

@@ -107,10 +107,12 @@ def inspect(
         report = {"split_examined": split, **report}
     if len(seen_splits) > 1 and verify:
         arguments: dict[str, Any] = {**given, "target_type": "none", "target_key": None, "cache_dir": cache_dir}
-        stored: list[Split] = [own for own in ("train", "val", "test") if own in seen_splits]
-        _compare_splits(
-            report, lambda: {own: open_splits(path, own, splits.doubts, **arguments).whole(path, own) for own in stored}
-        )
+        stored: list[Split] = [name for name in ("train", "val", "test") if name in seen_splits]
+
+        def open_sets() -> dict[str, Dataset]:
+            return {name: open_splits(path, name, splits.doubts, **arguments).whole(path, name) for name in stored}
+
+        _compare_splits(report, open_sets)
     if isinstance(path, (str, os.PathLike)):
         report["yaml"] = suggested_yaml(path, split, seen_splits, given, report)
     if grid is not None:
@@ -161,14 +163,14 @@ def _inspect_config(
 
 def _named_sets(splits: Splits) -> dict[str, Dataset]:
     trained = splits.training() if splits.configs["train"].is_named else None
-    sets = {"train": Dataset([part for own in trained for part in own.parts])} if trained else {}
+    sets = {"train": Dataset([part for dataset in trained for part in dataset.parts])} if trained else {}
     for split in ("val", "test"):
         sets |= {name or split: dataset for name, dataset in splits.evaluation(split).items()}
     return sets
 
 
 def _compare_splits(report: dict[str, Any], open_sets: Callable[[], dict[str, Dataset]]) -> None:
-    """The split that was asked for is still reported if another cannot be read."""
+    """Add the images that several splits hold to `report`. If a split cannot be read, only warn."""
     try:
         if len(sets := open_sets()) > 1:
             report["identical_images"] = identical_images(sets)
@@ -181,24 +183,25 @@ def _opened(splits: Splits, paths: DataPaths, split: str, *, verify: bool) -> tu
     whole = splits.whole(paths, split) if verify else splits.whole_if_counted(paths, split)
     if whole is not None:
         return whole, True
-    uncounted = next(own for own in splits.find(paths, split) if own.source.open_if_counted() is None)
+    uncounted = next(part for part in splits.find(paths, split) if part.source.open_if_counted() is None)
     return splits.dataset_of([(uncounted, uncounted.source.first_shard().open())]), False
 
 
 def _report(
-    splits: Splits, dataset: Dataset, found: list[UnopenedPart], *, is_whole: bool, verify: bool
+    splits: Splits, dataset: Dataset, unopened: list[UnopenedPart], *, is_whole: bool, verify: bool
 ) -> dict[str, Any]:
-    census, kind = examine(dataset, verify=verify), dataset.target_kind
+    census = _examine(dataset, verify=verify)
+    kind = dataset.target_kind
     storages = [part.source.storage for part in dataset.parts]
     report: dict[str, Any] = {
         "backend": ", ".join(dict.fromkeys(storage.kind for storage in storages)),
-        "shards": sum(len(own.source.shards) for own in found),
+        "shards": sum(len(part.source.shards) for part in unopened),
         "samples": len(dataset) if is_whole else None,
         "splits_seen": ", ".join(split for split in SPLITS if split in splits.opener.seen_splits) or None,
         "examined": sum(census["formats"].values()) + len(census.bad),
         "fields": dict(census["fields"].most_common(32)),
         "image_key": ";".join(census["image_key"]),
-        "target_type": next(name for name, own in TARGETS.items() if type(kind) is own),
+        "target_type": next(name for name, target_class in TARGETS.items() if type(kind) is target_class),
         "target_key": None if isinstance(kind, NoTarget) else ";".join(census["target_key"]),
         "batch": origins(dataset.schemas),
         "formats": dict(census["formats"].most_common(32)),
@@ -225,7 +228,7 @@ def _range(counts: Counter[int]) -> dict[str, int]:
 
 
 @dataclass
-class Census:
+class _Census:
     """What has been seen of the samples."""
 
     counts: dict[str, Counter[Any]] = field(default_factory=dict)
@@ -236,7 +239,7 @@ class Census:
     def __getitem__(self, name: str) -> Counter[Any]:
         return self.counts.setdefault(name, Counter())
 
-    def merge(self, other: Census) -> None:
+    def merge(self, other: _Census) -> None:
         self.bad += other.bad
         self.bad_shards |= other.bad_shards
         for name, numbers in other.ranges.items():
@@ -272,8 +275,8 @@ class Census:
             self.bad_shards[notice] = None
 
 
-def _census_of(dataset: Dataset, ids: Ids, *, decode: bool) -> tuple[Census, int]:
-    census = Census()
+def _census_of(dataset: Dataset, ids: Ids, *, decode: bool) -> tuple[_Census, int]:
+    census = _Census()
     try:
         for example in dataset.read(ids):
             census.add(example, decode=decode)
@@ -282,9 +285,9 @@ def _census_of(dataset: Dataset, ids: Ids, *, decode: bool) -> tuple[Census, int
     return census, len(ids)
 
 
-def examine(dataset: Dataset, *, verify: bool) -> Census:
-    """Probe at a few hundred samples or, to `verify`, decode all."""
-    total = Census()
+def _examine(dataset: Dataset, *, verify: bool) -> _Census:
+    """Look at a few hundred samples or, to `verify`, decode all."""
+    total = _Census()
     work = chunks(0, len(dataset), _CHUNK) if verify else np.array_split(spread(dataset.within_reach, _EXAMINED), 8)
     processes = min(cores(), math.ceil(len(dataset) / _CHUNK)) if verify else 1
     with progress("Examining", len(dataset) if verify else _EXAMINED, "sample") as bar:
@@ -297,14 +300,14 @@ def examine(dataset: Dataset, *, verify: bool) -> Census:
 def identical_images(datasets: Mapping[str, Dataset]) -> list[str]:
     """Name each image of a later split that an earlier one has too."""
     hashes = {split: _hashes(dataset) for split, dataset in datasets.items()} if len(datasets) > 1 else {}
-    found = []
+    findings = []
     for earlier, later in combinations(hashes, 2):
         distinct, first_ids = np.unique(hashes[earlier], return_index=True)
         ids = np.flatnonzero(np.isin(hashes[later], distinct) & (hashes[later] != NO_HASH))
         twins = first_ids[np.searchsorted(distinct, hashes[later][ids])]
         pairs = zip(_keys(datasets[later], ids), _keys(datasets[earlier], twins), strict=True)
-        found += [f"{later} {key!r} is {earlier} {twin!r}" for key, twin in pairs]
-    return found
+        findings += [f"{later} {key!r} is {earlier} {twin!r}" for key, twin in pairs]
+    return findings
 
 
 def _hash_of_image(column: Column, record: Record) -> int | None:
@@ -321,8 +324,9 @@ def _hashes(dataset: Dataset) -> Ids:
 
 def _keys(dataset: Dataset, ids: Ids) -> list[str]:
     parts = dataset.where(np.isin(np.arange(len(dataset)), ids)).filled_parts
-    samples = (
-        own for part in parts for own in part.source.read(part.source_ids(np.arange(len(part))), lambda field: 0)
-    )
-    key_of = dict(zip(np.unique(ids).tolist(), (sample.key for sample in samples), strict=True))
+    keys: list[str] = []
+    for part in parts:
+        samples = part.source.read(part.source_ids(np.arange(len(part))), lambda field: 0)  # no field's bytes are read
+        keys += [sample.key for sample in samples]
+    key_of = dict(zip(np.unique(ids).tolist(), keys, strict=True))
     return [key_of[number] for number in ids.tolist()]

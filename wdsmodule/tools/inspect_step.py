@@ -36,7 +36,7 @@ def inspect_step(
         raise ConfigError(f"{path} is a checkpoint. Say which of its run's steps to show, with --step.")
     checkpoint = _loaded(path)
     dm, state = _datamodule(path, checkpoint, configs)
-    mark = mark_at([Mark(**own) for own in state.get("marks", ())], step)
+    mark = mark_at([Mark(**fields) for fields in state.get("marks", ())], step)
     if mark is None:
         raise ConfigError(
             f"{path} does not know the batches of step {step:,}: it was saved by an earlier release, or its order has "
@@ -56,11 +56,12 @@ def inspect_step(
             batch, records = loader.replayed(mark.epoch, number)
             scheduled = loader.schedule().step(Task(mark.epoch, number, number + 1)).ids
             described = _described(data, np.array([record.id for record in records]), scheduled)
-            samples += [{"rank": rank, "batch": number, **own} for own in described]
+            samples += [{"rank": rank, "batch": number, **sample} for sample in described]
             if grid is not None and len(tiles) < _MOST_TILES:
                 tiles += batch_tiles(dm, loader, batch, most=_MOST_TILES - len(tiles))
     excluded = loader.rendering.config.selection.exclude
-    if bad := [own["replaces"] for own in samples if "replaces" in own and own["replaces"] not in excluded]:
+    replaced = [sample["replaces"] for sample in samples if "replaces" in sample]
+    if bad := [key for key in replaced if key not in excluded]:
         warn(f"{listed(bad)} cannot be read, and others are listed instead. If they broke later, they were trained on.")
     if step >= checkpoint["global_step"]:
         warn(
@@ -104,7 +105,7 @@ def _loaded(path: PathName) -> dict[str, Any]:
 def _datamodule(
     path: PathName, checkpoint: dict[str, Any], configs: Sequence[str | Path]
 ) -> tuple[ImageDataModule, dict[str, Any]]:
-    states = [(name, own) for name, own in checkpoint.items() if isinstance(own, dict) and "cut_short" in own]
+    states = [(name, value) for name, value in checkpoint.items() if isinstance(value, dict) and "cut_short" in value]
     if not states:
         raise ConfigError(f"{path} has no state of a DataModule. Give one that trainer.fit(model, datamodule) saved.")
     name, state = states[0]
@@ -116,7 +117,7 @@ def _datamodule(
     if not hasattr(presets, name) or not saved:
         raise ConfigError(f"{path} cannot make a {name} by itself. {_GIVE_CONFIG}.")
     try:
-        arguments = {own: value for own, value in saved.items() if not own.startswith("_")}
+        arguments = {argument: value for argument, value in saved.items() if not argument.startswith("_")}
         return getattr(presets, name)(**arguments), state
     except ConfigError as error:
         raise ConfigError(f"{error} {_GIVE_CONFIG}, if you use the command.") from None

@@ -36,7 +36,6 @@ from wdsmodule.writing.team import Team, team_of_command
 SAMPLES_PER_JOB = 32
 _READERS = 4
 _IMAGES_LOOKED_AT = 4
-
 _SAMPLES_PER_READ = 32
 
 
@@ -142,30 +141,31 @@ def pack(
         max_pixels=max_pixels,
         cache_dir=cache_dir,
     )
-    dataset, reading = opened.whole(src, read_as(split)), opened.configs[read_as(split)].reading
+    dataset = opened.whole(src, read_as(split))
+    reading = opened.configs[read_as(split)].reading
     if (classes or labels or max_per_class) and not reading.has_labels:
         raise ConfigError(f"{dataset.origin} has no class labels to choose by. Drop that option, or set --target-key.")
     refuse_overlap(dataset, out)
     team = team_of_command().sharing(out)
-    processes = processes or team.own_cores()
+    processes = processes or team.cores_of_task()
 
-    dataset, names, relabel = chosen_classes(
-        opened.labelling.class_list if reading.has_classes else None, dataset, classes, labels
-    )
+    class_list = opened.labelling.class_list if reading.has_classes else None
+    dataset, names, relabel = _chosen_classes(class_list, dataset, classes, labels)
     encoder = replace(encoder, relabel=relabel)
     skipped: list[dict[str, str]] = []
     if max_per_class:
-        dataset, skipped = capped(dataset, max_per_class, seed=seed, encoder=encoder, processes=processes)
+        dataset, skipped = _capped(dataset, max_per_class, seed=seed, encoder=encoder, processes=processes)
     splits = {"": dataset}
     if val_split:
-        splits = dict(
-            zip(("train", "val"), split_off([dataset], Selection(val_split=val_split, split_seed=seed))[0], strict=True)
-        )
+        training, validation = split_off([dataset], Selection(val_split=val_split, split_seed=seed))[0]
+        splits = {"train": training, "val": validation}
 
     revisions = [part.source.revision(of_images=True) for part in dataset.parts]
-    job = digest_of(repr((encoder, size, pattern, sorted, seed, names)), _as_released(reading).digest(), revisions)
+    job = digest_of(
+        repr((encoder, size, pattern, sorted, seed, names)), _reading_for_digest(reading).digest(), revisions
+    )
     jobs = {folder: digest_of(job, asdict(part.fingerprints)) for folder, part in splits.items()}
-    if any(theirs != jobs for theirs in team.gathered(jobs)):
+    if any(task_jobs != jobs for task_jobs in team.gathered(jobs)):
         raise ConfigError(f"{dataset.origin} is not the same for all tasks. Give a place that all nodes share.")
     output = PackOutput(out, jobs, pattern, size)
     shuffle_seed = None if sorted else seed_of(seed, Purpose.PACK)
@@ -196,7 +196,7 @@ def _first_examples(dataset: Dataset) -> list[Example | BadSample]:
 
 
 def _rehearse(dataset: Dataset, encoder: Encoder) -> None:
-    """Meet options that cannot work before an earlier pack is gone."""
+    """Encode one good sample, so that options that cannot work fail before an earlier pack is removed."""
     for example in _first_examples(dataset):
         if not isinstance(encoder.encode(0, example), BadSample):
             return
@@ -221,19 +221,18 @@ def _encoded(
     shuffle = None if seed is None else layout.shuffle(dataset.extent, seed)
 
     def batches() -> Iterator[tuple[Ids, Ids]]:
-        for places in chain.from_iterable(chunks(own.start, own.stop, 128 * SAMPLES_PER_JOB) for own in stretches):
+        pieces = (chunks(stretch.start, stretch.stop, 128 * SAMPLES_PER_JOB) for stretch in stretches)
+        for places in chain.from_iterable(pieces):
             ids = places if shuffle is None else shuffle.ids(places)
             for start_of_job in range(0, len(ids), SAMPLES_PER_JOB):
                 job = slice(start_of_job, start_of_job + SAMPLES_PER_JOB)
                 yield places[job], ids[job]
 
     encode = partial(_encoded_batch, dataset, encoder)
-    # A plain copy costs less than sending its bytes from another process.
-    results = (
-        map_processes(encode, batches(), processes)
-        if encoder.decodes
-        else map_threads(encode, batches(), min(processes - 1, _READERS) or 1)
-    )
+    if encoder.decodes:
+        results = map_processes(encode, batches(), processes)
+    else:  # a plain copy costs less than sending its bytes from another process
+        results = map_threads(encode, batches(), min(processes - 1, _READERS) or 1)
     title = "Packing" if team.size == 1 else f"Packing, first of {team.size} tasks"
     with progress(title, sum(map(len, stretches)), "sample", shown=team.rank == 0) as bar:
         for sample in chain.from_iterable(results):
@@ -247,15 +246,14 @@ def _encoded_batch(dataset: Dataset, encoder: Encoder, batch: tuple[Ids, Ids]) -
     return [encoder.encode(place, example) for place, example in examples]
 
 
-def _as_released(reading: Reading) -> Reading:
-    """Return the reading as the journal of an unfinished pack has it, so that any release can go on with that."""
-    images, masks = (
-        {key: key for key in (own or {}).values()} or None for own in (reading.paired_images, reading.paired_masks)
-    )
+def _reading_for_digest(reading: Reading) -> Reading:
+    """Return `reading` in the form that earlier releases digested, so that their unfinished packs can be continued."""
+    images = {key: key for key in (reading.paired_images or {}).values()} or None
+    masks = {key: key for key in (reading.paired_masks or {}).values()} or None
     return replace(reading, paired_images=images, paired_masks=masks, exif_transpose=True)
 
 
-def chosen_classes(
+def _chosen_classes(
     known: ClassList | None, dataset: Dataset, classes: Sequence[str | int] | None, labels: Sequence[int] | None
 ) -> tuple[Dataset, Sequence[str] | None, dict[int, int]]:
     """Return the subset, the class list for its manifest, and the labels that change."""
@@ -273,7 +271,7 @@ def chosen_classes(
     return subset, names, dict(zip(chosen, labels, strict=True))
 
 
-def capped(
+def _capped(
     dataset: Dataset, most: int, *, seed: int, encoder: Encoder, processes: int
 ) -> tuple[Dataset, list[dict[str, str]]]:
     """Take each class's samples in a seeded order until `most` have proved readable."""

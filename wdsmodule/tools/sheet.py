@@ -24,7 +24,7 @@ from wdsmodule.tools.encode import checked
 if TYPE_CHECKING:
     from wdsmodule.lightning.image import ImageDataModule
 
-TILES = 32
+_TILES = 32
 _COLUMNS, _SIDE, _GAP, _LINE, _LINE_CHARACTERS = 8, 112, 8, 13, 20
 
 Tile = tuple[Image.Image, str]
@@ -48,7 +48,7 @@ def draw_sheet(tiles: Sequence[Tile], path: Path) -> None:
         sheet.save(file, "PNG")
 
 
-def array_picture(array: NDArray[Any]) -> Image.Image:
+def _array_picture(array: NDArray[Any]) -> Image.Image:
     """Show the first three channels, or the first, stretched to their own range."""
     values = np.nan_to_num(np.atleast_2d(np.real(array)).astype(np.float32))
     values = values.reshape(-1, *values.shape[-3:])[0] if values.ndim > 2 and values.size else values
@@ -63,18 +63,18 @@ def array_picture(array: NDArray[Any]) -> Image.Image:
 def _pair_picture(values: NDArray[Any]) -> Image.Image:
     """A mask's few small numbers are stretched, or it would look black."""
     is_colour = values.dtype == np.uint8 and values.ndim == 3 and len(values) >= 3
-    return Image.fromarray(values[:3].transpose(1, 2, 0)) if is_colour else array_picture(values)
+    return Image.fromarray(values[:3].transpose(1, 2, 0)) if is_colour else _array_picture(values)
 
 
 def stored_tiles(dataset: Dataset) -> list[Tile]:
     reach = dataset.within_reach
     tiles: list[Tile] = []
-    for example in dataset.read(permute(np.arange(min(reach, 2 * TILES)), reach, 0), whole=True):
-        if isinstance(example, BadSample) or len(tiles) >= TILES:
+    for example in dataset.read(permute(np.arange(min(reach, 2 * _TILES)), reach, 0), whole=True):
+        if isinstance(example, BadSample) or len(tiles) >= _TILES:
             continue
         with suppress(SampleError):
             picture = checked(example, decode=False)
-            image = picture.pil() if picture else array_picture(example.image.value)
+            image = picture.pil() if picture else _array_picture(example.image.value)
             image.thumbnail((256, 256))
             tiles.append((image, dataset.target_kind.shown(example.target.value) or example.sample.key))
             for name, data in example.sample.fields.items():
@@ -84,7 +84,7 @@ def stored_tiles(dataset: Dataset) -> list[Tile]:
     return tiles
 
 
-def batch_tiles(dm: ImageDataModule, loader: Any, batch: Any, most: int = TILES) -> list[Tile]:
+def batch_tiles(dm: ImageDataModule, loader: Any, batch: Any, most: int = _TILES) -> list[Tile]:
     import torch
 
     if not isinstance(batch, (dict, tuple)):
@@ -92,9 +92,9 @@ def batch_tiles(dm: ImageDataModule, loader: Any, batch: Any, most: int = TILES)
     columns = batch if isinstance(batch, dict) else dict(zip(("image", "target"), batch, strict=False))
     images, targets = columns.get("image"), columns.get("caption", columns.get("target"))
     views = dict(enumerate(images)) if isinstance(images, list) else images
-    if isinstance(views, dict) and views and all(isinstance(own, torch.Tensor) for own in views.values()):
+    if isinstance(views, dict) and views and all(isinstance(view, torch.Tensor) for view in views.values()):
         (_, images), *further = views.items()
-        columns = columns | {f"view {name}": own for name, own in further}
+        columns = columns | {f"view {name}": view for name, view in further}
     if not isinstance(images, torch.Tensor):
         raise ConfigError(f"The transform gives a {type(images).__name__}, not one tensor, so no sheet can be drawn.")
     recipe, reading = loader.rendering.recipe, loader.rendering.config.reading
@@ -102,7 +102,7 @@ def batch_tiles(dm: ImageDataModule, loader: Any, batch: Any, most: int = TILES)
     def picture_of(image: NDArray[Any]) -> Image.Image:
         statistics = recipe.normalisation
         if statistics is None or image.shape[:1] != (3,) or image.ndim != 3:
-            return array_picture(image)
+            return _array_picture(image)
         values = image.transpose(1, 2, 0) * statistics.std + statistics.mean
         return Image.fromarray((values.clip(0, 1) * 255).round().astype(np.uint8))
 
@@ -113,7 +113,7 @@ def batch_tiles(dm: ImageDataModule, loader: Any, batch: Any, most: int = TILES)
         has_text = reading.target_type != "none" and targets is not None and not isinstance(targets, dict)
         tiles.append((picture_of(image), _target_text(cast(Any, targets)[number], names) if has_text else ""))
         for name in pairs:
-            draw = array_picture if name in (reading.paired_masks or ()) else picture_of
+            draw = _array_picture if name in (reading.paired_masks or ()) else picture_of
             tiles.append((draw(columns[name][number].numpy()), name))
     return tiles
 

@@ -55,7 +55,8 @@ def stage_times(dataset: Dataset, rendering: Rendering) -> tuple[dict[str, int],
         examples = [example for example in dataset.read(ids) if isinstance(example, Example)]
     if not examples:
         raise SampleError(f"{dataset.origin} has no good sample among {len(ids)}. Check it with `wdsmodule inspect`.")
-    field, shape = examples[0].image.field, (rendering.bucket_shapes or [rendering.shape])[0]
+    field = examples[0].image.field
+    shape = (rendering.bucket_shapes or [rendering.shape])[0]
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     destination = Placement.on(device).destination()
     threads = torch.get_num_threads()
@@ -68,9 +69,8 @@ def stage_times(dataset: Dataset, rendering: Rendering) -> tuple[dict[str, int],
         for start in range(0, len(examples), 32):
             collator = Collator(rendering)
             with timed("augmenting"):
-                rows = [
-                    timed_rendering.row(e, shape, seed) for seed, e in enumerate(examples[start : start + 32], start)
-                ]
+                seeded = enumerate(examples[start : start + 32], start)
+                rows = [timed_rendering.row(example, shape, seed) for seed, example in seeded]
             with timed("transfer"):
                 for row in rows:
                     if isinstance(row, Row):
@@ -86,9 +86,9 @@ def stage_times(dataset: Dataset, rendering: Rendering) -> tuple[dict[str, int],
 
 
 def tree_cpu_s() -> float:
-    me = psutil.Process()
-    total = time.process_time() + sum(me.cpu_times()[2:4])  # with the children that have ended
-    for child in me.children(recursive=True):
+    process = psutil.Process()
+    total = time.process_time() + sum(process.cpu_times()[2:4])  # with the children that have ended
+    for child in process.children(recursive=True):
         with suppress(psutil.NoSuchProcess):
             total += sum(child.cpu_times()[:4])
     return total
@@ -114,7 +114,7 @@ def rates(sizes: Iterator[int], *, seconds: float = 0, images: int = 0) -> dict[
     return {"images_per_s": round(count / wall, 1), "images_per_cpu_s": round(count / cpu, 1)}
 
 
-def pil_transform(rendering: Rendering) -> Callable[[Any], Any]:
+def _pil_transform(rendering: Rendering) -> Callable[[Any], Any]:
     """Return torchvision's nearest equivalent of a recipe, without its batch mixing."""
     images = rendering.config.images
     transform = images.train_transform if rendering.training else images.val_transform
@@ -135,11 +135,8 @@ def pil_transform(rendering: Rendering) -> Callable[[Any], Any]:
     if any(recipe.mean):
         steps.append(transforms.Normalize(recipe.mean, recipe.std))
     if rendering.training and rendering.framing.erasing_p:
-        steps.append(
-            transforms.RandomErasing(
-                rendering.framing.erasing_p, value="random" if recipe.erasing_value == "random" else 0
-            )
-        )
+        value = "random" if recipe.erasing_value == "random" else 0
+        steps.append(transforms.RandomErasing(rendering.framing.erasing_p, value=value))
     return transforms.Compose(steps)
 
 
@@ -200,10 +197,10 @@ def baseline_loader(
     dataset: Dataset, rendering: Rendering, batch_size: int, workers: int, image_field: str
 ) -> tuple[str, Iterable[Any]]:
     """Return the name of the usual way to read `dataset`, and that loader."""
-    transform = pil_transform(rendering)
+    transform = _pil_transform(rendering)
     source, *others = sources = [part.source for part in dataset.parts]
     places = [file.location for source in sources for file in source.shards if is_shard(file.location.name)]
-    # The library hands other URLs to curl, credentials and all, and cuts a path at "::".
+    # webdataset hands other URLs to curl, credentials and all, and cuts a path at "::".
     are_plain = all(place.kind == "local" and "::" not in place.url for place in places)
     if are_plain and len(places) == len(dataset.block_sizes):
         fields = ";".join([image_field, *sorted(IMAGE_SUFFIXES)])
