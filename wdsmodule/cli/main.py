@@ -28,27 +28,27 @@ from wdsmodule.tools.pack import pack
 from wdsmodule.writing.team import Team, with_other_tasks
 
 COMMANDS: dict[str, Callable[..., dict[str, Any]]] = {f.__name__: f for f in (pack, index, inspect, dump, bench, cache)}
-_SHARED = ("pack", "index")  # among the tasks of a launcher
+_TEAM_COMMANDS = ("pack", "index")  # the tasks of a launcher share the work of these
 _MOST_SHOWN = 12  # entries of a mapping, outside --json
 
 
-def _reading(hint: Any) -> dict[str, Any]:
+def _parsing_options(hint: Any) -> dict[str, Any]:
     """Say how to parse a parameter. Paths and names stay plain strings, never YAML."""
     if hint is bool:
         return {"action": "store_true"}
     if get_origin(hint) is Literal:
         return {"choices": list(get_args(hint))}
     if get_origin(hint) is collections.abc.Sequence:
-        return {"nargs": "+", **_reading(get_args(hint)[0])}
+        return {"nargs": "+", **_parsing_options(get_args(hint)[0])}
     kinds = [kind for kind in get_args(hint) if kind is not type(None)]
     if kinds:
-        return _reading(str if str in kinds else kinds[0])
+        return _parsing_options(str if str in kinds else kinds[0])
     return {} if hint is str else {"type": hint}
 
 
 def command_parser(function: Callable[..., Any]) -> ArgumentParser:
     docs, hints = docstring_parser.parse(getdoc(function) or ""), get_type_hints(function)
-    helps = {own.arg_name.lstrip("*"): (own.description or "").replace("%", "%%") for own in docs.params}
+    helps = {param.arg_name.lstrip("*"): (param.description or "").replace("%", "%%") for param in docs.params}
     parser = ArgumentParser(description=docs.short_description, exit_on_error=False)
     for name, parameter in signature(function).parameters.items():
         if parameter.kind is Parameter.VAR_POSITIONAL:
@@ -57,7 +57,7 @@ def command_parser(function: Callable[..., Any]) -> ArgumentParser:
             parser.add_argument(name, metavar=name.upper(), help=helps[name])
         else:
             flag = "--" + name.replace("_", "-")
-            parser.add_argument(flag, default=parameter.default, help=helps[name], **_reading(hints[name]))
+            parser.add_argument(flag, default=parameter.default, help=helps[name], **_parsing_options(hints[name]))
     parser.add_argument("--json", action="store_true", help="Print the report as JSON.")
     return parser
 
@@ -67,8 +67,8 @@ def _parser() -> ArgumentParser:
     parser.add_argument("--version", action="version", version=f"wdsmodule {version('wdsmodule')}")
     commands = parser.add_subcommands(dest="command")
     for name, function in COMMANDS.items():
-        own = command_parser(function)
-        commands.add_subcommand(name, own, help=own.description)
+        subparser = command_parser(function)
+        commands.add_subcommand(name, subparser, help=subparser.description)
     return parser
 
 
@@ -114,6 +114,7 @@ def _dashed(word: str) -> str:
 
 
 def _call(function: Callable[..., dict[str, Any]], options: dict[str, Any]) -> dict[str, Any]:
+    """Pass the options by name, even where the function takes one of them as `*args`."""
     call = signature(function).bind_partial()
     call.arguments.update(options)
     return function(*call.args, **call.kwargs)
@@ -133,9 +134,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _printable(f"wdsmodule: warning: {message}"), file=sys.stderr
         )
         try:
-            with with_other_tasks(words) if parsed.command in _SHARED else nullcontext(Team()) as team:
+            with with_other_tasks(words) if parsed.command in _TEAM_COMMANDS else nullcontext(Team()) as team:
                 if team.rank:
-                    warnings.simplefilter("ignore", DataWarning)  # the first task gives the same ones
+                    warnings.simplefilter("ignore", DataWarning)  # the first task gives the same warnings
                 report = _call(COMMANDS[parsed.command], options)
         except (DataError, OSError) as error:
             _fail(error)
@@ -152,4 +153,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at its exit
     is_refused = any(doubt["is_refused"] for doubt in report.get("doubts", ()))
-    return 1 if is_refused or report.get("bad_shards") or (options.get("verify") and report.get("bad_samples")) else 0
+    fails_verification = options.get("verify") and report.get("bad_samples")
+    return 1 if is_refused or report.get("bad_shards") or fails_verification else 0
