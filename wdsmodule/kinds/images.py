@@ -23,7 +23,7 @@ class ImageOrArray(Kind):
 
 
 class Image(ImageOrArray):
-    """It stays encoded until it is rendered, so that only the part that its view shows is decoded."""
+    """An image stays encoded until it is rendered, so that only the part that its view shows is decoded."""
 
     def decode(self, stored: Any) -> bytes:
         if not isinstance(stored, bytes):
@@ -52,7 +52,7 @@ class StoredImage(Array):
     def render(self, value: Any, context: SampleContext) -> Any:
         array = _chosen_copy(value, context)
         if array.ndim > 1:
-            context.image_size = array.shape[-2:]  # which lets pairs come at that size
+            context.image_size = array.shape[-2:]  # so that paired images and masks can come at that size
         return array
 
 
@@ -73,7 +73,7 @@ def _chosen_copy(array: Any, context: SampleContext) -> Any:
         return array
     if not array.ndim or not len(array):
         raise SampleError(f"has the shape {array.shape}, with no stored augmentation to draw")
-    # The remainder chooses the caption, and is independent of the copy.
+    # One random number serves twice: its whole part chooses the copy, and the independent remainder the caption.
     copy_number, context.choice = divmod(context.choice * len(array), 1)
     context.copy_number = int(copy_number)
     return np.asarray(array[context.copy_number])

@@ -20,7 +20,7 @@ if TYPE_CHECKING:  # recipes import torch, without which the commands start fast
 
 OpenPicture = Callable[[bytes], Picture]
 
-TYPES = ("bool", "int64", "float32", "other")  # each holds all the values of those before it
+_TYPES = ("bool", "int64", "float32", "other")  # each holds all the values of those before it
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,17 @@ class SampleContext:
     number: int  # the sample's id, for the cutters
     view: View | None = None  # None for an array
     image_size: Shape = (0, 0)
-    is_turned: bool = False  # the image, by its EXIF orientation
-    copy_number: int = 0  # of an array's stored augmentations
+    is_turned: bool = False  # the image was turned by its EXIF orientation
+    copy_number: int = 0  # which of an array's stored augmentations was drawn
     notice: Notice | None = None
 
 
 @dataclass(frozen=True)
 class Kind:
-    """Its fields are plain data, and part of a schema's digest. Each method raises SampleError for a bad value."""
+    """How the values of a column are decoded, rendered, collated and stored.
+
+    A kind's fields are plain data, and part of a schema's digest. Each method raises SampleError for a bad value.
+    """
 
     is_file: ClassVar[bool] = False  # its fields are read as an image's bytes or as an array, and never as text
     gives_pixels: ClassVar[bool] = False  # it renders channels-first uint8, which is normalised with the image
@@ -87,7 +90,7 @@ class Kind:
         return np.stack(values, out=np.empty((len(values), *first.shape), first.dtype))
 
     def encode(self, value: Any) -> dict[str, bytes]:
-        """Return its fields in a shard that we write. With none, the sample's other fields have to hold it."""
+        """Return the fields that hold a value in a shard that we write. If empty, other fields have to hold it."""
         return {}
 
 
@@ -100,7 +103,7 @@ def type_of(value: Any) -> str:
 
 
 def widest(types: Iterable[str]) -> str:
-    return max(types, key=TYPES.index, default="other")
+    return max(types, key=_TYPES.index, default="other")
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,7 @@ class Plain(Kind):
         return replace(self, type=widest([self.type, other.type]))
 
     def collate(self, values: list[Any], notices: set[Notice]) -> Any:
-        """No value is ever cut to fit the settled type."""
+        """If a value does not fit the type that setup inferred, widen this batch's type and never cut the value."""
         needed = "other" if self.type == "other" else widest([self.type, *map(type_of, values)])
         if needed != self.type:
             finding = (

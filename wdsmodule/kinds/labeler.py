@@ -55,10 +55,10 @@ def are_mostly_words(tally: Mapping[str, int]) -> bool:
 class Labeler:
     """Labels the samples of one source."""
 
-    places: Mapping[str, int]
+    places: Mapping[str, int]  # the label of each name in the common class list
     count: int | None
     by_name: bool  # even a label that looks like a number is a name, as folders are
-    own_names: Sequence[str] | None = None  # what its numbers stand for, where that is not the common list
+    source_names: Sequence[str] | None = None  # what the source's numbers stand for, if not for the common list
 
     def name(self, text: str) -> str | None:
         """Return the class name that a label is or stands for, or None if it is a number in the common list."""
@@ -66,7 +66,11 @@ class Labeler:
         number = None if is_name else as_number(text)
         if number is None:
             return self.spelt(text)
-        return self.spelt(self.own_names[number]) if self.own_names and 0 <= number < len(self.own_names) else None
+        return (
+            self.spelt(self.source_names[number])
+            if self.source_names and 0 <= number < len(self.source_names)
+            else None
+        )
 
     def spelt(self, name: str) -> str:
         """Return a name with its accents as the class list has them."""
@@ -90,7 +94,7 @@ class Labeler:
                 raise SampleError(f"has the label {name!r:.60}, which is not {known}")
             return self.places[name]
         number = as_number(text) or 0
-        count = len(self.own_names) if self.own_names else self.count
+        count = len(self.source_names) if self.source_names else self.count
         if number < 0:
             hint = ". If it is the negative class, set classes=['-1', '1']" if number == -1 and count == 2 else ""
             raise SampleError(f"has the label {number}, which means unlabelled{hint}")

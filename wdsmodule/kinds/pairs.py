@@ -41,7 +41,8 @@ class Paired(Kind):
         return opened
 
     def doubts(self, values: Sequence[Any], images: Sequence[Any], open_picture: OpenPicture) -> list[Doubt]:
-        files, image_files = ([own for own in side if isinstance(own, bytes)] for side in (values, images))
+        files = [value for value in values if isinstance(value, bytes)]
+        image_files = [image for image in images if isinstance(image, bytes)]
         if not files or files != image_files:
             return []
         return [
@@ -100,9 +101,9 @@ class PairedImage(Paired):
 
 class Mask(Paired):
     def doubts(self, values: Sequence[Any], images: Sequence[Any], open_picture: OpenPicture) -> list[Doubt]:
-        if of_any_pair := super().doubts(values, images, open_picture):
-            return of_any_pair
-        files = [own for own in values if isinstance(own, bytes)]
+        if pair_doubts := super().doubts(values, images, open_picture):
+            return pair_doubts
+        files = [value for value in values if isinstance(value, bytes)]
         if any(data.startswith(jpeg.MAGIC) for data in files):
             finding = f"has JPEG masks in {self.name!r}, whose compression adds values near every edge."
             return [Doubt("mask_values", finding, "Store them as PNGs, or round them in sample_transform.")]

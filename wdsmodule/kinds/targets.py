@@ -42,7 +42,7 @@ class Target(Kind):
         return np.stack(values)
 
     def missing(self) -> Any:
-        """Return its value in a sample for prediction that has none."""
+        """Return the value that a sample to predict on gets if it has no target."""
         raise NotImplementedError
 
     def dropped(self, value: Any, num_classes: int | None) -> Any:
@@ -50,15 +50,15 @@ class Target(Kind):
         return np.zeros_like(value)
 
     def kept(self, value: Any) -> Any:
-        """Return a value that reads back as this target, where `encode` gives no field."""
+        """Return what to store so that it reads back as `value`, for a target for which `encode` gives no field."""
         return value
 
     def row(self, value: Any) -> dict[str, Any]:
-        """Return its columns in a table that reads back."""
+        """Return the target's columns in a table that can be read as data again."""
         return {STORED_TARGET: np.asarray(self.kept(value)).tolist()}
 
     def cells(self, value: Any) -> dict[str, Any]:
-        """Return its columns in a table for people."""
+        """Return the target's columns in a table for people."""
         return {self.noun: self.shown(value)}
 
     def shown(self, value: Any) -> str:
@@ -67,11 +67,11 @@ class Target(Kind):
 
 @dataclass(frozen=True)
 class Classified(Target):
-    """It has a labeler once the class list of all splits is known."""
+    """A target of one or more classes. It gets its `labeler` once the class list of all splits is known."""
 
     labeler: Labeler = field(default=Labeler({}, None, by_name=False), metadata={"is_cached": False})
     has_names: bool = False  # most of the probed labels are words
-    has_sentences: bool = False  # most of them differ and have several words, as captions do
+    has_sentences: bool = False  # most of the probed labels differ and have several words, as captions do
 
     def fitted(self, values: Sequence[Any]) -> Classified:
         tally = Counter[str]()
@@ -128,11 +128,11 @@ class Caption(Target):
 
     def decode(self, stored: Any) -> list[str]:
         values = stored if isinstance(stored, list) else [stored]
-        if not values or not all(isinstance(one, (str, int, float)) for one in values):
+        if not values or not all(isinstance(value, (str, int, float)) for value in values):
             raise SampleError(f"has {stored!r:.60} where a caption should be. Set target_key to the text within it")
         if self.separator is None:
-            return [str(one) for one in values]
-        pieces = (piece.strip() for one in values for piece in str(one).split(self.separator))
+            return [str(value) for value in values]
+        pieces = (piece.strip() for value in values for piece in str(value).split(self.separator))
         return [piece for piece in pieces if piece] or [""]
 
     def render(self, value: list[str], context: SampleContext) -> str:
@@ -142,7 +142,7 @@ class Caption(Target):
         return values
 
     def encode(self, value: list[str]) -> dict[str, bytes]:
-        """Several captions stay in their JSON."""
+        """Give a single caption a `txt` field. Several captions get no field, and stay in their JSON."""
         return {"txt": value[0].encode(errors="backslashreplace")} if len(value) == 1 else {}
 
     def missing(self) -> list[str]:
@@ -190,7 +190,11 @@ class MultiLabel(Classified):
     may_be_lists: bool = False  # every probed vector is also a list of labels
 
     def fitted(self, values: Sequence[Any]) -> Classified:
-        """A list of labels repeats none, and not every sample of a data set lists just the classes 0 and 1."""
+        """Decide whether the samples store a mark for each class, or list their labels.
+
+        Zeros and ones are marks if a value repeats, which it never does in a list of labels. `[0, 1]` and `[1, 0]` are
+        marks if all samples look so, since not every sample of a data set would list just the classes 0 and 1.
+        """
         lists = [self._items(value) for value in values]
         numbers = {_number(item) for items in lists for item in items}
         if -1 in numbers and numbers <= {1, -1} and len(set(map(len, lists))) == 1:
@@ -208,7 +212,7 @@ class MultiLabel(Classified):
         return stored.strip() if isinstance(stored, str) else json.dumps(_as_plain(stored))
 
     def class_tally(self, tally: Mapping[str, int]) -> Mapping[str, int]:
-        """Spaces separate names only if nothing else does anywhere."""
+        """Count each class. Spaces separate names only if no sample has a comma, semicolon or bar between them."""
         has_separators = any(_LABEL_SEPARATORS.search(text) for text in tally)
         counts = Counter[str]()
         for text, count in tally.items():
@@ -224,9 +228,9 @@ class MultiLabel(Classified):
     def decode(self, stored: Any) -> NDArray[np.float32]:
         items, vector = self._items(stored), self.missing()
         if self.marks and items:
-            return _shares(
-                [0 if _number(item) == -1 else item for item in items] if self.is_signed else items, self.marks
-            )
+            if self.is_signed:
+                items = [0 if _number(item) == -1 else item for item in items]
+            return _shares(items, self.marks)
         if len(items) == len(vector) and _may_be_marks(items) and not _may_be_labels(items):
             raise SampleError(f"has the marks {items!r:.60}, where the other samples list their classes")
         vector[[self.labeler(label_text(item)) for item in items]] = 1
@@ -330,8 +334,6 @@ def _as_floats(value: Any) -> NDArray[np.float32]:
 
 
 TargetType = Literal["c2i", "t2i", "none", "multilabel", "value"]
-
-
 TARGETS: dict[TargetType, type[Target]] = {
     "c2i": Label,
     "t2i": Caption,
