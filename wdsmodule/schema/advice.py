@@ -20,7 +20,7 @@ from wdsmodule.formats.names import (
 from wdsmodule.kinds.kind import Kind
 from wdsmodule.kinds.targets import Target, Value
 from wdsmodule.schema.fields import array_names, array_shape
-from wdsmodule.schema.places import OWN, Record
+from wdsmodule.schema.places import MAIN_SOURCE, Record
 
 _MOST_CHOICES = 40
 _MOST_CHANNELS = 128
@@ -36,17 +36,22 @@ WHOLE_SET = (
 def holds_a_whole_set(record: Record) -> bool:
     """Say whether a sample's arrays include a stack of images."""
     for field, data in record.sample.fields.items():
-        for name in array_names(data) or [""] if field_kind(field) == "array" else ():
+        if field_kind(field) != "array":
+            continue
+        for name in array_names(data) or [""]:
             with suppress(SampleError):
-                shape = array_shape(data, name, record.own.limits) or ()
+                shape = array_shape(data, name, record.fields.limits) or ()
                 if len(shape) > 3 or (len(shape) == 3 and (name or shape[0] > _MOST_CHANNELS)):
                     return True
     return False
 
 
 def missing(record: Record, joins: Sequence[str], argument: str, key: str, kind: Kind, image_key: str = "") -> str:
-    """Complete a sentence that names the sample. `key` is empty where nothing was detected."""
-    files = file_keys(record, joins)
+    """Say what a sample lacks and which keys would work, as the rest of a sentence that begins with the sample.
+
+    `key` is empty if the user gave none and none was detected.
+    """
+    files = _file_keys(record, joins)
     if sized := _SIZED_ARRAYS.search(record.sample.key):
         if "_*_" in key:
             return "is named like a cache beside an image. Keep each image beside its cache, and all in one layout"
@@ -56,7 +61,8 @@ def missing(record: Record, joins: Sequence[str], argument: str, key: str, kind:
         )
     if argument == "image_key":
         what, fields = repr(key) if key else "image or array", sorted(record.sample.fields)
-        if (status := _download_status(record)) not in (None, "success"):
+        status = _document(record).get("status")  # img2dataset keeps a row for each download that has failed
+        if status not in (None, "success"):
             return (
                 f"is a failed download, with the status {status!r}. Leave those out with the filter 'status == success'"
             )
@@ -77,7 +83,7 @@ def missing(record: Record, joins: Sequence[str], argument: str, key: str, kind:
     choices = value_keys(record, values_only=argument != "extras")
     if argument == "extras":
         choices = [*files, *choices]
-    elif isinstance(kind, Value) and len(files) > 1:  # one of them is the image
+    elif isinstance(kind, Value) and len(files) > 1:  # one of the files is the image, which is no target
         others = [name for name in files if name not in fields_named(image_key)]
         choices = [*(name for name in others if field_kind(name.partition(":")[0]) == "array"), *choices]
     if key and f"json:{key}" in choices:
@@ -99,10 +105,10 @@ def only_file_taken(key: str, argument: str) -> str:
     )
 
 
-def file_keys(record: Record, joins: Sequence[str]) -> list[str]:
+def _file_keys(record: Record, joins: Sequence[str]) -> list[str]:
     keys = []
     for source, fields in enumerate(record.sources):
-        prefix = "" if source == OWN else f"{joins[source - 1]}."
+        prefix = "" if source == MAIN_SOURCE else f"{joins[source - 1]}."
         for field, data in sorted(fields.sample.fields.items()) if fields else ():
             inner = array_names(data) if field_kind(field) == "array" else []
             inner = list(dict.fromkeys(_SIZE_IN_NAME.sub("_*", name) for name in inner))
@@ -112,7 +118,7 @@ def file_keys(record: Record, joins: Sequence[str]) -> list[str]:
 
 
 def value_keys(record: Record, *, values_only: bool = True) -> list[str]:
-    """List the text and the JSON values. With `values_only`, that is those of a label, caption or number."""
+    """List the keys of text fields and JSON values. `values_only` keeps only possible labels, captions and numbers."""
     names, within = [], []
     for fields in filter(None, record.sources):
         for field, data in sorted(fields.sample.fields.items()):
@@ -131,13 +137,8 @@ def split_column(record: Record) -> str | None:
 
 
 def _document(record: Record) -> dict[str, Any]:
-    document = record.own.document("json") if record.sample.fields.get("json") else None
+    document = record.fields.document("json") if record.sample.fields.get("json") else None
     return document if isinstance(document, dict) else {}
-
-
-def _download_status(record: Record) -> object:
-    """img2dataset keeps a row for each download that has failed."""
-    return _document(record).get("status")
 
 
 def _lists_of_numbers(record: Record) -> list[str]:

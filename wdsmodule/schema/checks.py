@@ -40,6 +40,7 @@ def second_column_as(target: Column, probe: Probe) -> str:
 
 
 def of_target(probe: Probe, reading: Reading, target: Column) -> Iterator[Doubt]:
+    """Find signs that the user meant another column than the one that was taken as the target."""
     key, second = reading.target_key, second_column_as(target, probe)
     if key and second and column_name(key.removeprefix("json:")) == UNNAMED_TARGET != second.lower():
         yield Doubt(
@@ -62,7 +63,7 @@ def of_target(probe: Probe, reading: Reading, target: Column) -> Iterator[Doubt]
 
 
 def of_masks(probe: Probe, reading: Reading) -> Iterator[Doubt]:
-    """Find files that make samples of their own, but are named like the masks of the others."""
+    """Find files that are read as separate samples, but are named like the masks of other samples."""
     if probe.contents.names_files or reading.image_key or reading.pairs:
         return
     samples = [*probe.neighbours, *(record.sample for record in probe.records)]
@@ -82,7 +83,8 @@ def of_masks(probe: Probe, reading: Reading) -> Iterator[Doubt]:
         remedy = f"give the path of {photo_folders[0]!r}, and pair them by join and paired_masks"
     elif len(set(stems)) < len(set(keys)):
         twin = next(key for key, stem in zip(reversed(keys), reversed(stems), strict=True) if stems.count(stem) > 1)
-        finding, remedy = f"{twin!r}, beside one of the same stem,", f"set paired_masks={{'mask': {suffix(twin)!r}}}"
+        finding = f"{twin!r}, beside one of the same stem,"
+        remedy = f"set paired_masks={{'mask': {suffix(twin)!r}}}"
         remedy += " and image_key" * is_tar
     else:
         return
@@ -94,7 +96,7 @@ def of_masks(probe: Probe, reading: Reading) -> Iterator[Doubt]:
 
 
 def _file_name(sample: Sample) -> str:
-    """A key in a tar lacks its file's suffix."""
+    """Return the sample's key with its file's suffix, which a key in a tar lacks."""
     files = list(filter(is_media_field, sample.fields))
     return sample.key if is_media(sample.key) or len(files) != 1 else f"{sample.key}.{files[0]}"
 
@@ -103,8 +105,10 @@ def of_class_folders(probe: Probe, layout: LabelLayout) -> Iterator[Doubt]:
     """Find signs that the folders which label a source are not its classes."""
     if not layout.by_name:
         return
-    classes, keys = layout.classes or (), [record.sample.key for record in probe.records]
-    labelled, is_unpacked = f"{probe.origin} is labelled by its folders, {listed(classes, 3)}", probe.contents.file_root
+    classes = layout.classes or ()
+    keys = [record.sample.key for record in probe.records]
+    labelled = f"{probe.origin} is labelled by its folders, {listed(classes, 3)}"
+    is_unpacked = probe.contents.file_root
     deeper = _folders_below(keys, layout.place.depth) if isinstance(layout.place, FolderName) else set()
     if tables := probe.contents.tables:
         way = "give its path, or a pattern for several" if is_unpacked else "unpack it and give its path"
@@ -123,13 +127,16 @@ def of_class_folders(probe: Probe, layout: LabelLayout) -> Iterator[Doubt]:
 
 
 def _folders_below(keys: Sequence[str], depth: int) -> set[tuple[str, str]]:
-    """Return the pairs of a class folder and a folder in it, if all samples lie in such."""
+    """Return the pairs of a class folder and its subfolder, or none unless every sample lies in a subfolder."""
     paths = [path_parts(key)[depth:-1] for key in keys]
     return {(folders[0], folders[1]) for folders in paths} if all(len(folders) > 1 for folders in paths) else set()
 
 
 def _are_classes(deeper: set[tuple[str, str]], classes: Collection[str]) -> bool:
-    """Folders within classes are most often patients or videos, of which each belongs to one class."""
+    """Say whether the subfolders look like the real classes.
+
+    Subfolders of real classes are most often patients or videos, each of which occurs in only one class.
+    """
     names = {name for _, name in deeper}
     are_initials = all(name.lower().startswith(above.lower()) and len(above) == 1 for above, name in deeper)
     recur = 1 < len(names) < len(deeper) and not all(map(str.isdecimal, names))

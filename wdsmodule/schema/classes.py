@@ -13,11 +13,11 @@ from wdsmodule.schema.imagenet import synsets_of_numbers
 
 @dataclass(frozen=True)
 class ClassList:
-    """Either may be unknown: names for plain numbers, and the count for data that has not been scanned."""
+    """`names` is None if the labels are plain numbers, and `count` is None if the data has not been scanned."""
 
     names: Sequence[str] | None = None
     count: int | None = None
-    owner: str = field(default="the classes argument", compare=False, repr=False)  # of given names, as messages call it
+    owner: str = field(default="the classes argument", compare=False, repr=False)  # who gave the names, for messages
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Vocabulary:
     names: Sequence[str] | None = None
     by_name: bool = False  # its samples carry names, and not numbers
     count: int | None = None  # one more than its highest number, or 0 without any; None if its labels were not read
-    tally: Mapping[str, int] | None = None  # of each stored label, if they were read
+    tally: Mapping[str, int] | None = None  # how often each stored label occurs, if the labels were read
 
     @classmethod
     def of_labels(cls, origin: str, tally: Mapping[str, int], names: Collection[str] = ()) -> Vocabulary:
@@ -50,10 +50,10 @@ def resolve_classes(given: ClassList, vocabularies: Sequence[Vocabulary]) -> Cla
     if not lists:
         return ClassList(None, given.count or counted_classes(vocabularies))
     origin = vocabularies[0].origin
-    union = {name for own in lists for name in own}
-    complete_lists = (own for own in lists if set(map(composed, union)) <= set(map(composed, own)))
+    union = {name for name_list in lists for name in name_list}
+    complete_lists = (name_list for name_list in lists if set(map(composed, union)) <= set(map(composed, name_list)))
     names = next(complete_lists, None) or _distinct(union)
-    if len(lists) < len(vocabularies) and any(own != names for own in lists):
+    if len(lists) < len(vocabularies) and any(name_list != names for name_list in lists):
         raise ConfigError(
             f"{origin} is joined with sources whose class lists differ, and some have only "
             "numbers. Give the one list that the numbers refer to in classes."
@@ -76,28 +76,30 @@ def _distinct(names: Iterable[str]) -> list[str]:
 
 
 def _places(names: Sequence[str]) -> dict[str, int]:
-    """A name that is listed twice gets its first place."""
+    """Return the label of each name. A name that is listed twice gets its first place."""
     return {name: place for place, name in reversed(list(enumerate(names)))}
 
 
 def labeler_for(vocabulary: Vocabulary, classes: ClassList, given: ClassList) -> Labeler:
-    names, own = classes.names, vocabulary.names
+    names, source_names = classes.names, vocabulary.names
     places = _places(names or ())
-    if own is None:
+    if source_names is None:
         return Labeler(places, classes.count, by_name=set(places) == {"-1", "1"})
-    if vocabulary.by_name and (numbered := synsets_of_numbers(own, names or ())):
-        return Labeler(places, classes.count, by_name=False, own_names=numbered)
+    if vocabulary.by_name and (numbered := synsets_of_numbers(source_names, names or ())):
+        return Labeler(places, classes.count, by_name=False, source_names=numbered)
     if vocabulary.by_name:
-        named_after_numbers = names is None and all(name.isdecimal() for name in own)
+        named_after_numbers = names is None and all(name.isdecimal() for name in source_names)
         return Labeler(places, classes.count, by_name=not named_after_numbers)
-    is_same_list = names is None or list(own) == list(names)
-    is_renamed = given.names is not None and len(own) == len(given.names) and not places.keys() & own
-    return Labeler(places, classes.count, by_name=False, own_names=None if is_same_list or is_renamed else own)
+    is_same_list = names is None or list(source_names) == list(names)
+    is_renamed = given.names is not None and len(source_names) == len(given.names) and not places.keys() & source_names
+    return Labeler(
+        places, classes.count, by_name=False, source_names=None if is_same_list or is_renamed else source_names
+    )
 
 
 def unknown_classes(vocabulary: Vocabulary, labeler: Labeler) -> list[str]:
     """Return the names of a source's classes that the common list lacks."""
-    if not labeler.by_name and not labeler.own_names:
+    if not labeler.by_name and not labeler.source_names:
         return []
     meant = map(labeler.name if vocabulary.by_name else labeler.spelt, vocabulary.names or ())
     return [name for name in meant if name is not None and name not in labeler.places]

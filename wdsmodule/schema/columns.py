@@ -16,13 +16,13 @@ from wdsmodule.kinds.kind import Kind
 from wdsmodule.kinds.targets import Target
 from wdsmodule.sample import BadSample, Limits, Sample
 from wdsmodule.schema import advice
-from wdsmodule.schema.places import OWN, Cell, Place, Record, WantedFields
+from wdsmodule.schema.places import MAIN_SOURCE, Cell, Place, Record, WantedFields
 from wdsmodule.transforms.decode import Picture
 
 
 @dataclass(frozen=True)
 class Choice:
-    """One key of a column. Its `places` are alternatives, of which a sample's first is taken."""
+    """One key of a column. Its `places` are alternatives: the first at which a sample has a value is taken."""
 
     key: str  # as the user wrote it, or as it was detected
     places: tuple[Place, ...]
@@ -31,7 +31,10 @@ class Choice:
 
 @dataclass(frozen=True)
 class Column:
-    """Training draws one of several `choices` and evaluation takes the first, unless all are gathered into a list."""
+    """One entry of a batch.
+
+    Of several `choices`, training draws one and evaluation takes the first. With `is_gathered`, all make one list.
+    """
 
     name: str
     choices: tuple[Choice, ...]
@@ -40,7 +43,7 @@ class Column:
     is_optional: bool = False  # a target that a sample may lack
 
     # These describe the data without changing what it means, and so are in no cache key.
-    argument: str = field(default="", compare=False)  # that names its keys
+    argument: str = field(default="", compare=False)  # the DataModule's argument that names its keys
     origin: str = field(default="", compare=False)  # where it comes from, in words
     is_joined: bool = field(default=False, compare=False)
     has_jpegs: bool = field(default=False, compare=False)
@@ -60,7 +63,9 @@ class Column:
         is_file = self.kind.is_file
         if len(self.choices) == 1 and not self.is_gathered:
             return record.find(self.choices[0].places, is_file=is_file)
-        cells = [(own.weight, cell) for own in self.choices if (cell := record.find(own.places, is_file=is_file))]
+        cells = [
+            (choice.weight, cell) for choice in self.choices if (cell := record.find(choice.places, is_file=is_file))
+        ]
         if not cells or (self.is_gathered and len(cells) < len(self.choices)):
             return None
         if self.is_gathered:
@@ -99,13 +104,13 @@ class Example:
 
 @dataclass(frozen=True)
 class Schema:
-    """It is made once, and never changed. The image's column comes first, and the target's second."""
+    """A source's columns, as one split reads them. The image's column comes first, and the target's second."""
 
     columns: tuple[Column, ...]
     limits: Limits
     exif_transpose: bool
     joins: tuple[str, ...] = ()  # their names
-    declared_column: str = ""  # of the target, if only the class names that it declares tell it from the others
+    declared_column: str = ""  # the target's column, if it was recognised only by the class names that it declares
 
     @property
     def image(self) -> Column:
@@ -130,7 +135,7 @@ class Schema:
         """Say for each source which fields to read."""
         places = [place for column in self.columns for place in column.places]
         if not isinstance(self.image.kind, Image):  # its JSON may say how an array was cropped
-            places += [Place(source, "json") for source in range(OWN, 1 + len(self.joins))]
+            places += [Place(source, "json") for source in range(MAIN_SOURCE, 1 + len(self.joins))]
         return wanted_fields(places, len(self.joins))
 
     def example(self, record: Record | BadSample) -> Example | BadSample:
@@ -146,12 +151,13 @@ class Schema:
     def _cell(self, column: Column, record: Record) -> Cell:
         try:
             if (cell := column.find(record)) is not None:
-                for _, own in cell.weighted:
-                    own.value = column.kind.decode(own.value)
+                for _, candidate in cell.weighted:
+                    candidate.value = column.kind.decode(candidate.value)
                 cell.value = cell.weighted[0][1].value if cell.weighted else column.kind.decode(cell.value)
                 return cell
             if not column.is_optional:
-                lacking = (own for own in column.choices if not record.find(own.places, is_file=column.kind.is_file))
+                is_file = column.kind.is_file
+                lacking = (choice for choice in column.choices if not record.find(choice.places, is_file=is_file))
                 raise SampleError(advice.missing(record, self.joins, column.argument, next(lacking).key, column.kind))
         except SampleError:
             if not column.is_optional:
@@ -161,7 +167,7 @@ class Schema:
 
 def wanted_fields(places: Sequence[Place], joins: int, most_bytes: int = ALL_BYTES) -> list[WantedFields]:
     """Say which fields to read of a source, and of each of its joins."""
-    sources = range(OWN, 1 + joins)
+    sources = range(MAIN_SOURCE, 1 + joins)
     return [WantedFields((place, most_bytes) for place in places if place.source == source) for source in sources]
 
 

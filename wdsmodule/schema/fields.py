@@ -39,7 +39,7 @@ _SAFETENSORS_TYPES = {
     "BF16": "<u2",
 }
 
-MOST_JSON_LEVELS = 100  # deeper values could not be passed between processes
+_MOST_JSON_LEVELS = 100  # deeper values could not be passed between processes
 ABSENT = object()
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _MOST_LABEL_BYTES = 16
@@ -74,14 +74,14 @@ def load_array(data: bytes, name: str, limits: Limits) -> NDArray[np.generic] | 
         array = np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape, order="F" if fortran_order else "C")
     except DataError:
         raise
-    except Exception as error:  # numpy, zipfile and the codecs each have their own
+    except Exception as error:  # numpy, zipfile and the codecs each raise other types
         reraise_if_foreign(error)
         raise SampleError(f"is a damaged array: {error}") from None
     return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
 
 
 def array_shape(start: bytes, name: str, limits: Limits) -> tuple[int, ...] | None:
-    """The beginning of an `npy` is enough, while an `npz` must be whole."""
+    """Return the shape of a stored array. `start` may be just the beginning of an `npy`, but must be a whole `npz`."""
     if start.startswith(_NPY + b"\x01"):
         with suppress(ValueError):
             return _header(start[: 10 + int.from_bytes(start[8:10], "little")])[0]
@@ -99,7 +99,7 @@ def array_names(data: bytes) -> list[str]:
     return []
 
 
-@lru_cache(maxsize=64)  # parsing it costs more than all the rest, and a data set has few distinct headers
+@lru_cache(maxsize=64)  # parsing a header is the slowest part of loading, and a data set has few distinct ones
 def _header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]:
     stream = io.BytesIO(header)
     old = np.lib.format.read_magic(stream) == (1, 0)
@@ -110,8 +110,10 @@ def _chosen(members: Mapping[str, T], name: str, suffix: str) -> T | None:
     if not name and len(members) > 1:
         choices = listed(f"{suffix}:{member}" for member in members)
         raise Ambiguous(f"holds several arrays. Set image_key to one of {choices}.")
-    if not name or name in members:
-        return members[name] if name else next(iter(members.values()))
+    if not name:
+        return next(iter(members.values()))
+    if name in members:
+        return members[name]
     matching = list(filter(wildcards(name).fullmatch, members))
     if len(matching) > 1:
         raise Ambiguous(f"has several arrays that fit {name!r}. After the colon, write one of {listed(matching)}.")
@@ -139,7 +141,7 @@ def _from_safetensors(data: bytes, name: str) -> NDArray[Any] | None:
     return (array.astype(np.uint32) << 16).view(np.float32) if tensor["dtype"] == "BF16" else array
 
 
-def array_of_list(values: list[Any]) -> NDArray[Any] | None:
+def _array_of_list(values: list[Any]) -> NDArray[Any] | None:
     """Return nested lists of numbers as int64 or float32, and None for other lists."""
     try:
         array = np.array(values)
@@ -177,7 +179,7 @@ def _depth(document: Any) -> int:
     depth, level = 0, [document]
     while containers := [value for value in level if isinstance(value, (dict, list))]:
         depth += 1
-        level = [item for one in containers for item in (one.values() if isinstance(one, dict) else one)]
+        level = [item for parent in containers for item in (parent.values() if isinstance(parent, dict) else parent)]
     return depth
 
 
@@ -221,8 +223,8 @@ class Fields:
             except (ValueError, RecursionError) as error:
                 reraise_if_foreign(error)
                 raise SampleError(f"has invalid JSON in {field!r}: {error}") from None
-            if text.count("[") + text.count("{") > MOST_JSON_LEVELS and _depth(document) > MOST_JSON_LEVELS:
-                raise SampleError(f"has JSON in {field!r} that is nested deeper than the limit of {MOST_JSON_LEVELS}")
+            if text.count("[") + text.count("{") > _MOST_JSON_LEVELS and _depth(document) > _MOST_JSON_LEVELS:
+                raise SampleError(f"has JSON in {field!r} that is nested deeper than the limit of {_MOST_JSON_LEVELS}")
             self._documents[field] = document
         return self._documents[field]
 
@@ -235,12 +237,12 @@ class Fields:
         return None
 
     def value(self, field: str, path: str, *, is_file: bool) -> Any:
-        """Return a field or what `path` names within it, or else ABSENT. A file is an image's bytes or an array."""
+        """Return a field or what `path` names within it, or else ABSENT. `is_file` asks for image bytes or an array."""
         kind = field_kind(field)
         if kind == "json" or (path and not is_file and kind not in MEDIA_KINDS):
             value = _lookup(self.document(field), path) if path else self.document(field)
             if is_file and isinstance(value, list):
-                value = array_of_list(value)
+                value = _array_of_list(value)
             return value if not is_file or isinstance(value, np.ndarray) else ABSENT
         if not is_file and kind not in MEDIA_KINDS:
             return self.text(field)

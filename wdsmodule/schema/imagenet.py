@@ -16,6 +16,10 @@ from numpy.typing import NDArray
 from wdsmodule.errors import ConfigError, required, reraise_if_foreign
 from wdsmodule.formats.source import Source, keys_of
 
+TRAIN_TAR, VAL_TAR = "ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar"
+_DEVKIT = "ILSVRC2012_devkit_t12"
+_GROUND_TRUTH, _META = "data/ILSVRC2012_validation_ground_truth.txt", "data/meta.mat"
+
 
 @cache
 def synsets() -> list[str]:
@@ -30,15 +34,6 @@ def synsets_of_numbers(folders: Sequence[str], classes: Sequence[str]) -> Sequen
     if not are_numbers or not are_synsets:
         return None
     return synsets() if set(classes) <= set(synsets()) else classes
-
-
-TRAIN_TAR, VAL_TAR = "ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar"
-
-
-_DEVKIT = "ILSVRC2012_devkit_t12"
-
-
-_GROUND_TRUTH, _META = "data/ILSVRC2012_validation_ground_truth.txt", "data/meta.mat"
 
 
 def devkit_labels(source: Source) -> tuple[list[str], NDArray[np.int64]] | None:
@@ -57,7 +52,7 @@ def devkit_labels(source: Source) -> tuple[list[str], NDArray[np.int64]] | None:
         ) from None
     except ConfigError:
         raise
-    except Exception as error:  # tarfile, gzip and scipy each have their own
+    except Exception as error:  # tarfile, gzip and scipy each raise other types
         reraise_if_foreign(error)
         raise ConfigError(f"{devkit}.tar.gz is damaged ({error!r}). Download it again.") from None
     if len(synsets) != len(source):
@@ -67,7 +62,8 @@ def devkit_labels(source: Source) -> tuple[list[str], NDArray[np.int64]] | None:
         )
     classes = sorted(synset_of_id.values())
     labels = np.empty(len(source), np.int64)
-    labels[np.argsort(list(keys_of(source)))] = np.searchsorted(classes, synsets)  # its lines follow the sorted names
+    # The kit's lines are in the order of the sorted file names.
+    labels[np.argsort(list(keys_of(source)))] = np.searchsorted(classes, synsets)
     return classes, labels
 
 

@@ -41,7 +41,7 @@ from wdsmodule.schema.labels import (
     may_imply_labels,
 )
 from wdsmodule.schema.places import (
-    OWN,
+    MAIN_SOURCE,
     Cell,
     JoinOutline,
     OnlyFile,
@@ -63,7 +63,7 @@ class NotFound(ConfigError):
 
 
 class NoTargetFound(NotFound):
-    """That column is the target's."""
+    """None of the probed samples has a target."""
 
 
 @dataclass(frozen=True)
@@ -75,15 +75,19 @@ class Request:
     named_classes: tuple[str, ...]
     is_predicted: bool
     optional: frozenset[str]  # the arguments that data to predict on may do without
-    lacks_a_join: bool  # that the arguments name, since it has no records of these samples
+    lacks_a_join: bool  # a join that the arguments name was left out, since it has no records of these samples
     has_joins_by_split: bool
 
     @classmethod
     def of(cls, config: Config, layout: LabelLayout, *, lacks_a_join: bool = False) -> Request:
-        reading = replace(config.reading, join=(), storage_options=None)  # these two have found the data already
-        named_classes, is_predicted = config.classes.classes or (), config.split == "predict"
         return cls(
-            reading, layout, named_classes, is_predicted, config.optional, lacks_a_join, "join" in config.by_split
+            reading=replace(config.reading, join=(), storage_options=None),  # these two only serve to find the data
+            layout=layout,
+            named_classes=config.classes.classes or (),
+            is_predicted=config.split == "predict",
+            optional=config.optional,
+            lacks_a_join=lacks_a_join,
+            has_joins_by_split="join" in config.by_split,
         )
 
 
@@ -96,9 +100,9 @@ class Inference:
     layout: LabelLayout
     left_out: tuple[str, ...]  # what the arguments ask for, and data to predict on does without
     doubts: tuple[Doubt, ...]
-    folder_doubts: tuple[Doubt, ...]  # these matter only if its folders make the class list
+    folder_doubts: tuple[Doubt, ...]  # these matter only if the source's folders make the class list
     split_column: str  # a value that says which split each sample is meant for
-    guessed_target: str  # the column that is taken for it, since its table has no other
+    guessed_target: str  # the column that is taken as the target only because its table has no other
 
     @property
     def target(self) -> Column:
@@ -125,6 +129,8 @@ def infer(probe: Probe, joins: Sequence[JoinOutline], request: Request) -> Infer
 
 
 class _Inferring:
+    """The state of one inference: the probe, and the doubts and left-out columns that are gathered on the way."""
+
     def __init__(self, probe: Probe, joins: Sequence[JoinOutline], request: Request) -> None:
         self._probe = probe
         self._joins = joins
@@ -141,8 +147,9 @@ class _Inferring:
             named = request.named_classes
             self._layout = completed_layout(request.layout, probe, named, is_predicted=request.is_predicted)
 
-        # A table's key has chosen a column already, whose file is then the sample's only one.
-        contents, self._image_key = probe.contents, reading.image_key
+        # In a table, `image_key` has chosen a column already, and that column's file is the sample's only one.
+        contents = probe.contents
+        self._image_key = reading.image_key
         if not drawn_from(reading.image_key) and not is_served(reading.image_key, joins):
             self._image_key = contents.main_field or (None if contents.names_files else reading.image_key)
 
@@ -150,11 +157,11 @@ class _Inferring:
         reading = self._reading
         others = [
             *(
-                self._named(name, key, kind(name), argument, self._is_own_beside_image)
+                self._named_column(name, key, kind(name), argument, self._prefers_main_source)
                 for argument, kind in PAIRS.items()
                 for name, key in (getattr(reading, argument) or {}).items()
             ),
-            *(self._named(key, key, Plain(key), "extras", self._is_own_beside_image) for key in reading.extras),
+            *(self._named_column(key, key, Plain(key), "extras", self._prefers_main_source) for key in reading.extras),
         ]
         target = self._target()
         if self._is_the_image_itself(target):
@@ -162,7 +169,7 @@ class _Inferring:
         self._left_out += [column.name for column in others if self._is_the_image_itself(column)]
         others = [column for column in others if column.name not in self._left_out]
         image = self._image([target, *others])
-        columns = [image, *filter(None, map(self._seen_if_required, [target, *others]))]
+        columns = [image, *filter(None, map(self._fitted_or_left_out, [target, *others]))]
         for column in columns[1:]:
             self._refuse_misfit(column, image)
         for column in columns[2:]:
@@ -187,7 +194,10 @@ class _Inferring:
         return [cell.value for choice in column.choices for cell in self._cells(column, choice)]
 
     def _is_the_image_itself(self, column: Column) -> bool:
-        """Bare images to predict on may have the very suffix that names the masks of other splits."""
+        """Say whether an optional column would take the file that is really the image.
+
+        Bare images to predict on may have the very suffix that names the masks of other splits.
+        """
         if column.argument not in self._optional or not self._takes_the_only_file(column):
             return False
         if (image := self._named_image()) is None:
@@ -195,18 +205,23 @@ class _Inferring:
         return self._may_lack_a_join and self._takes_the_only_file(image)
 
     def _takes_the_only_file(self, column: Column) -> bool:
-        places = [place for place in column.places if place.source == OWN and place.field]
-        files = [list(filter(is_media_field, fields)) for fields in self._probe.field_sets()]
-        return any(len(own) == 1 and place.may_mean(own[0]) for own in files for place in places)
+        places = [place for place in column.places if place.source == MAIN_SOURCE and place.field]
+        file_sets = [list(filter(is_media_field, fields)) for fields in self._probe.field_sets()]
+        return any(len(files) == 1 and place.may_mean(files[0]) for files in file_sets for place in places)
 
-    def _named(self, name: str, key: str, kind: Kind, argument: str, prefers_own: Callable[[str], bool]) -> Column:
+    def _named_column(
+        self, name: str, key: str, kind: Kind, argument: str, prefers_main: Callable[[str], bool]
+    ) -> Column:
         gathered = taken_together(key)
         weights = drawn_from(key) or dict.fromkeys(gathered or [key], 1.0)
-        choices = [Choice(own, places_named(own, self._joins, prefers_own), weight) for own, weight in weights.items()]
+        choices = [
+            Choice(single_key, places_named(single_key, self._joins, prefers_main), weight)
+            for single_key, weight in weights.items()
+        ]
         return Column(name, tuple(choices), kind, is_gathered=bool(gathered), argument=argument)
 
-    def _is_own_beside_image(self, name: str) -> bool:
-        """Decide between a join's file and the sample's own of the same name. The image is never taken twice."""
+    def _prefers_main_source(self, name: str) -> bool:
+        """Say whether `name` means the main source's file and not a join's. It never does if that file is the image."""
         if not fields_named(name) & self._sample_fields:
             return False
         if self._image_key and fields_named(name) & fields_named(self._image_key):
@@ -225,19 +240,21 @@ class _Inferring:
         if isinstance(kind, NoTarget):
             return Column("target", (), kind, is_optional=True)
         if key:
-            column = self._named("target", key, kind, "target_key", self._is_own_beside_image)
+            column = self._named_column("target", key, kind, "target_key", self._prefers_main_source)
         else:
             choice = _detected_target(self._probe, self._joins, kind, self._layout)
             column = Column("target", (choice,), kind, argument="target_key")
         return replace(column, is_optional="target_key" in self._optional)
 
     def _named_image(self) -> Column | None:
-        """Return None without an `image_key`, and where the data does without it."""
+        """Return the column that `image_key` names, or None if that key is unset, or is optional and finds nothing."""
         if not (key := self._image_key):
             return None
-        has_own = bool(fields_named(key) & self._sample_fields)
+        is_in_main = bool(fields_named(key) & self._sample_fields)
         try:
-            return self._seen_image(self._named("image", key, ImageOrArray(), "image_key", lambda name: has_own))
+            return self._fitted_image(
+                self._named_column("image", key, ImageOrArray(), "image_key", lambda name: is_in_main)
+            )
         except NotFound:
             if "image_key" not in self._optional:
                 raise
@@ -250,7 +267,7 @@ class _Inferring:
             self._left_out.append("image_key")
         choice = _detected_image(self._probe, self._joins, others)
         try:
-            return self._seen_image(Column("image", (choice,), ImageOrArray(), argument="image_key"))
+            return self._fitted_image(Column("image", (choice,), ImageOrArray(), argument="image_key"))
         except NotFound:
             if taker := next(filter(self._takes_the_only_file, others), None):
                 raise NotFound(
@@ -258,15 +275,15 @@ class _Inferring:
                 ) from None
             raise
 
-    def _seen_image(self, column: Column) -> Column:
+    def _fitted_image(self, column: Column) -> Column:
         reading = self._reading
         if reading.image_mode == "stored":
-            return self._seen(replace(column, kind=StoredImage(reading.limits, reading.exif_transpose)))
-        return self._seen(replace(column, kind=_image_kind(column, self._values(column), self._probe)))
+            return self._fitted(replace(column, kind=StoredImage(reading.limits, reading.exif_transpose)))
+        return self._fitted(replace(column, kind=_image_kind(column, self._values(column), self._probe)))
 
-    def _seen_if_required(self, column: Column) -> Column | None:
+    def _fitted_or_left_out(self, column: Column) -> Column | None:
         try:
-            return self._seen(column)
+            return self._fitted(column)
         except NotFound:
             if column.argument not in self._optional:
                 raise
@@ -275,7 +292,7 @@ class _Inferring:
         self._left_out.append(column.name)
         return None
 
-    def _seen(self, column: Column) -> Column:
+    def _fitted(self, column: Column) -> Column:
         """Fit a column to the probed samples. A sample may lack a key, but one that none has is misspelt."""
         cells = [cell for choice in column.choices for cell in self._cells(column, choice)]
         values = [cell.value for cell in cells]
@@ -288,12 +305,13 @@ class _Inferring:
             # JSON may write 5 for 5.0, so a few whole numbers prove nothing.
             kind = replace(kind, type=widest([kind.type, *self._probe.types_of(column)]))
         sizes = [len(value) for value in values if isinstance(value, bytes)]
-        largest = max((own for own in values if isinstance(own, np.ndarray)), key=lambda own: own.nbytes, default=None)
+        arrays = [value for value in values if isinstance(value, np.ndarray)]
+        largest = max(arrays, key=lambda array: array.nbytes, default=None)
         return replace(
             column,
             kind=kind,
             origin=self._origin(column, cells),
-            is_joined=any(cell.source != OWN for cell in cells),
+            is_joined=any(cell.source != MAIN_SOURCE for cell in cells),
             has_jpegs=any(isinstance(value, bytes) and value.startswith(jpeg.MAGIC) for value in values),
             typical_bytes=sum(sizes) // max(1, len(sizes)) if largest is None else largest.nbytes,
             array_shape=None if largest is None else largest.shape,
@@ -327,15 +345,16 @@ class _Inferring:
     def _origin(self, column: Column, cells: Sequence[Cell]) -> str:
         def described(cell: Cell) -> str:
             key = f"its {cell.field[1:-1]}" if cell.field.startswith("(") else cell.key
-            if key == f"json:{UNNAMED_TARGET}" and cell.source == OWN and self._probe.contents.second_column:
+            if key == f"json:{UNNAMED_TARGET}" and cell.source == MAIN_SOURCE and self._probe.contents.second_column:
                 key = f"json:{self._probe.contents.second_column}"
-            return key if cell.source == OWN else f"{key} in {self._joins[cell.source - 1].name}"
+            return key if cell.source == MAIN_SOURCE else f"{key} in {self._joins[cell.source - 1].name}"
 
-        found = list(dict.fromkeys(map(described, cells))) or [own.key or "the usual fields" for own in column.choices]
-        return (" and " if column.is_gathered else " or ").join(found)
+        origins = list(dict.fromkeys(map(described, cells)))
+        origins = origins or [choice.key or "the usual fields" for choice in column.choices]
+        return (" and " if column.is_gathered else " or ").join(origins)
 
     def _refuse_misfit(self, column: Column, image: Column) -> None:
-        """Refuse a column that belongs to the image in none of the probed samples."""
+        """Refuse a paired image or mask that fits its image in none of the probed samples."""
         if not column.kind.is_file:
             return
         faults = [self._fault(record, column, image) for record in self._probe.records]
@@ -345,10 +364,10 @@ class _Inferring:
     def _fault(self, record: Record, column: Column, image: Column) -> str | None:
         open_picture = self._open_picture
         try:
-            own, paired = image.find(record), column.find(record)
-            if own and paired and isinstance(own.value, bytes):
-                column.kind.check(column.kind.decode(paired.value), open_picture(own.value).size, open_picture)
-            elif own and paired:
+            image_cell, paired = image.find(record), column.find(record)
+            if image_cell and paired and isinstance(image_cell.value, bytes):
+                column.kind.check(column.kind.decode(paired.value), open_picture(image_cell.value).size, open_picture)
+            elif image_cell and paired:
                 raise ConfigError(f"{self._probe.origin} {ARRAYS_HAVE_NO_VIEW}")
         except SampleError as error:
             return f"{_described(record)} {error}"
@@ -362,26 +381,30 @@ def _described(record: Record) -> str:
 def _first_files(fields: Sequence[str], besides: Collection[str]) -> list[str]:
     """Return the fields that could be a sample's image: images before arrays."""
     free = [field for field in fields if field not in besides]
-    return next(filter(None, ([own for own in free if field_kind(own) == kind] for kind in MEDIA_KINDS)), [])
+    for kind in MEDIA_KINDS:
+        if files := [field for field in free if field_kind(field) == kind]:
+            return files
+    return []
 
 
 def _is_sample_image(name: str, probe: Probe, besides: Collection[str]) -> bool:
-    return any(_first_files(fields, besides) in ([own] for own in spellings(name)) for fields in probe.field_sets())
+    file_sets = (_first_files(fields, besides) for fields in probe.field_sets())
+    return any(len(files) == 1 and files[0] in spellings(name) for files in file_sets)
 
 
 def _detected_image(probe: Probe, joins: Sequence[JoinOutline], others: Sequence[Column]) -> Choice:
     """Take the only file that no other column takes. An extra may be the image too, if it has no rival."""
-    places = [_only_file(source, probe, others) for source in range(OWN, 1 + len(joins))]
-    found = {
-        field if place.source == OWN else f"{joins[place.source - 1].name}.{field}": place
+    places = [_only_file(source, probe, others) for source in range(MAIN_SOURCE, 1 + len(joins))]
+    place_of_key = {
+        field if place.source == MAIN_SOURCE else f"{joins[place.source - 1].name}.{field}": place
         for place in places
         for fields in probe.field_sets(place.source)
         if (field := only_field(fields, place.kinds, "image_key", place.besides))
     }
-    first = _first_files(list(found), ())
-    if len({found[field] for field in first}) > 1:
+    first = _first_files(list(place_of_key), ())
+    if len({place_of_key[field] for field in first}) > 1:
         raise Ambiguous(f"has several {field_kind(first[0])} fields. Set image_key to one of {listed(first)}.")
-    place = found[first[0]] if first else places[OWN]
+    place = place_of_key[first[0]] if first else places[MAIN_SOURCE]
     if first and field_kind(first[0]) == "image" and _has_arrays_beside_images(place, probe):
         place = OnlyFile(place.source, kinds=("image", "plugin image"), besides=place.besides)
     return Choice("", (place,))
@@ -392,24 +415,29 @@ def _only_file(source: int, probe: Probe, others: Sequence[Column]) -> OnlyFile:
     for column in others:
         places = [place for place in column.places if place.source == source]
         fields = {field for place in places for field in spellings(place.field)}
-        (extras if column.argument == "extras" and source == OWN else taken).update(fields)
-    for own in (_first_files(fields, taken) for fields in probe.field_sets(source)):
-        if len(own) > 1:
-            taken |= extras & set(own)
+        (extras if column.argument == "extras" and source == MAIN_SOURCE else taken).update(fields)
+    for field_set in probe.field_sets(source):
+        files = _first_files(field_set, taken)
+        if len(files) > 1:
+            taken |= extras & set(files)
     return OnlyFile(source, kinds=MEDIA_KINDS, besides=tuple(sorted(filter(is_media_field, taken))))
 
 
 def _has_arrays_beside_images(place: OnlyFile, probe: Probe) -> bool:
-    kinds = ({field_kind(own) for own in fields if place.may_mean(own)} for fields in probe.field_sets(place.source))
-    return any({"image", "array"} <= own for own in kinds)
+    return any(
+        {"image", "array"} <= {field_kind(field) for field in fields if place.may_mean(field)}
+        for fields in probe.field_sets(place.source)
+    )
 
 
 def _image_kind(column: Column, values: Sequence[Any], probe: Probe) -> ImageOrArray:
-    """Judge by the values seen, and by the suffixes of all the samples that are known."""
-    places = [place for place in column.places if place.source == OWN]
-    fields = {field for own in probe.contents.field_sets for field in own if any(p.may_mean(field) for p in places)}
-    kinds = {Array if field_kind(field) == "array" else Image for field in fields if is_media_field(field)}
-    kinds = {*(kinds if "image" not in fields else ()), *(Image if isinstance(own, bytes) else Array for own in values)}
+    """Say whether a column holds images, arrays or both, by the probed values and by all known suffixes."""
+    places = [place for place in column.places if place.source == MAIN_SOURCE]
+    known_fields = {field for field_set in probe.contents.field_sets for field in field_set}
+    fields = {field for field in known_fields if any(place.may_mean(field) for place in places)}
+    kinds = {Image if isinstance(value, bytes) else Array for value in values}
+    if "image" not in fields:  # a field of that name has no suffix, and may hold either
+        kinds |= {Array if field_kind(field) == "array" else Image for field in fields if is_media_field(field)}
     return kinds.pop()() if len(kinds) == 1 else ImageOrArray()
 
 
@@ -442,32 +470,36 @@ def _detected_target(probe: Probe, joins: Sequence[JoinOutline], kind: Target, l
 
 
 def _target_keys(rule: UsualTarget, probe: Probe) -> list[str]:
-    """Return the keys under which samples have their target. One that others have besides theirs is another value."""
+    """Return the keys under which the probed samples have their target.
+
+    A key is left out if some sample has it beside a target under a different key, since it then holds something else.
+    """
 
     def key_in(record: Record) -> str | None:
         fields = record.sources[rule.source]
-        found = fields and rule.locate(fields)
-        return ":".join(filter(None, found)) if found else None
+        location = fields and rule.locate(fields)
+        return ":".join(filter(None, location)) if location else None
 
-    of_records = [(record, measured(record, key_in)) for record in probe.records]
+    records_and_keys = [(record, measured(record, key_in)) for record in probe.records]
 
     def is_another_value(key: str) -> bool:
         places = [Place(rule.source, *key.split(":", 1))]
-        return any(own != key and measured(record, lambda own: own.find(places)) for record, own in of_records)
+        others = (record for record, target_key in records_and_keys if target_key != key)
+        return any(measured(record, partial(Record.find, places=places)) for record in others)
 
-    keys = [*map(rule.among, probe.field_sets(rule.source)), *(key for _, key in of_records)]
+    keys = [*map(rule.among, probe.field_sets(rule.source)), *(key for _, key in records_and_keys)]
     return [key for key in dict.fromkeys(keys) if key and not is_another_value(key)]
 
 
 _KINDS = (ImageOrArray, Image, Array, StoredImage, Plain, *TARGETS.values(), *PAIRS.values())
 _PLACES = (Place, OnlyFile, UsualTarget, FolderName, FolderOfFile, ListedLabel, OneHot)
-_TYPES = {own.__name__: own for own in (Inference, LabelLayout, Doubt, Column, Choice, Limits, *_PLACES, *_KINDS)}
+_TYPES = {cls.__name__: cls for cls in (Inference, LabelLayout, Doubt, Column, Choice, Limits, *_PLACES, *_KINDS)}
 
 
 def as_plain(value: Any) -> Any:
     """Return an inference as data that JSON holds."""
     if is_dataclass(value):
-        cached = [own.name for own in fields(value) if own.metadata.get("is_cached", True)]
+        cached = [field.name for field in fields(value) if field.metadata.get("is_cached", True)]
         return {"class": type(value).__name__, "fields": {name: as_plain(getattr(value, name)) for name in cached}}
     return list(map(as_plain, value)) if isinstance(value, tuple) else value
 

@@ -1,6 +1,6 @@
 """Where a label is chosen. Containers give keys and raw fields, and only this file makes labels of anything else.
 
-With a `target_key`, that field holds the label. Without one, the first of these does that the data has:
+With a `target_key`, that field holds the label. Without one, the label is the first of these that the data has:
 
 1. The name of a folder or of a tar, if the samples have no field that could hold a label: `label_layout`.
 2. A table's one-hot columns, its one column of words, or the folder of its files: `completed_layout`.
@@ -42,7 +42,7 @@ from wdsmodule.formats.source import DeclaredNames, Source, Subset, keys_of
 from wdsmodule.formats.table import EDM_TABLE
 from wdsmodule.schema.fields import ABSENT, Fields
 from wdsmodule.schema.imagenet import devkit_labels
-from wdsmodule.schema.places import OWN, Place, Record, measured, plainest_names
+from wdsmodule.schema.places import MAIN_SOURCE, Place, Record, measured, plainest_names
 from wdsmodule.schema.probe import Probe
 
 _SYNSET = re.compile(r"n\d+")
@@ -57,7 +57,7 @@ _NUMBER = re.compile(r"[-+]?[\d.]+")
 class ImpliedLabel(Place):
     """A label that no field holds. Its `field` only describes it, in brackets."""
 
-    source: int = OWN
+    source: int = MAIN_SOURCE
 
     def label(self, fields: Fields) -> str | None:
         raise NotImplementedError
@@ -130,7 +130,7 @@ class LabelLayout:
     """What a source's layout says of its labels. With neither `place` nor `column`, they lie in the usual fields."""
 
     place: ImpliedLabel | None = None
-    column: str = ""  # that holds them under an unusual name
+    column: str = ""  # the column that holds the labels, if its name is unusual
     classes: tuple[str, ...] | None = None  # if they are known without reading each label
     by_name: bool = False  # the labels are the names of `classes`, and not numbers that stand for them
 
@@ -140,7 +140,7 @@ def may_imply_labels(reading: Reading) -> bool:
 
 
 def declared_layout(declared: DeclaredNames, reading: Reading) -> LabelLayout:
-    """Take the names that belong to the target, and not to any other stored number."""
+    """Return the class names that the data declares, if they belong to the target and not to another stored number."""
     key = reading.target_key
     if declared.by_column is None:
         is_usual = all(
@@ -162,22 +162,27 @@ def declared_layout(declared: DeclaredNames, reading: Reading) -> LabelLayout:
 
 def label_layout(source: Source, declared: DeclaredNames, config: Config, doubts: Doubts) -> tuple[Source, LabelLayout]:
     """Return the samples that can have a label, and what the names of their folders and tars say of it."""
-    contents, named = source.contents, config.classes.classes or ()
-    of_fields = source, declared_layout(declared, config.reading)
+    contents = source.contents
+    named = config.classes.classes or ()
+    by_fields = source, declared_layout(declared, config.reading)
     if contents.has_empty_edm_table and config.split != "predict" and not named:
         # Its folders only number batches of files, and must never be taken for classes.
         raise NoLabels(f"{source.origin} has no labels, as its {EDM_TABLE} says. Set target_type='none'.")
     if not may_imply_labels(config.reading) or not contents.is_complete or _may_hold_labels(source):
-        return of_fields
+        return by_fields
     if contents.top_folders is not None:
-        return _by_top_folders(source, doubts, keeps_loose_files=config.split == "predict") or of_fields
+        return _by_top_folders(source, doubts, keeps_loose_files=config.split == "predict") or by_fields
     if not source.shards:
-        return of_fields
-    return _by_devkit(source) or _by_folders_in_tars(source, named) or _by_tars(source, named, doubts) or of_fields
+        return by_fields
+    return _by_devkit(source) or _by_folders_in_tars(source, named) or _by_tars(source, named, doubts) or by_fields
 
 
 def _may_hold_labels(source: Source) -> bool:
-    """JSON beside loose files is most often something else, while a tar with JSON is made for training as it is."""
+    """Say whether any field could hold a label.
+
+    JSON counts only in tars. A tar with JSON is made for training as it is, while JSON beside loose files is most often
+    something else.
+    """
     kinds = ("label", "json") if source.shards else ("label",)
     return any(field_kind(field) in kinds for fields in source.contents.field_sets for field in fields)
 
@@ -211,16 +216,16 @@ def _doubts_of_class_folders(origin: str, sizes: Mapping[str, int], left_out: in
 
 
 def _by_devkit(source: Source) -> tuple[Source, LabelLayout] | None:
-    if (found := devkit_labels(source)) is None:
+    if (classes_and_labels := devkit_labels(source)) is None:
         return None
-    classes, labels = found
+    classes, labels = classes_and_labels
     synsets = tuple(classes[label] for label in labels.tolist())
     place = ListedLabel(field="(development kit)", entries=tuple(keys_of(source)), labels=synsets, by_key=True)
     return Subset.marked(source, labels), LabelLayout(place, classes=tuple(classes), by_name=True)
 
 
 def _by_folders_in_tars(source: Source, named: Collection[str]) -> tuple[Source, LabelLayout] | None:
-    """Take the first depth at which the folders differ, unless the user has named only those of a deeper one."""
+    """Label by the first level at which the folders differ, or by a deeper one if only that has `named` classes."""
     paths, depth = folder_levels(source.contents.folder_paths)
     if not paths:
         return None
@@ -251,7 +256,7 @@ def _by_tars(source: Source, named: Collection[str], doubts: Doubts) -> tuple[So
 
 
 def completed_layout(layout: LabelLayout, probe: Probe, named: Sequence[str], *, is_predicted: bool) -> LabelLayout:
-    """Add what only the samples themselves show."""
+    """Complete a layout by what only the probed samples show: a table's columns, or the folders in their keys."""
     if layout.place is not None or not probe.records:
         return layout
     if probe.contents.names_files and not is_predicted:
@@ -276,7 +281,7 @@ def _by_columns(probe: Probe) -> LabelLayout | None:
     columns = list(dict.fromkeys(name for row in rows for name in row if name != probe.contents.file_column))
     if not columns:
         place = FolderOfFile()
-        return LabelLayout(place) if all(place.label(record.own) for record in probe.records) else None
+        return LabelLayout(place) if all(place.label(record.fields) for record in probe.records) else None
     if any(column_name(name) in (*LABEL_KEYS, UNNAMED_TARGET) for name in columns):
         return None
     flags = [name for name in columns if all(_zero_or_one(row.get(name)) is not None for row in rows)]
@@ -296,7 +301,7 @@ def _by_columns(probe: Probe) -> LabelLayout | None:
 
 
 def _stored_row(record: Record) -> dict[str, Any]:
-    return record.own.document("json")
+    return record.fields.document("json")
 
 
 def _zero_or_one(cell: object) -> int | None:

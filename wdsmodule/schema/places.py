@@ -24,8 +24,8 @@ from wdsmodule.formats.source import ALL_BYTES
 from wdsmodule.sample import BadSample, Limits, Sample
 from wdsmodule.schema.fields import ABSENT, Fields
 
-OWN = 0  # the number of a sample's own source; those of its joins follow
-ORIGINAL = "original_"  # names a sample's own value where a joined one has replaced it
+MAIN_SOURCE = 0  # the number of the source that a sample comes from; its joins are numbered from 1
+_ORIGINAL = "original_"  # the prefix under which a main source's value stays when a joined value replaces it
 _LESS_PLAIN_NAMES = ("class_name", "synset", "category")
 
 
@@ -56,8 +56,8 @@ class OnlyFile(Place):
     besides: tuple[str, ...] = ()
 
     def locate(self, fields: Fields) -> tuple[str, str] | None:
-        found = only_field(tuple(fields.sample.fields), self.kinds, "image_key", self.besides)
-        return None if found is None else (found, "")
+        field = only_field(tuple(fields.sample.fields), self.kinds, "image_key", self.besides)
+        return None if field is None else (field, "")
 
     def may_mean(self, field: str) -> bool:
         return field_kind(field) in self.kinds and field not in self.besides
@@ -78,11 +78,12 @@ class UsualTarget(Place):
         field = only_field(names, ("json",), "target_key")
         if field is None or not isinstance(document := fields.document(field), dict):
             return None
-        found = _target_names(tuple(document), self.json_names, self.besides)
-        if len(found) > 1:
-            raise Ambiguous(f"has several {self.noun}s. Set target_key to one of {[f'{field}:{n}' for n in found]}.")
-        names_a_file = found == [UNNAMED_TARGET] and is_media(str(document[UNNAMED_TARGET]))  # as a mask's column does
-        return (field, found[0]) if found and not names_a_file else None
+        paths = _target_names(tuple(document), self.json_names, self.besides)
+        if len(paths) > 1:
+            choices = [f"{field}:{path}" for path in paths]
+            raise Ambiguous(f"has several {self.noun}s. Set target_key to one of {choices}.")
+        names_a_file = paths == [UNNAMED_TARGET] and is_media(str(document[UNNAMED_TARGET]))  # as a mask's column does
+        return (field, paths[0]) if paths and not names_a_file else None
 
     def among(self, fields: tuple[str, ...]) -> str | None:
         """Return the field that holds nothing but the target, if there is one."""
@@ -101,18 +102,22 @@ def only_field(
 ) -> str | None:
     """Return the field of the first of `kinds` that occurs. Among several, `option` has to choose."""
     for kind in kinds:
-        found = [field for field in fields if field_kind(field) == kind and field not in besides]
-        found = [field for field in found if not field.endswith(SAFETENSORS)] or found
-        if len(found) > 1:
-            raise Ambiguous(f"has several {kind} fields. Set {option} to one of {listed(found)}.")
-        if found:
-            return found[0]
+        candidates = [field for field in fields if field_kind(field) == kind and field not in besides]
+        candidates = [field for field in candidates if not field.endswith(SAFETENSORS)] or candidates
+        if len(candidates) > 1:
+            raise Ambiguous(f"has several {kind} fields. Set {option} to one of {listed(candidates)}.")
+        if candidates:
+            return candidates[0]
     return None
 
 
 @lru_cache(maxsize=256)
 def _target_names(present: tuple[str, ...], known: tuple[str, ...], besides: tuple[str, ...]) -> list[str]:
-    """`label` beside `class_name` is one thing said twice, but `caption` beside `text` may be two."""
+    """Return the JSON names that may hold the target.
+
+    `label` beside `class_name` is one thing said twice, so only `label` is returned. `caption` beside `text` may be two
+    different things, so both are returned.
+    """
     if STORED_TARGET in present and STORED_TARGET not in besides:
         return [STORED_TARGET]
     unnamed = [name for name in present if column_name(name) == UNNAMED_TARGET]
@@ -120,12 +125,12 @@ def _target_names(present: tuple[str, ...], known: tuple[str, ...], besides: tup
 
 
 def plainest_names(present: Iterable[str], known: Collection[str]) -> list[str]:
-    found = [name for name in present if column_name(name) in known]
-    return [name for name in found if column_name(name) not in _LESS_PLAIN_NAMES] or found
+    names = [name for name in present if column_name(name) in known]
+    return [name for name in names if column_name(name) not in _LESS_PLAIN_NAMES] or names
 
 
 class WantedFields(dict[str, int]):
-    """How many bytes to read of each field of one source: the most that any place needs which may mean it."""
+    """How many bytes to read of each field of one source: the most that any place in that field needs."""
 
     def __init__(self, needs: Iterable[tuple[Place, int]]) -> None:
         self._needs = list(needs)
@@ -143,7 +148,7 @@ class Cell:
     """One sample's value in one column, and where it was found."""
 
     value: Any
-    source: int = OWN
+    source: int = MAIN_SOURCE
     field: str = ""  # empty for a target that is missing
     path: str = ""
     weighted: Sequence[tuple[float, Cell]] = ()  # all that training draws from, if the column has weights
@@ -154,30 +159,34 @@ class Cell:
 
 
 class Record:
-    """A sample's own fields, and then those of its match in each join. A join without a match has None."""
+    """A sample with its joins.
 
-    __slots__ = ("own", "sources")
+    `fields` are those of the main source. `sources` lists them first, and then the fields of the sample's match in each
+    join, or None for a join without a match.
+    """
 
-    def __init__(self, own: Fields) -> None:
-        self.own = own
-        self.sources: list[Fields | None] = [own]
+    __slots__ = ("fields", "sources")
+
+    def __init__(self, fields: Fields) -> None:
+        self.fields = fields
+        self.sources: list[Fields | None] = [fields]
 
     @property
     def sample(self) -> Sample:
-        return self.own.sample
+        return self.fields.sample
 
     def find(self, places: Iterable[Place], *, is_file: bool = False) -> Cell | None:
         """Return the value at the first place that has one. A joined null hides the value that it replaces."""
-        null = None
+        null_location = None
         for place in places:
             fields = self.sources[place.source]
-            if fields is None or (found := place.locate(fields)) is None or found == null:
+            if fields is None or (location := place.locate(fields)) is None or location == null_location:
                 continue
-            value = self.document() if found == ("json", "") else place.value(fields, *found, is_file=is_file)
+            value = self.document() if location == ("json", "") else place.value(fields, *location, is_file=is_file)
             if value is None:
-                null = found
+                null_location = location
             elif value is not ABSENT:
-                return Cell(value, place.source, *found)
+                return Cell(value, place.source, *location)
         return None
 
     def data(self, cell: Cell) -> bytes:
@@ -187,21 +196,21 @@ class Record:
         return fields.data(cell.field)
 
     def document(self) -> Any:
-        """Return the sample's JSON, with the values of its joins in the place of its own."""
-        merged = self.own.document("json") if self.sample.fields.get("json") else {}
-        for fields in self.sources[OWN + 1 :]:
+        """Return the sample's JSON, in which joined values replace the main source's values of the same name."""
+        merged = self.fields.document("json") if self.sample.fields.get("json") else {}
+        for fields in self.sources[MAIN_SOURCE + 1 :]:
             if fields is not None and fields.sample.fields.get("json"):
                 joined = fields.document("json")
                 if not isinstance(joined, dict) or not isinstance(merged, dict):
                     raise SampleError("has JSON that is no object, and so cannot be joined")
                 joined = {name: value for name, value in joined.items() if not name.startswith(STORED_TARGET)}
-                originals = {ORIGINAL + name: value for name, value in merged.items() if name in joined}
+                originals = {_ORIGINAL + name: value for name, value in merged.items() if name in joined}
                 merged = originals | merged | joined
         return merged
 
 
 def measured(record: Record | BadSample, measure: Callable[[Record], Any]) -> Any:
-    """Return None for a bad sample."""
+    """Return `measure(record)`, or None if the sample is bad or turns out to be."""
     if isinstance(record, BadSample):
         return None
     try:
@@ -216,54 +225,54 @@ def as_records(samples: Sequence[Sample | BadSample], limits: Limits) -> list[Re
     return [Record(Fields(sample, limits)) if isinstance(sample, Sample) else sample for sample in samples]
 
 
-# From a key that the user wrote, such as "json:label" or "masks.png", to the places that it may mean.
-#
-# Joined text and values replace the sample's own, which stay as `original_<name>`. An image or array never stands in
-# for another. A join's field can always be asked for after the join's name, as in `masks.png`.
-
-
 @dataclass(frozen=True)
 class JoinOutline:
-    """What keys need to know of a join."""
+    """What must be known of a join to turn a user's key into places."""
 
     origin: str
-    name: str  # which no other join of the split has
+    name: str  # unique among the joins of the split
     short_name: str  # of its folder or file
     fields: frozenset[str]
-    lists: frozenset[str]  # in its JSON
+    lists: frozenset[str]  # the names of the lists in its JSON
     is_written: bool  # by SampleWriter
 
     @property
     def hidden(self) -> tuple[str, ...]:
-        """Its copies of the sample's own target, which must not replace that."""
+        """The fields in which the join holds a copy of the main source's target, which they must not replace."""
         return (*spellings(STORED_TARGET), *(("cls", "txt") if self.is_written else ()))
 
     def field(self, name: str) -> str | None:
         return next((field for field in spellings(name) if field in self.fields), None)
 
     def prefixed(self, name: str) -> str | None:
-        """Return the field that a name means which begins with this join's."""
+        """Return the field that `name` means if it begins with this join's name, as `masks.png` does."""
         prefix, _, rest = name.partition(".")
         return self.field(rest) if prefix in (self.name, self.short_name) else None
 
 
 def is_served(key: str | None, joins: Sequence[JoinOutline]) -> bool:
+    """Say whether any join has a field or a JSON list that `key` names."""
     names = [name for name, _ in alternatives(key or "")]
     return any(join.field(name) or join.prefixed(name) or name in join.lists for name in names for join in joins)
 
 
 def places_named(
-    key: str, joins: Sequence[JoinOutline] = (), prefers_own: Callable[[str], bool] = lambda name: False
+    key: str, joins: Sequence[JoinOutline] = (), prefers_main: Callable[[str], bool] = lambda name: False
 ) -> tuple[Place, ...]:
-    """`prefers_own` decides for an image or array that a join has under a name which the sample may have too."""
+    """Return the places that a user's key, such as "json:label" or "masks.png", may mean.
+
+    Joined text and values replace those of the main source, which stay as `original_<name>`. An image or array never
+    stands in for another: if a join has one under `name`, `prefers_main(name)` says whether to take the main source's
+    instead. A join's field can always be asked for after the join's name, as in `masks.png`.
+    """
     places: list[Place] = []
-    numbered = list(enumerate(joins, start=OWN + 1))
+    numbered = list(enumerate(joins, start=MAIN_SOURCE + 1))
     for (name, path), typed in zip(alternatives(key), key.split(";"), strict=True):
         named = {number: field for number, join in numbered if (field := join.prefixed(name))}
         holders = named or {number: field for number, join in numbered if (field := join.field(name))}
         are_files = any(map(is_media_field, holders.values()))
-        if are_files and not named and prefers_own(name):
-            places.append(Place(OWN, name, path))
+        if are_files and not named and prefers_main(name):
+            places.append(Place(MAIN_SOURCE, name, path))
         elif are_files or named:
             _refuse_several(typed, holders, joins)
             places += [Place(number, field, path) for number, field in holders.items()]
@@ -276,14 +285,15 @@ def places_named(
 
 def _places_of_value(name: str, path: str, typed: str, joins: Sequence[JoinOutline]) -> list[Place]:
     """A name is a field, or else a top-level JSON value such as a table's column."""
-    offering = [number for number, join in enumerate(joins, OWN + 1) if not {name, path} & set(join.hidden)]
-    sources = [*reversed(offering), OWN]
+    offering = [number for number, join in enumerate(joins, MAIN_SOURCE + 1) if not {name, path} & set(join.hidden)]
+    sources = [*reversed(offering), MAIN_SOURCE]
     places = [Place(source, name, path) for source in sources]
     if name != "json":
         places += [Place(source, "json", typed) for source in sources]
-    if joins and (path or name).startswith(ORIGINAL):
-        (own_name, own_path), *_ = alternatives(own_typed := typed.replace(ORIGINAL, "", 1))
-        places += _places_of_value(own_name, own_path, own_typed, ())
+    if joins and (path or name).startswith(_ORIGINAL):
+        original_key = typed.replace(_ORIGINAL, "", 1)
+        original_name, original_path = alternatives(original_key)[0]
+        places += _places_of_value(original_name, original_path, original_key, ())
     return places
 
 

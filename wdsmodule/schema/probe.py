@@ -15,7 +15,7 @@ from wdsmodule.formats.source import ALL_BYTES, Contents, Source, Stream, Wanted
 from wdsmodule.ids import Ids, chunks, spread
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.schema.columns import Column
-from wdsmodule.schema.places import OWN, Record, as_records
+from wdsmodule.schema.places import MAIN_SOURCE, Record, as_records
 
 PROBED_SAMPLES = 48
 _LEAST_SAMPLES = 4
@@ -27,21 +27,21 @@ _ENOUGH_BYTES = 64 << 20
 class Probe:
     origin: str
     contents: Contents
-    records: Sequence[Record]  # the good ones
-    neighbours: Sequence[Sample] = ()  # the first ones, which show what samples that lie far apart cannot
+    records: Sequence[Record]  # the probed samples, without the bad ones
+    neighbours: Sequence[Sample] = ()  # the first few samples, among which a mask may lie next to its photo
     samples: int | None = None
-    types_of: Callable[[Column], Iterable[str]] | None = None  # among all samples, if reading them is cheap
+    types_of: Callable[[Column], Iterable[str]] | None = None  # a column's types in all samples, if a scan is cheap
 
-    def field_sets(self, source: int = OWN) -> list[tuple[str, ...]]:
+    def field_sets(self, source: int = MAIN_SOURCE) -> list[tuple[str, ...]]:
         """Return the combinations of fields that are known to occur in the source, or in one of its joins."""
         seen = [fields.sample.fields for record in self.records if (fields := record.sources[source])]
-        return list(dict.fromkeys(map(tuple, [*(self.contents.field_sets if source == OWN else ()), *seen])))
+        return list(dict.fromkeys(map(tuple, [*(self.contents.field_sets if source == MAIN_SOURCE else ()), *seen])))
 
 
-ReadRecords = Callable[[Ids, Wanted], list[Record | BadSample]]  # with their joins
+_ReadRecords = Callable[[Ids, Wanted], list[Record | BadSample]]  # reads samples together with their joins
 
 
-def probe_source(source: Source, read: ReadRecords, reading: Reading) -> Probe:
+def probe_source(source: Source, read: _ReadRecords, reading: Reading) -> Probe:
     """Take samples from all over the source. Of shards that must be fetched or expanded, take only the first."""
     ids, wanted = spread(source.within_reach, PROBED_SAMPLES), _wanted(reading)
     groups = (ids[places] for places in chunks(0, len(ids), _LEAST_SAMPLES))
@@ -64,12 +64,12 @@ def _wanted(reading: Reading) -> Wanted:
 
 
 def _enough(records: Iterable[Record | BadSample]) -> list[Record]:
-    """Keep the good ones, and stop early where they are large."""
+    """Return the records that are not bad, and stop reading early if they are large."""
     kept, size = [], 0
     for record in records:
         if isinstance(record, Record):
             kept.append(record)
-            size += sum(len(data) for own in record.sources if own for data in own.sample.fields.values())
+            size += sum(len(data) for fields in record.sources if fields for data in fields.sample.fields.values())
         if size > _ENOUGH_BYTES and len(kept) >= _LEAST_SAMPLES:
             break
     return kept
