@@ -27,25 +27,37 @@ _UNREADABLE = -1
 _SEVERAL_SHAPES = "several"
 
 
+def buckets_for(dataset: Dataset, shapes: Sequence[Shape] | None, *, training: bool) -> Buckets | None:
+    if shapes is None:
+        return None
+    if dataset.holds_arrays:
+        return _stored_buckets(dataset, training=training)
+    return Buckets(shapes, _nearest_buckets(dataset, shapes))
+
+
 def _files_at(places: Sequence[Place], record: Record) -> Iterator[tuple[bytes, str]]:
     """Yield the fields that a sample has at some places, which may have been read in part, and the paths in them."""
     for place in places:
         fields = record.sources[place.source]
-        if fields is not None and (found := place.locate(fields)) and found[0] != "json":
-            yield fields.data(found[0]), found[1]
+        if fields is not None and (location := place.locate(fields)):
+            field, path = location
+            if field != "json":
+                yield fields.data(field), path
 
 
 def _image_size(exif_transpose: bool, column: Column, record: Record) -> Shape | None:
     for data, _ in _files_at(column.places, record):
         may_end_with_its_size = len(data) == _HEADER_BYTES and not data.startswith((b"\xff\xd8", b"\x89PNG"))
-        return None if may_end_with_its_size else Picture(data, record.own.limits, exif_transpose=exif_transpose).size
+        if may_end_with_its_size:
+            return None  # so that the scan reads the whole file
+        return Picture(data, record.fields.limits, exif_transpose=exif_transpose).size
     return None
 
 
 def _shape_at(places: Sequence[Place], column: Column, record: Record) -> tuple[int, ...] | None:
-    """The header of an array's file is enough. A list in JSON and a stored image have to be decoded."""
+    """Return an array's shape from its file's header. Only a list in JSON and a stored image have to be decoded."""
     for data, path in _files_at(places, record):
-        if array_suffix(data) and (shape := array_shape(data, path, record.own.limits)) is not None:
+        if array_suffix(data) and (shape := array_shape(data, path, record.fields.limits)) is not None:
             return shape
     cell = record.find(places, is_file=True)
     return None if cell is None else column.kind.decode(cell.value).shape
@@ -60,12 +72,12 @@ def _array_shape(column: Column, record: Record) -> str | None:
 
 
 def _as_evaluated(column: Column) -> Column:
-    """Evaluation draws nothing, so its choices are only alternatives."""
+    """Merge a column's choices into one, since evaluation draws nothing and takes the first that a sample has."""
     return replace(column, choices=(replace(column.choices[0], places=tuple(column.places)),))
 
 
 def _stored_buckets(dataset: Dataset, *, training: bool) -> Buckets:
-    """Each stored shape is a bucket. An unreadable array goes into the fullest, and is reported when its turn comes."""
+    """Make a bucket of each stored shape. An unreadable array goes into the fullest, and is reported when loaded."""
     scans = []
     for part in dataset.filled_parts:
         column = part.schema.image if training else _as_evaluated(part.schema.image)
@@ -90,22 +102,14 @@ def _stored_buckets(dataset: Dataset, *, training: bool) -> Buckets:
     return Buckets([(height, width) for height, width in planes], np.concatenate(columns), are_stored=True)
 
 
-def buckets_for(dataset: Dataset, shapes: Sequence[Shape] | None, *, training: bool) -> Buckets | None:
-    if shapes is None:
-        return None
-    if dataset.holds_arrays:
-        return _stored_buckets(dataset, training=training)
-    return Buckets(shapes, _nearest_buckets(dataset, shapes))
-
-
 def _nearest_buckets(dataset: Dataset, shapes: Sequence[Shape]) -> NDArray[np.int16]:
-    """Return each sample's bucket. An unreadable one counts as square, and is reported when its turn comes."""
-    of_parts = []
+    """Return each sample's bucket. An unreadable image counts as square, and is reported when it is loaded."""
+    buckets_of_parts = []
     for part in dataset.filled_parts:
         measure = partial(_image_size, part.schema.exif_transpose)
         scan = part.scan("image sizes", part.schema.image, measure, first_bytes=_HEADER_BYTES)
-        of_parts.append(part.chosen_of(scan.column(partial(_buckets_of_sizes, shapes), "int16")))
-    buckets = np.concatenate(of_parts)
+        buckets_of_parts.append(part.chosen_of(scan.column(partial(_buckets_of_sizes, shapes), "int16")))
+    buckets = np.concatenate(buckets_of_parts)
     if (buckets == _UNREADABLE).all():
         raise ConfigError(f"{dataset.origin} has no images whose size can be read. Check it with `wdsmodule inspect`.")
     buckets[buckets == _UNREADABLE] = nearest(0.0, shapes)

@@ -38,7 +38,7 @@ _NAMED_KEYS = 5
 
 
 def unlisted_shards(declared: DeclaredNames) -> Iterator[Doubt]:
-    """A manifest's class names hold only for the shards that it lists."""
+    """Find shards that their manifest does not list, for which its class names may be wrong."""
     if not (shards := declared.unlisted_shards):
         return
     names = listed([file.location.name for file in shards], 3)
@@ -63,7 +63,7 @@ def splits_as_classes(vocabulary: Vocabulary, given: ClassList) -> Iterator[Doub
 
 
 def guessed_classes(inferences: Sequence[Inference], origin: str, classes: ClassList) -> Iterator[Doubt]:
-    """`inferences` are those of the data whose folders have made the class list."""
+    """Doubt a class list that was made from folder names. `inferences` are those of the sources with these folders."""
     if doubts := [doubt for inference in inferences for doubt in inference.folder_doubts]:
         yield doubts[0]
     elif inferences and len(classes.names or ()) == 1:
@@ -75,7 +75,7 @@ def guessed_classes(inferences: Sequence[Inference], origin: str, classes: Class
 
 
 def odd_class_list(classes: ClassList, vocabularies: Sequence[Vocabulary]) -> Iterator[Doubt]:
-    """Check a list that follows from the data."""
+    """Check a class list that was learnt from the data, and not given by the user."""
     origin, names = vocabularies[0].origin, classes.names or ()
     if 0 < len(names) < (classes.count or 0):
         yield Doubt(
@@ -110,7 +110,7 @@ def partly_other_classes(vocabulary: Vocabulary, classes: ClassList) -> Iterator
 
 
 def fewer_classes_than_training(split: str, classes: Collection[str], of_training: set[str]) -> Iterator[Doubt]:
-    """Where training takes no labels, evaluation's classes are numbered by themselves."""
+    """Where training takes no labels, an evaluation split makes the class list. Check that it lacks no class."""
     if classes and set(classes) < of_training:
         yield Doubt(
             "class_count",
@@ -121,9 +121,12 @@ def fewer_classes_than_training(split: str, classes: Collection[str], of_trainin
 
 
 def target_unlike_training(part: Part, training: Sequence[Part]) -> Iterator[Doubt]:
-    """A table without its labels may be left with just one other column, which then passes for them."""
+    """Doubt a guessed target column that is not training's target.
+
+    A table without its labels may be left with just one other column, which is then mistaken for the labels.
+    """
     tables = [table for table in training if table.source.contents.names_files]
-    origins = {table.schema.target.origin for table in tables} - {"", "json:column 2"}  # which has no name to go by
+    origins = {table.schema.target.origin for table in tables} - {"", "json:column 2"}  # "column 2" is no real name
     if origins and part.schema.target.origin not in origins:
         yield Doubt(
             "guessed_target",
@@ -202,7 +205,8 @@ def unclear_selection(part: Part, selection: Selection, split: str) -> Iterator[
             finding = f"{origin}: {unknown:,} samples have no {condition.key!r} to compare, and are left out."
             yield Doubt("unclear_selection", finding, "To keep them, give each a value.")
     # The second column of a table may be its fold or its patient, and no label.
-    keys, guessed = [selection.split_by, *(condition.key for condition in conditions)], part.inference.guessed_target
+    keys = [selection.split_by, *(condition.key for condition in conditions)]
+    guessed = part.inference.guessed_target
     if column_name(guessed) in {column_name(key.removeprefix("json:")) for key in keys if key}:
         yield Doubt(
             "guessed_target",
@@ -231,10 +235,10 @@ def stored_folds(part: Part, selection: Selection) -> Iterator[Doubt]:
 
 
 def unclear_exclude(parts: Sequence[Part], keys: KeySet, *, are_all: bool) -> Iterator[Doubt]:
-    """Unless the `parts` are all of the data, a key that they lack may be in the rest."""
+    """Find keys in `exclude` that match several samples or none. `are_all` says that `parts` are all of the data."""
     hashes = np.concatenate([np.empty(0, np.int64), *(part.key_hashes() for part in parts)])
-    found, uses = np.unique(hashes[np.isin(hashes, keys.hashes)], return_counts=True)
-    if len(several := found[uses > 1]):
+    matched, uses = np.unique(hashes[np.isin(hashes, keys.hashes)], return_counts=True)
+    if len(several := matched[uses > 1]):
         yield Doubt(
             "unclear_selection",
             "exclude has keys of several samples, in one split or in more, which are all left out: "
@@ -247,7 +251,7 @@ def unclear_exclude(parts: Sequence[Part], keys: KeySet, *, are_all: bool) -> It
             "Not all keys of the data can be read in advance, so a key in exclude that matches nothing is not told.",
             "Give them as batches do.",
         )
-    elif len(unknown := np.setdiff1d(keys.hashes, found, assume_unique=True)):
+    elif len(unknown := np.setdiff1d(keys.hashes, matched, assume_unique=True)):
         example = next(part.source.read(np.zeros(1, np.int64), lambda field: 0)[0].key for part in parts if len(part))
         yield Doubt(
             "unclear_selection",
@@ -256,24 +260,27 @@ def unclear_exclude(parts: Sequence[Part], keys: KeySet, *, are_all: bool) -> It
         )
 
 
-def may_overlap(one: UnopenedSource, other: UnopenedSource) -> bool:
-    """Answer without opening either, so that evaluation opens the training data only if it has to."""
-    if one.shards or other.shards:
-        return bool(_is_among(one, other).any())
-    trees = [own.open().storage.tree for own in (one, other)]
+def may_overlap(source: UnopenedSource, other: UnopenedSource) -> bool:
+    """Say whether two sources may share samples.
+
+    Shards are compared without opening them, so that evaluation opens the training data only if it has to.
+    """
+    if source.shards or other.shards:
+        return bool(_is_among(source, other).any())
+    trees = [source.open().storage.tree, other.open().storage.tree]
     if None in trees:  # a table's rows may name any file
         return True
     first, second = (Path(os.path.realpath(tree or "")) for tree in trees)
     return first.is_relative_to(second) or second.is_relative_to(first)
 
 
-def _is_among(one: UnopenedSource, other: UnopenedSource) -> NDArray[np.bool_]:
-    """Mark the shards of `one` that `other` has too."""
-    return np.isin(shard_identities(one.shards), shard_identities(other.shards))
+def _is_among(source: UnopenedSource, other: UnopenedSource) -> NDArray[np.bool_]:
+    """Mark the shards of `source` that `other` has too."""
+    return np.isin(shard_identities(source.shards), shard_identities(other.shards))
 
 
 def _identities(part: Part, other: Part) -> Ids:
-    """Return those of a part's samples, without the shards that `other` lacks."""
+    """Return a number that identifies each of a part's samples, leaving out the shards that `other` lacks."""
     source = part.source
     if source.contents.file_root is not None:
         revision = digest_of(source.revision(), os.path.realpath(source.contents.file_root))
@@ -293,14 +300,14 @@ def _shared_samples(part: Part, trained: Sequence[Part]) -> int:
     shared = np.empty(0, np.int64)
     for other in trained:
         if len(other) and may_overlap(part.source, other.source):
-            mine = _identities(part, other)
-            found = mine[np.isin(mine, _identities(other, part))]
-            shared = np.concatenate([shared, found[~np.isin(found, shared)]])
+            identities = _identities(part, other)
+            in_both = identities[np.isin(identities, _identities(other, part))]
+            shared = np.concatenate([shared, in_both[~np.isin(in_both, shared)]])
     return len(shared)
 
 
 def shared_image_root(part: Part, trained: Sequence[Part]) -> Iterator[Doubt]:
-    """A table to predict on often numbers its files as training does, in another folder."""
+    """Find a table to predict on that names training's files. It often means files of those names in another folder."""
     is_training_table = any(table.source.origin == part.source.origin for table in trained)
     if not is_training_table and (count := _shared_samples(part, trained)):
         yield Doubt(
@@ -313,7 +320,7 @@ def shared_image_root(part: Part, trained: Sequence[Part]) -> Iterator[Doubt]:
 def overlap(
     dataset: Dataset, config: Config, trained: Sequence[Part], training_sources: Sequence[UnopenedSource]
 ) -> Iterator[Doubt]:
-    """`trained` is empty for a stream, which trains on all samples of its sources."""
+    """Find evaluation samples that are trained on. `trained` is empty for a stream, which uses all of its sources."""
     count = 0
     for part in dataset.filled_parts:
         if trained:
@@ -325,14 +332,15 @@ def overlap(
         yield Doubt(
             "overlap",
             f"{count:,} of the {len(dataset):,} {config.split} samples of {dataset.origin} are training samples too.",
-            f"{_remedy(dataset.filled_parts[0], config, trained)}. "
+            f"{_overlap_remedy(dataset.filled_parts[0], config, trained)}. "
             "To hold out a part of the training data, set val_split in the place of val_dir.",
         )
 
 
-def _remedy(part: Part, config: Config, trained: Sequence[Part]) -> str:
-    split, has_filters = config.split, config.selection.train_filter or config.selection.val_filter
-    is_same_source = any(own.source.origin == part.source.origin for own in trained)
+def _overlap_remedy(part: Part, config: Config, trained: Sequence[Part]) -> str:
+    split = config.split
+    has_filters = config.selection.train_filter or config.selection.val_filter
+    is_same_source = any(other.source.origin == part.source.origin for other in trained)
     column = part.inference.split_column if is_same_source else ""
     if has_filters and is_same_source:
         remedy = "Give train_filter and val_filter conditions that no sample meets both of"

@@ -40,7 +40,10 @@ from wdsmodule.schema.labels import LabelLayout, declared_layout, may_imply_labe
 
 
 class Labelling:
-    """`defining` lists the data whose labels make the class list, as `Opener.find` takes it: normally training's."""
+    """Makes the class list, and gives each source a schema whose target is numbered by that list.
+
+    `defining` holds the arguments of `Opener.find` for the data whose labels make the list: normally training's.
+    """
 
     def __init__(
         self,
@@ -53,7 +56,7 @@ class Labelling:
         self._opener = opener
         self._defining = defining
         self._given = given
-        self._is_settled = is_settled  # also where it has only a count
+        self._is_settled = is_settled  # `given` is final, even if it has only a count and no names
         self._doubts = opener.doubts
 
     def settled_as(self, classes: ClassList) -> Labelling:
@@ -90,7 +93,7 @@ class Labelling:
 
     @cached_property
     def num_classes(self) -> int:
-        """Remote labels are read for this if they can then stay in the cache."""
+        """The number of classes. Remote shards are downloaded to count them only if they can then stay in the cache."""
         if self.class_list.count is not None:
             return self.class_list.count
         vocabularies = []
@@ -141,7 +144,8 @@ class Labelling:
         may_be_lists = isinstance(kind, MultiLabel) and kind.may_be_lists and not target.is_gathered
         if may_be_lists and self._defining_data_lists_labels():
             kind = MultiLabel()
-        is_counted, names = self._given.count is not None, self.class_list.names or ()
+        is_counted = self._given.count is not None
+        names = self.class_list.names or ()
         vocabulary = self._vocabulary(probed, config, kind, is_counted=is_counted, known_names=names)
         return self._numbered(kind, vocabulary, config)
 
@@ -160,7 +164,10 @@ class Labelling:
         return [unopened for search in self._defining for unopened in self._opener.find(*search)]
 
     def _defining_data_lists_labels(self) -> bool:
-        """A small split may hold nothing but `[0, 1]` and `[1, 0]`, which it then spells as training does."""
+        """Say whether the defining data stores lists of labels, and not a mark for each class.
+
+        A small split may hold nothing but `[0, 1]` and `[1, 0]`, which could be either. It is then read as training is.
+        """
         with suppress(ConfigError):  # evaluation alone needs no training data
             for unopened in self._defining_data():
                 if (source := unopened.source.open_if_counted()) is not None:
@@ -197,7 +204,9 @@ class Labelling:
         if isinstance(kind, MultiLabel) and kind.marks:
             return Vocabulary(source.origin, count=kind.marks)
         has_names = isinstance(kind, Classified) and kind.has_names
-        if source.storage.remote:  # only names that the user has not listed are worth downloading it all
+        if (
+            source.storage.remote
+        ):  # a scan downloads everything, so scan only to learn names that the user has not given
             must_scan = has_names and self._given.names is None and can_scan(source, probed.cache)
         else:
             # A label in a field of its own is a number as a rule, while one in JSON is often a name.
@@ -212,7 +221,8 @@ class Labelling:
         defines_classes = self._given == ClassList() and any(
             unopened.source.origin == source.origin for unopened in self._defining_data()
         )
-        if reading.has_labels and (defines_classes or config.split != "predict"):  # a submission has only placeholders
+        # The labels of data to predict on are often only placeholders, as in a sample submission.
+        if reading.has_labels and (defines_classes or config.split != "predict"):
             self._doubts.settle(odd_labels(vocabulary, self._given, defines_classes=defines_classes))
         return vocabulary
 

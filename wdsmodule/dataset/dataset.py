@@ -49,20 +49,20 @@ class JoinedSource:
 
     def records(self, ids: Ids, wanted: Sequence[Wanted], seeds: Seeds | None = None) -> list[Record | BadSample]:
         """`ids` are the source's. `wanted` has an entry for the source, and one for each join."""
-        of_source, *of_joins = wanted
+        source_wanted, *joins_wanted = wanted
         for join in self.joins:
-            of_source = either(of_source, join.sample_key.wanted)
+            source_wanted = either(source_wanted, join.sample_key.wanted)
         source = self.source
-        samples = source.read(ids, of_source) if seeds is None else source.read_seeded(ids, of_source, seeds)
+        samples = source.read(ids, source_wanted) if seeds is None else source.read_seeded(ids, source_wanted, seeds)
         records = as_records(samples, self.limits)
-        for join, of_join in zip(self.joins, of_joins, strict=True):
-            records = list(join.joined(records, of_join))
+        for join, join_wanted in zip(self.joins, joins_wanted, strict=True):
+            records = list(join.joined(records, join_wanted))
         return records
 
     def scan(
         self, what: str, column: Column, measure: Measure, *, tally: bool = False, first_bytes: int = ALL_BYTES
     ) -> Scan:
-        """Measure one column of every sample of the source, by its `first_bytes` where those give a result."""
+        """Measure one column of every sample. A field is read whole only if its `first_bytes` give no result."""
         revision = key_of(self.revision(of_images=column.kind.is_file), self.limits)
         measure_all = partial(_measured_column, column, measure, first_bytes)
         return Scan(self.source, self.cache, what, measure_all, revision, data=self, tally=tally)
@@ -82,7 +82,7 @@ def _read_key_hashes(source: Source, ids: Ids) -> list[int]:
 
 @dataclass(frozen=True, eq=False)
 class ProbedSource(JoinedSource):
-    """The places and kinds of its columns are known, but its labels are not numbered yet."""
+    """A source whose columns have their places and kinds, but whose labels are not numbered yet."""
 
     inference: Inference
 
@@ -131,6 +131,8 @@ class Part(ProbedSource):
 
 
 class Dataset:
+    """The parts of one split or evaluation set, whose samples are numbered one part after another."""
+
     def __init__(self, parts: Sequence[Part]) -> None:
         self.parts = list(parts)
         self._starts = starts_of([len(part) for part in parts])
@@ -151,7 +153,7 @@ class Dataset:
 
     @property
     def target_kind(self) -> Target:
-        """The parts' targets differ only in how they are decoded."""
+        """The first part's kind, which stands for all: their targets differ only in how they are decoded."""
         return self.parts[0].schema.target_kind
 
     @property
@@ -169,16 +171,16 @@ class Dataset:
     @cached_property
     def fingerprints(self) -> Fingerprints:
         choices = [part.choice_digest() for part in self.parts]
-        own = [part.source.fingerprints for part in self.parts]
+        sources = [part.source.fingerprints for part in self.parts]
 
         def joined(digests: list[str], *more: object) -> str:
             return digest_of(digests, *more) if all(digests) else ""
 
         return Fingerprints(
-            names=joined([one.names for one in own], choices),
-            content=joined([one.content for one in own], choices),
-            sizes=joined([one.sizes for one in own]),
-            packed=joined([one.packed for one in own]),
+            names=joined([source.names for source in sources], choices),
+            content=joined([source.content for source in sources], choices),
+            sizes=joined([source.sizes for source in sources]),
+            packed=joined([source.packed for source in sources]),
         )
 
     @cached_property
@@ -201,13 +203,12 @@ class Dataset:
 
     @cached_property
     def extent(self) -> Extent:
-        storages = [part.source.storage for part in self.parts]
         return Extent(
             self.origin,
             len(self),
             [
-                Blocks(part.block_sizes, bool(own.shards), bool(own.staged))
-                for part, own in zip(self.parts, storages, strict=True)
+                Blocks(part.block_sizes, bool(part.source.storage.shards), bool(part.source.storage.staged))
+                for part in self.parts
             ],
             self.remote,
             staged_bytes=[block.cache_bytes for block in self.staged_blocks],
@@ -216,7 +217,7 @@ class Dataset:
 
     @property
     def within_reach(self) -> int:
-        """How many of the first samples can be looked at cheaply: of shards that must be fetched, those of one."""
+        """How many of the first samples can be read cheaply: all, or only the first shard's if shards are fetched."""
         return int(self.block_sizes[self.block_sizes > 0][0]) if self.staged_blocks else len(self)
 
     def staged_blocks_for(self, ids: Ids) -> Iterator[StagedBlock]:
@@ -235,6 +236,7 @@ class Dataset:
         for number in np.unique(numbers).tolist():
             part, places = self.parts[number], np.flatnonzero(numbers == number).tolist()
             wanted = [everything] * len(part.wanted) if whole else part.wanted
-            records = part.records(part.source_ids(within[places]), wanted, seeds and [seeds[own] for own in places])
+            part_seeds = seeds and [seeds[place] for place in places]
+            records = part.records(part.source_ids(within[places]), wanted, part_seeds)
             examples.update(zip(places, map(part.schema.example, records), strict=True))
         return [examples[place] for place in range(len(ids))]

@@ -1,4 +1,4 @@
-"""The few samples that evaluation takes from each of many remote shards, kept so that those are fetched once."""
+"""The few samples that evaluation takes from each of many remote shards, cached so that each shard is fetched once."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def with_extracts(dataset: Dataset, ids: Callable[[], Ids]) -> Dataset:
     parts, extract_bytes, shard_bytes = [], 0, 0
     for number, part in enumerate(dataset.parts):
         if part.source.storage.staged:
-            extracts = Extracts(part, part.source_ids(within[part_numbers == number]))
+            extracts = _ExtractedSource(part, part.source_ids(within[part_numbers == number]))
             shard_bytes += part.source.storage.cache_bytes
             extract_bytes += extracts.storage.cache_bytes
             part = replace(part, source=extracts)
@@ -53,7 +53,7 @@ class _Extract:
     cache_bytes: int
 
     def prefetch(self, protected: Protected) -> None:
-        """It is made when it is read, since its shard needs room meanwhile."""
+        """Do nothing. An extract is made only when it is read, since making it needs room for its whole shard."""
 
     def read(self, ids: Ids, wanted: Wanted) -> list[Sample | BadSample]:
         store = self.part.cache.bounded
@@ -65,7 +65,8 @@ class _Extract:
                     return list(map(_unpacked, records.read(file.read_at, places)))
             store.discard(self.name)
             samples = self.part.source.read(self.ids, wanted)
-            if all(isinstance(sample, Sample) for sample in samples):  # a fault may pass, and is not kept
+            # A sample may be bad only for the moment, so an extract that has one is not cached.
+            if all(isinstance(sample, Sample) for sample in samples):
                 store.fill(self.name, self.cache_bytes, partial(_write, samples), self.part.source.origin)
         return [replace(samples[place]) for place in places]
 
@@ -87,7 +88,7 @@ def _unpacked(row: bytes) -> Sample:
     return Sample(origin, key, {name: stream.read(size) for name, size in sizes.items()})
 
 
-class Extracts(Source):
+class _ExtractedSource(Source):
     """Stands for a part's source, and keeps `ids` with the fields that its schema and joins need."""
 
     def __init__(self, part: Part, ids: Ids) -> None:
@@ -111,9 +112,11 @@ class Extracts(Source):
 
     def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]:
         def read_block(block: int, numbers: list[int]) -> list[Sample | BadSample]:
-            own, extract = self._starts[block] + np.array(numbers), self._extracts[block]
-            is_kept = extract is not None and np.isin(own, extract.ids).all()
-            return extract.read(own, wanted) if extract and is_kept else self._source.read(own, wanted)
+            block_ids = self._starts[block] + np.array(numbers)
+            extract = self._extracts[block]
+            if extract is not None and np.isin(block_ids, extract.ids).all():
+                return extract.read(block_ids, wanted)
+            return self._source.read(block_ids, wanted)
 
         return read_by_block(self._starts, ids, read_block)
 

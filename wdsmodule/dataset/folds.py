@@ -26,7 +26,7 @@ from wdsmodule.kinds.targets import Label
 from wdsmodule.schema.columns import Column
 from wdsmodule.schema.places import Record
 
-Marks = NDArray[np.bool_]
+_Marks = NDArray[np.bool_]
 _WRITTEN_AS_FLOAT = re.compile(r"^(-?\d+)\.0+$")
 
 
@@ -42,7 +42,7 @@ def split_off(datasets: Sequence[Dataset], selection: Selection) -> list[tuple[D
     for dataset in datasets:
         rest = Dataset([part.where(~marks_of_part[part]) for part in dataset.filled_parts])
         held = Dataset([part.where(marks_of_part[part]) for part in dataset.filled_parts])
-        if not len(rest) or not any(own.any() for own in marks):
+        if not len(rest) or not any(part_marks.any() for part_marks in marks):
             raise ConfigError(
                 f"val_split={selection.val_split} of the {len(dataset):,} samples of {dataset.origin} leaves a split "
                 "empty. Change it."
@@ -56,18 +56,18 @@ def _strata(part: Part) -> NDArray[np.integer]:
     return labels_of(part) if is_stratified else np.zeros(len(part), np.int8)
 
 
-def held_out(strata: NDArray[np.integer], ids: Ids, fraction: float, seed: int) -> Marks:
-    """Mark a seeded `fraction` of each stratum. Each id has a fixed lot, so a changed filter moves few samples."""
-    by_lot = np.argsort(hashed(seed, Purpose.HOLD_OUT, ids), kind="stable")
-    groups = Groups(strata[by_lot].astype(np.int64) + 1)
+def held_out(strata: NDArray[np.integer], ids: Ids, fraction: float, seed: int) -> _Marks:
+    """Mark a seeded `fraction` of each stratum. Ids are ranked by a hash, so a changed filter moves few samples."""
+    by_hash = np.argsort(hashed(seed, Purpose.HOLD_OUT, ids), kind="stable")
+    groups = Groups(strata[by_hash].astype(np.int64) + 1)
     quotas = apportion(groups.sizes, round(fraction * len(ids)))
     rank = np.arange(len(ids)) - np.repeat(groups.starts[:-1], groups.sizes)
     marked = np.zeros(len(ids), bool)
-    marked[by_lot[groups.members[rank < np.repeat(quotas, groups.sizes)]]] = True
+    marked[by_hash[groups.members[rank < np.repeat(quotas, groups.sizes)]]] = True
     return marked
 
 
-def _share_of(part: Part, fraction: float, seed: int) -> Marks:
+def _share_of(part: Part, fraction: float, seed: int) -> _Marks:
     strata, ids = _strata(part), part.source_ids(np.arange(len(part)))
     if part.source.contents.names_files:
         compute = partial(_held_out_files, part.key_hashes(), strata, ids, fraction, seed)
@@ -76,8 +76,8 @@ def _share_of(part: Part, fraction: float, seed: int) -> Marks:
     return part.cache.array(compute, slot=digest_of("held out", part.source.origin, fraction, seed), length=len(part))
 
 
-def _held_out_files(file_hashes: Ids, strata: NDArray[np.integer], ids: Ids, fraction: float, seed: int) -> Marks:
-    """Several rows of a table may name one file, which must stay in one split."""
+def _held_out_files(file_hashes: Ids, strata: NDArray[np.integer], ids: Ids, fraction: float, seed: int) -> _Marks:
+    """Hold out files and not rows, since several rows of a table may name one file, which must stay in one split."""
     _, first, file_of_row = np.unique(file_hashes, return_index=True, return_inverse=True)
     return held_out(strata[first], ids[first], fraction, seed)[file_of_row]
 
@@ -108,8 +108,8 @@ def _groups(part: Part, number: int, split_by: str | None) -> Ids:
     return groups
 
 
-def _fold_of(parts: Sequence[Part], selection: Selection) -> Marks:
-    """Groups may reach across sources, so all are divided together."""
+def _fold_of(parts: Sequence[Part], selection: Selection) -> _Marks:
+    """Mark the samples of the held-out fold. All parts are divided together, since a group may span sources."""
     identities = [part.identity for part in parts]  # a source that is listed twice has each sample twice in one group
     groups = np.concatenate([_groups(part, identities.index(part.identity), selection.split_by) for part in parts])
     strata = np.concatenate([_strata(part).astype(np.int64) for part in parts])
@@ -148,10 +148,10 @@ def assigned_folds(groups: Ids, strata: Ids, shares: Sequence[float], seed: int)
         # By how much the sum of squared departures from a fold's share would grow. Ties go to the emptier fold.
         costs = [
             (
-                round(sum(part * (2 * own[label] + part) for _, label, part in members) / share, 15),
+                round(sum(part * (2 * fold_held[label] + part) for _, label, part in members) / share, 15),
                 (total + size) / share,
             )
-            for own, total, share in zip(held, totals, shares, strict=True)
+            for fold_held, total, share in zip(held, totals, shares, strict=True)
         ]
         fold = costs.index(min(costs))
         for _, label, part in members:

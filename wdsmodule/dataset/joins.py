@@ -30,14 +30,13 @@ from wdsmodule.schema.probe import PROBED_SAMPLES
 from wdsmodule.storage.cache import Cache
 from wdsmodule.text import without_formula_guard
 
-NO_KEY = 0  # the hash of a sample that has none
-
+_NO_KEY = 0  # the hash of a sample that has no key
 _NAMED_IN_ERROR = 3
 _SAMPLES_COMPARED = 16
 
 
-def key_hash(key: str | None) -> int:
-    return NO_KEY if key is None else hash_of_text(key) or 1
+def _key_hash(key: str | None) -> int:
+    return _NO_KEY if key is None else hash_of_text(key) or 1
 
 
 @dataclass(frozen=True)
@@ -57,8 +56,11 @@ class JoinKey:
         return WantedFields((place, ALL_BYTES) for place in self.places)
 
     def of(self, record: Record) -> str | None:
-        """`pack` keeps a sample's original key in `name`, so a side without that field answers with its key."""
-        if self.on is None or (self.on == "name" and not record.own.present("name")):
+        """Return the key to join a record by, or None if it has none.
+
+        `pack` keeps a sample's original key in `name`, so with `on="name"` a sample without that field gives its key.
+        """
+        if self.on is None or (self.on == "name" and not record.fields.present("name")):
             text = record.sample.key
         elif cell := record.find(self.places):
             is_whole = isinstance(cell.value, float) and cell.value.is_integer()
@@ -72,7 +74,7 @@ class JoinKey:
         return [measured(record, self.of) for record in as_records(source.read(ids, self.wanted), self.limits)]
 
     def read_hashes(self, source: Source, ids: Ids) -> list[int]:
-        return list(map(key_hash, self.read(source, ids)))
+        return list(map(_key_hash, self.read(source, ids)))
 
     def scan(self, source: Source, cache: Cache) -> Scan:
         what = f"keys to join by ({self.on or 'key'})"
@@ -80,10 +82,10 @@ class JoinKey:
 
 
 class JoinedData:
-    """Its index is two sorted arrays, which forked workers share."""
+    """The opened data of one join. Its index of keys is two arrays, sorted by hash, which forked workers share."""
 
     def __init__(self, join: Join, options: ReadOptions, split: str | None, folder: str = "") -> None:
-        """`folder` is the one within the join's path to take, in the place of the split's."""
+        """If `folder` is given, that folder of the join's path is read instead of the folder of `split`."""
         self.join = join
         path = os.path.join(join.path, folder) if folder else join.path
         self.splits: set[str] = set()  # all that its path holds
@@ -125,23 +127,23 @@ class JoinedData:
 
     @cached_property
     def list_names(self) -> frozenset[str]:
-        """Of the values in its JSON that may be arrays."""
-        records = (
-            self.some_samples(lambda field: ALL_BYTES if field == "json" else 0) if "json" in self.field_names else []
-        )
+        """The names of the lists in the join's JSON, which may be arrays."""
+        if "json" not in self.field_names:
+            return frozenset()
+        records = self.some_samples(lambda field: ALL_BYTES if field == "json" else 0)
         documents = (measured(record, Record.document) for record in records)
-        values = (pair for own in documents if isinstance(own, dict) for pair in own.items())
+        values = (pair for document in documents if isinstance(document, dict) for pair in document.items())
         return frozenset(name.lower() for name, value in values if isinstance(value, list))
 
     def matches(self, hashes: Ids) -> NDArray[np.intp]:
         """Count the samples that have each hash."""
         counts = self._hashes.searchsorted(hashes, "right") - self._hashes.searchsorted(hashes, "left")
-        return np.where(hashes == NO_KEY, 0, counts)
+        return np.where(hashes == _NO_KEY, 0, counts)
 
     def joined(self, records: list[Record | BadSample], wanted: Wanted) -> Iterator[Record | BadSample]:
         """Add its match to each record."""
         keys = [measured(record, self.sample_key.of) for record in records]
-        hashes = np.array(list(map(key_hash, keys)), np.int64)
+        hashes = np.array(list(map(_key_hash, keys)), np.int64)
         counts = self.matches(hashes)
         ids = self._ids[self._hashes.searchsorted(hashes[counts == 1])]
         matches = iter(as_records(self._read(ids, either(self.key.wanted, wanted)), self._limits))
@@ -152,15 +154,20 @@ class JoinedData:
             if isinstance(record, BadSample):
                 yield record
             elif isinstance(match, Record) or (match is None and count < 2 and self.join.unmatched == "keep"):
-                record.sources.append(match.own if match else None)
+                record.sources.append(match.fields if match else None)
                 yield record
             else:
-                fault = match.reason if match else f"occurs {count} times" if count > 1 else None
+                fault = f"occurs {count} times" if count > 1 else None
+                if match:
+                    fault = match.reason
                 reason = f"has a match that {fault}" if fault else "has no match"
                 yield BadSample(record.sample.origin, record.sample.key, f"{reason} in {self.origin}")
 
     def _read(self, ids: Ids, wanted: Wanted) -> list[Sample | BadSample]:
-        return read_by_block(self._starts, ids, lambda number, own: self.sources[number].read(np.array(own), wanted))
+        def read_source(number: int, source_ids: list[int]) -> list[Sample | BadSample]:
+            return self.sources[number].read(np.array(source_ids), wanted)
+
+        return read_by_block(self._starts, ids, read_source)
 
 
 def _sorted_index(scans: Sequence[Scan]) -> Ids:
@@ -170,8 +177,8 @@ def _sorted_index(scans: Sequence[Scan]) -> Ids:
     return np.concatenate([hashes[order], order])
 
 
-def either(one: Wanted, other: Wanted) -> Wanted:
-    return cache(lambda field: max(one(field), other(field)))
+def either(first: Wanted, second: Wanted) -> Wanted:
+    return cache(lambda field: max(first(field), second(field)))
 
 
 def outlines(joins: Sequence[JoinedData]) -> list[JoinOutline]:
@@ -198,7 +205,7 @@ class _Verdict(IntEnum):
     NO_MATCH = 0
     ONE_MATCH = 1
     SEVERAL_MATCHES = 2
-    SHARED_KEY = 3  # the source itself repeats it
+    SHARED_KEY = 3  # several samples of the main source have this key
 
 
 class Matched(Subset):
@@ -216,14 +223,16 @@ def matched(source: Source, joins: Sequence[JoinedData], cache: Cache, doubts: D
 
 
 def _left_out(source: Source, joined: JoinedData, cache: Cache, doubts: Doubts) -> Ids:
-    join, none = joined.join, np.empty(0, np.int64)
+    """Return the ids of the samples that a join leaves out, and refuse a join that cannot be right."""
+    join = joined.join
+    no_ids = np.empty(0, np.int64)
     if not all(was_made_from(provenance, source) for provenance in filter(None, map(made_from, joined.sources))):
         finding = (
             f"{joined.origin} was written from other data than {source.origin}, or from images that have changed since."
         )
         doubts.settle([Doubt("stale_join", finding, "Unless the keys still name the same images, write it again.")])
     if not can_scan(source, cache) and join.unmatched != "skip":
-        return none  # too large to look at in advance, so each sample is checked when it is read
+        return no_ids  # too large to look at in advance, so each sample is checked when it is read
     verdicts = _verdicts(source, joined, cache)
 
     def named(verdict: _Verdict) -> str:
@@ -239,9 +248,9 @@ def _left_out(source: Source, joined: JoinedData, cache: Cache, doubts: Doubts) 
         raise ConfigError(f"{samples} share their keys, so {joined.origin} cannot pair them. Join on a unique field.")
     unmatched = np.flatnonzero(verdicts == _Verdict.NO_MATCH)
     if not len(unmatched):
-        return none
-    theirs = [record.sample.key for record in joined.some_samples(lambda field: 0)[:_NAMED_IN_ERROR]]
-    finding = f"{named(_Verdict.NO_MATCH)} have no match in {joined.origin}, whose keys look like {theirs}"
+        return no_ids
+    joined_keys = [record.sample.key for record in joined.some_samples(lambda field: 0)[:_NAMED_IN_ERROR]]
+    finding = f"{named(_Verdict.NO_MATCH)} have no match in {joined.origin}, whose keys look like {joined_keys}"
     pattern = _pattern_to_strip(source, joined, cache) if len(unmatched) == len(source) else None
     offer = f"Set the Join's strip to '{pattern}' to match them." if pattern else ""
     if join.unmatched == "raise":
@@ -253,7 +262,7 @@ def _left_out(source: Source, joined: JoinedData, cache: Cache, doubts: Doubts) 
         raise ConfigError(f"{finding}. {offer or remedy}")
     outcome = "left out" if join.unmatched == "skip" else "kept without its fields, and are bad if they need one"
     doubts.settle([Doubt("unmatched_join", f"{finding}. They are {outcome}.", offer)])
-    return unmatched if join.unmatched == "skip" else none
+    return unmatched if join.unmatched == "skip" else no_ids
 
 
 def _verdicts(source: Source, joined: JoinedData, cache: Cache) -> NDArray[np.int8]:
@@ -284,7 +293,7 @@ def _pattern_to_strip(source: Source, joined: JoinedData, cache: Cache) -> str |
     keys = [measured(record, joined.key.of) or "" for record in joined.some_samples(joined.key.wanted)]
     hashes = hashes_to_match(source, joined, cache)
     for pattern in _patterns(keys) if keys and not joined.join.strip else ():
-        if np.isin([key_hash(re.sub(pattern, "", key)) for key in keys], hashes).mean() > 0.5:
+        if np.isin([_key_hash(re.sub(pattern, "", key)) for key in keys], hashes).mean() > 0.5:
             return pattern
     return None
 
@@ -298,30 +307,31 @@ def _patterns(keys: list[str]) -> Iterator[str]:
 
 
 def _common_start(texts: list[str]) -> str:
-    return "".join(letters[0] for letters in takewhile(lambda own: len(set(own)) == 1, zip(*texts, strict=False)))
+    shared = takewhile(lambda letters: len(set(letters)) == 1, zip(*texts, strict=False))
+    return "".join(letters[0] for letters in shared)
 
 
 def _escaped(text: str) -> str:
     return re.escape(text).replace(r"\-", "-")
 
 
-def key_of_two_samples(one: Source, other: Source, joins: tuple[JoinedData, JoinedData], cache: Cache) -> str | None:
+def key_of_two_samples(source: Source, other: Source, joins: tuple[JoinedData, JoinedData], cache: Cache) -> str | None:
     """Return a key under which one joined record would serve different samples of two sources.
 
-    Only a join by key can: a field such as a class's id is meant to be shared.
+    Only joins by the sample's key are checked, since a field such as a class's id is meant to be shared.
     """
-    if any(own.join.on not in (None, "name") for own in joins):
+    if any(joined.join.on not in (None, "name") for joined in joins):
         return None
-    if (_identity(one), one.revision()) == (_identity(other), other.revision()):
+    if (_identity(source), source.revision()) == (_identity(other), other.revision()):
         return None
     if list(map(_identity, joins[0].sources)) != list(map(_identity, joins[1].sources)):
         return None
     hashes, ids, other_ids = np.intersect1d(
-        hashes_to_match(one, joins[0], cache), hashes_to_match(other, joins[1], cache), return_indices=True
+        hashes_to_match(source, joins[0], cache), hashes_to_match(other, joins[1], cache), return_indices=True
     )
-    served = np.flatnonzero((hashes != NO_KEY) & (joins[0].matches(hashes) > 0))
+    served = np.flatnonzero((hashes != _NO_KEY) & (joins[0].matches(hashes) > 0))
     compared = served[spread(len(served), _SAMPLES_COMPARED)]
-    for sample, namesake in zip(one.read(ids[compared]), other.read(other_ids[compared]), strict=True):
+    for sample, namesake in zip(source.read(ids[compared]), other.read(other_ids[compared]), strict=True):
         if isinstance(sample, Sample) and isinstance(namesake, Sample) and _content(sample) != _content(namesake):
             return sample.key
     return None
@@ -332,6 +342,6 @@ def _identity(source: Source) -> tuple[object, ...]:
 
 
 def _content(sample: Sample) -> bytes:
-    """Return its largest image or array, since different samples may well have equal masks."""
+    """Return a sample's largest image or array, since different samples may well have equal masks."""
     files = [data for name, data in sample.fields.items() if is_media_field(name)]
     return max(files or sample.fields.values(), key=len, default=b"")

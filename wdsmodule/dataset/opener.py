@@ -48,7 +48,7 @@ class Opener:
     def __init__(self, cache: Cache, doubts: Doubts) -> None:
         self.cache = cache
         self.doubts = doubts
-        self.seen_splits: set[str] = set()  # wherever a path held several
+        self.seen_splits: set[str] = set()  # the splits of every path that held several
         self._found: dict[object, list[UnopenedPart]] = {}
         self._joins: dict[object, JoinedData] = {}
         self._probed: dict[tuple[UnopenedPart, Source], ProbedSource] = {}
@@ -56,15 +56,15 @@ class Opener:
         self._joining: list[tuple[Source, Sequence[JoinedData], str]] = []  # each source so far, its joins and split
 
     def find(self, paths: DataPaths, config: Config, stored_as: str | None) -> list[UnopenedPart]:
-        """`stored_as` is the split to take where a path holds several, or None for all."""
+        """Find the sources and their joins. `stored_as` is the split to take if a path has several, or None for all."""
         key = (data_paths("A data path", paths), config.split, stored_as)
         if key not in self._found:
             options = self._read_options(config)
             joins = self._joins_of(key[0], config, stored_as)
             is_joined = is_served(options.main_field, outlines(joins))
             # The key of a joined image would choose a column of the source's own table.
-            own_options = replace(options, main_field=None) if is_joined else options
-            sources = detection.find(paths, own_options, stored_as, self.seen_splits)
+            source_options = replace(options, main_field=None) if is_joined else options
+            sources = detection.find(paths, source_options, stored_as, self.seen_splits)
             if is_joined and _may_be_in_tars(options.main_field, sources):
                 sources = detection.find(paths, options, stored_as, self.seen_splits)
             sources = self._merged(sources, config)
@@ -97,7 +97,7 @@ class Opener:
         )
 
     def _merged(self, sources: Sequence[UnopenedSource], config: Config) -> list[UnopenedSource]:
-        """Neighbouring shards stay apart only if their labels stand for different class lists."""
+        """Merge neighbouring lists of shards into one source, unless their labels stand for different class lists."""
         merged: list[UnopenedSource] = []
         needs_names = config.reading.target_type not in ("none", "t2i") and not config.classes.classes
         for layout, run in groupby(sources, lambda source: declared_layout(source.declared_names, config.reading)):
@@ -125,22 +125,34 @@ class Opener:
         return joins
 
     def _split_named_by(self, paths: Sequence[DataEntry], config: Config, stored_as: str | None) -> str | None:
-        """Return `stored_as` where that chooses among the data's splits, and None if the paths name no one split."""
-        names = {split_in_path(os.fspath(own)) if isinstance(own, (str, os.PathLike)) else None for own in paths}
+        """Return the split that the data is stored as, which is the one to take from a join that holds several.
+
+        That is `stored_as` if the paths hold several splits, and otherwise the split that they name. If they name no
+        single split, it is `stored_as` too, except for data to predict on, which gets None.
+        """
+        names = {split_in_path(os.fspath(path)) if isinstance(path, (str, os.PathLike)) else None for path in paths}
         named = names.pop() if len(names) == 1 else None
         if stored_as is None or named == stored_as or (named is None and stored_as != "predict"):
             return stored_as
         held: set[str] = set()
         for source in detection.find(paths, replace(self._read_options(config), main_field=None), stored_as, held):
-            source.open_if_counted()  # a tar shows its folders only then
+            source.open_if_counted()  # a tar's split folders are known only once it is opened
         return stored_as if len(held) > 1 else named
 
     def _joined(self, join: Join, config: Config, named: str | None, stored_as: str | None, folder: str) -> JoinedData:
-        key, own = (join, config.split, named, stored_as, folder), self._read_options(config)
+        key = (join, config.split, named, stored_as, folder)
         if key not in self._joins:
-            file_fields = [*filter(None, [own.main_field]), *own.file_fields]
-            options = ReadOptions(self.cache, own.limits, self.doubts, own.storage_options, own.on_bad_shard)
-            options = replace(options, file_fields=file_fields, extra_fields=own.extra_fields, joined_on=join.on or "")
+            source_options = self._read_options(config)
+            options = ReadOptions(
+                self.cache,
+                source_options.limits,
+                self.doubts,
+                source_options.storage_options,
+                source_options.on_bad_shard,
+                file_fields=[*filter(None, [source_options.main_field]), *source_options.file_fields],
+                extra_fields=source_options.extra_fields,
+                joined_on=join.on or "",
+            )
             try:
                 self._joins[key] = JoinedData(join, options, named or stored_as, folder)
             except NoSuchSplit:
@@ -166,7 +178,7 @@ class Opener:
         joins = [join for join in unopened.joins if self._serves(join, source, config)]
         joined = JoinedSource(matched(source, joins, self.cache, self.doubts), joins, config.reading.limits, self.cache)
         request = Request.of(config, layout, lacks_a_join=len(joins) < len(config.reading.join))
-        if source.shards:  # so that a warm start opens none of them
+        if source.shards:  # cache the inference, so that a warm start opens no shard
             slot = key_of(source.origin, request)
             inference = from_plain(self.cache.result(partial(_plain_inference, joined, request), slot=slot))
         else:
@@ -176,7 +188,11 @@ class Opener:
         return ProbedSource(**vars(joined), inference=inference)
 
     def _serves(self, join: JoinedData, source: Source, config: Config) -> bool:
-        """Refuse a join whose records belong to other samples of the same keys. Prediction may do without it."""
+        """Say whether to use a join for a source.
+
+        A join whose records belong to other samples with the same keys is refused. If the join is optional, as for data
+        to predict on, it is dropped instead, and also if it matches no sample.
+        """
         is_optional = "join" in config.optional
         if is_optional and not join.matches(hashes_to_match(source, join, self.cache)).any():
             return False
@@ -211,7 +227,7 @@ class Opener:
         return self._probed_streams[unopened]
 
     def _layout_of_indexed(self, unopened: UnopenedPart) -> LabelLayout | None:
-        """A stream cannot list its folders. Unless the user has, they are taken from an index, if one can be had."""
+        """Take the class folders, which a stream cannot list, from an index. Return None with `classes` or no index."""
         source = None if unopened.config.classes.classes else unopened.source.open_if_counted()
         if source is None:
             return None
@@ -251,18 +267,24 @@ def _type_in(column: Column, record: Record) -> str | None:
 
 
 def _namesake_folder(join: Join, paths: Sequence[DataEntry]) -> str:
-    """Among a join's splits, `images/holdout` or `images/val_night` must get the folder of that name, and not `val`."""
+    """Return the folder of the join that is named like the data's folder, or "" to choose by split as usual.
+
+    Among a join's splits, `images/holdout` or `images/val_night` must get the folder of that name, and not `val`.
+    """
     if len(paths) != 1 or not isinstance(paths[0], (str, os.PathLike)) or not isinstance(join.path, (str, os.PathLike)):
         return ""
     name, root = Path(paths[0]).name, Path(local_path(os.fspath(join.path)))
     if not name or not os.path.isdir(root / name):
         return ""
-    splits = split_folders([own.name for own in root.iterdir() if own.is_dir()])
-    is_found_by_its_split = [own for own in splits if split_of(own) == split_of(name)] == [name]
+    splits = split_folders([entry.name for entry in root.iterdir() if entry.is_dir()])
+    is_found_by_its_split = [folder for folder in splits if split_of(folder) == split_of(name)] == [name]
     return name if splits and not is_found_by_its_split else ""
 
 
 def _may_be_in_tars(image_key: str | None, sources: Sequence[UnopenedSource]) -> bool:
-    """A suffix that a join has too still says which members of a tar make a sample."""
+    """Say whether `image_key` is a suffix and the sources are shards.
+
+    Such a key says which members of a tar make a sample, so the sources need it even if a join has that suffix too.
+    """
     is_suffix = any(is_media_field(field) for field, _ in alternatives(image_key or ""))
     return is_suffix and all(source.kind == "shards" for source in sources)

@@ -34,14 +34,14 @@ def can_scan(source: Source, cache: Cache) -> bool:
 
 @dataclass(frozen=True)
 class Scan:
-    """`measure(data, ids)` gives plain data for each id, and None for a bad sample.
+    """A cached value for every sample. `measure(data, ids)` gives plain data for each id, and None for a bad sample.
 
     The key in the cache is made of `measure` itself, so it must be a function or a `partial` of plain values.
     """
 
     source: Source
     cache: Cache
-    what: str  # for the user
+    what: str  # the name of the values, for progress bars and messages
     measure: Callable[[Any, Ids], list[Any]]
     revision: str  # of all the data that it reads
     data: Any = None  # by default the source
@@ -52,7 +52,7 @@ class Scan:
         return key_of(_SCAN_VERSION, self.measure, self.tally, self.revision, self.source.storage.layout)
 
     def slot(self, *more: object) -> str:
-        """Name what the same scan supersedes once the data has changed."""
+        """Name the scan's slot in the cache, in which the result for changed data replaces the earlier one."""
         return key_of(self.source.origin, self.measure, *more)
 
     def _chunk(self, start: int) -> list[Any]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from wdsmodule.config.rules import DataPaths
 from wdsmodule.config.sections import EVALUATION_SPLITS, SPLITS
-from wdsmodule.config.split_config import Configs
+from wdsmodule.config.split_config import Config, Configs
 from wdsmodule.dataset.checks import (
     fewer_classes_than_training,
     may_overlap,
@@ -35,23 +35,23 @@ from wdsmodule.schema.classes import ClassList, class_labels
 from wdsmodule.schema.infer import NoTargetFound
 from wdsmodule.storage.cache import Cache
 
-Divided = Sequence[tuple[Dataset, Dataset | None]]  # for each training source, what is trained on and what is held out
+_Divided = Sequence[tuple[Dataset, Dataset | None]]  # for each training source, what is trained on and what is held out
 
 
 class Splits:
-    """It serves all configs that open the same data as those that it was made from."""
+    """Opens the data of each split, and keeps it. It can be reused for any configs that open the same data."""
 
     def __init__(self, configs: Configs, doubts: Doubts, *, takes_all_splits: bool = False) -> None:
         self.configs = configs
         self.doubts = doubts
-        self._config = config = configs["train"]  # for what no split has its own of
+        self._config = config = configs["train"]  # for the arguments that are the same in all splits
         self._takes_all_splits = takes_all_splits
         self._has_checked_keys = False
         named = [configs[split] for split in SPLITS if configs[split].is_named]
         if not named:
             raise ConfigError("No data is named. Set train_dir, val_dir, test_dir or predict_dir.")
         self.opener = Opener(Cache(config.caching.cache_dir, config.caching.cache_gb), doubts)
-        first = next((own for own in named if own.reading.has_classes), named[0])
+        first = next((candidate for candidate in named if candidate.reading.has_classes), named[0])
         self.defining_split = first.split  # whose labels make the class list
         stored = self._holder_of(first.split)
         defining = [(paths, first, self._stored_as(stored)) for paths in self._paths_of(stored)]
@@ -60,7 +60,7 @@ class Splits:
     def _begin(self, labelling: Labelling) -> None:
         self.labelling = labelling
         self._evaluation: dict[str, dict[str | None, Dataset]] = {}
-        self._divided: Divided | None = None
+        self._divided: _Divided | None = None
         self._suited: dict[str, bool] = {}
 
     def labelled_by(self, classes: ClassList) -> Splits:
@@ -74,11 +74,11 @@ class Splits:
         if split not in self._suited:
             self._suited[split] = all(
                 self.labelling.suits(self.opener.probed(unopened, unopened.source.open()), unopened.config)
-                for unopened in self._found(split)
+                for unopened in self._unopened_parts(split)
             )
         return self._suited[split]
 
-    def _found(self, split: str) -> list[UnopenedPart]:
+    def _unopened_parts(self, split: str) -> list[UnopenedPart]:
         holder = self._holder_of(split)
         return [unopened for paths in self._paths_of(holder) for unopened in self.find(paths, holder)]
 
@@ -99,18 +99,18 @@ class Splits:
     def open_sources(self, split: str) -> None:
         """Index and count a split, without reading its labels. Remote shards without counts are downloaded for it."""
         is_held_out = split == "val" and self._config.selection.val_split
-        for unopened in self._found(split):
+        for unopened in self._unopened_parts(split):
             (unopened.source.open_if_counted if is_held_out else unopened.source.open)()
 
     def stored_samples(self, split: str) -> int | None:
         """Count what the paths of a split hold, if they are named and that takes no download."""
         if not self._config.paths.sets(split) or (split == "train" and self._config.paths.streaming):
             return None
-        opened = _opened_if_counted(self._found(split))
+        opened = _opened_if_counted(self._unopened_parts(split))
         return None if opened is None else sum(len(self.opener.labelled(*pair)[0]) for pair in opened)
 
     def whole(self, paths: DataPaths, split: str) -> Dataset:
-        return self.dataset_of([(own, own.source.open()) for own in self.find(paths, split)])
+        return self.dataset_of([(unopened, unopened.source.open()) for unopened in self.find(paths, split)])
 
     def whole_if_counted(self, paths: DataPaths, split: str) -> Dataset | None:
         opened = _opened_if_counted(self.find(paths, split))
@@ -139,14 +139,14 @@ class Splits:
         divided = self._train_and_held_out()
         return None if divided is None else [rest for rest, _ in divided]
 
-    def _train_and_held_out(self) -> Divided | None:
+    def _train_and_held_out(self) -> _Divided | None:
         if self._divided is None:
             opened = [self.whole_if_counted(paths, "train") for paths in self._config.paths.train_sources()]
             if all(dataset is not None for dataset in opened):
                 self._divided = self.divided([self.narrowed(dataset, "train") for dataset in opened if dataset])
         return self._divided
 
-    def divided(self, datasets: Sequence[Dataset]) -> Divided:
+    def divided(self, datasets: Sequence[Dataset]) -> _Divided:
         selection = self._config.selection
         self.doubts.settle(stored_folds(datasets[0].filled_parts[0], selection))
         return split_off(datasets, selection) if selection.val_split else [(dataset, None) for dataset in datasets]
@@ -154,18 +154,18 @@ class Splits:
     def streams(self) -> list[ExampleStream]:
         return [self._stream(self.find(paths, "train")) for paths in self._config.paths.train_sources()]
 
-    def _stream(self, found: Sequence[UnopenedPart]) -> ExampleStream:
+    def _stream(self, unopened_parts: Sequence[UnopenedPart]) -> ExampleStream:
         parts = []
-        for unopened in found:
+        for unopened in unopened_parts:
             if (stream := unopened.source.stream()) is None:
                 raise cannot_be_streamed(unopened.source)
             parts.append((stream, self.labelling.stream_schema(unopened, stream)))
-        return ExampleStream(found[0].source.origin, parts)
+        return ExampleStream(unopened_parts[0].source.origin, parts)
 
     def evaluation(self, split: str) -> dict[str | None, Dataset]:
         """Return a split's sets by name; a single one has the name None."""
         keys = self._config.selection.exclude
-        return {name: without(dataset, keys) for name, dataset in self._with_excluded(split).items()}
+        return {name: without(dataset, keys) for name, dataset in self._sets_before_exclude(split).items()}
 
     def check_excluded_keys(self) -> None:
         keys = self._config.selection.exclude
@@ -176,15 +176,15 @@ class Splits:
         are_all = bool(parts) or not self._config.is_named
         for split in EVALUATION_SPLITS:
             try:
-                sets = self._with_excluded(split).values() if self.configs[split].is_named else []
+                sets = self._sets_before_exclude(split).values() if self.configs[split].is_named else []
                 parts += [part for dataset in sets for part in dataset.parts]
-            except DataError:  # it is told when that split is used
+            except DataError:  # the error is raised when that split is used
                 are_all = False
-        parts = list({(part.identity, part.choice_digest()): part for part in parts}.values())  # one may be repeated
+        parts = list({(part.identity, part.choice_digest()): part for part in parts}.values())  # without repeats
         known = [part for part in parts if has_known_keys([part])]
         self.doubts.settle(unclear_exclude(known, keys, are_all=are_all and len(known) == len(parts)))
 
-    def _with_excluded(self, split: str) -> dict[str | None, Dataset]:
+    def _sets_before_exclude(self, split: str) -> dict[str | None, Dataset]:
         if split not in self._evaluation:
             is_held_out = split == "val" and self._config.selection.val_split
             sets: dict[str | None, Dataset] = {None: self._held_out()} if is_held_out else self._named_sets(split)
@@ -198,7 +198,7 @@ class Splits:
         return self._evaluation[split]
 
     def _held_out(self) -> Dataset:
-        """Training's reading chooses the samples, and validation's own says what they mean."""
+        """Return the samples that `val_split` holds out: chosen by training's arguments, and read by validation's."""
         divided = self._train_and_held_out()
         if divided is None:
             raise ConfigError(
@@ -214,8 +214,8 @@ class Splits:
         try:
             return Dataset(
                 [
-                    replace(as_validated[own.source.origin, own.source.fingerprints.names], chosen=own.chosen)
-                    for own in held
+                    replace(as_validated[part.source.origin, part.source.fingerprints.names], chosen=part.chosen)
+                    for part in held
                 ]
             )
         except KeyError:
@@ -231,47 +231,52 @@ class Splits:
             if split_in_path(str(join.path)) in ("val", "test"):
                 raise ConfigError(f"{finding}, so {join.path} would give them other samples' records. Give one join.")
         try:
-            found = [own for paths in config.paths.train_sources() for own in self.opener.find(paths, config, "train")]
-            return self.dataset_of([(own, own.source.open()) for own in found])
+            return self.dataset_of([(unopened, unopened.source.open()) for unopened in self._training_read_by(config)])
         except ConfigError as error:
             raise ConfigError(
                 f"{finding}. Do not give {sorted(config.by_split)} by split, or mend this: {error}"
             ) from None
 
+    def _training_read_by(self, config: Config) -> list[UnopenedPart]:
+        """Find the sources of train_dir under another split's arguments."""
+        return [unopened for paths in self._paths_of("train") for unopened in self.opener.find(paths, config, "train")]
+
     def _named_sets(self, split: str) -> dict[str | None, Dataset]:
         self.open_sources(split)  # before the class list, which may come from the same shards
-        if any(unopened.joins for unopened in self._found(split)):
+        if any(unopened.joins for unopened in self._unopened_parts(split)):
             self._open_splits_before(split)
         try:
             sets = {name: self.whole(paths, split) for name, paths in self._config.paths.sets(split).items()}
         except NoTargetFound as error:
             raise NoTargetFound(f"{error} Data without targets goes in predict_dir.") from None
-        for part in (own for dataset in sets.values() for own in dataset.filled_parts if own.inference.guessed_target):
-            self.doubts.settle(target_unlike_training(part, self._training_if_there()))
+        for dataset in sets.values():
+            for part in dataset.filled_parts:
+                if part.inference.guessed_target:
+                    self.doubts.settle(target_unlike_training(part, self._training_if_there()))
         if split == self.defining_split and (of_training := self._classes_that_training_ignores()):
             self.doubts.settle(fewer_classes_than_training(split, self.labelling.class_list.names or (), of_training))
         return {name: self.narrowed(dataset, split) for name, dataset in sets.items()}
 
     def _classes_that_training_ignores(self) -> set[str]:
-        """Return those that train_dir would have under the defining split's arguments."""
+        """Return the class names that train_dir would have under the defining split's arguments."""
         config = self.configs[self.defining_split]
         if config.classes.classes or not config.reading.has_classes or config.paths.streaming:
             return set()
         with suppress(DataError):  # evaluation alone needs no training data
-            found = [own for paths in self._paths_of("train") for own in self.opener.find(paths, config, "train")]
-            layouts = [self.opener.labelled(*pair)[1] for pair in _opened_if_counted(found) or ()]
+            opened = _opened_if_counted(self._training_read_by(config)) or ()
+            layouts = [self.opener.labelled(*pair)[1] for pair in opened]
             return {name for layout in layouts for name in layout.classes or ()}
         return set()
 
     def _open_splits_before(self, split: str) -> None:
-        """Let the opener compare what they join with what `split` does."""
+        """Open the earlier splits, so that the opener can notice if `split` would get their joined records."""
         self._training_if_there()
         for earlier in SPLITS[1 : SPLITS.index(split)]:
             with suppress(ConfigError):
                 self.evaluation(earlier)
 
     def _training_if_there(self) -> list[Part]:
-        """Evaluation alone needs no training data."""
+        """Return training's parts, or none if they are streamed or cannot be opened: evaluation can do without."""
         with suppress(ConfigError):
             if not self._config.paths.streaming:
                 return [part for dataset in self.training() or () for part in dataset.parts]
@@ -284,13 +289,13 @@ class Splits:
 
     def _check_overlap(self, dataset: Dataset, split: str) -> None:
         try:
-            sources = [unopened.source for unopened in self._found("train")]
+            sources = [unopened.source for unopened in self._unopened_parts("train")]
         except DataError:  # evaluation alone needs no training data
             return
         if any(may_overlap(part.source, source) for part in dataset.filled_parts for source in sources):
             self.doubts.settle(overlap(dataset, self.configs[split], self._training_if_there(), sources))
 
 
-def _opened_if_counted(found: Sequence[UnopenedPart]) -> list[tuple[UnopenedPart, Source]] | None:
-    opened = [(unopened, source) for unopened in found if (source := unopened.source.open_if_counted()) is not None]
-    return opened if len(opened) == len(found) else None
+def _opened_if_counted(parts: Sequence[UnopenedPart]) -> list[tuple[UnopenedPart, Source]] | None:
+    opened = [(unopened, source) for unopened in parts if (source := unopened.source.open_if_counted()) is not None]
+    return opened if len(opened) == len(parts) else None

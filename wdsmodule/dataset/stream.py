@@ -21,7 +21,7 @@ _EMPTY_PASSES = 20  # after which a reader that shares tiny shards takes whole o
 
 
 @dataclass(frozen=True)
-class Share:
+class _Share:
     """Every `readers`-th sample of a shard, from `first`."""
 
     shard: int
@@ -29,7 +29,7 @@ class Share:
     readers: int = 1
 
 
-def shares(shards: int, reader: int, readers: int, key: int) -> list[Share]:
+def shares(shards: int, reader: int, readers: int, key: int) -> list[_Share]:
     """Return one reader's part of a pass. Shards that do not divide among the readers are split by sample.
 
     >>> [len(shares(5, reader, 4, key=0)) for reader in range(4)]
@@ -37,11 +37,11 @@ def shares(shards: int, reader: int, readers: int, key: int) -> list[Share]:
     """
     order = permute(np.arange(shards), shards, key).tolist()
     spare = shards % readers
-    own = [Share(shard) for shard in order[spare + reader :: readers]]
+    reader_shares = [_Share(shard) for shard in order[spare + reader :: readers]]
     if spare:
         first, place = divmod(reader, spare)
-        own.append(Share(order[place], first, len(range(place, readers, spare))))
-    return own
+        reader_shares.append(_Share(order[place], first, len(range(place, readers, spare))))
+    return reader_shares
 
 
 class ExampleStream:
@@ -61,18 +61,18 @@ class ExampleStream:
         for number in count():
             key = seed_of(seed, Purpose.STREAM, number)
             if empty_passes < _EMPTY_PASSES:
-                mine = shares(len(self.shards), reader, readers, key)
+                reader_shares = shares(len(self.shards), reader, readers, key)
             else:
-                mine = shares(len(self.shards), reader=0, readers=1, key=key)
+                reader_shares = shares(len(self.shards), reader=0, readers=1, key=key)
             shuffled = webdataset.shuffle(buffer, initial=min(buffer, 1000), rng=Random(seed_of(key, reader)))
             empty_passes += 1
-            for example in shuffled(example for share in mine for example in self._read(share)):
+            for example in shuffled(example for share in reader_shares for example in self._read(share)):
                 empty_passes = 0
                 yield example
             if empty_passes > _EMPTY_PASSES:
                 raise ConfigError(f"{self.origin} holds no samples. Check the shards with `wdsmodule inspect`.")
 
-    def _read(self, share: Share) -> Iterator[Example | BadSample]:
+    def _read(self, share: _Share) -> Iterator[Example | BadSample]:
         stream, shard, schema = self._parts[share.shard]
         for sample in islice(stream.read(shard, *schema.wanted()), share.first, None, share.readers):
             yield schema.example(Record(Fields(sample, schema.limits))) if isinstance(sample, Sample) else sample
