@@ -63,7 +63,8 @@ class Condition:
         if isinstance(self.value, bool):
             stored = {"true": True, "1": True, "false": False, "0": False}.get(str(stored).strip().lower())
         elif isinstance(self.value, str):
-            return _COMPARISONS[self.comparison](*(unicodedata.normalize("NFC", str(s)) for s in (stored, self.value)))
+            stored = unicodedata.normalize("NFC", str(stored))
+            return _COMPARISONS[self.comparison](stored, unicodedata.normalize("NFC", self.value))
         else:
             stored = parse_number(stored)
         return None if stored is None or stored != stored else _COMPARISONS[self.comparison](stored, self.value)

@@ -17,7 +17,7 @@ from wdsmodule.errors import ConfigError
 from wdsmodule.hashing import hash_of_text
 from wdsmodule.ids import Ids
 
-UNMATCHED = ("raise", "skip", "keep")
+_UNMATCHED = ("raise", "skip", "keep")
 
 _SEPARATOR = "\0"
 
@@ -82,7 +82,7 @@ def key_draw_or_columns(name: str, value: Any) -> str:
 
 
 def named_keys(name: str, value: Any) -> dict[str, str]:
-    return {rules.text(name, own): rules.text(name, key) for own, key in rules.mapping(name, value).items()}
+    return {rules.text(name, column): rules.text(name, key) for column, key in rules.mapping(name, value).items()}
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Join:
             object.__setattr__(self, "path", rules.FrameObject(self.path))  # which can be compared and hashed
         elif not isinstance(self.path, rules.FrameObject):
             rules.path("join", self.path)
-        rules.one_of(*UNMATCHED)("unmatched", self.unmatched)
+        rules.one_of(*_UNMATCHED)("unmatched", self.unmatched)
         if self.on is not None:
             rules.text("on", self.on)
         try:
@@ -118,19 +118,22 @@ class Join:
 
 
 def joins(name: str, value: Any) -> tuple[Join, ...]:
-    def one(entry: Any) -> Join:
+    def as_join(entry: Any) -> Join:
         if not isinstance(entry, Mapping):
             return entry if isinstance(entry, Join) else Join(entry)
-        given = {"on" if own is True else own: item for own, item in entry.items()}  # YAML reads a bare `on` as true
+        given = {"on" if key is True else key: item for key, item in entry.items()}  # YAML reads a bare `on` as true
         if "path" not in given or not given.keys() <= {"path", "on", "unmatched", "strip"}:
             raise ConfigError(f"{name} has the keys {list(given)}. Give path, and if need be on, unmatched and strip.")
         return Join(**given)
 
-    return tuple(map(one, value if isinstance(value, Sequence) and not isinstance(value, str) else [value]))
+    return tuple(map(as_join, value if isinstance(value, Sequence) and not isinstance(value, str) else [value]))
 
 
 class KeySet:
-    """Two large objects instead of a million small ones, so that workers share them."""
+    """Sample keys, held as one string and one array of hashes.
+
+    Forked workers share two large objects, but would copy a million small ones.
+    """
 
     def __init__(self, keys: Collection[str] = ()) -> None:
         self._text = _SEPARATOR.join(keys)

@@ -34,7 +34,7 @@ class DatasetObject:
 
 
 class FrameObject(DatasetObject):
-    """The same for a DataFrame of pandas or polars, or a pyarrow Table."""
+    """A DataFrame of pandas or polars, or a pyarrow Table, given in the place of a path. It is compared by identity."""
 
 
 def frame_library(value: object) -> str | None:
@@ -105,7 +105,7 @@ def function(name: str, value: Any) -> Callable[..., Any]:
 
 
 def functions(name: str, value: Any) -> Any:
-    """Take one, or a list or dict of them."""
+    """Accept one function, or a list or dict of functions."""
     if type(value).__name__ in ("ModuleList", "ModuleDict"):
         raise ConfigError(f"{name} is a {type(value).__name__}, which cannot be called. Give a plain list or dict.")
     if isinstance(value, Mapping) and value and not callable(value):
@@ -113,7 +113,7 @@ def functions(name: str, value: Any) -> Any:
             raise ConfigError(
                 f"{name} takes a mapping of views, and not of splits. Set train_transform and val_transform."
             )
-        return {view: function(f"{name}[{view!r}]", own) for view, own in value.items()}
+        return {view: function(f"{name}[{view!r}]", transform) for view, transform in value.items()}
     is_list = isinstance(value, (list, tuple)) and value and not callable(value)
     return list_of(function)(name, value) if is_list else function(name, value)
 
@@ -144,7 +144,7 @@ def class_names(name: str, value: Any) -> tuple[str, ...]:
     is_file = isinstance(value, (str, os.PathLike))
     names = lines_of(name, os.fspath(value)) if is_file else tuple(map(str, _items(name, value)))
     if not names or len(set(names)) < len(names):
-        repeated = [own for own, count in Counter(names).items() if count > 1]
+        repeated = [class_name for class_name, count in Counter(names).items() if count > 1]
         raise ConfigError(f"{name} is empty or repeats a name: {listed(repeated, 3)}. List each class once.")
     return names
 
@@ -227,6 +227,6 @@ def data_paths(name: str, value: Any) -> tuple[DataEntry, ...]:
 
 
 def named_data_paths(name: str, value: Any) -> dict[str | None, tuple[DataEntry, ...]]:
-    """A set that was given without a name has the name None."""
+    """Return the paths of each evaluation set by its name. A set that was given without a name has the name None."""
     named = value if isinstance(value, Mapping) else {None: value}
     return {key: data_paths(name, entries) for key, entries in named.items()}

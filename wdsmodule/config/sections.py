@@ -1,4 +1,4 @@
-"""The sections. Each field is one of the DataModule's arguments, under the same name.
+"""The DataModule's arguments, grouped into frozen sections. Each field is one argument, under the same name.
 
 The DataModule's docstring says what they mean. To add one, give it a line here and a place in the constructor.
 """
@@ -25,12 +25,12 @@ _FOLD_TOLERANCE = 0.025  # so that 0.33 gives three folds, and 0.14 seven
 EVALUATION_SPLITS = ("val", "test", "predict")
 SPLITS = ("train", *EVALUATION_SPLITS)
 
-NamedSets = Mapping[str | None, tuple[DataEntry, ...]]
+_NamedSets = Mapping[str | None, tuple[DataEntry, ...]]
 S = TypeVar("S", bound="Section")
 
 
 def argument(default: Any, rule: Rule, *, in_digest: bool = True, printable: bool = True) -> Any:
-    """Declare a field. A new one in `Reading` is not `in_digest`, since that digest is a stored format."""
+    """Declare a field. A new field of `Reading` needs `in_digest=False`, since that digest is a stored format."""
     return field(default=default, repr=printable, hash=False, metadata={"rule": rule, "in_digest": in_digest})
 
 
@@ -49,7 +49,8 @@ class Section:
 
     def digest(self) -> str:
         """Name these settings in a journal."""
-        return digest_of([repr(getattr(self, own.name)) for own in fields(self) if own.metadata["in_digest"]])
+        names = [argument.name for argument in fields(self) if argument.metadata["in_digest"]]
+        return digest_of([repr(getattr(self, name)) for name in names])
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,9 @@ class Paths(Section):
     """Which data makes each split."""
 
     train_dir: tuple[DataEntry, ...] | None = argument(None, rules.data_paths)
-    val_dir: NamedSets | None = argument(None, rules.named_data_paths)
-    test_dir: NamedSets | None = argument(None, rules.named_data_paths)
-    predict_dir: NamedSets | None = argument(None, rules.named_data_paths)
+    val_dir: _NamedSets | None = argument(None, rules.named_data_paths)
+    test_dir: _NamedSets | None = argument(None, rules.named_data_paths)
+    predict_dir: _NamedSets | None = argument(None, rules.named_data_paths)
     train_weights: tuple[float, ...] | None = argument(None, rules.weights)
     streaming: bool | None = argument(None, rules.flag)
 
@@ -70,7 +71,7 @@ class Paths(Section):
                 weights != sources, f"train_weights has {weights} values, but train_dir lists {sources}. Give one each."
             )
 
-    def sets(self, split: str) -> NamedSets:
+    def sets(self, split: str) -> _NamedSets:
         """Return the sets that are named for a split. One that was given without a name has the name None."""
         if split == "train":
             return {} if self.train_dir is None else {None: self.train_dir}
@@ -113,7 +114,7 @@ class Reading(Section):
 
     @property
     def pairs(self) -> dict[str, str]:
-        """The keys of all that shares the image's view, by its name in the batch."""
+        """The key of each paired image and mask, by its name in the batch."""
         return {**(self.paired_images or {}), **(self.paired_masks or {})}
 
 
@@ -252,7 +253,7 @@ class Batches(Section):
 
     @property
     def runs_users_code(self) -> bool:
-        """Samples are then finished one by one in the workers, and pass through that code as dicts."""
+        """Whether samples pass through the user's code as dicts. If so, the workers finish them one by one."""
         return self.sample_transform is not None or self.collate_fn is not None
 
     @property

@@ -25,7 +25,7 @@ from wdsmodule.config.sections import (
     refuse,
 )
 
-RESERVED_NAMES = ("image", "target", "key", "caption", "dropped", "original_size", "crop_top_left", "target_size")
+_RESERVED_NAMES = ("image", "target", "key", "caption", "dropped", "original_size", "crop_top_left", "target_size")
 _BY_SPLIT = (
     *("join", "image_root", "image_key", "target_key", "target_type", "extras", "paired_images", "paired_masks"),
     *("val_filter", "sample_transform", "collate_fn"),
@@ -39,7 +39,7 @@ class BySplit(dict[str, Any]):
 def parse_argument(name: str, value: Any) -> Any:
     """Refuse a wrong value, and return a right one in the form that a section holds."""
     if _is_by_split(name, value):
-        return BySplit({split: parse_argument(name, of_split) for split, of_split in value.items()})
+        return BySplit({split: parse_argument(name, split_value) for split, split_value in value.items()})
     return None if value is None else RULES[name](name, value)
 
 
@@ -47,8 +47,8 @@ def _is_by_split(name: str, value: Any) -> bool:
     """Tell a mapping by split from one of weights, of pairs' names, or of a join's own keys."""
     if name not in _BY_SPLIT or not isinstance(value, Mapping) or not set(value) & set(SPLITS):
         return False
-    are_weights = name.endswith("_key") and all(isinstance(own, Real) for own in value.values())
-    are_pairs = name.startswith("paired_") and any(isinstance(own, str) for own in value.values())
+    are_weights = name.endswith("_key") and all(isinstance(item, Real) for item in value.values())
+    are_pairs = name.startswith("paired_") and any(isinstance(item, str) for item in value.values())
     if are_weights or are_pairs:
         return False
     unknown = [split for split in value if split not in SPLITS]
@@ -120,7 +120,7 @@ class Config:
     def _check_extras(self) -> None:
         extras = self.reading.extras
         refuse(extras and not self.batches.has_names, "extras come only in dict batches. Set output='dict'.")
-        taken = [name for name in extras if name in RESERVED_NAMES and (name != "caption" or self.batches.tokenizer)]
+        taken = [name for name in extras if name in _RESERVED_NAMES and (name != "caption" or self.batches.tokenizer)]
         refuse(
             taken,
             f"extras names {taken}, which batches have already. Write a JSON value of that name as 'json:<name>'.",
@@ -130,7 +130,7 @@ class Config:
         reading = self.reading
         refuse(reading.pairs and not self.batches.has_names, "Pairs come only in dict batches. Set output='dict'.")
         names = Counter(
-            [*RESERVED_NAMES, *reading.extras, *(reading.paired_images or ()), *(reading.paired_masks or ())]
+            [*_RESERVED_NAMES, *reading.extras, *(reading.paired_images or ()), *(reading.paired_masks or ())]
         )
         taken = [name for name in reading.pairs if names[name] > 1]
         refuse(taken, f"Pairs are named {taken}, which batches have already. Choose other names.")
@@ -188,4 +188,6 @@ def configs_of(parsed: Mapping[str, Any]) -> Configs:
 
 
 _SECTIONS: dict[str, Any] = {name: kind for name, kind in get_type_hints(Config).items() if is_dataclass(kind)}
-RULES: dict[str, Rule] = {own.name: own.metadata["rule"] for section in _SECTIONS.values() for own in fields(section)}
+RULES: dict[str, Rule] = {
+    field.name: field.metadata["rule"] for section in _SECTIONS.values() for field in fields(section)
+}
