@@ -44,7 +44,7 @@ class GlobalSeeds:
         torch.default_generator.manual_seed(self.torch)
 
 
-class OwnGenerators:
+class AlbumentationsGenerators:
     """The pipelines of Albumentations that a user's code holds. Unseeded, they would draw alike in every worker.
 
     Before 1.4.21 they have no generators of their own, and draw from the global ones.
@@ -54,7 +54,7 @@ class OwnGenerators:
         self._code = code
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return OwnGenerators, self._code  # a spawned worker has global pipelines of its own
+        return AlbumentationsGenerators, self._code  # a spawned worker has global pipelines of its own
 
     @cached_property
     def _pipelines(self) -> list[Any]:

@@ -257,7 +257,7 @@ class Batches(Section):
         return self.sample_transform is not None or self.collate_fn is not None
 
     @property
-    def has_names(self) -> bool:
+    def gives_dicts(self) -> bool:
         return self.output == "dict" or self.runs_users_code
 
 

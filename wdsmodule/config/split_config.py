@@ -119,7 +119,7 @@ class Config:
 
     def _check_extras(self) -> None:
         extras = self.reading.extras
-        refuse(extras and not self.batches.has_names, "extras come only in dict batches. Set output='dict'.")
+        refuse(extras and not self.batches.gives_dicts, "extras come only in dict batches. Set output='dict'.")
         taken = [name for name in extras if name in _RESERVED_NAMES and (name != "caption" or self.batches.tokenizer)]
         refuse(
             taken,
@@ -128,7 +128,7 @@ class Config:
 
     def _check_pairs(self) -> None:
         reading = self.reading
-        refuse(reading.pairs and not self.batches.has_names, "Pairs come only in dict batches. Set output='dict'.")
+        refuse(reading.pairs and not self.batches.gives_dicts, "Pairs come only in dict batches. Set output='dict'.")
         names = Counter(
             [*_RESERVED_NAMES, *reading.extras, *(reading.paired_images or ()), *(reading.paired_masks or ())]
         )

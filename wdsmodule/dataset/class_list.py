@@ -39,7 +39,7 @@ from wdsmodule.schema.columns import Schema
 from wdsmodule.schema.labels import LabelLayout, declared_layout, may_imply_labels
 
 
-class Labelling:
+class ClassResolver:
     """Makes the class list, and gives each source a schema whose target is numbered by that list.
 
     `defining` holds the arguments of `Opener.find` for the data whose labels make the list: normally training's.
@@ -59,8 +59,8 @@ class Labelling:
         self._is_settled = is_settled  # `given` is final, even if it has only a count and no names
         self._doubts = opener.doubts
 
-    def settled_as(self, classes: ClassList) -> Labelling:
-        return Labelling(self._opener, self._defining, classes, is_settled=True)
+    def settled_as(self, classes: ClassList) -> ClassResolver:
+        return ClassResolver(self._opener, self._defining, classes, is_settled=True)
 
     @cached_property
     def class_list(self) -> ClassList:

@@ -216,7 +216,7 @@ class Dataset:
         )
 
     @property
-    def within_reach(self) -> int:
+    def cheap_samples(self) -> int:
         """How many of the first samples can be read cheaply: all, or only the first shard's if shards are fetched."""
         return int(self.block_sizes[self.block_sizes > 0][0]) if self.staged_blocks else len(self)
 

@@ -285,7 +285,7 @@ def hashes_to_match(source: Source, joined: JoinedData, cache: Cache) -> Ids:
     """Return the hashes of a source's keys, or of its first shard's if all would not fit the cache."""
     if can_scan(source, cache):
         return joined.sample_key.scan(source, cache).hashes()
-    return np.array(joined.sample_key.read_hashes(source, np.arange(source.within_reach)), np.int64)
+    return np.array(joined.sample_key.read_hashes(source, np.arange(source.cheap_samples)), np.int64)
 
 
 def _pattern_to_strip(source: Source, joined: JoinedData, cache: Cache) -> str | None:

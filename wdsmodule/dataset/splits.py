@@ -21,7 +21,7 @@ from wdsmodule.dataset.checks import (
     unclear_exclude,
     unclear_selection,
 )
-from wdsmodule.dataset.class_list import Labelling
+from wdsmodule.dataset.class_list import ClassResolver
 from wdsmodule.dataset.dataset import Dataset, Part
 from wdsmodule.dataset.folds import split_off
 from wdsmodule.dataset.opener import Opener, UnopenedPart, cannot_be_streamed
@@ -55,10 +55,10 @@ class Splits:
         self.defining_split = first.split  # whose labels make the class list
         stored = self._holder_of(first.split)
         defining = [(paths, first, self._stored_as(stored)) for paths in self._paths_of(stored)]
-        self._begin(Labelling(self.opener, defining, ClassList(config.classes.classes, config.classes.num_classes)))
+        self._begin(ClassResolver(self.opener, defining, ClassList(config.classes.classes, config.classes.num_classes)))
 
-    def _begin(self, labelling: Labelling) -> None:
-        self.labelling = labelling
+    def _begin(self, class_resolver: ClassResolver) -> None:
+        self.class_resolver = class_resolver
         self._evaluation: dict[str, dict[str | None, Dataset]] = {}
         self._divided: _Divided | None = None
         self._suited: dict[str, bool] = {}
@@ -66,14 +66,14 @@ class Splits:
     def labelled_by(self, classes: ClassList) -> Splits:
         """Return the same data under a class list from elsewhere, for which no training data is needed."""
         relabelled = copy.copy(self)
-        relabelled._begin(self.labelling.settled_as(classes))
+        relabelled._begin(self.class_resolver.settled_as(classes))
         return relabelled
 
     def suits(self, split: str) -> bool:
         """Say whether a split has the classes that were given, and not others altogether."""
         if split not in self._suited:
             self._suited[split] = all(
-                self.labelling.suits(self.opener.probed(unopened, unopened.source.open()), unopened.config)
+                self.class_resolver.suits(self.opener.probed(unopened, unopened.source.open()), unopened.config)
                 for unopened in self._unopened_parts(split)
             )
         return self._suited[split]
@@ -118,7 +118,7 @@ class Splits:
 
     def dataset_of(self, opened: Sequence[tuple[UnopenedPart, Source]]) -> Dataset:
         probed = [(self.opener.probed(unopened, source), unopened.config) for unopened, source in opened]
-        dataset = Dataset([self.labelling.part(source, config) for source, config in probed])
+        dataset = Dataset([self.class_resolver.part(source, config) for source, config in probed])
         if not len(dataset):
             raise ConfigError(f"{dataset.origin} holds no samples. Check the path, and that members have suffixes.")
         return dataset
@@ -127,7 +127,7 @@ class Splits:
         """Apply `keep_classes` and the split's filter."""
         selection, labels = self.configs[split].selection, None
         if selection.keep_classes is not None and split != "predict":
-            classes = self.labelling.class_list
+            classes = self.class_resolver.class_list
             labels = class_labels(selection.keep_classes, classes.names, classes.count)
             self.doubts.settle(numbers_that_are_names(selection.keep_classes, classes.names))
         for part in dataset.filled_parts:
@@ -159,7 +159,7 @@ class Splits:
         for unopened in unopened_parts:
             if (stream := unopened.source.stream()) is None:
                 raise cannot_be_streamed(unopened.source)
-            parts.append((stream, self.labelling.stream_schema(unopened, stream)))
+            parts.append((stream, self.class_resolver.stream_schema(unopened, stream)))
         return ExampleStream(unopened_parts[0].source.origin, parts)
 
     def evaluation(self, split: str) -> dict[str | None, Dataset]:
@@ -254,7 +254,9 @@ class Splits:
                 if part.inference.guessed_target:
                     self.doubts.settle(target_unlike_training(part, self._training_if_there()))
         if split == self.defining_split and (of_training := self._classes_that_training_ignores()):
-            self.doubts.settle(fewer_classes_than_training(split, self.labelling.class_list.names or (), of_training))
+            self.doubts.settle(
+                fewer_classes_than_training(split, self.class_resolver.class_list.names or (), of_training)
+            )
         return {name: self.narrowed(dataset, split) for name, dataset in sets.items()}
 
     def _classes_that_training_ignores(self) -> set[str]:

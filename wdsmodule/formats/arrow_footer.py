@@ -176,7 +176,7 @@ def footer_of(file: File, access: Access) -> Footer:
             return asdict(read(pyarrow, file, access.limits))
 
     key = digest_of("footer", _FOOTER_VERSION, file.identity)
-    about = access.cache.for_good(key, ask) if file.version else ask()
+    about = access.cache.permanent_value(key, ask) if file.version else ask()
     return Footer(**{**about, "columns": Columns(**about["columns"])})
 
 

@@ -309,7 +309,9 @@ class _FolderSource(Source):
         key = digest_of("revision", self.fingerprints.content, self.origin, of_images)
         if not of_images and all(len(fields) == 1 for fields in self.contents.field_sets):
             return key
-        return self._cache.for_this_start(key, lambda _: digest_of(key, self._volume.digest(self._paths(of_images))))
+        return self._cache.value_for_this_run(
+            key, lambda _: digest_of(key, self._volume.digest(self._paths(of_images)))
+        )
 
     def _paths(self, with_images: bool) -> Iterator[str]:
         for ids in chunks(0, len(self), 4096):

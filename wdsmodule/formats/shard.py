@@ -43,7 +43,7 @@ class Summary:
     """What is worth knowing of a shard without opening it."""
 
     samples: int
-    tar_bytes: int
+    content_bytes: int
     content: str  # a digest of its members' headers
     field_sets: list[list[str]]
     folders: list[str]  # left empty if the samples have metadata, since each may then have a folder of its own
@@ -186,7 +186,7 @@ class StagedShard:
     @property
     def cache_bytes(self) -> int:
         """Roughly the room that the copy and its index take."""
-        size = self.summary.tar_bytes if self.summary else self.container.expanded_bytes(self.file)
+        size = self.summary.content_bytes if self.summary else self.container.expanded_bytes(self.file)
         return size + 1024 + (size // 32 if self.samples is None else self.samples * _INDEX_BYTES_PER_SAMPLE)
 
     def recall(self) -> StagedShard | None:
@@ -234,7 +234,7 @@ class StagedShard:
 
     def _check(self, summary: Summary) -> str | None:
         """Raise, or return what to tell the user, if the shard is not what was promised."""
-        if summary.samples == self.samples and ((self.summary and self.summary.tar_bytes) or not summary.problem):
+        if summary.samples == self.samples and ((self.summary and self.summary.content_bytes) or not summary.problem):
             return None  # any problem that `surveyed` found has been reported at setup
         problem = summary.problem or f"holds {summary.samples:,} samples, but its count says {self.samples:,}"
         forget_counts(self.file, self.options.cache)

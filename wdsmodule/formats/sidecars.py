@@ -165,7 +165,7 @@ def scattered_counts(files: Sequence[File], access: Access) -> dict[File, int]:
         return known | {names[file]: count for file, count in fetched.items()}
 
     key = _counts_key(files[0].location.parent)
-    known = access.cache.for_this_start(key, ask, suffices=lambda counts: set(names.values()) <= counts.keys())
+    known = access.cache.value_for_this_run(key, ask, suffices=lambda counts: set(names.values()) <= counts.keys())
     return {file: known[name] for file, name in names.items() if name in known} or _from_any_index(files, access)
 
 

@@ -244,7 +244,7 @@ class Source(UnopenedSource, Protocol):
         return int(self.block_sizes.sum())
 
     @property
-    def within_reach(self) -> int:
+    def cheap_samples(self) -> int:
         """How many of the first samples are cheap to read: all, or one shard's if shards go through the cache."""
         return int(self.block_sizes[self.block_sizes > 0][0]) if self.storage.staged and len(self) else len(self)
 

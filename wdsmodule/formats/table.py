@@ -196,13 +196,13 @@ class TableSource(Source):
         key = digest_of(digest_of("table", 1, self._file.identity, *settings), self._root, self._file_columns)
         entries = (entry for ids in chunks(0, len(self), 4096) for entry in self._entries(ids))
         paths = (path for name, row in entries for path in self._files_of(name, row).values())
-        return self._options.cache.for_this_start(key, lambda _: digest_of(key, self._volume.digest(paths)))
+        return self._options.cache.value_for_this_run(key, lambda _: digest_of(key, self._volume.digest(paths)))
 
     def revision_of_own_files(self) -> str:
         names = (name for ids in chunks(0, len(self), 4096) for name, _ in self._entries(ids))
         paths = map(self._find, names if self._has_main_file else ())
         key = digest_of("own files", self._key, self._root)
-        return self._options.cache.for_this_start(key, lambda _: self._volume.digest(paths))
+        return self._options.cache.value_for_this_run(key, lambda _: self._volume.digest(paths))
 
 
 def _image_root(directory: str, options: ReadOptions, *, is_kaggle: bool) -> str:

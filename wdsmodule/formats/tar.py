@@ -89,7 +89,7 @@ def _one_split(source: Source, context: Context) -> Source:
     if not any(split_of(name) for path in (*source.contents.folder_paths, first_key) for name in path_parts(path)):
         return source
     key = digest_of("folders", source.revision(), source.storage.layout)
-    folders, sizes = zip(*context.options.cache.for_good(key, partial(_runs_of_folders, source)), strict=True)
+    folders, sizes = zip(*context.options.cache.permanent_value(key, partial(_runs_of_folders, source)), strict=True)
     paths, depth = folder_levels(folders)
     splits = split_folders(sorted({parts[depth] for parts in paths if len(parts) > depth}))
     if len(splits) < 2 or set(splits) <= set(context.options.plain_folders):

@@ -35,7 +35,7 @@ from wdsmodule.formats.volume import read_file
 from wdsmodule.hashing import digest_of, hashed
 from wdsmodule.ids import Ids
 from wdsmodule.sample import BadSample, Sample
-from wdsmodule.seeding import DRAWS_OF_DATASETS, OwnGenerators, globals_preserved, seed_globals
+from wdsmodule.seeding import DRAWS_OF_DATASETS, AlbumentationsGenerators, globals_preserved, seed_globals
 
 _IMAGE_NAMES = ("image", "img", "pixel_values")
 
@@ -46,7 +46,7 @@ class ObjectSource(Source):
     def __init__(self, entry: DatasetObject, options: ReadOptions) -> None:
         self._dataset = dataset = entry.dataset
         self._options = options
-        self._dataset_generators = OwnGenerators(dataset)
+        self._dataset_generators = AlbumentationsGenerators(dataset)
         self._revision = uuid4().hex
         self._named_fields = fields_named(*options.value_fields, *options.file_fields, *options.extra_fields)
         self.origin = f"{type(dataset).__name__} of {len(dataset):,} samples"

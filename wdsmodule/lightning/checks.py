@@ -140,7 +140,7 @@ def changed_evaluation(state: dict[str, Any], splits: Splits, split: str) -> Ite
         finding = f"Since the checkpoint, {'; '.join(changes)}."
         yield Doubt("changed_evaluation", finding, "Unless that is meant, use its recipe and sizes.")
     if config.reading.has_classes and (names := (state.get("classes") or {}).get("names")):
-        yield from _moved_labels(names, splits.labelling.class_list.names or ())
+        yield from _moved_labels(names, splits.class_resolver.class_list.names or ())
     order = state.get("order") or {}
     if split == "val" and config.selection.val_split and order.get("holds out"):
         trained = Dataset([part for dataset in splits.training() or () for part in dataset.parts])

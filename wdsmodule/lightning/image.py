@@ -12,7 +12,7 @@ from pytorch_lightning.utilities import rank_zero_info
 
 from wdsmodule.config.sections import DEFAULT_CACHE_GB, EVALUATION_SPLITS, SPLITS
 from wdsmodule.config.split_config import RULES, Configs
-from wdsmodule.dataset.class_list import Labelling
+from wdsmodule.dataset.class_list import ClassResolver
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.selection import class_counts, without
 from wdsmodule.errors import Changed, ConfigError, shortened
@@ -280,7 +280,7 @@ class ImageDataModule(WithHyperparameters):
         known = known_num_classes(configs["train"])
         if known or not has_classes(configs):
             return known
-        return self._from_classes(configs, lambda labelling: labelling.num_classes)
+        return self._from_classes(configs, lambda class_resolver: class_resolver.num_classes)
 
     @num_classes.setter
     def num_classes(self, count: int | None) -> None:
@@ -294,7 +294,7 @@ class ImageDataModule(WithHyperparameters):
             return list(given)
         if not has_classes(configs):
             return None
-        names = self._from_classes(configs, lambda labelling: labelling.class_list.names)
+        names = self._from_classes(configs, lambda class_resolver: class_resolver.class_list.names)
         return list(names or map(str, range(self.num_classes or 0)))
 
     @classes.setter
@@ -435,18 +435,18 @@ class ImageDataModule(WithHyperparameters):
         self._loaders.doubts.settle(checks.of_arguments(configs["train"]))
         return configs
 
-    def _from_classes(self, configs: Configs, ask: Callable[[Labelling], T]) -> T:
+    def _from_classes(self, configs: Configs, ask: Callable[[ClassResolver], T]) -> T:
         """Ask the data, or else a checkpoint: where a model is only evaluated, its training data may be gone."""
         of_checkpoint = self._loaders.class_lists.by_checkpoint(self._loaders.splits(configs))
         has_labelled_data = any(map(self._is_named, ("train", "val", "test")))
         evaluated = evaluated_split(self.trainer) or self._loaders.class_lists.evaluated_split
         split = self._stored_split(evaluated or ("train" if has_labelled_data else "predict"))
         try:
-            return ask(self._loaders.labelled(configs, split).labelling)
+            return ask(self._loaders.labelled(configs, split).class_resolver)
         except ConfigError:
             if of_checkpoint is None:
                 raise
-            return ask(of_checkpoint.labelling)
+            return ask(of_checkpoint.class_resolver)
 
     def _train_loader(self) -> TrainLoader | EndlessTrainLoader:
         if self._arguments.is_batch_size_searched:

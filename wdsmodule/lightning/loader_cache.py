@@ -74,19 +74,19 @@ class LoaderCache:
         return self._splits
 
     def labelled(self, configs: Configs, split: str) -> Splits:
-        return self.class_lists.labelling(self.splits(configs), split)
+        return self.class_lists.labelled(self.splits(configs), split)
 
     def settled_num_classes(self, config: Config) -> int | None:
         """Return the number of a split's classes as far as it is known without reading any more."""
         if not config.reading.has_classes:
             return None
-        return known_num_classes(config) or self._made_from[config.split].labelling.class_list.count
+        return known_num_classes(config) or self._made_from[config.split].class_resolver.class_list.count
 
     def class_state(self) -> dict[str, Any] | None:
         """Return the class list for a checkpoint, as far as training knows it."""
         classes, trained = self.class_lists.of_checkpoint, self._made_from.get("train")
         if trained is not None and trained.configs["train"].reading.has_classes:
-            classes = trained.labelling.class_list
+            classes = trained.class_resolver.class_list
         if classes is None or classes.count is None:
             return None
         return {"names": None if classes.names is None else list(classes.names), "count": classes.count}
@@ -99,7 +99,7 @@ class LoaderCache:
         data, rendering = _training_data(splits, config)
         splits.check_excluded_keys()
         if config.reading.has_classes and (config.batches.target_dropout or rendering.recipe.mixes):
-            rendering = replace(rendering, num_classes=known_num_classes(config) or splits.labelling.num_classes)
+            rendering = replace(rendering, num_classes=known_num_classes(config) or splits.class_resolver.num_classes)
         self.doubts.settle(checks.of_arrays(rendering))
         kind = EndlessTrainLoader if data.dataset is None and not config.ordering.train_size else TrainLoader
         if self.training is not None:
@@ -126,7 +126,7 @@ class LoaderCache:
             loaders[name] = EvalLoader(data, rendering, driver, self.bad_samples, buckets=buckets, size=size)
             if config.reading.has_classes or (split == "predict" and has_classes(configs)):
                 with suppress(ConfigError):  # the data may have no labels, and the training data may be gone by now
-                    loaders[name].class_names = splits.labelling.class_list.names
+                    loaders[name].class_names = splits.class_resolver.class_list.names
         splits.check_excluded_keys()
         if not loaders:
             raise ConfigError(f"There is no {split} data. Set {split}_dir.")
@@ -200,7 +200,7 @@ class _ClassLists:
         self.of_checkpoint = ClassList(**state, owner="the checkpoint") if state else None
         self.is_training = False
 
-    def labelling(self, splits: Splits, split: str) -> Splits:
+    def labelled(self, splits: Splits, split: str) -> Splits:
         """Return the data as `split` is labelled."""
         config = splits.configs["train"]
         of_checkpoint, published = self.by_checkpoint(splits), self._relabel(splits, self.published)
@@ -227,4 +227,4 @@ class _ClassLists:
 
 def _fits_split(relabelled: Splits, split: str) -> bool:
     given_count = relabelled.configs["train"].classes.num_classes
-    return given_count in (None, relabelled.labelling.class_list.count) and relabelled.suits(split)
+    return given_count in (None, relabelled.class_resolver.class_list.count) and relabelled.suits(split)

@@ -143,7 +143,7 @@ class SampleWriter(CallbackBase):
         run, self._run = self._run, None
         assert run is not None
         is_cut_short = trainer.num_predict_batches[0] < len(run.loader)
-        parts, counts = zip(*run.team.gathered((run.output.own_parts, run.output.written)), strict=True)
+        parts, counts = zip(*run.team.gathered((run.output.parts_of_rank, run.output.written)), strict=True)
         run.loader.keeps_records = False
         run.loader.deliver_all()
         if is_cut_short:

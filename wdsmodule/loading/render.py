@@ -26,8 +26,8 @@ from wdsmodule.schema.places import Cell
 from wdsmodule.seeding import (
     DRAWS_OF_KEYS,
     DRAWS_OF_USERS_CODE,
+    AlbumentationsGenerators,
     GlobalSeeds,
-    OwnGenerators,
     globals_preserved,
     seed_globals,
 )
@@ -131,8 +131,8 @@ class Rendering:
         return RenderSettings(self.recipe, self.framing, self.config.images.stored_augmentations, open_picture)
 
     @cached_property
-    def _pipeline_generators(self) -> OwnGenerators:
-        return OwnGenerators(self.config.batches.sample_transform, self.config.batches.collate_fn)
+    def _pipeline_generators(self) -> AlbumentationsGenerators:
+        return AlbumentationsGenerators(self.config.batches.sample_transform, self.config.batches.collate_fn)
 
     def load_kernels(self) -> None:
         """Load the kernels that workers need for images. Any other kernel is loaded where it is first called."""

@@ -43,10 +43,10 @@ _ReadRecords = Callable[[Ids, Wanted], list[Record | BadSample]]  # reads sample
 
 def probe_source(source: Source, read: _ReadRecords, reading: Reading) -> Probe:
     """Take samples from all over the source. Of shards that must be fetched or expanded, take only the first."""
-    ids, wanted = spread(source.within_reach, PROBED_SAMPLES), _wanted(reading)
+    ids, wanted = spread(source.cheap_samples, PROBED_SAMPLES), _wanted(reading)
     groups = (ids[places] for places in chunks(0, len(ids), _LEAST_SAMPLES))
     records = _enough(record for group in groups for record in read(group, wanted))
-    first = np.arange(0 if source.contents.is_costly_to_scan else min(source.within_reach, _NEIGHBOURS))
+    first = np.arange(0 if source.contents.is_costly_to_scan else min(source.cheap_samples, _NEIGHBOURS))
     neighbours = [sample for sample in source.read(first, lambda field: 0) if isinstance(sample, Sample)]
     return Probe(source.origin, source.contents, records, neighbours, len(source))
 

@@ -147,7 +147,7 @@ class Cache:
             self.supersede(slot, key)
             return result
 
-        return self.for_good(key, compute_and_supersede)
+        return self.permanent_value(key, compute_and_supersede)
 
     def use(self, key: str) -> None:
         """Keep other jobs from removing records that could not be made again once their data has changed."""
@@ -190,11 +190,11 @@ class Cache:
     def remember(self, key: str, about: dict[str, Any]) -> None:
         self.checked(self.store(key, lambda: no_rows(about)))
 
-    def for_good(self, key: str, ask: Callable[[], Any]) -> Any:
+    def permanent_value(self, key: str, ask: Callable[[], Any]) -> Any:
         """Return a plain value that cannot change, as `key` names all that it depends on."""
         return self._answer(key, lambda earlier: ask(), lambda stored: True)
 
-    def for_this_start(
+    def value_for_this_run(
         self, key: str, ask: Callable[[Any], Any], *, suffices: Callable[[Any], bool] = lambda value: True
     ) -> Any:
         """Return a plain value that may change between runs. `ask` gets the value stored earlier, or None."""

@@ -66,7 +66,7 @@ def read_sidecar(location: Location, access: Access, loss: str) -> bytes | None:
         def ask() -> str:
             return read_small_file(file, access.limits).decode("latin-1")  # JSON holds no bytes
 
-        return access.cache.for_good(digest_of("sidecar", file.identity), ask).encode("latin-1")
+        return access.cache.permanent_value(digest_of("sidecar", file.identity), ask).encode("latin-1")
     except (Unreachable, Changed) as error:
         access.doubts.settle([unreachable_sidecar(error, loss)])
     except (ShardError, BadCompression):

@@ -132,7 +132,7 @@ class ObjectStore:
             files = sorted((name, info) for name, info in listing.items() if info.get("type") == "file")
             return {name.split("/", depth)[-1]: _size_and_version(info) for name, info in files}
 
-        answer = access.cache.for_this_start(digest_of("objects", pattern.url, service_of(pattern)), ask)
+        answer = access.cache.value_for_this_run(digest_of("objects", pattern.url, service_of(pattern)), ask)
         files = [File(replace(pattern, url=f"{directory}/{name}"), *about) for name, about in answer.items()]
         return {file.location: file for file in files}
 

@@ -43,7 +43,7 @@ class Http:
             return list(map_threads(lambda pair: _described(*pair, access), pairs, REQUESTS_AT_ONCE))
 
         files = []
-        for location, answer in zip(locations, access.cache.for_this_start(key, ask), strict=True):
+        for location, answer in zip(locations, access.cache.value_for_this_run(key, ask), strict=True):
             if isinstance(answer, str):
                 raise Missing(answer)
             files.append(File(location, *answer))
@@ -63,7 +63,7 @@ class Http:
             return [name.split("/", depth)[-1] for name, info in sorted(listing.items()) if info.get("type") == "file"]
 
         directory = fixed_directory(pattern.path)
-        names = access.cache.for_this_start(digest_of("links", pattern.unsigned), ask)
+        names = access.cache.value_for_this_run(digest_of("links", pattern.unsigned), ask)
         query = pattern.url[len(pattern.path) :]
         return {replace(pattern, url=f"{directory}/{name}{query}"): None for name in names}
 
@@ -270,7 +270,7 @@ class _Repository:
         def ask(earlier: str | None) -> str:
             return earlier if earlier and _is_set("HF_HUB_OFFLINE") else self._page(url, access)[0]["sha"]
 
-        return access.cache.for_this_start(digest_of("commit", url), ask)
+        return access.cache.value_for_this_run(digest_of("commit", url), ask)
 
     def tree(self, directory: str, access: Access, *, recursive: bool = False) -> _HubTree:
         inner = f"/{quote(directory, safe='')}" if directory else ""
@@ -289,7 +289,7 @@ class _Repository:
                 tree |= {entry["path"]: [entry["size"], entry["oid"]] for entry in entries if entry["type"] == "file"}
             return tree
 
-        return access.cache.for_good(digest_of("tree", first_page), ask)
+        return access.cache.permanent_value(digest_of("tree", first_page), ask)
 
     def content_request(self, path: str, commit: str) -> dict[str, Any]:
         prefix = "" if self.kind == "model" else f"{self.kind}s/"

@@ -65,7 +65,7 @@ def dump(
     dataset = splits.whole(path, read_as(split))
     refuse_overlap(dataset, out)
     report = _write_all(dataset, out, min(limit or len(dataset), len(dataset)))
-    if isinstance(dataset.target_kind, Classified) and (names := splits.labelling.class_list.names):
+    if isinstance(dataset.target_kind, Classified) and (names := splits.class_resolver.class_list.names):
         write_manifest(out / MANIFEST, [], names)
     return report
 

@@ -208,7 +208,7 @@ def _report(
         **{name: _range(counts) for name, counts in census.ranges.items()},
     }
     if isinstance(kind, Classified):
-        report["classes"] = splits.labelling.class_list.count
+        report["classes"] = splits.class_resolver.class_list.count
     if isinstance(kind, Label):
         labels = census["labels"] if dataset.remote else Counter(all_labels(dataset).tolist())
         labels.pop(-1, None)
@@ -288,7 +288,7 @@ def _census_of(dataset: Dataset, ids: Ids, *, decode: bool) -> tuple[_Census, in
 def _examine(dataset: Dataset, *, verify: bool) -> _Census:
     """Look at a few hundred samples or, to `verify`, decode all."""
     total = _Census()
-    work = chunks(0, len(dataset), _CHUNK) if verify else np.array_split(spread(dataset.within_reach, _EXAMINED), 8)
+    work = chunks(0, len(dataset), _CHUNK) if verify else np.array_split(spread(dataset.cheap_samples, _EXAMINED), 8)
     processes = min(cores(), math.ceil(len(dataset) / _CHUNK)) if verify else 1
     with progress("Examining", len(dataset) if verify else _EXAMINED, "sample") as bar:
         for census, count in map_processes(partial(_census_of, dataset, decode=verify), work, processes):

@@ -149,7 +149,7 @@ def pack(
     team = team_of_command().sharing(out)
     processes = processes or team.cores_of_task()
 
-    class_list = opened.labelling.class_list if reading.has_classes else None
+    class_list = opened.class_resolver.class_list if reading.has_classes else None
     dataset, names, relabel = _chosen_classes(class_list, dataset, classes, labels)
     encoder = replace(encoder, relabel=relabel)
     skipped: list[dict[str, str]] = []

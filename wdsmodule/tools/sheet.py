@@ -67,7 +67,7 @@ def _pair_picture(values: NDArray[Any]) -> Image.Image:
 
 
 def stored_tiles(dataset: Dataset) -> list[Tile]:
-    reach = dataset.within_reach
+    reach = dataset.cheap_samples
     tiles: list[Tile] = []
     for example in dataset.read(permute(np.arange(min(reach, 2 * _TILES)), reach, 0), whole=True):
         if isinstance(example, BadSample) or len(tiles) >= _TILES:

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from wdsmodule.errors import ConfigError
 from wdsmodule.sample import Box, Shape
-from wdsmodule.seeding import OwnGenerators
+from wdsmodule.seeding import AlbumentationsGenerators
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.finish import Normalisation, PixelColumns
 from wdsmodule.transforms.geometry import View
@@ -141,7 +141,7 @@ class FastAlbumentationsPipeline(AlbumentationsPipeline):
             steps, self._end_steps = steps[:end_at], steps[end_at:]
         self._find_start(steps)
         self.transform = _with_steps(self.transform, steps[len(self._fixed_steps) :])
-        self._generators = OwnGenerators(self.transform)
+        self._generators = AlbumentationsGenerators(self.transform)
 
     def _find_start(self, steps: list[Any]) -> None:
         """Find a leading crop whose box can be foreseen, or else leading steps whose result can be cached."""

@@ -19,7 +19,7 @@ from PIL import Image
 from wdsmodule.errors import ConfigError
 from wdsmodule.forking import use_one_thread
 from wdsmodule.sample import Box, Shape
-from wdsmodule.seeding import GlobalSeeds, OwnGenerators, globals_preserved
+from wdsmodule.seeding import AlbumentationsGenerators, GlobalSeeds, globals_preserved
 from wdsmodule.transforms.finish import Normalisation, PixelColumns
 from wdsmodule.transforms.geometry import View, as_image, mirrored
 from wdsmodule.transforms.jpeg import Pixels
@@ -63,7 +63,7 @@ class Pipeline:
     def __init__(self, transform: Any, pairs: Pairs) -> None:
         self.transform = transform
         self.pairs = pairs
-        self._generators = OwnGenerators(transform)
+        self._generators = AlbumentationsGenerators(transform)
 
     @property
     def is_fast(self) -> bool:

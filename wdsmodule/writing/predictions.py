@@ -58,7 +58,7 @@ class PredictionOutput:
         self._job = job
         self._origin = origin
         self._samples = samples
-        self.own_parts: list[str] = []
+        self.parts_of_rank: list[str] = []
         self.written = 0
         self._part: PartFile | None = None
         self._uses_of_key = Counter[str]()  # in `_part`
@@ -119,7 +119,7 @@ class PredictionOutput:
             return
         if self._part is None or _is_full(self._part):
             self._part = self._workspace.new_part(progress.run)
-            self.own_parts.append(self._part.path.stem)
+            self.parts_of_rank.append(self._part.path.stem)
             self._uses_of_key.clear()
         rows = []
         for prediction in predictions:
