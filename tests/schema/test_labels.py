@@ -63,6 +63,14 @@ def test_remote_shards_that_differ_are_read_once_both_places_are_named(tmp_path,
     assert targets(f"{server.url}/set", target_key="cls;json:label") == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize(("ending", "mode"), [("tar", "w"), ("tgz", "w:gz")])
+def test_local_shards_that_differ_give_their_labels_whether_compressed_or_not(tmp_path, ending, mode):
+    write_tar(tmp_path / f"0.{ending}", {"a.png": PICTURE, "a.cls": 1}, mode=mode)
+    write_tar(tmp_path / f"1.{ending}", {"b.png": PICTURE, "b.json": {"label": 0}}, mode=mode)
+
+    assert targets(tmp_path) == [1, 0]
+
+
 def test_the_names_of_another_column_do_not_name_the_labels(tmp_path):
     rows = [{"image": {"bytes": PICTURE, "path": None}, "label": n, "category": n % 2} for n in range(4)]
     features = {"category": {"_type": "ClassLabel", "names": ["indoor", "outdoor"]}}

@@ -69,6 +69,7 @@ class ShardSource(Source):
             digests=digests,
             staged=staged if any(staged) else (),
             problems=_tolerated_problems(summaries, options),
+            varied_blocks=_first_with_each_field_set(shards),
             layout=key_of(container.key, options.file_root),
         )
         self.contents = replace(container.contents(summaries), is_complete=all_seen)
@@ -98,6 +99,14 @@ def shard_identities(shards: Sequence[File]) -> Ids:
         return f"{real_directory(directory)}/{name}" if location.kind == "local" else location.unsigned
 
     return np.array([hash_of_text(place(file.location)) for file in shards], np.int64)
+
+
+def _first_with_each_field_set(shards: Sequence[Shard]) -> list[int]:
+    first_with: dict[frozenset[str], int] = {}
+    for number, shard in enumerate(shards):
+        for fields in shard.summary.field_sets if shard.summary and shard.samples else ():
+            first_with.setdefault(frozenset(fields), number)
+    return sorted(set(first_with.values()))
 
 
 def _digest_if_all_known(values: list[Any]) -> str:

@@ -143,6 +143,7 @@ class Storage:
     staged: Sequence[StagedBlock | None] = ()  # for each block, if any is read through the cache
     tree: str | None = None  # the directory all of whose files belong to the source
     problems: Sequence[str] = ()  # what is wrong with shards that are used anyway
+    varied_blocks: Sequence[int] = ()  # those that are known to be the first with some combination of fields
     layout: str = ""  # a key of the settings that cut its shards into samples and fields
 
     @cached_property

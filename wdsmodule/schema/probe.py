@@ -12,7 +12,7 @@ import numpy as np
 from wdsmodule.config.sections import Reading
 from wdsmodule.formats.names import field_kind, fields_named
 from wdsmodule.formats.source import ALL_BYTES, Contents, Source, Stream, Wanted
-from wdsmodule.ids import Ids, chunks, spread
+from wdsmodule.ids import Ids, chunks, spread, starts_of
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.schema.columns import Column
 from wdsmodule.schema.places import MAIN_SOURCE, Record, as_records
@@ -20,6 +20,7 @@ from wdsmodule.schema.places import MAIN_SOURCE, Record, as_records
 PROBED_SAMPLES = 48
 _LEAST_SAMPLES = 4
 _NEIGHBOURS = 8
+_MOST_UNLIKE_SHARDS = 3
 _ENOUGH_BYTES = 64 << 20
 
 
@@ -42,13 +43,21 @@ _ReadRecords = Callable[[Ids, Wanted], list[Record | BadSample]]  # reads sample
 
 
 def probe_source(source: Source, read: _ReadRecords, reading: Reading) -> Probe:
-    """Take samples from all over the source. Of shards that must be fetched or expanded, take only the first."""
-    ids, wanted = spread(source.cheap_samples, PROBED_SAMPLES), _wanted(reading)
+    ids, wanted = _probed_ids(source), _wanted(reading)
     groups = (ids[places] for places in chunks(0, len(ids), _LEAST_SAMPLES))
     records = _enough(record for group in groups for record in read(group, wanted))
     first = np.arange(0 if source.contents.is_costly_to_scan else min(source.cheap_samples, _NEIGHBOURS))
     neighbours = [sample for sample in source.read(first, lambda field: 0) if isinstance(sample, Sample)]
     return Probe(source.origin, source.contents, records, neighbours, len(source))
+
+
+def _probed_ids(source: Source) -> Ids:
+    """Spread them over the source. Of shards that must be fetched or expanded, take the first and a few unlike it."""
+    ids = spread(source.cheap_samples, PROBED_SAMPLES)
+    starts, sizes = starts_of(source.block_sizes), source.block_sizes
+    unlike = [block for block in source.storage.varied_blocks if starts[block] >= source.cheap_samples]
+    further = [starts[block] + spread(sizes[block], _LEAST_SAMPLES) for block in unlike[:_MOST_UNLIKE_SHARDS]]
+    return np.concatenate([ids, *further])
 
 
 def probe_stream(origin: str, stream: Stream, reading: Reading) -> Probe:
