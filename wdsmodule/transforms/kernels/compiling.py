@@ -50,3 +50,10 @@ def allocating_step(function: F) -> F:
 def step(function: F) -> F:
     """Compile a function that only kernels call and that makes no array. It skips the costly reference counting."""
     return _njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function)
+
+
+@_njit(no_cpython_wrapper=True, locals={"read_only": BYTES}, **_OPTIONS)
+def as_read_only(array: Any) -> Any:
+    """Numba compiles a step once more for a writable array, unless that is passed through this."""
+    read_only = array
+    return read_only

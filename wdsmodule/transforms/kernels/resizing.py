@@ -8,7 +8,17 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from wdsmodule.transforms.kernels.compiling import BYTES, allocating_step, int32, int64, kernel, step, uint8, uint64
+from wdsmodule.transforms.kernels.compiling import (
+    BYTES,
+    allocating_step,
+    as_read_only,
+    int32,
+    int64,
+    kernel,
+    step,
+    uint8,
+    uint64,
+)
 
 Bytes = NDArray[np.uint8]
 Sums = NDArray[np.int32]
@@ -153,7 +163,7 @@ def _filter_across(source: Bytes, rows: int, row_bytes: int, across: Axis, is_bi
     narrowed = np.empty((width, 3, turned.shape[1]), np.uint64)
     column_bytes = 3 * 8 * turned.shape[1]
     turned_bytes, narrowed_bytes = turned.reshape(-1).view(np.uint8), narrowed.reshape(-1).view(np.uint8)
-    _filtered_rows(turned_bytes, column_bytes, column_bytes, across, is_bicubic, narrowed_bytes)
+    _filtered_rows(as_read_only(turned_bytes), column_bytes, column_bytes, across, is_bicubic, narrowed_bytes)
     _turn_back(narrowed, rows, planes)
 
 
@@ -173,12 +183,11 @@ def resize(
     if down_first:
         shortened = np.empty(height * 3 * columns, np.uint8)
         _filtered_rows(source, row_bytes, 3 * columns, down, is_bicubic, shortened)
-        _filter_across(shortened, height, 3 * columns, across, is_bicubic, planes)
+        _filter_across(as_read_only(shortened), height, 3 * columns, across, is_bicubic, planes)
         return True
     narrowed = np.empty(3 * rows * width, np.uint8)
     _filter_across(source, rows, row_bytes, across, is_bicubic, narrowed)
     for plane in range(3):
-        _filtered_rows(
-            narrowed[plane * rows * width :], width, width, down, is_bicubic, planes[plane * height * width :]
-        )
+        narrowed_plane = as_read_only(narrowed[plane * rows * width :])
+        _filtered_rows(narrowed_plane, width, width, down, is_bicubic, planes[plane * height * width :])
     return True
