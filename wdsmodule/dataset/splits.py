@@ -102,6 +102,11 @@ class Splits:
         for unopened in self._unopened_parts(split):
             (unopened.source.open_if_counted if is_held_out else unopened.source.open)()
 
+    def is_remote(self, split: str) -> bool:
+        return any(
+            file.location.kind != "local" for unopened in self._unopened_parts(split) for file in unopened.source.shards
+        )
+
     def stored_samples(self, split: str) -> int | None:
         """Count what the paths of a split hold, if they are named and that takes no download."""
         if not self._config.paths.sets(split) or (split == "train" and self._config.paths.streaming):

@@ -147,9 +147,9 @@ def _inspect_config(
         dataset, is_whole = _opened(splits, paths, split, verify=verify)
         dataset = splits.narrowed(dataset, split)
         dataset = splits.divided([dataset])[0][0] if split == "train" else dataset
-    if is_whole and not dataset.remote:  # of remote data, setting up the other splits could take long
-        with suppress(DataError):  # the split that was asked for is reported all the same
-            dm.setup()
+    with suppress(DataError):  # the split that was asked for is reported all the same
+        if not any(splits.is_remote(name) for name, named in splits.configs.items() if named.is_named):
+            dm.setup()  # for the doubts of all splits. It could download remote ones whole.
     report = _report(splits, dataset, splits.find(paths, stored_as), is_whole=is_whole, verify=verify)
     if verify:
         _compare_splits(report, partial(_named_sets, splits))
