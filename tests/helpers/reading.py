@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 from wdsmodule import AspectBucketsRecipe, GenericDataModule, ImageDataModule
 from wdsmodule.formats.detection import find
 from wdsmodule.formats.source import ReadOptions
-from wdsmodule.loading.ranks import FixedDriver
+from wdsmodule.loading.driver import FixedDriver
 from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.seeding import GlobalSeeds
 

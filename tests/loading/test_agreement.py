@@ -45,8 +45,8 @@ def shards(tmp_path):
 
 
 @pytest.mark.parametrize("glancing", [0, 1])
-@pytest.mark.parametrize("sets_epoch", [False, True])
-def test_a_glance_on_one_rank_is_an_error_unless_the_loop_sets_the_epoch(tmp_path, shards, glancing, sets_epoch):
+@pytest.mark.parametrize("is_trainer", [False, True])
+def test_a_glance_on_one_rank_is_an_error_unless_the_loop_sets_the_epoch(tmp_path, shards, glancing, is_trainer):
     def job(rank):
         loader = module(shards).train_dataloader()
         if rank == 0 and glancing == 1:
@@ -56,7 +56,7 @@ def test_a_glance_on_one_rank_is_an_error_unless_the_loop_sets_the_epoch(tmp_pat
         if rank == glancing:
             next(iter(loader))
         if rank == 1 or glancing == 0:
-            if sets_epoch:
+            if is_trainer:
                 loader.set_epoch(0)
             batches = iter(loader)
             seen = [next(batches)]
@@ -65,7 +65,7 @@ def test_a_glance_on_one_rank_is_an_error_unless_the_loop_sets_the_epoch(tmp_pat
 
     results = on_two_ranks(tmp_path, job)
 
-    if sets_epoch:
+    if is_trainer:
         assert sorted(results[0] + results[1]) == list(range(48))
     else:
         assert f"Rank {glancing} left epoch 0 after 1 batches" in results[1 - glancing]

@@ -129,11 +129,11 @@ def test_a_look_after_loading_loses_nothing(tmp_path):
     shards = write_shards(tmp_path, [36])
     expected = numbers(module(shards).train_dataloader())
     next(iter(first := module(shards).train_dataloader()))
-    for sets_epoch in (False, True):
+    for is_trainer in (False, True):
         loader = module(shards).train_dataloader()
         loader.load_state_dict(first.state_dict())
         next(iter(loader))
-        if sets_epoch:
+        if is_trainer:
             loader.set_epoch(0)
         assert numbers(loader) == expected[6:]
 

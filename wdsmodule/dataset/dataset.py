@@ -187,7 +187,7 @@ class Dataset:
     def description(self) -> Mapping[str, Any]:
         """What a checkpoint keeps of the data. The keys are a stored format."""
         kind = self.target_kind
-        names = sorted(kind.labeler.places.items()) if isinstance(kind, Classified) else None
+        names = sorted(kind.labeler.label_of.items()) if isinstance(kind, Classified) else None
         return {
             "samples": len(self),
             "data": self.fingerprints.names,

@@ -21,7 +21,7 @@ from wdsmodule.dataset.checks import (
     unclear_exclude,
     unclear_selection,
 )
-from wdsmodule.dataset.class_list import ClassResolver
+from wdsmodule.dataset.class_resolver import ClassResolver
 from wdsmodule.dataset.dataset import Dataset, Part
 from wdsmodule.dataset.folds import split_off
 from wdsmodule.dataset.opener import Opener, UnopenedPart, cannot_be_streamed

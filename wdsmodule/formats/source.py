@@ -60,6 +60,8 @@ class Fingerprints:
     """Digests that tell this data from other data, wherever it lies. A digest that would take a download is empty."""
 
     names: str  # a digest of relative names and counts
+    # A digest of a folder's listing, a table's rows, a tar's headers, or a Dataset's class and length. No image is read
+    # for it, unless it lies in a Parquet or Arrow file.
     content: str
     sizes: str  # a digest of the shards' sizes
     packed: str  # a digest of the shards' digests, as a manifest gives them
@@ -272,7 +274,7 @@ class Subset(Source):
         )
 
     @classmethod
-    def marked(cls, source: Source, marks: NDArray[np.integer]) -> Subset:
+    def fingerprinted_with(cls, source: Source, marks: NDArray[np.integer]) -> Subset:
         """Return the same samples under fingerprints that also change with `marks`, as checkpoints have them."""
         whole, ids = (source.whole, source._ids) if isinstance(source, Subset) else (source, None)
         marked = cls(whole, ids=ids, marks=marks)

@@ -55,14 +55,14 @@ def are_mostly_words(tally: Mapping[str, int]) -> bool:
 class Labeler:
     """Labels the samples of one source."""
 
-    places: Mapping[str, int]  # the label of each name in the common class list
+    label_of: Mapping[str, int]  # the label of each name in the common class list
     count: int | None
     by_name: bool  # even a label that looks like a number is a name, as folders are
     source_names: Sequence[str] | None = None  # what the source's numbers stand for, if not for the common list
 
     def name(self, text: str) -> str | None:
         """Return the class name that a label is or stands for, or None if it is a number in the common list."""
-        is_name = self.by_name or (text in self.places and not text.lstrip("+-").replace(".", "").isdecimal())
+        is_name = self.by_name or (text in self.label_of and not text.lstrip("+-").replace(".", "").isdecimal())
         number = None if is_name else as_number(text)
         if number is None:
             return self.spelt(text)
@@ -74,25 +74,25 @@ class Labeler:
 
     def spelt(self, name: str) -> str:
         """Return a name with its accents as the class list has them."""
-        return name if name in self.places or name.isascii() else self._by_composed.get(composed(name), name)
+        return name if name in self.label_of or name.isascii() else self._by_composed.get(composed(name), name)
 
     @cached_property
     def _by_composed(self) -> dict[str, str]:
-        return {composed(name): name for name in self.places}
+        return {composed(name): name for name in self.label_of}
 
     @cached_property
     def _names(self) -> dict[int, str]:
-        return {label: name for name, label in self.places.items()}
+        return {label: name for name, label in self.label_of.items()}
 
     def shown(self, label: int) -> str:
         return self._names.get(label, str(label))
 
     def __call__(self, text: str) -> int:
         if (name := self.name(text)) is not None:
-            if name not in self.places:
-                known = "one of the classes" if self.places else "a number. If labels are names, list them in classes"
+            if name not in self.label_of:
+                known = "one of the classes" if self.label_of else "a number. If labels are names, list them in classes"
                 raise SampleError(f"has the label {name!r:.60}, which is not {known}")
-            return self.places[name]
+            return self.label_of[name]
         number = as_number(text) or 0
         count = len(self.source_names) if self.source_names else self.count
         if number < 0:

@@ -110,7 +110,7 @@ class Label(Classified):
         return {"label": value}
 
     def cells(self, value: int) -> dict[str, Any]:
-        return {"label": value, "class_name": self.shown(value)} if self.labeler.places else self.row(value)
+        return {"label": value, "class_name": self.shown(value)} if self.labeler.label_of else self.row(value)
 
     def shown(self, value: int) -> str:
         return self.labeler.shown(value)
@@ -223,7 +223,7 @@ class MultiLabel(Classified):
         if isinstance(items := _as_plain(stored), list):
             return items
         text = str(items).strip()
-        return _listed_items(text, is_one_name=text in self.labeler.places)
+        return _listed_items(text, is_one_name=text in self.labeler.label_of)
 
     def decode(self, stored: Any) -> NDArray[np.float32]:
         items, vector = self._items(stored), self.missing()

@@ -12,7 +12,7 @@ from pytorch_lightning.utilities import rank_zero_info
 
 from wdsmodule.config.sections import DEFAULT_CACHE_GB, EVALUATION_SPLITS, SPLITS
 from wdsmodule.config.split_config import RULES, Configs
-from wdsmodule.dataset.class_list import ClassResolver
+from wdsmodule.dataset.class_resolver import ClassResolver
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.selection import class_counts, without
 from wdsmodule.errors import Changed, ConfigError, shortened
@@ -53,8 +53,8 @@ from wdsmodule.lightning.trainer import (
     untested_version,
 )
 from wdsmodule.loading.device import map_tensors
+from wdsmodule.loading.driver import Driver
 from wdsmodule.loading.eval import EvalLoader
-from wdsmodule.loading.ranks import Driver
 from wdsmodule.loading.train import EndlessTrainLoader, TrainLoader
 from wdsmodule.sample import BadSample, Limits
 from wdsmodule.storage import open_files

@@ -1,4 +1,4 @@
-"""A DataModule's loaders, each kept until the arguments or the Trainer change, and the class list that labels each."""
+"""A DataModule's loaders. Each is kept, with its workers, until the arguments or the Trainer change."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ from wdsmodule.doubts import Doubt, DoubtError, Doubts
 from wdsmodule.errors import ConfigError
 from wdsmodule.lightning import checks
 from wdsmodule.lightning.arguments import check_streamable, has_classes
+from wdsmodule.lightning.class_lists import ClassLists
 from wdsmodule.loading.bad_samples import BadSamples
+from wdsmodule.loading.driver import Driver
 from wdsmodule.loading.eval import EvalLoader
 from wdsmodule.loading.loader import Loader
-from wdsmodule.loading.ranks import Driver
 from wdsmodule.loading.render import Rendering
 from wdsmodule.loading.resume import Position
 from wdsmodule.loading.train import EndlessTrainLoader, TrainLoader
 from wdsmodule.loading.training_data import IndexedData, StreamedData, TrainingData
-from wdsmodule.schema.classes import ClassList
 
 _EvalLoaders = dict[str | None, EvalLoader]
 
@@ -38,7 +38,7 @@ class LoaderCache:
         self.training: TrainLoader | EndlessTrainLoader | None = None
         self.evaluation: dict[str, _EvalLoaders] = {}
         self._splits: Splits | None = None
-        self.class_lists = _ClassLists()
+        self.class_lists = ClassLists()
         self._made_from: dict[str, Splits] = {}  # the opened data from which each split's loaders were made
 
     def forget_data(self) -> None:
@@ -178,53 +178,3 @@ def _fall_back_on_streaming(splits: Splits, config: Config) -> None:
     splits.doubts.settle(
         [Doubt("inexact_stream", finding, "Run `wdsmodule index` on it once to get those guarantees.")]
     )
-
-
-class _ClassLists:
-    """Chooses the class list that labels a split: the data's, a checkpoint's, or a published one."""
-
-    def __init__(self) -> None:
-        self.of_checkpoint: ClassList | None = None
-        self.published: ClassList | None = None  # for evaluating a model that was trained elsewhere
-        self.is_training = False  # has trained since the checkpoint was loaded, so validation follows training's labels
-        self._restored_for: str | None = None
-        self._relabelled: dict[str, tuple[Splits, ClassList, Splits]] = {}
-
-    @property
-    def evaluated_split(self) -> str | None:
-        """The split that the checkpoint was loaded for, whose labels are those that the user has seen last."""
-        return None if self.is_training else self._restored_for
-
-    def restore(self, state: dict[str, Any] | None, evaluated_split: str | None) -> None:
-        self._restored_for = evaluated_split
-        self.of_checkpoint = ClassList(**state, owner="the checkpoint") if state else None
-        self.is_training = False
-
-    def labelled(self, splits: Splits, split: str) -> Splits:
-        """Return the data as `split` is labelled."""
-        config = splits.configs["train"]
-        of_checkpoint, published = self.by_checkpoint(splits), self._relabel(splits, self.published)
-        if of_checkpoint and split == "predict":
-            return of_checkpoint
-        if of_checkpoint and split != "train" and not self.is_training and _fits_split(of_checkpoint, split):
-            return of_checkpoint
-        if published and config.paths.train_dir is None and _fits_split(published, splits.defining_split):
-            return published
-        return splits
-
-    def by_checkpoint(self, splits: Splits) -> Splits | None:
-        return self._relabel(splits, self.of_checkpoint)
-
-    def _relabel(self, splits: Splits, classes: ClassList | None) -> Splits | None:
-        """Return the data labelled by `classes`, or None if it has no labels or the user has named the classes."""
-        if classes is None or splits.configs["train"].classes.classes or not has_classes(splits.configs):
-            return None
-        earlier = self._relabelled.get(classes.owner)
-        if earlier is None or earlier[0] is not splits or earlier[1] != classes:
-            earlier = self._relabelled[classes.owner] = splits, classes, splits.labelled_by(classes)
-        return earlier[2]
-
-
-def _fits_split(relabelled: Splits, split: str) -> bool:
-    given_count = relabelled.configs["train"].classes.num_classes
-    return given_count in (None, relabelled.class_resolver.class_list.count) and relabelled.suits(split)

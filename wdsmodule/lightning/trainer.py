@@ -11,7 +11,7 @@ import torch
 
 from wdsmodule.doubts import Doubt
 from wdsmodule.errors import ConfigError
-from wdsmodule.loading.ranks import Driver
+from wdsmodule.loading.driver import Driver
 from wdsmodule.loading.resume import Pass, Position
 from wdsmodule.sampling.factory import ENDLESS
 from wdsmodule.sampling.schedule import Ranks
@@ -139,7 +139,7 @@ def _expects_host_batches(trainer: Any) -> bool:
 @dataclass(frozen=True)
 class TrainerDriver(Driver):
     trainer: Any
-    sets_epoch = True
+    is_trainer = True
 
     def ranks(self) -> Ranks:
         if not is_running(self.trainer):  # after the run, its process group may be gone

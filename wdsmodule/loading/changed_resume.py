@@ -8,7 +8,7 @@ from itertools import count, product
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.source import same_data
 from wdsmodule.ids import apportion
-from wdsmodule.loading.ranks import Driver
+from wdsmodule.loading.driver import Driver
 from wdsmodule.loading.resume import OrderRecord, Position, differences
 from wdsmodule.sampling.factory import cut_epochs
 from wdsmodule.sampling.order import turns_taken

@@ -92,7 +92,7 @@ class Collator:
             columns = dict.fromkeys([self._image_columns[0], "target", "key"]) | columns | self._further_columns()
         views = None if batches.runs_users_code else self._rendering.recipe.view_columns
         batch = Batch(len(rows), columns, view_columns=views, form=batches.output, notices=self._notices)
-        self._finish(batch, Random(mix_seed))
+        self._draw_finishing(batch, Random(mix_seed))
         return batch
 
     def _tokenized(self) -> dict[str, Any]:
@@ -125,11 +125,11 @@ class Collator:
             columns |= {name: np.array([geometry[name] for geometry in geometries], np.int64) for name in GEOMETRY}
         return columns
 
-    def _finish(self, batch: Batch, rng: Random) -> None:
+    def _draw_finishing(self, batch: Batch, rng: Random) -> None:
         """Draw the batch's erasing and mixing for the feeder. Images that are finished already are mixed right here."""
         recipe, classes = self._rendering.recipe, self._rendering.num_classes
         views = [row.view for row in self.rows if row.view]
-        finishing = recipe.finish(views, rng, mixed_classes=classes) if views else Finishing()
+        finishing = recipe.draw_finishing(views, rng, mixed_classes=classes) if views else Finishing()
         batch.finishing = {name: Finishing(normalisation) for name, normalisation in self.rows[0].pixel_columns.items()}
         if "image" in batch.finishing and not recipe.is_users_code:
             batch.finishing["image"], batch.noise = finishing, self._noise(finishing, after=self._pixel_bytes)
@@ -187,7 +187,7 @@ def _as_dict(row: Row, rendering: Rendering) -> dict[str, Any]:
     for name, normalisation in row.pixel_columns.items():
         finishing = Finishing(normalisation)
         if name == "image" and row.view is not None and row.view.erasure:
-            finishing = rendering.recipe.finish([row.view], Random(0), mixed_classes=None)
+            finishing = rendering.recipe.draw_finishing([row.view], Random(0), mixed_classes=None)
         sample[name] = _finished(sample[name], finishing)
     sample |= {name: torch.tensor(pair) for name, pair in (row.geometry or {}).items()}
     tensors = {name: _as_tensor(value) for name, value in sample.items()}

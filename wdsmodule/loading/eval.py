@@ -17,8 +17,9 @@ from wdsmodule.ids import Ids
 from wdsmodule.loading.bad_samples import VERIFY, BadSamples, Tally, tolerated
 from wdsmodule.loading.batch import SampleRecord
 from wdsmodule.loading.builders import BatchBuilder, IndexedBuilder
+from wdsmodule.loading.driver import Driver, FixedDriver
 from wdsmodule.loading.loader import FinishedSamples, Loader
-from wdsmodule.loading.ranks import Driver, FixedDriver, agreed
+from wdsmodule.loading.ranks import agreed
 from wdsmodule.loading.render import Rendering
 from wdsmodule.loading.resume import differences
 from wdsmodule.sample import BadSample

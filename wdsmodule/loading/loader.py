@@ -25,8 +25,8 @@ from wdsmodule.loading.bad_samples import BadSamples, Tally
 from wdsmodule.loading.builders import BatchBuilder
 from wdsmodule.loading.collate import Collator
 from wdsmodule.loading.device import Destination, HostMemory, Placement
+from wdsmodule.loading.driver import Driver
 from wdsmodule.loading.feeder import BackgroundFeeder, Delivery, Feeder, InlineFeeder
-from wdsmodule.loading.ranks import Driver
 from wdsmodule.loading.render import Rendering
 from wdsmodule.loading.shared_memory import ALIGNMENT
 from wdsmodule.loading.workers import Workers, cpu_as_default_device

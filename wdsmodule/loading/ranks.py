@@ -1,4 +1,4 @@
-"""How ranks make sure that they read the same data in the same order, and the `Driver` that tells a loader its rank.
+"""How ranks make sure that they read the same data in the same order, or they would repeat and miss samples.
 
 All exchange goes through the process group's store, not through collectives, so rank 0 can look at data alone.
 That store ends with rank 0's process. A rank that is still reading by then has nobody left to disagree with, and
@@ -8,40 +8,27 @@ goes on unchecked.
 from __future__ import annotations
 
 import json
-import math
 import os
-import socket
 import time
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import groupby
-from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from wdsmodule.doubts import Doubt
 from wdsmodule.errors import ConfigError
 from wdsmodule.hashing import digest_of
-from wdsmodule.loading.resume import OrderRecord, Pass, Position
-from wdsmodule.sampling.schedule import Ranks
+from wdsmodule.loading.resume import OrderRecord
 
 PATIENCE_S = 60.0  # for rank 0 to get from a loader that only it uses to the loader that all ranks share
 _PREFETCHED = 2  # batches by which ranks that break off together may differ
 
-_NODE_VARIABLES = ("NODE_RANK", "GROUP_RANK", "SLURM_NODEID")
 
-_nodes_of_group: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by process group
-
-
-def _is_distributed() -> bool:
+def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
 def _store() -> dist.Store | None:
-    if not _is_distributed() or dist.get_world_size() == 1:
+    if not is_distributed() or dist.get_world_size() == 1:
         return None
     # torchrun keeps its store when it restarts a job.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
@@ -104,7 +91,7 @@ def wait_for_first_rank() -> None:
         pass
 
 
-def _gathered(topic: str, value_of_rank: str) -> list[str] | None:
+def gathered(topic: str, value_of_rank: str) -> list[str] | None:
     """Return every rank's value, or None if some rank gives none in time, as when rank 0 looks at data on its own."""
     store = _store()
     if store is None:
@@ -169,88 +156,3 @@ def count_over_ranks(topic: str, new_names: Iterable[str]) -> int | None:
         first_seen = sum(store.add(f"wdsmodule/{topic}/{digest_of(name)}", 1) == 1 for name in new_names)
         return store.add(f"wdsmodule/{topic}", first_seen)
     return None
-
-
-@dataclass(frozen=True)
-class Driver:
-    """What a loader asks of the loop that iterates it. This class serves a plain loop, `TrainerDriver` a Trainer."""
-
-    sets_epoch = False  # whether the loop's counters decide the epoch and step, instead of the loader's position
-
-    def ranks(self) -> Ranks:
-        if not _is_distributed():
-            return Ranks()
-        size = dist.get_world_size()
-        per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-        return Ranks.of(dist.get_rank(), size, nodes=size // per_node)
-
-    def ranks_on_nodes(self) -> Ranks:
-        return _with_nodes(self.ranks())
-
-    def doubts(self) -> Iterator[Doubt]:
-        if not _is_distributed() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            finding = "WORLD_SIZE is set but torch.distributed is not initialised, so every process reads all the data."
-            yield Doubt("no_process_group", finding, "Call init_process_group first.")
-
-    def device(self) -> torch.device:
-        return torch.device("cpu")
-
-    def report_bad_samples(self, count: int) -> None:
-        """`count` is of all ranks, since the run began."""
-
-    def set_epoch(self, epoch: int) -> None:
-        """Lightning calls this before each epoch, as `loader.batch_sampler.sampler.set_epoch`."""
-
-    def step_reached(self, position: Position) -> int | None:
-        """Return how many batches of the position's epoch were trained on, or None if no ResumePlan can be applied."""
-        return position.step
-
-    def step_limit(self) -> float:
-        """Return the number of steps after which the loop leaves an epoch."""
-        return math.inf
-
-    def go_to_step(self, position: Position, step: int, *, ends_early: bool) -> int | None:
-        """Have the loop count on from `step`, and return the new value of `position.began`."""
-        return None
-
-    def next_pass(self, position: Position, steps: int) -> Pass:
-        return Pass(*position.upcoming(), steps)
-
-
-@dataclass(frozen=True)
-class FixedDriver(Driver):
-    """Takes one rank's place, whatever processes there are."""
-
-    fixed: Ranks
-
-    def ranks(self) -> Ranks:
-        return self.fixed
-
-    def ranks_on_nodes(self) -> Ranks:
-        return self.fixed
-
-    def doubts(self) -> Iterator[Doubt]:
-        return iter(())
-
-
-def _with_nodes(ranks: Ranks) -> Ranks:
-    """Find out which ranks share a node, where the launcher does not say so. Only torchrun sets LOCAL_WORLD_SIZE."""
-    if ranks.size == 1 or not _is_distributed() or "LOCAL_WORLD_SIZE" in os.environ:
-        return ranks
-    group = dist.group.WORLD
-    if group not in _nodes_of_group:
-        names = _gathered("node", repr([socket.gethostname(), *map(os.environ.get, _NODE_VARIABLES)]))
-        if names is None:
-            return ranks
-        _nodes_of_group[group] = _count_nodes(names)
-    return Ranks.of(ranks.rank, ranks.size, _nodes_of_group[group])
-
-
-def _count_nodes(node_of_rank: Sequence[str]) -> int:
-    """Lanes need nodes of one size whose ranks follow each other. Any other layout counts as one node.
-
-    >>> _count_nodes("aabb"), _count_nodes("abab"), _count_nodes("aaab")
-    (2, 1, 1)
-    """
-    sizes = [len(list(run)) for _, run in groupby(node_of_rank)]
-    return len(sizes) if len(sizes) == len(set(node_of_rank)) and len(set(sizes)) == 1 else 1

@@ -7,7 +7,7 @@ A checkpoint holds an order record, made by `ResumableLoader._order`. `differenc
 - the data, by its fingerprints.
 
 If nothing differs, training goes on with the next batch. After a finished epoch, a difference is reported and the next
-epoch follows the new order. In mid-epoch, `Position.has_batches` refuses a difference, unless the user has set
+epoch follows the new order. In mid-epoch, `Position.enter_pass` refuses a difference, unless the user has set
 on_changed_resume="continue". Then `changed_resume.py` joins the two orders by a `ResumePlan`.
 
 `doubts_beside_order` reports what leaves the order alone: fewer excluded keys, other joined data, another global seed.
@@ -208,21 +208,25 @@ class Position:
         """Go on at `step` of a changed order, which holds its ResumePlan."""
         vars(self).update(order=order, step=step, stop=order["steps"], began=began, marks=[], ended_early=ends_early)
 
-    def has_batches(self, start: int, stop: int, order: OrderRecord) -> bool:
-        """Say whether a pass has anything left, and refuse to go on with an epoch that followed another order."""
-        if self.order is not None and (self.restored or start) and (changes := differences(self.order, order)):
+    def enter_pass(self, start: int, stop: int, order: OrderRecord) -> bool:
+        """Say whether a pass has any batch left, and refuse to go on with an epoch that followed another order."""
+        goes_on = self.order is not None and (self.restored or start > 0)
+        if goes_on and (changes := differences(self.order or {}, order)):
             if start >= self.stop > 0:  # the epoch was finished, however long the new order's epochs are
                 return False
-            if start or stop <= self.step < self.stop:  # a Trainer takes an epoch that has shrunk for finished
-                raise ConfigError(
-                    f"The checkpoint was taken at step {start or self.step:,} of epoch {self.epoch}, and since then "
-                    f"{'; '.join(changes)}. The rest of that epoch would repeat some samples and miss others. Restore "
-                    "the old data and settings, resume from a checkpoint taken at an epoch's end, or set "
-                    "on_changed_resume='continue'."
-                )
+            has_shrunk_past_step = stop <= self.step < self.stop  # a Trainer takes such an epoch for finished
+            if start or has_shrunk_past_step:
+                raise self._refusal(changes, start or self.step)
         if self.ended_early:
             self.ended_early = self.open = False
         return start < stop
+
+    def _refusal(self, changes: list[str], step: int) -> ConfigError:
+        return ConfigError(
+            f"The checkpoint was taken at step {step:,} of epoch {self.epoch}, and since then {'; '.join(changes)}. "
+            "The rest of that epoch would repeat some samples and miss others. Restore the old data and settings, "
+            "resume from a checkpoint taken at an epoch's end, or set on_changed_resume='continue'."
+        )
 
     def begin(self, new_pass: Pass, order: OrderRecord, mark: Mark | None) -> None:
         has_changed = self.order is not None and differences(self.order, order)

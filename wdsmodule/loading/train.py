@@ -21,9 +21,10 @@ from wdsmodule.loading.batch import SampleRecord
 from wdsmodule.loading.builders import BatchBuilder, IndexedBuilder
 from wdsmodule.loading.changed_resume import Change, plan_of, planned_change, refuse_lost_step
 from wdsmodule.loading.device import Placement
+from wdsmodule.loading.driver import Driver
 from wdsmodule.loading.feeder import InlineFeeder
 from wdsmodule.loading.loader import Loader
-from wdsmodule.loading.ranks import Driver, EpochWatch, agreed, count_over_ranks
+from wdsmodule.loading.ranks import EpochWatch, agreed, count_over_ranks
 from wdsmodule.loading.render import Rendering
 from wdsmodule.loading.resume import (
     Mark,
@@ -39,7 +40,7 @@ from wdsmodule.loading.resume import (
 from wdsmodule.loading.training_data import TrainingData
 from wdsmodule.parallel import cores
 from wdsmodule.sampling.factory import ENDLESS, ScheduleSettings
-from wdsmodule.sampling.order import Layout
+from wdsmodule.sampling.order import ShuffleLayout
 from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.sampling.training import TrainSchedule
 
@@ -93,8 +94,8 @@ class ResumableLoader(Loader):
     def _announce_epoch(self, epoch: int) -> None:
         """Lightning calls this before each epoch, just after `sampler.set_epoch` if there is a `sampler`."""
         self._position.asked_epoch = None
-        self._follow_changes(may_go_on=self.driver.sets_epoch)
-        if self.driver.sets_epoch:
+        self._follow_changes(may_go_on=self.driver.is_trainer)
+        if self.driver.is_trainer:
             self.driver.set_epoch(epoch)
         else:
             self._position.follow_trainer(epoch)
@@ -103,14 +104,14 @@ class ResumableLoader(Loader):
     def _foreseen_position(self) -> Position:
         """Do what `_settled_position` does, but on a copy, since a Trainer may yet take this loader over."""
         position = copy(self._position)
-        if not self.driver.sets_epoch and (change := self._pending_change(may_go_on=True)):
+        if not self.driver.is_trainer and (change := self._pending_change(may_go_on=True)):
             position.follow_plan(change.order, change.step, None, ends_early=change.ends_early)
         position.take_asked_epoch()
         return position
 
     def _settled_position(self) -> Position:
         """Apply a pending ResumePlan and the epoch that `set_epoch` asked for, and return the position."""
-        if not self.driver.sets_epoch:
+        if not self.driver.is_trainer:
             self._follow_changes(may_go_on=True)
         self._position.take_asked_epoch()
         return self._position
@@ -147,7 +148,7 @@ class ResumableLoader(Loader):
     @property
     def sampler(self) -> ResumableLoader:
         """Lets a loop written for DistributedSampler call `loader.sampler.set_epoch`."""
-        if self.driver.sets_epoch:
+        if self.driver.is_trainer:
             raise AttributeError("sampler")
         return self
 
@@ -186,7 +187,7 @@ class ResumableLoader(Loader):
                 shape=self.rendering.shape,
                 plan=plan_of(order),
             )
-            layouts = [Layout(**layout) for layout in order["layouts"]]
+            layouts = [ShuffleLayout(**layout) for layout in order["layouts"]]
             self._scheduled = ranks, order, self._data.schedule(settings, layouts)
         schedule = self._scheduled[2]
         return {**order, "steps": schedule.steps}, schedule
@@ -257,7 +258,7 @@ class ResumableLoader(Loader):
             order = self._order(ranks, first["seed"])
             changes = differences(first, order)
             if not changes and first["layouts"] != order["layouts"]:
-                changes.append("cache_gb differs")
+                changes.append("cache_gb differs")  # nothing else can change the shuffle's window
             return changes
 
         self._agreed = ranks, agreed("training", self._order(ranks), changes_from)["seed"]
@@ -272,11 +273,11 @@ class ResumableLoader(Loader):
             new_pass = self.driver.next_pass(self._position, schedule.steps)
             if self._trainer_epoch is not None:
                 new_pass = replace(new_pass, trainer_epoch=self._trainer_epoch)
-            watch = None if self.driver.sets_epoch else EpochWatch(order, new_pass.epoch)
+            watch = None if self.driver.is_trainer else EpochWatch(order, new_pass.epoch)
             if watch:
                 watch.begin(self._position.abandoned())
             if new_pass.counts:
-                if not self._position.has_batches(new_pass.start, new_pass.stop, order):
+                if not self._position.enter_pass(new_pass.start, new_pass.stop, order):
                     return
                 if ranks.rank == 0 and self._position.restored:
                     self._doubts.settle(doubts_beside_order(self._position, order, self._seed_of_run()))

@@ -20,7 +20,7 @@ from wdsmodule.loading.loader import FinishedSamples
 from wdsmodule.loading.render import Rendering
 from wdsmodule.sample import Sample
 from wdsmodule.sampling.factory import ENDLESS, ScheduleSettings, bucket_schedule, sequence_schedule, stream_schedule
-from wdsmodule.sampling.order import Layout, choose_layout
+from wdsmodule.sampling.order import ShuffleLayout, choose_layout
 from wdsmodule.sampling.schedule import Buckets, Ranks, Task
 from wdsmodule.sampling.training import TrainSchedule
 
@@ -63,13 +63,13 @@ class IndexedData:
     def largest_batch(self) -> int:
         return len(self.dataset) if self._buckets is None else int(np.bincount(self._buckets.of_id).max())
 
-    def layouts(self, window: int | None, ranks: Ranks) -> list[Layout]:
+    def layouts(self, window: int | None, ranks: Ranks) -> list[ShuffleLayout]:
         room = self.dataset.extent.cache_limit
         if sum(self.dataset.extent.staged_bytes) > room:
             room //= sum(bool(source.staged_blocks) for source in self._sources)
         return [choose_layout(source.extent, window, ranks.nodes, room) for source in self._sources]
 
-    def schedule(self, settings: ScheduleSettings, layouts: Sequence[Layout]) -> TrainSchedule:
+    def schedule(self, settings: ScheduleSettings, layouts: Sequence[ShuffleLayout]) -> TrainSchedule:
         extent, labels = self.dataset.extent, None
         if self._buckets is not None:
             return bucket_schedule(settings, extent, self._buckets, layouts)
@@ -105,10 +105,10 @@ class StreamedData:
     def largest_batch(self) -> int:
         return ENDLESS
 
-    def layouts(self, window: int | None, ranks: Ranks) -> list[Layout]:
+    def layouts(self, window: int | None, ranks: Ranks) -> list[ShuffleLayout]:
         return []
 
-    def schedule(self, settings: ScheduleSettings, layouts: Sequence[Layout]) -> TrainSchedule:
+    def schedule(self, settings: ScheduleSettings, layouts: Sequence[ShuffleLayout]) -> TrainSchedule:
         return stream_schedule(settings, self._streams[0].origin)
 
     def builder(self, schedule: TrainSchedule, rendering: Rendering, first: Task) -> BatchBuilder:

@@ -15,7 +15,7 @@ from wdsmodule.errors import ConfigError, warn
 from wdsmodule.hashing import Groups, Purpose, seed_of
 from wdsmodule.sample import Shape
 from wdsmodule.sampling.evaluation import EvalSchedule, StoredShapeSchedule
-from wdsmodule.sampling.order import Balanced, Layout, Mixture, Shuffle
+from wdsmodule.sampling.order import Balanced, Mixture, Shuffle, ShuffleLayout
 from wdsmodule.sampling.schedule import Buckets, Extent, Pacing, Ranks
 from wdsmodule.sampling.training import (
     BucketSchedule,
@@ -66,7 +66,7 @@ class ScheduleSettings:
             )
         return samples // self.global_batch
 
-    def pacing(self, layouts: Sequence[Layout]) -> Pacing:
+    def pacing(self, layouts: Sequence[ShuffleLayout]) -> Pacing:
         window = max(layout.window * layout.lanes for layout in layouts)
         by_shard = any(layout.by_shard for layout in layouts)
         return Pacing(window * self.repeats // self.global_batch, crosses_passes=not by_shard)
@@ -82,7 +82,7 @@ def sequence_schedule(
     settings: ScheduleSettings,
     data: Extent,
     sources: Sequence[Extent],
-    layouts: Sequence[Layout],
+    layouts: Sequence[ShuffleLayout],
     labels: NDArray[np.int32] | None,
 ) -> TrainSchedule:
     """`data` joins the `sources`, of which there is one for each weight, or else a single one.
@@ -166,7 +166,7 @@ def _balanced(data: Extent, labels: NDArray[np.int32], seed: int) -> Balanced:
 
 
 def bucket_schedule(
-    settings: ScheduleSettings, data: Extent, buckets: Buckets, layouts: Sequence[Layout]
+    settings: ScheduleSettings, data: Extent, buckets: Buckets, layouts: Sequence[ShuffleLayout]
 ) -> TrainSchedule:
     data.require_random_access("aspect_buckets")
     groups = Groups(buckets.of_id)

@@ -173,7 +173,7 @@ class Balanced:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ShuffleLayout:
     """How far a shuffle reaches: over all local data, or a few remote shards per node. A checkpoint keeps it."""
 
     lanes: int
@@ -194,13 +194,13 @@ class Layout:
         return np.diff(np.append(np.arange(0, samples, run), samples))
 
 
-def choose_layout(data: Extent, window: int | None, nodes: int, cache_bytes: int) -> Layout:
+def choose_layout(data: Extent, window: int | None, nodes: int, cache_bytes: int) -> ShuffleLayout:
     if not data.remote and sum(data.staged_bytes) <= cache_bytes:
-        return Layout(1, min(window or data.samples, data.samples), by_shard=False)
+        return ShuffleLayout(1, min(window or data.samples, data.samples), by_shard=False)
     data.require_room(cache_bytes, window)
     if window is None:
         # Room for the window being read, the next one, and a shard that they share.
         fitting = cache_bytes // max(data.staged_bytes, default=1)
         sizes = [size for source in data.sources if source.are_staged for size in source.sizes.tolist() if size]
         window = max(1, min(_WINDOW_SHARDS, (fitting - 1) // 2)) * max(1, sum(sizes) // max(1, len(sizes)))
-    return Layout(nodes if data.remote else 1, window, by_shard=True)
+    return ShuffleLayout(nodes if data.remote else 1, window, by_shard=True)

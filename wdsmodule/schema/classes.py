@@ -75,26 +75,30 @@ def _distinct(names: Iterable[str]) -> list[str]:
     return sorted({composed(name): name for name in sorted(names)}.values())
 
 
-def _places(names: Sequence[str]) -> dict[str, int]:
+def _label_of_name(names: Sequence[str]) -> dict[str, int]:
     """Return the label of each name. A name that is listed twice gets its first place."""
-    return {name: place for place, name in reversed(list(enumerate(names)))}
+    return {name: label for label, name in reversed(list(enumerate(names)))}
 
 
 def labeler_for(vocabulary: Vocabulary, classes: ClassList, given: ClassList) -> Labeler:
+    """Map one source's labels to the common class list.
+
+    Names map by name, numbers with a list of their own map through its names, and bare numbers stay as they are.
+    """
     names, source_names = classes.names, vocabulary.names
-    places = _places(names or ())
+    label_of = _label_of_name(names or ())
     if source_names is None:
-        return Labeler(places, classes.count, by_name=set(places) == {"-1", "1"})
-    if vocabulary.by_name and (numbered := synsets_of_numbers(source_names, names or ())):
-        return Labeler(places, classes.count, by_name=False, source_names=numbered)
+        return Labeler(label_of, classes.count, by_name=set(label_of) == {"-1", "1"})
+    if vocabulary.by_name and (synsets := synsets_of_numbers(source_names, names or ())):
+        return Labeler(label_of, classes.count, by_name=False, source_names=synsets)
     if vocabulary.by_name:
-        named_after_numbers = names is None and all(name.isdecimal() for name in source_names)
-        return Labeler(places, classes.count, by_name=not named_after_numbers)
+        are_named_after_labels = names is None and all(name.isdecimal() for name in source_names)
+        return Labeler(label_of, classes.count, by_name=not are_named_after_labels)
     is_same_list = names is None or list(source_names) == list(names)
-    is_renamed = given.names is not None and len(source_names) == len(given.names) and not places.keys() & source_names
-    return Labeler(
-        places, classes.count, by_name=False, source_names=None if is_same_list or is_renamed else source_names
-    )
+    # A list of the user's that is as long as the source's, and shares no name with it, renames its classes in order.
+    is_renamed = len(source_names) == len(given.names or ()) and label_of.keys().isdisjoint(source_names)
+    keeps_numbers = is_same_list or is_renamed
+    return Labeler(label_of, classes.count, by_name=False, source_names=None if keeps_numbers else source_names)
 
 
 def unknown_classes(vocabulary: Vocabulary, labeler: Labeler) -> list[str]:
@@ -102,7 +106,7 @@ def unknown_classes(vocabulary: Vocabulary, labeler: Labeler) -> list[str]:
     if not labeler.by_name and not labeler.source_names:
         return []
     meant = map(labeler.name if vocabulary.by_name else labeler.spelt, vocabulary.names or ())
-    return [name for name in meant if name is not None and name not in labeler.places]
+    return [name for name in meant if name is not None and name not in labeler.label_of]
 
 
 def is_of_classes(vocabulary: Vocabulary, classes: ClassList) -> bool:
@@ -132,11 +136,11 @@ def refuse_unknown_classes(
 
 def class_labels(wanted: Collection[str | int], names: Sequence[str] | None, count: int | None) -> list[int]:
     """Return the labels of classes given by name or, as integers, by label."""
-    places = _places(list(map(composed, names or ())))
+    label_of = _label_of_name(list(map(composed, names or ())))
     labels = []
     for item in wanted:
-        if isinstance(item, str) and composed(item) in places:
-            labels.append(places[composed(item)])
+        if isinstance(item, str) and composed(item) in label_of:
+            labels.append(label_of[composed(item)])
         elif str(item).isdecimal() and (count is None or int(item) < count):
             labels.append(int(item))
         else:

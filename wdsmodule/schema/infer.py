@@ -26,7 +26,7 @@ from wdsmodule.formats.names import (
 from wdsmodule.kinds.images import Array, Image, ImageOrArray, StoredImage
 from wdsmodule.kinds.kind import Kind, Plain, widest
 from wdsmodule.kinds.pairs import ARRAYS_HAVE_NO_VIEW, PAIRS
-from wdsmodule.kinds.targets import TARGETS, MultiLabel, NoTarget, Target, target_kind
+from wdsmodule.kinds.targets import TARGETS, MultiLabel, NoTarget, target_kind
 from wdsmodule.sample import Limits
 from wdsmodule.schema import advice, checks
 from wdsmodule.schema.columns import Choice, Column, Schema
@@ -37,6 +37,7 @@ from wdsmodule.schema.labels import (
     ListedLabel,
     OneHot,
     completed_layout,
+    detected_target,
     key_in_folders,
     may_imply_labels,
 )
@@ -49,7 +50,6 @@ from wdsmodule.schema.places import (
     Record,
     UsualTarget,
     is_served,
-    measured,
     only_field,
     places_named,
 )
@@ -242,7 +242,7 @@ class _Inferring:
         if key:
             column = self._named_column("target", key, kind, "target_key", self._prefers_main_source)
         else:
-            choice = _detected_target(self._probe, self._joins, kind, self._layout)
+            choice = detected_target(self._probe, self._joins, kind, self._layout)
             column = Column("target", (choice,), kind, argument="target_key")
         return replace(column, is_optional="target_key" in self._optional)
 
@@ -439,56 +439,6 @@ def _image_kind(column: Column, values: Sequence[Any], probe: Probe) -> ImageOrA
     if "image" not in fields:  # a field of that name has no suffix, and may hold either
         kinds |= {Array if field_kind(field) == "array" else Image for field in fields if is_media_field(field)}
     return kinds.pop()() if len(kinds) == 1 else ImageOrArray()
-
-
-def _detected_target(probe: Probe, joins: Sequence[JoinOutline], kind: Target, layout: LabelLayout) -> Choice:
-    hidden = [(), *(join.hidden for join in joins)]
-    usual, *usual_in_joins = [
-        UsualTarget(source, noun=kind.noun, json_names=kind.json_names, besides=fields)
-        for source, fields in enumerate(hidden)
-    ]
-    if layout.place is not None:
-        keys = [layout.place.field]
-    else:
-        keys = [f"json:{layout.column}"] if layout.column else _target_keys(usual, probe)
-
-    origin = probe.origin
-    for join, usual_in_join in zip(joins, usual_in_joins, strict=True):
-        joined_keys = _target_keys(usual_in_join, probe)
-        if keys and joined_keys and not set(keys) & set(joined_keys) and not join.is_written:
-            # New captions that training passed over in silence would waste the run.
-            raise ConfigError(
-                f"{origin} has a {kind.noun} in {keys[0]!r}, and {join.name} one in {joined_keys[0]!r}. "
-                f"Set target_key to {joined_keys[0]!r}, or to a mapping of keys to weights to draw from both."
-            )
-        if joined_keys and not keys:
-            origin, keys = join.name, joined_keys
-    if layout.place is not None:
-        return Choice("", (layout.place,))
-    key = ";".join(keys)
-    return Choice(key, places_named(key, joins) if key else (usual,))
-
-
-def _target_keys(rule: UsualTarget, probe: Probe) -> list[str]:
-    """Return the keys under which the probed samples have their target.
-
-    A key is left out if some sample has it beside a target under a different key, since it then holds something else.
-    """
-
-    def key_in(record: Record) -> str | None:
-        fields = record.sources[rule.source]
-        location = fields and rule.locate(fields)
-        return ":".join(filter(None, location)) if location else None
-
-    records_and_keys = [(record, measured(record, key_in)) for record in probe.records]
-
-    def is_another_value(key: str) -> bool:
-        places = [Place(rule.source, *key.split(":", 1))]
-        others = (record for record, target_key in records_and_keys if target_key != key)
-        return any(measured(record, partial(Record.find, places=places)) for record in others)
-
-    keys = [*map(rule.among, probe.field_sets(rule.source)), *(key for _, key in records_and_keys)]
-    return [key for key in dict.fromkeys(keys) if key and not is_another_value(key)]
 
 
 _KINDS = (ImageOrArray, Image, Array, StoredImage, Plain, *TARGETS.values(), *PAIRS.values())

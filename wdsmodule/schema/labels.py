@@ -1,12 +1,13 @@
-"""Where a label is chosen. Containers give keys and raw fields, and only this file makes labels of anything else.
+"""Where a label is chosen. Containers give keys and raw fields, and this file says which of them is the label.
 
-With a `target_key`, that field holds the label. Without one, the label is the first of these that the data has:
+With a `target_key`, that field holds it. Without one, `detected_target` takes the first of these that the data has:
 
 1. The name of a folder or of a tar, if the samples have no field that could hold a label: `label_layout`.
 2. A table's one-hot columns, its one column of words, or the folder of its files: `completed_layout`.
-3. A field or column of a usual name, such as `cls` or `label`: `UsualTarget` in places.py.
+3. A field or column of a usual name, such as `cls` or `label`: `UsualTarget` in places.py. Last among those comes
+   `target`, under which a table of two columns also offers its second.
 
-classes.py then gives the stored label, a name or a number, its place in the one class list of all splits.
+classes.py then builds each source's `Labeler`, by which `Label.decode` turns a stored name or number into the label.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,9 +42,20 @@ from wdsmodule.formats.names import (
 )
 from wdsmodule.formats.source import DeclaredNames, Source, Subset, keys_of
 from wdsmodule.formats.table import EDM_TABLE
+from wdsmodule.kinds.targets import Target
+from wdsmodule.schema.columns import Choice
 from wdsmodule.schema.fields import ABSENT, Fields
 from wdsmodule.schema.imagenet import devkit_labels
-from wdsmodule.schema.places import MAIN_SOURCE, Place, Record, measured, plainest_names
+from wdsmodule.schema.places import (
+    MAIN_SOURCE,
+    JoinOutline,
+    Place,
+    Record,
+    UsualTarget,
+    measured,
+    places_named,
+    plainest_names,
+)
 from wdsmodule.schema.probe import Probe
 
 _SYNSET = re.compile(r"n\d+")
@@ -135,6 +148,57 @@ class LabelLayout:
     by_name: bool = False  # the labels are the names of `classes`, and not numbers that stand for them
 
 
+def detected_target(probe: Probe, joins: Sequence[JoinOutline], kind: Target, layout: LabelLayout) -> Choice:
+    """Choose where the label, or any other target, lies if no `target_key` says so. A join may hold it too."""
+    hidden = [(), *(join.hidden for join in joins)]
+    usual, *usual_in_joins = [
+        UsualTarget(source, noun=kind.noun, json_names=kind.json_names, besides=fields)
+        for source, fields in enumerate(hidden)
+    ]
+    if layout.place is not None:
+        keys = [layout.place.field]
+    else:
+        keys = [f"json:{layout.column}"] if layout.column else _target_keys(usual, probe)
+
+    origin = probe.origin
+    for join, usual_in_join in zip(joins, usual_in_joins, strict=True):
+        joined_keys = _target_keys(usual_in_join, probe)
+        if keys and joined_keys and not set(keys) & set(joined_keys) and not join.is_written:
+            # New captions that training passed over in silence would waste the run.
+            raise ConfigError(
+                f"{origin} has a {kind.noun} in {keys[0]!r}, and {join.name} one in {joined_keys[0]!r}. "
+                f"Set target_key to {joined_keys[0]!r}, or to a mapping of keys to weights to draw from both."
+            )
+        if joined_keys and not keys:
+            origin, keys = join.name, joined_keys
+    if layout.place is not None:
+        return Choice("", (layout.place,))
+    key = ";".join(keys)
+    return Choice(key, places_named(key, joins) if key else (usual,))
+
+
+def _target_keys(rule: UsualTarget, probe: Probe) -> list[str]:
+    """Return the keys under which the probed samples have their target.
+
+    A key is left out if some sample has it beside a target under a different key, since it then holds something else.
+    """
+
+    def key_in(record: Record) -> str | None:
+        fields = record.sources[rule.source]
+        location = fields and rule.locate(fields)
+        return ":".join(filter(None, location)) if location else None
+
+    records_and_keys = [(record, measured(record, key_in)) for record in probe.records]
+
+    def is_another_value(key: str) -> bool:
+        places = [Place(rule.source, *key.split(":", 1))]
+        others = (record for record, target_key in records_and_keys if target_key != key)
+        return any(measured(record, partial(Record.find, places=places)) for record in others)
+
+    keys = [*map(rule.among, probe.field_sets(rule.source)), *(key for _, key in records_and_keys)]
+    return [key for key in dict.fromkeys(keys) if key and not is_another_value(key)]
+
+
 def may_imply_labels(reading: Reading) -> bool:
     return reading.has_labels and reading.target_key is None
 
@@ -200,7 +264,7 @@ def _by_top_folders(source: Source, doubts: Doubts, *, keeps_loose_files: bool) 
     if source.shards:
         label_of = {folder: label for label, folder in enumerate(classes)}
         labels = np.repeat([label_of.get(folder, -1) for folder, _ in runs], [size for _, size in runs])
-        return Subset.marked(source, labels), layout
+        return Subset.fingerprinted_with(source, labels), layout
     left_out = 0 if keeps_loose_files else loose
     doubts.settle(_doubts_of_class_folders(source.origin, sizes, left_out))
     return source.without_loose_files() if left_out else source, layout
@@ -221,7 +285,7 @@ def _by_devkit(source: Source) -> tuple[Source, LabelLayout] | None:
     classes, labels = classes_and_labels
     synsets = tuple(classes[label] for label in labels.tolist())
     place = ListedLabel(field="(development kit)", entries=tuple(keys_of(source)), labels=synsets, by_key=True)
-    return Subset.marked(source, labels), LabelLayout(place, classes=tuple(classes), by_name=True)
+    return Subset.fingerprinted_with(source, labels), LabelLayout(place, classes=tuple(classes), by_name=True)
 
 
 def _by_folders_in_tars(source: Source, named: Collection[str]) -> tuple[Source, LabelLayout] | None:
@@ -252,7 +316,7 @@ def _by_tars(source: Source, named: Collection[str], doubts: Doubts) -> tuple[So
     label_of = {name: label for label, name in enumerate(classes)}
     labels = np.repeat(np.array([label_of[name] for name in names], np.int32), source.block_sizes)
     place = ListedLabel(field="(tar's name)", entries=tuple(str(file.location) for file in source.shards), labels=names)
-    return Subset.marked(source, labels), LabelLayout(place, classes=classes, by_name=True)
+    return Subset.fingerprinted_with(source, labels), LabelLayout(place, classes=classes, by_name=True)
 
 
 def completed_layout(layout: LabelLayout, probe: Probe, named: Sequence[str], *, is_predicted: bool) -> LabelLayout:

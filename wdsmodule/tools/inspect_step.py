@@ -15,7 +15,7 @@ from wdsmodule.config.rules import PathName
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.errors import ConfigError, listed, warn
 from wdsmodule.ids import Ids
-from wdsmodule.loading.ranks import FixedDriver
+from wdsmodule.loading.driver import FixedDriver
 from wdsmodule.loading.resume import Mark, mark_at
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.sampling.schedule import Ranks, Task

@@ -92,7 +92,7 @@ class Recipe(ABC):
         values["image"] = pixels.transpose(2, 0, 1)
         return {"image": self._statistics}
 
-    def finish(self, views: Sequence[View], rng: Random, *, mixed_classes: int | None) -> Finishing:
+    def draw_finishing(self, views: Sequence[View], rng: Random, *, mixed_classes: int | None) -> Finishing:
         """Draw the last steps of a batch's images. They are mixed only if the number of their classes is given."""
         finishing = Finishing(
             self._statistics,
