@@ -3,10 +3,11 @@
 import re
 import warnings
 
+import numpy as np
 import pytest
 
 import wdsmodule
-from tests.helpers.making import rich, write_files, write_shards
+from tests.helpers.making import encoded, rich, write_files, write_shards
 from tests.helpers.processes import REPOSITORY
 from tests.helpers.reading import module, numbers, only_batch
 from wdsmodule import ConfigError, DataWarning
@@ -74,6 +75,20 @@ def test_inspect_lists_what_setup_would_find(tmp_path, capsys, allow, names, sta
     assert {doubt["name"] for doubt in wdsmodule.inspect(config)["doubts"]} == names
     assert main(["inspect", str(config)]) == status
     assert "  overlap: 6 of the 6 val samples" in capsys.readouterr().out
+
+
+def test_inspect_tells_if_another_split_cannot_be_set_up(tmp_path):
+    arguments = {"train_dir": str(write_shards(tmp_path / "set", [6])), "val_dir": str(tmp_path / "absent")}
+    config = write_files(tmp_path, {"data.yaml": {"data": arguments}}) / "data.yaml"
+
+    with pytest.warns(DataWarning, match="Setting up all splits fails.*absent"):
+        assert wdsmodule.inspect(config)["samples"] == 6
+
+
+def test_verifying_finds_images_that_lose_their_depth(tmp_path):
+    write_files(tmp_path, {"0.png": encoded(np.full((4, 4), 900, np.uint16))})
+
+    assert [doubt["name"] for doubt in wdsmodule.inspect(tmp_path, verify=True)["doubts"]] == ["deep_images"]
 
 
 def test_the_docs_and_the_checks_use_exactly_the_known_names():

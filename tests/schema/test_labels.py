@@ -9,7 +9,7 @@ import pytest
 
 import wdsmodule
 from tests.helpers.making import key, rich, write_files, write_shards, write_tar
-from tests.helpers.reading import module, only_batch
+from tests.helpers.reading import module, number, only_batch
 from wdsmodule import ConfigError
 from wdsmodule.config.keys import SeveralKeys
 from wdsmodule.dataset.scan import Scan
@@ -128,3 +128,39 @@ def test_a_cache_key_follows_all_inputs_and_refuses_what_could_hide_one():
     assert len(keys) == 9
     with pytest.raises(TypeError, match="cache key"):
         key_of(partial(lambda: draws))
+
+
+@pytest.mark.parametrize("options", [{}, {"classes": ["ant", "bee"]}, {"target_type": "none"}])
+def test_a_tar_of_several_splits_is_never_streamed_whole(tmp_path, options):
+    members = {f"{split}/{name}/0.png": PICTURE for split in ("train", "val") for name in ("ant", "bee")}
+    write_tar(tmp_path / "set.tar", members)
+
+    with pytest.raises(ConfigError, match="several splits in one"):
+        module(tmp_path / "set.tar", streaming=True, **options).train_dataloader()
+
+
+def test_a_tar_for_each_class_streams_with_the_labels_that_classes_gives(tmp_path):
+    for name in ("ant", "bee"):
+        write_tar(tmp_path / f"{name}.tar", {f"{name}{n}.png": PICTURE for n in range(3)})
+    batch = next(iter(module(tmp_path, streaming=True, classes=["bee", "ant"]).train_dataloader()))
+
+    assert {(name[:3], label) for name, label in zip(batch["key"], batch["target"].tolist(), strict=True)} == {
+        ("bee", 0),
+        ("ant", 1),
+    }
+
+
+@pytest.mark.parametrize("member", ["cat/images/0.png", "0.png"])
+def test_a_tar_of_one_named_class_gets_its_label(tmp_path, member):
+    write_tar(tmp_path / "cat.tar", {member: PICTURE})
+
+    assert targets(tmp_path / "cat.tar", classes=["ant", "bee", "cat"]) == [2]
+
+
+def test_a_stream_whose_labels_are_names_asks_for_them(tmp_path):
+    shards = write_shards(tmp_path, [6], lambda n: {"png": PICTURE, "json": {"label": ["ant", "bee"][n % 2]}})
+    with pytest.raises(ConfigError, match="List them in classes"):
+        module(shards, streaming=True, num_classes=2).train_dataloader()
+    batch = next(iter(module(shards, streaming=True, classes=["bee", "ant"]).train_dataloader()))
+
+    assert batch["target"].tolist() == [1 - number(name) % 2 for name in batch["key"]]

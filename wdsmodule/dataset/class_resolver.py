@@ -151,6 +151,11 @@ class ClassResolver:
 
     def _numbered(self, kind: Classified, vocabulary: Vocabulary, config: Config) -> Classified:
         labeler = labeler_for(vocabulary, self.class_list, self._given)
+        if config.split != "predict" and kind.has_names and vocabulary.names is None and not labeler.label_of:
+            raise ConfigError(
+                f"{vocabulary.origin} has labels that are names, and cannot be read whole in advance to find them all. "
+                "List them in classes."
+            )
         if config.split != "predict":
             refuse_unknown_classes(vocabulary, labeler, self._given, config.selection.keep_classes)
         if isinstance(kind, MultiLabel) and kind.marks and labeler.count not in (None, kind.marks):

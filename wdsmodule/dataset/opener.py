@@ -20,7 +20,15 @@ from wdsmodule.doubts import Doubt, Doubts
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats import detection
 from wdsmodule.formats.format import NoSuchSplit
-from wdsmodule.formats.names import alternatives, has_metadata, is_media_field, split_folders, split_in_path, split_of
+from wdsmodule.formats.names import (
+    alternatives,
+    has_metadata,
+    is_media_field,
+    path_parts,
+    split_folders,
+    split_in_path,
+    split_of,
+)
 from wdsmodule.formats.source import ReadOptions, Source, Stream, UnopenedSource, Wanted
 from wdsmodule.hashing import key_of
 from wdsmodule.ids import Ids
@@ -28,9 +36,9 @@ from wdsmodule.kinds.kind import type_of
 from wdsmodule.sample import BadSample
 from wdsmodule.schema.columns import Column
 from wdsmodule.schema.infer import Inference, Request, as_plain, from_plain, infer
-from wdsmodule.schema.labels import LabelLayout, declared_layout, label_layout, may_imply_labels
+from wdsmodule.schema.labels import LabelLayout, completed_layout, declared_layout, label_layout, may_imply_labels
 from wdsmodule.schema.places import Record, is_served
-from wdsmodule.schema.probe import probe_source, probe_stream
+from wdsmodule.schema.probe import Probe, probe_source, probe_stream
 from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.location import local_path
 
@@ -216,24 +224,31 @@ class Opener:
 
     def probed_stream(self, unopened: UnopenedPart, stream: Stream) -> Inference:
         if unopened not in self._probed_streams:
-            config = unopened.config
-            probe = probe_stream(unopened.source.origin, stream, config.reading)
-            layout = declared_layout(unopened.source.declared_names, config.reading)
-            if may_imply_labels(config.reading) and not any(map(has_metadata, probe.field_sets())):
-                layout = self._layout_of_indexed(unopened) or layout
-            inference = infer(probe, (), Request.of(config, layout))
+            probe = probe_stream(unopened.source.origin, stream, unopened.config.reading)
+            _refuse_several_splits(unopened.source, probe)
+            inference = infer(probe, (), Request.of(unopened.config, self._layout_of_stream(unopened, probe)))
             self.doubts.settle(inference.doubts)
             self._probed_streams[unopened] = inference
         return self._probed_streams[unopened]
 
-    def _layout_of_indexed(self, unopened: UnopenedPart) -> LabelLayout | None:
-        """Take the class folders, which a stream cannot list, from an index. Return None with `classes` or no index."""
-        source = None if unopened.config.classes.classes else unopened.source.open_if_counted()
-        if source is None:
-            return None
-        if source.contents.top_folders is not None:
+    def _layout_of_stream(self, unopened: UnopenedPart, probe: Probe) -> LabelLayout:
+        """A stream cannot list its folders. Unless the user has, they are taken from an index, if one can be had."""
+        config = unopened.config
+        layout = declared_layout(unopened.source.declared_names, config.reading)
+        if not may_imply_labels(config.reading) or any(map(has_metadata, probe.field_sets())):
+            return layout
+        layout = completed_layout(layout, probe, config.classes.classes or (), is_predicted=False)
+        source = None if layout.place else unopened.source.open_if_counted()
+        return layout if source is None else self.labelled(unopened, source)[1]
+
+
+def _refuse_several_splits(unopened: UnopenedSource, probe: Probe) -> None:
+    """A stream gives all of a tar, so it would train on the folder of validation too."""
+    folders = {folder for record in probe.records for folder in path_parts(record.sample.key)[:-1]}
+    if len(unopened.shards) == 1 and any(map(split_of, folders)):
+        source = unopened.open_if_counted()
+        if source is not None and source.contents.top_folders is not None:
             raise cannot_be_streamed(source)
-        return self.labelled(unopened, source)[1]
 
 
 def cannot_be_streamed(source: UnopenedSource) -> ConfigError:

@@ -289,12 +289,16 @@ def _by_devkit(source: Source) -> tuple[Source, LabelLayout] | None:
 
 
 def _by_folders_in_tars(source: Source, named: Collection[str]) -> tuple[Source, LabelLayout] | None:
-    """Label by the first level at which the folders differ, or by a deeper one if only that has `named` classes."""
+    """Take the first depth at which the folders differ, unless the user has named only those of another depth."""
     paths, depth = folder_levels(source.contents.folder_paths)
     if not paths:
         return None
+    named = set(named)
     levels = enumerate(zip(*paths, strict=False))
-    depth = max(depth, next((level for level, folders in levels if not set(folders).isdisjoint(named)), 0))
+    named_depths = [level for level, folders in levels if not set(folders).isdisjoint(named)]
+    has_named_folder = any(parts[depth] in named for parts in paths if len(parts) > depth)
+    if named_depths and not has_named_folder:
+        depth = named_depths[0]
     classes = tuple(sorted({parts[depth] for parts in paths if len(parts) > depth}))
     return source, LabelLayout(FolderName(depth=depth), classes=classes, by_name=True)
 
@@ -303,7 +307,7 @@ def _by_tars(source: Source, named: Collection[str], doubts: Doubts) -> tuple[So
     """Take each tar for a class, unless their names only number them."""
     names = tuple(shard_stem(file.location.name) for file in source.shards)
     has_only_images = all(is_media_field(field) for fields in source.contents.field_sets for field in fields)
-    if not has_only_images or len(names) < 2:
+    if not has_only_images or (len(names) < 2 and names[0] not in named):
         return None
     if not all(map(_SYNSET.fullmatch, names)) and not set(names) <= set(named):
         are_numbered = len({re.sub(r"\d+", "", name) for name in names}) == 1

@@ -7,7 +7,6 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import combinations
@@ -24,7 +23,7 @@ from wdsmodule.dataset.opener import UnopenedPart
 from wdsmodule.dataset.scan import NO_HASH
 from wdsmodule.dataset.selection import all_labels
 from wdsmodule.dataset.splits import Splits
-from wdsmodule.doubts import Doubts
+from wdsmodule.doubts import Doubt, Doubts
 from wdsmodule.errors import ConfigError, DataError, DataWarning, SampleError, ShardError, warn
 from wdsmodule.ids import Ids, chunks, spread
 from wdsmodule.kinds.targets import TARGETS, Caption, Classified, Label, NoTarget, TargetType
@@ -147,9 +146,11 @@ def _inspect_config(
         dataset, is_whole = _opened(splits, paths, split, verify=verify)
         dataset = splits.narrowed(dataset, split)
         dataset = splits.divided([dataset])[0][0] if split == "train" else dataset
-    with suppress(DataError):  # the split that was asked for is reported all the same
+    try:
         if not any(splits.is_remote(name) for name, named in splits.configs.items() if named.is_named):
             dm.setup()  # for the doubts of all splits. It could download remote ones whole.
+    except DataError as error:  # the split that was asked for is reported all the same
+        warn(f"Setting up all splits fails, so their doubts may be missing. {error}")
     report = _report(splits, dataset, splits.find(paths, stored_as), is_whole=is_whole, verify=verify)
     if verify:
         _compare_splits(report, partial(_named_sets, splits))
@@ -191,6 +192,7 @@ def _report(
     splits: Splits, dataset: Dataset, unopened: list[UnopenedPart], *, is_whole: bool, verify: bool
 ) -> dict[str, Any]:
     census = _examine(dataset, verify=verify)
+    splits.doubts.settle(census.doubts)
     kind = dataset.target_kind
     storages = [part.source.storage for part in dataset.parts]
     report: dict[str, Any] = {
@@ -235,6 +237,7 @@ class _Census:
     ranges: dict[str, Counter[int]] = field(default_factory=dict)  # counts of which only the range is reported
     bad: list[BadSample] = field(default_factory=list)
     bad_shards: dict[str, None] = field(default_factory=dict)
+    doubts: dict[Doubt, None] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Counter[Any]:
         return self.counts.setdefault(name, Counter())
@@ -242,6 +245,7 @@ class _Census:
     def merge(self, other: _Census) -> None:
         self.bad += other.bad
         self.bad_shards |= other.bad_shards
+        self.doubts |= other.doubts
         for name, numbers in other.ranges.items():
             self.ranges.setdefault(name, Counter()).update(numbers)
         for name, counts in other.counts.items():
@@ -273,6 +277,8 @@ class _Census:
         notice = example.sample.notice
         if isinstance(notice, str) and notice.startswith(example.sample.origin):
             self.bad_shards[notice] = None
+        notices = notice, picture and picture.notice
+        self.doubts |= {doubt: None for doubt in notices if isinstance(doubt, Doubt)}
 
 
 def _census_of(dataset: Dataset, ids: Ids, *, decode: bool) -> tuple[_Census, int]:
