@@ -52,6 +52,15 @@ def test_remote_labels_that_are_names_are_numbered_as_local_ones(tmp_path, serve
     assert targets(f"{server.url}/set") == targets(shards) == [2, 0, 2, 1]
 
 
+def test_remote_lists_of_numbers_are_counted_as_local_ones(tmp_path, server):
+    lists = [[0], [], [1, 2], [2]]
+    shards = write_shards(tmp_path / "set", [2, 2], lambda n: {"png": PICTURE, "json": {"labels": lists[n]}})
+    write_files(shards, {"sizes.json": {"shard-000.tar": 2, "shard-001.tar": 2}})
+    read = partial(targets, target_type="multilabel")
+
+    assert read(f"{server.url}/set") == read(shards) == [[1, 0, 0], [0, 0, 0], [0, 1, 1], [0, 0, 1]]
+
+
 def test_remote_shards_that_differ_are_read_once_both_places_are_named(tmp_path, server):
     def sample(n):
         return {"png": PICTURE, **({"cls": n} if n < 2 else {"json": {"label": n}})}

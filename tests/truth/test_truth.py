@@ -38,6 +38,9 @@ RARE_WORLDS = {
         world.spelling == "inner folder" and "outer folders" in world.warmed_by
     ),
     "a remote sample without its label": lambda world: world.is_remote and world.has_unlabelled_sample,
+    "remote lists of numbers without a count": lambda world: (
+        world.is_remote and world.spelling == "labels" and world.given is None
+    ),
     "class lists of their own": lambda world: world.spelling == "declared" and not world.holds_out,
     "masks under a recipe's random crop": lambda world: (
         "mask" in world.own and world.recipe == "random resized crop" and not world.transform

@@ -139,7 +139,7 @@ class ClassResolver:
         if not isinstance(kind, Classified):
             return kind
         if not target.origin and target.is_optional:  # data to predict on, in which no label was seen
-            count = self.class_list.count if isinstance(kind, MultiLabel) else None
+            count = self.num_classes if isinstance(kind, MultiLabel) else None
             return replace(kind, labeler=Labeler({}, count, by_name=False))
         may_be_lists = isinstance(kind, MultiLabel) and kind.may_be_lists and not target.is_gathered
         if may_be_lists and self._defining_data_lists_labels():
@@ -163,6 +163,8 @@ class ClassResolver:
                 f"{vocabulary.origin} has {kind.marks} marks for each sample, but there are {labeler.count} classes. "
                 "Store a mark for each class, or correct num_classes or classes."
             )
+        if isinstance(kind, MultiLabel) and not kind.marks and labeler.count is None:
+            labeler = replace(labeler, count=self.num_classes)  # the length of each sample's vector
         return replace(kind, labeler=labeler)
 
     def _defining_data(self) -> list[UnopenedPart]:
