@@ -6,13 +6,13 @@ import runpy
 import shlex
 import sys
 from contextlib import redirect_stdout
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import pytest
 
 from tests.helpers.making import encoded, noise, write_files, write_shards
 from tests.helpers.processes import run_in_session, start_processes_as_macos
-from wdsmodule import children
 from wdsmodule.cli.main import COMMANDS, main
 from wdsmodule.formats import shard_list
 from wdsmodule.parallel import map_processes
@@ -41,14 +41,16 @@ def data(tmp_path_factory):
 
 
 def note_each_start(log):
-    start = children._start
+    """Note the package's processes, and not those of the DataLoader that `bench` compares with."""
+    start = BaseProcess.start
 
     def noting(process):
+        if process._target.__module__.startswith("wdsmodule"):
+            with log.open("a") as file:
+                print(type(process).__name__, file=file)
         start(process)
-        with log.open("a") as file:
-            print(type(process).__name__, file=file)
 
-    children._start = noting
+    BaseProcess.start = noting
 
 
 def run_command(words, folder, choose_system):

@@ -1,5 +1,6 @@
 """Starting real processes, and waiting for them with a limit."""
 
+import importlib
 import multiprocessing
 import os
 import socket
@@ -53,6 +54,7 @@ def start_processes_as_python_3_14():
 
 def start_processes_as_macos():
     _default_to("spawn")
+    importlib.import_module("numba")  # before the platform changes, by which it chooses its shared library
     sys.platform = "darwin"
     del os.fork, os.sched_getaffinity
     os.cpu_count = lambda: 2
