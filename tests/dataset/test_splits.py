@@ -94,7 +94,7 @@ def test_a_test_set_is_checked_against_what_is_left_to_train_on(tmp_path):
 def test_verifying_lists_images_that_two_splits_hold(tmp_path):
     files = {"train/ant/a.png": png(0), "train/bee/b.png": png(1), "val/ant/c.png": png(2), "val/bee/d.png": png(0)}
     config = write_files(
-        tmp_path, {"c.yaml": f"data: {{train_dir: {tmp_path}/set/train, val_dir: {tmp_path}/set/val}}"}
+        tmp_path, {"c.yaml": f"data: {{train_dir: {tmp_path}/set/train, val_dir: {tmp_path}/set/val, batch_size: 2}}"}
     )
 
     for path in (write_files(tmp_path / "set", files), config / "c.yaml"):

@@ -89,7 +89,7 @@ RELEASED_RUN = """
 import os, sys, torch, pytorch_lightning as pl
 sys.path.insert(0, "release")
 import wdsmodule
-from wdsmodule.tools.encode import Encoder
+from wdsmodule.tools.encoding import Encoder  # where that release has it
 
 class Model(pl.LightningModule):
     def __init__(self):
