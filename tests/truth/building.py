@@ -278,7 +278,8 @@ def other_arguments(arguments, name):
         "outer folders": {**without_classes, "classes": sorted(set(GROUP_NAMES))},
         "fewer classes": {"keep_classes": [1]},
         "other split": {"val_dir": None, "val_split": 0.5, "fold": None, "split_seed": 1},
-        "stored": {"image_mode": "stored", "exif_transpose": False},
+        # A transform would get an array, channels first, where it expects a picture.
+        "stored": {"image_mode": "stored", "exif_transpose": False, "train_transform": None, "val_transform": None},
     }[name]
 
 
