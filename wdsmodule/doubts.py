@@ -5,6 +5,7 @@ A check is a plain function that yields doubts, and never decides what becomes o
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,42 +13,40 @@ from typing import Literal
 
 from wdsmodule.errors import ConfigError, bounded, warn
 
-Ending = Literal["refuse", "warn"]
+log = logging.getLogger("wdsmodule")
+
+# "argument": refused until an argument says what is meant. "allow": refused, and often only `allow` can settle it.
+Ending = Literal["argument", "allow", "warn"]
 
 # docs/doubts.md explains each name.
 ENDINGS: dict[str, Ending] = {
     # splits
-    "overlap": "warn",
-    "unclear_split": "warn",
-    "stored_folds": "warn",
-    # files that are not read
-    "unread_files": "warn",
-    "unread_sidecar": "warn",
-    "imagenet_size": "warn",
+    "overlap": "allow",
+    "unclear_split": "argument",
+    "mixed_splits": "allow",
+    "stored_folds": "allow",
+    # lost data
+    "lost_samples": "allow",
+    "unread_sidecar": "allow",
     # labels
-    "guessed_classes": "warn",
-    "guessed_target": "warn",
-    "odd_labels": "warn",
-    "class_count": "warn",
-    "unlisted_shards": "warn",
-    "foreign_shards": "refuse",
-    "labels_from_one": "refuse",
-    "splits_as_classes": "refuse",
+    "guessed_classes": "argument",
+    "guessed_target": "argument",
+    "odd_labels": "argument",
+    "class_count": "argument",
+    "unlisted_shards": "argument",
     # joins and pairs
-    "unmatched_join": "warn",
-    "stale_join": "warn",
-    "reused_keys": "warn",
-    "unclear_pair": "warn",
-    "mask_values": "warn",
+    "unmatched_join": "allow",
+    "stale_join": "allow",
+    "reused_keys": "allow",
+    "unclear_pair": "allow",
+    "mask_values": "allow",
     # other values
-    "deep_images": "warn",
-    "text_encoding": "warn",
-    "uneven_values": "warn",
+    "deep_images": "allow",
+    "unmoved_arrays": "allow",
     # arguments
-    "unclear_selection": "warn",
+    "unclear_selection": "allow",
     "idle_argument": "warn",
     "unlike_transforms": "warn",
-    "unmoved_arrays": "warn",
     # runs
     "inexact_stream": "warn",
     "no_process_group": "warn",
@@ -68,14 +67,21 @@ class Doubt:
 
     @property
     def is_refused(self) -> bool:
-        return ENDINGS[self.name] == "refuse"
+        return ENDINGS[self.name] != "warn"
 
     def at(self, place: str) -> Doubt:
         """Complete a finding that was written as the rest of a sentence."""
         return replace(self, finding=f"{place} {self.finding}")
 
 
-Notice = Doubt | str  # plain text tells of something that only costs time or space
+@dataclass(frozen=True)
+class Remark:
+    """A line for the log, where nothing is wrong."""
+
+    text: str
+
+
+Notice = Doubt | Remark | str  # plain text is a warning of something that only costs time or space
 
 
 class DoubtError(ConfigError):
@@ -88,32 +94,45 @@ class DoubtError(ConfigError):
 class Doubts:
     """Decides whether each doubt of one DataModule or command is refused, warned of or allowed."""
 
-    def __init__(self, allow: Collection[str] | None = None, *, only_collects: bool = False) -> None:
-        self.allow = allow  # None for a command, which has no such argument
+    def __init__(
+        self,
+        allow: Collection[str] = (),
+        *,
+        ignored: Collection[str] = (),
+        is_command: bool = False,
+        only_collects: bool = False,
+    ) -> None:
+        self.allow = allow
+        self._ignored = ignored  # as if they were allowed, though the user has not said so
         self.only_collects = only_collects  # as `inspect` does, to list them in its report
+        self._is_command = is_command
         self._met: dict[Notice, None] = {}
         self._refused: list[Doubt] | None = None  # the refusals that a `gathered` block has put off so far
 
     @property
     def found(self) -> list[Doubt]:
         """The doubts that were met and are not allowed."""
-        return [notice for notice in self._met if isinstance(notice, Doubt) and not self._is_allowed(notice)]
+        return [notice for notice in self._met if isinstance(notice, Doubt)]
 
     def settle(self, notices: Iterable[Notice]) -> None:
-        """Refuse each doubt, or warn of it once, unless it is allowed."""
+        """Refuse each doubt that is not allowed. Anything else is told once."""
         with self.gathered() as refused:
             for notice in notices:
-                is_new = notice not in self._met
-                self._met[notice] = None
-                if isinstance(notice, str):
-                    if is_new:
-                        warn(notice)
-                elif self.only_collects or self._is_allowed(notice):
+                if isinstance(notice, Doubt) and (notice.name in self.allow or notice.name in self._ignored):
                     continue
-                elif notice.is_refused:
+                if isinstance(notice, Doubt) and notice.is_refused and not self.only_collects:
                     refused.append(notice)
-                elif is_new:
-                    warn(f"{notice}{self._offer([notice])}")
+                elif notice not in self._met:
+                    self._tell(notice)
+                self._met[notice] = None
+
+    def _tell(self, notice: Notice) -> None:
+        if isinstance(notice, Remark):
+            log.warning(bounded(notice.text))
+        elif isinstance(notice, str):
+            warn(notice)
+        elif not self.only_collects:
+            warn(f"{notice}{self.offer([notice])}")
 
     @contextmanager
     def gathered(self) -> Iterator[list[Doubt]]:
@@ -137,18 +156,18 @@ class Doubts:
         if refused:
             raise self._refusal(refused)
 
-    def _is_allowed(self, doubt: Doubt) -> bool:
-        return doubt.name in (self.allow or ())
-
     def _refusal(self, refused: Sequence[Doubt]) -> DoubtError:
         distinct = list(dict.fromkeys(refused))
         if len(distinct) == 1:
-            return DoubtError(f"{distinct[0]}{self._offer(distinct)}")
+            return DoubtError(f"{distinct[0]}{self.offer(distinct)}")
         lines = [f"There are {len(distinct)} doubts about the data.", *(f"- {doubt}" for doubt in distinct)]
-        return DoubtError("\n".join([*lines, self._offer(distinct).strip()]).strip())
+        return DoubtError("\n".join([*lines, self.offer(distinct).strip()]).strip())
 
-    def _offer(self, doubts: Sequence[Doubt]) -> str:
-        if self.allow is None:
+    def offer(self, doubts: Sequence[Doubt]) -> str:
+        """Say how to allow the doubts that no other argument settles. A command has few of those other arguments."""
+        needed = [doubt.name for doubt in doubts if self._is_command or ENDINGS[doubt.name] != "argument"]
+        if not needed:
             return ""
-        names = list(dict.fromkeys([*self.allow, *(doubt.name for doubt in doubts)]))
-        return f" To go on as it is, set allow={names}."
+        names = list(dict.fromkeys([*self.allow, *needed]))
+        way = f"pass --allow {' '.join(names)}" if self._is_command else f"set allow={names}"
+        return f" To go on as it is, {way}."

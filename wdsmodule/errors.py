@@ -93,6 +93,7 @@ _DECODING_PACKAGES = (
     "pyarrow",
     "scipy",
     "tifffile",
+    "cv2",
     "imagecodecs",
 )
 
@@ -105,11 +106,11 @@ def reraise_if_foreign(error: BaseException) -> None:
             raise error
 
 
-def required(module: str, needed_by: object, extra: str) -> Any:
+def required(module: str, needed_by: object, extra: str, package: str = "") -> Any:
     """Import a package that only some features need."""
     try:
         return import_module(module)
     except ImportError:
-        package = module.partition(".")[0]
+        package = package or module.partition(".")[0]
         remedy = f"Run `pip install {package}` (the extra wdsmodule[{extra}])"
         raise ConfigError(f"{needed_by} needs {package}. {remedy}.") from None

@@ -1,7 +1,6 @@
 """Setup lists the refused ones together, `allow` lets each pass, and `inspect` shows them."""
 
 import re
-import warnings
 
 import numpy as np
 import pytest
@@ -27,7 +26,7 @@ def doubtful(tmp_path):
 
 
 def test_setup_lists_the_doubts_of_all_splits_in_one_error(doubtful):
-    with pytest.raises(ConfigError, match=r"(?s)2 doubts.*second.* from 1 to 3.*first.*allow=\['labels_from_one'\]"):
+    with pytest.raises(ConfigError, match=r"(?s)2 doubts.*second.* from 1 to 3.*first"):
         doubtful.setup("fit")
 
 
@@ -38,7 +37,7 @@ def test_data_that_was_refused_is_refused_again(doubtful):
 
 
 def test_an_allowed_doubt_is_not_refused_until_it_is_taken_out_again(doubtful):
-    doubtful.allow = ["labels_from_one"]
+    doubtful.allow = ["odd_labels", "lost_samples"]
 
     assert only_batch(doubtful.val_dataloader())["target"].tolist() == [1, 2, 1, 2]
 
@@ -47,15 +46,15 @@ def test_an_allowed_doubt_is_not_refused_until_it_is_taken_out_again(doubtful):
         doubtful.val_dataloader()
 
 
-def test_a_warning_names_what_silences_it(tmp_path):
-    shards = write_shards(tmp_path, [6])
-    with pytest.warns(DataWarning, match=r"training samples too.*allow=\['overlap'\]"):
-        module(shards, shards).setup("fit")
+def test_allow_is_offered_only_where_no_other_argument_settles_a_doubt(tmp_path, doubtful):
+    shards = write_shards(tmp_path / "set", [6])
+    with pytest.raises(ConfigError, match=r"training samples too.*allow=\['overlap'\]"):
+        module(shards, shards, allow=None).setup("fit")
+    with pytest.raises(ConfigError, match="placeholder") as refusal:
+        doubtful.setup("fit")
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", DataWarning)
-
-        assert numbers(module(shards, shards, allow="overlap").val_dataloader()) == list(range(6))
+    assert "allow" not in str(refusal.value).replace(str(tmp_path), "")
+    assert numbers(module(shards, shards, allow="overlap").val_dataloader()) == list(range(6))
 
 
 def test_an_unknown_name_is_refused_with_the_known_ones():
@@ -65,7 +64,7 @@ def test_an_unknown_name_is_refused_with_the_known_ones():
 
 @pytest.mark.parametrize(
     ("allow", "names", "status"),
-    [([], {"labels_from_one", "overlap"}, 1), (["labels_from_one"], {"overlap"}, 0)],
+    [([], {"odd_labels", "overlap"}, 1), (["odd_labels"], {"overlap"}, 1)],
 )
 def test_inspect_lists_what_setup_would_find(tmp_path, capsys, allow, names, status):
     shards = str(counting_from_one(tmp_path / "set"))
@@ -92,8 +91,8 @@ def test_verifying_finds_images_that_lose_their_depth(tmp_path):
 
 
 def test_the_docs_and_the_checks_use_exactly_the_known_names():
-    documented = re.findall(r"^\| `(\w+)` \| (\w+) \|", (REPOSITORY / "docs/doubts.md").read_text(), re.MULTILINE)
+    documented = re.findall(r"^\| `(\w+)` \|", (REPOSITORY / "docs/doubts.md").read_text(), re.MULTILINE)
     source = "".join(path.read_text() for path in (REPOSITORY / "wdsmodule").rglob("*.py"))
 
-    assert dict(documented) == ENDINGS
+    assert documented == list(ENDINGS)
     assert set(re.findall(r'Doubt\(\s*"(\w+)"', source)) == ENDINGS.keys()

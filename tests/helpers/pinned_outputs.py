@@ -26,7 +26,7 @@ VIEWS = {
 
 def views(name, split):
     """Return an epoch's batches, each as its images in levels of 255 and its targets."""
-    options = {"batch_size": 4, "num_workers": 0, "image_size": 16, "seed": 3, **VIEWS[name]}
+    options = {"batch_size": 4, "num_workers": 0, "image_size": 16, "seed": 3, "allow": "overlap", **VIEWS[name]}
     dm = wdsmodule.ImageDataModule(PHOTOS, PHOTOS, **options)
     loader = dm.train_dataloader() if split == "train" else dm.val_dataloader()
     return [((images.numpy() * 255).round().astype(np.int16), np.asarray(targets)) for images, targets in loader]

@@ -1,8 +1,11 @@
 """Ways to see what a loader delivers."""
 
+import logging.handlers
 import random
 import re
+import warnings
 import zlib
+from contextlib import contextmanager
 from itertools import chain
 
 import numpy as np
@@ -10,7 +13,7 @@ import torch
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from wdsmodule import AspectBucketsRecipe, GenericDataModule, ImageDataModule
+from wdsmodule import AspectBucketsRecipe, DataWarning, GenericDataModule, ImageDataModule
 from wdsmodule.formats.detection import find
 from wdsmodule.formats.source import ReadOptions
 from wdsmodule.loading.driver import FixedDriver
@@ -21,9 +24,26 @@ BUCKETS = AspectBucketsRecipe(buckets=[(8, 8), (6, 10), (10, 6)])
 
 
 def module(train=None, val=None, **options):
-    """A DataModule with small, dict batches, and no workers unless asked."""
+    """A DataModule with small, dict batches, and no workers unless asked. One set may serve as both splits."""
     batch = {} if "per_device_batch_size" in options else {"batch_size": 6}
-    return ImageDataModule(train, val, **{**batch, "num_workers": 0, "image_size": 8, "output": "dict", **options})
+    is_one_set = train is not None and train is val
+    defaults = {**batch, "num_workers": 0, "image_size": 8, "output": "dict", "allow": ["overlap"] * is_one_set}
+    return ImageDataModule(train, val, **{**defaults, **options})
+
+
+@contextmanager
+def logs(pattern):
+    """Expect a line in the package's log, and no warning. Give the lines that match."""
+    records, lines = logging.handlers.BufferingHandler(capacity=10**6), []
+    logging.getLogger("wdsmodule").addHandler(records)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", DataWarning)
+            yield lines
+    finally:
+        logging.getLogger("wdsmodule").removeHandler(records)
+    lines += [record.getMessage() for record in records.buffer if re.search(pattern, record.getMessage())]
+    assert lines, f"{pattern!r} is not in {[record.getMessage() for record in records.buffer]}"
 
 
 def number(key):

@@ -13,9 +13,9 @@ import pytest
 
 import wdsmodule
 from tests.helpers.making import labelled, png, rich, write_files, write_shards
-from tests.helpers.reading import as_rank, global_batches, identities, ids_of, module, numbers, train_loaders
+from tests.helpers.reading import as_rank, global_batches, identities, ids_of, logs, module, numbers, train_loaders
 from tests.helpers.training import Recorder, recorded, trainer
-from wdsmodule import ConfigError, DataWarning, Limits, ShardError
+from wdsmodule import ConfigError, Limits, ShardError
 from wdsmodule.sample import GIB
 from wdsmodule.storage.location import holds_secret, redact
 
@@ -95,7 +95,7 @@ def test_a_wrong_count_is_reported_by_shard(tmp_path, url, count):
         list(module(url, num_workers=1, ddp_equalize="pad").train_dataloader())
 
     loaders = train_loaders(2, url, on_bad_shard="warn", batch_size=4)
-    with pytest.warns(DataWarning, match="shard-001.tar holds 14"):
+    with logs("shard-001.tar holds 14"):
         assert len(global_batches(loaders)) == len(loaders[0]) == (16 + count) // 4
 
 
@@ -311,6 +311,7 @@ def test_a_secret_reaches_the_server_and_nothing_that_we_write(
     write_shards(tmp_path / "set", SIZES, lambda n: {"png": png(n)[: 9999 * n], "cls": n % 3}, manifest=True)
     server.refuses_head, signed = True, f"{server.url}/set/shard-{{000..003}}.tar?Signature={typed}"
     data = {"train_dir": signed, "val_dir": [signed], "batch_size": 6, "num_workers": 0, "image_size": 8}
+    data["allow"] = "overlap"
     arguments = {
         "data": {"class_path": "ImageDataModule", "init_args": data},
         "model": {"class_path": "Classifier", "init_args": {"arch": "small"}},
@@ -383,11 +384,11 @@ def test_a_wrong_count_of_zero_loses_no_shard(tmp_path, server):
     assert numbers(module(None, f"{server.url}/set/", num_classes=3).val_dataloader()) == list(range(12))
 
 
-def test_a_manifest_that_the_server_fails_to_give_is_warned_of(tmp_path, server):
+def test_a_manifest_that_the_server_fails_to_give_is_refused(tmp_path, server):
     write_files(write_shards(tmp_path / "set", [6]), {"wdsmodule.json": "{}"})
     server.faults["wdsmodule.json"] = [503] * 9
 
-    with pytest.warns(DataWarning, match="lacks the class names"):
+    with pytest.raises(ConfigError, match="it gives the class names"):
         module(None, f"{server.url}/set/shard-000.tar", num_classes=3).setup("validate")
 
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.helpers.making import write_files, write_shards
-from tests.helpers.reading import module, numbers
+from tests.helpers.reading import logs, module, numbers
 from tests.helpers.servers import FileServer
 from tests.helpers.training import Recorder, trainer
 from wdsmodule import DataWarning, Limits, ShardError
@@ -56,7 +56,7 @@ def test_a_sidecar_is_retried_and_may_come_compressed(server, url):
 def test_statistics_that_cannot_be_had_are_never_taken_for_absent_in_silence(tmp_path, server):
     write_files(write_shards(tmp_path, [6]), {"shard-000_stats.json": {"successes": 6}})
     server.faults["shard-000_stats.json"] = [503] * 2
-    with pytest.warns(DataWarning, match="_stats.json failed 2 times.*lacks its count"):
+    with pytest.warns(DataWarning, match="_stats.json failed 2 times.*takes longer without it"):
         module(f"{server.url}/{SHARD}", train_size=6, limits=Limits(retries=1)).setup("fit")
 
     assert len(module(f"{server.url}/{SHARD}").train_dataloader()) == 1
@@ -148,7 +148,7 @@ def test_a_command_that_gives_other_bytes_the_second_time_is_never_spliced(tmp_p
 def test_a_failed_download_is_forgotten_by_the_next_run(tmp_path, failure):
     paths = [flaky_command(tmp_path, failure, 1), write_shards(tmp_path / "good", [2], first=6)]
     options = {"on_bad_shard": "warn", "limits": Limits(retries=0), "num_classes": 3}
-    with pytest.warns(DataWarning, match="whole samples are used"):
+    with logs("whole samples are used"):
         assert len(validated(paths, **options)) < 8
 
     assert validated(paths, **options) == list(range(8))

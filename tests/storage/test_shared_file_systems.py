@@ -63,7 +63,7 @@ def test_a_shard_that_is_replaced_while_it_is_open_is_noticed_and_the_same_datam
 @pytest.mark.parametrize("flock", ["does nothing", "is not supported"])
 def test_nodes_whose_locks_miss_each_other_share_a_cache(tmp_path, server, monkeypatch, flock):
     def node():
-        dm = module(f"{server.url}/set", f"{server.url}/set", cache_gb=8 * size)
+        dm = module(url := f"{server.url}/set", url, cache_gb=8 * size)
         seen = sorted(numbers(dm.train_dataloader())), numbers(dm.val_dataloader())
         sys.exit(seen != (list(range(144)),) * 2)
 
@@ -155,7 +155,7 @@ def test_validation_leaves_the_shards_that_training_is_about_to_read(tmp_path, s
 @pytest.mark.parametrize("options", [{"val_split": 0.1}, {"val_size": 30}])
 def test_a_validation_set_spread_over_more_than_the_cache_is_fetched_once(tmp_path, server, options, workers):
     size = write_bulky(tmp_path / "set", 25)
-    paths = (f"{server.url}/set", None if "val_split" in options else f"{server.url}/set")
+    paths = (url := f"{server.url}/set", None if "val_split" in options else url)
     expected = list(map(identities, module(*paths, cache_dir=tmp_path / "large", **options).val_dataloader()))
     dm = module(*paths, cache_gb=8 * size, num_workers=workers, **options)
     server.fetches.clear()

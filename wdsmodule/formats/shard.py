@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from wdsmodule.doubts import Remark
 from wdsmodule.errors import Changed, ShardError
 from wdsmodule.forking import cached_property
 from wdsmodule.formats.sidecars import forget_counts
@@ -89,9 +91,10 @@ class Container(Protocol):
 
 
 def bad_shard(file: File, problem: str) -> ShardError:
-    return ShardError(
-        f"{file.location} {problem}. Fetch or write it again, or set on_bad_shard='warn' to use its whole samples."
-    )
+    remedy = "Fetch or write it again, or set on_bad_shard='warn' to use its whole samples."
+    if re.search(r"\d", file.location.name) and re.search("truncated|not a tar", problem):
+        remedy += " If the numbered files are the pieces of one archive, join them in order with `cat`."
+    return ShardError(f"{file.location} {problem}. {remedy}")
 
 
 @dataclass
@@ -227,7 +230,7 @@ class StagedShard:
                 by_number = dict(zip(present, samples, strict=True))
                 for sample in by_number.values():
                     if isinstance(sample, Sample):
-                        sample.notice = note or _crowding_note(self.options.cache)
+                        sample.notice = Remark(note) if note else _crowding_note(self.options.cache)
                 return [by_number.get(n) or BadSample(origin, f"#{n}", f"is not there: {note}") for n in numbers]
             self.options.cache.bounded.discard(self.name)
         raise ShardError(f"The cached copy of {origin} does not read back as written. Check the disk of cache_dir.")

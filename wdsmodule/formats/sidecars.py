@@ -26,7 +26,8 @@ _FORMAT = "wdsmodule-manifest"
 _VERSION = 1
 UNFINISHED = ".wdsmodule-packing"  # stands beside the shards until `pack` has written them all
 _NAMES = (MANIFEST, "_info.json", "info.json", "sizes.json", "shardindex.json")
-_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
+_CLASS_NAMES = "the class names that the labels stand for"
+MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
 
 
 @dataclass
@@ -67,10 +68,11 @@ def parse_sidecar(location: Location, content: bytes | None, doubts: Doubts) -> 
         return Sidecar({name: _count(count) for name, count in counts.items()})
     except ConfigError:
         raise
-    except _MALFORMED:
-        if location.name == MANIFEST and not content.lstrip().startswith(b"<"):
-            remedy = "`wdsmodule index --manifest` writes a new one."
-            doubts.settle([Doubt("unread_sidecar", f"{location} is damaged and is ignored.", remedy)])
+    except MALFORMED:
+        is_error_page = location.kind != "local" and content.lstrip().startswith(b"<")  # for a name that is not there
+        if location.name == MANIFEST and not is_error_page:
+            finding = f"{location} is damaged, so the class names that its labels stand for are unknown."
+            doubts.settle([Doubt("unread_sidecar", finding, "Fetch it again, or pack the data again.")])
         return None
 
 
@@ -117,8 +119,8 @@ def write_manifest(
 
 
 def _load(location: Location, access: Access) -> Sidecar | None:
-    loss = "the class names that its labels stand for" if location.name == MANIFEST else "its counts"
-    return parse_sidecar(location, read_sidecar(location, access, loss), access.doubts)
+    needed_for = _CLASS_NAMES if location.name == MANIFEST else ""
+    return parse_sidecar(location, read_sidecar(location, access, needed_for), access.doubts)
 
 
 def directory_sidecar(directory: Location, access: Access) -> Sidecar:
@@ -140,7 +142,7 @@ def _class_names(directory: Location, access: Access) -> list[str] | None:
     """Read classnames.txt in the directory or one level above it, where clip-benchmark puts it."""
     inside_host = directory.kind == "local" or directory.parent.path.count("/") >= 2
     for place in (directory, directory.parent) if inside_host else (directory,):
-        content = read_sidecar(place.child("classnames.txt"), access, "its class names")
+        content = read_sidecar(place.child("classnames.txt"), access, _CLASS_NAMES)
         if content and not content.lstrip().startswith(b"<"):
             return [line.strip() for line in decode_text(content)[0].strip().splitlines()]
     return None
@@ -176,8 +178,8 @@ def _from_statistics(files: Sequence[File], access: Access) -> dict[File, int]:
             statistics = File(location, None, "") if location.kind == "http" else stat(location, access)
             return _count(json.loads(read_small_file(statistics, access.limits))["successes"])
         except Unreachable as error:
-            access.doubts.settle([unreachable_sidecar(error, "its count")])
-        except (ShardError, BadCompression, *_MALFORMED):
+            access.doubts.settle([unreachable_sidecar(error)])
+        except (ShardError, BadCompression, *MALFORMED):
             pass
         return None
 

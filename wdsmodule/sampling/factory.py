@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wdsmodule.config.sections import Ordering
-from wdsmodule.errors import ConfigError, warn
+from wdsmodule.errors import ConfigError
 from wdsmodule.hashing import Groups, Purpose, seed_of
 from wdsmodule.sample import Shape
 from wdsmodule.sampling.evaluation import EvalSchedule, StoredShapeSchedule
@@ -201,7 +201,7 @@ def eval_schedule(
 ) -> EvalSchedule:
     """`size` is the number of samples to evaluate, or 0 for all. `batch_size` is the rank's."""
     if size > data.samples:
-        warn(f"val_size={size:,} is more than the {data.samples:,} samples of {data.origin}; all are used.")
+        log.warning(f"val_size={size:,} is more than the {data.samples:,} samples of {data.origin}; all are used.")
     wanted = min(size or data.samples, data.samples)
     if wanted < ranks.size:
         raise ConfigError(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from contextlib import closing
 from itertools import groupby
 
-from wdsmodule.doubts import Doubt
-from wdsmodule.errors import Changed, DataError, ShardError
+from wdsmodule.doubts import Doubt, Notice
+from wdsmodule.errors import Changed, ShardError
 from wdsmodule.hashing import digest_of
 from wdsmodule.sample import GIB, Limits
 from wdsmodule.storage.compression import BadCompression, Chunks, expanded
@@ -56,8 +57,11 @@ def download_range(file: File, start: int, stop: int, limits: Limits) -> bytes:
     return bytes(content[: stop - start])
 
 
-def read_sidecar(location: Location, access: Access, loss: str) -> bytes | None:
-    """Return a small file's content, or None if it cannot be had. If the server fails, a doubt names the `loss`."""
+def read_sidecar(location: Location, access: Access, needed_for: str = "") -> bytes | None:
+    """Return a small file's content, or None if it cannot be had.
+
+    `needed_for` says what could be wrong without it. It is empty for a file that only saves time.
+    """
     try:
         file = stat(location, access)
         if location.kind == "local" or not file.version:
@@ -68,14 +72,18 @@ def read_sidecar(location: Location, access: Access, loss: str) -> bytes | None:
 
         return access.cache.permanent_value(digest_of("sidecar", file.identity), ask).encode("latin-1")
     except (Unreachable, Changed) as error:
-        access.doubts.settle([unreachable_sidecar(error, loss)])
-    except (ShardError, BadCompression):
-        pass  # many servers refuse access to a name that is not there
+        access.doubts.settle([unreachable_sidecar(error, needed_for)])
+    except (ShardError, BadCompression) as error:
+        # Many servers refuse access to a name that is not there, so only a disk tells that a file is unreadable.
+        if location.kind == "local" and os.path.isfile(location.url):
+            access.doubts.settle([unreachable_sidecar(error, needed_for)])
     return None
 
 
-def unreachable_sidecar(error: DataError, loss: str) -> Doubt:
-    return Doubt("unread_sidecar", str(error), f"If that file exists, this run lacks {loss}.")
+def unreachable_sidecar(error: Exception, needed_for: str = "") -> Notice:
+    if not needed_for:
+        return f"{error} If that file exists, this start takes longer without it."
+    return Doubt("unread_sidecar", str(error), f"If that file exists, it gives {needed_for}.")
 
 
 def read_small_file(file: File, limits: Limits) -> bytes:

@@ -26,7 +26,7 @@ _HTTP_OPTIONS = ("headers",)  # meant for https:// paths in the same run, and no
 
 
 def local_file(location: Location, status: os.stat_result) -> File:
-    return File(location, status.st_size, str(status.st_mtime_ns))
+    return File(location, status.st_size, str(status.st_mtime_ns), inode=(status.st_dev, status.st_ino))
 
 
 class Disk:

@@ -245,6 +245,7 @@ class File:
     version: str
     modified: str = field(default="", compare=False)  # an HTTP server's Last-Modified
     commit: str = field(default="", compare=False)  # of the Hub repository that it is read from
+    inode: tuple[int, int] | None = field(default=None, compare=False)  # of a local file, after its device
 
     @property
     def identity(self) -> list[object]:

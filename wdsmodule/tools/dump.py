@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -22,7 +23,7 @@ from wdsmodule.schema.columns import Example
 from wdsmodule.storage.sharing import published
 from wdsmodule.text import never_a_formula
 from wdsmodule.tools.encode import DumpedSample, checked, dumped_stem, media_suffix, other_fields, safe_field
-from wdsmodule.tools.inputs import Split, open_splits, read_as, refuse_overlap
+from wdsmodule.tools.inputs import Split, command_doubts, open_splits, read_as, refuse_overlap
 
 
 def dump(
@@ -35,6 +36,7 @@ def dump(
     target_key: str | None = None,
     image_root: str | Path | None = None,
     split: Split = "train",
+    allow: Sequence[str] | None = None,
     max_pixels: int | None = None,
     cache_dir: str | Path | None = None,
 ) -> dict[str, Any]:
@@ -49,6 +51,7 @@ def dump(
         target_key: The field or column of the label or caption.
         image_root: The directory that a table's file names start from.
         split: The split to take, where PATH holds several.
+        allow: The names of doubts to go on in spite of.
         max_pixels: Larger images are skipped.
         cache_dir: Where indexes and downloads go.
 
@@ -61,7 +64,9 @@ def dump(
     if limit is not None and limit < 1:
         raise ConfigError(f"A limit of {limit} leaves nothing to write. Give 1 or more.")
     keys = {"target_type": target_type, "image_key": image_key, "target_key": target_key, "image_root": image_root}
-    splits = open_splits(path, split, max_pixels=max_pixels, cache_dir=cache_dir, **keys)
+    splits = open_splits(
+        path, split, command_doubts(allow), keeps_all_files=True, max_pixels=max_pixels, cache_dir=cache_dir, **keys
+    )
     dataset = splits.whole(path, read_as(split))
     refuse_overlap(dataset, out)
     report = _write_all(dataset, out, min(limit or len(dataset), len(dataset)))

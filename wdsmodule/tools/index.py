@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from wdsmodule.dataset.splits import Splits
+from wdsmodule.doubts import Doubts
 from wdsmodule.errors import ConfigError, DataWarning
 from wdsmodule.formats.sidecars import MANIFEST, write_manifest
 from wdsmodule.formats.source import Source
@@ -47,7 +48,8 @@ def index(
         target /= MANIFEST
     if target is not None and target.exists() and not overwrite:
         raise ConfigError(f"{target} exists. Pass --overwrite to replace it.")
-    splits = open_splits(path, "all", target_type="none", image_key=image_key, cache_dir=cache_dir)
+    doubts = Doubts(only_collects=True)  # an index gives no batch, and training refuses what it must
+    splits = open_splits(path, "all", doubts, target_type="none", image_key=image_key, cache_dir=cache_dir)
     launched = team_of_command()
     team = launched.sharing(splits.opener.cache.root)
     unopened_sources = [unopened.source for unopened in splits.find(path, "train")]
@@ -57,6 +59,8 @@ def index(
         team.gathered(None)  # every shard is in the cache
     sources = [unopened.open(recount=recount) for unopened in unopened_sources]
     if target is not None:
+        if unread := [doubt for doubt in doubts.found if doubt.name == "unread_sidecar"]:
+            raise ConfigError(f"{unread[0]} A new manifest would lack them. If there are none, remove the old one.")
         launched.on_first(partial(_write_manifest_of, sources, unopened_sources[0].declared_names.names, target))
     if not counts_only:
         _find_entry_points(splits, path, team)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -37,19 +37,33 @@ def read_as(split: Split) -> str:
     return "train" if split == "all" else split
 
 
+def command_doubts(allow: Sequence[str] | None) -> Doubts:
+    """A command copies images as they are stored, so their depth and the values of masks need no doubt."""
+    return Doubts(parse_argument("allow", allow or []), is_command=True, ignored=("deep_images", "mask_values"))
+
+
 def open_splits(
-    path: PathName, split: Split, doubts: Doubts | None = None, /, *, max_pixels: int | None = None, **arguments: Any
+    path: PathName,
+    split: Split,
+    doubts: Doubts,
+    /,
+    *,
+    keeps_all_files: bool = False,
+    max_pixels: int | None = None,
+    **arguments: Any,
 ) -> Splits:
     """`arguments` are a DataModule's. The `target_type` is detected unless it is given."""
     arguments["limits"] = None if max_pixels is None else {"max_pixels": max_pixels}
     target_type = arguments.get("target_type") or detected_target_type(path, split, arguments)
-    return _splits(path, split, {**arguments, "target_type": target_type}, doubts or Doubts())
+    return _splits(path, split, {**arguments, "target_type": target_type}, doubts, keeps_all_files=keeps_all_files)
 
 
-def _splits(path: PathName, split: Split, arguments: Mapping[str, Any], doubts: Doubts) -> Splits:
+def _splits(
+    path: PathName, split: Split, arguments: Mapping[str, Any], doubts: Doubts, *, keeps_all_files: bool = False
+) -> Splits:
     arguments = {**arguments, f"{read_as(split)}_dir": path, "output": "dict"}
     parsed = {name: parse_argument(name, value) for name, value in arguments.items()}
-    return Splits(configs_of(parsed), doubts, takes_all_splits=split == "all")
+    return Splits(configs_of(parsed), doubts, takes_all_splits=split == "all", keeps_all_files=keeps_all_files)
 
 
 def _first_source(path: PathName, split: Split, arguments: Mapping[str, Any], target_type: TargetType) -> ProbedSource:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
@@ -19,12 +18,13 @@ import xxhash
 from wdsmodule.config.rules import DataPaths, PathName
 from wdsmodule.config.sections import SPLITS
 from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.dataset.losses import left_out_of, too_much_left_out
 from wdsmodule.dataset.opener import UnopenedPart
 from wdsmodule.dataset.scan import NO_HASH
 from wdsmodule.dataset.selection import all_labels
 from wdsmodule.dataset.splits import Splits
-from wdsmodule.doubts import Doubt, Doubts
-from wdsmodule.errors import ConfigError, DataError, DataWarning, SampleError, ShardError, warn
+from wdsmodule.doubts import Doubt, Doubts, Remark
+from wdsmodule.errors import ConfigError, DataError, SampleError, ShardError, warn
 from wdsmodule.ids import Ids, chunks, spread
 from wdsmodule.kinds.targets import TARGETS, Caption, Classified, Label, NoTarget, TargetType
 from wdsmodule.parallel import cores, map_processes, progress
@@ -84,23 +84,25 @@ def inspect(
         raise ConfigError(f"--step needs a checkpoint, and {path} does not end in .ckpt. Give one first.")
     if overlays and not all(map(is_config, (path, *overlays))):
         raise ConfigError("Several paths must all be YAML configs. To inspect several shards, put a pattern in quotes.")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*whole samples are used", DataWarning)  # the report lists those shards
-        if is_config(path):
-            return _inspect_config([path, *overlays], split, verify=verify, grid=grid, cache_dir=cache_dir)
-        given = {"image_key": image_key, "target_key": target_key, "image_root": image_root and str(image_root)}
-        splits = open_splits(
-            path,
-            split,
-            Doubts(only_collects=True),
-            target_type=target_type,
-            max_pixels=max_pixels,
-            cache_dir=cache_dir,
-            on_bad_shard="warn",
-            **given,
-        )
-        dataset, is_whole = _opened(splits, path, read_as(split), verify=verify)
-        report = _report(splits, dataset, splits.find(path, read_as(split)), is_whole=is_whole, verify=verify)
+    if is_config(path):
+        return _inspect_config([path, *overlays], split, verify=verify, grid=grid, cache_dir=cache_dir)
+    given: dict[str, Any] = {
+        "image_key": image_key,
+        "target_key": target_key,
+        "image_root": image_root and str(image_root),
+    }
+    splits = open_splits(
+        path,
+        split,
+        Doubts(only_collects=True),
+        target_type=target_type,
+        max_pixels=max_pixels,
+        cache_dir=cache_dir,
+        on_bad_shard="warn",
+        **given,
+    )
+    dataset, is_whole = _opened(splits, path, read_as(split), verify=verify)
+    report = _report(splits, dataset, splits.find(path, read_as(split)), is_whole=is_whole, verify=verify)
     seen_splits = splits.opener.seen_splits
     if len(seen_splits) > 1:
         report = {"split_examined": split, **report}
@@ -191,8 +193,8 @@ def _opened(splits: Splits, paths: DataPaths, split: str, *, verify: bool) -> tu
 def _report(
     splits: Splits, dataset: Dataset, unopened: list[UnopenedPart], *, is_whole: bool, verify: bool
 ) -> dict[str, Any]:
-    census = _examine(dataset, verify=verify)
-    splits.doubts.settle(census.doubts)
+    census, training = _examine(dataset, verify=verify), unopened[0].config.split == "train"
+    splits.doubts.settle([*census.doubts, *too_much_left_out(dataset, training=training)])
     kind = dataset.target_kind
     storages = [part.source.storage for part in dataset.parts]
     report: dict[str, Any] = {
@@ -219,7 +221,8 @@ def _report(
     problems = [problem for storage in storages for problem in storage.problems]
     report["doubts"] = [{**asdict(doubt), "is_refused": doubt.is_refused} for doubt in splits.doubts.found]
     report["bad_shards"] = list(dict.fromkeys([*problems, *census.bad_shards]))
-    report["bad_samples"] = [asdict(sample) for sample in census.bad]
+    left_out = [sample for files in left_out_of(dataset) for sample in files.as_bad_samples()]
+    report["bad_samples"] = [asdict(sample) for sample in (*left_out, *census.bad)]
     return report
 
 
@@ -245,7 +248,7 @@ class _Census:
     def merge(self, other: _Census) -> None:
         self.bad += other.bad
         self.bad_shards |= other.bad_shards
-        self.doubts |= other.doubts
+        self.doubts = self.doubts or other.doubts
         for name, numbers in other.ranges.items():
             self.ranges.setdefault(name, Counter()).update(numbers)
         for name, counts in other.counts.items():
@@ -275,10 +278,10 @@ class _Census:
         if isinstance(example.schema.target_kind, Caption):
             self.ranges.setdefault("caption_characters", Counter()).update(map(len, example.target.value))
         notice = example.sample.notice
-        if isinstance(notice, str) and notice.startswith(example.sample.origin):
-            self.bad_shards[notice] = None
-        notices = notice, picture and picture.notice
-        self.doubts |= {doubt: None for doubt in notices if isinstance(doubt, Doubt)}
+        if isinstance(notice, Remark) and notice.text.startswith(example.sample.origin):
+            self.bad_shards[notice.text] = None
+        if picture is not None and picture.doubt and not self.doubts:
+            self.doubts[picture.doubt.at(f"{example.sample.origin}: sample {example.sample.key!r}")] = None
 
 
 def _census_of(dataset: Dataset, ids: Ids, *, decode: bool) -> tuple[_Census, int]:
@@ -333,6 +336,6 @@ def _keys(dataset: Dataset, ids: Ids) -> list[str]:
     keys: list[str] = []
     for part in parts:
         samples = part.source.read(part.source_ids(np.arange(len(part))), lambda field: 0)  # no field's bytes are read
-        keys += [sample.key for sample in samples]
+        keys += [part.key_prefix + sample.key for sample in samples]
     key_of = dict(zip(np.unique(ids).tolist(), keys, strict=True))
     return [key_of[number] for number in ids.tolist()]
