@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,8 +13,9 @@ from itertools import groupby, takewhile
 from wdsmodule.errors import ConfigError, ShardError, listed
 from wdsmodule.formats.arrow_footer import BadFile, Footer, footer_of
 from wdsmodule.formats.arrow_index import ArrowContainer, is_partition
-from wdsmodule.formats.format import Claim, Context, Directory, Format, Nested, places_of_split
-from wdsmodule.formats.names import is_split_name, split_of, suffix
+from wdsmodule.formats.cards import README, SAVED_SPLITS
+from wdsmodule.formats.format import Claim, Context, Directory, Format, Nested
+from wdsmodule.formats.names import split_of, suffix
 from wdsmodule.formats.shard import bad_shard
 from wdsmodule.formats.shard_list import ShardList, refuse_repeated
 from wdsmodule.formats.source import DeclaredNames, UnopenedSource
@@ -27,9 +26,8 @@ from wdsmodule.storage.location import File, Location
 from wdsmodule.storage.service import REQUESTS_AT_ONCE
 
 _KINDS = {"parquet": "Parquet", "arrow": "Arrow", "feather": "Arrow"}
-_SIGNS_OF_A_REPOSITORY = ("README.md", "dataset_dict.json", "dataset_infos.json")
+_SIGNS_OF_A_REPOSITORY = (README, SAVED_SPLITS, "dataset_infos.json")
 _MOST_FOLDERS_TRIED = 4
-_EVALUATION = re.compile(r"(?<![a-z])eval(uation)?(?![a-z])")  # which the Hub takes for the test split
 
 
 def _is_data_file(name: str) -> bool:
@@ -50,12 +48,10 @@ class ArrowFiles(Format):
         data_files = [file for file in files if _is_data_file(file.name)]
         if not data_files or not _holds_images(data_files, context):
             return None
-        data_files = _without_variants(data_files, where)
-        if not where.is_glob:
+        declared = context.declared_splits(data_files, where)
+        if not where.is_glob and not declared:
             _refuse_several_configurations(data_files, where)
-        tags = [_split_of(place, where) for place in data_files]
-        context.seen_splits |= set(filter(None, tags))
-        return self.claims(places_of_split(tags, data_files, context, where))
+        return self.claims(context.of_this_split(data_files, where, declared))
 
     def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
         place = directory.location
@@ -131,7 +127,7 @@ def _footers_of_saved_set(files: list[File], read: Callable[[File], Footer | Non
     first, last = read(files[0]), read(files[-1])
     if first is None or last is None or first.columns != last.columns or first.rows - last.rows not in (0, 1):
         return []
-    if read_sidecar(directory.child("state.json"), context.options.access, "a quick start") is None:
+    if read_sidecar(directory.child("state.json"), context.options.access) is None:
         return []
     larger = 0  # how many files have one row more than the last
     if first.rows > last.rows:
@@ -154,41 +150,10 @@ def _holds_images(places: list[Location], context: Context, *, if_damaged: bool 
     return if_damaged
 
 
-def _split_of(place: Location, where: Location) -> str | None:
-    """Return the split in the file's name, or else the nearest folder below `where` that is named as a split."""
-    name, *folders = reversed(_EVALUATION.sub("test", place.path.removeprefix(_fixed_part(where)).lower()).split("/"))
-    return split_of(name) or next((split_of(folder) for folder in folders if is_split_name(folder)), None)
-
-
-def _without_variants(places: list[Location], where: Location) -> list[Location]:
-    """Leave out a split such as `validation_ood` where there is one named just `validation`, as `datasets` does."""
-    names = {place: _stated_split(place, where) for place in places}
-    exact = {split_of(name) for name in names.values() if is_split_name(name)}
-    is_asked_for_whole = where.is_glob and len(set(map(split_of, names.values()))) == 1  # as by `validation*`
-
-    def is_variant(name: str) -> bool:
-        return not is_split_name(name) and bool(exact & set(map(split_of, name.split("_")))) and "_" in name
-
-    return places if is_asked_for_whole else [place for place in places if not is_variant(names[place])]
-
-
-def _stated_split(place: Location, where: Location) -> str:
-    """Return the name before a file's number, or else that of its folder, if either mentions a split."""
-    name, *folders = reversed(place.path.removeprefix(_fixed_part(where)).lower().split("/"))
-    stem = re.sub(r"[-_]\d+(-of-\d+.*)?$", "", name.rpartition(".")[0])
-    return next(filter(split_of, [stem, *folders[:1]]), "")
-
-
-def _fixed_part(where: Location) -> str:
-    return os.path.dirname(re.split(r"[*?\[]", where.path)[0]) if where.is_glob else where.path
-
-
 def _refuse_several_configurations(places: list[Location], where: Location) -> None:
     def configuration(place: Location) -> str:
         folders = place.path.removeprefix(where.path).strip("/").split("/")[:-1]
-        return "/".join(
-            takewhile(lambda name: not is_split_name(_EVALUATION.sub("test", name)) and not is_partition(name), folders)
-        )
+        return "/".join(takewhile(lambda name: not split_of(name) and not is_partition(name), folders))
 
     names = sorted(set(map(configuration, places)))
     if len(names) > 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import groupby
 from typing import cast
@@ -9,14 +10,15 @@ from typing import cast
 from wdsmodule.config.rules import DataPaths, DatasetObject, FrameObject, PathName, data_paths
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.arrow import ArrowFiles
-from wdsmodule.formats.folder import Folders, LooseFiles, SafetensorsFolders, SplitFolders, ZipWrappers
+from wdsmodule.formats.folder import Folders, FolderTables, LooseFiles, SafetensorsFolders, SplitFolders, ZipWrappers
 from wdsmodule.formats.format import Claim, Context, Nested
 from wdsmodule.formats.names import suffix
+from wdsmodule.formats.shard_index import ShardIndexes
 from wdsmodule.formats.source import ReadOptions, UnopenedSource
 from wdsmodule.formats.table import Tables, TableSource
 from wdsmodule.formats.table_index import Frame
-from wdsmodule.formats.tar import ShardIndexes, Shards
-from wdsmodule.formats.user_dataset import ObjectSource
+from wdsmodule.formats.tar import Shards
+from wdsmodule.formats.user_dataset import object_sources
 from wdsmodule.formats.volume import require_local
 from wdsmodule.parallel import garbage_collection_paused
 from wdsmodule.storage.location import Location, parse, with_options
@@ -29,6 +31,7 @@ FORMATS = (
     ShardIndexes(_SHARDS),
     _ARROW,
     Tables(),
+    FolderTables(),
     SplitFolders(),
     ZipWrappers(),
     Folders(),
@@ -52,17 +55,17 @@ def find(
     sources: list[UnopenedSource] = []
     for are_objects, run in groupby(entries, lambda entry: isinstance(entry, DatasetObject)):
         if are_objects:
-            sources += [_object_source(cast(DatasetObject, entry), options) for entry in run]
+            sources += [source for entry in run for source in _object_sources(cast(DatasetObject, entry), options)]
         else:
             places = [place for entry in run for place in parse(cast(PathName, entry))]
             sources += _find_at(with_options(places, options.storage_options), options, split, seen_splits)
     return sources
 
 
-def _object_source(entry: DatasetObject, options: ReadOptions) -> UnopenedSource:
+def _object_sources(entry: DatasetObject, options: ReadOptions) -> Sequence[UnopenedSource]:
     if isinstance(entry, FrameObject):
-        return TableSource(Frame(entry), options)
-    return ObjectSource(entry, options)
+        return [TableSource(Frame(entry), options)]
+    return object_sources(entry.dataset, options)
 
 
 @garbage_collection_paused()  # the search makes several lasting objects for each file

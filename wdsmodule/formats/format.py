@@ -6,28 +6,25 @@ import os
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
 
-from wdsmodule.doubts import Doubt
 from wdsmodule.errors import ConfigError, listed
+from wdsmodule.formats.cards import Card, card_in
 from wdsmodule.formats.names import (
     COMPANION_SUFFIXES,
     PICKLE_REMEDY,
     PICKLE_SUFFIXES,
     is_media,
-    is_split_name,
     is_surely_media,
-    shard_stem,
-    split_folders,
-    split_of,
     suffix,
 )
 from wdsmodule.formats.sidecars import Sidecar, directory_sidecar
-from wdsmodule.formats.source import ReadOptions, UnopenedSource
+from wdsmodule.formats.source import LeftOut, ReadOptions, UnopenedSource
+from wdsmodule.formats.split_choice import SplitNames
 from wdsmodule.formats.volume import Volume, has_settled, is_in_zip, volume_of
 from wdsmodule.formats.written import refuse_unfinished_output
 from wdsmodule.hashing import digest_of
@@ -37,10 +34,8 @@ from wdsmodule.storage.service import Missing
 
 _WORTH_CACHING_ENTRIES = 5_000
 _NAMES_LOOKED_AT = 1_000
-
-
-class NoSuchSplit(ConfigError):
-    """A path holds several splits, but not the one that is asked for."""
+_MOST_LEVELS_BELOW_A_CARD = 3
+_PIECE = re.compile(r".*\.(tar|tgz|zip)(\.gz)?[._-](part)?[._-]?(\d+|[a-z]{2})$")  # as `split` names them
 
 
 @dataclass(frozen=True)
@@ -135,7 +130,9 @@ class Context:
         self.origin = origin  # the user's paths, as messages show them
         self.seen_splits: set[str] = set()
         self.counts: dict[Location, int] = {}  # from an index file that the user named
+        self.absent: dict[Location, list[LeftOut]] = {}  # the shards that each directory's manifest lists in vain
         self._sidecars: dict[Location, Sidecar] = {}
+        self._cards: dict[Location, Card | None] = {}
         self._listed: dict[Location, File | None] = {}
 
     def first_claims(self, claim: Callable[[Format], list[Claim] | None]) -> list[Claim] | None:
@@ -157,6 +154,8 @@ class Context:
         remedy = "Give the path of a table, or pass a Dataset that reads such files" if endings else "Check the path"
         if endings.keys() & PICKLE_SUFFIXES:
             remedy = PICKLE_REMEDY
+        if any(map(_PIECE.match, directory.files)):
+            remedy = "If they are the pieces of one archive, join them in order with `cat`"
         if endings:
             kinds = [f".{ending}" for ending, _ in endings.most_common()]
             contents += f", with files of the kinds {listed(kinds, 5)}"
@@ -168,16 +167,30 @@ class Context:
     def volume(self, place: Location) -> Volume:
         return volume_of(place.url, self.options)
 
-    def of_this_split(self, places: Iterable[Location], where: Location) -> list[Location]:
+    def of_this_split(
+        self, places: Iterable[Location], where: Location, declared: Mapping[Location, str] | None = None
+    ) -> list[Location]:
+        """Keep the places of the split that is searched for. `declared` has the splits that the data gives them."""
         places = list(places)
-        tags = _split_tags(places)
-        self.seen_splits |= set(filter(None, tags))
-        chosen = places_of_split(tags, places, self, where)
-        names = {re.sub(r"[-_]?\d+(-of-\d+)?$", "", shard_stem(place.name).lower()) for place in chosen}
-        if len(set(tags)) > 1 and self.split and any(map(is_split_name, names)) and len(names) > 1:
-            finding = f"{where}: {self.split} takes the shards of {listed(sorted(names))}."
-            self.options.doubts.settle([Doubt("unclear_split", finding, "To take only some, give a pattern.")])
+        names = SplitNames.of(places, where, declared or {}, self.options.plain_folders)
+        self.seen_splits.update(names.splits)
+        if self.split is None:
+            return places
+        chosen, notices = names.chosen(self.split)
+        self.options.doubts.settle(notices)
         return chosen
+
+    def card(self, directory: Location) -> Card | None:
+        if directory not in self._cards:
+            self._cards[directory] = card_in(directory, self.options.access)
+        return self._cards[directory]
+
+    def declared_splits(self, files: Sequence[Location], where: Location) -> dict[Location, str]:
+        """Return the splits that a card gives to files. It lies at `where`, or above a configuration's folder."""
+        if self.split is None:
+            return {}
+        cards = filter(None, map(self.card, _possible_roots(where)))
+        return next(filter(None, (card.split_names(files, where) for card in cards)), {})
 
     def sidecar(self, directory: Location) -> Sidecar:
         if directory not in self._sidecars:
@@ -198,42 +211,13 @@ class Context:
         return [file for place in places if (file := self._listed[place])]
 
 
-def places_of_split(
-    tags: list[str | None], places: list[Location], context: Context, where: Location
-) -> list[Location]:
-    """Keep the places of the split that is searched for. `tags` has each place's split, if it has one."""
-    split, doubts = context.split, context.options.doubts
-    present = sorted({tag for tag in tags if tag})
-    if split is None:
-        return places
-    if len(present) < 2:
-        if present and None in tags:
-            finding = f"{where} has shards with and without {present[0]!r} in their names, and {split} takes them all."
-            doubts.settle([Doubt("unclear_split", finding, "If they are different splits, give each its own pattern.")])
-        return places
-    if split == "predict":
-        split = "test" if "test" in present else "val"
-    if split not in present:
-        raise NoSuchSplit(f"{where} holds the splits {present} but not {split!r}. Name the shards with a pattern.")
-    if untagged := [place.name for place, tag in zip(places, tags, strict=True) if tag is None]:
-        finding = f"{where} has shards of several splits, and these belong to none and are left out"
-        remedy = "To read them, name the shards with a pattern."
-        doubts.settle([Doubt("unread_files", f"{finding}: {listed(untagged, 5)}.", remedy)])
-    return [place for place, tag in zip(places, tags, strict=True) if tag == split]
-
-
-def _split_tags(places: list[Location]) -> list[str | None]:
-    """Return each place's split by its name or, if only the folders tell several splits apart, by its folder."""
-    by_name = [split_of(place.name) for place in places]
-    if _has_several(by_name):
-        return by_name
-    directories = [place.path.rstrip("/").rpartition("/")[0] for place in places]
-    name_of_directory = {path: place.parent.name for path, place in dict(zip(directories, places, strict=True)).items()}
-    parents = [name_of_directory[path] for path in directories]
-    split_of_folder = {name: split_of(name) for name in split_folders(set(parents))}
-    by_folder = [split_of_folder.get(name) for name in parents]
-    return by_folder if _has_several(by_folder) else by_name
-
-
-def _has_several(tags: list[str | None]) -> bool:
-    return len(set(tags) - {None}) > 1
+def _possible_roots(where: Location) -> Iterator[Location]:
+    """Above `where`, only a disk and a repository of the Hub are searched."""
+    while where.is_glob:
+        where = where.parent
+    for _ in range(_MOST_LEVELS_BELOW_A_CARD):
+        yield where
+        is_inside_repository = where.scheme == "hf" and where.path.rstrip("/").count("/") > 4
+        if where.kind != "local" and not is_inside_repository:
+            return
+        where = where.parent

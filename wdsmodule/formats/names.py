@@ -15,9 +15,12 @@ IMAGE_SUFFIXES = frozenset(
     ["jpg", "jpeg", "jpe", "jfif", "mpo", "png", "webp", "avif", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "jp2"]
 )
 PLUGIN_SUFFIXES = frozenset(["heic", "heif", "jxl"])  # images that Pillow decodes only with a plugin
+UNREAD_IMAGE_SUFFIXES = frozenset(
+    ["dcm", "dicom", "nii", "exr", "hdr", "dng", "cr2", "cr3", "nef", "arw", "psd", "tga", "pbm", "pnm", "j2k", "jpx"]
+)
 PICKLE_SUFFIXES = frozenset(["pyd", "pkl", "pickle", "pth", "pt"])
 PICKLE_REMEDY = "Such files are pickles, which are never loaded. Store them as npy or safetensors, or pass a Dataset"
-NUMPY_SUFFIXES = frozenset(["npy", "npz"])
+NUMPY_SUFFIXES = frozenset(["npy", "npz", "ten"])  # the last is WebDataset's own
 SAFETENSORS = "safetensors"  # often a model's weights, so it makes samples only where no other file does
 ARRAY_SUFFIXES = NUMPY_SUFFIXES | {SAFETENSORS}
 COMPANION_SUFFIXES = frozenset(["txt", "caption", "cls", "json"])  # such a file belongs to the image of its stem
@@ -34,9 +37,11 @@ UNNAMED_TARGET = "target"  # what a table of two columns calls its second, if th
 
 _SHARD = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz)$", re.IGNORECASE)
 _SPLIT = re.compile(
-    r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id|idation)?|dev)|(?P<test>test(?:ing)?))(?![a-z])"
+    r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id|idation)?|dev)|"
+    r"(?P<test>test(?:ing)?|eval(?:uation)?))(?![a-z])"
 )
-_LABEL_FILE = re.compile(r".*(label|annot|ground_?truth|(?<![a-z])(train|val|test)).*\.(txt|json|xlsx?)", re.IGNORECASE)
+_LABEL_FILE = re.compile(r"label|annot|ground_?truth|(?<![a-z])(train|val|test)", re.IGNORECASE)
+_LIST_SUFFIXES = ("txt", "json", "xls", "xlsx")
 _LITTER = frozenset(["__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__"])
 
 FieldKind = Literal["image", "array", "plugin image", "label", "caption", "json", "other"]
@@ -60,7 +65,11 @@ def is_surely_media(name: str) -> bool:
 
 def may_hold_labels(name: str) -> bool:
     """Say whether a file among images is named like a table of their labels."""
-    return suffix(name) in TABLE_SUFFIXES or bool(_LABEL_FILE.fullmatch(name))
+    return suffix(name) in TABLE_SUFFIXES or (suffix(name) in _LIST_SUFFIXES and is_named_like_labels(name))
+
+
+def is_named_like_labels(name: str) -> bool:
+    return bool(_LABEL_FILE.search(name.rpartition("/")[2]))
 
 
 def is_shard(name: str) -> bool:

@@ -1,31 +1,25 @@
-"""Recognising tars: WebDataset shards, indexes that list them, and a tar that holds several splits."""
+"""Recognising tars: WebDataset shards, and a tar that holds several splits."""
 
 from __future__ import annotations
 
-import os
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import compress, groupby
 
 import numpy as np
 
-from wdsmodule.doubts import Doubt
-from wdsmodule.errors import ConfigError, listed
+from wdsmodule.errors import ConfigError
 from wdsmodule.formats.format import Claim, Context, Directory, Format
-from wdsmodule.formats.names import folder_levels, is_media, is_shard, path_parts, split_folders, split_of, suffix
+from wdsmodule.formats.names import folder_levels, is_shard, path_parts, split_folders, split_of
 from wdsmodule.formats.shard_list import ShardList, refuse_repeated
-from wdsmodule.formats.sidecars import MANIFEST, Sidecar, parse_sidecar
-from wdsmodule.formats.source import DeclaredNames, Source, Subset, UnopenedSource, keys_of
+from wdsmodule.formats.sidecars import Sidecar
+from wdsmodule.formats.source import DeclaredNames, LeftOut, Source, Subset, UnopenedSource, keys_of
 from wdsmodule.formats.tar_index import Tar
 from wdsmodule.formats.volume import Volume, holds_media, is_in_zip
 from wdsmodule.formats.written import Written, refuse_unfinished_output
 from wdsmodule.hashing import digest_of
-from wdsmodule.storage.fetch import read_sidecar, stat
-from wdsmodule.storage.location import File, Location, literal
-
-_SCHEMES_IN_AN_INDEX = ("http", "https", "s3", "gs", "hf")
+from wdsmodule.storage.location import File, Location
 
 
 class Shards(Format):
@@ -34,7 +28,11 @@ class Shards(Format):
 
     def claim_among(self, files: list[Location], where: Location, context: Context) -> list[Claim] | None:
         shards = [file for file in files if is_shard(file.name)]
-        return self.claims(context.of_this_split(shards, where)) if shards else None
+        return (
+            self.claims(context.of_this_split(shards, where, context.declared_splits(shards, where)))
+            if shards
+            else None
+        )
 
     def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
         place, webdataset = directory.location, context.options.webdataset
@@ -47,10 +45,13 @@ class Shards(Format):
                 "Set webdataset=True to read the shards, or webdataset=False to read the files."
             )
         refuse_unfinished_output(place)
-        if absent := sorted(context.sidecar(place).counts.keys() - set(names)):
-            finding = f"{place} lacks shards that its manifest lists, {listed(absent, 5)}."
-            context.options.doubts.settle([Doubt("unread_files", finding, "Fetch them if they belong.")])
-        return self.claims(context.of_this_split(map(place.child, names), place))
+        counts = context.sidecar(place).counts
+        absent = {name for name in counts.keys() - set(names) if is_shard(name)}
+        shards = list(map(place.child, sorted([*names, *absent])))
+        chosen = context.of_this_split(shards, place, context.declared_splits(shards, place))
+        context.absent[place] = [_absent_shard(shard, counts[shard.name]) for shard in chosen if shard.name in absent]
+        present = [shard for shard in chosen if shard.name not in absent]
+        return self.claims(present or chosen)  # with none present, opening them says so
 
     def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
         """Join neighbouring shards into one source, unless their manifests say different things."""
@@ -63,7 +64,7 @@ class Shards(Format):
             if directory.kind == "local":
                 refuse_unfinished_output(directory)
             sidecar = context.sidecar(directory)
-            declared = _declared_names(shards, sidecar, context)
+            declared = _declared_names(shards, sidecar)
             made_from = sidecar.made_from
             group = context, made_from
             if not sources or sources[-1].declared_names != declared or sources[-1].group != group:
@@ -71,7 +72,13 @@ class Shards(Format):
                 tar = Tar(context.options.main_field)
                 sources.append(ShardList(context.origin, [], tar, context.options, {}, declared, {}, arrange, group))
             _add_shards(sources[-1], shards, sidecar, context)
+            sources[-1].left_out += context.absent.get(directory, [])
         return sources
+
+
+def _absent_shard(shard: Location, samples: int) -> LeftOut:
+    reason = "is in the manifest, but not in the directory. Fetch it, or name the other shards with a pattern"
+    return LeftOut(str(shard.parent), (shard.name,), samples, reason)
 
 
 def _holds_images_too(directory: Directory, shards: int) -> bool:
@@ -109,17 +116,10 @@ def _runs_of_folders(source: Source) -> list[tuple[str, int]]:
     return [(folder, sum(1 for _ in run)) for folder, run in runs]
 
 
-def _declared_names(shards: list[File], sidecar: Sidecar, context: Context) -> DeclaredNames:
-    unlisted = (
-        [file for file in shards if sidecar.count(file) is None] if sidecar.is_manifest and sidecar.classes else []
-    )
-    has_foreign_pack = bool(unlisted) and unlisted[0].location.kind == "local" and _is_packed(unlisted[0], context)
-    return DeclaredNames(sidecar.classes, sidecar.label_field, unlisted, has_foreign_pack)
-
-
-def _is_packed(shard: File, context: Context) -> bool:
-    source = ShardList(context.origin, [shard], Tar(context.options.main_field), context.options).open()
-    return any("name" in fields for fields in source.contents.field_sets)
+def _declared_names(shards: list[File], sidecar: Sidecar) -> DeclaredNames:
+    has_class_list = sidecar.is_manifest and sidecar.classes
+    unlisted = [file for file in shards if sidecar.count(file) is None] if has_class_list else []
+    return DeclaredNames(sidecar.classes, sidecar.label_field, unlisted)
 
 
 def _add_shards(source: ShardList, shards: list[File], sidecar: Sidecar, context: Context) -> None:
@@ -130,46 +130,3 @@ def _add_shards(source: ShardList, shards: list[File], sidecar: Sidecar, context
         if (count := context.counts.get(file.location, sidecar.count(file))) is not None:
             source.counts[file] = count
         source.digests[file] = sidecar.digest(file)
-
-
-@dataclass(frozen=True)
-class ShardIndexes(Format):
-    """A wids index, or any other sidecar, which lists the shards to read."""
-
-    shards: Shards
-
-    def claim_file(self, place: Location, context: Context) -> list[Claim] | None:
-        if suffix(place.name) != "json" or is_in_zip(place):
-            return None
-        stat(place, context.options.access)
-        if place.kind == "local" and not _mentions_shards(place.url):
-            return None  # a table, which may be too large to parse at every start
-        content = read_sidecar(place, context.options.access, "its shards")
-        sidecar = parse_sidecar(place, content, context.options.doubts)
-        lists_shards = sidecar is not None and sidecar.counts and not all(map(is_media, sidecar.counts))
-        if place.kind == "local" and not lists_shards and place.name != MANIFEST:
-            return None  # it may be a table
-        if not sidecar or not sidecar.counts:
-            raise ConfigError(f"{place} is no list of shards. Give a wids index, a manifest, or an array of records.")
-        counts = {_listed_shard(name, place): count for name, count in sidecar.counts.items()}
-        context.counts |= counts
-        return self.shards.claims(context.of_this_split(counts, place))
-
-
-def _mentions_shards(path: str) -> bool:
-    with open(path, "rb") as file:
-        start = file.read(1 << 16)
-    return len(start) < 1 << 16 or bool(re.search(rb"shard|\.tar|\.tgz", start))
-
-
-def _listed_shard(name: str, index: Location) -> Location:
-    scheme, is_url, _ = name.partition("://")
-    if name.startswith("pipe:") or (is_url and scheme not in _SCHEMES_IN_AN_INDEX):
-        raise ConfigError(
-            f"{index} lists a command or an unusual URL, which is never opened from a file. Name the shards yourself."
-        )
-    is_absolute = is_url or (index.kind == "local" and os.path.isabs(name))
-    if not is_absolute:
-        return index.parent.child(name)
-    is_same_store = index.kind == "fsspec" and scheme == index.scheme  # no other server gets the user's credentials
-    return replace(literal(name), options=index.options if is_same_store else {})
