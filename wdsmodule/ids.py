@@ -56,3 +56,7 @@ def read_by_block(starts: Ids, ids: Ids, read: Callable[[int, list[int]], Iterab
     for block, number_at in wanted.items():
         results.update(zip(number_at, read(block, list(number_at.values())), strict=True))
     return [results[place] for place in range(len(ids))]
+
+
+def in_pieces(ids: Ids, size: int = 4096) -> Iterator[Ids]:
+    return (ids[start : start + size] for start in range(0, len(ids), size))

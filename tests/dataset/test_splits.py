@@ -1,11 +1,14 @@
 """Validation stays apart from training, or the user is told."""
 
 import csv
+import os
 from collections import Counter
+from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
+from torchvision.datasets import ImageFolder
 
 from tests.helpers.making import Pictures, key, png, write_files, write_folders, write_parquet, write_shards
 from tests.helpers.reading import module, numbers
@@ -23,13 +26,21 @@ def patients(root, count=60):
             "file": f"{key(n)}.png",
             "label": int(patient % 5 == 0),
             "patient": f"p{patient}",
-            "split": ["train", "val"][n % 2],
+            "half": ["first", "second"][n % 2],
         }
         for n, patient in enumerate(of_scan)
     ]
     write_files(root, {row["file"]: png(n) for n, row in enumerate(rows)})
     pd.DataFrame(rows).to_csv(root / "rows.csv", index=False)
     return root / "rows.csv", rows
+
+
+def linked(source, place, link):
+    """Link to the first file of each folder."""
+    for path in {path.parent: path for path in sorted(source.rglob("*.*"), reverse=True)}.values():
+        (place / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        link(place / path.relative_to(source), path)
+    return place
 
 
 def overlaps(root):
@@ -45,20 +56,20 @@ def overlaps(root):
     subsets = [torch.utils.data.Subset(pictures, ids) for ids in (range(6), range(4, 9))]
     filters = {"train_filter": "patient != p0", "val_filter": "patient != p1"}
     return {
-        "a split column": (
-            table,
-            table,
-            {},
-            "10 of the 10 .*train_filter='split == train' and val_filter='split == val'",
-        ),
+        "one table": (table, table, {}, "10 of the 10 .*its own rows"),
         "filters": (table, table, filters, "7 of the 8 .*no sample meets both"),
         "a lone train folder": (lone, lone, {}, "6 of the 6 .*val_split"),
         "a lone train split": (parquet, parquet, {}, "6 of the 6 .*val_split"),
-        "a table above both": (above, above, {}, "9 of the 9 .*its own rows"),
-        "a table above a folder": (above, above / "val", {}, "3 of the 3"),
+        "a table above a folder": (above / "metadata.csv", above / "val", {}, "3 of the 3"),
         "a frame": (table, pd.read_csv(table)[3:5], {"image_root": table.parent}, "2 of the 2"),
         "a linked shard": (shards / "shard-00[01].tar", root / "link/shard-00[12].tar", {}, "4 of the 8"),
         "a stream": (shards / "shard-00[01].tar", shards / "shard-00[12].tar", {"streaming": True}, "4 of the 8"),
+        "symbolic links": (lone / "train", linked(lone / "train", root / "soft", Path.symlink_to), {}, "3 of the 3"),
+        "hard links": (lone / "train", linked(lone / "train", root / "hard", Path.hardlink_to), {}, "3 of the 3"),
+        "training's links": (root / "soft", lone / "train", {}, "3 of the 6"),
+        "a link to a shard": (shards, linked(shards, root / "one shard", Path.symlink_to), {}, "4 of the 4"),
+        "two ImageFolders": (ImageFolder(lone / "train"), ImageFolder(root / "soft"), {}, "3 of the 3"),
+        "concatenated subsets": (subsets[0] + subsets[0], subsets[1], {"num_classes": 3}, "2 of the 5"),
         "subsets": (*subsets, {"num_classes": 3}, "2 of the 5"),
     }
 
@@ -66,28 +77,57 @@ def overlaps(root):
 @pytest.mark.parametrize(
     "case",
     [
-        *("a split column", "filters", "a lone train folder", "a lone train split", "a table above both"),
+        *("one table", "filters", "a lone train folder", "a lone train split"),
         *("a table above a folder", "a frame", "a linked shard", "a stream", "subsets"),
+        *("symbolic links", "hard links", "training's links", "a link to a shard", "two ImageFolders"),
+        "concatenated subsets",
     ],
 )
-def test_validation_that_holds_training_samples_gets_a_warning_with_their_count(tmp_path, case):
+def test_validation_that_holds_training_samples_is_refused_with_their_count(tmp_path, case, monkeypatch):
+    monkeypatch.setattr("wdsmodule.storage.cache._WORTH_CACHING_VALUES", 1)
     train, val, options, finding = overlaps(tmp_path)[case]
+    for _ in ("cold", "warm"):
+        with pytest.raises(ConfigError, match=finding):
+            module(train, val, batch_size=2, allow=[], **options).setup("fit")
 
-    with pytest.warns(DataWarning, match=finding):
-        module(train, val, batch_size=2, **options).setup("fit")
+    module(train, val, batch_size=2, allow="overlap", **options).setup("fit")
 
 
-def test_the_filters_that_the_warning_offers_part_the_splits(tmp_path):
-    table, _ = patients(tmp_path, 4)
-    dm = module(table, table, batch_size=1, train_filter="split == train", val_filter="split == val")
+def test_a_file_that_is_replaced_by_a_link_is_noticed_in_a_warm_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("wdsmodule.storage.cache._WORTH_CACHING_VALUES", 1)
+    train, val = write_folders(tmp_path / "a", 6), write_folders(tmp_path / "b", 3)
+    module(train, val).setup("fit")
+    (val / "ant/s00000.png").unlink()
+    (val / "ant/s00000.png").symlink_to(train / "ant/s00000.png")
+    os.utime(val / "ant", ns=(1, 1))  # within one tick of its clock, the folder's time may not have moved
 
-    assert (sorted(numbers(dm.train_dataloader())), numbers(dm.val_dataloader())) == ([0, 2, 4, 6, 8], [1, 3, 5, 7, 9])
+    with pytest.raises(ConfigError, match="1 of the 3 val samples"):
+        module(train, val).setup("fit")
+
+
+def test_val_split_is_refused_where_two_tables_name_one_file_until_split_by_keeps_it_whole(tmp_path):
+    table, rows = patients(tmp_path, 16)
+    pd.DataFrame(rows[20:]).to_csv(hard := tmp_path / "hard.csv", index=False)
+    with pytest.raises(ConfigError, match=r"more than once.*split_by='file'"):
+        module([table, hard], val_split=0.25).setup("fit")
+
+    dm = module([table, hard], val_split=0.25, split_by="file", ddp_equalize="pad")
+    trained, validated = set(numbers(dm.train_dataloader())), set(numbers(dm.val_dataloader()))
+    assert (trained & validated, trained | validated) == (set(), set(range(40)))
+
+
+def test_a_set_may_hold_training_samples_if_its_name_says_so(tmp_path):
+    train, val = write_shards(tmp_path / "a", [6]), write_shards(tmp_path / "b", [3], first=6)
+    with pytest.raises(ConfigError, match="6 of the 6 val samples"):
+        module(train, {"first": val, "second": train}).setup("fit")
+
+    assert numbers(module(train, {"val": val, "train_set": train}).val_dataloader()["train_set"]) == list(range(6))
 
 
 def test_a_test_set_is_checked_against_what_is_left_to_train_on(tmp_path):
     shards = write_shards(tmp_path, [12])
 
-    with pytest.warns(DataWarning, match="9 of the 12 test samples"):
+    with pytest.raises(ConfigError, match="9 of the 12 test samples"):
         module(shards, test_dir=shards, val_split=0.25).setup("test")
 
 
@@ -111,14 +151,6 @@ def test_a_split_of_the_exact_name_is_taken_alone_and_a_path_names_another(tmp_p
         "own": [9, 10, 11],
         "ood": [12, 13, 14],
     }
-
-
-def test_tars_that_only_mention_a_split_are_not_merged_into_it_in_silence(tmp_path):
-    for first, name in enumerate(["train", "train_extra", "val"]):
-        write_shards(tmp_path, [3], first=3 * first, name=name + "-{:03d}.tar")
-
-    with pytest.warns(DataWarning, match=r"train takes the shards of \['train', 'train_extra'\]"):
-        module(tmp_path).setup("fit")
 
 
 @pytest.mark.parametrize("split_by", ["patient", None])
@@ -179,7 +211,7 @@ def test_out_of_fold_predictions_are_of_the_held_out_samples(tmp_path, way):
     dm = module(table, val_split=0.25, split_by="patient", fold=1)
     expected = numbers(dm.val_dataloader())
     if way == "predict_filter":
-        dm, expected = module(predict_dir=table, predict_filter="split == val"), list(range(1, len(rows), 2))
+        dm, expected = module(predict_dir=table, predict_filter="half == second"), list(range(1, len(rows), 2))
     data = {"dataloaders": dm.val_dataloader()} if way == "validation loader" else {"datamodule": dm}
     trainer(callbacks=[SampleWriter(tmp_path / "out.csv")]).predict(Predicting(tmp_path), **data)
     written = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
@@ -198,7 +230,7 @@ def test_a_checkpoint_is_not_evaluated_or_resumed_on_its_training_samples_in_sil
     first.save_checkpoint(checkpoint := tmp_path / "end.ckpt")
     trainer().validate(Recorder(tmp_path), data(), ckpt_path=checkpoint, verbose=False)
 
-    with pytest.warns(DataWarning, match="holds out other samples than it did for the checkpoint"):
+    with pytest.raises(ConfigError, match="holds out other samples than it did for the checkpoint"):
         trainer().predict(Predicting(tmp_path), data(fold=1), ckpt_path=checkpoint)
     write_shards(tmp_path / "shards", [24, 6])
     with pytest.warns(DataWarning, match="validation now holds samples that were trained on"):
@@ -247,7 +279,7 @@ def test_a_filter_that_out_of_fold_predictions_would_ignore_is_refused(tmp_path)
 def test_labels_that_only_validation_has_are_not_renumbered_in_silence(tmp_path):
     train, val = write_folders(tmp_path / "a", 6), write_folders(tmp_path / "b", 2, first=7)
     options = {"target_type": {"train": "none", "val": "c2i"}}
-    with pytest.warns(DataWarning, match="but train_dir has 3"):
+    with pytest.raises(ConfigError, match="but train_dir has 3"):
         module(train, val, **options).val_dataloader()
     (batch,) = module(train, val, **options, classes=["ant", "bee", "cat"]).val_dataloader()
 
@@ -261,6 +293,6 @@ def test_a_test_table_is_not_predicted_from_trainings_files_in_silence(tmp_path)
     def predicting(root):
         return module(tmp_path / "train.csv", predict_dir=tmp_path / "new.csv", image_root=root).predict_dataloader()
 
-    with pytest.warns(DataWarning, match="names 1 of training's files"):
+    with pytest.raises(ConfigError, match="names 1 of training's files"):
         predicting(tmp_path / "train")
     assert len(predicting({"train": tmp_path / "train", "predict": tmp_path / "test"})) == 1

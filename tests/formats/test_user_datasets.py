@@ -9,11 +9,13 @@ import pytest
 import torch
 import torchvision
 from PIL import Image
-from torch.utils.data import TensorDataset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import ToTensor
 
-from tests.helpers.making import CLASSES, Pictures, noise, png, write_files, write_folders, write_shards
-from tests.helpers.reading import generic, module, numbers, only_batch, read, targets
-from wdsmodule import AspectBucketsRecipe, ConfigError, DataWarning
+from tests.helpers.making import CLASSES, Pictures, flat, noise, png, write_files, write_folders, write_shards
+from tests.helpers.reading import generic, logs, module, numbers, only_batch, read, targets
+from wdsmodule import AspectBucketsRecipe, ConfigError
 from wdsmodule.tools.inputs import load_datamodule
 
 
@@ -129,9 +131,9 @@ def test_its_arrays_keep_their_type_and_values():
     assert batch["box"].tolist() == [[0, 0.1], [1, 0.1]]
 
 
-def test_items_after_the_second_get_a_warning_whose_remedy_works():
+def test_items_after_the_second_are_logged_with_a_way_to_get_them():
     data = Computed(lambda n: (noise(n), n % 2, 10 * n))
-    with pytest.warns(DataWarning, match=r"gives 3 items.*extras=\['2'\]"):
+    with logs(r"gives 3 items.*extras=\['2'\]"):
         list(module(None, data).val_dataloader())
     batch = only_batch(module(None, data, extras=["2"]).val_dataloader())
 
@@ -163,3 +165,45 @@ def test_further_values_are_copied_and_pictures_among_them_keep_their_pixels():
 
     assert (batch["code"].tolist(), batch["thumb"].tolist()) == ([[0, 0], [1, 1]], [[[0]], [[1]]])
     assert torch.equal(batch["again"], batch["image"])
+
+
+def image_folder(root, *classes, transform=None):
+    write_files(root, {f"{name}/{n}.png": flat(name) for name in classes for n in range(2)})
+    return ImageFolder(root, transform)
+
+
+def test_torchs_wrappers_keep_the_classes_of_their_datasets(tmp_path):
+    train, val = image_folder(tmp_path / "train", "blue", "lime", "red"), image_folder(tmp_path / "val", "lime", "red")
+    found, dm = read(Subset(Subset(val, [0, 1, 2]), [2, 0]), train=ConcatDataset([Subset(train, [0, 3]), train]))
+
+    assert dm.classes == ["blue", "lime", "red"]
+    assert found == [(2, (255, 0, 0)), (1, (0, 255, 0))]
+
+
+def test_concatenated_datasets_are_labelled_by_the_names_of_their_classes(tmp_path):
+    both = image_folder(tmp_path / "a", "lime", "red") + image_folder(tmp_path / "b", "blue", "lime")
+
+    assert read(both)[0][::2] == [(1, (0, 255, 0)), (2, (255, 0, 0)), (0, (0, 0, 255)), (1, (0, 255, 0))]
+    with pytest.raises(ConfigError, match="joins Datasets whose classes differ"):
+        read(Subset(both, [0, 7]))
+
+
+def test_a_subclass_that_makes_its_own_items_keeps_its_own_labels(tmp_path):
+    class Reversed(Subset):
+        def __getitem__(self, index):
+            image, label = super().__getitem__(index)
+            return image, 1 - label
+
+        __getitems__ = None
+
+    found, dm = read(Reversed(image_folder(tmp_path, "lime", "red"), [0, 2]))
+
+    assert (dm.classes, [label for label, _ in found]) == (["0", "1"], [1, 0])
+
+
+def test_a_named_recipe_is_refused_for_a_dataset_that_makes_its_own_tensors(tmp_path):
+    data = image_folder(tmp_path, "lime", "red", transform=ToTensor())
+    with pytest.raises(ConfigError, match=r"makes its own tensors.*leave recipe unset"):
+        module(None, data, recipe="torchvision_v1").val_dataloader()
+
+    assert only_batch(module(None, data).val_dataloader())["image"].equal(torch.stack([image for image, _ in data]))

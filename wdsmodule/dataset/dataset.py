@@ -76,8 +76,8 @@ def _measured_column(column: Column, measure: Measure, first_bytes: int, data: J
     return values
 
 
-def _read_key_hashes(source: Source, ids: Ids) -> list[int]:
-    return [hash_of_text(sample.key) for sample in source.read(ids, lambda field: 0)]
+def _read_key_hashes(prefix: str, source: Source, ids: Ids) -> list[int]:
+    return [hash_of_text(prefix + sample.key) for sample in source.read(ids, lambda field: 0)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +93,7 @@ class Part(ProbedSource):
 
     schema: Schema
     chosen: Ids | None = None
+    key_prefix: str = ""  # which batches put before each of its keys
 
     @cached_property
     def wanted(self) -> Sequence[Wanted]:
@@ -103,9 +104,19 @@ class Part(ProbedSource):
         """What two parts share if they were opened from the same data."""
         return self.source.origin, self.source.fingerprints.names, self.source.revision()
 
-    def key_hashes(self) -> Ids:
+    def key_hashes(self, *, as_stored: bool = False) -> Ids:
         """Return a hash of each chosen sample's key."""
-        return self.chosen_of(Scan(self.source, self.cache, "keys", _read_key_hashes, self.source.revision()).hashes())
+        measure = partial(_read_key_hashes, "" if as_stored else self.key_prefix)
+        source = self.source
+        revision = source.fingerprints.content if source.contents.file_root else source.revision()
+        return self.chosen_of(Scan(source, self.cache, "keys", measure, revision).hashes())
+
+    def example(self, record: Record | BadSample) -> Example | BadSample:
+        example = self.schema.example(record)
+        if isinstance(example, BadSample):
+            return replace(example, key=self.key_prefix + example.key)
+        example.sample.key = self.key_prefix + example.sample.key
+        return example
 
     def __len__(self) -> int:
         return len(self.source) if self.chosen is None else len(self.chosen)
@@ -238,5 +249,5 @@ class Dataset:
             wanted = [everything] * len(part.wanted) if whole else part.wanted
             part_seeds = seeds and [seeds[place] for place in places]
             records = part.records(part.source_ids(within[places]), wanted, part_seeds)
-            examples.update(zip(places, map(part.schema.example, records), strict=True))
+            examples.update(zip(places, map(part.example, records), strict=True))
         return [examples[place] for place in range(len(ids))]

@@ -70,7 +70,7 @@ def held_out(strata: NDArray[np.integer], ids: Ids, fraction: float, seed: int) 
 def _share_of(part: Part, fraction: float, seed: int) -> _Marks:
     strata, ids = _strata(part), part.source_ids(np.arange(len(part)))
     if part.source.contents.names_files:
-        compute = partial(_held_out_files, part.key_hashes(), strata, ids, fraction, seed)
+        compute = partial(_held_out_files, part.key_hashes(as_stored=True), strata, ids, fraction, seed)
     else:
         compute = partial(held_out, strata, ids, fraction, seed)
     return part.cache.array(compute, slot=digest_of("held out", part.source.origin, fraction, seed), length=len(part))
@@ -95,7 +95,7 @@ def _groups(part: Part, number: int, split_by: str | None) -> Ids:
     """Return a number for each sample's group. `number` tells the part from the others."""
     if split_by is None:
         if part.source.contents.names_files:
-            return part.key_hashes()
+            return part.key_hashes(as_stored=True)
         return hashed(number, part.source_ids(np.arange(len(part)))).view(np.int64)
     groups = part.chosen_of(scan_of_values(part, "groups", split_by, _group_of).hashes())
     if lacking := int((groups == NO_HASH).sum()):

@@ -84,9 +84,22 @@ def _scalar(column: Column, record: Record) -> Any:
     return cell.value if cell and isinstance(cell.value, (str, int, float)) else None
 
 
-def scan_of_values(part: Part, what: str, key: str, measure: Measure) -> Scan:
+def scan_of_values(part: Part, what: str, key: str, measure: Measure, *, tally: bool = False) -> Scan:
     column = Column(key, (Choice(key, places_named(key, outlines(part.joins))),), Plain(key))
-    return part.scan(f"{what} of {key!r}", column, measure)
+    return part.scan(f"{what} of {key!r}", column, measure, tally=tally)
+
+
+def _as_text(column: Column, record: Record) -> str | None:
+    return None if (value := _scalar(column, record)) is None else str(value).strip()
+
+
+def distinct_values(part: Part, key: str) -> set[str]:
+    scan = scan_of_values(part, "values", key, _as_text, tally=True)
+    if part.chosen is None:
+        return set(scan.counts())
+    values = list(scan.counts())
+    numbers = scan.column(partial(looked_up, {value: number for number, value in enumerate(values)}, -1), "int32")
+    return {values[number] for number in np.unique(part.chosen_of(numbers)).tolist() if number >= 0}
 
 
 def filter_keys(part: Part) -> list[str]:

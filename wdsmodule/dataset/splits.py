@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -11,20 +11,22 @@ from wdsmodule.config.rules import DataPaths
 from wdsmodule.config.sections import EVALUATION_SPLITS, SPLITS
 from wdsmodule.config.split_config import Config, Configs
 from wdsmodule.dataset.checks import (
-    fewer_classes_than_training,
-    may_overlap,
+    mixed_split_folders,
+    mixed_splits,
     numbers_that_are_names,
-    overlap,
-    shared_image_root,
     stored_folds,
-    target_unlike_training,
-    unclear_exclude,
     unclear_selection,
+    unlike_masks,
+    unused_split_column,
 )
 from wdsmodule.dataset.class_resolver import ClassResolver
 from wdsmodule.dataset.dataset import Dataset, Part
+from wdsmodule.dataset.distinct_keys import with_distinct_keys
+from wdsmodule.dataset.exclude_checks import unclear_exclude
 from wdsmodule.dataset.folds import split_off
+from wdsmodule.dataset.label_checks import fewer_classes_than_training, target_unlike_training
 from wdsmodule.dataset.opener import Opener, UnopenedPart, cannot_be_streamed
+from wdsmodule.dataset.overlap import holds_a_file_twice, is_named_as_training, may_overlap, overlap, shared_image_root
 from wdsmodule.dataset.selection import has_known_keys, select, without
 from wdsmodule.dataset.stream import ExampleStream
 from wdsmodule.doubts import Doubts
@@ -41,7 +43,9 @@ _Divided = Sequence[tuple[Dataset, Dataset | None]]  # for each training source,
 class Splits:
     """Opens the data of each split, and keeps it. It can be reused for any configs that open the same data."""
 
-    def __init__(self, configs: Configs, doubts: Doubts, *, takes_all_splits: bool = False) -> None:
+    def __init__(
+        self, configs: Configs, doubts: Doubts, *, takes_all_splits: bool = False, keeps_all_files: bool = False
+    ) -> None:
         self.configs = configs
         self.doubts = doubts
         self._config = config = configs["train"]  # for the arguments that are the same in all splits
@@ -50,7 +54,9 @@ class Splits:
         named = [configs[split] for split in SPLITS if configs[split].is_named]
         if not named:
             raise ConfigError("No data is named. Set train_dir, val_dir, test_dir or predict_dir.")
-        self.opener = Opener(Cache(config.caching.cache_dir, config.caching.cache_gb), doubts)
+        self.opener = Opener(
+            Cache(config.caching.cache_dir, config.caching.cache_gb), doubts, keeps_all_files=keeps_all_files
+        )
         first = next((candidate for candidate in named if candidate.reading.has_classes), named[0])
         self.defining_split = first.split  # whose labels make the class list
         stored = self._holder_of(first.split)
@@ -126,7 +132,7 @@ class Splits:
         dataset = Dataset([self.class_resolver.part(source, config) for source, config in probed])
         if not len(dataset):
             raise ConfigError(f"{dataset.origin} holds no samples. Check the path, and that members have suffixes.")
-        return dataset
+        return with_distinct_keys([dataset])[0]
 
     def narrowed(self, dataset: Dataset, split: str) -> Dataset:
         """Apply `keep_classes` and the split's filter."""
@@ -137,7 +143,12 @@ class Splits:
             self.doubts.settle(numbers_that_are_names(selection.keep_classes, classes.names))
         for part in dataset.filled_parts:
             self.doubts.settle(unclear_selection(part, selection, split))
-        return select(dataset, labels, selection.filter_of(split))
+        chosen = select(dataset, labels, selection.filter_of(split))
+        for part in chosen.filled_parts:
+            self.doubts.settle(unused_split_column(part, selection, split))
+            if split != "predict" and not selection.filter_of(split):
+                self.doubts.settle(mixed_split_folders(part.source.origin, part.inference.splits_in_keys))
+        return chosen
 
     def training(self) -> list[Dataset] | None:
         """Return a data set for each weighted source, or None if some shards have no count."""
@@ -148,11 +159,13 @@ class Splits:
         if self._divided is None:
             opened = [self.whole_if_counted(paths, "train") for paths in self._config.paths.train_sources()]
             if all(dataset is not None for dataset in opened):
-                self._divided = self.divided([self.narrowed(dataset, "train") for dataset in opened if dataset])
+                datasets = with_distinct_keys([dataset for dataset in opened if dataset])
+                self._divided = self.divided([self.narrowed(dataset, "train") for dataset in datasets])
         return self._divided
 
     def divided(self, datasets: Sequence[Dataset]) -> _Divided:
         selection = self._config.selection
+        self.doubts.settle(unlike_masks([part for dataset in datasets for part in dataset.filled_parts]))
         self.doubts.settle(stored_folds(datasets[0].filled_parts[0], selection))
         return split_off(datasets, selection) if selection.val_split else [(dataset, None) for dataset in datasets]
 
@@ -160,12 +173,17 @@ class Splits:
         return [self._stream(self.find(paths, "train")) for paths in self._config.paths.train_sources()]
 
     def _stream(self, unopened_parts: Sequence[UnopenedPart]) -> ExampleStream:
-        parts = []
+        parts, split_folders = [], set[str]()
         for unopened in unopened_parts:
             if (stream := unopened.source.stream()) is None:
                 raise cannot_be_streamed(unopened.source)
             parts.append((stream, self.class_resolver.stream_schema(unopened, stream)))
-        return ExampleStream(unopened_parts[0].source.origin, parts)
+            inference = self.opener.probed_stream(unopened, stream)
+            self.doubts.settle(mixed_splits(unopened.source.origin, inference.split_column, inference.split_values))
+            split_folders.update(inference.splits_in_keys)
+        origin = unopened_parts[0].source.origin
+        self.doubts.settle(mixed_split_folders(origin, split_folders))
+        return ExampleStream(origin, parts, split_folders)
 
     def evaluation(self, split: str) -> dict[str | None, Dataset]:
         """Return a split's sets by name; a single one has the name None."""
@@ -187,18 +205,18 @@ class Splits:
                 are_all = False
         parts = list({(part.identity, part.choice_digest()): part for part in parts}.values())  # without repeats
         known = [part for part in parts if has_known_keys([part])]
-        self.doubts.settle(unclear_exclude(known, keys, are_all=are_all and len(known) == len(parts)))
+        trained = {part.identity for part in self._training_if_there()}
+        self.doubts.settle(unclear_exclude(known, trained, keys, are_all=are_all and len(known) == len(parts)))
 
     def _sets_before_exclude(self, split: str) -> dict[str | None, Dataset]:
         if split not in self._evaluation:
             is_held_out = split == "val" and self._config.selection.val_split
             sets: dict[str | None, Dataset] = {None: self._held_out()} if is_held_out else self._named_sets(split)
-            # Without groups, a held-out part is apart by construction.
-            if split != "predict" and (not is_held_out or self._config.selection.split_by):
-                for dataset in sets.values():
+            for name, dataset in () if is_held_out else sets.items():
+                if split == "predict":
+                    self._check_image_root(dataset)
+                elif not is_named_as_training(name):
                     self._check_overlap(dataset, split)
-            if split == "predict" and "image_root" not in self._config.by_split:
-                self._check_image_root(sets.values())
             self._evaluation[split] = sets
         return self._evaluation[split]
 
@@ -212,6 +230,7 @@ class Splits:
             )
         parts = [part for _, dataset in divided if dataset is not None for part in dataset.parts]
         held = list({part.identity: part for part in parts}.values())  # training may list a source several times
+        self._check_held_out(Dataset(held), [part for rest, _ in divided for part in rest.parts])
         if self.configs["val"].reading == self._config.reading:
             return Dataset(held)
         whole = self._training_data_as_validated()
@@ -219,7 +238,11 @@ class Splits:
         try:
             return Dataset(
                 [
-                    replace(as_validated[part.source.origin, part.source.fingerprints.names], chosen=part.chosen)
+                    replace(
+                        as_validated[part.source.origin, part.source.fingerprints.names],
+                        chosen=part.chosen,
+                        key_prefix=part.key_prefix,
+                    )
                     for part in held
                 ]
             )
@@ -256,6 +279,8 @@ class Splits:
             raise NoTargetFound(f"{error} Data without targets goes in predict_dir.") from None
         for dataset in sets.values():
             for part in dataset.filled_parts:
+                if part.schema.mask_modes:
+                    self.doubts.settle(unlike_masks([part, *self._training_if_there()]))
                 if part.inference.guessed_target:
                     self.doubts.settle(target_unlike_training(part, self._training_if_there()))
         if split == self.defining_split and (of_training := self._classes_that_training_ignores()):
@@ -289,17 +314,23 @@ class Splits:
                 return [part for dataset in self.training() or () for part in dataset.parts]
         return []
 
-    def _check_image_root(self, datasets: Iterable[Dataset]) -> None:
-        for part in (part for dataset in datasets for part in dataset.filled_parts):
-            if part.source.contents.names_files:
-                self.doubts.settle(shared_image_root(part, self._training_if_there()))
+    def _check_image_root(self, dataset: Dataset) -> None:
+        has_one_root = self._config.reading.image_root is not None and "image_root" not in self._config.by_split
+        if has_one_root and any(part.source.contents.names_files for part in dataset.filled_parts):
+            self.doubts.settle(shared_image_root(dataset, self._training_if_there()))
+
+    def _check_held_out(self, held: Dataset, trained: Sequence[Part]) -> None:
+        """A held-out part is apart by construction, unless the training data holds a file more than once."""
+        sources = list({id(unopened): unopened.source for unopened in self._unopened_parts("train")}.values())
+        if "overlap" not in self.doubts.allow and holds_a_file_twice(sources, held.cache):
+            self.doubts.settle(overlap(held, self.configs["val"], trained, sources))
 
     def _check_overlap(self, dataset: Dataset, split: str) -> None:
         try:
             sources = [unopened.source for unopened in self._unopened_parts("train")]
         except DataError:  # evaluation alone needs no training data
             return
-        if any(may_overlap(part.source, source) for part in dataset.filled_parts for source in sources):
+        if "overlap" not in self.doubts.allow and may_overlap(dataset, sources):
             self.doubts.settle(overlap(dataset, self.configs[split], self._training_if_there(), sources))
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence, Set
 from dataclasses import dataclass
 from itertools import count, islice
 from random import Random
 
 import numpy as np
 
+from wdsmodule.dataset.checks import mixed_split_folders
 from wdsmodule.errors import ConfigError
+from wdsmodule.formats.names import is_split_name, path_parts
 from wdsmodule.formats.source import Stream
 from wdsmodule.hashing import Purpose, permute, seed_of
 from wdsmodule.sample import BadSample, Sample
@@ -45,8 +47,10 @@ def shares(shards: int, reader: int, readers: int, key: int) -> list[_Share]:
 
 
 class ExampleStream:
-    def __init__(self, origin: str, parts: Sequence[tuple[Stream, Schema]]) -> None:
+    def __init__(self, origin: str, parts: Sequence[tuple[Stream, Schema]], split_folders: Set[str]) -> None:
+        """`split_folders` are those that the first samples lie in, if they are named as splits."""
         self.origin = origin
+        self._split_folders = split_folders
         self.shards = [file for stream, _ in parts for file in stream.shards]
         self.schemas = [schema for _, schema in parts]
         self._parts = [(stream, number, schema) for stream, schema in parts for number in range(len(stream.shards))]
@@ -75,4 +79,13 @@ class ExampleStream:
     def _read(self, share: _Share) -> Iterator[Example | BadSample]:
         stream, shard, schema = self._parts[share.shard]
         for sample in islice(stream.read(shard, *schema.wanted()), share.first, None, share.readers):
+            if self._split_folders and isinstance(sample, Sample):
+                self._doubt_other_split(sample)
             yield schema.example(Record(Fields(sample, schema.limits))) if isinstance(sample, Sample) else sample
+
+    def _doubt_other_split(self, sample: Sample) -> None:
+        """The probe has seen only the start of a tar, in which validation's folder may follow training's."""
+        folders = path_parts(sample.key)[:-1]
+        if self._split_folders.isdisjoint(folders):
+            seen = self._split_folders | set(filter(is_split_name, folders))
+            sample.notice = next(mixed_split_folders(self.origin, seen), sample.notice)

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from wdsmodule.errors import ConfigError, warn
+from wdsmodule.doubts import Remark
+from wdsmodule.errors import ConfigError
 from wdsmodule.forking import cached_property
 from wdsmodule.formats.shard import INDEX_VERSION, Container, LocalShard, NotInPlace, StagedShard, Summary, bad_shard
 from wdsmodule.formats.sidecars import scattered_counts
 from wdsmodule.formats.source import (
     DeclaredNames,
     Fingerprints,
+    LeftOut,
     ReadOptions,
     Source,
     Storage,
@@ -91,14 +92,9 @@ class ShardSource(Source):
 
 
 def shard_identities(shards: Sequence[File]) -> Ids:
-    """Hash where shards lie. Links are resolved only for their directories, since each look-up is a round trip."""
-    real_directory = cache(os.path.realpath)
-
-    def place(location: Location) -> str:
-        directory, _, name = location.url.rpartition("/")
-        return f"{real_directory(directory)}/{name}" if location.kind == "local" else location.unsigned
-
-    return np.array([hash_of_text(place(file.location)) for file in shards], np.int64)
+    """Identify shards, alike for all links to one. Some file systems give every file the inode 0."""
+    places = (file.inode if file.inode and file.inode[1] else file.location.unsigned for file in shards)
+    return np.array([hash_of_text(str(place)) for place in places], np.int64)
 
 
 def _first_with_each_field_set(shards: Sequence[Shard]) -> list[int]:
@@ -120,7 +116,8 @@ def _tolerated_problems(summaries: Mapping[File, Summary], options: ReadOptions)
             raise bad_shard(file, summary.problem)
         if summary.problem:
             problems.append(f"{file.location} {summary.problem}")
-            warn(f"{problems[-1]}. Its {summary.samples:,} whole samples are used, and any others are lost.")
+            outcome = f"Its {summary.samples:,} whole samples are used, and any others are lost."
+            options.doubts.settle([] if options.doubts.only_collects else [Remark(f"{problems[-1]}. {outcome}")])
     return problems
 
 
@@ -137,6 +134,7 @@ class ShardList:
     digests: dict[File, str | None] = field(default_factory=dict)
     arrange: Callable[[ShardSource], Source] | None = None  # selects one split, or restores SampleWriter's keys
     group: object = None  # neighbouring lists of one group may be read as one
+    left_out: list[LeftOut] = field(default_factory=list)
     _source: Source | None = field(default=None, init=False)
     _has_searched: bool = field(default=False, init=False)  # for counts beyond the directory's own sidecars
 
@@ -183,6 +181,7 @@ class ShardList:
             shards=self.shards + other.shards,
             counts=self.counts | other.counts,
             digests=self.digests | other.digests,
+            left_out=self.left_out + other.left_out,
         )
 
     @cached_property
@@ -247,6 +246,7 @@ class ShardList:
         self._remember_as_list(shards)
         digests = [self.digests.get(file) for file in self.shards] if self.digests else [None] * len(shards)
         source = ShardSource(self.origin, shards, self.options, digests)
+        source.contents = replace(source.contents, left_out=self.left_out)
         self._source = source if self.arrange is None else self.arrange(source)
         return self._source
 

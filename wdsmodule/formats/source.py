@@ -22,6 +22,7 @@ from wdsmodule.storage.location import File
 from wdsmodule.storage.service import Access
 
 ALL_BYTES = 1 << 62
+MOST_LEFT_OUT_NAMES = 100
 Wanted = Callable[[str], int]  # how many bytes of a field to read
 Seeds = Sequence[int]
 
@@ -46,8 +47,9 @@ class ReadOptions:
     file_fields: Sequence[str] = ()  # further suffixes, members or columns whose files belong to the sample
     extra_fields: Sequence[str] = ()  # like `file_fields`, except that a table's cells stay text
     value_fields: Sequence[str] = ()  # fields, in `file_fields` or not, that hold values and never pictures
-    reads_edm_table: bool = False  # whether a folder's dataset.json lists its samples
+    reads_label_tables: bool = False  # whether to look into the tables among a directory's folders, such as EDM's
     plain_folders: Sequence[str] = ()  # names of folders that are neither splits nor the wrapper of a zip
+    keeps_all_files: bool = False  # whether a loose file of any suffix belongs to the image of its stem
     joined_on: str | None = None  # for the data of a join: the field to match by, or "" for the key
 
     @property
@@ -79,6 +81,20 @@ def same_data(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
 
 
 @dataclass(frozen=True)
+class LeftOut:
+    """Files that lie in the data and give no samples. They count as bad samples do."""
+
+    origin: str
+    names: Sequence[str]  # of the first few
+    samples: int
+    reason: str  # completes a sentence that begins with one of them, and ends with a remedy
+    folders: Sequence[str] = ()  # the top folders that hold nothing else
+
+    def as_bad_samples(self) -> list[BadSample]:
+        return [BadSample(self.origin, name, self.reason) for name in self.names]
+
+
+@dataclass(frozen=True)
 class Contents:
     """What is known of a source's samples without reading them."""
 
@@ -88,6 +104,7 @@ class Contents:
     is_costly_to_scan: bool = False  # reading any value means reading its image too
     provenance: Sequence[Mapping[str, Any]] = ()  # describes the data that SampleWriter made this source from
     file_root: str | None = None  # the directory that its keys start from, if they name files
+    left_out: Sequence[LeftOut] = ()
 
     # For a directory, on a disk or in an archive:
     top_folders: Sequence[tuple[str, int]] | None = None  # runs of samples, as (top folder or "", count)
@@ -96,7 +113,8 @@ class Contents:
     # For tars whose samples have no metadata:
     folder_paths: frozenset[str] = frozenset()
     # For directories and such tars:
-    tables: Sequence[str] = ()  # a few tables that lie among the folders, and are not read
+    tables: Sequence[str] = ()  # tables among the folders that label the files otherwise, and are not read
+    other_files: Sequence[str] = ()  # a few files that belong to no sample
 
     # For a table:
     file_column: str = ""  # empty if the rows hold arrays
@@ -116,7 +134,6 @@ class DeclaredNames:
     names: Sequence[str] | None = None
     field: str | None = None  # the field that holds the numbers, if its name is unusual
     unlisted_shards: Sequence[File] = ()  # shards beside the manifest that it does not describe
-    has_foreign_pack: bool = False  # whether `pack` wrote the unlisted shards
     # From data with columns:
     by_column: Mapping[str, Sequence[str]] | None = None
     columns: Sequence[str] = ()
@@ -144,6 +161,7 @@ class Storage:
     digests: Sequence[str | None] = ()  # one for each shard, where a manifest gives it
     staged: Sequence[StagedBlock | None] = ()  # for each block, if any is read through the cache
     tree: str | None = None  # the directory all of whose files belong to the source
+    stamp: str = ""  # changes when a file in that directory is replaced
     problems: Sequence[str] = ()  # what is wrong with shards that are used anyway
     varied_blocks: Sequence[int] = ()  # those that are known to be the first with some combination of fields
     layout: str = ""  # a key of the settings that cut its shards into samples and fields
@@ -225,6 +243,10 @@ class Source(UnopenedSource, Protocol):
         """Return a hash of where each sample is stored, which is the same in any other source that holds it."""
         return hashed(hash_of_text(self.origin), ids).view(np.int64)
 
+    def identities_of_files(self) -> Ids:
+        """Return at least the identities of all samples, in the quickest way. Shards are compared by their files."""
+        return self.identities(np.arange(len(self)))
+
     def revision(self, *, of_images: bool = False) -> str:
         """Return a digest that changes with any label, caption or other value, and with images too if `of_images`."""
 
@@ -289,6 +311,9 @@ class Subset(Source):
 
     def identities(self, ids: Ids) -> Ids:
         return self.whole.identities(self.ids_in_whole(ids))
+
+    def identities_of_files(self) -> Ids:
+        return self.whole.identities_of_files()
 
     def revision(self, *, of_images: bool = False) -> str:
         return digest_of(self.whole.revision(of_images=of_images), self._digest)

@@ -15,9 +15,9 @@ from uuid import uuid4
 import numpy as np
 from PIL import Image, ImageOps
 
-from wdsmodule.config.rules import DatasetObject
-from wdsmodule.doubts import Doubt
+from wdsmodule.doubts import Remark
 from wdsmodule.errors import ConfigError, SampleError, listed
+from wdsmodule.formats.identities import file_identities
 from wdsmodule.formats.names import UNNAMED_TARGET, fields_named, is_media_field
 from wdsmodule.formats.source import (
     ALL_BYTES,
@@ -33,18 +33,25 @@ from wdsmodule.formats.source import (
 )
 from wdsmodule.formats.volume import read_file
 from wdsmodule.hashing import digest_of, hashed
-from wdsmodule.ids import Ids
+from wdsmodule.ids import Ids, locate, starts_of
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.seeding import DRAWS_OF_DATASETS, AlbumentationsGenerators, globals_preserved, seed_globals
 
 _IMAGE_NAMES = ("image", "img", "pixel_values")
 
 
+def object_sources(dataset: Any, options: ReadOptions) -> list[ObjectSource]:
+    """A ConcatDataset whose members differ in their classes is read as a list, so that labels follow the names."""
+    if _is_a(dataset, "ConcatDataset") and len(_class_lists(dataset)) > 1:
+        return [source for member in dataset.datasets for source in object_sources(member, options)]
+    return [ObjectSource(dataset, options)]
+
+
 class ObjectSource(Source):
     """Only the Dataset's type, length and class names are known, so nothing else about it is noticed or cached."""
 
-    def __init__(self, entry: DatasetObject, options: ReadOptions) -> None:
-        self._dataset = dataset = entry.dataset
+    def __init__(self, dataset: Any, options: ReadOptions) -> None:
+        self._dataset = dataset
         self._options = options
         self._dataset_generators = AlbumentationsGenerators(dataset)
         self._revision = uuid4().hex
@@ -53,7 +60,12 @@ class ObjectSource(Source):
         self.block_sizes = np.array([len(dataset)], np.int64)
         self.fingerprints = Fingerprints.of_content(digest_of(type(dataset).__name__, len(dataset)))
         self.contents = Contents(is_costly_to_scan=True)
-        self.declared_names = _declared_names(dataset)
+        self.declared_names, *others = _class_lists(dataset)
+        if others:
+            raise ConfigError(
+                f"{self.origin} joins Datasets whose classes differ, so one label means several. Give a list with a "
+                "Subset of each instead."
+            )
         self.storage = Storage("Dataset")
 
     def read(self, ids: Ids, wanted: Wanted = everything) -> list[Sample | BadSample]:
@@ -84,11 +96,13 @@ class ObjectSource(Source):
                 raise  # the Dataset's own code has failed
             return BadSample(self.origin, str(number), f"cannot be decoded: {error}")
 
-    def _unused_items(self, item: Any) -> Doubt | None:
+    def _unused_items(self, item: Any) -> Remark | None:
         places = map(str, range(2, len(item))) if isinstance(item, (tuple, list)) else ()
         if unused := [place for place in places if place not in self._named_fields]:
-            finding = f"{self.origin} gives {len(item)} items for each, and batches leave out those after the second."
-            return Doubt("uneven_values", finding, f"To get them, set output='dict' and extras={unused}.")
+            return Remark(
+                f"{self.origin} gives {len(item)} items for each, and batches hold the first two. To get the others, "
+                f"set output='dict' and extras={unused}."
+            )
         return None
 
     def _fill(self, sample: Sample, values: dict[str, Any], wanted: Wanted) -> None:
@@ -156,13 +170,41 @@ class ObjectSource(Source):
         return buffer.getvalue()
 
     def identities(self, ids: Ids) -> Ids:
-        dataset = self._dataset
-        while type(dataset).__name__ == "Subset" and hasattr(dataset, "indices"):  # as torch's `random_split` gives
-            dataset, ids = dataset.dataset, np.asarray(dataset.indices, np.int64)[ids]
-        return hashed(id(dataset), ids).view(np.int64)
+        return _identities(self._dataset, ids)
 
     def revision(self, *, of_images: bool = False) -> str:
         return self._revision
+
+
+def _is_a(dataset: Any, wrapper: str) -> bool:
+    """Recognise torch's wrappers without importing torch. A subclass that makes its own items may change the labels."""
+    maker = next(kind for kind in type(dataset).__mro__ if "__getitem__" in vars(kind))
+    return maker.__name__ == wrapper and maker.__module__.startswith("torch.")
+
+
+def _identities(dataset: Any, ids: Ids) -> Ids:
+    if any(kind.__name__ == "Subset" for kind in type(dataset).__mro__) and hasattr(dataset, "indices"):
+        return _identities(dataset.dataset, np.asarray(dataset.indices, np.int64)[ids])
+    if _is_a(dataset, "ConcatDataset"):
+        members, within = locate(starts_of(list(map(len, dataset.datasets))), ids)
+        identities = np.empty(len(ids), np.int64)
+        for number, member in enumerate(dataset.datasets):
+            identities[members == number] = _identities(member, within[members == number])
+        return identities
+    if type(dataset).__name__ in ("ImageFolder", "DatasetFolder") and hasattr(dataset, "samples"):
+        return file_identities(os.getcwd(), (os.fspath(dataset.samples[number][0]) for number in ids.tolist()))
+    return hashed(id(dataset), ids).view(np.int64)
+
+
+def _class_lists(dataset: Any) -> list[DeclaredNames]:
+    """Return the distinct class lists of a Dataset, or of those within torch's wrappers."""
+    if (declared := _declared_names(dataset)) != DeclaredNames():
+        return [declared]
+    members = (
+        [dataset.dataset] if _is_a(dataset, "Subset") else dataset.datasets if _is_a(dataset, "ConcatDataset") else []
+    )
+    lists = [names for member in members for names in _class_lists(member)]
+    return list({repr(names): names for names in lists}.values()) or [declared]
 
 
 def _named(item: Any) -> dict[str, Any]:

@@ -24,10 +24,9 @@ import numpy as np
 import xxhash
 
 from wdsmodule.errors import ConfigError, DataError, SampleError, ShardError, reraise_if_foreign
-from wdsmodule.formats.names import is_hidden, is_surely_media, without_media_suffix
+from wdsmodule.formats.names import is_hidden, is_surely_media
 from wdsmodule.formats.source import ALL_BYTES, ReadOptions
-from wdsmodule.hashing import digest_of, hash_of_text
-from wdsmodule.ids import Ids
+from wdsmodule.hashing import digest_of
 from wdsmodule.sample import GIB, Limits
 from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.fetch import stat
@@ -188,13 +187,6 @@ def as_spelt_on(volume: Volume, directory: str, name: str) -> str:
         return path
     spellings = [os.path.join(directory, unicodedata.normalize(form, name)) for form in ("NFC", "NFD")]
     return next(filter(volume.is_file, spellings), path)
-
-
-def file_identities(root: str, names: Iterable[str]) -> Ids:
-    """Hash the paths of files, without the suffixes that a table may leave out."""
-    root = os.path.realpath(root)
-    paths = (os.path.normpath(os.path.join(root, without_media_suffix(name))) for name in names)
-    return np.fromiter(map(hash_of_text, paths), np.int64)
 
 
 class _ZipMember(NamedTuple):

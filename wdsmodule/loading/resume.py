@@ -47,7 +47,7 @@ def differences(before: OrderRecord, now: OrderRecord) -> list[str]:
     changes = [
         f"{name} was {before.get(name)} and is now {now[name]}"
         for name in now
-        if name not in _NOT_SETTINGS and before.get(name) != now[name]
+        if name not in _NOT_SETTINGS and before.get(name) != now[name] and not _were_numbers(name, before)
     ]
     if before.get("the class list") and now.get("the class list") not in (None, before["the class list"]):
         changes.append("labels may have moved, unless classes lists the old names first")
@@ -59,6 +59,11 @@ def differences(before: OrderRecord, now: OrderRecord) -> list[str]:
         if now.get("holds out"):
             changes.append("where val_split has been drawn anew, validation now holds samples that were trained on")
     return changes
+
+
+def _were_numbers(name: str, before: OrderRecord) -> bool:
+    """Labels that had no names keep their numbers when they get some."""
+    return name == "the class list" and before.get(name) is None
 
 
 def doubts_beside_order(position: Position, order: OrderRecord, seed_of_run: int) -> Iterator[Doubt]:
