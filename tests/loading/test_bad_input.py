@@ -9,9 +9,9 @@ from PIL import PngImagePlugin
 
 from tests.helpers.making import key, labelled, png, rich, write_folders, write_shards, write_tar
 from tests.helpers.processes import FORK
-from tests.helpers.reading import as_rank, global_batches, ids_of, module, number, numbers, read, train_loaders
+from tests.helpers.reading import as_rank, global_batches, ids_of, logs, module, number, numbers, read, train_loaders
 from tests.helpers.training import Recorder, recorded, trainer
-from wdsmodule import ConfigError, DataError, DataWarning, Limits, SampleError, ShardError
+from wdsmodule import ConfigError, DataError, Limits, SampleError, ShardError
 from wdsmodule.formats.shard_list import ShardSource
 
 FAULTS = {
@@ -52,7 +52,7 @@ def test_the_stand_in_is_the_same_on_any_ranks_and_workers(tmp_path):
 
 
 def test_the_log_names_a_few_and_sums_up(tmp_path, caplog):
-    dm = module(spoiled(tmp_path, 60, set(range(30))))
+    dm = module(spoiled(tmp_path, 60, set(range(30))), allow="lost_samples")
     list(dm.train_dataloader())
 
     assert len(dm.bad_samples) == 30
@@ -62,7 +62,9 @@ def test_the_log_names_a_few_and_sums_up(tmp_path, caplog):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_wholly_bad_validation_batch_borrows_a_later_sample(tmp_path, workers):
-    loader = module(None, spoiled(tmp_path, 12, {0, 1, 2, 3}), batch_size=3, num_workers=workers).val_dataloader()
+    loader = module(
+        None, spoiled(tmp_path, 12, {0, 1, 2, 3}), batch_size=3, num_workers=workers, allow="lost_samples"
+    ).val_dataloader()
     for _ in range(2):
         batches = [numbers([batch]) for batch in loader]
 
@@ -73,7 +75,10 @@ def test_a_wholly_bad_validation_batch_borrows_a_later_sample(tmp_path, workers)
 
 def validated_by_ranks(shards, ranks, **options):
     """Return each rank's batches of sample numbers, and the bad samples that they met."""
-    dms = [as_rank(module(None, shards, num_classes=3, **options), rank, ranks) for rank in range(ranks)]
+    dms = [
+        as_rank(module(None, shards, num_classes=3, allow="lost_samples", **options), rank, ranks)
+        for rank in range(ranks)
+    ]
     batches = [[numbers([batch]) for batch in dm.val_dataloader()] for dm in dms]
     return batches, sorted(number(bad.key) for dm in dms for bad in dm.bad_samples)
 
@@ -123,7 +128,9 @@ def test_a_bad_stretch_in_the_middle_costs_few_reads(tmp_path, workers, monkeypa
             reads.value += len(ids)
         return original(source, ids, *rest)
 
-    loader = module(None, spoiled(tmp_path, 2000, set(range(900, 1000))), batch_size=8, num_workers=workers)
+    loader = module(
+        None, spoiled(tmp_path, 2000, set(range(900, 1000))), batch_size=8, num_workers=workers, allow="lost_samples"
+    )
     loader = loader.val_dataloader()
     monkeypatch.setattr(ShardSource, "read", counted)
 
@@ -134,7 +141,7 @@ def test_a_bad_stretch_in_the_middle_costs_few_reads(tmp_path, workers, monkeypa
 @pytest.mark.parametrize("workers", [0, 1])
 def test_json_that_is_nested_too_deeply_is_a_bad_sample(tmp_path, workers):
     shards = write_shards(tmp_path, [3], lambda n: {**labelled(n), "json": "[" * (1 + 300 * n) + "]" * (1 + 300 * n)})
-    dm = module(None, shards, extras=["json"], num_workers=workers)
+    dm = module(None, shards, extras=["json"], num_workers=workers, allow="lost_samples")
 
     assert numbers(dm.val_dataloader()) == [0]
     assert ["deeper than the limit of 100" in bad.reason for bad in dm.bad_samples] == [True, True]
@@ -182,7 +189,7 @@ def test_a_signal_handlers_exception_inside_the_decoder_is_no_bad_sample(tmp_pat
     [
         (12, {4}, {"on_bad_sample": "raise"}, "s00004.*on_bad_sample='warn'"),
         (12, range(12), {}, "No good sample"),
-        (600, range(0, 600, 3), {}, "more than 100 and 5%"),
+        (600, range(0, 600, 4), {}, "over 5%|only 30 may be"),
     ],
 )
 def test_training_stops(tmp_path, samples, bad, options, words, workers):
@@ -191,10 +198,16 @@ def test_training_stops(tmp_path, samples, bad, options, words, workers):
 
 
 @pytest.mark.slow
-def test_over_100_bad_samples_under_5_percent_go_on(tmp_path):
-    dm = module(None, spoiled(tmp_path, 2200, set(range(0, 210, 2))), batch_size=200)
+@pytest.mark.timeout(120)
+def test_the_budget_is_that_of_all_ranks_together(tmp_path):
+    def validate(bad):
+        dm = module(None, spoiled(tmp_path / str(bad), 120, set(range(0, 20 * bad, 20))), batch_size=12)
+        trainer(3).validate(Recorder(tmp_path / f"log{bad}"), dm, verbose=False)
 
-    assert len(numbers(dm.val_dataloader())) == 2095
+    validate(5)
+    assert len(ids_of(recorded(tmp_path / "log5", "val"))) == 115
+    with pytest.raises(Exception, match="6 of 120 samples are bad or left out, and only 5 may be"):
+        validate(6)
 
 
 def failing(_):
@@ -209,10 +222,10 @@ def test_an_exception_in_the_users_transform_is_never_swallowed(tmp_path, argume
 
 
 def test_a_file_deleted_during_the_run_is_a_bad_sample(tmp_path):
-    loader = (dm := module(None, write_folders(tmp_path, 3))).val_dataloader()
+    loader = (dm := module(None, write_folders(tmp_path, 6))).val_dataloader()
     (tmp_path / "bee/s00001.png").unlink()
 
-    assert numbers(loader) == [0, 2]
+    assert numbers(loader) == [0, 3, 4, 2, 5]
     assert "No such file" in dm.bad_samples[0].reason
 
 
@@ -240,7 +253,7 @@ def test_a_bad_shard_is_refused_or_keeps_its_whole_samples(tmp_path, cause):
     for _ in ("cold", "cached"):
         with pytest.raises(ShardError, match=f"shard-000.tar .*{cause}.*on_bad_shard='warn'"):
             module(tmp_path).setup("fit")
-        with pytest.warns(DataWarning, match=f"{cause}.*{whole} whole samples"):
+        with logs(f"{cause}.*{whole} whole samples"):
             found, dm = read(tmp_path, on_bad_shard="warn")
         assert (len(found), dm.bad_samples) == (whole + 3, [])
 

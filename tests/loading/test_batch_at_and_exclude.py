@@ -1,7 +1,6 @@
 """Going to any step, and leaving samples out."""
 
 import logging
-import warnings
 from itertools import chain, islice
 from types import SimpleNamespace
 
@@ -10,7 +9,7 @@ import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 from tests.helpers.making import key, labelled, rich, write_files, write_folders, write_shards
-from tests.helpers.reading import BUCKETS, as_rank, identities, module, number, numbers
+from tests.helpers.reading import BUCKETS, as_rank, identities, logs, module, number, numbers
 from tests.helpers.training import Recorder, records, trainer
 from wdsmodule import ConfigError, DataWarning, inspect
 
@@ -108,21 +107,34 @@ def test_a_bad_sample_is_excluded_from_a_checkpoint_in_mid_epoch(tmp_path):
 
 def test_a_stream_leaves_them_out_too(tmp_path):
     dm = module(write_shards(tmp_path, [12]), streaming=True, train_size=36, exclude=[key(3)])
-    with pytest.warns(DataWarning, match="Not all keys"):
+    with logs("Not all keys"):
         assert set(numbers(dm.train_dataloader())) == set(range(12)) - {3}
 
 
-def test_keys_that_match_nothing_or_several_samples_are_named(tmp_path):
+def test_keys_of_other_data_and_a_few_that_two_splits_share_are_logged(tmp_path):
     train, val = write_shards(tmp_path / "train", [12]), write_shards(tmp_path / "val", [6], first=11)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        module(train, val, exclude=[key(11), key(14), "typo"]).setup("fit")
-    told = [str(own.message) for own in caught if "exclude" in str(own.message)]
+    with logs("exclude has") as lines:
+        module(train, val, exclude=[key(11), key(14), "other"]).setup("fit")
 
-    assert f"all left out: ['{key(11)}']." in told[0]
-    assert told[1].startswith("exclude has keys that match nothing: ['typo'].")
+    assert f"1 samples of evaluation are left out too: ['{key(11)}']." in lines[0]
+    assert lines[1] == "exclude has keys that match nothing: ['other']."
     with pytest.raises(ConfigError, match="keys are text"):
         module(train, exclude=[torch.tensor(3)])
+
+
+@pytest.mark.parametrize("keys", [["typo"], ["set/ant/s00000.png", "bee/s00001.png"], ["ant/s00000", "bee/s00001.png"]])
+def test_misspelt_keys_are_refused_with_one_that_works(tmp_path, keys):
+    folders = write_folders(tmp_path / "set", 6)
+    with pytest.raises(ConfigError, match=r"match nothing.*such as 'ant/s00000.png'"):
+        module(None, folders, exclude=keys).setup("validate")
+
+    assert sorted(numbers(module(None, folders, exclude=["ant/s00000.png"]).val_dataloader())) == [1, 2, 3, 4, 5]
+
+
+def test_trainings_keys_may_not_take_much_of_validation_with_them(tmp_path):
+    train, val = write_shards(tmp_path / "train", [12]), write_shards(tmp_path / "val", [6])
+    with pytest.raises(ConfigError, match="3 samples of evaluation are left out too"):
+        module(train, val, exclude=[key(0), key(1), key(2)]).setup("fit")
 
 
 def test_a_look_after_loading_loses_nothing(tmp_path):

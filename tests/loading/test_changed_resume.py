@@ -258,7 +258,11 @@ def test_folders_with_the_same_file_names_each_keep_their_own_place(tmp_path):
 @pytest.mark.parametrize(
     ("before", "after", "finding"),
     [
-        ({"exclude": [key(1), key(2)]}, {"exclude": [key(3)]}, "trained with 2 keys in exclude, and now there are 1"),
+        (
+            {"exclude": ["bee/s00001.png", "cat/s00002.png"]},
+            {"exclude": ["ant/s00003.png"]},
+            "trained with 2 keys in exclude, and now there are 1",
+        ),
         ({"train_size": 12}, {"train_size": 18}, "go on where it was, set on_changed_resume='continue'"),
         ({"classes": ["ant", "bee", "cat"]}, {"classes": ["ape", "ant", "bee", "cat"]}, "labels may have moved"),
     ],

@@ -12,8 +12,18 @@ import torch
 from torchvision.transforms import v2
 
 from tests.helpers.making import CLASSES, key, png, write_files, write_folders, write_shards, write_tar
-from tests.helpers.reading import as_rank, global_batches, identities, ids_of, module, noisy, numbers, train_loaders
-from wdsmodule import ConfigError, DataWarning, ImageDataModule
+from tests.helpers.reading import (
+    as_rank,
+    global_batches,
+    identities,
+    ids_of,
+    logs,
+    module,
+    noisy,
+    numbers,
+    train_loaders,
+)
+from wdsmodule import ConfigError, ImageDataModule
 
 
 @pytest.fixture
@@ -92,7 +102,7 @@ def test_val_size_is_a_fixed_subset_spread_over_the_set(shards):
     loader = module(None, shards, val_size=4).val_dataloader()
 
     assert numbers(loader) == numbers(loader) == [5, 15, 25, 35]
-    with pytest.warns(DataWarning, match="all are used"):
+    with logs("all are used"):
         assert len(numbers(module(None, shards, val_size=99).val_dataloader())) == 40
 
 
@@ -111,7 +121,7 @@ def test_the_seed_defaults_to_lightnings(shards, monkeypatch):
 
 
 def test_default_batches_are_float_images_and_labels(shards):
-    dm = ImageDataModule(shards, shards, 4, 0)
+    dm = ImageDataModule(shards, shards, 4, 0, allow="overlap")
     (images, labels), (val_images, _) = next(iter(dm.train_dataloader())), next(iter(dm.val_dataloader()))
 
     assert (images.shape, images.dtype, labels.dtype) == ((4, 3, 176, 176), torch.float32, torch.int64)

@@ -10,8 +10,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from tests.helpers.making import npy, rich, write_shards
-from tests.helpers.reading import module, number, only_batch, train_loaders
-from wdsmodule import ConfigError, DataWarning
+from tests.helpers.reading import logs, module, number, only_batch, train_loaders
+from wdsmodule import ConfigError
 
 
 @pytest.fixture
@@ -109,11 +109,11 @@ def test_what_collate_fn_returns_keeps_its_type(tmp_path, workers):
     assert (type(batch), batch.rows, len(batch["image"])) == (Encoding, 3, 3)
 
 
-def test_a_key_that_only_some_samples_get_is_listed_with_a_warning(tmp_path):
+def test_a_key_that_only_some_samples_get_is_listed_and_logged(tmp_path):
     def flagged(sample):
         return {**sample, "flag": 7} if sample["target"] == 1 else sample
 
-    with pytest.warns(DataWarning, match="Only some samples have 'flag'"):
+    with logs("Only some samples have 'flag'"):
         batch = only_batch(module(None, write_shards(tmp_path, [3]), sample_transform=flagged).val_dataloader())
 
     assert batch["flag"] == [None, 7, None]

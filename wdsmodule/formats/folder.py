@@ -1,250 +1,58 @@
-"""Loose files, on a disk or in a zip: their cached listing in torchvision's order, their source and their formats."""
+"""Loose files, on a disk or in a zip: their source, and the formats that claim them."""
 
 from __future__ import annotations
 
 import copy
 import os
-import re
-import time
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from wdsmodule.doubts import Doubt
-from wdsmodule.errors import SampleError
+from wdsmodule.errors import ConfigError, SampleError, listed
+from wdsmodule.formats.cards import README, SAVED_SPLITS, Card
 from wdsmodule.formats.format import Claim, Context, Directory, Format
+from wdsmodule.formats.identities import file_identities, identities_in
+from wdsmodule.formats.listing import Listing, field_and_ending, with_ending
 from wdsmodule.formats.names import (
-    COMPANION_SUFFIXES,
-    IMAGE_SUFFIXES,
-    INSTALL_PLUGINS,
-    NUMPY_SUFFIXES,
-    PLUGIN_SUFFIXES,
-    SAFETENSORS,
     TABLE_SUFFIXES,
-    alternatives,
-    composed,
-    fields_named,
     is_media,
     is_shard,
-    may_hold_labels,
-    plugin_suffixes,
+    path_parts,
     split_folders,
     suffix,
-    wildcards,
 )
+from wdsmodule.formats.rival_tables import relabels
 from wdsmodule.formats.source import (
+    MOST_LEFT_OUT_NAMES,
     Contents,
     Fingerprints,
+    LeftOut,
     ReadOptions,
     Source,
     Storage,
+    Subset,
     UnopenedSource,
     Wanted,
     everything,
+    keys_of,
 )
-from wdsmodule.formats.table import EDM_TABLE, edm_table
+from wdsmodule.formats.table import EDM_TABLE, Tables, TableSource, edm_table
 from wdsmodule.formats.volume import (
-    Tree,
     as_spelt_on,
-    file_identities,
-    has_settled,
     holds_media,
     is_in_zip,
     require_local,
     volume_of,
     zip_of,
 )
-from wdsmodule.hashing import digest_of, key_of
-from wdsmodule.ids import Ids, chunks
+from wdsmodule.hashing import digest_of
+from wdsmodule.ids import Ids, chunks, in_pieces
 from wdsmodule.sample import BadSample, Sample
-from wdsmodule.storage.cache import Cache, StoredRecords
-from wdsmodule.storage.location import Location
-from wdsmodule.storage.records import Records, Rows
-
-_LISTING_VERSION = 6
-_WHOLE_ENDING = ("_", "-")  # such an ending follows the stem without a dot
-_TEXT_ORDER = ("txt", "caption", "cls", "json")
-_KOHYA_TEXT_ENCODINGS = ("_te_outputs.npz", "_flux_te.npz", "_sd3_te.npz")  # they lie beside kohya's latents
-
-
-@dataclass(frozen=True)
-class ListingRules:
-    """All that decides a listing, besides the names of the files. The class's name is part of the cache key."""
-
-    main_field: str | None
-    asked: Sequence[str]  # the endings of further images that belong to a sample
-    plugin_suffixes: frozenset[str]
-    only: frozenset[str] | None  # the paths that a pattern matched
-
-
-def _listing_rows(tree: Tree, rules: ListingRules) -> Rows:
-    """One record per sample: its relative path, then the endings of the files that share its stem.
-
-    An image is a sample of its own, unless it has an ending in `rules.asked` and lies beside another image.
-    """
-    asked, only = rules.asked, rules.only
-    present = {suffix(name) for names in tree.values() for name in names}
-    media = _media_suffixes(present if only is None else set(map(suffix, only)), rules)
-    expects_images = media & (IMAGE_SUFFIXES | PLUGIN_SUFFIXES) or not media & present
-    lacking = PLUGIN_SUFFIXES - media if expects_images else set()
-    companion_suffixes = present & ((COMPANION_SUFFIXES | NUMPY_SUFFIXES) - media)
-    if "npz" in media:
-        asked = list(dict.fromkeys([*asked, *_KOHYA_TEXT_ENCODINGS]))
-    field_sets: dict[tuple[str, ...], None] = {}
-    sizes: dict[str, int] = {}  # the number of samples in each top-level folder
-    for folder in sorted(tree, key=lambda folder: (folder.partition("/")[0], folder)):
-        names = sorted(tree[folder])
-        paired = dict(_paired_files(names, asked, media)) if asked else {}
-        companions = _companions([name for name in names if name not in paired], companion_suffixes)
-        for stem, ending in paired.values():
-            companions.setdefault(composed(stem), []).append(ending)
-        top = folder.partition("/")[0]
-        sizes.setdefault(top, 0)
-        for name in names:
-            path = f"{folder}/{name}" if folder else name
-            if suffix(name) in media and name not in paired and (only is None or path in only):
-                endings = companions.get(composed(name.rpartition(".")[0]), ())
-                field_sets[(suffix(name), *(_field_and_ending(companion)[0] for companion in endings))] = None
-                sizes[top] += 1
-                yield os.fsencode("\0".join([path, *endings]))
-    undecodable = Counter(ending for names in tree.values() for ending in map(suffix, names) if ending in lacking)
-    about = {"sizes": sizes, "field_sets": list(field_sets), "undecodable": undecodable, "tables": _tables(tree)}
-    are_arrays_chosen = only is None and media <= NUMPY_SUFFIXES and present & IMAGE_SUFFIXES
-    return about | {"without arrays": _images_without(media, tree) if are_arrays_chosen else 0}
-
-
-def _images_without(arrays: Set[str], tree: Tree) -> int:
-    """Count the images that lack an array of their stem, if others have one."""
-    images, stems = list[tuple[str, str]](), set[tuple[str, str]]()
-    for folder, names in tree.items():
-        images += [(folder, name.rpartition(".")[0]) for name in names if suffix(name) in IMAGE_SUFFIXES]
-        stems |= {(folder, name.rpartition(".")[0]) for name in names if suffix(name) in arrays}
-    lacking = sum(image not in stems for image in images)
-    return lacking if lacking < len(images) else 0
-
-
-def _tables(tree: Tree) -> list[str]:
-    """Return a few tables at the top, or directly in a top folder, that belong to no image."""
-    tables: list[str] = []
-    for folder in sorted(folder for folder in tree if "/" not in folder):
-        if folder:
-            names = [name for name in tree[folder] if suffix(name) in TABLE_SUFFIXES]
-        else:
-            names = list(filter(may_hold_labels, tree[folder]))
-        stems = {name.rpartition(".")[0] for name in tree[folder] if is_media(name)} if names else set()
-        tables += sorted(os.path.join(folder, name) for name in names if name.rpartition(".")[0] not in stems)
-    return tables[:3]
-
-
-def _media_suffixes(present: set[str], rules: ListingRules) -> Set[str]:
-    """Return the suffixes of the files that each make a sample."""
-    asked = {field for field, _ in alternatives(rules.main_field or "")}
-    if texts := [ending for ending in _TEXT_ORDER if ending in asked & present]:
-        return {texts[0]}
-    images, arrays = (IMAGE_SUFFIXES | rules.plugin_suffixes) & present, NUMPY_SUFFIXES & present
-    return asked & present or images or arrays or {SAFETENSORS}
-
-
-def _paired_files(names: list[str], asked: Sequence[str], media: Set[str]) -> Iterator[tuple[str, tuple[str, str]]]:
-    """Yield the files that belong to an image with another suffix or a shorter name, each with its stem and ending."""
-    suffixes_of_stem: dict[str, set[str]] = {}
-    for name in names:
-        if suffix(name) in media:
-            suffixes_of_stem.setdefault(composed(name.rpartition(".")[0]), set()).add(suffix(name))
-    for field in asked:
-        tail = re.compile(f"(?:{wildcards(_with_ending('', field)).pattern})$", re.IGNORECASE)
-        for name, match in ((name, match) for name in names if (match := tail.search(name))):
-            stem, ending = name[: match.start()], match.group().removeprefix(".")
-            if suffixes_of_stem.get(composed(stem), set()).difference(asked if field in media else ()):
-                yield name, (stem, f"{field}/{ending}" if "*" in field else ending)
-
-
-def _field_and_ending(companion: str) -> tuple[str, str]:
-    """Split a companion as the listing stores it. A file that matched a field with a star is stored as field/ending.
-
-    >>> _field_and_ending("TXT"), _field_and_ending("_*.npz/_64x48.npz")
-    (('txt', 'TXT'), ('_*.npz', '_64x48.npz'))
-    """
-    field, _, ending = companion.rpartition("/")
-    return field or ending.lower(), ending
-
-
-def _with_ending(stem: str, ending: str) -> str:
-    """
-    >>> _with_ending("a", "png"), _with_ending("a", "_mask.png")
-    ('a.png', 'a_mask.png')
-    """
-    return stem + ending if ending.startswith(_WHOLE_ENDING) else f"{stem}.{ending}"
-
-
-def _companions(names: list[str], suffixes: Set[str]) -> dict[str, list[str]]:
-    by_stem: dict[str, list[str]] = {}
-    if suffixes:
-        for name in names:
-            if suffix(name) in suffixes:
-                stem, _, ending = name.rpartition(".")
-                by_stem.setdefault(composed(stem), []).append(ending)
-    return by_stem
-
-
-class _Listing:
-    """The cached list of the samples under `root`, or of `only` those files that a pattern matched."""
-
-    def __init__(self, root: str, options: ReadOptions, only: Sequence[str] | None) -> None:
-        self._root = root
-        self._volume = volume_of(root, options)
-        main_field = options.main_field
-        if options.joined_on is not None and not holds_media(self._volume, root, is_media):
-            main_field = ";".join(_TEXT_ORDER)  # a joined folder may hold only text files
-        self._only = None if only is None else frozenset(os.path.relpath(path, root) for path in only)
-        named = fields_named(*options.file_fields, *options.extra_fields)
-        named |= {field for field in fields_named(options.main_field) if field.startswith(_WHOLE_ENDING)}
-        asked = sorted(field for field in named if is_media(f".{field}") and field not in NUMPY_SUFFIXES)
-        self._rules = ListingRules(main_field, asked, plugin_suffixes(), self._only)
-        key = key_of(_LISTING_VERSION, root, self._rules)
-        self._stored = self._unchanged(options.cache, key) or self._made_anew(options.cache, key)
-
-    @property
-    def records(self) -> Records:
-        return self._stored.records
-
-    def entries(self, numbers: list[int]) -> list[list[str]]:
-        """Return each sample's relative path, followed by its companions' suffixes."""
-        rows = self._stored.read(numbers, lambda: _listing_rows(self._tree(), self._rules), self._root)
-        return [os.fsdecode(row).split("\0") for row in rows]
-
-    def _tree(self, stamps: dict[str, int] | None = None) -> Tree:
-        if self._only is None:
-            tree: Tree = {}
-            for folder, names in self._volume.walk(self._root, stamps):
-                tree.setdefault(folder, []).extend(names)
-            return tree
-        folders = {os.path.dirname(path) for path in self._only}
-        return {folder: os.listdir(os.path.join(self._root, folder)) for folder in folders}
-
-    def _unchanged(self, cache: Cache, key: str) -> StoredRecords | None:
-        last = cache.recall(key) if self._only is None else None
-        with suppress(OSError):
-            if last and all(self._volume.stamp(f"{self._root}/{name}") == ns for name, ns in last["stamps"].items()):
-                cache.use(last["listing"])
-                return cache.load(last["listing"])
-        return None
-
-    def _made_anew(self, cache: Cache, key: str) -> StoredRecords:
-        """List the files again. A listing is named by its content, so that runs share it."""
-        began = time.time_ns()
-        stamps: dict[str, int] = {}
-        tree = self._tree(stamps)
-        folders = [digest_of(folder, sorted(tree[folder])) for folder in sorted(tree)]
-        name = digest_of(key, folders)
-        stored = cache.get(name, lambda: _listing_rows(tree, self._rules), slot=digest_of("latest", key))
-        if stamps and all(has_settled(stamp, began) for stamp in stamps.values()):
-            cache.remember(key, {"stamps": stamps, "listing": name})
-        return stored
+from wdsmodule.storage.location import File, Location
 
 
 class _FolderSource(Source):
@@ -257,18 +65,40 @@ class _FolderSource(Source):
         self._limits = options.limits
         self._volume = volume_of(root, options)
         self._cache = options.cache
-        self._listing = _Listing(root, options, only)
+        self._listing = Listing(root, options, only)
         about = self._listing.records.about
-        options.doubts.settle(_unread_images(root, about))
+        self._endings_after_suffix = about["after the suffix"]
         self._begin_at(0)
         self.contents = Contents(
             about["field_sets"],
             file_root=root,
             top_folders=list(about["sizes"].items()),
             has_empty_edm_table=has_empty_edm_table,
-            tables=about["tables"],
+            left_out=[LeftOut(root, *fields) for fields in about["left out"]],
+            tables=self._rival_tables(options),
+            other_files=about["other files"],
         )
-        self.storage = Storage("zip" if zip_of(root) else "folder", tree=root)
+        self.storage = Storage("zip" if zip_of(root) else "folder", tree=root, stamp=self._listing.stamp)
+
+    def _rival_tables(self, options: ReadOptions) -> list[str]:
+        about = self._listing.records.about
+        folders = sorted(filter(None, about["sizes"]))
+        if not folders or not options.reads_label_tables or options.plain_folders:
+            return []
+
+        def is_rival(name: str) -> bool:
+            path = os.path.join(self.origin, name)
+
+            def read() -> bool:
+                with self._volume.open(path, self._limits) as file:
+                    return relabels(file, name, folders)
+
+            with suppress(OSError):
+                key = digest_of("relabels", path, self._volume.size(path), self._volume.stamp(path), folders)
+                return self._cache.permanent_value(key, read)
+            return True
+
+        return list(filter(is_rival, about["tables"]))
 
     def _begin_at(self, first: int) -> None:
         records = self._listing.records
@@ -277,8 +107,13 @@ class _FolderSource(Source):
         self.fingerprints = Fingerprints.of_content(digest_of(records.digest, first))
 
     def without_loose_files(self) -> Source:
+        loose = self._listing.records.about["sizes"].get("", 0)  # they come first in the listing
+        names = [key for key, *_ in self._entries(np.arange(min(loose, MOST_LEFT_OUT_NAMES)))]
+        reason = "lies outside the class folders. Move it into one, or name the folders' files with a pattern"
         rest = copy.copy(self)
-        rest._begin_at(self._listing.records.about["sizes"].get("", 0))  # loose files come first in the listing
+        rest._begin_at(loose)
+        left_out = [*self.contents.left_out, LeftOut(self.origin, names, loose, reason)]
+        rest.contents = replace(self.contents, left_out=left_out)
         return rest
 
     def _entries(self, ids: Ids) -> list[list[str]]:
@@ -291,11 +126,19 @@ class _FolderSource(Source):
         stem, _, main_ending = key.rpartition(".")
         fields = {}
         try:
-            for field, ending in map(_field_and_ending, (main_ending, *companions)):
+            for field, ending in map(field_and_ending, (main_ending, *companions)):
                 if "*" in field and field in fields:
                     raise SampleError(f"has several files that fit {field!r}. Keep one, or write more of the name")
-                path = as_spelt_on(self._volume, self.origin, _with_ending(stem, ending))
+                path = as_spelt_on(self._volume, self.origin, with_ending(stem, ending))
                 fields[field] = self._volume.read(path, wanted(field), self._limits)
+            for field in self._endings_after_suffix:
+                if field not in fields and wanted(field):
+                    path = as_spelt_on(self._volume, self.origin, f"{key}.{field}")
+                    fields |= (
+                        {field: self._volume.read(path, wanted(field), self._limits)}
+                        if self._volume.is_file(path)
+                        else {}
+                    )
         except SampleError as error:
             return BadSample(self.origin, key, str(error))
         for name in fields.keys() & {"txt", "caption"}:
@@ -303,11 +146,15 @@ class _FolderSource(Source):
         return Sample(self.origin, key, fields)
 
     def identities(self, ids: Ids) -> Ids:
-        return file_identities(self.origin, (key for key, *_ in self._entries(ids)))
+        return file_identities(self.origin, (key for piece in in_pieces(ids) for key, *_ in self._entries(piece)))
+
+    def identities_of_files(self) -> Ids:
+        return identities_in(folders) if (folders := self._listing.folders) else super().identities_of_files()
 
     def revision(self, *, of_images: bool = False) -> str:
         key = digest_of("revision", self.fingerprints.content, self.origin, of_images)
-        if not of_images and all(len(fields) == 1 for fields in self.contents.field_sets):
+        has_companions = self._endings_after_suffix or any(len(fields) > 1 for fields in self.contents.field_sets)
+        if not of_images and not has_companions:
             return key
         return self._cache.value_for_this_run(
             key, lambda _: digest_of(key, self._volume.digest(self._paths(of_images)))
@@ -319,17 +166,9 @@ class _FolderSource(Source):
                 if with_images:
                     yield f"{self.origin}/{key}"
                 stem = f"{self.origin}/{key.rpartition('.')[0]}"
-                yield from (_with_ending(stem, _field_and_ending(companion)[1]) for companion in endings)
-
-
-def _unread_images(root: str, about: Mapping[str, Any]) -> Iterator[Doubt]:
-    if undecodable := about["undecodable"]:
-        counts = " and ".join(f"{count:,} .{ending}" for ending, count in undecodable.items())
-        finding = f"{root} has {counts} images, which cannot be decoded and are left out."
-        yield Doubt("unread_files", finding, f"{INSTALL_PLUGINS}.")
-    if lacking := about["without arrays"]:
-        finding = f"{root} has {lacking:,} images with no array beside them, which are left out."
-        yield Doubt("unread_files", finding, "Encode them too.")
+                yield from (with_ending(stem, field_and_ending(companion)[1]) for companion in endings)
+                if not with_images:  # outputs store the other revision, so the way it is made must never change
+                    yield from (f"{self.origin}/{key}.{ending}" for ending in self._endings_after_suffix)
 
 
 def _without_final_newline(data: bytes) -> bytes:
@@ -338,15 +177,88 @@ def _without_final_newline(data: bytes) -> bytes:
     return data.removesuffix("\n".encode(encoding)).removesuffix("\r".encode(encoding))
 
 
+class FolderTables(Tables):
+    """A directory that is read through the table in it."""
+
+    def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
+        tables = [
+            name for name in directory.files if name.lower().startswith("metadata.") and suffix(name) in TABLE_SUFFIXES
+        ]
+        if len(tables) > 1:
+            raise ConfigError(
+                f"{directory.location} has several tables, {listed(tables)}. Give the path of the one to read."
+            )
+        if not tables and edm_table(directory.location, context) == "filled":
+            tables = [EDM_TABLE]
+        return self.claims(map(directory.location.child, tables)) or None
+
+    def claim_file(self, place: Location, context: Context) -> list[Claim] | None:
+        return None
+
+    def source(self, file: File, context: Context) -> Source:
+        table = self.table(file, context)
+        root = file.location.parent.url
+        if table.contents.file_root == root and context.options.joined_on is None:
+            if (of_split := _rows_of_split(table, file.location.parent, context)) is not None:
+                return of_split
+            files = _FolderSource(root, replace(context.options, main_field=None, reads_label_tables=False))
+            if len(files) > len(table):
+                key = digest_of("unlisted", table.revision(), files.fingerprints.content)
+                names, count = context.options.cache.permanent_value(key, partial(_unlisted, files, table))
+                reason = f"is not in {file.location.name}. Add it, or give that table's path to read only its rows"
+                table.contents = replace(
+                    table.contents, left_out=[LeftOut(root, names, count, reason)] if count else ()
+                )
+        return table
+
+
+def _rows_of_split(table: Source, directory: Location, context: Context) -> Source | None:
+    """If all of a table's files lie in the folders of several splits, take those of the one that is searched for."""
+    splits = split_folders(Directory.listed(directory, context.options).folders)
+    if context.split is None or len(splits) < 2 or set(splits) <= set(context.options.plain_folders):
+        return None
+    numbers = context.options.cache.array(
+        partial(_numbers_of_folders, table, splits), slot=digest_of("split folders", table.origin), length=len(table)
+    )
+    if numbers.min() < 0 or numbers.min() == numbers.max():
+        return None
+    chosen = context.of_this_split(map(directory.child, splits), directory)
+    subset = Subset(table, ids=np.flatnonzero(np.isin(numbers, [splits.index(place.name) for place in chosen])))
+    subset.declared_names = table.declared_names
+    return subset
+
+
+def _numbers_of_folders(table: Source, folders: list[str]) -> Ids:
+    tops = (next(iter(path_parts(key.replace("\\", "/"))), "") for key in keys_of(table))
+    return np.fromiter((folders.index(top) if top in folders else -1 for top in tops), np.int64)
+
+
+def _unlisted(files: Source, table: TableSource) -> tuple[list[str], int]:
+    """Return the first of the files that a table leaves out, and their number. Other folders may hold anything."""
+    keys = np.array(list(keys_of(files)), object)
+    is_listed = np.isin(files.identities(np.arange(len(files))), table.named_files())
+    folders = set(map(os.path.dirname, keys[is_listed]))
+    unlisted = [key for key in keys[~is_listed] if os.path.dirname(key) in folders]
+    return unlisted[:MOST_LEFT_OUT_NAMES], len(unlisted)
+
+
 class SplitFolders(Format):
     """A directory whose folders are splits, each of any format."""
 
     def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
-        splits = split_folders(directory.folders) if context.split else []
-        if not splits:
+        card = _card_of_several_splits(directory, context)
+        declared = card.split_folders() if card else {}
+        splits = list(declared or map(directory.location.child, split_folders(directory.folders)))
+        if not splits or not context.split:
             return None
-        chosen = context.of_this_split(map(directory.location.child, splits), directory.location)
+        chosen = context.of_this_split(splits, directory.location, declared)
         return [claim for folder in chosen for claim in context.claim_directory(folder)]
+
+
+def _card_of_several_splits(directory: Directory, context: Context) -> Card | None:
+    has_card = context.split and {README, SAVED_SPLITS} & set(directory.files) and not is_in_zip(directory.location)
+    card = context.card(directory.location) if has_card else None
+    return card if card and len(card.default_patterns) > 1 else None
 
 
 class Folders(Format):
@@ -355,6 +267,9 @@ class Folders(Format):
             return None
         has_media = directory.images or holds_media(context.volume(directory.location), directory.location.url)
         may_hold_only_text = context.options.joined_on is not None and not any(map(is_shard, directory.files))
+        if has_media and (card := _card_of_several_splits(directory, context)):
+            finding = f"{directory.location} declares its splits by patterns: {dict(card.default_patterns)}."
+            context.options.doubts.settle([Doubt("unclear_split", finding, "Give each split its own as its path.")])
         return self.claims([directory.location]) if has_media or may_hold_only_text else None
 
     def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:

@@ -10,6 +10,7 @@ from typing import Any
 from wdsmodule.config.split_config import Config, Configs
 from wdsmodule.dataset.buckets import buckets_for
 from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.dataset.losses import left_out_of, too_much_left_out
 from wdsmodule.dataset.splits import Splits
 from wdsmodule.doubts import Doubt, DoubtError, Doubts
 from wdsmodule.errors import ConfigError
@@ -98,6 +99,8 @@ class LoaderCache:
             return self.training
         data, rendering = _training_data(splits, config)
         splits.check_excluded_keys()
+        if data.dataset is not None:
+            self._count_left_out(data.dataset, config)
         if config.reading.has_classes and (config.batches.target_dropout or rendering.recipe.mixes):
             rendering = replace(rendering, num_classes=known_num_classes(config) or splits.class_resolver.num_classes)
         self.doubts.settle(checks.of_arrays(rendering))
@@ -107,6 +110,11 @@ class LoaderCache:
         self.training = kind(data, rendering, driver, self.bad_samples, position=self.position)
         self._made_from["train"] = splits
         return self.training
+
+    def _count_left_out(self, data: Dataset, config: Config) -> None:
+        self.doubts.settle(too_much_left_out(data, training=config.split == "train"))
+        for sample in (sample for files in left_out_of(data) for sample in files.as_bad_samples()):
+            self.bad_samples.add(sample, stop=config.loading.on_bad_sample == "raise")
 
     def _is_current(self, loader: Loader, config: Config, driver: Driver, splits: Splits) -> bool:
         is_of_this_data = self._made_from.get(config.split) is splits
@@ -121,7 +129,9 @@ class LoaderCache:
         size = config.ordering.val_size if split == "val" else 0
         loaders = {}
         for name, data in splits.evaluation(split).items():
-            rendering = Rendering.of(config, data.schemas)
+            if not (split == "val" and config.selection.val_split):  # those files are training's
+                self._count_left_out(data, config)
+            rendering = _rendering(config, data)
             buckets = buckets_for(data, rendering.bucket_shapes, training=False)
             loaders[name] = EvalLoader(data, rendering, driver, self.bad_samples, buckets=buckets, size=size)
             if config.reading.has_classes or (split == "predict" and has_classes(configs)):
@@ -150,11 +160,17 @@ def _opens_the_same_data(splits: Splits, configs: Configs) -> bool:
     return all(config.opens_the_same_data(configs[split]) for split, config in splits.configs.items())
 
 
+def _rendering(config: Config, data: Dataset) -> Rendering:
+    rendering = Rendering.of(config, data.schemas)
+    checks.refuse_recipe_for_tensors(rendering, data)
+    return rendering
+
+
 def _training_data(splits: Splits, config: Config) -> tuple[TrainingData, Rendering]:
     if not config.paths.streaming:
         if (sources := splits.training()) is not None:
             whole = Dataset([part for source in sources for part in source.parts])
-            rendering = Rendering.of(config, whole.schemas)
+            rendering = _rendering(config, whole)
             return IndexedData(sources, buckets_for(whole, rendering.bucket_shapes, training=True)), rendering
         _fall_back_on_streaming(splits, config)
     streams = splits.streams()

@@ -1,11 +1,11 @@
-"""Naming and counting the samples that could not be used, and stopping when there are too many."""
+"""Naming and counting the samples that could not be used."""
 
 from __future__ import annotations
 
 import logging
-import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 
+from wdsmodule.dataset.losses import VERIFY, Losses
 from wdsmodule.doubts import Doubts
 from wdsmodule.errors import SampleError
 from wdsmodule.loading.ranks import count_over_ranks
@@ -13,15 +13,8 @@ from wdsmodule.sample import BadSample
 
 log = logging.getLogger("wdsmodule")
 
-_TOLERATED_COUNT, _TOLERATED_SHARE = 100, 0.05
 _NAMED_IN_LOG = 5
 _TOPIC = "bad samples"
-VERIFY = "`wdsmodule inspect --verify` lists them all"
-
-
-def tolerated(samples: int) -> int:
-    """Return how many of a pass's samples may be bad."""
-    return max(_TOLERATED_COUNT, int(_TOLERATED_SHARE * samples))
 
 
 class BadSamples:
@@ -48,31 +41,22 @@ class BadSamples:
 
 
 class Tally:
-    """The bad samples of one pass over `expected` samples."""
+    """The bad samples of one pass."""
 
-    def __init__(self, record: BadSamples, what: str, expected: int, *, shuffled: bool, stop_at_first: bool) -> None:
+    def __init__(self, record: BadSamples, losses: Losses, what: str, *, stop_at_first: bool) -> None:
         self._record = record
+        self._losses = losses
         self._what = what
-        self._expected = expected
-        self._shuffled = shuffled
         self._stop_at_first = stop_at_first
         self._bad: dict[BadSample, None] = {}
         self._seen = 0
 
-    def add(self, bad: Iterable[BadSample], read: int) -> None:
+    def add(self, bad: Sequence[BadSample], ids: Sequence[int], read: int) -> None:
         for sample in bad:
             self._record.add(sample, stop=self._stop_at_first)
             self._bad[sample] = None
         self._seen += read
-        count = len(self._bad)
-        # A shuffled pass shows its true share early; in stored order the bad ones may just lie together.
-        evident = self._shuffled and count - 4 * math.sqrt(count) > _TOLERATED_SHARE * self._seen
-        if count > _TOLERATED_COUNT and (evident or count > _TOLERATED_SHARE * self._expected):
-            raise SampleError(
-                f"{self._what}: {count:,} of the {self._seen:,} samples read are bad, which is more than "
-                f"{_TOLERATED_COUNT} and {_TOLERATED_SHARE:.0%}. The first: {self.first}. "
-                f"Mend the data, or the argument that reads it; {VERIFY}."
-            )
+        self._losses.add(bad, ids, read)
 
     @property
     def first(self) -> BadSample | None:

@@ -33,6 +33,7 @@ class Batch:
     form: Literal["tuple", "dict", "collated"] = "tuple"  # "collated": the "image" column is what collate_fn returned
     records: list[SampleRecord] = field(default_factory=list)
     bad: list[BadSample] = field(default_factory=list)
+    bad_ids: list[int] = field(default_factory=list)  # of `bad`, unless they come from a stream
     notices: set[Notice] = field(default_factory=set)
 
     def values(self, finish: Callable[[Any, Finishing, Floats | None], Any]) -> dict[str, Any]:

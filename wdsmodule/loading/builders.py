@@ -9,11 +9,11 @@ import numpy as np
 from torch.utils.data import get_worker_info
 
 from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.dataset.losses import VERIFY
 from wdsmodule.dataset.stream import ExampleStream
 from wdsmodule.errors import SampleError
 from wdsmodule.hashing import seed_of
 from wdsmodule.kinds.images import Array
-from wdsmodule.loading.bad_samples import VERIFY
 from wdsmodule.loading.batch import Batch, SampleRecord
 from wdsmodule.loading.collate import Collator
 from wdsmodule.loading.cutters import DatasetEntryPoints, cutters_for
@@ -79,13 +79,15 @@ class IndexedBuilder:
             self._lookahead.advance(task, workers)
         step = self.schedule.step(task)
         collator = Collator(self.rendering, slot, self.schedule.batch_size)
-        bad, records = [], []
+        bad, bad_ids, records = [], [], []
         for place, (number, example) in enumerate(
             zip(step.ids.tolist(), self._dataset.read(step.ids, step.seeds), strict=True)
         ):
             row = self._row(number, example, step.shape, step.seeds[place])
             if not isinstance(row, Row):
-                bad += [row] if row else []
+                if row is not None:
+                    bad.append(row)
+                    bad_ids.append(number)
                 stand_ins = self.schedule.stand_ins(task, place)
                 if stand_ins is None:
                     continue
@@ -95,7 +97,7 @@ class IndexedBuilder:
                 records.append(SampleRecord(number, row.key, target, row.geometry))
             collator.add(row)
         batch = collator.batch(step.mix_seed)
-        batch.bad, batch.records = bad, records
+        batch.bad, batch.bad_ids, batch.records = bad, bad_ids, records
         return batch
 
     def _row(self, number: int, example: Example | BadSample, shape: Shape, seed: int) -> Row | BadSample | None:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from wdsmodule.doubts import Doubt, Notice
+from wdsmodule.doubts import Notice, Remark
 from wdsmodule.errors import ConfigError, listed
 from wdsmodule.kinds.kind import Kind, Plain, type_of
 from wdsmodule.loading.batch import Batch, with_views_gathered
@@ -112,7 +112,12 @@ class Collator:
         kind = kind or self._rendering.kinds["image"]  # a column without a kind is one of the image's views
         if name == "target" and self._batches.target_transform is not None:
             return default_collate(values)
-        return kind.collate(values, self._notices)
+        try:
+            return kind.collate(values, self._notices)
+        except ConfigError as error:  # the values differ in shape
+            shapes = [np.shape(row.values[name]) for row in self.rows]
+            odd = self.rows[min(reversed(range(len(shapes))), key=lambda place: shapes.count(shapes[place]))]
+            raise ConfigError(f"{odd.origin}: sample {odd.key!r} is unlike the others. {error}") from None
 
     def _further_columns(self) -> dict[str, Any]:
         rows = self.rows
@@ -211,18 +216,14 @@ def _check_keys(sample: dict[str, Any], given: set[str], rendering: Rendering, n
                 + (", or set output='dict'." if is_tuple else ".")
             )
     if is_tuple and (added := [name for name in sample if name not in given]):
-        finding = f"sample_transform adds {listed(added)}, which tuples leave out."
-        notices.add(Doubt("uneven_values", finding, "Set output='dict' to get them."))
+        notices.add(Remark(f"sample_transform adds {listed(added)}, which only output='dict' delivers."))
 
 
 def _column_after_users_code(name: str, rows: Sequence[Row], kind: Kind | None, notices: set[Notice]) -> Any:
     """Collate by what the values are, since the user's code may have made anything of them."""
     values = [row.values.get(name) for row in rows]
     if any(name not in row.values for row in rows):
-        finding = (
-            f"Only some samples have {name!r} after sample_transform, so a batch lists it, with None for the others."
-        )
-        notices.add(Doubt("uneven_values", finding, "Give every sample the same keys."))
+        notices.add(Remark(f"Only some samples have {name!r} after sample_transform, so the others get None."))
         return values
     if isinstance(values[0], (bool, int, float)):
         return (kind if isinstance(kind, Plain) else Plain(name, type_of(values[0]))).collate(values, notices)

@@ -12,9 +12,10 @@ import numpy as np
 
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.extracts import with_extracts
+from wdsmodule.dataset.losses import TRAINING_SHARE, VERIFY
 from wdsmodule.errors import SampleError
 from wdsmodule.ids import Ids
-from wdsmodule.loading.bad_samples import VERIFY, BadSamples, Tally, tolerated
+from wdsmodule.loading.bad_samples import BadSamples, Tally
 from wdsmodule.loading.batch import SampleRecord
 from wdsmodule.loading.builders import BatchBuilder, IndexedBuilder
 from wdsmodule.loading.driver import Driver, FixedDriver
@@ -28,6 +29,7 @@ from wdsmodule.sampling.factory import eval_schedule
 from wdsmodule.sampling.schedule import Buckets, Ranks, Task
 
 _LEAST_PER_RANK = 2
+_LEAST_BAD_PLANNED_FOR = 100  # more than evaluation tolerates, since `allow` lifts that budget
 
 _Check = Callable[[int], BadSample | None]  # returns what is wrong with the sample at a place, if anything
 
@@ -133,8 +135,8 @@ class EvalLoader(Loader):
             schedule = self.schedule()
             self._agree(schedule)
             what = f"{self._data.origin}, rank {schedule.ranks.rank}"
-            # The rest of a killed prediction holds the bad samples of all ranks, so judge by the whole set's size.
-            tally = self._tally(what, len(self._data) if self._continued else schedule.wanted // schedule.ranks.size)
+            # The rest of a killed prediction holds all the bad samples, so judge by the whole set's size.
+            tally = self._tally(what, len(self._data) if self._continued else schedule.wanted)
             refiller = self._refiller_for(schedule)
             delivered = 0
             for step in range(schedule.steps):
@@ -156,11 +158,12 @@ class EvalLoader(Loader):
         """Return None if no good sample can be found for the step."""
         if step == refiller.end_stretch and self.rendering.config.loading.on_bad_sample != "raise":
             refiller.secure_end()
-        left_out = refiller.left_out.get(step, [])
-        tally.add(left_out, len(left_out))
+        if left_out := refiller.left_out.get(step):
+            ids = self.schedule().ids_at(np.array(list(left_out))).tolist()
+            tally.add(list(left_out.values()), ids, len(left_out))
         while True:
             delivery, batch = self._deliver(Task(0, step, self.schedule().steps, refiller.replanned))
-            tally.add(delivery.bad, delivery.size + len(delivery.bad))
+            tally.add(delivery.bad, delivery.bad_ids, delivery.size + len(delivery.bad))
             if delivery.size or not refiller.refill(step, delivery.bad):
                 self.latest_records = delivery.records
                 return batch
@@ -200,9 +203,9 @@ class _StepRefiller:
         self._verdicts: dict[int, BadSample | None] = {}
         self._is_end_secured = False
         self.replanned: dict[int, tuple[int, ...]] = {}  # replaced as a whole, since tasks refer to it
-        self.left_out: dict[int, list[BadSample]] = {}  # by the step that they were taken from
+        self.left_out: dict[int, dict[int, BadSample]] = {}  # by the step that they were taken from, and by place
         self.samples = sum(len(self._places(step)) for step in range(schedule.steps))
-        self._most_bad = min(self.samples, tolerated(self.samples))
+        self._most_bad = min(self.samples, max(_LEAST_BAD_PLANNED_FOR, int(TRAINING_SHARE * self.samples)))
         self.end_stretch = self._first_step_of_end()
 
     def _places(self, step: int) -> Sequence[int]:
@@ -217,7 +220,7 @@ class _StepRefiller:
         return list(islice(filter(self._is_good, self._places(step)), most))
 
     def _first_step_of_end(self) -> int | None:
-        """Return the step from which there are samples to spare for all tolerated bad ones. None if there never are."""
+        """Return the step from which there are samples to spare for the planned bad ones. None if there never are."""
         spare = 0
         for step in reversed(range(self._schedule.steps)):
             spare += len(self._places(step)) - 1
@@ -265,8 +268,8 @@ class _StepRefiller:
                 changes = {lender: tuple(place for place in self._places(lender) if place not in lent)}
                 for place in lent:
                     borrower = waiting.pop(0)
-                    verdicts = (self._verdicts[bad_place] for bad_place in self._places(borrower))
-                    self.left_out.setdefault(borrower, []).extend(filter(None, verdicts))
+                    verdicts = {bad_place: self._verdicts[bad_place] for bad_place in self._places(borrower)}
+                    self.left_out.setdefault(borrower, {}).update({at: bad for at, bad in verdicts.items() if bad})
                     changes[borrower] = (place,)
                 self.replanned = self.replanned | changes
 

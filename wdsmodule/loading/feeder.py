@@ -36,13 +36,14 @@ class Delivery:
     prepared: Any  # for `Destination.hand_over`; None if no sample was good
     size: int
     bad: list[BadSample]
+    bad_ids: list[int]
     notices: set[Notice]
     records: list[SampleRecord]
 
     @classmethod
     def of(cls, batch: Batch, destination: Destination) -> Delivery:
         prepared = destination.prepare(batch) if batch.size else None
-        return cls(prepared, batch.size, batch.bad, batch.notices, batch.records)
+        return cls(prepared, batch.size, batch.bad, batch.bad_ids, batch.notices, batch.records)
 
 
 class InlineFeeder:

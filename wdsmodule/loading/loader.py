@@ -9,24 +9,27 @@ from __future__ import annotations
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.dataset.losses import Losses
 from wdsmodule.errors import Changed, SampleError
 from wdsmodule.forking import workers_start_method
-from wdsmodule.hashing import Purpose, seed_of
+from wdsmodule.hashing import Purpose, digest_of, seed_of
 from wdsmodule.loading.bad_samples import BadSamples, Tally
 from wdsmodule.loading.builders import BatchBuilder
 from wdsmodule.loading.collate import Collator
 from wdsmodule.loading.device import Destination, HostMemory, Placement
 from wdsmodule.loading.driver import Driver
 from wdsmodule.loading.feeder import BackgroundFeeder, Delivery, Feeder, InlineFeeder
+from wdsmodule.loading.ranks import count_over_ranks
 from wdsmodule.loading.render import Rendering
 from wdsmodule.loading.shared_memory import ALIGNMENT
 from wdsmodule.loading.workers import Workers, cpu_as_default_device
@@ -50,10 +53,11 @@ class Loader(ABC):
         self._device: torch.device | None = None
         self._feeder: Feeder | None = None
         self._feeder_pid = 0
+        self._losses: Losses | None = None
         self._placed: tuple[Placement, Destination] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_feeder": None, "_placed": None}
+        return {**vars(self), "_feeder": None, "_placed": None, "_losses": None}
 
     def to(self: L, device: torch.device | str) -> L:
         """Deliver batches on `device`, where pixels are then converted to float. A Trainer sets its own."""
@@ -67,6 +71,7 @@ class Loader(ABC):
             self._feeder.close()
         self._feeder = None
         self._placed = None
+        self._losses = None  # the bad samples may be mended by the next run
         open_files.close_all()
 
     def _forget_inherited_feeder(self) -> None:
@@ -103,9 +108,21 @@ class Loader(ABC):
         data = self.indexed_data
         return self.driver.ranks_on_nodes() if data is not None and data.remote else self.driver.ranks()
 
-    def _tally(self, what: str, expected: int) -> Tally:
-        stop_at_first = self.rendering.config.loading.on_bad_sample == "raise"
-        return Tally(self._bad_samples, what, expected, shuffled=self.rendering.training, stop_at_first=stop_at_first)
+    def _tally(self, what: str, samples: int) -> Tally:
+        """`samples` is the size of the set that all ranks read together."""
+        config, data = self.rendering.config, self.indexed_data
+        if self._losses is None:
+            topic = digest_of("lost", config.split, data and data.fingerprints.names, data and data.origin)
+            self._losses = Losses(
+                data,
+                samples,
+                self._doubts,
+                partial(_is_good, data, self.rendering),
+                training=self.rendering.training,
+                is_shuffled=self.rendering.training,
+                count_all=partial(_count_of_all_ranks, topic if self.driver.ranks().size > 1 else None),
+            )
+        return Tally(self._bad_samples, self._losses, what, stop_at_first=config.loading.on_bad_sample == "raise")
 
     def _end_pass(self, tally: Tally, consequence: str) -> None:
         tally.summarise(consequence)
@@ -153,6 +170,16 @@ class Loader(ABC):
         if error is not None and not isinstance(error, GeneratorExit):
             self.has_met_changed_data |= isinstance(error, Changed)
             self.close()
+
+
+def _is_good(data: Dataset | None, rendering: Rendering, number: int) -> bool:
+    assert data is not None
+    shape = rendering.bucket_shapes[0] if rendering.bucket_shapes else rendering.shape
+    return rendering.fault(data.read(np.array([number]))[0], shape) is None
+
+
+def _count_of_all_ranks(topic: str | None, new: Sequence[BadSample]) -> int | None:
+    return None if topic is None else count_over_ranks(topic, [f"{sample.origin} {sample.key}" for sample in new])
 
 
 def _slot_bytes(data: Dataset | None, rendering: Rendering, schedule: Schedule) -> int:

@@ -173,7 +173,8 @@ class Rendering:
                 GlobalSeeds.draw(rng).apply()
             values["target"] = self.final_target(values["target"], dropped=dropped)
         sample = example.sample
-        notice = sample.notice or context.notice
+        doubt = context.doubt and context.doubt.at(f"{sample.origin}: sample {sample.key!r}")
+        notice = doubt or sample.notice or context.notice
         return Row(sample.origin, sample.key, values, pixel_columns, context.view, geometry, dropped, seed, notice)
 
     def _rendered(self, cells: Mapping[str, Cell], context: SampleContext) -> dict[str, Any]:

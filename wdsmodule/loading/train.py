@@ -284,9 +284,7 @@ class ResumableLoader(Loader):
                     log_costs_of_resume(self._position, new_pass, order, ranks)
                 self._doubts.settle(doubts_about_new_order(self._position, new_pass, order))
                 self._position.begin(new_pass, order, self._mark(new_pass, ranks))
-            tally = self._tally(
-                f"Training epoch {new_pass.epoch}, rank {ranks.rank}", new_pass.stop * schedule.batch_size
-            )
+            tally = self._tally(f"Training epoch {new_pass.epoch}, rank {ranks.rank}", len(self.indexed_data or ()))
             is_remote = self.indexed_data is None or self.indexed_data.remote
             wait_timer = _WaitTimer(partial(_likeliest_remedy, self.rendering, ranks, is_remote=is_remote))
             for step in range(new_pass.start, new_pass.stop):
@@ -298,7 +296,7 @@ class ResumableLoader(Loader):
                     self._has_told_of_waiting = wait_timer.warn_if_long(
                         new_pass.epoch, ranks.rank, at_end=step + 1 == new_pass.stop
                     )
-                tally.add(delivery.bad, delivery.size)
+                tally.add(delivery.bad, delivery.bad_ids, delivery.size)
                 if step + 1 == new_pass.stop:  # Lightning does not come back after the last batch
                     self._end_pass(tally, "replaced")
                 if new_pass.counts:
