@@ -20,7 +20,7 @@ def shards(tmp_path):
 
 def test_every_argument_belongs_to_one_section():
     assert set(inspect.signature(ImageDataModule).parameters) == set(RULES)
-    assert configs_in(ImageDataModule())["train"] == Config.of({}, "train")
+    assert configs_in(ImageDataModule())["train"] == Config.of({}, "train", {})
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from tests.helpers.making import labelled, npy, png, write_files, write_shards
-from tests.helpers.reading import module, numbers
-from wdsmodule import DataWarning
+from tests.helpers.reading import logs, module, numbers
 
 
 def latent(number):
@@ -60,9 +59,9 @@ def test_an_extra_has_one_type_in_every_batch(tmp_path, odd_one, kind):
     assert batches[101 // 6]["score"][101 % 6] == odd_one
 
 
-def test_a_remote_value_that_does_not_fit_the_type_is_kept_with_a_warning(tmp_path, server):
+def test_a_remote_value_that_does_not_fit_the_type_is_kept_and_logged(tmp_path, server):
     write_shards(tmp_path / "set", [60, 60], scored(2.5), manifest=True)
     loader = module(None, f"{server.url}/set", extras=["score"]).val_dataloader()
 
-    with pytest.warns(DataWarning, match="'score' was int64"):
+    with logs("'score' is int64"):
         assert 2.5 in [score for batch in loader for score in batch["score"].tolist()]

@@ -133,11 +133,11 @@ def test_training_on_a_subset_of_imagenet_keeps_its_labels_from_0(tmp_path):
     assert labels_of(ImageNetDataModule(root, val_dir=folders(tmp_path / "v2", "10", "2"), num_classes=2)) == [1, 0]
 
 
-def test_fewer_names_than_num_classes_get_a_warning_that_a_file_of_names_settles(tmp_path):
+def test_fewer_names_than_num_classes_are_refused_until_a_file_of_names_settles_it(tmp_path):
     some = folders(tmp_path / "some", "bee", "cat")
     names = write_files(tmp_path, {"names.txt": "ant\r\nbee \r\ncat\r\n\r\n".encode("utf-16")}) / "names.txt"
 
-    with pytest.warns(DataWarning, match="2 classes, which get the labels 0 to 1, but num_classes=3"):
+    with pytest.raises(ConfigError, match="2 classes, which get the labels 0 to 1, but num_classes=3"):
         targets(some, num_classes=3)
     assert targets(some, classes=names) == targets(some, classes=str(names), num_classes=3) == [1, 2]
     with pytest.raises(ConfigError, match="empty line after 'ant'"):
@@ -159,11 +159,11 @@ def test_a_manifests_names_hold_only_for_the_shards_that_it_lists(tmp_path):
     pack(folders(tmp_path / "one", "bird", "cat"), first := tmp_path / "first", sorted=True)
     pack(folders(tmp_path / "two", "dog", "eel"), second := tmp_path / "second", sorted=True)
     shutil.copy(second / "shard-000000.tar", first / "more.tar")
-    with pytest.raises(ConfigError, match=r"more.tar.*from another `pack`"):
+    with pytest.raises(ConfigError, match=r"does not list.*more.tar"):
         targets(first)
 
     write_tar(first / "more.tar", {"x.png": png(0), "x.cls": 1})
-    with pytest.warns(DataWarning, match="does not list"):
+    with pytest.raises(ConfigError, match="does not list"):
         targets(first)
     assert targets(first, classes=["bird", "cat"]) == [1, 0, 1]
     (first / "more.tar").unlink()
@@ -191,8 +191,9 @@ STORES = {
     ],
 )
 def test_folders_do_not_become_classes_against_the_evidence_in_silence(tmp_path, store, names, finding):
-    with pytest.warns(DataWarning, match=finding):
-        targets(STORES[store](tmp_path, dict.fromkeys(names, png(0))))
+    with pytest.raises(ConfigError, match=finding):
+        files = {name: "file_name,label\na.png,7\n" if name.endswith("csv") else png(0) for name in names}
+        targets(STORES[store](tmp_path, files))
 
 
 def test_the_remedies_for_doubtful_folders_give_the_real_classes(tmp_path):
@@ -216,7 +217,7 @@ def test_marks_of_1_and_minus_1_keep_their_negative_examples(tmp_path, container
         path = write_files(tmp_path, {"a.png": png(0), "rows.csv": text}) / "rows.csv"
 
     assert targets(path, "multilabel", target_key=["bald", "young"]) == [[0, 1], [1, 0], [0, 0]]
-    with pytest.warns(DataWarning, match=r"set classes=\['-1', '1'\]"):
+    with pytest.raises(ConfigError, match=r"set classes=\['-1', '1'\]"):
         targets(path, target_key="bald")
     assert targets(path, target_key="bald", classes=["-1", "1"]) == [0, 1, 0]
 

@@ -4,7 +4,6 @@ import ast
 import inspect
 import pickle
 import re
-import warnings
 from textwrap import dedent
 
 import pytest
@@ -12,8 +11,8 @@ from PIL import Image
 
 from tests.helpers.making import CLASSES, encoded, flat, png, write_files, write_folders, write_tar
 from tests.helpers.processes import run
-from tests.helpers.reading import read, targets
-from wdsmodule import ConfigError, DataWarning, ImageDataModule, Limits
+from tests.helpers.reading import logs, only_batch, read, targets
+from wdsmodule import ConfigError, ImageDataModule, Limits
 
 pytestmark = pytest.mark.filterwarnings("error::wdsmodule.DataWarning")
 
@@ -36,10 +35,10 @@ def labels_table(root, *labels):
         (["0 1", "1 2", "2 0"], "several labels"),
     ],
 )
-def test_text_that_was_probably_no_class_name_is_kept_with_a_warning_that_classes_settles(tmp_path, labels, finding):
+def test_text_that_was_probably_no_class_name_is_refused_until_classes_settles_it(tmp_path, labels, finding):
     path = labels_table(tmp_path, *labels)
-    with pytest.warns(DataWarning, match=finding):
-        assert sorted(targets(path)) == [0, 1, 2]
+    with pytest.raises(ConfigError, match=finding):
+        targets(path)
 
     assert targets(path, classes=labels) == [0, 1, 2]
 
@@ -59,10 +58,10 @@ def test_labels_that_count_from_one(tmp_path):
     path = labels_table(tmp_path, 1, 2, 3)
     with pytest.raises(ConfigError, match=r"from 1 to 3.*placeholder"):
         targets(path, classes=CLASSES)
-    with pytest.warns(DataWarning, match=r"empty class 0.*num_classes=4"):
-        targets(path)
+    with pytest.raises(ConfigError, match=r"from 1 to 3.*num_classes=4"):
+        targets(path, num_classes=3)
 
-    assert targets(path, classes=["unused", *CLASSES]) == targets(path, num_classes=4) == [1, 2, 3]
+    assert targets(path) == targets(path, classes=["unused", *CLASSES]) == targets(path, num_classes=4) == [1, 2, 3]
 
 
 def test_one_hot_columns_are_classes(tmp_path):
@@ -87,11 +86,11 @@ def test_lists_and_json_arrays(tmp_path, name, text):
     assert targets(table(tmp_path, text, name, ["a", "b c"])) == [1, 0]
 
 
-def test_each_split_may_have_its_own_root_and_sharing_files_gets_a_warning(tmp_path):
+def test_each_split_may_have_its_own_root_and_sharing_files_is_refused(tmp_path):
     rows = "file,label\n0.png,0\n"
     write_files(tmp_path, {"train.csv": rows, "val.csv": rows, "train/0.png": flat("red"), "val/0.png": flat("blue")})
     roots = {split: tmp_path / split for split in ("train", "val")}
-    with pytest.warns(DataWarning, match=r"1 of the 1 val samples .* are training samples too.*image_root="):
+    with pytest.raises(ConfigError, match=r"1 of the 1 val samples .* are training samples too.*image_root="):
         read(tmp_path / "val.csv", train=tmp_path / "train.csv", image_root=roots["train"])
 
     assert read(tmp_path / "val.csv", train=tmp_path / "train.csv", image_root=roots)[0] == [(0, (0, 0, 255))]
@@ -99,10 +98,12 @@ def test_each_split_may_have_its_own_root_and_sharing_files_gets_a_warning(tmp_p
 
 def test_folders_that_may_be_no_classes(tmp_path):
     wrapped = write_folders(tmp_path / "wrapped/images", 3).parent
-    numbered = write_files(tmp_path / "batches", {"one/a.png": png(0), "two/b.png": png(1), "labels.csv": "file,label"})
-    with pytest.warns(DataWarning, match=f"labelled by its folders.*give {wrapped}/images"):
+    numbered = write_files(
+        tmp_path / "batches", {"one/a.png": png(0), "two/b.png": png(1), "labels.csv": "file,label\na.png,x"}
+    )
+    with pytest.raises(ConfigError, match=f"labelled by its folders.*give {wrapped}/images"):
         targets(wrapped)
-    with pytest.warns(DataWarning, match="also holds 'labels.csv'"):
+    with pytest.raises(ConfigError, match=r"also holds 'labels.csv'"):
         targets(numbered)
 
     assert (targets(wrapped / "images"), targets(numbered, classes=["one", "two"])) == ([0, 1, 2], [0, 1])
@@ -130,7 +131,7 @@ HEIC = b"\0\0\0\x18ftypheic" + bytes(20)
 
 
 def test_images_that_need_a_plugin_are_counted(tmp_path):
-    with pytest.warns(DataWarning, match=r"has 1 .heic images.*pip install pillow-heif"):
+    with logs(r"'a/2.HEIC' cannot be decoded.*pip install pillow-heif"):
         assert targets(write_files(tmp_path / "folder", {"a/1.png": png(0), "a/2.HEIC": HEIC}), "none") == [0]
     dm = read(write_tar(tmp_path / "0.tar", {"a.png": png(0), "b.heic": HEIC}), "none")[1]
 
@@ -146,7 +147,7 @@ def test_an_installed_plugin_is_used(tmp_path):
             Image.register_open("HEIF", lambda *_: Image.new("RGB", (8, 8), "red"), lambda head: b"heic" in head)
     """
     write_files(tmp_path, {"pillow_heif.py": dedent(plugin), "folder/a/1.heic": HEIC})
-    script = "from tests.helpers.reading import read; print(read('folder')[0])"
+    script = "from tests.helpers.reading import read; print(read('folder', 'none')[0])"
 
     assert "[(0, (255, 0, 0))]" in run("-c", script, cwd=tmp_path)
 
@@ -160,10 +161,7 @@ def test_float_tiffs_near_one_are_scaled_alike_and_other_bands_are_named(tmp_pat
     bands = encoded(Image.new("RGB", (4, 4)), "TIFF").replace(
         b"\x15\x01\x03\0\x01\0\0\0\x03", b"\x15\x01\x03\0\x01\0\0\0\x05"
     )
-    with pytest.warns(DataWarning, match="float images have values outside"):
-        found, dm = read(
-            write_files(tmp_path, {"a/1.tif": tiff(0.99), "a/2.tif": tiff(1.02), "a/3.tif": bands}), "none"
-        )
+    found, dm = read(write_files(tmp_path, {"a/1.tif": tiff(0.99), "a/2.tif": tiff(1.02), "a/3.tif": bands}), "none")
 
     assert found[0][1] == pytest.approx(found[1][1], abs=1)
     assert "TIFF with 5 bands" in dm.bad_samples[0].reason
@@ -197,8 +195,8 @@ def test_every_key_that_a_refusal_offers_works(tmp_path, wrong, argument, advice
 
 
 WRONG_VALUES = {"object": object(), "number": 1.5j, "list": [object()], "mapping": {"x": object()}}
-# Any item may name a class, and a mapping's values are another library's to check or are not read.
-ACCEPTED = {("classes", "list"), ("classes", "mapping"), ("keep_classes", "mapping"), ("storage_options", "mapping")}
+# A mapping's values are another library's to check, or are not read.
+ACCEPTED = {("keep_classes", "mapping"), ("storage_options", "mapping")}
 
 
 @pytest.mark.parametrize("name", list(inspect.signature(ImageDataModule).parameters))
@@ -229,8 +227,11 @@ def test_the_last_column_of_a_table_without_targets_does_not_pass_for_them_in_si
     train = table(tmp_path, "file,age,target\na.png,30,0\nb.png,40,1\n")
     unlabelled = table(tmp_path, "file,age\nc.png,1\n", "new.csv")
     dm = ImageDataModule(train, predict_dir=unlabelled, target_key=target_key, batch_size=1)
-    with pytest.warns(DataWarning, match=finding):
+    with pytest.raises(ConfigError, match=finding):
         dm.setup("predict")
+
+    dm.target_type = {"predict": "none"}
+    assert only_batch(dm.predict_dataloader())[1].tolist() == [0]
 
 
 def test_a_test_set_without_targets_is_sent_to_predict_dir(tmp_path):
@@ -247,9 +248,9 @@ def test_a_test_set_without_targets_is_sent_to_predict_dir(tmp_path):
         ("file,category,fold,target\na.png,x,0,0\nb.png,y,1,1\n", {}, "has both 'json:category' and 'json:target'"),
     ],
 )
-def test_a_column_that_may_not_be_the_target_is_taken_with_a_warning(tmp_path, rows, options, finding):
+def test_a_column_that_may_not_be_the_target_is_refused_until_target_key_names_one(tmp_path, rows, options, finding):
     path = table(tmp_path, rows)
-    with pytest.warns(DataWarning, match=finding):
+    with pytest.raises(ConfigError, match=finding):
         ImageDataModule(path, batch_size=1, **options).train_dataloader()
 
     assert ImageDataModule(path, batch_size=1, target_key="fold", **options).train_dataloader()
@@ -260,14 +261,12 @@ def test_a_column_that_may_not_be_the_target_is_taken_with_a_warning(tmp_path, r
     [
         ({"split_by": "fold", "val_split": 0.5, "fold": 0}, "is not the stored fold"),
         ({"val_split": 0.5, "fold": 0}, "draws folds of its own"),
+        ({"val_split": 0.5}, "draws folds of its own"),
         ({"train_filter": "fold != 0,1"}, "list a filter for each"),
         ({"classes": ["1", "2"], "keep_classes": [1]}, "means the label of the class '2'"),
     ],
 )
-def test_a_choice_of_samples_that_reads_otherwise_than_it_looks_gets_a_warning(tmp_path, options, finding):
+def test_a_choice_of_samples_that_reads_otherwise_than_it_looks_is_refused(tmp_path, options, finding):
     path = table(tmp_path, "file,label,fold\na.png,1,0\nb.png,2,1\n")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with pytest.raises(ConfigError, match=finding):
         ImageDataModule(path, batch_size=1, **options).train_dataloader()
-
-    assert [own for own in caught if finding in str(own.message)]

@@ -124,6 +124,7 @@ def test_arguments_may_differ_by_split(tmp_path):
 def test_arguments_may_differ_by_split_in_yaml_and_on_the_command_line(tmp_path, way):
     shards = str(write_shards(tmp_path, [2], rich))
     given = {"train_dir": shards, "val_dir": shards, "batch_size": 2, "num_workers": 0, "output": "dict", **BY_SPLIT}
+    given["allow"] = "overlap"
     parser = ArgumentParser()
     parser.add_class_arguments(ImageDataModule, fail_untyped=False)
     flags = [f"--{name}={value}" for name, value in given.items()]

@@ -162,7 +162,7 @@ class KeySet:
 
 def key_set(name: str, value: Any) -> KeySet:
     if isinstance(value, (str, os.PathLike)):
-        return KeySet(rules.lines_of(name, os.fspath(value), allows_gaps=True))
+        return KeySet(rules.lines_in(os.fspath(value), rules.text_of(name, os.fspath(value)), allows_gaps=True))
     keys = list(value) if isinstance(value, Iterable) and not isinstance(value, Mapping) else [value]
     if odd := [key for key in keys if not isinstance(key, str)]:
         raise ConfigError(f"{name} holds {odd[0]!r}, but keys are text. Give them as batches do, in quotes.")

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from wdsmodule.errors import ConfigError, listed
+from wdsmodule.errors import ConfigError
 from wdsmodule.sample import Limits
 from wdsmodule.text import decode_text
 
@@ -140,16 +139,7 @@ def class_name_or_label(name: str, value: Any) -> Any:
     return value
 
 
-def class_names(name: str, value: Any) -> tuple[str, ...]:
-    is_file = isinstance(value, (str, os.PathLike))
-    names = lines_of(name, os.fspath(value)) if is_file else tuple(map(str, _items(name, value)))
-    if not names or len(set(names)) < len(names):
-        repeated = [class_name for class_name, count in Counter(names).items() if count > 1]
-        raise ConfigError(f"{name} is empty or repeats a name: {listed(repeated, 3)}. List each class once.")
-    return names
-
-
-def lines_of(name: str, file: str, *, allows_gaps: bool = False) -> tuple[str, ...]:
+def text_of(name: str, file: str) -> str:
     try:
         content = Path(os.path.expandvars(file)).expanduser().read_bytes()
     except OSError as error:
@@ -157,7 +147,11 @@ def lines_of(name: str, file: str, *, allows_gaps: bool = False) -> tuple[str, .
             f"{name}={file!r} is one string, and no file that can be read ({error.strerror}). "
             "Give a list, or a file with one name on each line."
         ) from None
-    lines = tuple(line.strip() for line in decode_text(content)[0].strip().splitlines())
+    return decode_text(content)[0].strip()
+
+
+def lines_in(file: str, text: str, *, allows_gaps: bool = False) -> tuple[str, ...]:
+    lines = tuple(line.strip() for line in text.splitlines())
     if "" in lines and not allows_gaps:
         raise ConfigError(f"{file} has an empty line after {lines[lines.index('') - 1]!r}. Give one name on each line.")
     return tuple(filter(None, lines))

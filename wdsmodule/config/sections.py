@@ -11,6 +11,7 @@ from multiprocessing import get_all_start_methods
 from typing import Any, Literal, TypeVar
 
 from wdsmodule.config import keys, rules
+from wdsmodule.config.class_names import class_names
 from wdsmodule.config.conditions import Condition, conditions
 from wdsmodule.config.keys import KeySet, key_set
 from wdsmodule.config.rules import DataEntry, PathName, Rule
@@ -20,6 +21,7 @@ from wdsmodule.hashing import digest_of
 from wdsmodule.sample import Limits
 
 DEFAULT_BATCH_SIZE = 128
+DEFAULT_RECIPE = "trivial_augment"
 DEFAULT_CACHE_GB = 50.0
 _FOLD_TOLERANCE = 0.025  # so that 0.33 gives three folds, and 0.14 seven
 EVALUATION_SPLITS = ("val", "test", "predict")
@@ -122,7 +124,7 @@ class Reading(Section):
 class Classes(Section):
     """What the user has said of the class list."""
 
-    classes: tuple[str, ...] | None = argument(None, rules.class_names)
+    classes: tuple[str, ...] | None = argument(None, class_names)
     num_classes: int | None = argument(None, rules.whole_number(1))
 
     def __post_init__(self) -> None:
@@ -222,7 +224,7 @@ def _share_of_batch(name: str, total: int, ranks: int, other_remedy: str) -> int
 class Images(Section):
     """What an image becomes."""
 
-    recipe: Any = argument("trivial_augment", rules.anything)  # `transforms` knows the recipes, and checks it
+    recipe: Any = argument(DEFAULT_RECIPE, rules.anything)  # `transforms` knows the recipes, and checks it
     image_size: int | None = argument(None, rules.whole_number(1))
     train_crop_size: int | None = argument(None, rules.whole_number(1))
     val_resize_size: int | None = argument(None, rules.whole_number(1))

@@ -9,14 +9,16 @@ from dataclasses import replace
 from wdsmodule.config.keys import taken_together
 from wdsmodule.config.rules import DataPaths
 from wdsmodule.config.split_config import Config
-from wdsmodule.dataset.checks import (
+from wdsmodule.dataset.dataset import Part, ProbedSource
+from wdsmodule.dataset.label_checks import (
     guessed_classes,
+    lost_classes,
+    numbers_beside_numeric_names,
     odd_class_list,
     odd_labels,
     partly_other_classes,
     splits_as_classes,
 )
-from wdsmodule.dataset.dataset import Part, ProbedSource
 from wdsmodule.dataset.opener import Opener, UnopenedPart
 from wdsmodule.dataset.scan import can_scan
 from wdsmodule.dataset.selection import label_scan
@@ -32,6 +34,7 @@ from wdsmodule.schema.classes import (
     counted_classes,
     is_of_classes,
     labeler_for,
+    refuse_repeated_names,
     refuse_unknown_classes,
     resolve_classes,
 )
@@ -66,7 +69,7 @@ class ClassResolver:
     def class_list(self) -> ClassList:
         """The classes as far as they are known without downloading all. A stream is indexed only as a last resort."""
         if self._given.names is not None or self._is_settled:
-            return resolve_classes(self._given, [])
+            return self._within_limit(resolve_classes(self._given, []))
         vocabularies, by_folders = [], []
         for unopened in self._defining_data():
             config, source = unopened.config, self._opened_for_classes(unopened)
@@ -79,8 +82,17 @@ class ClassResolver:
                 by_folders.append(probed.inference)
         classes = resolve_classes(self._given, vocabularies)
         if vocabularies:
-            self._doubts.settle(odd_class_list(classes, vocabularies))
+            self._doubts.settle(odd_class_list(classes, vocabularies, is_trained=self._defining[0][1].split == "train"))
             self._doubts.settle(guessed_classes(by_folders, vocabularies[0].origin, classes))
+        return self._within_limit(classes)
+
+    def _within_limit(self, classes: ClassList) -> ClassList:
+        most = self._defining[0][1].reading.limits.max_classes
+        if (classes.count or 0) > most:
+            raise ConfigError(
+                f"There would be {classes.count:,} classes, over the limit of {most:,}. If the labels are ids, list "
+                "them in classes. Otherwise set a smaller num_classes, or raise limits.max_classes."
+            )
         return classes
 
     def _opened_for_classes(self, unopened: UnopenedPart) -> Source | None:
@@ -107,6 +119,7 @@ class ClassResolver:
             vocabularies.append(Vocabulary.of_labels(source.origin, _tally(self._opener.probed(unopened, source))))
         if (count := counted_classes(vocabularies)) is None:
             raise ConfigError("The number of classes is unknown, as no sample has a numeric label. Set num_classes.")
+        self._within_limit(ClassList(None, count))
         return count
 
     def suits(self, probed: ProbedSource, config: Config) -> bool:
@@ -157,7 +170,13 @@ class ClassResolver:
                 "List them in classes."
             )
         if config.split != "predict":
-            refuse_unknown_classes(vocabulary, labeler, self._given, config.selection.keep_classes)
+            selection = config.selection
+            refuse_unknown_classes(vocabulary, labeler, self._given, selection.keep_classes)
+            refuse_repeated_names(vocabulary, labeler, has_names=kind.has_names)
+            is_narrowed = selection.keep_classes is not None or bool(selection.filter_of(config.split))
+            self._doubts.settle(lost_classes(vocabulary, labeler, is_narrowed=is_narrowed))
+            if config.classes.classes is None and not (isinstance(kind, MultiLabel) and kind.marks):
+                self._doubts.settle(numbers_beside_numeric_names(vocabulary, labeler))
         if isinstance(kind, MultiLabel) and kind.marks and labeler.count not in (None, kind.marks):
             raise ConfigError(
                 f"{vocabulary.origin} has {kind.marks} marks for each sample, but there are {labeler.count} classes. "
@@ -225,6 +244,8 @@ class ClassResolver:
         vocabulary = Vocabulary.of_labels(
             source.origin, _tally(probed), known_names if source.contents.names_files else ()
         )
+        if layout.place is not None:
+            self._doubts.settle(splits_as_classes(vocabulary, self._given))
         defines_classes = self._given == ClassList() and any(
             unopened.source.origin == source.origin for unopened in self._defining_data()
         )

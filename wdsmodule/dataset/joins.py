@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from wdsmodule.config.keys import Join
 from wdsmodule.dataset.scan import Scan, can_scan
-from wdsmodule.doubts import Doubt, Doubts
+from wdsmodule.doubts import Doubt, Doubts, Remark
 from wdsmodule.errors import ConfigError
 from wdsmodule.forking import cached_property
 from wdsmodule.formats import detection
@@ -28,7 +28,7 @@ from wdsmodule.sample import BadSample, Limits, Sample
 from wdsmodule.schema.places import JoinOutline, Place, Record, WantedFields, as_records, measured, places_named
 from wdsmodule.schema.probe import PROBED_SAMPLES
 from wdsmodule.storage.cache import Cache
-from wdsmodule.text import without_formula_guard
+from wdsmodule.text import FORMULA
 
 _NO_KEY = 0  # the hash of a sample that has no key
 _NAMED_IN_ERROR = 3
@@ -67,7 +67,7 @@ class JoinKey:
             text = str(int(cell.value) if is_whole else cell.value).strip()
         else:
             return None
-        key = without_media_suffix(without_formula_guard(text))  # as SampleWriter puts it before a key in a CSV
+        key = without_media_suffix(text.lstrip("'") if FORMULA.match(text) else text)  # a CSV may guard its keys
         return re.sub(self.strip, "", key) if self.strip else key
 
     def read(self, source: Source, ids: Ids) -> list[str | None]:
@@ -261,7 +261,11 @@ def _left_out(source: Source, joined: JoinedData, cache: Cache, doubts: Doubts) 
         )
         raise ConfigError(f"{finding}. {offer or remedy}")
     outcome = "left out" if join.unmatched == "skip" else "kept without its fields, and are bad if they need one"
-    doubts.settle([Doubt("unmatched_join", f"{finding}. They are {outcome}.", offer)])
+    finding += f". They are {outcome}."
+    if len(unmatched) == len(source):
+        doubts.settle([Doubt("unmatched_join", finding, offer or "Check the Join's path, on and strip.")])
+    else:
+        doubts.settle([Remark(finding)])
     return unmatched if join.unmatched == "skip" else no_ids
 
 

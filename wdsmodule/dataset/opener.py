@@ -13,13 +13,12 @@ from typing import Any
 from wdsmodule.config.keys import Join
 from wdsmodule.config.rules import DataEntry, DataPaths, data_paths
 from wdsmodule.config.split_config import Config
-from wdsmodule.dataset.checks import unlisted_shards
 from wdsmodule.dataset.dataset import JoinedSource, ProbedSource
 from wdsmodule.dataset.joins import JoinedData, hashes_to_match, key_of_two_samples, matched, outlines
+from wdsmodule.dataset.label_checks import unlisted_shards
 from wdsmodule.doubts import Doubt, Doubts
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats import detection
-from wdsmodule.formats.format import NoSuchSplit
 from wdsmodule.formats.names import (
     alternatives,
     has_metadata,
@@ -30,6 +29,7 @@ from wdsmodule.formats.names import (
     split_of,
 )
 from wdsmodule.formats.source import ReadOptions, Source, Stream, UnopenedSource, Wanted
+from wdsmodule.formats.split_choice import NoSuchSplit
 from wdsmodule.hashing import key_of
 from wdsmodule.ids import Ids
 from wdsmodule.kinds.kind import type_of
@@ -53,8 +53,9 @@ class UnopenedPart:
 
 
 class Opener:
-    def __init__(self, cache: Cache, doubts: Doubts) -> None:
+    def __init__(self, cache: Cache, doubts: Doubts, *, keeps_all_files: bool = False) -> None:
         self.cache = cache
+        self._keeps_all_files = keeps_all_files
         self.doubts = doubts
         self.seen_splits: set[str] = set()  # the splits of every path that held several
         self._found: dict[object, list[UnopenedPart]] = {}
@@ -100,8 +101,9 @@ class Opener:
             file_fields=[*reading.pairs.values(), *(target_keys if reading.target_type == "value" else ())],
             extra_fields=reading.extras,
             value_fields=target_keys,
-            reads_edm_table=reading.target_type not in ("none", "t2i"),
+            reads_label_tables=reading.target_type not in ("none", "t2i"),
             plain_folders=config.classes.classes or (),
+            keeps_all_files=self._keeps_all_files,
         )
 
     def _merged(self, sources: Sequence[UnopenedSource], config: Config) -> list[UnopenedSource]:
@@ -165,10 +167,11 @@ class Opener:
                 self._joins[key] = JoinedData(join, options, named or stored_as, folder)
             except NoSuchSplit:
                 self._joins[key] = JoinedData(join, options, stored_as)
-            if named is None and stored_as == "predict" and len(self._joins[key].splits) > 1:
-                finding = f"The data to predict on is of no known split, and is joined with {self._joins[key].origin}."
-                remedy = f"If those records belong to other samples, give join by split, {_JOIN_BY_SPLIT}."
-                self.doubts.settle([Doubt("unclear_split", finding, remedy)])
+        if named is None and stored_as == "predict" and not folder and len(self._joins[key].splits) > 1:
+            raise ConfigError(
+                f"The data to predict on is of no known split, and {join.path} holds several. Name its folder or "
+                "shards, as in join={'train': ..., 'predict': ...}."
+            )
         return self._joins[key]
 
     def labelled(self, unopened: UnopenedPart, source: Source) -> tuple[Source, LabelLayout]:

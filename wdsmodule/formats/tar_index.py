@@ -6,6 +6,7 @@ A record is the key and then, for each field, its name, offset, size, header CRC
 from __future__ import annotations
 
 import dataclasses
+import io
 from array import array
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
@@ -17,7 +18,8 @@ import xxhash
 
 from wdsmodule.errors import SampleError
 from wdsmodule.forking import cached_property
-from wdsmodule.formats.names import TABLE_SUFFIXES, has_metadata, suffix
+from wdsmodule.formats.names import TABLE_SUFFIXES, has_metadata, path_parts, suffix
+from wdsmodule.formats.rival_tables import relabels
 from wdsmodule.formats.shard import NotInPlace, Stale, Summary, bad_shard
 from wdsmodule.formats.source import ALL_BYTES, Contents, ReadOptions, Wanted
 from wdsmodule.formats.tar_members import (
@@ -43,6 +45,7 @@ from wdsmodule.storage.location import File
 from wdsmodule.storage.records import ReadAt, Rows, reader
 
 _MOST_FIELD_SETS = 64
+_MOST_TABLES = 3
 _MOST_SKIPPED_BYTES = 1 << 14
 _MOST_HASHED_BYTES = 64 << 20
 
@@ -113,9 +116,18 @@ def _index_rows(read_at: ReadAt, size: int, main_field: str | None, *, copy: boo
     if not any(map(has_metadata, field_sets)):
         folders = sorted(map(as_text, {key.rpartition(b"/")[0] for key, _ in groups}))
     content = xxhash.xxh3_128_hexdigest(array("I", [member[3] for member in contents.members]).tobytes())
-    names = (as_text(member[0]) for member in contents.members) if any(folders) else ()
-    tables = list(islice((name for name in names if suffix(name) in TABLE_SUFFIXES), 3))
+    tables = _rival_tables(contents.members, folders, read_at) if any(folders) else []
     return vars(Summary(len(groups), size, content, field_sets, folders, problem, tables))
+
+
+def _rival_tables(members: Sequence[Member], folders: Sequence[str], read_at: ReadAt) -> list[str]:
+    names = {name for folder in folders for name in path_parts(folder)}
+    tables = (member for member in members if suffix(as_text(member[0])) in TABLE_SUFFIXES and member[1] >= 0)
+    return [
+        as_text(name)
+        for name, offset, size, _ in islice(tables, _MOST_TABLES)
+        if relabels(io.BytesIO(read_at(size, offset)), as_text(name), names)
+    ]
 
 
 # Where a field's wanted bytes lie, and how to check them: their offset and size, the field, its header's CRC, and

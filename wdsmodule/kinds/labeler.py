@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from wdsmodule.config.class_names import is_placeholder
 from wdsmodule.errors import SampleError
 from wdsmodule.forking import cached_property
 from wdsmodule.formats.names import composed
@@ -15,6 +16,9 @@ from wdsmodule.formats.names import composed
 _WRAPPED = re.compile(r"(?:tensor|array|(?:np|numpy)\.u?int\d*)?[(\[]{1,2}\s*([^(),\[\]]+?)\s*[)\]]{1,2}|b'(.*)'")
 _INTEGER = re.compile(r"([+-]?\d{1,18})(?:\.0*|,0{1,2})?")
 _SCIENTIFIC = re.compile(r"[+-]?\d\.\d+[eE][+-]?\d{1,2}")  # as numpy's savetxt writes a label
+UNKNOWN_CLASS = re.compile(
+    r"has the label .*, (out of range|which is not (one of|a number))"
+)  # as a bad sample's reason
 _BINARY = re.compile(r"[\x00-\x08\x0e-\x1f]")
 
 
@@ -59,10 +63,12 @@ class Labeler:
     count: int | None
     by_name: bool  # even a label that looks like a number is a name, as folders are
     source_names: Sequence[str] | None = None  # what the source's numbers stand for, if not for the common list
+    names: Sequence[str] = field(default=(), compare=False)  # the common list, in which a name may repeat
 
     def name(self, text: str) -> str | None:
         """Return the class name that a label is or stands for, or None if it is a number in the common list."""
-        is_name = self.by_name or (text in self.label_of and not text.lstrip("+-").replace(".", "").isdecimal())
+        is_number = text.lstrip("+-").replace(".", "").isdecimal() and not self._names_are_ids
+        is_name = self.by_name or (text in self.label_of and not is_number)
         number = None if is_name else as_number(text)
         if number is None:
             return self.spelt(text)
@@ -81,11 +87,14 @@ class Labeler:
         return {composed(name): name for name in self.label_of}
 
     @cached_property
-    def _names(self) -> dict[int, str]:
-        return {label: name for name, label in self.label_of.items()}
+    def _names_are_ids(self) -> bool:
+        """Whether the names are numbers that are too large to be labels, so that no number can mean both."""
+        return not self.source_names and all(
+            name.isdecimal() and int(name) >= len(self.names) for name in self.label_of
+        )
 
     def shown(self, label: int) -> str:
-        return self._names.get(label, str(label))
+        return self.names[label] if 0 <= label < len(self.names) else str(label)
 
     def __call__(self, text: str) -> int:
         if (name := self.name(text)) is not None:
@@ -100,5 +109,8 @@ class Labeler:
             raise SampleError(f"has the label {number}, which means unlabelled{hint}")
         if count is not None and number >= count:
             hint = ". If labels count from 1, add a class for 0" if number == count else ""
+            hint += ". To use only some classes, give all, and choose with keep_classes"
             raise SampleError(f"has the label {number}, out of range for {count} classes{hint}")
+        if number < len(self.names) and is_placeholder(self.names[number]):
+            raise SampleError(f"has the label {number}, which is not one of the classes")
         return number

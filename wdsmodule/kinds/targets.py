@@ -230,7 +230,11 @@ class MultiLabel(Classified):
         if self.marks and items:
             if self.is_signed:
                 items = [0 if _number(item) == -1 else item for item in items]
-            return _shares(items, self.marks)
+            shares, names = _shares(items, self.marks), self.labeler.source_names
+            if not names:
+                return shares
+            vector[[self.labeler(str(place)) for place in range(len(names))]] = shares  # its columns have another order
+            return vector
         if len(items) == len(vector) and _may_be_marks(items) and not _may_be_labels(items):
             raise SampleError(f"has the marks {items!r:.60}, where the other samples list their classes")
         vector[[self.labeler(label_text(item)) for item in items]] = 1

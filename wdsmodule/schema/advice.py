@@ -18,13 +18,12 @@ from wdsmodule.formats.names import (
     suffix,
 )
 from wdsmodule.kinds.kind import Kind
-from wdsmodule.kinds.targets import Target, Value
+from wdsmodule.kinds.targets import Caption, Label, MultiLabel, Target, Value
 from wdsmodule.schema.fields import array_names, array_shape
 from wdsmodule.schema.places import MAIN_SOURCE, Record
 
 _MOST_CHOICES = 40
 _MOST_CHANNELS = 128
-_SPLIT_COLUMN = re.compile(r"(.*_)?(split|subset|set|partition)", re.IGNORECASE)
 _SIZED_ARRAYS = re.compile(r"_\d+x\d+_([a-z0-9]+)\.npz$")  # as kohya names its latents
 _SIZE_IN_NAME = re.compile(r"_\d+x\d+$")  # other samples will have other sizes
 WHOLE_SET = (
@@ -46,10 +45,18 @@ def holds_a_whole_set(record: Record) -> bool:
     return False
 
 
-def missing(record: Record, joins: Sequence[str], argument: str, key: str, kind: Kind, image_key: str = "") -> str:
+def missing(
+    record: Record,
+    joins: Sequence[str],
+    argument: str,
+    key: str,
+    kind: Kind,
+    image_key: str = "",
+    other_files: Sequence[str] = (),
+) -> str:
     """Say what a sample lacks and which keys would work, as the rest of a sentence that begins with the sample.
 
-    `key` is empty if the user gave none and none was detected.
+    `key` is empty if the user gave none and none was detected. `other_files` lie in the data, and belong to no sample.
     """
     files = _file_keys(record, joins)
     if sized := _SIZED_ARRAYS.search(record.sample.key):
@@ -89,12 +96,25 @@ def missing(record: Record, joins: Sequence[str], argument: str, key: str, kind:
     if key and f"json:{key}" in choices:
         return f"has only null in {key!r}. Give it a value, or take it out of {argument}"
     if not key and isinstance(kind, Target):
-        remedy = f"Set target_key to one of {listed(choices, _MOST_CHOICES)}, or change target_type"
-        return f"has no {kind.noun}. " + (remedy if choices else "Set target_type='none'")
+        return _no_target(record, kind, choices, other_files)
     if not choices:
         what = f"{kind.noun} in {key!r}" if isinstance(kind, Target) else repr(key)
         return f"has no {what}, nor any other value that {argument} could name"
     return f"has no {key!r}. Set {argument} to one of {listed(choices, _MOST_CHOICES)}"
+
+
+def _no_target(record: Record, kind: Target, choices: Sequence[str], other_files: Sequence[str]) -> str:
+    finding = f"has no {kind.noun}, only {listed(sorted(record.sample.fields))}"
+    if other_files:
+        finding += f", and beside the images lie files such as {listed(other_files)}"
+    if choices:
+        several = " or to a list of several," if isinstance(kind, (MultiLabel, Value)) else ""
+        return f"{finding}. Set target_key to one of {listed(choices, _MOST_CHOICES)},{several} or change target_type"
+    ways = {Label: "put the images into a folder for each class, ", Caption: "put a.txt beside each a.jpg, "}
+    return (
+        f"{finding}. To give it one, {ways.get(type(kind), '')}give the path of a table that lists the files, or set "
+        "join to one. For data without targets, set target_type='none'"
+    )
 
 
 def only_file_taken(key: str, argument: str) -> str:
@@ -128,12 +148,6 @@ def value_keys(record: Record, *, values_only: bool = True) -> list[str]:
             if not is_media_field(field) and not _is_pickle(field) and not (is_json and values_only):
                 names.append(field)
     return list(dict.fromkeys([*names, *within]))
-
-
-def split_column(record: Record) -> str | None:
-    with suppress(SampleError):
-        return next(filter(_SPLIT_COLUMN.fullmatch, _document(record)), None)
-    return None
 
 
 def _document(record: Record) -> dict[str, Any]:

@@ -1,20 +1,25 @@
-"""Doubts that a probe raises: that the target is another value, folders are no classes, or some files no photos."""
+"""What a probe gives cause to doubt: the target, the class folders, files that may be masks, and a column of splits."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from itertools import zip_longest
 
 from wdsmodule.config.sections import Reading
 from wdsmodule.doubts import Doubt
-from wdsmodule.errors import listed
+from wdsmodule.errors import SampleError, listed
 from wdsmodule.formats.names import (
     STORED_TARGET,
     UNNAMED_TARGET,
     column_name,
     is_media,
     is_media_field,
+    is_split_name,
     path_parts,
+    split_folders,
+    split_of,
     suffix,
     without_media_suffix,
 )
@@ -24,13 +29,34 @@ from wdsmodule.schema.columns import Column
 from wdsmodule.schema.labels import FolderName, LabelLayout
 from wdsmodule.schema.places import Record, measured
 from wdsmodule.schema.probe import Probe
+from wdsmodule.transforms.decode import Picture
 
+_SPLIT_COLUMN = re.compile(r"(.*_)?(split|subset|set|partition|usage|phase)|is_(train(ing)?|val(id|idation)?|test)")
+_MOST_MASK_COLOURS = 64
 _MASK_WORD = r"(?:masks?|seg|segs|segmentations?|labels?|labelids|annotations?|gt|trimaps?)"
 _MASK_ENDING = re.compile(rf"[_.-]{_MASK_WORD}(?:_\d)?$", re.IGNORECASE)
 _MASK_FOLDER = re.compile(_MASK_WORD, re.IGNORECASE)
 _PHOTO_FOLDER = re.compile(r"images?|imgs?|photos?|jpegimages|rgb", re.IGNORECASE)
 _BATCH_FOLDER = re.compile(r"(?:part|batch|chunk|shard|fold)[_-]?\d+", re.IGNORECASE)
 _NUMBERED_BY_EDM = re.compile(r"(?:^|/)\d{5}/img[a-z-]*\d{8}(?:\.\w+)?$")
+
+
+def split_column(probe: Probe) -> tuple[str, tuple[str, ...]]:
+    """Return the column that says which split each sample is meant for, and its probed values."""
+    rows = [row for record in probe.records if isinstance(row := measured(record, Record.document), dict)]
+    names = [name for row in rows[:1] for name in row if _SPLIT_COLUMN.fullmatch(column_name(name))]
+    values_of = {name: sorted({str(row[name]).strip() for row in rows if row.get(name) is not None}) for name in names}
+    name = max(names, key=lambda name: any(map(split_of, values_of[name])), default="")
+    return name, tuple(values_of.get(name, ()))
+
+
+def splits_in_keys(probe: Probe) -> tuple[str, ...]:
+    """Return the folders at one depth of the keys that are named as splits. A table may well list several."""
+    paths = [] if probe.contents.names_files else [path_parts(record.sample.key)[:-1] for record in probe.records]
+    for folders in zip_longest(*paths, fillvalue=""):
+        if names := list(filter(is_split_name, split_folders(sorted(set(folders) - {""})))):
+            return tuple(names)
+    return ()
 
 
 def second_column_as(target: Column, probe: Probe) -> str:
@@ -46,7 +72,8 @@ def of_target(probe: Probe, reading: Reading, target: Column) -> Iterator[Doubt]
         yield Doubt(
             "guessed_target",
             f"{probe.origin} has no column {key!r}, so its second, {second!r}, is taken as the target.",
-            "If that is right, name it in target_key. For data to predict on without targets, take it out.",
+            "If that is right, name it in target_key. For data to predict on without targets, give target_type by "
+            "split, with 'none' for predict.",
         )
     if key or probe.contents.second_column or not target.origin.startswith("json:") or isinstance(target.kind, Caption):
         return
@@ -62,6 +89,22 @@ def of_target(probe: Probe, reading: Reading, target: Column) -> Iterator[Doubt]
             )
 
 
+def of_pair(probe: Probe, pair: Column, image: Column) -> Iterator[Doubt]:
+    """Find a pair that is the image itself. Where the data stores a copy of the image as its pair, that is meant."""
+    if not pair.kind.is_file:
+        return
+    cells = [(measured(record, pair.find), measured(record, image.find)) for record in probe.records]
+    files = [(one, other) for one, other in cells if one and other and type(one.value) is type(other.value) is bytes]
+    may_be_a_copy = pair.kind.gives_pixels and not probe.contents.names_files
+    if files and all(one == other if may_be_a_copy else one.value == other.value for one, other in files):
+        yield Doubt(
+            "unclear_pair",
+            f"{probe.origin} has the image itself as its {pair.name!r}.",
+            "If those files lie elsewhere, give this split a join. In a table, all file names start from image_root, "
+            "so put the folder into each cell, as in 'masks/1.png'.",
+        )
+
+
 def of_masks(probe: Probe, reading: Reading) -> Iterator[Doubt]:
     """Find files that are read as separate samples, but are named like the masks of other samples."""
     if probe.contents.names_files or reading.image_key or reading.pairs:
@@ -70,10 +113,20 @@ def of_masks(probe: Probe, reading: Reading) -> Iterator[Doubt]:
     keys = list(dict.fromkeys(map(_file_name, samples)))
     is_tar = probe.contents.file_root is None
     endings = {key: _MASK_ENDING.search(without_media_suffix(key)) for key in keys}
-    masks = [key for key in keys if endings[key]]
+    stems = [without_media_suffix(key) for key in keys]
+    suspects = {key for key, stem in zip(keys, stems, strict=True) if endings[key] or stems.count(stem) > 1}
+    drawn = {key for record in probe.records if (key := _file_name(record.sample)) in suspects and _looks_drawn(record)}
+    # A photo of a face with a mask has such a name too, but no photo beside it that it belongs to.
+    masks = [
+        key
+        for key in keys
+        if (match := endings[key]) and (key in drawn or any(stem == key[: match.start()] for stem in stems))
+    ]
+    twins = [key for key, stem in zip(keys, stems, strict=True) if stems.count(stem) > 1]
+    # Among downloaded photos, 1.jpg and 1.png are just two of them.
+    are_all_twins = len(probe.neighbours) > 1 and set(map(_file_name, probe.neighbours)) <= set(twins)
     folders = {folder for key in keys for folder in path_parts(key)[:-1]}
     mask_folders = sorted(filter(_MASK_FOLDER.fullmatch, folders))
-    stems = [without_media_suffix(key) for key in keys]
     if 0 < len(masks) < len(keys) and (match := endings[masks[0]]):
         ending = masks[0][match.start() :].removeprefix(".")
         finding = f"{masks[0]!r}"
@@ -81,8 +134,8 @@ def of_masks(probe: Probe, reading: Reading) -> Iterator[Doubt]:
     elif mask_folders and (photo_folders := sorted(filter(_PHOTO_FOLDER.fullmatch, folders))):
         finding = f"those in {mask_folders[0]!r}"
         remedy = f"give the path of {photo_folders[0]!r}, and pair them by join and paired_masks"
-    elif len(set(stems)) < len(set(keys)):
-        twin = next(key for key, stem in zip(reversed(keys), reversed(stems), strict=True) if stems.count(stem) > 1)
+    elif twins and (are_all_twins or not drawn.isdisjoint(twins)):
+        twin = next((key for key in reversed(twins) if key in drawn), twins[-1])
         finding = f"{twin!r}, beside one of the same stem,"
         remedy = f"set paired_masks={{'mask': {suffix(twin)!r}}}"
         remedy += " and image_key" * is_tar
@@ -93,6 +146,14 @@ def of_masks(probe: Probe, reading: Reading) -> Iterator[Doubt]:
         f"{probe.origin} has files such as {finding} which count as photos.",
         f"If they are masks, {remedy}. If they are photos, say so by setting image_key to their suffixes.",
     )
+
+
+def _looks_drawn(record: Record) -> bool:
+    """Say whether a sample's file has as few colours as a mask."""
+    data = next((data for field, data in record.sample.fields.items() if is_media_field(field)), b"")
+    with suppress(SampleError), Picture(data, record.fields.limits, exif_transpose=False).opened() as image:
+        return image.format != "JPEG" and image.convert("RGB").getcolors(_MOST_MASK_COLOURS) is not None
+    return False
 
 
 def _file_name(sample: Sample) -> str:

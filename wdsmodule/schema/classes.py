@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from wdsmodule.errors import ConfigError, listed
 from wdsmodule.formats.names import composed
@@ -87,18 +89,19 @@ def labeler_for(vocabulary: Vocabulary, classes: ClassList, given: ClassList) ->
     """
     names, source_names = classes.names, vocabulary.names
     label_of = _label_of_name(names or ())
+    labeler = partial(Labeler, label_of, classes.count, names=names or ())
     if source_names is None:
-        return Labeler(label_of, classes.count, by_name=set(label_of) == {"-1", "1"})
+        return labeler(by_name=set(label_of) == {"-1", "1"})
     if vocabulary.by_name and (synsets := synsets_of_numbers(source_names, names or ())):
-        return Labeler(label_of, classes.count, by_name=False, source_names=synsets)
+        return labeler(by_name=False, source_names=synsets)
     if vocabulary.by_name:
         are_named_after_labels = names is None and all(name.isdecimal() for name in source_names)
-        return Labeler(label_of, classes.count, by_name=not are_named_after_labels)
+        return labeler(by_name=not are_named_after_labels)
     is_same_list = names is None or list(source_names) == list(names)
     # A list of the user's that is as long as the source's, and shares no name with it, renames its classes in order.
     is_renamed = len(source_names) == len(given.names or ()) and label_of.keys().isdisjoint(source_names)
     keeps_numbers = is_same_list or is_renamed
-    return Labeler(label_of, classes.count, by_name=False, source_names=None if keeps_numbers else source_names)
+    return labeler(by_name=False, source_names=None if keeps_numbers else source_names)
 
 
 def unknown_classes(vocabulary: Vocabulary, labeler: Labeler) -> list[str]:
@@ -134,13 +137,27 @@ def refuse_unknown_classes(
         )
 
 
+def refuse_repeated_names(vocabulary: Vocabulary, labeler: Labeler, *, has_names: bool) -> None:
+    """A name may repeat only where the labels are numbers that stay as they are."""
+    if len(labeler.label_of) == len(labeler.names) or not (labeler.by_name or labeler.source_names or has_names):
+        return
+    repeated = [name for name, count in Counter(labeler.names).items() if count > 1]
+    if used := [name for name in repeated if vocabulary.names is None or name in vocabulary.names]:
+        raise ConfigError(
+            f"{vocabulary.origin} is labelled by names, but the class list repeats {listed(used, 3)}. "
+            "Give each class a name of its own."
+        )
+
+
 def class_labels(wanted: Collection[str | int], names: Sequence[str] | None, count: int | None) -> list[int]:
     """Return the labels of classes given by name or, as integers, by label."""
-    label_of = _label_of_name(list(map(composed, names or ())))
+    labels_of: dict[str, list[int]] = {}
+    for label, name in enumerate(names or ()):
+        labels_of.setdefault(composed(name), []).append(label)
     labels = []
     for item in wanted:
-        if isinstance(item, str) and composed(item) in label_of:
-            labels.append(label_of[composed(item)])
+        if isinstance(item, str) and composed(item) in labels_of:
+            labels += labels_of[composed(item)]
         elif str(item).isdecimal() and (count is None or int(item) < count):
             labels.append(int(item))
         else:

@@ -13,6 +13,7 @@ from wdsmodule.formats.names import field_kind
 from wdsmodule.formats.source import ALL_BYTES
 from wdsmodule.kinds.images import Image
 from wdsmodule.kinds.kind import Kind
+from wdsmodule.kinds.pairs import Mask
 from wdsmodule.kinds.targets import Target
 from wdsmodule.sample import BadSample, Limits, Sample
 from wdsmodule.schema import advice
@@ -124,6 +125,10 @@ class Schema:
     def target_kind(self) -> Target:
         assert isinstance(self.target.kind, Target)
         return self.target.kind
+
+    @property
+    def mask_modes(self) -> dict[str, str]:
+        return {column.name: column.kind.mode for column in self.columns if isinstance(column.kind, Mask)}
 
     def has_column(self, name: str) -> bool:
         return any(column.name == name for column in self.columns)

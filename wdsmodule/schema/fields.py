@@ -28,10 +28,11 @@ from wdsmodule.formats.names import (
     wildcards,
 )
 from wdsmodule.sample import GIB, Limits, Sample
-from wdsmodule.text import LEGACY_TEXT, decode_text
+from wdsmodule.text import decode_text, legacy_text_in
 
 T = TypeVar("T")
 _NPY = b"\x93NUMPY"
+_TENBIN = b"~TenBin~"
 _SAFETENSORS_TYPES = {
     **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
     **{f"{kind}{bits}": f"<{kind.lower()}{bits // 8}" for kind in "IU" for bits in (8, 16, 32, 64)},
@@ -42,6 +43,7 @@ _SAFETENSORS_TYPES = {
 _MOST_JSON_LEVELS = 100  # deeper values could not be passed between processes
 ABSENT = object()
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
+_BINARY = re.compile(rb"(?!\xff\xfe|\xfe\xff).{0,1024}?[\x00-\x08\x0e-\x1a]", re.DOTALL)  # UTF-16 has such bytes too
 _MOST_LABEL_BYTES = 16
 _decode_label = lru_cache(maxsize=1 << 15)(decode_text)  # labels repeat, and decoding one costs more than reading it
 
@@ -50,6 +52,8 @@ def array_suffix(data: bytes) -> str | None:
     """Return the kind of array file that `data` is, if any."""
     if data.startswith((_NPY, b"PK\x03\x04")):
         return "npy" if data.startswith(_NPY) else "npz"
+    if data.startswith(_TENBIN):
+        return "ten"
     return SAFETENSORS if data[4:9] == b"\0\0\0\0{" else None  # the length of its header, and then JSON
 
 
@@ -58,12 +62,14 @@ def load_array(data: bytes, name: str, limits: Limits) -> NDArray[np.generic] | 
     try:
         if array_suffix(data) == SAFETENSORS:
             return _from_safetensors(data, name)
+        if data.startswith(_TENBIN):
+            return _chosen(_tenbin_arrays(data), name, "ten")
         if data.startswith(b"PK"):
             if (member := _from_archive(data, name, limits)) is None:
                 return None
             data = member
         if not data.startswith(_NPY):
-            raise SampleError("is not an npy, npz or safetensors array (a pickle is never loaded)")
+            raise SampleError("is not an npy, npz, ten or safetensors array (a pickle is never loaded)")
         length_bytes = 2 if data[6] == 1 else 4
         start = 8 + length_bytes + int.from_bytes(data[8 : 8 + length_bytes], "little")
         shape, fortran_order, dtype = _header(data[: min(start, 1 << 14)])
@@ -94,6 +100,10 @@ def array_names(data: bytes) -> list[str]:
     if array_suffix(data) == SAFETENSORS:
         with suppress(ValueError):
             return list(_safetensors_header(data)[0])
+    if data.startswith(_TENBIN):
+        with suppress(ValueError, TypeError, IndexError):
+            arrays = _tenbin_arrays(data)
+            return list(arrays) if len(arrays) > 1 else []
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(data)) as archive:
         return [name.removesuffix(".npy") for name in archive.namelist()]
     return []
@@ -141,6 +151,27 @@ def _from_safetensors(data: bytes, name: str) -> NDArray[Any] | None:
     return (array.astype(np.uint32) << 16).view(np.float32) if tensor["dtype"] == "BF16" else array
 
 
+def _tenbin_arrays(data: bytes) -> dict[str, NDArray[Any]]:
+    """Read WebDataset's own format. Its arrays are named by their places.
+
+    The library's reader follows a negative length for ever, and fails on scalars and on uint32.
+    """
+    chunks, start = [], 0
+    while start < len(data):
+        size = int.from_bytes(data[start + 8 : start + 16], "little")
+        if not data.startswith(_TENBIN, start) or start + 16 + size > len(data):
+            raise ValueError(f"its chunk at byte {start:,} is cut short")
+        chunks.append(memoryview(data)[start + 16 :][:size])
+        start += 16 + size + -size % 64
+    arrays = {}
+    for number, (header, content) in enumerate(zip(chunks[::2], chunks[1::2], strict=True)):
+        dtype, (axes, *shape) = bytes(header[:8]).rstrip(b"\0").decode(), np.frombuffer(header[16:], "<i8").tolist()
+        if not re.fullmatch(r"[fiu][1248]", dtype):
+            raise ValueError(f"it holds the dtype {dtype!r}")
+        arrays[str(number)] = np.frombuffer(content, f"<{dtype}").reshape(shape[:axes])
+    return arrays
+
+
 def _array_of_list(values: list[Any]) -> NDArray[Any] | None:
     """Return nested lists of numbers as int64 or float32, and None for other lists."""
     try:
@@ -183,6 +214,10 @@ def _depth(document: Any) -> int:
     return depth
 
 
+def _is_pickle(field: str, data: bytes) -> bool:
+    return suffix(f".{field}") in PICKLE_SUFFIXES or bool(_PICKLE.match(data))
+
+
 class Fields:
     """One sample's fields, parsed when they are asked for."""
 
@@ -208,12 +243,12 @@ class Fields:
         return data
 
     def text(self, field: str) -> str:
-        if suffix(f".{field}") in PICKLE_SUFFIXES or _PICKLE.match(self.sample.fields[field]):
+        if _is_pickle(field, self.sample.fields[field]):
             raise Ambiguous(f"has a pickle in {field!r}, which is never loaded. Store its value as text, JSON or npy.")
         data = self.data(field)
         text, legacy = _decode_label(data) if len(data) <= _MOST_LABEL_BYTES else decode_text(data)
         if legacy:
-            self.sample.notice = LEGACY_TEXT
+            self.sample.notice = legacy_text_in("The data")
         return text
 
     def document(self, field: str) -> Any:
@@ -245,7 +280,8 @@ class Fields:
                 value = _array_of_list(value)
             return value if not is_file or isinstance(value, np.ndarray) else ABSENT
         if not is_file and kind not in MEDIA_KINDS:
-            return self.text(field)
+            is_binary = kind == "other" and _BINARY.match(self.data(field)) and not _is_pickle(field, self.data(field))
+            return self.data(field) if is_binary else self.text(field)
         data = self.data(field)
         may_be_either = is_file and (kind != "image" or field == "image")
         if kind == "array" or (may_be_either and array_suffix(data)):

@@ -39,6 +39,7 @@ from wdsmodule.schema.labels import (
     completed_layout,
     detected_target,
     key_in_folders,
+    layout_of_marks,
     may_imply_labels,
 )
 from wdsmodule.schema.places import (
@@ -102,6 +103,8 @@ class Inference:
     doubts: tuple[Doubt, ...]
     folder_doubts: tuple[Doubt, ...]  # these matter only if the source's folders make the class list
     split_column: str  # a value that says which split each sample is meant for
+    split_values: tuple[str, ...]  # those that the probed samples have
+    splits_in_keys: tuple[str, ...]  # the probed samples' folders that are named as splits
     guessed_target: str  # the column that is taken as the target only because its table has no other
 
     @property
@@ -136,6 +139,7 @@ class _Inferring:
         self._joins = joins
         self._reading = reading = request.reading
         self._optional = request.optional
+        self._named_classes = request.named_classes
         self._may_lack_a_join = request.lacks_a_join or request.has_joins_by_split  # that another split has
         self._sample_fields = {field for fields in probe.field_sets() for field in fields}
         self._open_picture = partial(Picture, limits=reading.limits, exif_transpose=reading.exif_transpose)
@@ -144,8 +148,11 @@ class _Inferring:
 
         self._layout = request.layout
         if may_imply_labels(reading):
-            named = request.named_classes
-            self._layout = completed_layout(request.layout, probe, named, is_predicted=request.is_predicted)
+            self._layout = completed_layout(
+                request.layout, probe, self._named_classes, is_predicted=request.is_predicted
+            )
+        elif reading.target_type == "multilabel" and not reading.target_key and not request.is_predicted:
+            self._layout = layout_of_marks(probe) or request.layout
 
         # In a table, `image_key` has chosen a column already, and that column's file is the sample's only one.
         contents = probe.contents
@@ -172,8 +179,9 @@ class _Inferring:
         columns = [image, *filter(None, map(self._fitted_or_left_out, [target, *others]))]
         for column in columns[1:]:
             self._refuse_misfit(column, image)
-        for column in columns[2:]:
-            doubts = column.kind.doubts(self._values(column), self._values(image), self._open_picture)
+        split_column, split_values = checks.split_column(self._probe)
+        for column in (image, *columns[2:]):
+            doubts = column.kind.doubts(self._values(column), self._open_picture)
             self._doubts += (doubt.at(self._probe.origin) for doubt in doubts)
         return Inference(
             tuple(columns),
@@ -183,10 +191,15 @@ class _Inferring:
             doubts=(
                 *self._doubts,
                 *checks.of_target(self._probe, reading, columns[1]),
+                *(doubt for column in columns[2:] for doubt in checks.of_pair(self._probe, column, image)),
                 *checks.of_masks(self._probe, reading),
             ),
             folder_doubts=tuple(checks.of_class_folders(self._probe, self._layout)),
-            split_column=next(filter(None, map(advice.split_column, self._probe.records[:1])), ""),
+            split_column=split_column,
+            split_values=split_values,
+            splits_in_keys=tuple(
+                name for name in checks.splits_in_keys(self._probe) if name not in self._named_classes
+            ),
             guessed_target="" if reading.target_key else checks.second_column_as(columns[1], self._probe),
         )
 
@@ -231,8 +244,10 @@ class _Inferring:
         if not self._image_key and _is_sample_image(name, self._probe, besides=taken):
             return False
         joined = next(f"{join.name}.{name}" for join in self._joins if join.field(name))
-        finding = f"{self._probe.origin} has {name!r} both in its samples and in a join, and their own is taken."
-        self._doubts.append(Doubt("unclear_pair", finding, f"For the join's, write {joined!r}."))
+        finding = f"{self._probe.origin} has {name!r} both in its samples and in a join."
+        self._doubts.append(
+            Doubt("unclear_pair", finding, f"For the join's, write {joined!r}. Otherwise their own is taken.")
+        )
         return True
 
     def _target(self) -> Column:
@@ -241,6 +256,9 @@ class _Inferring:
             return Column("target", (), kind, is_optional=True)
         if key:
             column = self._named_column("target", key, kind, "target_key", self._prefers_main_source)
+        elif self._layout.has_columns_of_marks:
+            choices = [Choice(name, (Place(MAIN_SOURCE, "json", name),)) for name in self._layout.classes or ()]
+            column = Column("target", tuple(choices), kind, is_gathered=True, argument="target_key")
         else:
             choice = detected_target(self._probe, self._joins, kind, self._layout)
             column = Column("target", (choice,), kind, argument="target_key")
@@ -338,6 +356,7 @@ class _Inferring:
                 choice.key,
                 column.kind,
                 self._image_key or "",
+                self._probe.contents.other_files,
             )
             raise (NoTargetFound if column.name == "target" else NotFound)(f"{_described(lacking[0])} {finding}.")
         return cells
@@ -366,7 +385,11 @@ class _Inferring:
         try:
             image_cell, paired = image.find(record), column.find(record)
             if image_cell and paired and isinstance(image_cell.value, bytes):
-                column.kind.check(column.kind.decode(paired.value), open_picture(image_cell.value).size, open_picture)
+                picture = open_picture(image_cell.value)
+                opened = column.kind.check(column.kind.decode(paired.value), picture.size, open_picture)
+                doubt = column.kind.doubt_of(opened, picture.size, picture.orientation)
+                if doubt and doubt.name not in (earlier.name for earlier in self._doubts):
+                    self._doubts.append(doubt.at(_described(record)))
             elif image_cell and paired:
                 raise ConfigError(f"{self._probe.origin} {ARRAYS_HAVE_NO_VIEW}")
         except SampleError as error:

@@ -15,7 +15,7 @@ from __future__ import annotations
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -24,7 +24,7 @@ import numpy as np
 
 from wdsmodule.config.sections import Reading
 from wdsmodule.config.split_config import Config
-from wdsmodule.doubts import Doubt, Doubts
+from wdsmodule.doubts import Doubts, Remark
 from wdsmodule.errors import ConfigError, NoLabels, SampleError, listed
 from wdsmodule.forking import cached_property
 from wdsmodule.formats.names import (
@@ -63,6 +63,7 @@ _NUMBERED_SHARD = re.compile(
     r"(?<![a-z])(shard|part|chunk|batch|split|data|image|sample|file)s?(?![a-z])|^[0-9a-f_-]{6,}$"
 )
 _ZERO_OR_ONE = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "false": 0, "true": 1}
+_NO_TAG = re.compile(r"(.*_)?(id|index|idx|k?fold|split)|unnamed:_0|is_(train|val|test).*")
 _NUMBER = re.compile(r"[-+]?[\d.]+")
 
 
@@ -146,6 +147,7 @@ class LabelLayout:
     column: str = ""  # the column that holds the labels, if its name is unusual
     classes: tuple[str, ...] | None = None  # if they are known without reading each label
     by_name: bool = False  # the labels are the names of `classes`, and not numbers that stand for them
+    has_columns_of_marks: bool = False  # each of `classes` is a column that says whether a sample has that class
 
 
 def detected_target(probe: Probe, joins: Sequence[JoinOutline], kind: Target, layout: LabelLayout) -> Choice:
@@ -266,17 +268,9 @@ def _by_top_folders(source: Source, doubts: Doubts, *, keeps_loose_files: bool) 
         labels = np.repeat([label_of.get(folder, -1) for folder, _ in runs], [size for _, size in runs])
         return Subset.fingerprinted_with(source, labels), layout
     left_out = 0 if keeps_loose_files else loose
-    doubts.settle(_doubts_of_class_folders(source.origin, sizes, left_out))
-    return source.without_loose_files() if left_out else source, layout
-
-
-def _doubts_of_class_folders(origin: str, sizes: Mapping[str, int], left_out: int) -> Iterator[Doubt]:
-    if left_out:
-        finding = f"{origin} has {left_out:,} images outside its class folders, which are left out."
-        yield Doubt("unread_files", finding, "Move them into one.")
     if empty := [folder for folder, size in sizes.items() if not size]:
-        finding = f"{origin} has class folders without images, which still count as classes: {listed(empty)}."
-        yield Doubt("class_count", finding, "Fill or remove them, or list the classes in classes.")
+        doubts.settle([Remark(f"{source.origin} has class folders without images: {listed(empty)}.")])
+    return source.without_loose_files() if left_out else source, layout
 
 
 def _by_devkit(source: Source) -> tuple[Source, LabelLayout] | None:
@@ -313,9 +307,7 @@ def _by_tars(source: Source, named: Collection[str], doubts: Doubts) -> tuple[So
         are_numbered = len({re.sub(r"\d+", "", name) for name in names}) == 1
         if are_numbered or any(_NUMBERED_SHARD.search(name.lower()) for name in names) or all(map(split_of, names)):
             return None
-        finding = f"{source.origin} has no labels, so each tar is taken for a class: {listed(names, 5)}."
-        remedy = "List them in classes if that is right, or set target_type='none'."
-        doubts.settle([Doubt("guessed_classes", finding, remedy)])
+        doubts.settle([Remark(f"{source.origin} has no labels, so each tar is a class: {listed(names, 5)}.")])
     classes = tuple(sorted(set(names)))
     label_of = {name: label for label, name in enumerate(classes)}
     labels = np.repeat(np.array([label_of[name] for name in names], np.int32), source.block_sizes)
@@ -335,6 +327,23 @@ def completed_layout(layout: LabelLayout, probe: Probe, named: Sequence[str], *,
         if depth is not None:
             return LabelLayout(FolderName(depth=depth), classes=tuple(named), by_name=True)
     return layout
+
+
+def layout_of_marks(probe: Probe) -> LabelLayout | None:
+    """Take a table's columns of marks as its several labels, unless another column of numbers may be one too."""
+    rows = (
+        [row for record in probe.records if (row := measured(record, _stored_row))]
+        if probe.contents.names_files
+        else []
+    )
+    columns = list(dict.fromkeys(name for row in rows for name in row if name != probe.contents.file_column))
+    if any(column_name(name) in (*LABEL_KEYS, UNNAMED_TARGET) for name in columns):
+        return None
+    columns = [name for name in columns if not _NO_TAG.fullmatch(column_name(name))]
+    cells = {name: {str(row.get(name)).strip().lower() for row in rows} for name in columns}
+    marks = [name for name in columns if cells[name] <= _ZERO_OR_ONE.keys() or cells[name] <= {"1", "-1"}]
+    has_rivals = any(_NUMBER.fullmatch(cell) or not cell for name in set(columns) - set(marks) for cell in cells[name])
+    return LabelLayout(classes=tuple(marks), has_columns_of_marks=True) if len(marks) > 1 and not has_rivals else None
 
 
 def key_in_folders(probe: Probe) -> str | None:
