@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any
 
 from wdsmodule.doubts import Notice
 from wdsmodule.errors import ConfigError, SampleError, bounded
 
-GIB = 1 << 30
+MIB, GIB = 1 << 20, 1 << 30
 
 Shape = tuple[int, int]  # height, width
 
@@ -75,9 +75,11 @@ class Limits:
     Args:
         max_pixels: Larger images are bad samples. The default is the size at which Pillow refuses.
         max_member_gb: Larger files, tar members and arrays are bad samples. In GiB.
-        max_expanded_gb: A compressed shard that expands to more is a bad shard. In GiB.
+        max_expanded_gb: A compressed shard that expands to more is a bad shard, and a larger table is refused. In GiB.
         timeout_s: How long an HTTP server may stay silent.
         retries: How often a request that makes no progress is repeated.
+        max_row_mb: A table with a longer row is refused. In MiB.
+        max_classes: More classes are refused, since such labels are most often ids.
     """
 
     max_pixels: int = 178_956_970
@@ -85,12 +87,15 @@ class Limits:
     max_expanded_gb: float = 32.0
     timeout_s: float = 30.0
     retries: int = 8
+    # The journals of unfinished outputs keep the repr.
+    max_row_mb: float = field(default=16.0, repr=False)
+    max_classes: int = field(default=10_000_000, repr=False)
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if not isinstance(value, Real) or float(value) < 0 or (not value and field.name != "retries"):
-                raise ConfigError(f"limits.{field.name} is {value!r}. Give a positive number.")
+        for name in (limit.name for limit in fields(self)):
+            value = getattr(self, name)
+            if not isinstance(value, Real) or float(value) < 0 or (not value and name != "retries"):
+                raise ConfigError(f"limits.{name} is {value!r}. Give a positive number.")
 
     def check_member(self, name: str, size: int) -> None:
         if size > self.max_member_gb * GIB:

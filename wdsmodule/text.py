@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import codecs
 import json
+import re
 
 from bs4 import UnicodeDammit
 
-from wdsmodule.doubts import Doubt
+from wdsmodule.doubts import Remark
 
-LEGACY_TEXT = Doubt(
-    "text_encoding", "Some text is not UTF-8 and is read as Windows-1252.", "If it looks wrong, save it as UTF-8."
-)
+FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+@-])")  # with or without a guard
 _LEGACY_ENCODINGS = ("windows-1252", "iso-8859-1")  # the second has the five bytes that the first leaves out
 _EMPTY_TEXTS = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+def legacy_text_in(origin: str) -> Remark:
+    return Remark(f"{origin} has text that is not UTF-8, which is read as Windows-1252.")
 
 
 def decode_text(data: bytes) -> tuple[str, bool]:
@@ -25,10 +28,8 @@ def decode_text(data: bytes) -> tuple[str, bool]:
 
 
 def never_a_formula(cell: object) -> object:
-    """Keep a spreadsheet from running a cell as a formula."""
-    if isinstance(cell, str) and (cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))):
-        return f"'{cell}"
-    return cell
+    """Keep a spreadsheet from running a cell as a formula. Text that looks guarded is guarded too, so none is lost."""
+    return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
 
 
 def without_formula_guard(text: str) -> str:
@@ -36,4 +37,4 @@ def without_formula_guard(text: str) -> str:
     >>> without_formula_guard("'-1x"), without_formula_guard("'tis")
     ('-1x', "'tis")
     """
-    return text[1:] if text[:1] == "'" and never_a_formula(text[1:]) == text else text
+    return text.removeprefix("'") if FORMULA.match(text) else text

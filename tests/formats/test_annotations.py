@@ -31,7 +31,7 @@ from tests.helpers.making import (
 )
 from tests.helpers.reading import colours, generic, identities, module, only_batch, read, targets
 from tests.helpers.training import Recorder, trainer
-from wdsmodule import ConfigError, DataWarning, Join, SampleWriter, pack
+from wdsmodule import ConfigError, Join, SampleWriter, pack
 
 pytestmark = pytest.mark.filterwarnings("error::wdsmodule.DataWarning")
 
@@ -287,7 +287,7 @@ def test_a_refusal_says_in_few_words_what_was_found(tmp_path, files, finding):
 
 
 def test_a_bad_sample_with_a_huge_name_is_told_of_briefly(photos):
-    table = write_files(photos, {"rows.csv": f"file,label\na.png,0\n{'x' * 50_000}.png,1"}) / "rows.csv"
+    table = write_files(photos, {"rows.csv": f"file,label\na.png,0\n{'x' * 50_000}.png,0"}) / "rows.csv"
 
     assert len(str(read(table)[1].bad_samples[0])) < 1200
 
@@ -349,11 +349,10 @@ def test_stored_images_are_bucketed_by_their_shapes(tmp_path):
     ],
     ids=["grey", "rgb", "signed"],
 )
-def test_a_conversion_that_crushes_or_clips_gets_one_warning(tmp_path, data, finding):
-    with pytest.warns(DataWarning, match=f"{finding}.*image_mode='stored'") as caught:
+def test_a_conversion_that_crushes_or_clips_is_refused(tmp_path, data, finding):
+    with pytest.raises(ConfigError, match=f"{finding}.*image_mode='stored'"):
         read(write_files(tmp_path / "deep", {"a.png": data, "b.png": data}), "none")
 
-    assert len(caught) == 1
     assert read(write_files(tmp_path / "full", {"a.png": encoded(np.full((8, 8), 65535, np.uint16))}), "none")[0] == [
         (0, (255,) * 3)
     ]

@@ -9,8 +9,8 @@ import scipy.io
 
 import wdsmodule
 from tests.helpers.making import CLASSES, key, labelled, png, write_files, write_tar, write_zip
-from tests.helpers.reading import module, number, read, targets
-from wdsmodule import ConfigError, DataWarning, ImageNetDataModule, Limits, ShardError
+from tests.helpers.reading import logs, module, number, read, targets
+from wdsmodule import ConfigError, ImageNetDataModule, Limits, ShardError
 
 SPLIT_FILES = {f"pets/{'train' if n < 6 else 'val'}/{CLASSES[n % 3]}/{key(n)}.png": png(n) for n in range(8)}
 
@@ -69,7 +69,7 @@ def test_the_limits_on_expansion_apply_to_a_zip(tmp_path):
     with pytest.raises(ShardError, match=r"limits.max_expanded_gb"):
         targets(path, limits=Limits(max_expanded_gb=0.001))
 
-    assert "limits.max_member_gb" in read(path, limits=Limits(max_member_gb=0.001))[1].bad_samples[0].reason
+    assert "limits.max_member_gb" in read(path, "none", limits=Limits(max_member_gb=0.001))[1].bad_samples[0].reason
 
 
 def class_tars(root, names):
@@ -91,7 +91,7 @@ def test_a_tar_for_each_class_and_a_tar_of_those(tmp_path):
 def test_tars_become_classes_only_with_a_word_and_never_if_they_are_numbered(tmp_path):
     class_tars(tmp_path / "named", ["cat", "dog"])
     class_tars(tmp_path / "numbered", ["set-000", "set-001"])
-    with pytest.warns(DataWarning, match="each tar is taken for a class"):
+    with logs("each tar is a class"):
         assert targets(tmp_path / "named") == [0, 0, 1, 1]
     with pytest.raises(ConfigError, match="has no label"):
         targets(tmp_path / "numbered")

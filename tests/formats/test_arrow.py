@@ -10,8 +10,8 @@ from PIL import Image
 
 import wdsmodule
 from tests.helpers.making import CLASSES, noise, png, write_arrow, write_files, write_parquet, write_shards
-from tests.helpers.reading import module, numbers, read, targets
-from wdsmodule import ConfigError, DataWarning, ImageNetDataModule, ShardError
+from tests.helpers.reading import logs, module, numbers, read, targets
+from wdsmodule import ConfigError, ImageNetDataModule, ShardError
 from wdsmodule.formats import arrow_index
 from wdsmodule.sample import GIB
 from wdsmodule.storage.cache import Cache
@@ -102,7 +102,7 @@ def test_a_damaged_file_is_refused_or_passed_over(tmp_path):
     damaged.write_bytes(damaged.read_bytes()[:-20])
     with pytest.raises(ShardError, match=r"part-00000.parquet is truncated.*on_bad_shard='warn'"):
         validated(tmp_path)
-    with pytest.warns(DataWarning, match="part-00000.parquet is truncated"):
+    with logs("part-00000.parquet is truncated"):
         assert validated(tmp_path, on_bad_shard="warn") == [3, 4, 5]
 
 

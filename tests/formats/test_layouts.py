@@ -12,8 +12,8 @@ import torch
 from torchvision.datasets import ImageFolder
 
 from tests.helpers.making import CLASSES, flat, key, npy, png, rich, write_files, write_folders, write_shards, write_tar
-from tests.helpers.reading import module, numbers, read, targets
-from wdsmodule import ConfigError, DataWarning, ImageFolderDataModule, ImageNetDataModule
+from tests.helpers.reading import logs, module, numbers, read, targets
+from wdsmodule import ConfigError, ImageFolderDataModule, ImageNetDataModule
 
 RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)
 R, G, B = map(flat, (RED, GREEN, BLUE))
@@ -186,11 +186,11 @@ def test_imagenet_is_found_under_its_root_and_its_counts_are_checked(tmp_path, l
         rows = "".join(f"{key(n)},{CLASSES[n % 3]} 1 2 3 4 \n" for n in (6, 7, 8))
         write_files(tmp_path, {"LOC_val_solution.csv": "ImageId,PredictionString\n" + rows})
     dm = ImageNetDataModule(tmp_path, 3, 0, output="dict")
-    with pytest.warns(DataWarning, match="ImageNet-1k has") as warned:
+    with logs("ImageNet-1k has") as lines:
         dm.setup("fit")
     (batch,) = dm.val_dataloader()
 
-    assert sum("ImageNet-1k has" in str(own.message) for own in warned) == 2
+    assert len(lines) == 2
     assert (dm.num_classes, sorted(numbers(dm.train_dataloader()))) == (1000, list(range(6)))
     assert (numbers([batch]), batch["target"].tolist()) == ([6, 7, 8], [0, 1, 2])
 
@@ -216,9 +216,9 @@ def test_one_class_list_serves_all_splits(tmp_path):
         read(val, train=train)
 
 
-def test_numeric_folder_names_keep_torchvisions_order_with_a_warning(tmp_path):
+def test_numeric_folder_names_keep_torchvisions_order_and_the_log_says_so(tmp_path):
     write_files(tmp_path, {"2/x.png": R, "10/x.png": G})
-    with pytest.warns(DataWarning, match="sorted as text"):
+    with logs("sorted as text"):
         assert read(tmp_path)[0] == [(0, GREEN), (1, RED)]
 
 
@@ -229,16 +229,16 @@ def test_the_classes_of_shards_are_known_before_setup(tmp_path):
 
 
 def test_a_file_added_to_a_folder_is_seen_at_the_next_start(tmp_path, monkeypatch):
-    monkeypatch.setattr("wdsmodule.formats.folder.has_settled", lambda *_: True)
+    monkeypatch.setattr("wdsmodule.formats.listing.has_settled", lambda *_: True)
     assert len(targets(write_folders(tmp_path, 3))) == 3
     assert len(targets(write_folders(tmp_path, 1, first=3))) == 4
 
 
-def test_text_that_is_not_utf8_is_windows_1252_with_one_warning(tmp_path):
+def test_text_that_is_not_utf8_is_windows_1252_with_one_line_in_the_log(tmp_path):
     members = {f"{n}.{field}": value for n in range(3) for field, value in [("png", R), ("txt", b"caf\xe9 \x80")]}
-    with pytest.warns(DataWarning, match="Windows-1252") as warned:
+    with logs("Windows-1252") as lines:
         assert targets(write_tar(tmp_path / "0.tar", members), "t2i", batch_size=1) == ["café €"] * 3
-    assert len(warned) == 1
+    assert len(lines) == 1
 
 
 @pytest.mark.parametrize("content", [b"", b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"])
@@ -255,7 +255,9 @@ def test_an_embedding_that_is_not_finite_makes_a_bad_sample(tmp_path, dtype):
     members = {}
     for number, value in enumerate(values):
         members |= {f"{number}.png": R, f"{number}.text.npy": npy(np.array([1, value], dtype))}
-    dm = module(None, write_tar(tmp_path / "0.tar", members), target_type="value", target_key="text.npy")
+    dm = module(
+        None, write_tar(tmp_path / "0.tar", members), target_type="value", target_key="text.npy", allow="lost_samples"
+    )
     (batch,) = dm.val_dataloader()
 
     assert batch["target"][:, 1].tolist() == values[3:]
@@ -314,11 +316,11 @@ def test_nothing_is_ever_unpickled(tmp_path):
     members = {"a.npy": npy(np.ones(2)), "a.pyd": pickle.dumps(trap), "a.pth": pickle.dumps(trap)}
     members |= {"b.npy": npy(objects, allow_pickle=True), "c.npz": npz(x=objects), "d.npy": pickle.dumps(trap)}
     shard = write_tar(tmp_path / "0.tar", members)
-    dm = module(None, shard, target_type="none")
+    dm = module(None, shard, target_type="none", allow="lost_samples")
 
     assert [batch["key"] for batch in dm.val_dataloader()] == [["a"]]
     assert ["pickle" in sample.reason for sample in dm.bad_samples] == [True] * 3
-    streamed = module(shard, target_type="none", streaming=True, train_size=6)
+    streamed = module(shard, target_type="none", allow="lost_samples", streaming=True, train_size=6)
     assert [batch["key"] for batch in streamed.train_dataloader()] == [["a"] * 6]
     assert not (tmp_path / "sprung").exists()
 

@@ -6,8 +6,8 @@ from torchvision.transforms import v2
 
 from tests.helpers.latents import kohya, repa
 from tests.helpers.making import flat, npy, npz, write_files
-from tests.helpers.reading import colours, generic, only_batch
-from wdsmodule import DataError, DataWarning
+from tests.helpers.reading import colours, generic, logs, only_batch
+from wdsmodule import ConfigError, DataError, DataWarning
 
 pytestmark = pytest.mark.filterwarnings("error::wdsmodule.DataWarning")
 SDXL = "_*_sdxl.npz"
@@ -24,8 +24,8 @@ def test_repas_images_arrive_with_their_latents_and_labels(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"train_transform": v2.RandomHorizontalFlip()}])
-def test_flipping_the_image_without_its_latent_gets_a_warning(tmp_path, options):
-    with pytest.warns(DataWarning, match="'npy', an array from .* stays as it is stored"):
+def test_flipping_the_image_without_its_latent_is_refused(tmp_path, options):
+    with pytest.raises(ConfigError, match=r"'npy', an array from .* stays as it is stored"):
         generic(**repa(tmp_path), **options).train_dataloader()
 
 
@@ -75,7 +75,7 @@ def test_a_star_never_chooses_between_two(tmp_path):
 
 def test_repas_numbered_folders_do_not_become_classes_in_silence(tmp_path):
     write_files(tmp_path, {f"{n:05d}/img-mean-std-{n:08d}.npy": npy(np.zeros(2)) for n in range(2)})
-    with pytest.warns(DataWarning, match="folders only number the files"):
+    with pytest.raises(ConfigError, match="folders only number the files"):
         generic(tmp_path, target_type="c2i").train_dataloader()
 
 
@@ -86,7 +86,7 @@ def test_the_choices_for_a_missing_array_fit_every_size(tmp_path):
 
 def test_images_that_were_never_encoded_are_not_left_out_in_silence(tmp_path):
     write_files(tmp_path, {"a.png": flat(0), "a.npz": npz({"latents": np.zeros(2)}), "b.png": flat(1)})
-    with pytest.warns(DataWarning, match="1 images with no array beside them"):
+    with logs("'b.png' has no array beside it"):
         assert only_batch(generic(tmp_path, image_key="npz:latents").train_dataloader())["key"] == ["a.npz"]
 
 

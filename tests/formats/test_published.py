@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from pathlib import Path
 
 import pytest
@@ -10,6 +9,7 @@ import pytest
 from tests.helpers.reading import colours
 from wdsmodule import DataError, GenericDataModule
 
+pytestmark = pytest.mark.filterwarnings("error::wdsmodule.DataWarning")
 CASES = sorted(Path(os.environ.get("WDSMODULE_TEST_DATA", os.devnull)).glob("published/*/expected.json"))
 TARGET_TYPES = {"class": "c2i", "caption": "t2i", "none": "none"}
 
@@ -38,16 +38,13 @@ def test_a_published_layout_gives_what_it_expects(case, monkeypatch):
     expected = json.loads(case.read_text())
     monkeypatch.chdir(case.parent)
     arguments = {"target_type": TARGET_TYPES[expected["target"]], **expected["arguments"]}
+    arguments["allow"] = ["overlap"] * (case.parent.name == "parquet_hive_label")  # it names one set twice
     dm = GenericDataModule(image_size=16, batch_size=1, val_batch_size=4, output="dict", num_workers=0, **arguments)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            dm.setup()
-            rows = rows_of(dm)
-        except DataError as error:
-            assert has_words(error, expected.get("error", expected.get("or_error"))), error
-            return
-    if any(has_words(own.message, expected.get("or_warning")) for own in caught):
+    try:
+        dm.setup()
+        rows = rows_of(dm)
+    except DataError as error:
+        assert any(has_words(error, expected.get(name)) for name in ("error", "or_error", "or_warning")), error
         return
 
     assert "error" not in expected

@@ -9,7 +9,7 @@ from torchvision.transforms import v2
 
 from tests.helpers.making import encoded, flat, npy, write_files
 from tests.helpers.reading import colours, generic, only_batch
-from wdsmodule import DataError, DataWarning
+from wdsmodule import ConfigError, DataError
 
 pytestmark = pytest.mark.filterwarnings("error::wdsmodule.DataWarning")
 EXIF_ORIENTATION, TURNED_RIGHT = 0x0112, 6
@@ -54,20 +54,46 @@ def test_a_transform_may_fill_a_mask_of_bytes_with_a_negative_label(tmp_path, pa
     assert only_batch(dm.val_dataloader())["mask"].unique().tolist() == [-100, 255]
 
 
-def test_mask_fill_is_said_to_have_no_effect_on_a_transform(tmp_path):
+def test_mask_fill_is_refused_beside_a_transform(tmp_path):
     recipe = {"name": "trivial_augment", "mask_fill": 255}
-    with pytest.warns(DataWarning, match="mask_fill has no effect"):
-        generic(tmp_path, recipe=recipe, train_transform=v2.RandomRotation(10))
+    with pytest.raises(ConfigError, match="mask_fill would have no effect"):
+        generic(tmp_path, recipe=recipe, paired_masks={"mask": "png"}, train_transform=v2.RandomRotation(10))
 
 
-def test_masks_whose_white_differs_get_a_warning(tmp_path):
-    dm = beside(tmp_path, [flat(0, "JPEG")] * 2, [mask(255), mask(1, mode="1")])
-    with pytest.warns(DataWarning, match="1-bit and grey masks"):
-        assert only_batch(dm.val_dataloader())["mask"][:, 0, 0].tolist() == [255, 1]
+@pytest.mark.parametrize("odd", [1, 97], ids=["probed", "not probed"])
+def test_masks_whose_white_differs_are_refused_by_name_until_they_are_allowed(tmp_path, odd):
+    masks = [mask(1, mode="1") if n == odd else mask(255) for n in range(100 if odd > 1 else 3)]
+    dm = beside(tmp_path, [flat(0, "JPEG")] * len(masks), masks)
+    with pytest.raises(ConfigError, match=f"'{odd}.jpg' has a mask of the mode 1 in 'mask', and the others have L"):
+        list(dm.val_dataloader())
+
+    dm.allow = ["mask_values"]
+    whites = {
+        key: int(values[0, 0]) for b in dm.val_dataloader() for key, values in zip(b["key"], b["mask"], strict=True)
+    }
+    assert whites == {f"{n}.jpg": 1 if n == odd else 255 for n in range(len(masks))}
+
+
+def test_splits_whose_masks_differ_in_mode_are_refused(tmp_path):
+    for split, content in (("train", mask(255)), ("val", mask(1, mode="1"))):
+        write_files(tmp_path / split, {"0.jpg": flat(0, "JPEG"), "0.png": content})
+
+    with pytest.raises(ConfigError, match=r"val has masks of the mode 1 in 'mask', and .*train of L"):
+        generic(tmp_path, str(tmp_path), paired_masks={"mask": "png"}).setup("fit")
+
+
+def test_an_opaque_alpha_channel_of_one_mask_is_dropped_and_any_other_shape_is_named(tmp_path):
+    photos = [flat(0, "JPEG")] * 3
+    opaque = beside(tmp_path / "opaque", photos, [mask(3), mask((4, 255), mode="LA"), mask(5)])
+    coloured = beside(tmp_path / "coloured", photos, [mask(3), mask((4, 0, 0), mode="RGB"), mask(5)])
+
+    assert only_batch(opaque.val_dataloader())["mask"][:, 0, 0].tolist() == [3, 4, 5]
+    with pytest.raises(ConfigError, match=r"'1.jpg' is unlike the others"):
+        only_batch(coloured.val_dataloader())
 
 
 def test_a_square_photo_is_not_turned_away_from_its_mask_in_silence(tmp_path):
-    with pytest.warns(DataWarning, match="turned as their EXIF says, and their 'mask' is not"):
+    with pytest.raises(ConfigError, match="turned as its EXIF says, and its 'mask' is not"):
         list(beside(tmp_path, [turned((16, 16))], [mask(1)]).val_dataloader())
 
 
@@ -107,13 +133,13 @@ def test_two_splits_that_are_trained_on_together_each_get_their_masks(tmp_path):
 def test_a_photo_is_not_its_own_mask_in_silence(tmp_path):
     write_files(tmp_path, {"images/0.png": flat(0), "masks/0.png": mask(1), "rows.csv": "image,mask\n0.png,0.png\n"})
     dm = generic(None, tmp_path / "rows.csv", image_root=tmp_path / "images", paired_masks={"mask": "mask"})
-    with pytest.warns(DataWarning, match="has the image itself as its 'mask'"):
+    with pytest.raises(ConfigError, match="has the image itself as its 'mask'"):
         dm.val_dataloader()
 
 
-def test_masks_whose_palettes_differ_get_a_warning(tmp_path):
+def test_masks_whose_palettes_differ_are_refused(tmp_path):
     gifs = [encoded(np.full((16, 16), value, np.uint8), "GIF") for value in (1, 2)]
-    with pytest.warns(DataWarning, match="palettes differ"):
+    with pytest.raises(ConfigError, match="palettes differ"):
         beside(tmp_path, [flat(0, "JPEG")] * 2, gifs).val_dataloader()
 
 
@@ -123,6 +149,6 @@ def test_a_mask_with_its_channels_last_is_named_as_such(tmp_path):
         generic(None, tmp_path, paired_masks={"mask": "npy"}).val_dataloader()
 
 
-def test_jpeg_masks_get_a_warning(tmp_path):
-    with pytest.warns(DataWarning, match="JPEG masks"):
+def test_jpeg_masks_are_refused(tmp_path):
+    with pytest.raises(ConfigError, match="a JPEG mask"):
         beside(tmp_path, [flat(0, "JPEG")], [flat(200, "JPEG")]).val_dataloader()

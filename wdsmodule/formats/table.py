@@ -5,15 +5,17 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import BinaryIO, Literal
 
 import numpy as np
 
 from wdsmodule.config.keys import drawn_from
-from wdsmodule.errors import ConfigError, SampleError, listed, shortened
-from wdsmodule.formats.format import Claim, Context, Directory, Format
+from wdsmodule.errors import ConfigError, SampleError, shortened
+from wdsmodule.formats.format import Claim, Context, Format
+from wdsmodule.formats.identities import file_identities
 from wdsmodule.formats.names import (
     ARRAY_SUFFIXES,
     FILE_COLUMNS,
@@ -38,18 +40,20 @@ from wdsmodule.formats.source import (
     everything,
 )
 from wdsmodule.formats.table_index import Frame, cell_of, table_records
-from wdsmodule.formats.volume import as_spelt_on, file_identities, require_local, volume_of
+from wdsmodule.formats.table_rows import OverLimit
+from wdsmodule.formats.volume import as_spelt_on, require_local, volume_of
+from wdsmodule.formats.written import provenance_file
 from wdsmodule.hashing import digest_of, key_of
-from wdsmodule.ids import Ids, chunks
+from wdsmodule.ids import Ids, chunks, in_pieces
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.location import File, Location, local_path
 from wdsmodule.storage.records import Rows
-from wdsmodule.text import LEGACY_TEXT, decode_text
+from wdsmodule.text import decode_text, legacy_text_in, without_formula_guard
 
 _BASE64 = re.compile(r"(data:[\w/+-]+;base64,)?[A-Za-z0-9+/=_-]{100,}")
 _MAY_BE_A_FILE = re.compile(r"[^\s#,;\[\]{}]+")
 
-_TABLE_VERSION = 3
+_TABLE_VERSION = 4
 _GUESSED_SUFFIXES = (".jpg", ".JPEG", ".png", ".jpeg", ".webp", ".JPG", ".PNG", ".tif", ".npy")
 _KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
 
@@ -78,14 +82,18 @@ class TableSource(Source):
         self._options = options
         self._is_joined = options.joined_on is not None
         self._main_field = None if self._is_joined else options.main_field
-        self._read_records = partial(table_records, main_field=self._main_field, joined_on=options.joined_on)
-        self._key = key_of(_TABLE_VERSION, file.identity, self._read_records)
+        self._read_records = partial(
+            table_records, main_field=self._main_field, joined_on=options.joined_on, limits=options.limits
+        )
+        self._key = self.cache_identity = key_of(_TABLE_VERSION, file.identity, self._read_records)
         self._table = options.cache.get(self._key, self._build, slot=key_of(self.origin, self._read_records))
         keys = [*options.file_fields, *drawn_from(options.main_field)]
         self._file_columns = list(dict.fromkeys(name for key in keys for name, path in alternatives(key) if not path))
         records = self._table.records
         if records.about["legacy"]:
-            options.doubts.settle([LEGACY_TEXT.at(f"{self.origin}:")])
+            options.doubts.settle([legacy_text_in(self.origin)])
+        is_written = records.about["has stored target"] or provenance_file(Path(self.origin)).exists()
+        self._guards_formulas = is_written and suffix(self.origin) == "csv"  # as SampleWriter does
         self.storage = Storage("table")
         self._root = _image_root(file.directory, options, is_kaggle=records.about["kaggle"])
         self._volume = volume_of(self._root, options)
@@ -124,6 +132,8 @@ class TableSource(Source):
         with self._file.open() as file:
             try:
                 return (yield from self._read_records(file, self.origin))
+            except OverLimit:
+                raise
             except ConfigError as error:
                 raise ConfigError(f"{error} {self._dataframe_advice()}".strip()) from None
 
@@ -140,7 +150,7 @@ class TableSource(Source):
     def _entries(self, ids: Ids) -> Iterator[tuple[str, bytes]]:
         for record in self._table.read(ids.tolist(), self._build, self.origin):
             name, _, row = record.partition(b"\0")
-            yield name.decode(), row
+            yield name.decode(), _unguarded(row) if self._guards_formulas and b"\"'" in row else row
 
     def _find(self, name: str) -> str:
         """Return the file that a cell means, which may be a Windows path or lack its suffix."""
@@ -171,8 +181,17 @@ class TableSource(Source):
     def identities(self, ids: Ids) -> Ids:
         if not self._has_main_file:
             return super().identities(ids)
-        names = (name.lstrip("/") if self._starts_at_root else name for name, _ in self._entries(ids))
-        return file_identities(self._root, names)
+        return self._identities_of(name for piece in in_pieces(ids) for name, _ in self._entries(piece))
+
+    def _identities_of(self, names: Iterable[str]) -> Ids:
+        return file_identities(self._root, (name.lstrip("/") if self._starts_at_root else name for name in names))
+
+    def named_files(self) -> Ids:
+        """Identify the files that any cell names."""
+        ids = np.arange(len(self))
+        rows = (json.loads(row) for piece in in_pieces(ids) for _, row in self._entries(piece))
+        names = (name for row in rows for name in _file_names_in(row))
+        return np.concatenate([self.identities(ids), self._identities_of(names)])
 
     def _files_of(self, name: str, row: bytes) -> dict[str, str]:
         """Return a row's files by field: its main file, and the files of the further columns that are asked for."""
@@ -203,6 +222,18 @@ class TableSource(Source):
         paths = map(self._find, names if self._has_main_file else ())
         key = digest_of("own files", self._key, self._root)
         return self._options.cache.value_for_this_run(key, lambda _: self._volume.digest(paths))
+
+
+def _file_names_in(value: object) -> Iterator[str]:
+    if isinstance(value, str) and is_media(value.strip()):
+        yield value.strip()
+    elif isinstance(value, (list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _file_names_in(item)
+
+
+def _unguarded(row: bytes) -> bytes:
+    return json.dumps({name: without_formula_guard(cell) for name, cell in json.loads(row).items()}).encode()
 
 
 def _image_root(directory: str, options: ReadOptions, *, is_kaggle: bool) -> str:
@@ -240,27 +271,18 @@ class Tables(Format):
         require_local(place)
         return self.claims([place])
 
-    def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
-        tables = [
-            name for name in directory.files if name.lower().startswith("metadata.") and suffix(name) in TABLE_SUFFIXES
-        ]
-        if len(tables) > 1:
-            raise ConfigError(
-                f"{directory.location} has several tables, {listed(tables)}. Give the path of the one to read."
-            )
-        if not tables and edm_table(directory.location, context) == "filled":
-            tables = [EDM_TABLE]
-        return self.claims(map(directory.location.child, tables)) or None
-
     def open(self, places: list[Location], context: Context) -> Sequence[UnopenedSource]:
-        sources = []
-        for file in (_described(place, context) for place in places):
-            sidecar = context.sidecar(file.location.parent)
-            source = TableSource(_TableFile(file, context.options), context.options)
-            if sidecar.is_manifest:
-                source.declared_names = DeclaredNames(sidecar.classes, sidecar.label_field)
-            sources.append(source)
-        return sources
+        return [self.source(_described(place, context), context) for place in places]
+
+    def source(self, file: File, context: Context) -> Source:
+        return self.table(file, context)
+
+    def table(self, file: File, context: Context) -> TableSource:
+        sidecar = context.sidecar(file.location.parent)
+        source = TableSource(_TableFile(file, context.options), context.options)
+        if sidecar.is_manifest:
+            source.declared_names = DeclaredNames(sidecar.classes, sidecar.label_field)
+        return source
 
 
 def _described(place: Location, context: Context) -> File:
@@ -274,7 +296,7 @@ def _described(place: Location, context: Context) -> File:
 def edm_table(directory: Location, context: Context) -> Literal["filled", "empty"] | None:
     """Say what the dataset.json of EDM and StyleGAN lists, if the directory has one and it is to be read."""
     volume, path = context.volume(directory), directory.child(EDM_TABLE).url
-    if not context.options.reads_edm_table or not volume.is_file(path):
+    if not context.options.reads_label_tables or not volume.is_file(path):
         return None
     with volume.open(path, context.options.limits) as file:
         start = re.match(rb'\s*\{\s*"labels"\s*:\s*(\[\s*\[|null)', file.read(256))

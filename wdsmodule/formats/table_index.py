@@ -13,27 +13,36 @@ import xxhash
 from wdsmodule.config.rules import FrameObject, frame_library
 from wdsmodule.errors import ConfigError, listed
 from wdsmodule.forking import cached_property
-from wdsmodule.formats.names import CAPTION_KEYS, FILE_COLUMNS, LABEL_KEYS, UNNAMED_TARGET, column_name, is_media
-from wdsmodule.formats.table_rows import TableRow, read_table
+from wdsmodule.formats.names import (
+    CAPTION_KEYS,
+    FILE_COLUMNS,
+    LABEL_KEYS,
+    STORED_TARGET,
+    UNNAMED_TARGET,
+    column_name,
+    is_media,
+)
+from wdsmodule.formats.table_rows import TableRow, long_row, read_table
+from wdsmodule.sample import MIB, Limits
 from wdsmodule.storage.records import Rows
 
 _NAMED_COLUMNS = (*LABEL_KEYS, *CAPTION_KEYS, "id", "index", "idx", "unnamed:_0", "split")
 _KEY_COLUMNS = ("key", "__key__", "sample_key", *FILE_COLUMNS, "id")
 
 
-def table_records(file: BinaryIO, path: str, main_field: str | None, joined_on: str | None) -> Rows:
+def table_records(file: BinaryIO, path: str, main_field: str | None, joined_on: str | None, limits: Limits) -> Rows:
     """One record per row: the file's name, a NUL, and the row as JSON.
 
     A table of two columns has its second under UNNAMED_TARGET too. Checkpoints keep a digest of these very bytes.
     """
     asked = [column_name(name) for name in main_field.split(";")] if main_field else []
     usual_headers = FILE_COLUMNS if joined_on is None else (column_name(joined_on), *_KEY_COLUMNS)
-    table = read_table(file, path, asked or usual_headers)
+    table = read_table(file, path, asked or usual_headers, limits)
     rows = table.rows
     head = list(islice(rows, 100))
     if not head:
         raise ConfigError(f"{path} has no rows. It needs a column of file names and one row per sample.")
-    column = _file_column(path, head, asked) if joined_on is None else _key_column(path, head, joined_on)
+    column = file_column(path, head, asked) if joined_on is None else _key_column(path, head, joined_on)
     others = list(dict.fromkeys(name for row in head for name in row if name != column))
     kaggle = others == ["PredictionString"]
     has_unnamed = joined_on is None and len(others) == 1 and column_name(others[0]) not in _NAMED_COLUMNS
@@ -42,13 +51,18 @@ def table_records(file: BinaryIO, path: str, main_field: str | None, joined_on: 
     if holds_arrays:  # its rows name no file
         column = next((name for name in others if column_name(name) in ("key", "__key__")), "")
     encode = json.JSONEncoder(default=str, separators=(",", ":")).encode
+    most_bytes = (2 if unnamed else 1) * limits.max_row_mb * MIB
     for number, row in enumerate(chain(head, rows)):
         if unnamed is not None and unnamed in row:
             row[UNNAMED_TARGET] = str(row[unnamed]).partition(" ")[0] if kaggle else row[unnamed]
         name = cell_of(row, column) if column else number
         name = "" if name is None else str(name).strip().replace("\0", "")
-        yield name.encode(errors="backslashreplace") + b"\0" + encode(row).encode()
+        encoded = encode(row).encode()
+        if len(encoded) > most_bytes:
+            raise long_row(f"{path}, row {number + 1}", limits)
+        yield name.encode(errors="backslashreplace") + b"\0" + encoded
     about = {"legacy": table.has_legacy_encoding, "kaggle": kaggle, "column": column, "arrays": holds_arrays}
+    about["has stored target"] = STORED_TARGET in others
     return about | {"unnamed": "" if kaggle or unnamed in (None, UNNAMED_TARGET) else unnamed}
 
 
@@ -66,7 +80,7 @@ def _key_column(path: str, rows: list[TableRow], on: str) -> str:
     return choices[0]
 
 
-def _file_column(path: str, rows: list[TableRow], asked: Sequence[str]) -> str:
+def file_column(path: str, rows: list[TableRow], asked: Sequence[str]) -> str:
     columns = list(dict.fromkeys(name for row in rows for name in row))
     by_name = {column_name(name): name for name in columns}
     if asked:

@@ -6,21 +6,25 @@ import csv
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, BinaryIO, TextIO
 
 from wdsmodule.errors import ConfigError, listed
 from wdsmodule.formats.arrow_footer import import_pyarrow
 from wdsmodule.formats.names import ARRAY_SUFFIXES, IMAGE_SUFFIXES, UNNAMED_TARGET, column_name, is_media
+from wdsmodule.sample import GIB, MIB, Limits
 from wdsmodule.text import decode_text
 
 TableRow = dict[str, Any]
 
 _SEPARATORS = ",\t;|"
 _HEAD_LINES = 200
+_MOST_COLUMNS = 1_000_000
 _MEDIA = "|".join(sorted(IMAGE_SUFFIXES | ARRAY_SUFFIXES))
 _SPACED_LINE = re.compile(rf'([^"\t,;|]+?\.(?:{_MEDIA})) +([^\s,;|][^\t]*)', re.IGNORECASE)
 _ANY_SPACED_LINE = re.compile(rf"(.+?\.(?:{_MEDIA}))\s+(.+)", re.IGNORECASE)  # once the layout is known
@@ -30,24 +34,32 @@ _ID = re.compile(r"[\w./-]+")
 _BARE_PATH = re.compile(r"[^\t,;|#]+/[^\s,;|#/]+")
 
 
+class OverLimit(ConfigError):
+    """A table is too large to read, whatever its layout."""
+
+
 @dataclass(frozen=True)
 class Table:
     rows: Iterator[TableRow]
     has_legacy_encoding: bool = False
 
 
-def read_table(file: BinaryIO, path: str, file_columns: Collection[str]) -> Table:
+def read_table(file: BinaryIO, path: str, file_columns: Collection[str], limits: Limits) -> Table:
     """Detect the format of a table and read it. The header row of a CSV is recognised by one of `file_columns`."""
     head = file.read(8)
     if head.startswith(b"PAR1"):
         return Table(_parquet(file, path))
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ConfigError(f"{path} is a workbook or zip archive. Save the sheet as CSV.")
-    text, legacy = decode_text(head + file.read())
+    if file.seek(0, io.SEEK_END) > limits.max_expanded_gb * GIB:
+        raise OverLimit(f"{path} is over {limits.max_expanded_gb:g} GiB. Raise limits.max_expanded_gb to read it.")
+    file.seek(0)
+    text, legacy = decode_text(file.read())
     start = text[:4096].lstrip()
     if path.lower().endswith(".json") and (records := _json_records(text, path)) is not None:
         return Table(iter(records), legacy)
     stream = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")  # StringIO takes four bytes a letter
+    _refuse_long_lines(stream, path, limits)
     if start.startswith("{") or path.lower().endswith((".jsonl", ".ndjson")):
         return Table(_json_lines(stream, path), legacy)
     first_lines = start.splitlines()[: -1 if len(text) > 4096 else None]
@@ -55,7 +67,23 @@ def read_table(file: BinaryIO, path: str, file_columns: Collection[str]) -> Tabl
         return Table(_spaced_rows(stream, path), legacy)
     if _is_list_of_bare_paths(first_lines) or (path.endswith(".txt") and _is_list_of_ids(first_lines, file_columns)):
         return Table(({"column 1": line.strip()} for line in stream if line.strip()), legacy)
-    return Table(_spreadsheet_rows(stream, path, file_columns) if start else iter(()), legacy)
+    return Table(_spreadsheet_rows(stream, path, file_columns, limits) if start else iter(()), legacy)
+
+
+def long_row(place: str, limits: Limits) -> OverLimit:
+    return OverLimit(
+        f"{place} is longer than {limits.max_row_mb:g} MiB. Keep images and large arrays in files of their own, or "
+        "raise limits.max_row_mb."
+    )
+
+
+def _refuse_long_lines(stream: TextIO, path: str, limits: Limits) -> None:
+    """Parsing a line takes many times its size."""
+    most = int(limits.max_row_mb * MIB)
+    for number, length in enumerate(map(len, iter(partial(stream.readline, most + 1), "")), start=1):
+        if length > most:
+            raise long_row(f"{path}, line {number}", limits)
+    stream.seek(0)
 
 
 def _parquet(file: BinaryIO, path: str) -> Iterator[TableRow]:
@@ -136,9 +164,11 @@ class _Layout:
     padded: bool  # a space follows each separator
 
 
-def _spreadsheet_rows(stream: TextIO, origin: str, file_columns: Collection[str]) -> Iterator[dict[str, str]]:
+def _spreadsheet_rows(
+    stream: TextIO, origin: str, file_columns: Collection[str], limits: Limits
+) -> Iterator[dict[str, str]]:
     """Yield each row by column name. A row that cannot be told from its neighbours is an error, never a guess."""
-    with _long_cells():
+    with _long_cells(origin, limits):
         head = list(islice(stream, _HEAD_LINES))
         declared = re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.IGNORECASE) if head else None
         tried = [_try_layout(head, s, file_columns) for s in (declared[1] if declared else _SEPARATORS)]
@@ -148,18 +178,20 @@ def _spreadsheet_rows(stream: TextIO, origin: str, file_columns: Collection[str]
                 "and separate the columns with commas, semicolons, tabs or bars."
             )
         layout = max(filter(None, tried), key=lambda pair: pair[0])[1]
-        names = [column_name(name) for name in layout.columns if name]
-        if twice := sorted({name for name in names if names.count(name) > 1}):
+        names = Counter(column_name(name) for name in layout.columns if name)
+        if twice := sorted(name for name, count in names.items() if count > 1):
             raise ConfigError(f"{origin} has two columns named {twice[0]!r}. Rename one.")
         literal_quotes = layout.separator == "\t" and not _is_quoted_properly(stream, layout, origin)
         yield from _rows(stream, layout, origin, literal_quotes=literal_quotes)
 
 
 @contextmanager
-def _long_cells() -> Iterator[None]:
-    before = csv.field_size_limit(1 << 28)
+def _long_cells(origin: str, limits: Limits) -> Iterator[None]:
+    before = csv.field_size_limit(int(limits.max_row_mb * MIB))
     try:
         yield
+    except csv.Error:
+        raise long_row(f"{origin} has a quoted cell, or a quotation mark that is never closed, which", limits) from None
     finally:
         csv.field_size_limit(before)
 
@@ -172,6 +204,8 @@ def _try_layout(
     head: list[str], separator: str, file_columns: Collection[str]
 ) -> tuple[tuple[int, ...], _Layout] | None:
     """Find the header under one separator, and score how well it fits."""
+    if any(line.count(separator) > _MOST_COLUMNS for line in head[:1]):
+        return None
     try:
         rows = list(csv.reader(head, delimiter=separator, skipinitialspace=True))
     except csv.Error:
@@ -238,6 +272,8 @@ def _rows(stream: TextIO, layout: _Layout, origin: str, *, literal_quotes: bool)
                 )
             yield {name: cell for name, cell in zip(columns, row, strict=False) if name}
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise
         raise ConfigError(
             f"{origin}, line {line + 1}: the quotation marks do not pair up ({error}). "
             'Put the cell in double quotes and write each mark inside it as "".'
