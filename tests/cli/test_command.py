@@ -126,7 +126,7 @@ def test_verify_lists_each_bad_sample_and_shard_and_fails(tmp_path, command):
 
 @pytest.mark.parametrize("given", ["path", "config"])
 def test_a_contact_sheet_shows_the_pictures(tmp_path, command, given):
-    data = write_files(tmp_path / "data", {f"red/{n}.png": flat("red") for n in range(3)})
+    data = write_files(tmp_path / "data", {f"{n % 2}/{n}.png": flat("red") for n in range(3)})
     section = {"train_dir": str(data), "batch_size": 3, "recipe": "torchvision_v1"}
     config = write_files(tmp_path, {"run.yaml": yaml.safe_dump({"data": section})}) / "run.yaml"
     words = ["inspect", data if given == "path" else config, "--grid", tmp_path / "sheet.png"]

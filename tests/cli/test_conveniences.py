@@ -87,7 +87,7 @@ def test_setup_logs_what_was_settled_in_one_line(tmp_path, monkeypatch):
     lines = []
     monkeypatch.setattr("wdsmodule.lightning.image.rank_zero_info", lines.append)
     shards = write_shards(tmp_path / "set", [20])
-    dm = as_rank(ImageDataModule(shards, shards, batch_size=8, num_workers=0), 0, 2)
+    dm = as_rank(ImageDataModule(shards, shards, batch_size=8, num_workers=0, allow="overlap"), 0, 2)
     dm.setup("fit")
 
     assert lines == [

@@ -145,7 +145,7 @@ def test_a_named_recipes_field_is_overridden_on_the_command_line(prepared, tmp_p
 def test_the_example_scores_each_validation_set_apart(prepared, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sets = {"ants": write_files(tmp_path / "ants", {"ant/1.png": png(1)}), "all": write_folders(tmp_path / "all", 7)}
-    data = ["--data=ImageDataModule", f"--data.train_dir={sets['all']}", "--data.image_size=8"]
+    data = ["--data=ImageDataModule", f"--data.train_dir={sets['all']}", "--data.image_size=8", "--data.allow=overlap"]
     named = json.dumps({name: str(path) for name, path in sets.items()})
     cli = train_example.main(
         ["fit", "--model=Classifier", "--model.arch=small", *data, f"--data.val_dir={named}", *ONE_STEP]

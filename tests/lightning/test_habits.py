@@ -66,7 +66,7 @@ def test_the_batch_size_finder_starts_from_the_default_and_stops_at_the_datas_si
 
 @pytest.mark.parametrize("recipe", ["torchvision_v1", "adm", "clip", "timm:resnet18.a1_in1k"])
 def test_denormalize_gives_the_pixels_back(tmp_path, recipe):
-    dm = module(None, write_files(tmp_path, {"a/1.png": flat((255, 51, 0))}), recipe=recipe)
+    dm = module(None, write_files(tmp_path, {"a/1.png": flat((255, 51, 0))}), recipe=recipe, target_type="none")
     images = next(iter(dm.val_dataloader()))["image"]
 
     torch.testing.assert_close(dm.denormalize(images)[0, :, 4, 4], torch.tensor([1, 0.2, 0]))

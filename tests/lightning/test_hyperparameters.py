@@ -175,6 +175,7 @@ def test_omegaconf_mappings_and_lists_are_taken_as_they_are(shards, tmp_path):
         "recipe": {"name": "torchvision_v1", "scale": [0.5, 1.0], "mean": [0, 0, 0]},
         "classes": CLASSES,
         "extras": ["cls"],
+        "allow": ["overlap"],
         "image_size": 8,
         **SMALL,
     }

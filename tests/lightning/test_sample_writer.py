@@ -211,9 +211,9 @@ def test_joined_latents_read_no_image_and_other_data_is_noticed(tmp_path):
         path.write_bytes(png(99))
 
     torch.testing.assert_close(dict(zip(batch["key"], batch["image"], strict=True)), expected)
-    with pytest.warns(DataWarning, match="written from other data.*or from images that have changed"):
+    with pytest.raises(ConfigError, match=r"written from other data.*or from images that have changed"):
         by_key(data, join=out, image_key="latents")
-    with pytest.warns(DataWarning, match="written from other data"):
+    with pytest.raises(ConfigError, match="written from other data"):
         by_key(shutil.copytree(data, tmp_path / "same names"), join=out, image_key="latents")
 
 

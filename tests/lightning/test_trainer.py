@@ -56,7 +56,7 @@ def test_prediction_needs_no_labels(tmp_path, shards):
 
 def test_several_validation_sets(tmp_path, shards):
     other = write_folders(tmp_path / "other", 7, first=100)
-    dm = module(shards, {"same": shards, "other": other}, classes=["ant", "bee", "cat"])
+    dm = module(shards, {"same": shards, "other": other}, classes=["ant", "bee", "cat"], allow="overlap")
     trainer(2).fit(Recorder(tmp_path / "log"), dm)
 
     assert sorted(ids_of(recorded(tmp_path / "log", "val"))) == list(range(41))

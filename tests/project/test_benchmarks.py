@@ -52,6 +52,6 @@ def test_the_other_benchmarks_print_their_tables(jpegs, capsys, monkeypatch):
     containers(jpegs, rounds=1, seconds=0.05, **SMALL)
     packing(jpegs, samples=16, rounds=1)
     remote(jpegs, rounds=1, **SMALL)
-    scale(shards=1, epoch=768)
+    scale(shards=2, epoch=768)
 
     assert capsys.readouterr().out.count("\n|---") == 14

@@ -72,8 +72,8 @@ def prepared(tmp_path_factory):
     table = "file,caption\n" + "".join(f"{n}.png,picture {n}\n" for n in range(10))
     write_files(root, {"tables/captions.csv": table, "config.yaml": "data: {train_dir: shards, batch_size: 8}"})
     for first, split in enumerate(("train", "val")):
-        folders = [f"scenes/{split}/{kind}" for kind in ("images", "masks")]
-        write_files(root, {f"{folder}/{n}.png": png(10 * first + n) for folder in folders for n in range(8)})
+        write_files(root, {f"scenes/{split}/images/{n}.png": png(10 * first + n) for n in range(8)})
+        write_files(root, {f"scenes/{split}/masks/{n}.png": png(100 + 10 * first + n) for n in range(8)})
     scans = "id,patient,label,fold\n" + "".join(f"{n},p{n // 2},{n % 2},{n // 2}\n" for n in range(10))
     write_files(root, {"tables/scans.csv": scans})
     repa(root / "repa")

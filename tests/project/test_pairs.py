@@ -141,7 +141,7 @@ def test_features_work_together(tmp_path, server, group):
         paths = [path / "set.zip" for path in paths]
     if "join" in options:
         rows = "".join(f"{key(n)},{n % 3},{n % 3},{n}.png\n" for n in range(60))
-        files = {f"{n}.png": rich(n)["png"] for n in range(60)} if "paired_images" in options else {}
+        files = {f"{n}.png": rich(n + 100)["png"] for n in range(60)} if "paired_images" in options else {}
         options["join"] = (
             write_files(tmp_path / "more", {"more.csv": "key,kind,rank,cond\n" + rows, **files}) / "more.csv"
         )

@@ -26,12 +26,26 @@ def test_calls_go_on_meaning_the_same(file, name):
     before, now = promised(file)[name], signatures()[name]
     if name == "ImageDataModule":  # the changelog has the upgrade step
         before = [*before[:4], *([parameter, "KEYWORD_ONLY", default] for parameter, _, default in before[4:])]
+    # These defaults are now None, which stands for the same values. The changelog has the step for `mask_fill`.
+    unset = ("recipe", "exif_transpose", "mask_fill")
+    before = [[parameter, kind, "None" if parameter in unset else default] for parameter, kind, default in before]
     positional = [parameter for parameter in before if parameter[1] == "POSITIONAL_OR_KEYWORD"]
     added = [parameter for parameter in now if parameter not in before]
 
     assert now[: len(positional)] == positional
     assert [parameter for parameter in before if parameter not in now] == []
     assert [name for name, kind, default in added if default == "required" and kind != "VAR_POSITIONAL"] == []
+
+
+@pytest.mark.parametrize(("file", "name"), [pair for pair in SIGNATURES if pair[1].endswith("DataModule")])
+def test_unset_arguments_stand_for_the_released_defaults(file, name, tmp_path):
+    (tmp_path / "train").mkdir()
+    dm = getattr(wdsmodule, name)(tmp_path)
+    released = {
+        parameter: default for parameter, _, default in promised(file)["ImageDataModule"] + promised(file)[name]
+    }
+
+    assert (repr(dm.recipe), repr(dm.exif_transpose)) == (released["recipe"], released["exif_transpose"])
 
 
 @pytest.mark.parametrize("file", sorted(path.name for path in PROMISED.glob("flags*.json")))

@@ -9,6 +9,7 @@ from tests.helpers.promises import PROMISED, SHARDS, Keys, promised, second_node
 from tests.helpers.reading import module
 from tests.helpers.training import WEIGHTS_ONLY, trainer
 from tests.helpers.writing import by_key, predict
+from wdsmodule import ConfigError
 
 pytestmark = pytest.mark.filterwarnings("error::wdsmodule.DataWarning")
 ORDERS = promised("orders-0.3.json")
@@ -48,7 +49,7 @@ def test_a_written_table_joins_its_data_and_knows_it_from_other_data(tmp_path):
 
     assert by_key(SHARDS, "target", **options) == {key: int(key) for key in by_key(SHARDS)}
     wdsmodule.pack(SHARDS, tmp_path / "other", seed=1)
-    with pytest.warns(wdsmodule.DataWarning, match="written from other data"):
+    with pytest.raises(ConfigError, match="written from other data"):
         by_key(tmp_path / "other", **options)
 
 

@@ -72,10 +72,9 @@ def test_exif_orientation_is_applied_as_pillow_applies_it(tmp_path, orientation,
     assert np.array_equal(decoded(data, Box(3, 5, 20, 30)), expected[3:23, 5:35])
 
 
-@pytest.mark.filterwarnings("ignore:.*ImageNet-1k")
 def test_imagenet_ignores_exif(tmp_path):
     write_files(tmp_path, {"val/a/plain.jpg": turned(1, "JPEG"), "val/a/turned.jpg": turned(6, "JPEG")})
-    ((images, _),) = ImageNetDataModule(tmp_path, num_workers=0).val_dataloader()
+    ((images, _),) = ImageNetDataModule(tmp_path, num_workers=0, classes=["a"]).val_dataloader()
 
     assert images[0].equal(images[1])
 
@@ -151,7 +150,7 @@ def test_our_pixel_limit_holds_and_pillows_is_left_alone(format, monkeypatch):
 @pytest.mark.parametrize("recipe", ["torchvision_v1", "adm", "aspect_buckets"])
 def test_slivers_are_images_too(tmp_path, size, recipe):
     write_files(tmp_path, {"a.png": flat(ORANGE, size=size)})
-    _, dm = read(tmp_path, "none", train=tmp_path, recipe=recipe, image_size=128, batch_size=1)
+    _, dm = read(tmp_path, "none", train=tmp_path, recipe=recipe, image_size=128, batch_size=1, allow="overlap")
     ((train, _),), ((val, _),) = dm.train_dataloader(), dm.val_dataloader()
 
     assert train.mean(dim=(2, 3)).allclose(val.mean(dim=(2, 3)), atol=0.02)

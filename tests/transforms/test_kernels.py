@@ -165,7 +165,13 @@ def test_entries_that_are_torn_or_stale_are_never_used(tmp_path, cache, harm):
 
 def test_paired_images_get_entry_points_too(tmp_path, calls):
     data = write_shards(tmp_path, [12], lambda n: {**photos(n), "cond.jpg": photos(n)["png"]})
-    dm = module(data, image_key="png", paired_images={"control": "cond.jpg"}, recipe="torchvision_v1", image_size=32)
+    dm = module(
+        data,
+        image_key="png",
+        paired_images={"control": "cond.jpg"},
+        recipe="torchvision_v1",
+        image_size=32,
+    )
     batches = [batch for _ in range(2) for batch in dm.train_dataloader()]
 
     assert calls["find_entry_points"] == 24

@@ -65,7 +65,12 @@ def test_pairs_get_the_images_view(tmp_path, recipe, scale):
 
 
 @pytest.mark.parametrize(
-    "recipe", ["trivial_augment", DeiTRecipe(mixup_alpha=0, cutmix_alpha=0, mean=(0, 0, 0))], ids=["trivial", "timm"]
+    "recipe",
+    [
+        {"name": "trivial_augment", "mask_fill": 0},
+        DeiTRecipe(mask_fill=0, mixup_alpha=0, cutmix_alpha=0, mean=(0, 0, 0)),
+    ],
+    ids=["trivial", "timm"],
 )
 def test_geometric_augmentations_move_all_and_the_others_only_the_image(tmp_path, recipe):
     shards = write_shards(tmp_path, [120], paired)
@@ -77,14 +82,23 @@ def test_geometric_augmentations_move_all_and_the_others_only_the_image(tmp_path
     assert agreement(dm, batch["control"], batch["mask"]).min() > 0.88
     assert was_moved.sum() > 20
     assert 20 < is_same.sum() < 100
-    assert recipe != "trivial_augment" or is_same[was_moved].all()
+    assert isinstance(recipe, DeiTRecipe) or is_same[was_moved].all()
+
+
+def test_with_pairs_the_default_recipe_only_crops_and_flips(tmp_path):
+    dm = module(write_shards(tmp_path, [120], paired), batch_size=120, **PAIRS)
+    (batch,) = dm.train_dataloader()
+
+    assert set(batch["mask"].unique().tolist()) == {1, 2, 3, 4}
+    assert batch["image"].equal(batch["control"])
+    assert agreement(dm, batch["image"], batch["mask"]).min() > 0.9
 
 
 def test_mask_fill_is_the_value_of_what_an_augmentation_moves_in(tmp_path):
     shards = write_shards(tmp_path, [40], paired)
     zeros, marked = (
         next(iter(module(shards, recipe=recipe, batch_size=40, **PAIRS).train_dataloader()))["mask"]
-        for recipe in ("trivial_augment", {"name": "trivial_augment", "mask_fill": -100})
+        for recipe in ({"name": "trivial_augment", "mask_fill": 0}, {"name": "trivial_augment", "mask_fill": -100})
     )
 
     assert (zeros == 0).any()
@@ -122,6 +136,7 @@ def test_a_tables_file_columns_a_joined_folder_and_parquet_columns(tmp_path):
     ("options", "finding"),
     [
         ({"recipe": "deit"}, "mixes images"),
+        ({"recipe": "trivial_augment"}, "moves empty areas into the masks. Set its mask_fill"),
         ({"train_transform": Grayscale(), "image_key": "png"}, "Grayscale cannot move .* use sample_transform"),
         ({"output": "tuple"}, "output='dict'"),
         ({"paired_images": {"image": "cond.png"}}, "batches have already"),

@@ -174,7 +174,7 @@ def test_erasing_is_per_image_and_after_normalising(tmp_path, value):
     ],
 )
 def test_default_sizes_and_targets(tmp_path, recipe, train, val, soft):
-    dm = ImageDataModule(write_shards(tmp_path, [4]), tmp_path, 4, 0, recipe=recipe)
+    dm = ImageDataModule(write_shards(tmp_path, [4]), tmp_path, 4, 0, recipe=recipe, allow="overlap")
     ((images, targets),), ((val_images, labels),) = dm.train_dataloader(), dm.val_dataloader()
 
     assert (images.shape, val_images.shape) == ((4, 3, train, train), (4, 3, val, val))

@@ -19,7 +19,7 @@ def test_evaluation_matches_timms_transform(name, tmp_path):
     write_files(tmp_path, {f"a/{place}.png": encoded(picture) for place, picture in enumerate(pictures)})
     settings = timm.data.resolve_data_config(pretrained_cfg=timm.get_pretrained_cfg(name).to_dict())
     transform = timm.data.create_transform(**settings)
-    dm = module(tmp_path, tmp_path, recipe=f"timm:{name}", image_size=None, batch_size=2)
+    dm = module(tmp_path, tmp_path, recipe=f"timm:{name}", image_size=None, batch_size=2, target_type="none")
     expected = torch.stack([transform(Image.fromarray(picture)) for picture in pictures])
 
     (batch,) = dm.val_dataloader()

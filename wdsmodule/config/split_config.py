@@ -11,6 +11,7 @@ from typing import Any, get_type_hints
 from wdsmodule.config.keys import drawn_from, taken_together
 from wdsmodule.config.rules import Rule
 from wdsmodule.config.sections import (
+    DEFAULT_RECIPE,
     SPLITS,
     Batches,
     Caching,
@@ -53,6 +54,10 @@ def _is_by_split(name: str, value: Any) -> bool:
         return False
     unknown = [split for split in value if split not in SPLITS]
     refuse(unknown, f"{name} is given by split, but {unknown} is none. Use some of {list(SPLITS)}.")
+    refuse(
+        name == "val_filter" and {"train", "predict"} & set(value),
+        "val_filter holds only for val and test. For the other splits, set train_filter and predict_filter.",
+    )
     return True
 
 
@@ -84,14 +89,23 @@ class Config:
     loading: Loading
     split: str
     by_split: Mapping[str, BySplit]  # the arguments that were given as a mapping by split
+    names_a_recipe: bool
 
     @classmethod
-    def of(cls, parsed: Mapping[str, Any], split: str) -> Config:
-        """`parsed` has what `parse_argument` gave for each argument."""
-        arguments = _arguments_of_split(parsed, split)
+    def of(cls, parsed: Mapping[str, Any], split: str, defaults: Mapping[str, Any]) -> Config:
+        """`parsed` has what `parse_argument` gave for each argument, and `defaults` what a DataModule has for None."""
+        names_a_recipe = parsed.get("recipe") is not None
+        arguments = {
+            **defaults,
+            **{name: value for name, value in _arguments_of_split(parsed, split).items() if value is not None},
+        }
+        has_pairs = arguments.get("paired_images") or arguments.get("paired_masks")
+        if has_pairs and not names_a_recipe and arguments.get("recipe") == DEFAULT_RECIPE:
+            # Its augmentation would paint into masks, and its erasing would hide what they show.
+            arguments = {"random_erasing_p": 0.0, **arguments, "recipe": {"name": DEFAULT_RECIPE, "augment": None}}
         sections: dict[str, Any] = {name: section.of(arguments) for name, section in _SECTIONS.items()}
         by_split = {name: value for name, value in parsed.items() if isinstance(value, BySplit)}
-        return cls(**sections, split=split, by_split=by_split)
+        return cls(**sections, split=split, by_split=by_split, names_a_recipe=names_a_recipe)
 
     def __post_init__(self) -> None:
         self._check_splits()
@@ -183,8 +197,8 @@ class Config:
 Configs = Mapping[str, Config]  # by split
 
 
-def configs_of(parsed: Mapping[str, Any]) -> Configs:
-    return {split: Config.of(parsed, split) for split in SPLITS}
+def configs_of(parsed: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Configs:
+    return {split: Config.of(parsed, split, defaults or {}) for split in SPLITS}
 
 
 _SECTIONS: dict[str, Any] = {name: kind for name, kind in get_type_hints(Config).items() if is_dataclass(kind)}

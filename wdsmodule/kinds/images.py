@@ -2,24 +2,52 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from wdsmodule.doubts import Doubt
 from wdsmodule.errors import Ambiguous, SampleError
-from wdsmodule.kinds.kind import Kind, SampleContext
+from wdsmodule.kinds.kind import Kind, OpenPicture, SampleContext, open_header
 from wdsmodule.sample import Limits
-from wdsmodule.transforms.decode import stored_pixels
+from wdsmodule.transforms import jpeg
+from wdsmodule.transforms.decode import TIFF_MAGIC
+from wdsmodule.transforms.depth import Levels, common_float_white, doubts_of_depth
+from wdsmodule.transforms.stored import stored_pixels
 
 
+def levels_of(values: Sequence[Any], open_picture: OpenPicture, float_white: int = 0) -> list[Levels]:
+    """Return the ranges of those images that have more than 8 bits."""
+    levels = []
+    for data in (value for value in values if isinstance(value, bytes) and not value.startswith(jpeg.MAGIC)):
+        with suppress(SampleError):
+            levels.append(open_picture(data).levels(float_white))
+    return list(filter(None, levels))
+
+
+@dataclass(frozen=True, kw_only=True)
 class ImageOrArray(Kind):
     """For data that holds both, or that cannot be looked at without a download."""
 
+    float_white: int = 0  # the value of white in all its float images, or 0 to judge each by itself
+
     is_file = True
 
+    def fitted(self, values: Sequence[Any]) -> Kind:
+        tiffs = [value for value in values if isinstance(value, bytes) and value.startswith(TIFF_MAGIC)]
+        return replace(self, float_white=common_float_white(levels_of(tiffs, open_header)))
+
+    def doubts(self, values: Sequence[Any], open_picture: OpenPicture) -> list[Doubt]:
+        return list(doubts_of_depth(levels_of(values, open_picture, self.float_white), len(values)))
+
+    def merged(self, other: ImageOrArray) -> Kind:
+        return self if self.float_white == other.float_white else replace(self, float_white=0)
+
     def render(self, value: Any, context: SampleContext) -> Any:
-        return _cut(value, context) if isinstance(value, bytes) else _chosen_copy(value, context)
+        return _cut(value, context, self.float_white) if isinstance(value, bytes) else _chosen_copy(value, context)
 
 
 class Image(ImageOrArray):
@@ -45,6 +73,12 @@ class StoredImage(Array):
     limits: Limits
     exif_transpose: bool
 
+    def fitted(self, values: Sequence[Any]) -> Kind:
+        return self
+
+    def doubts(self, values: Sequence[Any], open_picture: OpenPicture) -> list[Doubt]:
+        return []
+
     def decode(self, stored: Any) -> Any:
         is_image = isinstance(stored, bytes)
         return stored_pixels(stored, self.limits, exif_transpose=self.exif_transpose) if is_image else stored
@@ -56,15 +90,16 @@ class StoredImage(Array):
         return array
 
 
-def _cut(data: bytes, context: SampleContext) -> Any:
+def _cut(data: bytes, context: SampleContext, float_white: int) -> Any:
     settings = context.settings
     if settings.stored_augmentations and not settings.recipe.is_users_code:
         raise Ambiguous("holds images, but stored_augmentations is for arrays. Unset it.")
     picture = settings.open_picture(data)
-    context.image_size, context.is_turned = picture.size, picture.orientation > 1
+    picture.float_white = float_white
+    context.image_size, context.orientation = picture.size, picture.orientation
     context.view = settings.recipe.draw(picture.size, context.shape, settings.framing, context.rng)
     pixels = context.cutters["image"].cut(context.number, picture, context.view)
-    context.notice = picture.notice
+    context.doubt, context.notice = picture.doubt, picture.notice
     return pixels
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from random import Random
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from wdsmodule.doubts import Doubt, Notice
-from wdsmodule.sample import Shape
+from wdsmodule.doubts import Doubt, Notice, Remark
+from wdsmodule.sample import Limits, Shape
 from wdsmodule.transforms.cutters import Cutter
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.geometry import Framing, View
@@ -19,6 +20,7 @@ if TYPE_CHECKING:  # recipes import torch, without which the commands start fast
     from wdsmodule.transforms.recipe import Recipe
 
 OpenPicture = Callable[[bytes], Picture]
+open_header: OpenPicture = partial(Picture, limits=Limits(), exif_transpose=False)  # to fit a kind to its values
 
 _TYPES = ("bool", "int64", "float32", "other")  # each holds all the values of those before it
 
@@ -45,8 +47,9 @@ class SampleContext:
     number: int  # the sample's id, for the cutters
     view: View | None = None  # None for an array
     image_size: Shape = (0, 0)
-    is_turned: bool = False  # the image was turned by its EXIF orientation
+    orientation: int = 1  # the EXIF orientation that the image was turned by
     copy_number: int = 0  # which of an array's stored augmentations was drawn
+    doubt: Doubt | None = None  # its finding completes a sentence that names the sample
     notice: Notice | None = None
 
 
@@ -64,9 +67,13 @@ class Kind:
         """Return the kind that suits a few stored values."""
         return self
 
-    def doubts(self, values: Sequence[Any], images: Sequence[Any], open_picture: OpenPicture) -> list[Doubt]:
+    def doubts(self, values: Sequence[Any], open_picture: OpenPicture) -> list[Doubt]:
         """Check a few samples' values. Each finding is the rest of a sentence that names their source."""
         return []
+
+    def doubt_of(self, opened: Any, image_size: Shape, orientation: int) -> Doubt | None:
+        """Check one value as `check` returned it. The finding is the rest of a sentence that names its sample."""
+        return None
 
     def merged(self, other: Any) -> Kind:
         """Return the kind that collates the values of two sources."""
@@ -123,11 +130,7 @@ class Plain(Kind):
         """If a value does not fit the type that setup inferred, widen this batch's type and never cut the value."""
         needed = "other" if self.type == "other" else widest([self.type, *map(type_of, values)])
         if needed != self.type:
-            finding = (
-                f"The extra {self.name!r} was {self.type} in the samples looked at during setup, but some batches "
-                "need another type."
-            )
-            notices.add(Doubt("uneven_values", finding, "Store one type of value, or convert it in the model."))
+            notices.add(Remark(f"The extra {self.name!r} is {self.type} in most batches, but some need a wider type."))
         if needed != "other":
             return np.array(values, needed)
         if not all(isinstance(value, np.ndarray) for value in values):

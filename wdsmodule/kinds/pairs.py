@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,11 @@ from PIL import Image
 
 from wdsmodule.doubts import Doubt, Notice
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError, listed
-from wdsmodule.kinds.kind import Kind, OpenPicture, SampleContext
+from wdsmodule.kinds.images import levels_of
+from wdsmodule.kinds.kind import Kind, OpenPicture, SampleContext, open_header
 from wdsmodule.sample import Box, Shape
-from wdsmodule.transforms import jpeg
 from wdsmodule.transforms.decode import Picture, check_scale
+from wdsmodule.transforms.depth import doubts_of_depth
 from wdsmodule.transforms.geometry import View, mirrored
 from wdsmodule.transforms.jpeg import Pixels
 
@@ -25,7 +27,11 @@ ARRAYS_HAVE_NO_VIEW = (
     "holds arrays, which have no view for pairs to share. Use extras, which stay as they are stored, or store the "
     "arrays as TIFFs and set image_mode='stored'."
 )
-_MASK_MODES = {"1": "1-bit", "L": "grey", "P": "palette"}
+MIXED_MODES = (
+    "Each keeps its stored values, so white may be 1 in one and 255 in another. Store all in one mode, or allow this "
+    "and make them alike in sample_transform."
+)
+_GREYS = bytes(level for level in range(256) for _ in range(3))
 
 
 @dataclass(frozen=True)
@@ -40,31 +46,22 @@ class Paired(Kind):
         check_scale(self.name, opened.size if isinstance(opened, Picture) else opened.shape[-2:], image_size)
         return opened
 
-    def doubts(self, values: Sequence[Any], images: Sequence[Any], open_picture: OpenPicture) -> list[Doubt]:
-        files = [value for value in values if isinstance(value, bytes)]
-        image_files = [image for image in images if isinstance(image, bytes)]
-        if not files or files != image_files:
-            return []
-        return [
-            Doubt(
-                "unclear_pair",
-                f"has the image itself as its {self.name!r}.",
-                "If those files lie elsewhere, give this split a join. In a table, all file names start from "
-                "image_root, so put the folder into each cell, as in 'masks/1.png'.",
-            )
-        ]
+    def doubt_of(self, opened: Any, image_size: Shape, orientation: int) -> Doubt | None:
+        """After a quarter turn, `check` tells by the shape whether a pair is upright, unless the image is square."""
+        keeps_its_shape = orientation <= 4 or image_size[0] == image_size[1]
+        if orientation == 1 or getattr(opened, "orientation", 1) != 1 or not keeps_its_shape:
+            return None
+        return Doubt(
+            "unclear_pair",
+            f"is turned as its EXIF says, and its {self.name!r} is not.",
+            "If that matches the stored pixels, set exif_transpose=False. If it is upright, all is well.",
+        )
 
     def render(self, value: Any, context: SampleContext) -> Any:
         if context.view is None and not context.image_size[0]:
             raise Ambiguous(ARRAYS_HAVE_NO_VIEW)
         opened = self.check(value, context.image_size, context.settings.open_picture)
-        if context.is_turned and getattr(opened, "orientation", 1) == 1:
-            context.notice = Doubt(
-                "unclear_pair",
-                f"Some images are turned as their EXIF says, and their {self.name!r} is not.",
-                "That is right if it was made on the upright image. If it matches the stored pixels, set "
-                "exif_transpose=False.",
-            )
+        context.doubt = context.doubt or self.doubt_of(opened, context.image_size, context.orientation)
         whole = View(
             context.image_size, of_masks=View(context.image_size) if context.settings.recipe.is_users_code else None
         )
@@ -76,6 +73,12 @@ class Paired(Kind):
 
 class PairedImage(Paired):
     gives_pixels = True
+
+    def doubts(self, values: Sequence[Any], open_picture: OpenPicture) -> list[Doubt]:
+        return list(map(self._of_this_pair, doubts_of_depth(levels_of(values, open_picture), len(values))))
+
+    def _of_this_pair(self, doubt: Doubt) -> Doubt:
+        return replace(doubt, remedy=f"That is its {self.name!r}. To keep its values, name it in paired_masks.")
 
     def decode(self, stored: Any) -> bytes:
         if not isinstance(stored, bytes):
@@ -89,9 +92,8 @@ class PairedImage(Paired):
             method = Image.Resampling[view.interpolation.upper()]
             area = _area(view, context.image_size, picture.size)
             pixels = np.asarray(picture.pil().resize(view.shape[::-1], method, area))
-        if isinstance(picture.notice, Doubt):
-            remedy = "To keep its values, name it in paired_masks."
-            context.notice = Doubt("deep_images", f"{self.name!r} loses levels in 8 bits.", remedy)
+        if picture.doubt:
+            context.doubt = self._of_this_pair(picture.doubt)
         if view.flipped:
             pixels = mirrored(pixels)
         if view.augmentation is not None:
@@ -99,25 +101,31 @@ class PairedImage(Paired):
         return pixels.transpose(2, 0, 1)
 
 
+@dataclass(frozen=True)
 class Mask(Paired):
-    def doubts(self, values: Sequence[Any], images: Sequence[Any], open_picture: OpenPicture) -> list[Doubt]:
-        if pair_doubts := super().doubts(values, images, open_picture):
-            return pair_doubts
-        files = [value for value in values if isinstance(value, bytes)]
-        if any(data.startswith(jpeg.MAGIC) for data in files):
-            finding = f"has JPEG masks in {self.name!r}, whose compression adds values near every edge."
-            return [Doubt("mask_values", finding, "Store them as PNGs, or round them in sample_transform.")]
-        modes, colours = set(), set()
-        for data in files:
+    mode: str = ""  # Pillow's, of most of the probed masks; empty for arrays
+
+    def fitted(self, values: Sequence[Any]) -> Kind:
+        modes = Counter[str]()
+        for data in (value for value in values if isinstance(value, bytes)):
+            with suppress(SampleError):
+                modes[_mode_of(open_header(data))] += 1
+        return replace(self, mode=min(modes, key=lambda mode: (-modes[mode], len(mode), mode), default=""))
+
+    def doubt_of(self, opened: Any, image_size: Shape, orientation: int) -> Doubt | None:
+        if isinstance(opened, Picture) and opened.format == "JPEG":
+            finding = f"has a JPEG mask in {self.name!r}, whose compression adds values near every edge."
+            return Doubt("mask_values", finding, "Store the masks as PNGs, or allow this and round them yourself.")
+        if isinstance(opened, Picture) and modes_clash(mode := _mode_of(opened), self.mode):
+            finding = f"has a mask of the mode {mode} in {self.name!r}, and the others have {self.mode}."
+            return Doubt("mask_values", finding, MIXED_MODES)
+        return super().doubt_of(opened, image_size, orientation)
+
+    def doubts(self, values: Sequence[Any], open_picture: OpenPicture) -> list[Doubt]:
+        colours = set()
+        for data in (value for value in values if isinstance(value, bytes)):
             with suppress(SampleError), open_picture(data).opened() as image:
-                modes.add(image.mode)
                 colours |= _used_colours(image)
-        if len(mixed := [name for mode, name in _MASK_MODES.items() if mode in modes]) > 1:
-            finding = (
-                f"has {' and '.join(mixed)} masks in {self.name!r}. Each keeps its stored values, so white may be 1 "
-                "in one and 255 in another."
-            )
-            return [Doubt("mask_values", finding, "Store all in one mode, or make them alike in sample_transform.")]
         if len(dict(colours)) < len(colours):
             finding = f"has masks in {self.name!r} whose palettes differ, so one index stands for several colours."
             remedy = "A mask gives its indices. If the colours are the classes, store the masks as grey or RGB PNGs."
@@ -135,7 +143,7 @@ class Mask(Paired):
         return stored
 
     def viewed(self, opened: Any, view: View, context: SampleContext) -> NDArray[Any]:
-        values = opened.stored_values() if isinstance(opened, Picture) else opened
+        values = self._values_of(opened) if isinstance(opened, Picture) else opened
         if view.of_masks is not None:
             is_at_scale = values.shape[-2:] == context.image_size
             return values if is_at_scale else _nearest_values(values, view.of_masks, context.image_size)
@@ -144,8 +152,16 @@ class Mask(Paired):
         if view.augmentation is None:
             return mask
         numbered = np.arange(1, math.prod(view.shape) + 1, dtype=np.int32).reshape(view.shape)
-        places, fill = view.augmentation.moved_places(numbered), mask.dtype.type(context.settings.recipe.mask_fill)
+        places, fill = view.augmentation.moved_places(numbered), mask.dtype.type(context.settings.recipe.mask_fill or 0)
         return np.where(places > 0, mask.reshape(*mask.shape[:-2], -1)[..., places - 1], fill)
+
+    def _values_of(self, picture: Picture) -> NDArray[Any]:
+        """An editor may have saved one mask with an alpha channel that says nothing."""
+        values = picture.stored_values()
+        has_idle_alpha = values.ndim == 3 and _mode_of(picture) == f"{self.mode}A" and (values[-1] == 255).all()
+        if not has_idle_alpha:
+            return values
+        return values[0] if self.mode == "L" else values[:-1]
 
     def collate(self, values: list[Any], notices: set[Notice]) -> Any:
         if len(shapes := {mask.shape for mask in values}) > 1:
@@ -153,6 +169,20 @@ class Mask(Paired):
                 f"The masks {self.name!r} of one batch have the shapes {listed(shapes)}. Store all in one mode."
             )
         return np.stack(values)
+
+
+def _mode_of(picture: Picture) -> str:
+    """A palette in which each index is its own grey gives the values that a grey image would."""
+    with picture.opened() as image:
+        if image.mode != "P":
+            return image.mode
+        palette = bytes(image.getpalette() or ())
+    return "L" if _GREYS.startswith(palette) else "P"
+
+
+def modes_clash(mode: str, other: str) -> bool:
+    """Say whether one class has different values in two modes, as white is 1 in one and 255 in another."""
+    return mode != other and {mode, other} <= {"1", "L", "P"}
 
 
 def _used_colours(image: Image.Image) -> set[tuple[int, tuple[int, ...]]]:

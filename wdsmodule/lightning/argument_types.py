@@ -23,6 +23,7 @@ PathArgument = _Paths | Path
 NamedPathArgument = _Paths | dict[str, PathArgument] | Path
 ImageKey = str | dict[str, float]
 TargetKey = str | list[str] | dict[str, float]
+ClassesArgument = list[str] | str | dict[Any, Any] | Path
 Pairs = dict[str, str]
 Function = Callable[[Any], Any]
 
@@ -98,53 +99,9 @@ register_type(TimmName, serializer=TimmName.parse, deserializer=TimmName.parse)
 RecipeArgument = TimmName | str | Recipe | dict[str, Any]
 
 
-class Default:
-    """A default that differs between the DataModules.
-
-    Where a config changes the class, LightningCLI keeps every earlier value that the new class accepts, defaults too.
-    So each class has a type of its own for these, which the others do not accept.
-    """
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __init_subclass__(cls) -> None:
-        def saved(default: object) -> Any:
-            if not isinstance(default, cls):
-                raise ValueError("Expected the default")
-            return default.value
-
-        register_type(cls, serializer=saved, deserializer=saved)
-
-    def __repr__(self) -> str:
-        return repr(self.value)
-
-    # A subclass that takes **kwargs may get a Default from LightningCLI, and use it like the plain value.
-    def __str__(self) -> str:
-        return str(self.value)
-
-    def __bool__(self) -> bool:
-        return bool(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return unwrapped(other) == self.value
-
-    def __hash__(self) -> int:
-        return hash(self.value)
-
-
-class ImageDefault(Default): ...
-
-
-class ImageNetDefault(Default): ...
-
-
-class GenericDefault(Default): ...
-
-
 def unwrapped(argument: Any) -> Any:
     """Return an argument as it would be without LightningCLI."""
     has_only_a_name = isinstance(argument, dict) and list(argument) == ["name"]
     if has_only_a_name and str(argument["name"]).startswith(timm_recipe.PREFIX):
         return argument["name"]
-    return argument.value if isinstance(argument, Default) else argument
+    return argument

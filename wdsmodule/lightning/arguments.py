@@ -27,8 +27,10 @@ class Arguments:
     Contradictions wait for `configs`, as it may take two assignments to get from one valid set of values to the next.
     """
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+        """`defaults` stand in for the arguments that are None."""
         refuse_unsaved(values)
+        self._defaults = defaults
         self.values: dict[str, Any] = {}  # as the user gave them
         self._copies: dict[str, Any] = {}  # of the values when they were parsed, to notice changes in place
         self._parsed: dict[str, Any] = {}
@@ -58,7 +60,8 @@ class Arguments:
     def __getitem__(self, name: str) -> Any:
         if name == "batch_size" and self.values[name] is None and self.values["per_device_batch_size"] is None:
             return DEFAULT_BATCH_SIZE  # Lightning's batch size finder needs a number
-        return self.values[self._stored_as(name)]
+        value = self.values[self._stored_as(name)]
+        return self._defaults.get(name) if value is None else value
 
     def __setitem__(self, name: str, value: Any) -> None:
         name = self._stored_as(name)
@@ -70,13 +73,13 @@ class Arguments:
             if _was_changed_in_place(value, self._copies[name]):  # as by `dm.exclude.append(key)`
                 self._store(name, value)
         if self._configs is None:
-            self._configs = _checked_configs(self._parsed)
+            self._configs = _checked_configs(self._parsed, self._defaults)
         return self._configs
 
 
 def _check_choice(name: str, parsed: Any) -> None:
     """Check the arguments whose choices `config` does not know, since they are defined in the rooms above it."""
-    if name == "recipe":
+    if name == "recipe" and parsed is not None:
         recipe_of(parsed)
     if name == "target_type":
         for target_type in filter(None, parsed.values() if isinstance(parsed, BySplit) else [parsed]):
@@ -110,7 +113,7 @@ class Argument:
 
     def __set__(self, datamodule: Any, value: Any) -> None:
         # A subclass may assign before it calls our constructor, which then overwrites the value.
-        arguments = vars(datamodule).setdefault("_arguments", Arguments({}))
+        arguments = vars(datamodule).setdefault("_arguments", Arguments({}, {}))
         arguments[self._name] = value
         if self._name in _DATA_ARGUMENTS and "_loaders" in vars(datamodule):
             datamodule._loaders.forget_data()  # the same pattern may match more by now
@@ -155,8 +158,8 @@ class CropSizes:
                 self._arguments[name] = size
 
 
-def _checked_configs(parsed: Mapping[str, Any]) -> Configs:
-    configs = configs_of(parsed)
+def _checked_configs(parsed: Mapping[str, Any], defaults: Mapping[str, Any]) -> Configs:
+    configs = configs_of(parsed, defaults)
     training = configs["train"]
     _check_sizes(training.images)
     _check_mixing(training)
@@ -206,7 +209,24 @@ def _check_pairs(config: Config) -> None:
     mixes = config.split == "train" and config.is_named and recipe_for(images, training=True).mixes
     remedy = "Choose another recipe, or set its mixup_alpha and cutmix_alpha to 0."
     refuse(mixes and config.reading.pairs, f"The recipe mixes images, which pairs cannot follow. {remedy}")
+    if config.split == "train" and config.is_named and config.reading.paired_masks:
+        _check_mask_fill(images)
     refuse(mixes and config.batches.collate_fn, f"The recipe mixes batches, which collate_fn makes itself. {remedy}")
+
+
+def _check_mask_fill(images: Images) -> None:
+    recipe = recipe_of(images.recipe)
+    if images.train_transform is not None:
+        refuse(
+            recipe.mask_fill,
+            "train_transform replaces the recipe, so mask_fill would have no effect. Give its steps their own fill.",
+        )
+    else:
+        refuse(
+            recipe.augment and recipe.mask_fill is None,
+            f"The recipe's {recipe.augment} moves empty areas into the masks. Set its mask_fill to the value that your "
+            "loss ignores, as in recipe={'name': ..., 'mask_fill': 255}, or leave recipe unset to only crop and flip.",
+        )
 
 
 def _check_ordering(config: Config) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,16 +10,19 @@ from wdsmodule.config.sections import Images
 from wdsmodule.config.split_config import Config
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.splits import Splits
-from wdsmodule.doubts import Doubt
+from wdsmodule.doubts import Doubt, Notice, Remark
+from wdsmodule.errors import ConfigError
 from wdsmodule.formats.source import same_data
+from wdsmodule.formats.user_dataset import ObjectSource
 from wdsmodule.kinds.images import Image
 from wdsmodule.kinds.kind import Plain
 from wdsmodule.kinds.targets import Value
 from wdsmodule.loading.render import Rendering
-from wdsmodule.schema.columns import Column
 from wdsmodule.transforms.finish import Normalisation
 from wdsmodule.transforms.split_recipe import framing_for, recipe_for, recipe_of
 
+_OF_A_TEXT = re.compile(r"t5|text|txt|token|caption|prompt|_te[_.]")
+_LEAST_FEATURES = 256
 _LAST_STEPS = ("ToTensor", "ToTensorV2", "ToDtype", "Normalize")
 
 
@@ -26,7 +30,7 @@ def of_arguments(config: Config) -> Iterator[Doubt]:
     yield from _of_transforms(config.images)
     yield from _of_lone_transform(config)
     fold, split_by = config.selection.fold, config.selection.split_by or ""
-    if fold is not None and "fold" in split_by.lower():
+    if fold is not None and re.fullmatch(r"(json:)?k?_?fold(_id)?", split_by, re.IGNORECASE):
         finding = (
             f"split_by deals the groups of {split_by!r} out anew, so fold={fold} is not the stored fold of that number."
         )
@@ -38,8 +42,6 @@ def _of_transforms(images: Images) -> Iterator[Doubt]:
     replaces = "train_transform replaces the recipe"
     if images.train_transform is not None and images.random_erasing_p:
         yield Doubt("idle_argument", f"{replaces}, so random_erasing_p has no effect.", "Erase in the transform.")
-    if images.train_transform is not None and recipe.mask_fill:
-        yield Doubt("idle_argument", f"{replaces}, so mask_fill has no effect.", "Give its steps their own fill.")
     transforms = {name: getattr(images, name) for name in ("train_transform", "val_transform")}
     for name, views in transforms.items():
         if isinstance(views, tuple) and any(type(view).__name__ in _LAST_STEPS for view in views[1:]):
@@ -80,7 +82,20 @@ def of_denormalize(images: Images, undone: Normalisation) -> Iterator[Doubt]:
         yield Doubt("unlike_transforms", finding, "Set val_transform too.")
 
 
-def of_arrays(rendering: Rendering) -> Iterator[Doubt]:
+def refuse_recipe_for_tensors(rendering: Rendering, data: Dataset) -> None:
+    """A Dataset's float images have been through a transform of its own, and are arrays, which get no recipe."""
+    if not rendering.config.names_a_recipe or rendering.recipe.is_users_code or rendering.bucket_shapes:
+        return
+    for part in data.parts:
+        shape = part.schema.image.array_shape or ()
+        if isinstance(part.source, ObjectSource) and len(shape) == 3 and shape[0] in (1, 3):
+            raise ConfigError(
+                f"{part.source.origin} makes its own tensors of the shape {shape}, to which the recipe cannot apply. "
+                "Take the transform out of the Dataset so that it returns images, or leave recipe unset."
+            )
+
+
+def of_arrays(rendering: Rendering) -> Iterator[Notice]:
     """Find stored arrays that do not follow the image's random flips and crops, or have no copies to draw from."""
     if rendering.recipe.is_users_code:
         moving, way = "train_transform may flip or crop each image at random", "take such steps out of it"
@@ -100,18 +115,25 @@ def of_arrays(rendering: Rendering) -> Iterator[Doubt]:
         if not moves or not isinstance(image.kind, Image):
             continue
         for column in others:
-            if column.array_shape is not None and (isinstance(column.kind, Plain) or _is_derived(column)):
+            if column.array_shape is None or not isinstance(column.kind, (Plain, Value)):
+                continue
+            finding = f"{moving}, but {column.name!r}, an array from {column.origin}, stays as it is stored."
+            if _may_show_the_image(column.array_shape) and not _OF_A_TEXT.search(column.origin):
                 yield Doubt(
                     "unmoved_arrays",
-                    f"{moving}, but {column.name!r}, an array from {column.origin}, stays as it is stored.",
+                    finding,
                     f"If it has to match the image, as a latent does, {way}. A map that may be resized with the "
                     "image, such as depth, goes in paired_masks.",
                 )
+            elif isinstance(column.kind, Plain) or column.is_joined:
+                yield Remark(finding)
 
 
-def _is_derived(column: Column) -> bool:
-    """Tell a target that may have been computed from the image from a plain vector of values."""
-    return isinstance(column.kind, Value) and (len(column.array_shape or ()) > 1 or column.is_joined)
+def _may_show_the_image(shape: Sequence[int]) -> bool:
+    """A vector has no places, and a text's embedding is a few tokens of many features."""
+    axes = [length for length in shape if length > 1]
+    is_embedding = len(axes) == 2 and axes[1] >= max(_LEAST_FEATURES, 2.5 * axes[0])
+    return len(axes) > 1 and not is_embedding
 
 
 def preprocessing(config: Config) -> dict[str, Any]:

@@ -118,6 +118,7 @@ def _logged(datamodule: Any) -> AttributeDict:
     """Return what loggers get. Lightning refuses a name that the model has with another value, so it gets a prefix."""
     values = {name: _plain_argument(name, value) for name, value in datamodule._arguments.values.items()}
     values |= _saved(datamodule)
+    values |= {name: default for name, default in datamodule._defaults.items() if values.get(name) is None}
     if isinstance(values.get("exclude"), list):
         values["exclude"] = f"{len(values['exclude']):,} keys"
     model = getattr(datamodule.trainer, "lightning_module", None)

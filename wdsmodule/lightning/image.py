@@ -5,12 +5,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 import torch
 from pytorch_lightning.utilities import rank_zero_info
 
-from wdsmodule.config.sections import DEFAULT_CACHE_GB, EVALUATION_SPLITS, SPLITS
+from wdsmodule.config.sections import DEFAULT_CACHE_GB, DEFAULT_RECIPE, EVALUATION_SPLITS, SPLITS
 from wdsmodule.config.split_config import RULES, Configs
 from wdsmodule.dataset.class_resolver import ClassResolver
 from wdsmodule.dataset.dataset import Dataset
@@ -19,9 +19,9 @@ from wdsmodule.errors import Changed, ConfigError, shortened
 from wdsmodule.kinds.targets import TargetType
 from wdsmodule.lightning import checks
 from wdsmodule.lightning.argument_types import (
+    ClassesArgument,
     Function,
     FunctionsBySplit,
-    ImageDefault,
     ImageKey,
     JoinArgument,
     NamedPathArgument,
@@ -109,7 +109,7 @@ class ImageDataModule(WithHyperparameters):
         val_dir: The validation data, in the same forms. A mapping from names gives several sets.
         batch_size: The batch size over all GPUs together. The default is 128.
         num_workers: The number of loading processes for each GPU. With 0, the training process loads.
-        recipe: How an image becomes a tensor: a recipe's name, "timm:NAME" for a timm model's, or a recipe object.
+        recipe: How an image becomes a tensor: a name, "timm:NAME" or a recipe object. By default "trivial_augment".
         image_size: The side of both training and validation images. The default is the recipe's.
         target_type: "c2i" gives labels, "t2i" captions, "multilabel" several labels, "value" numbers, "none" zeros.
         image_key: The image's field or column, such as "jpg;png" or "npz:latents". A mapping to weights draws one.
@@ -129,13 +129,13 @@ class ImageDataModule(WithHyperparameters):
         ddp_equalize: "drop" or True leaves out the last partial batch. "pad" fills it from the epoch's start.
         seed: Seeds the order and the augmentation. The default is the checkpoint's, Lightning's global seed, or 0.
         num_classes: The number of classes. By default it is read from the data.
-        classes: The class names, in the order of their labels, or a file with one on each line. By default the data's.
+        classes: The class names in label order, a mapping between names and labels, or a file. By default the data's.
         random_erasing_p: The probability of erasing a box from a training image. The default is the recipe's.
         train_transform: Replaces the recipe in training. It gets a PIL image. A list or dict gives several views.
         val_transform: Replaces the recipe in validation, test and prediction.
         target_transform: A function that is applied to each label or caption.
         image_root: The directory that a table's file names start from, or a mapping from splits to directories.
-        exif_transpose: Whether to turn images as their EXIF orientation says.
+        exif_transpose: Whether to turn images as their EXIF orientation says. By default they are turned.
         image_mode: "stored" keeps a file's channels and depth, channels first, and treats the result as an array.
         extras: Further fields, JSON values or columns to put in dict batches.
         paired_images: Further images that get the same crop and normalisation, such as {"control": "cond.png"}.
@@ -173,6 +173,8 @@ class ImageDataModule(WithHyperparameters):
 
     batch_size: int | None
     per_device_batch_size: int | None
+    # These stay None in the signatures. Where a config changes the class, LightningCLI keeps every earlier value.
+    _defaults: ClassVar[dict[str, Any]] = {"recipe": DEFAULT_RECIPE, "exif_transpose": True}
     train_ds = _SamplesOf("train")
     val_ds = _SamplesOf("val")
 
@@ -184,7 +186,7 @@ class ImageDataModule(WithHyperparameters):
         num_workers: int = 4,
         *,
         # with the first four, all that most people need
-        recipe: ImageDefault | RecipeArgument = ImageDefault("trivial_augment"),
+        recipe: RecipeArgument | None = None,
         image_size: int | None = None,
         target_type: TargetType | dict[str, TargetType] = "c2i",
         image_key: ImageKey | dict[str, ImageKey | None] | None = None,
@@ -207,13 +209,13 @@ class ImageDataModule(WithHyperparameters):
         seed: int | None = None,
         # what a sample becomes
         num_classes: int | None = None,
-        classes: list[str] | str | Path | None = None,
+        classes: ClassesArgument | None = None,
         random_erasing_p: float | None = None,
         train_transform: Transforms | None = None,
         val_transform: Transforms | None = None,
         target_transform: Function | None = None,
         image_root: str | dict[str, str | Path] | Path | None = None,
-        exif_transpose: ImageDefault | bool = ImageDefault(True),
+        exif_transpose: bool | None = None,
         image_mode: Literal["rgb", "stored"] = "rgb",
         extras: list[str] | dict[str, list[str] | None] | None = None,
         paired_images: Pairs | dict[str, Pairs | None] | None = None,
@@ -252,7 +254,7 @@ class ImageDataModule(WithHyperparameters):
     ) -> None:
         given = locals()
         super().__init__()
-        self._arguments = Arguments({name: given[name] for name in RULES})
+        self._arguments = Arguments({name: given[name] for name in RULES}, self._defaults)
         self._begin_hyperparameters(inspect.currentframe())
         self._crop_sizes = CropSizes(self._arguments)
         self._loaders = LoaderCache()
@@ -298,7 +300,7 @@ class ImageDataModule(WithHyperparameters):
         return list(names or map(str, range(self.num_classes or 0)))
 
     @classes.setter
-    def classes(self, names: list[str] | str | Path | None) -> None:
+    def classes(self, names: ClassesArgument | None) -> None:
         Argument("classes").__set__(self, names)
 
     @property

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from wdsmodule.config import rules
-from wdsmodule.doubts import Doubt
+from wdsmodule.doubts import Remark
 from wdsmodule.errors import ConfigError, listed
 from wdsmodule.formats.format import Directory
 from wdsmodule.formats.names import is_shard, is_split_name, split_of, suffix
@@ -15,12 +15,9 @@ from wdsmodule.formats.source import ReadOptions
 from wdsmodule.formats.volume import volume_of
 from wdsmodule.kinds.targets import TargetType
 from wdsmodule.lightning.argument_types import (
-    GenericDefault,
-    ImageNetDefault,
     NamedPathArgument,
     PathArgument,
     RecipeArgument,
-    unwrapped,
 )
 from wdsmodule.lightning.hyperparameters import refuse_unsaved
 from wdsmodule.lightning.image import ImageDataModule
@@ -53,7 +50,10 @@ class GenericDataModule(ImageDataModule):
 
     Args:
         image_size: The side of each crop that train_crop_size and val_crop_size do not set.
+        recipe: How an image becomes a tensor. By default "adm".
     """
+
+    _defaults: ClassVar[dict[str, Any]] = {"recipe": "adm", "exif_transpose": True}
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class GenericDataModule(ImageDataModule):
         target_type: TargetType | dict[str, TargetType] = "c2i",
         image_size: int = 256,
         *,
-        recipe: GenericDefault | RecipeArgument = GenericDefault("adm"),
+        recipe: RecipeArgument | None = None,
         train_crop_size: int | None = None,
         val_crop_size: int | None = None,
         **kwargs: Any,
@@ -72,7 +72,7 @@ class GenericDataModule(ImageDataModule):
             train_dir,
             val_dir,
             target_type=target_type,
-            recipe=unwrapped(recipe),
+            recipe=recipe,
             image_size=None if has_crop_size else image_size,
             train_crop_size=train_crop_size or (image_size if has_crop_size else None),
             val_crop_size=val_crop_size or (image_size if has_crop_size else None),
@@ -88,8 +88,11 @@ class ImageNetDataModule(ImageDataModule):
     Args:
         root: The directory or URL that holds the splits, or the class folders of a set to validate on.
         val_dir: Validate on this in the place of root's own split, such as ImageNet-A, -R or -V2.
+        recipe: How an image becomes a tensor. By default "torchvision_v1".
+        exif_transpose: Whether to turn images as their EXIF orientation says. By default they are not.
     """
 
+    _defaults: ClassVar[dict[str, Any]] = {"recipe": "torchvision_v1", "exif_transpose": False}
     _preset_arguments = ("root",)
 
     def __init__(
@@ -99,9 +102,9 @@ class ImageNetDataModule(ImageDataModule):
         num_workers: int = 4,
         *,
         val_dir: NamedPathArgument | None = None,
-        recipe: ImageNetDefault | RecipeArgument = ImageNetDefault("torchvision_v1"),
+        recipe: RecipeArgument | None = None,
         num_classes: int | None = 1000,
-        exif_transpose: ImageNetDefault | bool = ImageNetDefault(False),
+        exif_transpose: bool | None = None,
         **kwargs: Any,
     ) -> None:
         refuse_unsaved({"root": root, **kwargs})
@@ -115,9 +118,9 @@ class ImageNetDataModule(ImageDataModule):
             val_dir,
             batch_size,
             num_workers,
-            recipe=unwrapped(recipe),
+            recipe=recipe,
             num_classes=None if kwargs.get("classes") and num_classes == 1000 else num_classes,
-            exif_transpose=unwrapped(exif_transpose),
+            exif_transpose=exif_transpose,
             **kwargs,
         )
         self._loaders.class_lists.published = ClassList(synsets(), len(synsets()), owner="ImageNet-1k")
@@ -145,8 +148,7 @@ class ImageNetDataModule(ImageDataModule):
             count = self._loaders.splits(self._checked_configs()).stored_samples(split) if is_original[split] else None
             if count not in (None, published):
                 finding = f"{parse(self.root)[0]} has {count:,} {split} images, and ImageNet-1k has {published:,}."
-                remedy = "Results will not compare with published ones; check the download."
-                self._loaders.doubts.settle([Doubt("imagenet_size", finding, remedy)])
+                self._loaders.doubts.settle([Remark(f"{finding} Results will not compare with published ones.")])
 
 
 def _imagenet_splits(root: str | Path, cache_dir: str | Path | None) -> tuple[str | Path | None, str | Path | None]:

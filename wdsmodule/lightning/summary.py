@@ -25,7 +25,7 @@ def summary(split: str, loader: Loader, classes: int | None) -> str:
         facts.append(f"seed {loader.seed}")
     facts.append(_sizes(loader))
     recipe = loader.rendering.recipe
-    if split == "train" and loader.rendering.config.reading.paired_masks and getattr(recipe, "augment", None):
+    if split == "train" and loader.rendering.config.reading.paired_masks and recipe.augment:
         facts.append(f"mask_fill {recipe.mask_fill} where the augmentation moves an area in")
     schemas = loader.rendering.schemas
     facts += [f"{name} from {origin}" for name, origin in origins(schemas).items()]

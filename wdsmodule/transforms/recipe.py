@@ -17,6 +17,7 @@ from wdsmodule.transforms.finish import Finishing, Mixing, Normalisation, PixelC
 from wdsmodule.transforms.geometry import Augmentation, Erasure, Framing, View, mirrored
 
 Channels = tuple[float, float, float]
+_MAY_BE_UNSET = ("flip_p", "mask_fill")
 
 
 class Recipe(ABC):
@@ -37,7 +38,8 @@ class Recipe(ABC):
     label_smoothing: float = 0.0
     mix_partner: Literal["previous", "opposite"] = "previous"
     repeats: int = 1
-    mask_fill: float = 0
+    mask_fill: float | None = None
+    augment: str | None = None
 
     @abstractmethod
     def train_view(self, size: Shape, shape: Shape, rng: Random) -> View:
@@ -144,9 +146,9 @@ class Recipe(ABC):
                 is_list = isinstance(value, Sized) and not isinstance(value, str) and len(value) == len(default)
                 holds_numbers = is_list and all(isinstance(item, SupportsFloat) for item in value)
                 self._require(holds_numbers, field.name, f"{len(default)} numbers")
-            elif isinstance(default, Real) or field.name == "flip_p":
-                is_unset_flip = value is None and field.name == "flip_p"
-                self._require(isinstance(value, Real) or is_unset_flip, field.name, "a number")
+            elif isinstance(default, Real) or field.name in _MAY_BE_UNSET:
+                is_unset = value is None and field.name in _MAY_BE_UNSET
+                self._require(isinstance(value, Real) or is_unset, field.name, "a number")
 
     def __post_init__(self) -> None:
         self._check_types()

@@ -44,7 +44,7 @@ class TorchvisionV1Recipe(Recipe):
         label_smoothing: The label smoothing in the soft targets of mixup and cutmix.
         mix_partner: Each image mixes with the one before it in the rank's batch, or with its opposite.
         repeats: How many differently augmented copies each image gets. The epoch keeps its length.
-        mask_fill: A mask's value in the areas that `augment` moves in. Give the one that your loss ignores.
+        mask_fill: A mask's value in the areas that `augment` moves in, which your loss ignores. Masks need it.
     """
 
     default_sizes = (224, 256, 224)
@@ -62,7 +62,7 @@ class TorchvisionV1Recipe(Recipe):
     label_smoothing: float = 0.0
     mix_partner: Literal["previous", "opposite"] = "previous"
     repeats: int = 1
-    mask_fill: float = field(default=0, repr=False)  # the repr is kept in the journals of unfinished outputs
+    mask_fill: float | None = field(default=None, repr=False)  # the repr is kept in the journals of unfinished outputs
 
     def __post_init__(self) -> None:
         super().__post_init__()
