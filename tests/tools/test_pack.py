@@ -124,7 +124,7 @@ def test_other_shards_keep_their_further_fields_and_get_unique_keys(tmp_path):
 def test_chosen_classes_keep_their_labels_or_get_given_ones(tmp_path, folders):
     write_files(folders, {f"cat/broken{n}.png": "x" for n in range(20)})
     pack(folders, tmp_path / "kept", classes=["cat", "bee"], max_per_class=7)
-    pack(folders, tmp_path / "given", classes=["cat", "ant"], labels=[0, 1])
+    pack(folders, tmp_path / "given", classes=["cat", "ant"], labels=[0, 1], allow=["lost_samples"])
 
     assert Counter(targets(tmp_path / "kept")) == {1: 7, 2: 7}
     assert (module(tmp_path / "kept").classes, module(tmp_path / "given").classes) == (CLASSES, ["cat", "ant"])
@@ -142,9 +142,9 @@ def test_a_validation_split_is_stratified_and_shares_the_class_list(tmp_path, fo
 
 @pytest.mark.parametrize(("format", "tolerance"), [("png", 0), ("jpg", 6), ("webp", 6)])
 def test_resizing_is_torchvisions(tmp_path, format, tolerance):
-    source = write_files(tmp_path / "in", {"a/x.png": encoded(photo(0, 150, 201))})
+    source = write_files(tmp_path / "in", {"x.png": encoded(photo(0, 150, 201))})
     pack(source, tmp_path / "out", resize=64, center_crop=True, filter="bicubic", format=format)
-    expected = transforms.CenterCrop(64)(transforms.Resize(64, Image.BICUBIC)(Image.open(source / "a/x.png")))
+    expected = transforms.CenterCrop(64)(transforms.Resize(64, Image.BICUBIC)(Image.open(source / "x.png")))
     image = Image.open(io.BytesIO(packed(tmp_path / "out")[0][format]))
 
     assert image.format == Image.registered_extensions()[f".{format}"]
@@ -157,7 +157,7 @@ def test_unreadable_inputs_are_skipped_listed_and_counted(tmp_path, folders):
 
     assert (report["samples"], {bad["key"] for bad in report["skipped"]}) == (30, {"ant/cut.png", "bee/page.jpg"})
     with pytest.raises(SampleError, match="No input is readable"):
-        pack(write_files(tmp_path / "junk", {"a/x.jpg": "x"}), tmp_path / "none")
+        pack(write_files(tmp_path / "junk", {"x.jpg": "x"}), tmp_path / "none", allow=["lost_samples"])
 
 
 @pytest.mark.parametrize("survived", [0, 13, 27])

@@ -91,9 +91,10 @@ def test_the_comparison_can_be_turned_off(tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.slow)])
-def test_bad_samples_that_pile_up_in_the_remainder_do_not_stop_it(tmp_path, ranks, monkeypatch):
-    monkeypatch.setattr("wdsmodule.loading.bad_samples._TOLERATED_COUNT", 2)
-    data = write_shards(tmp_path / "data", [400], lambda n: {"png": b"x", "cls": 0} if n % 25 == 3 else labelled(n))
+def test_bad_samples_that_pile_up_in_the_remainder_do_not_stop_it(tmp_path, ranks):
+    data = write_shards(
+        tmp_path / "data", [400], lambda n: {"png": b"x", "cls": 0} if n in (3, 28, 53, 78, 103) else labelled(n)
+    )
     begin(data, tmp_path / "out", batches=65)
     predict(data, tmp_path / "out", ranks=ranks)
 
@@ -159,7 +160,7 @@ def test_a_csv_joins_back_whatever_its_keys_begin_with_and_knows_its_data(tmp_pa
 
     assert by_key(photos, "target", **options) == {"-a.png": 0, "=b.png": 1, "c.png": 2}
     other = write_files(tmp_path / "other", {name: png(9) for name in ["-a.png", "=b.png", "c.png"]})
-    with pytest.warns(DataWarning, match="written from other data"):
+    with pytest.raises(ConfigError, match="written from other data"):
         by_key(other, **options)
 
 
@@ -190,13 +191,12 @@ def test_an_output_still_knows_its_table_when_the_cache_format_has_changed(tmp_p
     assert not [own for own in recwarn if "other data" in str(own.message)]
 
 
-def test_masks_that_were_predicted_for_a_table_join_it_until_its_images_change(tmp_path, recwarn):
+def test_masks_that_were_predicted_for_a_table_join_it_until_its_images_change(tmp_path):
     table, out = write_table(tmp_path / "table", 6), tmp_path / "out"
     predict(table, out, lambda batch: {"mask": torch.zeros(6, 4, 4)})
     options = {"join": out, "target_type": "value", "target_key": "mask", "image_key": "file_name"}
 
     assert len(by_key(table, **options)) == 6
-    assert not [own for own in recwarn if "other data" in str(own.message)]
     write_files(table, {"s00000.png": png(99, 20, 20)})
-    with pytest.warns(DataWarning, match="other data"):
+    with pytest.raises(ConfigError, match="other data"):
         by_key(table, **options, cache_dir=tmp_path / "next start")

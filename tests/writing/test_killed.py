@@ -23,7 +23,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
 
 def some_bad(number):
-    return {"png": b"no image", "cls": 0} if number % 5 == 1 else labelled(number)
+    return {"png": b"no image", "cls": 0} if number in (1, 11) else labelled(number)
 
 
 def rank_counts(seed):

@@ -3,15 +3,13 @@
 import json
 import os
 
-import numpy as np
 import pytest
-from PIL import Image
 
 from tests.helpers.commands import as_tasks
-from tests.helpers.making import encoded, write_files, write_folders, write_shards
+from tests.helpers.making import write_files, write_folders, write_shards
 from tests.helpers.processes import free_port, run
 from tests.helpers.writing import files_of
-from wdsmodule import DataWarning, index, pack
+from wdsmodule import index, pack
 from wdsmodule.formats.shard import LocalShard
 
 pytestmark = pytest.mark.timeout(200)
@@ -77,10 +75,3 @@ def test_under_torchrun_and_without_lightning(tmp_path):
 
     assert output.count("samples: 30") == 1
     assert files_of(tmp_path / "out") == files_of(tmp_path / "alone")
-
-
-def test_resizing_deep_images_is_not_silent(tmp_path):
-    scan = encoded(Image.fromarray(np.arange(256, dtype=np.uint16).reshape(16, 16) * 16))
-
-    with pytest.warns(DataWarning, match="more than 8 bits"):
-        pack(write_files(tmp_path / "in", {"a.png": scan}), tmp_path / "out", resize=8)

@@ -23,11 +23,14 @@ from wdsmodule.sample import BadSample, Limits, Shape
 from wdsmodule.schema.columns import Example
 from wdsmodule.schema.fields import array_suffix, load_array
 from wdsmodule.transforms.decode import Picture, check_scale
+from wdsmodule.transforms.depth import has_deep_colours
+from wdsmodule.transforms.stored import png_of_deep_colours, stored_pixels
 from wdsmodule.writing.tars import member
 
 _SUFFIXES = {"JPEG": "jpg", "MPO": "jpg", "TIFF": "tif", "JPEG2000": "jp2"}
 _WRITABLE = {"jpg": "JPEG", "jpeg": "JPEG", "png": "PNG", "webp": "WEBP"}
 _MASK_NAME = re.compile(r"mask|seg|label|annot")
+_MOST_MASK_COLOURS = 256
 _FIELD = re.compile(r"[a-z0-9_-]+(\.[a-z0-9_-]+)*")
 _MOST_FIELD_CHARACTERS = 80  # with the key, what a plain tar header holds
 
@@ -69,6 +72,14 @@ def other_fields(example: Example) -> dict[str, bytes]:
         row = json.loads(fields["json"])
         fields["json"] = json.dumps(row | {UNNAMED_TARGET: row.get(column)}).encode()
     return fields
+
+
+def _may_be_a_mask(name: str, picture: Picture) -> bool:
+    """The nearest neighbour invents no value, so it is taken for all but photographs."""
+    with picture.opened() as image:
+        if image.mode != "RGB" or _MASK_NAME.search(name):
+            return True
+        return image.format != "JPEG" and image.getcolors(_MOST_MASK_COLOURS) is not None
 
 
 def _set_aside(name: str) -> str:
@@ -116,6 +127,11 @@ class Encoder:
     @property
     def converts(self) -> bool:
         return bool(self.resize or self.format or self._named_format)
+
+    @property
+    def format_of_8_bits(self) -> str | None:
+        wanted = _WRITABLE[self.format] if self.format else self._named_format
+        return None if wanted == "PNG" else wanted
 
     @property
     def decodes(self) -> bool:
@@ -172,6 +188,14 @@ class Encoder:
             )
         if picture is None or (not self.resize and wanted in (None, picture.format)):
             return media_suffix(example, picture), example.data
+        is_mask = self.filter == "nearest" and picture.format != "JPEG"
+        if not self.format_of_8_bits and (is_mask or picture.levels()):
+            ending, data = self._with_its_values(example.data, picture.size, is_mask=is_mask)
+            if wanted and ending != "png":
+                raise ConfigError(
+                    f"{example.sample.origin} holds floats or 32 bits, which PNG cannot. Leave the format unset."
+                )
+            return ending, data
         wanted = wanted or (picture.format if picture.format in _WRITABLE.values() else "PNG")
         encoded = io.BytesIO()
         try:
@@ -206,17 +230,34 @@ class Encoder:
             return buffer.getvalue()
         picture = Picture(data, self.limits, exif_transpose=self.exif_transpose)
         check_scale(name, picture.size, size)
-        with Image.open(io.BytesIO(data)) as stored:
-            has_labels_as_values = stored.mode != "RGB" or bool(_MASK_NAME.search(name))
-            is_named_image = name in fields_named(*self.image_pairs)
-            if name in fields_named(*self.mask_pairs) or (has_labels_as_values and not is_named_image):
-                turned = ImageOps.exif_transpose(stored) if self.exif_transpose else stored
-                format = "TIFF" if stored.mode in ("F", "I", "CMYK") else "PNG"
-                self._resized(turned, size, Image.Resampling.NEAREST).save(buffer, format)
-            else:
-                format = picture.format if picture.format in _WRITABLE.values() else "PNG"
-                self._resized(picture.pil(), size).save(buffer, format, quality=self.quality)
+        is_named_image = name in fields_named(*self.image_pairs)
+        is_mask = name in fields_named(*self.mask_pairs) or (not is_named_image and _may_be_a_mask(name, picture))
+        if is_mask or picture.levels():
+            return self._with_its_values(data, size, is_mask=is_mask)[1]
+        format = picture.format if picture.format in _WRITABLE.values() else "PNG"
+        self._resized(picture.pil(), size).save(buffer, format, quality=self.quality)
         return buffer.getvalue()
+
+    def _with_its_values(self, data: bytes, size: Shape, *, is_mask: bool) -> tuple[str, bytes]:
+        """Resize an image without narrowing it to 8-bit RGB. Return its suffix and its bytes."""
+        filter, buffer = Image.Resampling.NEAREST if is_mask else None, io.BytesIO()
+        with Picture(data, self.limits, exif_transpose=False).opened() as stored:
+            if is_mask and not has_deep_colours(stored, data):
+                turned = ImageOps.exif_transpose(stored) if self.exif_transpose else stored
+                is_tiff = stored.mode in ("F", "I", "CMYK")
+                self._resized(turned, size, filter).save(buffer, "TIFF" if is_tiff else "PNG")
+                return "tif" if is_tiff else "png", buffer.getvalue()
+        stored_values = stored_pixels(data, self.limits, exif_transpose=self.exif_transpose)
+        planes = [self._resized(Image.fromarray(plane.astype(np.float32)), size, filter) for plane in stored_values]
+        values = np.stack(list(map(np.asarray, planes)), axis=2)
+        if stored_values.dtype.kind != "f":
+            bounds = np.iinfo(stored_values.dtype)
+            values = np.rint(values).clip(bounds.min, bounds.max).astype(stored_values.dtype)
+        if values.shape[2] > 1:
+            return "png", png_of_deep_colours(values)
+        is_png = values.dtype == np.uint16
+        Image.fromarray(values[..., 0]).save(buffer, "PNG" if is_png else "TIFF")
+        return "png" if is_png else "tif", buffer.getvalue()
 
     def _resized_values(self, values: NDArray[Any], size: Shape) -> NDArray[Any]:
         height, width = values.shape[-2:]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -12,16 +12,19 @@ from typing import Any, Literal
 
 import numpy as np
 
+from wdsmodule.config.class_names import placeholder
 from wdsmodule.config.sections import Reading, Selection
 from wdsmodule.dataset.checks import numbers_that_are_names
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.folds import split_off
+from wdsmodule.dataset.losses import Losses, left_out_of, too_much_left_out
 from wdsmodule.dataset.selection import all_labels, select
-from wdsmodule.doubts import Doubts
-from wdsmodule.errors import ConfigError, SampleError, warn
+from wdsmodule.doubts import Doubt, Doubts
+from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.formats.sidecars import UNFINISHED
 from wdsmodule.hashing import Groups, Purpose, digest_of, seed_of
 from wdsmodule.ids import Ids, chunks
+from wdsmodule.kinds.images import levels_of
 from wdsmodule.kinds.targets import TargetType
 from wdsmodule.parallel import map_processes, map_threads, progress
 from wdsmodule.sample import BadSample, Limits
@@ -29,13 +32,13 @@ from wdsmodule.sampling.order import choose_layout
 from wdsmodule.schema.classes import ClassList, class_labels
 from wdsmodule.schema.columns import Example
 from wdsmodule.tools.encode import Encoder, checked
-from wdsmodule.tools.inputs import Split, open_splits, read_as, refuse_overlap
+from wdsmodule.tools.inputs import Split, command_doubts, open_splits, read_as, refuse_overlap
+from wdsmodule.transforms.depth import doubts_of_depth
 from wdsmodule.writing.packs import PackOutput, Progress, ShardSize
 from wdsmodule.writing.team import Team, team_of_command
 
 SAMPLES_PER_JOB = 32
 _READERS = 4
-_IMAGES_LOOKED_AT = 4
 _SAMPLES_PER_READ = 32
 
 
@@ -69,6 +72,7 @@ def pack(
     paired_images: Sequence[str] | None = None,
     paired_masks: Sequence[str] | None = None,
     split: Split = "train",
+    allow: Sequence[str] | None = None,
     max_pixels: int | None = None,
     cache_dir: str | Path | None = None,
 ) -> dict[str, Any]:
@@ -103,6 +107,7 @@ def pack(
         paired_images: Fields or file columns to keep as images that are resized with the sample's own.
         paired_masks: Fields or file columns to keep as masks, which are resized by the nearest neighbour.
         split: The split to take, where SRC holds several.
+        allow: The names of doubts to go on in spite of.
         max_pixels: Larger images are skipped.
         cache_dir: Where indexes and downloads go.
 
@@ -128,9 +133,12 @@ def pack(
     )
     if not 0 <= val_split < 1 or (max_per_class is not None and max_per_class < 1):
         raise ConfigError("--val-split is a share below 1, and --max-per-class is 1 or more. Correct the one you gave.")
+    doubts = command_doubts(allow)
     opened = open_splits(
         src,
         split,
+        doubts,
+        keeps_all_files=True,
         target_type=target_type,
         image_key=image_key,
         target_key=target_key,
@@ -146,15 +154,19 @@ def pack(
     if (classes or labels or max_per_class) and not reading.has_labels:
         raise ConfigError(f"{dataset.origin} has no class labels to choose by. Drop that option, or set --target-key.")
     refuse_overlap(dataset, out)
+    doubts.settle(too_much_left_out(dataset, training=True))
     team = team_of_command().sharing(out)
     processes = processes or team.cores_of_task()
 
     class_list = opened.class_resolver.class_list if reading.has_classes else None
-    dataset, names, relabel = _chosen_classes(class_list, dataset, classes, labels)
+    dataset, names, relabel = _chosen_classes(class_list, dataset, classes, labels, doubts)
     encoder = replace(encoder, relabel=relabel)
-    skipped: list[dict[str, str]] = []
+    skipped = [asdict(sample) for files in left_out_of(dataset) for sample in files.as_bad_samples()]
     if max_per_class:
-        dataset, skipped = _capped(dataset, max_per_class, seed=seed, encoder=encoder, processes=processes)
+        dataset, unreadable = _capped(
+            dataset, max_per_class, seed=seed, encoder=encoder, processes=processes, doubts=doubts
+        )
+        skipped += unreadable
     splits = {"": dataset}
     if val_split:
         training, validation = split_off([dataset], Selection(val_split=val_split, split_seed=seed))[0]
@@ -174,8 +186,8 @@ def pack(
         in_the_way = output.in_the_way(overwrite=overwrite)
         if any(path.name != UNFINISHED for path in in_the_way):
             _rehearse(dataset, encoder)
-        if encoder.converts:
-            _warn_of_lost_levels(dataset)
+        if encoder.format_of_8_bits and "deep_images" not in doubts.allow:
+            _refuse_lost_levels(dataset, encoder.format_of_8_bits)
         return output.begin(in_the_way)
 
     with output.workspace.explaining_errors(out):
@@ -184,7 +196,8 @@ def pack(
             run, progress_of = team.on_first(begin)
             for folder, part in splits.items():
                 encode = partial(_encoded, part, encoder, seed=shuffle_seed, processes=processes, team=team)
-                output.write(team, run, folder, progress_of[folder], len(part), encode)
+                watch = _Watch(part, encoder, doubts, shuffle_seed, progress_of[folder])
+                output.write(team, run, folder, progress_of[folder], len(part), encode, watch)
             inputs = {folder: len(part) for folder, part in splits.items()}
             label_field = target_field if names else None
             report = team.on_first(partial(output.finish, run, inputs, classes=names, label_field=label_field))
@@ -202,28 +215,65 @@ def _rehearse(dataset: Dataset, encoder: Encoder) -> None:
             return
 
 
-def _warn_of_lost_levels(dataset: Dataset) -> None:
-    for example in _first_examples(dataset)[:_IMAGES_LOOKED_AT]:
+def _refuse_lost_levels(dataset: Dataset, format: str) -> None:
+    examples = [example for example in _first_examples(dataset) if isinstance(example, Example)]
+    levels = levels_of([example.image.value for example in examples], dataset.schemas[0].open_picture)
+    for doubt in doubts_of_depth(levels, len(examples)):
+        raise ConfigError(
+            f"{dataset.origin} {doubt.finding} {format} has only 8 bits, so leave the format unset, or pass "
+            "--allow deep_images."
+        )
+
+
+def _order(dataset: Dataset, seed: int | None) -> Callable[[Ids], Ids]:
+    """Return what gives the id of the sample at each place of the pack."""
+    if seed is None:
+        return lambda places: places
+    return choose_layout(dataset.extent, None, 1, dataset.extent.cache_limit).shuffle(dataset.extent, seed).ids
+
+
+class _Watch:
+    """Stops a pack that loses more than training would tolerate, or whose source has gone."""
+
+    def __init__(
+        self, dataset: Dataset, encoder: Encoder, doubts: Doubts, seed: int | None, progress: Progress
+    ) -> None:
+        self._dataset = dataset
+        self._decodes = encoder.decodes
+        self._ids_at = _order(dataset, seed)
+        self._losses = Losses(dataset, len(dataset), doubts, self._is_good, training=True, is_shuffled=False)
+        self._losses.add([BadSample(**sample) for sample in progress.skipped], [], progress.done)
+        self._last_good_place: int | None = None
+
+    def _is_good(self, number: int) -> bool:
+        (example,) = self._dataset.read(np.array([number]))
         with suppress(SampleError):
-            picture = checked(example, decode=True) if isinstance(example, Example) else None
-            if picture is not None and picture.notice:
-                warn(
-                    f"{dataset.origin} has images of more than 8 bits, which lose most of their levels when they are "
-                    "resized or converted. Pack them as they are, and read them with image_mode='stored'."
-                )
-                return
+            if isinstance(example, Example):
+                checked(example, decode=self._decodes)
+                return True
+        return False
+
+    def __call__(self, place: int, bad: BadSample | None) -> None:
+        if bad is None:
+            self._last_good_place = place
+            return
+        number, witness = self._ids_at(np.array([place, self._last_good_place or 0])).tolist()
+        if self._last_good_place is not None and not self._is_good(witness):
+            raise SampleError(
+                f"{self._dataset.origin} has gone while it was packed: {bad}. Restore it, and run this again."
+            )
+        self._losses.add([bad], [number], 1)
 
 
 def _encoded(
     dataset: Dataset, encoder: Encoder, stretches: Sequence[range], *, seed: int | None, processes: int, team: Team
 ) -> Iterator[bytes | BadSample]:
-    layout = choose_layout(dataset.extent, None, 1, dataset.extent.cache_limit)
-    shuffle = None if seed is None else layout.shuffle(dataset.extent, seed)
+    ids_at = _order(dataset, seed)
 
     def batches() -> Iterator[tuple[Ids, Ids]]:
         pieces = (chunks(stretch.start, stretch.stop, 128 * SAMPLES_PER_JOB) for stretch in stretches)
         for places in chain.from_iterable(pieces):
-            ids = places if shuffle is None else shuffle.ids(places)
+            ids = ids_at(places)
             for start_of_job in range(0, len(ids), SAMPLES_PER_JOB):
                 job = slice(start_of_job, start_of_job + SAMPLES_PER_JOB)
                 yield places[job], ids[job]
@@ -254,7 +304,11 @@ def _reading_for_digest(reading: Reading) -> Reading:
 
 
 def _chosen_classes(
-    known: ClassList | None, dataset: Dataset, classes: Sequence[str | int] | None, labels: Sequence[int] | None
+    known: ClassList | None,
+    dataset: Dataset,
+    classes: Sequence[str | int] | None,
+    labels: Sequence[int] | None,
+    doubts: Doubts,
 ) -> tuple[Dataset, Sequence[str] | None, dict[int, int]]:
     """Return the subset, the class list for its manifest, and the labels that change."""
     if labels and (len(labels) != len(classes or ()) or min(labels) < 0 or len(set(labels)) < len(labels)):
@@ -262,17 +316,17 @@ def _chosen_classes(
     if known is None or not classes:
         return dataset, known.names if known else None, {}
     chosen = class_labels(classes, known.names, known.count)
-    Doubts().settle(numbers_that_are_names(classes, known.names))
+    doubts.settle(numbers_that_are_names(classes, known.names))
     subset = select(dataset, chosen, [])
     if not labels:
         return subset, known.names, {}
     named = {new: known.names[old] for old, new in zip(chosen, labels, strict=True)} if known.names else {}
-    names = [named.get(label, f"unused-{label}") for label in range(max(labels) + 1)] if named else None
+    names = [named.get(label, placeholder(label)) for label in range(max(labels) + 1)] if named else None
     return subset, names, dict(zip(chosen, labels, strict=True))
 
 
 def _capped(
-    dataset: Dataset, most: int, *, seed: int, encoder: Encoder, processes: int
+    dataset: Dataset, most: int, *, seed: int, encoder: Encoder, processes: int, doubts: Doubts
 ) -> tuple[Dataset, list[dict[str, str]]]:
     """Take each class's samples in a seeded order until `most` have proved readable."""
     checker = replace(encoder, resize=None, center_crop=False, format=None, image_field=None, verify=True)
@@ -281,6 +335,9 @@ def _capped(
     keep, skipped = np.zeros(len(dataset), bool), list[dict[str, str]]()
     with progress("Choosing", len(groups.sizes), "class") as bar:
         for good, bad in map_processes(choose, range(len(groups.sizes)), min(processes, len(groups.sizes))):
+            if not good:
+                finding = f"{dataset.origin} has a class of which no sample can be read, such as {bad[0]}."
+                doubts.settle([Doubt("lost_samples", finding, "Mend them, or choose the others with --classes.")])
             keep[good] = True
             skipped += map(asdict, bad)
             bar.update()

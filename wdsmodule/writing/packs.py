@@ -11,8 +11,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
-from functools import cache
-from itertools import islice
+from functools import cache, partial
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any, BinaryIO, Generic, TypeVar
 
@@ -33,6 +33,7 @@ _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 S = TypeVar("S", bound=Sized)
 Report = dict[str, Any]
 Encode = Callable[[Sequence[range]], Iterator[bytes | BadSample]]  # gives a result for each place
+Watch = Callable[[int, BadSample | None], None]  # is told of each place, and raises SampleError to stop
 
 
 @dataclass(frozen=True)
@@ -171,32 +172,48 @@ class PackOutput:
                 progress.done += entry.about["samples"] + len(entry.about["skipped"])
         return progress_of
 
-    def write(self, team: Team, run: str, folder: str, progress: Progress, inputs: int, encode: Encode) -> None:
+    def write(
+        self, team: Team, run: str, folder: str, progress: Progress, inputs: int, encode: Encode, watch: Watch
+    ) -> None:
         """All tasks call this, and take turns at the shards that follow `progress`."""
-        cutter = _ShardCutter(_encoded_by(team, self.workspace, range(progress.done, inputs), encode), self._size)
-        number = len(progress.shards)
+        samples = _encoded_by(team, self.workspace, range(progress.done, inputs), encode)
+        try:
+            self._write(team, run, folder, len(progress.shards), _watched(samples, progress.done, watch))
+        except SampleError:
+            team.gathered(None)  # all tasks stop at the same sample, and none writes any more
+            team.on_first(partial(self._stop, folder))
+            raise
+        team.gathered(None)  # all shards are written
+
+    def _write(self, team: Team, run: str, folder: str, number: int, samples: Iterator[Any]) -> None:
+        cutter = _ShardCutter(samples, self._size)
         if not number and not cutter.has_more:
-            team.on_first(self._give_up)
             raise SampleError(f"No input is readable. The first: {cutter.take_skipped()[0]}.")
         while cutter.has_more:
             if number % team.size == team.rank:
                 with self.workspace.new_part(run).appending([number]) as (write, about):
-                    samples = 0
+                    count = 0
                     for sample in cutter.shard():
                         write(bytes(sample))
-                        samples += 1
-                    about |= {"folder": folder, "samples": samples, "skipped": list(map(asdict, cutter.take_skipped()))}
+                        count += 1
+                    about |= {"folder": folder, "samples": count, "skipped": list(map(asdict, cutter.take_skipped()))}
             else:
                 for _ in cutter.shard():
                     pass
                 cutter.take_skipped()
             number += 1
-        team.gathered(None)  # all shards are written
 
-    def _give_up(self) -> None:
-        for folder in self._jobs:
-            if self._legacy_journal(folder) is None:
-                self._unmark(self.out / folder)
+    def _stop(self, folder: str) -> None:
+        """Keep a split's shards up to the first that lacks a sample, so that the next run tries that sample again."""
+        parts = self.workspace.parts(verify=lambda name: False)
+        of_split = [part for part in parts if part.entries[0].about["folder"] == folder]
+        for part in dropwhile(lambda part: not part.entries[0].about["skipped"], of_split):
+            part.journal.unlink()
+            part.path.unlink()
+        if parts or any(map(self._legacy_journal, self._jobs)):
+            return
+        for unmarked in self._jobs:
+            self._unmark(self.out / unmarked)
         self.workspace.clear()
 
     def finish(self, run: str, inputs: Mapping[str, int], **about: Any) -> Report:
@@ -222,6 +239,12 @@ class PackOutput:
         if directory != self.out:
             with suppress(OSError):
                 directory.rmdir()  # an empty folder would be taken for a split
+
+
+def _watched(samples: Iterator[S | BadSample], first_place: int, watch: Watch) -> Iterator[S | BadSample]:
+    for place, sample in enumerate(samples, first_place):
+        watch(place, sample if isinstance(sample, BadSample) else None)
+        yield sample
 
 
 def _is_pack(directory: Path) -> bool:
