@@ -5,7 +5,7 @@ import pytest
 
 from tests.helpers.making import encoded, flat, npy, png, write_files, write_tar
 from tests.helpers.reading import colours, generic, module, only_batch
-from wdsmodule import ConfigError, DataWarning, Join, inspect
+from wdsmodule import ConfigError, Join, inspect
 
 RED, BLUE = (200, 40, 40), (40, 40, 200)
 
@@ -148,11 +148,11 @@ def test_bare_images_are_predicted_on_although_training_names_a_pair_by_their_su
 
 
 @pytest.mark.parametrize("argument", ["paired_masks", "paired_images"])
-def test_a_split_without_its_join_warns_that_its_pair_is_the_image(splits, argument):
+def test_a_split_without_its_join_is_refused_since_its_pair_is_the_image(splits, argument):
     paths, join = (splits / "train/images", splits / "val/images"), {"train": splits / "train/masks", "val": None}
     dm = generic(*paths, join=join, image_key="png", **{argument: {"pair": "png"}})
 
-    with pytest.warns(DataWarning, match="val/images has the image itself as its 'pair'.*give this split a join"):
+    with pytest.raises(ConfigError, match=r"val/images has the image itself as its 'pair'.*give this split a join"):
         dm.setup("fit")
 
 
@@ -169,11 +169,11 @@ def test_the_line_at_setup_and_inspect_say_where_each_entry_comes_from(splits, m
 
 
 @pytest.mark.parametrize("named", [{"extras": ["npy"]}, {"target_type": "value", "target_key": "npy"}])
-def test_an_array_that_stays_while_its_image_flips_gets_a_warning(splits, named, recwarn):
+def test_an_array_that_stays_while_its_image_flips_is_refused(splits, named, recwarn):
     join = write_files(splits / "depth", {"0.npy": npy(np.zeros((4, 4)))})
     generic(splits / "train/images", join=join, recipe={"name": "adm", "flip_p": 0}, **named).setup("fit")
     assert not recwarn.list
-    with pytest.warns(DataWarning, match="flips or crops each image at random, but .* stays as it is stored"):
+    with pytest.raises(ConfigError, match=r"flips or crops each image at random, but .* stays as it is stored"):
         generic(splits / "train/images", join=join, **named).setup("fit")
 
 
@@ -196,11 +196,15 @@ def test_a_join_gives_the_split_that_the_data_is_stored_as(roots, role, path, ex
     assert mask_values(only_batch(getattr(dm, f"{role}_dataloader")())) == expected
 
 
-def test_data_of_no_split_is_not_joined_with_one_in_silence(roots):
+def test_data_of_no_split_is_not_joined_with_one(roots):
     bare = write_files(roots / "new/photos", {"0.png": flat(BLUE)})
+    options = {"predict_dir": bare, "paired_masks": {"mask": "png"}}
+    with pytest.raises(ConfigError, match=r"of no known split, and .*masks holds several"):
+        generic(join=roots / "masks", **options).predict_dataloader()
 
-    with pytest.warns(DataWarning, match=r"of no known split, and is joined with .*masks/test"):
-        generic(predict_dir=bare, join=roots / "masks", paired_masks={"mask": "png"}).predict_dataloader()
+    assert "mask" in only_batch(generic(join={"predict": roots / "masks/test"}, **options).predict_dataloader())
+    beside_training = generic(roots / "images", join=roots / "masks", **options)
+    assert "mask" not in only_batch(beside_training.predict_dataloader())
 
 
 def test_held_out_samples_are_not_given_the_records_of_a_stored_validation_split(roots):

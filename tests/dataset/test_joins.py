@@ -20,8 +20,8 @@ from tests.helpers.making import (
     write_tar,
     write_zipped_table,
 )
-from tests.helpers.reading import module, numbers, targets
-from wdsmodule import ConfigError, DataWarning, Join, pack
+from tests.helpers.reading import logs, module, numbers, targets
+from wdsmodule import ConfigError, Join, pack
 from wdsmodule.sample import GIB
 
 ORDER = [4, 2, 0, 5, 3, 1]  # no side is in the primary's order
@@ -95,9 +95,9 @@ def test_unmatched_keys_are_counted_and_named_and_can_be_skipped_or_kept(tmp_pat
     table = captions_table(tmp_path, [4, 0, 5, 1, 77])
     with pytest.raises(ConfigError, match=r"2 of the 6 samples .* \['s00002', 's00003'\], have no match"):
         module(None, shards, join=table).setup("validate")
-    with pytest.warns(DataWarning, match="2 of the 6.*left out"):
+    with logs("2 of the 6.*left out"):
         assert targets(shards, "t2i", join=Join(table, unmatched="skip"), target_key="long") == NEW[:2] + NEW[4:]
-    with pytest.warns(DataWarning, match="kept without its fields"):
+    with logs("kept without its fields"):
         found = targets(shards, "t2i", join=Join(table, unmatched="keep"), target_key="long;txt")
 
     assert found == [*NEW[:2], "caption 2", "caption 3", *NEW[4:]]

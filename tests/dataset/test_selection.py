@@ -19,8 +19,8 @@ from tests.helpers.making import (
     write_shards,
     write_table,
 )
-from tests.helpers.reading import as_rank, global_batches, ids_of, module, number, numbers, train_loaders
-from wdsmodule import AspectBucketsRecipe, ConfigError, DataWarning, HuggingFaceTokenizer
+from tests.helpers.reading import as_rank, global_batches, ids_of, logs, module, number, numbers, train_loaders
+from wdsmodule import AspectBucketsRecipe, ConfigError, HuggingFaceTokenizer
 
 BUCKETS = AspectBucketsRecipe(buckets=[(8, 8), (6, 10), (10, 6)])
 SHAPE_OF = [(8, 8), (6, 10), (10, 6), (8, 8)]
@@ -123,7 +123,7 @@ def test_a_selection_that_cannot_work_is_refused(shards, options, words):
 
 def test_samples_without_the_filtered_value_are_left_out_and_counted(tmp_path):
     shards = write_shards(tmp_path, [9], lambda n: {**rich(n), "json": {"score": None if n < 3 else 1}})
-    with pytest.warns(DataWarning, match="3 samples have no 'score'"):
+    with logs("3 samples have no 'score'"):
         assert numbers(module(None, shards, val_filter="score > 0").val_dataloader()) == list(range(3, 9))
 
 
@@ -231,7 +231,7 @@ def test_balancing_without_a_usable_label_is_refused(tmp_path):
 @pytest.mark.parametrize("backend", ["folder", "table"])
 def test_buckets_follow_an_image_that_was_overwritten_or_absent(tmp_path, backend):
     def shapes():
-        dm = module(None, tmp_path, recipe="aspect_buckets", image_size=128, batch_size=1)
+        dm = module(None, tmp_path, recipe="aspect_buckets", image_size=128, batch_size=1, target_type="none")
         return {number(batch["key"][0]): tuple(batch["image"].shape[2:]) for batch in dm.val_dataloader()}
 
     write_folders(tmp_path, 2) if backend == "folder" else write_table(tmp_path, 2)

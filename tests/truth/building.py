@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import default_collate
 from torchvision.transforms import v2
 
-from tests.helpers.making import npz, safetensors
+from tests.helpers.making import npz, safetensors, write_files
 from tests.truth import containers, telling
 from tests.truth.containers import CONTAINERS, TARS, Item
 from tests.truth.telling import CLASS_NAMES, GROUP_NAMES, Identity
@@ -229,13 +229,31 @@ def _image_arguments(world):
     }
 
 
+def _items(world, split):
+    items = [_item(world, identity) for identity in _stored_identities(world, split)]
+    if world.trap == "a column of splits":
+        for item in items:
+            item.values = {**item.values, "split": split}
+    if world.trap == "a table beside the folders":
+        rows = "".join(f"{item.name}.png,{number % 5}\n" for number, item in enumerate(items))
+        items.append(Item("labels", {"csv": f"file,label\n{rows}".encode()}))
+    return items
+
+
 def _paths(world, root):
-    paths = {}
-    for split in stored_splits(world):
-        items = [_item(world, identity) for identity in _stored_identities(world, split)]
-        paths[f"{split}_dir"] = CONTAINERS[world.container](root / "data" / f"{split[0]}-set", items)
+    places = {split: root / "data" / f"{split[0]}-set" for split in stored_splits(world)}
+    write = CONTAINERS[world.container]
+    if world.trap == "a column of splits":
+        places["val"] = places["train"]
+        both = write(places["train"], _items(world, "train") + _items(world, "val"))
+        paths = {"train_dir": both, "val_dir": both}
+    else:
+        paths = {f"{split}_dir": write(place, _items(world, split)) for split, place in places.items()}
+    if world.trap == "a damaged manifest":
+        (places["train"] / "wdsmodule.json").write_text('{"format": "wdsmodule-manifest", "classes": ["a')
+        write_files(places["train"], {"sizes.json": {"shard-000000.tar": world.train_samples}})
     if world.container == "frame":
-        paths["image_root"] = {split: root / "data" / f"{split[0]}-set" for split in stored_splits(world)}
+        paths["image_root"] = places
     if world.predicts:
         bare = [Item(f"new{own.number}", {"png": telling.picture(own, "png")}) for own in identities(world, "predict")]
         paths["predict_dir"] = containers.folder(root / "new", bare)
@@ -263,7 +281,7 @@ def unchanged(sample):
 
 
 def over_http(arguments, server):
-    paths = {name: arguments[name] for name in ("train_dir", "val_dir") if name in arguments}
+    paths = {name: arguments[name] for name in ("train_dir", "val_dir") if arguments.get(name)}
     return arguments | {name: f"{server.url}/{path.relative_to(server.root)}/" for name, path in paths.items()}
 
 
@@ -288,7 +306,7 @@ def build(world, root):
     validation = {"val_dir": {}, "val_size": {"val_size": 3}, "val_split": {"val_split": 0.4}}
     validation["fold"] = {"val_split": 0.5, "fold": world.ranks % 2}
     users_code = {None: {}, "sample_transform": {"sample_transform": unchanged}}
-    return {
+    arguments = {
         **_paths(world, root),
         **_image_arguments(world),
         **_target_arguments(world),
@@ -303,3 +321,6 @@ def build(world, root):
         "num_workers": 0,
         "cache_dir": root / "cache",
     }
+    if world.trap == "one path for both splits":
+        arguments |= {"val_dir": arguments["train_dir"], "val_split": 0.0}
+    return arguments | dict(world.remedy)

@@ -2,7 +2,8 @@
 
 Neither a cache that other arguments have warmed nor reading over HTTP changes a batch.
 
-`make truth` runs this for long, with Hypothesis's draws. A refusal at setup passes only where the draw calls for one.
+`make truth` runs this for long, with Hypothesis's draws. A refusal at setup passes only where the draw calls for one,
+and its remedy must then lead to the right rows. A warning never passes.
 """
 
 import os
@@ -23,6 +24,7 @@ from hypothesis import given, settings
 from tests.helpers.reading import as_rank
 from tests.helpers.servers import FileServer
 from tests.truth import building, telling
+from tests.truth.refusals import expected_refusals, remedied
 from tests.truth.telling import identity_of
 from tests.truth.worlds import world_from, worlds
 from wdsmodule import DataError, DataWarning, GenericDataModule
@@ -32,6 +34,7 @@ SEEDED_WORLDS = 160
 MOST_BLURRED_SHARE = 0.1  # of the pixels, which a resize may leave on the other side of an edge
 LONG_RUN = int(os.environ.get("WDSMODULE_TRUTH_EXAMPLES", 0))
 
+TRAPS = ("one path for both splits", "a column of splits", "a table beside the folders", "a damaged manifest")
 # Combinations that a few hundred draws may well miss.
 RARE_WORLDS = {
     "a cache warmed by outer folders": lambda world: (
@@ -41,25 +44,12 @@ RARE_WORLDS = {
     "remote lists of numbers without a count": lambda world: (
         world.is_remote and world.spelling == "labels" and world.given is None
     ),
+    **{trap: lambda world, trap=trap: world.trap == trap for trap in TRAPS},
     "class lists of their own": lambda world: world.spelling == "declared" and not world.holds_out,
     "masks under a recipe's random crop": lambda world: (
         "mask" in world.own and world.recipe == "random resized crop" and not world.transform
     ),
 }
-
-
-def reason_to_refuse(world):
-    """Return words that the refusal must have, or None if the world has one right reading."""
-    reasons = []
-    is_one_join = world.has_joins and world.joins.layout == "one for all splits"
-    if is_one_join and world.names_repeat and not world.holds_out:
-        reasons.append("'train': .*'val': |have no match")
-    joined = [*world.joined, *(["target"] if world.spelling == "array" else [])]
-    if not world.joins.names_the_join and any(building.has_rival(world, role) for role in joined):
-        reasons.append("several joins")
-    if world.spelling == "too many marks":
-        reasons.append("marks")
-    return "|".join(reasons) or None
 
 
 def warm_the_cache(world, arguments):
@@ -211,19 +201,24 @@ def downloads_ended():
             thread.join()
 
 
-def check(world, server):
+@contextmanager
+def built(world, server):
+    """Give the world's directory, its local arguments, and those that it is read with."""
     with tempfile.TemporaryDirectory(dir=server.root) as scratch, warnings.catch_warnings(), downloads_ended():
-        warnings.simplefilter("ignore", DataWarning)
-        warnings.filterwarnings("error", ".*are training samples too")
-        root = Path(scratch)
-        local = building.build(world, root)
+        warnings.simplefilter("error", DataWarning)
+        local = building.build(world, Path(scratch))
         arguments = building.over_http(local, server) if world.is_remote else local
         warm_the_cache(world, arguments)
+        yield Path(scratch), local, arguments
+
+
+def check(world, server):
+    while expected_refusals(world):
+        with built(world, server) as (_, _, arguments), pytest.raises(DataError) as refusal:
+            as_rank(GenericDataModule(**arguments), 0, world.ranks).setup("fit")
+        world = remedied(world, str(refusal.value))
+    with built(world, server) as (root, local, arguments):
         modules = [as_rank(GenericDataModule(**arguments), rank, world.ranks) for rank in range(world.ranks)]
-        if reason := reason_to_refuse(world):
-            with pytest.raises(DataError, match=reason):
-                modules[0].setup("fit")
-            return
         for dm in modules:
             dm.setup()
         check_splits(world, modules)

@@ -1,6 +1,6 @@
 """What Hypothesis draws: a container, a layout and the way in which a user names it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hypothesis import strategies as st
 
@@ -66,6 +66,8 @@ class World:
     trains_without_target: bool  # which only validation then has
     steering: str | None  # what is done to the run after its first step
     names_the_image: bool  # in `image_key`, even where it would be found without
+    trap: str | None = None  # what makes the plain reading wrong or doubtful, so that setup must refuse
+    remedy: tuple[tuple[str, object], ...] = ()  # the arguments that refusals have advised
 
     @property
     def holds_arrays(self):
@@ -80,6 +82,14 @@ class World:
         """It is an extra one in validation, whose rival value must not pass for its label."""
         has_room_for_it = self.validation == "val_dir" and self.ranks == 1 and not self.has_buckets
         return self.spelling == "cls and a rival" and has_room_for_it
+
+    @property
+    def has_unmoved_array(self):
+        """It lies beside an image that training flips or crops at random."""
+        has_array = "latent" in (*self.own, *self.joined) or self.spelling == "array"
+        has_caption = self.target_type == "t2i" and not self.trains_without_target
+        is_fixed = self.recipe == "centre crop" and has_caption and not self.transform
+        return has_array and not self.holds_arrays and not is_fixed
 
     @property
     def holds_out(self):
@@ -144,7 +154,7 @@ def world_from(choose):
     validation = one_of("val_dir", "val_dir", "val_size", "val_split", "fold")
     may_have_lone_sample = has_buckets and validation in ("val_split", "fold")  # in a bucket, which none can replace
     other_arguments = [*OTHER_ARGUMENTS, *(["the other image"] if has_other_image else [])]
-    return World(
+    world = World(
         container=container,
         is_remote=is_remote,
         names_repeat=one_of(False, True),
@@ -177,6 +187,19 @@ def world_from(choose):
         steering=one_of(None, "batch size", None if may_have_lone_sample else "exclude"),
         names_the_image=container in WITH_FIELDS and one_of(False, True),
     )
+    return replace(world, trap=one_of(None, None, None, *_traps(world)))
+
+
+def _traps(world):
+    if world.validation == "val_split" and not world.has_joins:
+        yield "one path for both splits"
+    has_values = world.spelling not in ("folder", "inner folder", "declared") and not world.has_unlabelled_sample
+    if has_values and not world.holds_out and not world.has_joins and not world.names_repeat:
+        yield "a column of splits"
+    if world.spelling == "folder" and world.container in ("folder", "zip") and world.given != "classes":
+        yield "a table beside the folders"
+    if world.container == "packed":
+        yield "a damaged manifest"
 
 
 def names_columns(container):
