@@ -19,7 +19,7 @@ from wdsmodule.doubts import Doubt, Doubts, Remark
 from wdsmodule.errors import ConfigError
 from wdsmodule.forking import cached_property
 from wdsmodule.formats import detection
-from wdsmodule.formats.names import is_media_field, is_shard, is_split_name, without_media_suffix
+from wdsmodule.formats.names import is_shard, is_split_name, without_media_suffix
 from wdsmodule.formats.source import ALL_BYTES, ReadOptions, Seeds, Source, Subset, Wanted
 from wdsmodule.formats.written import made_from, was_made_from
 from wdsmodule.hashing import digest_of, hash_of_text, key_of
@@ -32,7 +32,6 @@ from wdsmodule.text import FORMULA
 
 _NO_KEY = 0  # the hash of a sample that has no key
 _NAMED_IN_ERROR = 3
-_SAMPLES_COMPARED = 16
 
 
 def _key_hash(key: str | None) -> int:
@@ -139,6 +138,10 @@ class JoinedData:
         """Count the samples that have each hash."""
         counts = self._hashes.searchsorted(hashes, "right") - self._hashes.searchsorted(hashes, "left")
         return np.where(hashes == _NO_KEY, 0, counts)
+
+    def places(self, hashes: Ids) -> NDArray[np.intp]:
+        """Return where each hash lies in the index, or -1."""
+        return np.where(self.matches(hashes) > 0, self._hashes.searchsorted(hashes), -1)
 
     def joined(self, records: list[Record | BadSample], wanted: Wanted) -> Iterator[Record | BadSample]:
         """Add its match to each record."""
@@ -317,35 +320,3 @@ def _common_start(texts: list[str]) -> str:
 
 def _escaped(text: str) -> str:
     return re.escape(text).replace(r"\-", "-")
-
-
-def key_of_two_samples(source: Source, other: Source, joins: tuple[JoinedData, JoinedData], cache: Cache) -> str | None:
-    """Return a key under which one joined record would serve different samples of two sources.
-
-    Only joins by the sample's key are checked, since a field such as a class's id is meant to be shared.
-    """
-    if any(joined.join.on not in (None, "name") for joined in joins):
-        return None
-    if (_identity(source), source.revision()) == (_identity(other), other.revision()):
-        return None
-    if list(map(_identity, joins[0].sources)) != list(map(_identity, joins[1].sources)):
-        return None
-    hashes, ids, other_ids = np.intersect1d(
-        hashes_to_match(source, joins[0], cache), hashes_to_match(other, joins[1], cache), return_indices=True
-    )
-    served = np.flatnonzero((hashes != _NO_KEY) & (joins[0].matches(hashes) > 0))
-    compared = served[spread(len(served), _SAMPLES_COMPARED)]
-    for sample, namesake in zip(source.read(ids[compared]), other.read(other_ids[compared]), strict=True):
-        if isinstance(sample, Sample) and isinstance(namesake, Sample) and _content(sample) != _content(namesake):
-            return sample.key
-    return None
-
-
-def _identity(source: Source) -> tuple[object, ...]:
-    return source.origin, source.fingerprints.names, source.contents.file_root
-
-
-def _content(sample: Sample) -> bytes:
-    """Return a sample's largest image or array, since different samples may well have equal masks."""
-    files = [data for name, data in sample.fields.items() if is_media_field(name)]
-    return max(files or sample.fields.values(), key=len, default=b"")

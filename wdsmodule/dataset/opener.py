@@ -14,8 +14,9 @@ from wdsmodule.config.keys import Join
 from wdsmodule.config.rules import DataEntry, DataPaths, data_paths
 from wdsmodule.config.split_config import Config
 from wdsmodule.dataset.dataset import JoinedSource, ProbedSource
-from wdsmodule.dataset.joins import JoinedData, hashes_to_match, key_of_two_samples, matched, outlines
+from wdsmodule.dataset.joins import JoinedData, hashes_to_match, matched, outlines
 from wdsmodule.dataset.label_checks import unlisted_shards
+from wdsmodule.dataset.reused_keys import JoinUse, JoinUses
 from wdsmodule.doubts import Doubt, Doubts
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats import detection
@@ -62,7 +63,7 @@ class Opener:
         self._joins: dict[object, JoinedData] = {}
         self._probed: dict[tuple[UnopenedPart, Source], ProbedSource] = {}
         self._probed_streams: dict[UnopenedPart, Inference] = {}
-        self._joining: list[tuple[Source, Sequence[JoinedData], str]] = []  # each source so far, its joins and split
+        self._join_uses = JoinUses(cache)
 
     def find(self, paths: DataPaths, config: Config, stored_as: str | None) -> list[UnopenedPart]:
         """Find the sources and their joins. `stored_as` is the split to take if a path has several, or None for all."""
@@ -195,7 +196,8 @@ class Opener:
         else:
             inference = _inference(joined, request)
         self.doubts.settle(inference.doubts)
-        self._joining.append((source, joins, config.split))
+        for join in joins:
+            self._join_uses.add(JoinUse(source, join, config.split))
         return ProbedSource(**vars(joined), inference=inference)
 
     def _serves(self, join: JoinedData, source: Source, config: Config) -> bool:
@@ -207,17 +209,14 @@ class Opener:
         is_optional = "join" in config.optional
         if is_optional and not join.matches(hashes_to_match(source, join, self.cache)).any():
             return False
-        earlier = [(other, other_join, split) for other, joins, split in self._joining for other_join in joins]
-        for other, other_join, other_split in earlier:
-            if (key := key_of_two_samples(source, other, (join, other_join), self.cache)) is None:
-                continue
+        for other, key in self._join_uses.clashes(JoinUse(source, join, config.split)):
             if is_optional:
                 return False
             finding = (
-                f"{source.origin} ({config.split}) and {other.origin} ({other_split}) have different samples under "
-                f"the same keys, such as {key!r}, so both would get the same records of {join.origin}."
+                f"{source.origin} ({config.split}) and {other.source.origin} ({other.split}) have different "
+                f"samples under the same keys, such as {key!r}, so both would get the same records of {join.origin}."
             )
-            if other_split == config.split:
+            if other.split == config.split:
                 raise ConfigError(f"{finding} Give them different names, or set the Join's on to a unique field.")
             if "join" not in config.by_split:
                 raise ConfigError(f"{finding} Give each split its own, {_JOIN_BY_SPLIT}.")
