@@ -16,6 +16,7 @@ from wdsmodule.formats.arrow_index import ArrowContainer, is_partition
 from wdsmodule.formats.cards import README, SAVED_SPLITS
 from wdsmodule.formats.format import Claim, Context, Directory, Format, Nested
 from wdsmodule.formats.names import split_of, suffix
+from wdsmodule.formats.series import current_series
 from wdsmodule.formats.shard import bad_shard
 from wdsmodule.formats.shard_list import ShardList, refuse_repeated
 from wdsmodule.formats.source import DeclaredNames, UnopenedSource
@@ -51,7 +52,8 @@ class ArrowFiles(Format):
         declared = context.declared_splits(data_files, where)
         if not where.is_glob and not declared:
             _refuse_several_configurations(data_files, where)
-        return self.claims(context.of_this_split(data_files, where, declared))
+        of_split = context.of_this_split(data_files, where, declared)
+        return self.claims(current_series(of_split, where, context.options))
 
     def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
         place = directory.location

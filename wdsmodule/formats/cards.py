@@ -60,7 +60,7 @@ class Card:
         prefix = self.root.path.rstrip("/") + "/"
         matched: dict[Location, str] = {}
         for split, globs in patterns.items():
-            is_match = re.compile("|".join(map(glob_translate, globs))).match
+            is_match = re.compile("|".join(map(_as_expression, globs))).match
             matched |= {file: split for file in files if is_match(file.path.removeprefix(prefix))}
         return matched
 
@@ -73,6 +73,11 @@ class Card:
                 if whole is None or folders.setdefault(self.root.child(whole[1]), split) != split:
                     return {}
         return folders
+
+
+def _as_expression(glob: str) -> str:
+    """Older cards write `data/**.tar`, which fsspec no longer takes."""
+    return glob_translate("/".join(part if part == "**" else part.replace("**", "*") for part in glob.split("/")))
 
 
 def card_in(directory: Location, access: Access) -> Card | None:

@@ -27,8 +27,8 @@ from wdsmodule.storage.service import Missing
 _SHARDS = Shards()
 _ARROW = ArrowFiles()
 FORMATS = (
-    _SHARDS,
     ShardIndexes(_SHARDS),
+    _SHARDS,
     _ARROW,
     Tables(),
     FolderTables(),

@@ -38,7 +38,7 @@ UNNAMED_TARGET = "target"  # what a table of two columns calls its second, if th
 _SHARD = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz)$", re.IGNORECASE)
 _SPLIT = re.compile(
     r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id|idation)?|dev)|"
-    r"(?P<test>test(?:ing)?|eval(?:uation)?))(?![a-z])"
+    r"(?P<test>test(?:ing)?|eval(?:uation)?))(?:set|data)?(?![a-z])"
 )
 _LABEL_FILE = re.compile(r"label|annot|ground_?truth|(?<![a-z])(train|val|test)", re.IGNORECASE)
 _LIST_SUFFIXES = ("txt", "json", "xls", "xlsx")

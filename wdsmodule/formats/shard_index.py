@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from wdsmodule.errors import ConfigError
-from wdsmodule.formats.format import Claim, Context, Format
-from wdsmodule.formats.names import is_media, is_split_name, suffix
+from wdsmodule.formats.format import Claim, Context, Directory, Format
+from wdsmodule.formats.names import is_media, is_shard, is_split_name, suffix
 from wdsmodule.formats.sidecars import MALFORMED, MANIFEST, parse_sidecar
 from wdsmodule.formats.tar import Shards
 from wdsmodule.formats.volume import is_in_zip
@@ -21,6 +21,7 @@ from wdsmodule.storage.location import Location, literal
 
 _SCHEMES_IN_AN_INDEX = ("http", "https", "s3", "gs", "hf")
 _MOST_NESTED_INDEXES = 8
+_MOST_DOCUMENTS_TRIED = 4
 
 _Entry = tuple[Location, int, str]  # a shard, its count, and the name of the split or data set that lists it
 
@@ -30,7 +31,7 @@ class ShardIndexes(Format):
     shards: Shards
 
     def claim_file(self, place: Location, context: Context) -> list[Claim] | None:
-        if suffix(place.name) != "json" or is_in_zip(place):
+        if place.kind == "pipe" or suffix(place.name) != "json" or is_in_zip(place):
             return None
         stat(place, context.options.access)
         if place.kind == "local" and not _mentions_shards(place.url):
@@ -42,10 +43,26 @@ class ShardIndexes(Format):
         if not entries:
             raise ConfigError(f"{place} is no list of shards. Give a wids index, a manifest, or an array of records.")
         context.counts |= {shard: count for shard, count, _ in entries}
-        # Data sets named "train" and "test" are splits, while "laion" and "coyo_train" are parts of one set.
-        names = {shard: name for shard, _, name in entries}
-        declared = names if any(map(is_split_name, names.values())) and all(names.values()) else None
-        return self.shards.claims(context.of_this_split(names, place, declared))
+        shards = dict.fromkeys(shard for shard, _, _ in entries)
+        return self.shards.claims(context.of_this_split(shards, place, _declared_splits(entries)))
+
+    def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
+        """Shards are read through an index beside them if that gives them splits."""
+        documents = [name for name in directory.files if suffix(name) == "json" and not name.endswith("_stats.json")]
+        if not any(map(is_shard, directory.files)) or is_in_zip(directory.location):
+            return None
+        for place in map(directory.location.child, documents[:_MOST_DOCUMENTS_TRIED]):
+            with open(place.url, "rb") as file:
+                is_nested_index = b'"datasets"' in (start := file.read(1 << 16)) and b'"wids_version"' in start
+            if is_nested_index and _declared_splits(_entries(place, context)):
+                return self.claim_file(place, context)
+        return None
+
+
+def _declared_splits(entries: list[_Entry]) -> dict[Location, str]:
+    """Data sets named "train" and "test" are splits, while "laion" and "coyo_train" are parts of one set."""
+    names = {shard: name for shard, _, name in entries}
+    return names if any(map(is_split_name, names.values())) and all(names.values()) else {}
 
 
 def _mentions_shards(path: str) -> bool:

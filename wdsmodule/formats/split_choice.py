@@ -39,7 +39,7 @@ class SplitNames:
         names = [file or folder for file, folder in zip(by_file, by_folder, strict=True)]
         if len(_splits_among(names)) < 2 and len(_splits_among(by_folder)) > 1:
             names = by_folder  # as in val/train-0.tar
-        declared = declared or _named_by_the_hub(places)
+        declared = declared or ({} if where.is_glob else _named_by_the_hub(places))
         declared_names = set(declared.values())
         says_less_than_names = len(declared_names) == 1 and len(_splits_among(names)) > 1
         is_overridden = where.is_glob and len(declared) < len(places)  # the user has asked for other files too
@@ -81,6 +81,8 @@ class SplitNames:
         elif unnamed:
             finding = f"{self.where} has shards of the splits {self.splits}, and others of none: {listed(unnamed, 5)}."
             yield Doubt("unclear_split", finding, remedy)
+        if self.is_declared and (others := {name for name in self.of_place.values() if name and not split_of(name)}):
+            yield Remark(f"{self.where} also has the splits {listed(sorted(others))}, which are not read.")
         if len(taken) > 1 and any(map(is_split_name, taken)):
             yield Doubt("unclear_split", f"{self.where} has {listed(sorted(taken))}, and each may be {split}.", remedy)
         if variants:
@@ -113,7 +115,7 @@ def _named_by_the_hub(places: Sequence[Location]) -> dict[Location, str]:
         if not (match := _NAMED_BY_THE_HUB.fullmatch(place.name)):
             return {}
         named[place] = match[1]
-    return named if len(set(named.values())) > 1 else {}
+    return named if len(set(named.values())) > 1 and any(map(is_split_name, named.values())) else {}
 
 
 def _file_names(places: Sequence[Location], classes: Collection[str]) -> list[str]:

@@ -12,6 +12,7 @@ import numpy as np
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.format import Claim, Context, Directory, Format
 from wdsmodule.formats.names import folder_levels, is_shard, path_parts, split_folders, split_of
+from wdsmodule.formats.series import current_series
 from wdsmodule.formats.shard_list import ShardList, refuse_repeated
 from wdsmodule.formats.sidecars import Sidecar
 from wdsmodule.formats.source import DeclaredNames, LeftOut, Source, Subset, UnopenedSource, keys_of
@@ -28,11 +29,7 @@ class Shards(Format):
 
     def claim_among(self, files: list[Location], where: Location, context: Context) -> list[Claim] | None:
         shards = [file for file in files if is_shard(file.name)]
-        return (
-            self.claims(context.of_this_split(shards, where, context.declared_splits(shards, where)))
-            if shards
-            else None
-        )
+        return self.claims(_of_this_split(shards, where, context)) if shards else None
 
     def claim_directory(self, directory: Directory, context: Context) -> list[Claim] | None:
         place, webdataset = directory.location, context.options.webdataset
@@ -48,7 +45,7 @@ class Shards(Format):
         counts = context.sidecar(place).counts
         absent = {name for name in counts.keys() - set(names) if is_shard(name)}
         shards = list(map(place.child, sorted([*names, *absent])))
-        chosen = context.of_this_split(shards, place, context.declared_splits(shards, place))
+        chosen = _of_this_split(shards, place, context)
         context.absent[place] = [_absent_shard(shard, counts[shard.name]) for shard in chosen if shard.name in absent]
         present = [shard for shard in chosen if shard.name not in absent]
         return self.claims(present or chosen)  # with none present, opening them says so
@@ -74,6 +71,11 @@ class Shards(Format):
             _add_shards(sources[-1], shards, sidecar, context)
             sources[-1].left_out += context.absent.get(directory, [])
         return sources
+
+
+def _of_this_split(shards: list[Location], where: Location, context: Context) -> list[Location]:
+    of_split = context.of_this_split(shards, where, context.declared_splits(shards, where))
+    return current_series(of_split, where, context.options)
 
 
 def _absent_shard(shard: Location, samples: int) -> LeftOut:

@@ -32,7 +32,7 @@ from wdsmodule.formats.source import (
     everything,
 )
 from wdsmodule.formats.volume import read_file
-from wdsmodule.hashing import digest_of, hashed
+from wdsmodule.hashing import digest_of, hash_of_text, hashed
 from wdsmodule.ids import Ids, locate, starts_of
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.seeding import DRAWS_OF_DATASETS, AlbumentationsGenerators, globals_preserved, seed_globals
@@ -193,7 +193,22 @@ def _identities(dataset: Any, ids: Ids) -> Ids:
         return identities
     if type(dataset).__name__ in ("ImageFolder", "DatasetFolder") and hasattr(dataset, "samples"):
         return file_identities(os.getcwd(), (os.fspath(dataset.samples[number][0]) for number in ids.tolist()))
+    if type(dataset).__module__ == "datasets.arrow_dataset":
+        rows = ids if dataset._indices is None else dataset._indices.column(0).to_numpy()[ids]
+        return _identities_of_rows(dataset.data)[rows]
     return hashed(id(dataset), ids).view(np.int64)
+
+
+def _identities_of_rows(table: Any) -> Ids:
+    """Identify the rows of a table of `datasets` by their places in a file or in memory, which a selection keeps."""
+    if hasattr(table, "blocks"):
+        return np.concatenate([_identities_of_rows(blocks[0]) for blocks in table.blocks])
+    if hasattr(table, "path"):
+        start = sum(arguments[0] for name, arguments, _ in table.replays if name == "slice")
+        return hashed(hash_of_text(os.path.realpath(table.path)), start + np.arange(len(table))).view(np.int64)
+    chunks = [chunk for chunk in max(table.columns, key=lambda column: column.nbytes).chunks if len(chunk)]
+    places = [(next(filter(None, chunk.buffers())).address, chunk.offset + np.arange(len(chunk))) for chunk in chunks]
+    return np.concatenate([np.empty(0, np.int64), *(hashed(*place).view(np.int64) for place in places)])
 
 
 def _class_lists(dataset: Any) -> list[DeclaredNames]:
