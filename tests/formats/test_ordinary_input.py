@@ -205,3 +205,74 @@ def test_a_long_table_on_one_line_or_with_old_line_endings_is_within_the_limit(t
 
     for name in ("rows.json", "mac.csv"):
         assert len(module(None, tmp_path / name, target_type="t2i", limits={"max_row_mb": 1}).val_ds) == 2000
+
+
+def table_of(root, name, files, **columns):
+    columns = {"file": files, "label": [n % 2 for n in range(len(files))], **columns}
+    rows = [columns, *zip(*columns.values(), strict=True)]
+    write_files(root, {file: png(n) for n, file in enumerate(files) if file})
+    return write_files(root, {name: "".join(",".join(map(str, row)) + "\n" for row in rows)}) / name
+
+
+@pytest.mark.parametrize(("column", "training"), [("partition", 0), ("is_training_img", 1)])
+def test_a_split_column_of_numbers_needs_a_filter(tmp_path, column, training):
+    table = table_of(tmp_path, "t.csv", [f"{n}.png" for n in range(8)], **{column: [0, 0, 1, 1] * 2})
+
+    with pytest.raises(ConfigError, match=f"train_filter='{column} == {training}'"):
+        module(table, batch_size=2).setup()
+
+
+def test_rows_without_a_file_are_no_overlap(tmp_path):
+    train, val = (table_of(tmp_path, f"{s}.csv", [*(f"{s}{n}.png" for n in range(8)), ""]) for s in "ab")
+
+    assert only_batch(generic(train, val).val_dataloader())["key"] == [f"b{n}.png" for n in range(8)]
+
+
+@pytest.mark.parametrize("listed", [["0.png", "1.png"] * 10, ["train/0.png", "train/1.png", "val/0.png"]])
+def test_a_folders_table_must_not_leave_most_files_out(tmp_path, listed):
+    table_of(tmp_path, "metadata.csv", listed)
+    write_files(tmp_path, {listed[0].replace("0", f"unlisted{n}"): png(n) for n in range(8)})
+
+    with pytest.raises(ConfigError, match=r"8 of the \d+ samples that were found would be left out"):
+        module(tmp_path, batch_size=1).setup()
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("int8", -1), ("uint32", 4_000_000_002), ("int64", 2**40), ("f8", 0.5)])
+def test_a_tiff_mask_keeps_its_values(tmp_path, dtype, value):
+    write_files(tmp_path, {"a.jpg": flat("red", "JPEG")})
+    pytest.importorskip("tifffile").imwrite(tmp_path / "a.tif", np.full((16, 16), value, dtype))
+
+    batch = only_batch(generic(None, tmp_path, paired_masks={"mask": "tif"}).val_dataloader())
+    assert batch["mask"].unique().tolist() == [value]
+
+
+def test_a_mask_of_deep_colours_keeps_its_values(tmp_path):
+    write_files(tmp_path, {"a.jpg": flat("red", "JPEG")})
+    pytest.importorskip("cv2").imwrite(str(tmp_path / "a.png"), np.full((16, 16, 3), [3, 2, 40002], np.uint16))
+
+    batch = only_batch(generic(None, tmp_path, paired_masks={"mask": "png"}).val_dataloader())
+    assert batch["mask"][0, :, 0, 0].tolist() == [40002, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("c.csv", "0\ncat\ndog\n"), ("c.csv", ",0\n0,cat\n1,dog\n"), ("c.txt", "# mine\ncat\ndog\n")]
+)
+def test_a_header_or_comment_is_no_class(tmp_path, name, text):
+    assert module(classes=write_files(tmp_path, {name: text}) / name).classes == ["cat", "dog"]
+
+
+def test_a_first_line_that_may_be_a_header_is_refused(tmp_path):
+    table = table_of(tmp_path, "t.csv", ["0.png", "1.png"])
+    write_files(tmp_path, {"c.csv": "breed\ncat\ndog\n"})
+
+    with pytest.raises(ConfigError, match="whose first line is 'breed'"):
+        module(table, batch_size=2, classes=tmp_path / "c.csv").setup()
+
+
+@pytest.mark.parametrize("folders", [["02 dog", "01 cat"], ["n01443537 goldfish", "n01440764 tench"]])
+def test_lines_that_name_the_folders_stay_whole(tmp_path, folders):
+    root = write_files(tmp_path / "set", {f"{folder}/a.png": png(0) for folder in folders})
+    (tmp_path / "c.txt").write_text("\n".join(folders))
+
+    found, dm = read(root, classes=tmp_path / "c.txt")
+    assert ([label for label, _ in found], dm.classes, dm.num_classes) == ([1, 0], folders, 2)

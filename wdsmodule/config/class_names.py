@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import EnumMeta
+from itertools import dropwhile
 from numbers import Integral, Real
 from typing import Any
 
@@ -30,6 +31,17 @@ _NUMBER_LAST = re.compile(r"(?P<name>.+?)(?:\s*[,;:]\s*|\s+)(?P<label>\d+)")
 _FORMS = "Give the names in the order of their labels, or a mapping between names and labels."
 
 
+class NamesOfFile(tuple[str, ...]):
+    """Names from lines of text, with what only the data can settle about them."""
+
+    whole_lines: tuple[str, ...] = ()  # if a number or words were taken off each; folders may be named with them
+    may_have_header: bool = False
+
+
+def whole_lines(names: Sequence[str] | None) -> tuple[str, ...]:
+    return names.whole_lines if isinstance(names, NamesOfFile) else ()
+
+
 def placeholder(label: int) -> str:
     """Name a label that no class has."""
     return f"unused-{label}"
@@ -48,7 +60,7 @@ def class_names(argument: str, value: Any) -> tuple[str, ...]:
     place = argument
     if isinstance(value, (str, os.PathLike)):
         place, value = os.fspath(value), _content(argument, os.fspath(value))
-    if not (names := tuple(_names(place, value))):
+    if not (names := value if isinstance(value, NamesOfFile) else tuple(_names(place, value))):
         raise ConfigError(f"{place} is empty. {_FORMS}")
     return names
 
@@ -130,12 +142,22 @@ def _content(argument: str, file: str) -> Any:
             return yaml.load(text, yaml.BaseLoader)  # under which a class called "no" stays text
     if suffix in ("json", "yaml", "yml") or re.match(r"[\[{]\s*[\n'\"]|\{", text):
         raise ConfigError(f"{file} is no valid JSON or YAML. Correct it, or write one name on each line.")
-    return _of_lines(file, list(rules.lines_in(file, text)), is_table=suffix in ("csv", "tsv"))
+    lines, is_table = list(rules.lines_in(file, text)), suffix in ("csv", "tsv")
+    lines = list(dropwhile(lambda line: line.startswith("# "), lines))
+    has_header = is_table and len(lines) > 1 and _is_header(lines[0], lines[1])
+    names = NamesOfFile(_of_lines(file, lines[has_header:], is_table=is_table))
+    names.may_have_header = is_table and not has_header and len(names) == len(lines) and names[0] == lines[0]
+    if not is_table and len(lines) > 1 and list(names) != lines:
+        names.whole_lines = tuple(lines)
+    return names
+
+
+def _is_header(line: str, following: str) -> bool:
+    """pandas writes "0" above a Series without a name, and nothing above its index."""
+    return bool(_HEADER.fullmatch(line)) or line.startswith(",") or (line == "0" and not following.isdecimal())
 
 
 def _of_lines(file: str, lines: list[str], *, is_table: bool) -> list[str]:
-    if is_table and len(lines) > 1 and _HEADER.fullmatch(lines[0]):
-        lines = lines[1:]
     if len(lines) == 1:
         return [name.strip() for name in lines[0].split(",")]
     if all(synsets := list(map(_SYNSET_AND_WORDS.fullmatch, lines))):

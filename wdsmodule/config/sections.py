@@ -11,7 +11,7 @@ from multiprocessing import get_all_start_methods
 from typing import Any, Literal, TypeVar
 
 from wdsmodule.config import keys, rules
-from wdsmodule.config.class_names import class_names
+from wdsmodule.config.class_names import class_names, whole_lines
 from wdsmodule.config.conditions import Condition, conditions
 from wdsmodule.config.keys import KeySet, key_set
 from wdsmodule.config.rules import DataEntry, PathName, Rule
@@ -130,7 +130,7 @@ class Classes(Section):
     def __post_init__(self) -> None:
         if self.classes is not None:
             refuse(
-                self.num_classes not in (None, len(self.classes)),
+                self.num_classes not in (None, len(self.classes), len(whole_lines(self.classes))),
                 f"num_classes={self.num_classes}, but classes has {len(self.classes)} names. Keep one.",
             )
 

@@ -62,6 +62,8 @@ def mixed_splits(origin: str, column: str, values: Collection[str]) -> Iterator[
     if column_name(column).startswith("is_"):
         is_mixed = len(values) > 1
         of_training = max(values, default="") if split_of(column) == "train" else min(values, default="")
+    elif column_name(column) in ("split", "partition") and set(values) <= {"0", "1", "2"}:  # as in CelebA
+        is_mixed, of_training = len(values) > 1, "0"
     else:
         is_mixed = len(set(map(split_of, values))) > 1
         of_training = next((value for value in values if split_of(value) == "train"), "train")

@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from wdsmodule.config.class_names import whole_lines
 from wdsmodule.config.keys import taken_together
 from wdsmodule.config.rules import DataPaths
 from wdsmodule.config.split_config import Config
 from wdsmodule.dataset.dataset import Part, ProbedSource
 from wdsmodule.dataset.label_checks import (
     guessed_classes,
+    header_among_classes,
     lost_classes,
     numbers_beside_numeric_names,
     odd_class_list,
@@ -68,6 +70,8 @@ class ClassResolver:
     @cached_property
     def class_list(self) -> ClassList:
         """The classes as far as they are known without downloading all. A stream is indexed only as a last resort."""
+        if (lines := whole_lines(self._given.names)) and self._has_folders_among(lines):
+            return ClassList(lines, len(lines))
         if self._given.names is not None or self._is_settled:
             return self._within_limit(resolve_classes(self._given, []))
         vocabularies, by_folders = [], []
@@ -85,6 +89,13 @@ class ClassResolver:
             self._doubts.settle(odd_class_list(classes, vocabularies, is_trained=self._defining[0][1].split == "train"))
             self._doubts.settle(guessed_classes(by_folders, vocabularies[0].origin, classes))
         return self._within_limit(classes)
+
+    def _has_folders_among(self, names: Sequence[str]) -> bool:
+        with suppress(ConfigError):  # evaluation alone needs no training data
+            opened = [(unopened, self._opened_for_classes(unopened)) for unopened in self._defining_data()]
+            layouts = [self._opener.labelled(unopened, source)[1] for unopened, source in opened if source is not None]
+            return any(set(names).intersection(layout.classes or ()) for layout in layouts)
+        return False
 
     def _within_limit(self, classes: ClassList) -> ClassList:
         most = self._defining[0][1].reading.limits.max_classes
@@ -175,6 +186,8 @@ class ClassResolver:
             refuse_repeated_names(vocabulary, labeler, has_names=kind.has_names)
             is_narrowed = selection.keep_classes is not None or bool(selection.filter_of(config.split))
             self._doubts.settle(lost_classes(vocabulary, labeler, is_narrowed=is_narrowed))
+            if config.split == "train" and not is_narrowed:
+                self._doubts.settle(header_among_classes(vocabulary, self._given))
             if config.classes.classes is None and not (isinstance(kind, MultiLabel) and kind.marks):
                 self._doubts.settle(numbers_beside_numeric_names(vocabulary, labeler))
         if isinstance(kind, MultiLabel) and kind.marks and labeler.count not in (None, kind.marks):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from statistics import median
 
-from wdsmodule.config.class_names import is_placeholder
+from wdsmodule.config.class_names import NamesOfFile, is_placeholder
 from wdsmodule.dataset.dataset import Part
 from wdsmodule.doubts import Doubt, Notice, Remark
 from wdsmodule.errors import SampleError, listed
@@ -31,6 +31,19 @@ def unlisted_shards(declared: DeclaredNames) -> Iterator[Doubt]:
     finding = f"{shards[0].location.parent} has shards that its manifest does not list, or with other sizes: {names}."
     remedy = "Keep each pack in its own directory, and list those. If all share one class list, set classes."
     yield Doubt("unlisted_shards", f"{finding} Their labels may mean other classes.", remedy)
+
+
+def header_among_classes(vocabulary: Vocabulary, given: ClassList) -> Iterator[Doubt]:
+    names = given.names
+    if not isinstance(names, NamesOfFile) or not names.may_have_header:
+        return
+    used = len(vocabulary.names or ()) if vocabulary.by_name else vocabulary.count
+    if used == len(names) - 1 and names[0] not in (vocabulary.names or ()):
+        yield Doubt(
+            "class_count",
+            f"{vocabulary.origin} has one class fewer than the file of classes, whose first line is {names[0]!r}.",
+            "If that is a header, change it to 'name'. If it is a class, add such a header.",
+        )
 
 
 def splits_as_classes(vocabulary: Vocabulary, given: ClassList) -> Iterator[Doubt]:

@@ -18,7 +18,7 @@ from wdsmodule.doubts import Doubt
 from wdsmodule.formats.names import split_of
 from wdsmodule.formats.shard_list import shard_identities
 from wdsmodule.formats.source import UnopenedSource
-from wdsmodule.hashing import digest_of
+from wdsmodule.hashing import digest_of, key_of
 from wdsmodule.ids import Ids, starts_of
 from wdsmodule.storage.cache import Cache
 
@@ -84,9 +84,14 @@ def _samples_in_both(evaluated: Sequence[_Samples], trained: Sequence[_Samples])
 
 def _count(compare: Callable[..., Any], cache: Cache, *sides: Sequence[_Samples]) -> int:
     """Identifying loose files takes a listing of their folders, so the count is cached where all samples are such."""
-    sizes = [samples.loose_files for side in sides for samples in side]
+    sets = [samples for side in sides for samples in side]
+    sizes = [samples.loose_files for samples in sets]
+    compute = partial(compare, *sides)
+    if all(sizes) and not all(samples.source.open().storage.stamp for samples in sets):
+        # Nothing tells when the files that a table names are replaced by links.
+        return cache.value_for_this_run(key_of(compute), lambda _: int(compute()[0]))
     slot = digest_of(compare.__name__, [[samples.source.origin for samples in side] for side in sides])
-    return int(cache.array(partial(compare, *sides), slot=slot, length=sum(sizes) * all(sizes))[0])
+    return int(cache.array(compute, slot=slot, length=sum(sizes) * all(sizes))[0])
 
 
 def _of_parts(parts: Sequence[Part]) -> list[_Samples]:

@@ -77,6 +77,7 @@ class _FolderSource(Source):
             left_out=[LeftOut(root, *fields) for fields in about["left out"]],
             tables=self._rival_tables(options),
             other_files=about["other files"],
+            has_fields_after_suffix=bool(self._endings_after_suffix),
         )
         self.storage = Storage("zip" if zip_of(root) else "folder", tree=root, stamp=self._listing.stamp)
 
@@ -198,34 +199,31 @@ class FolderTables(Tables):
     def source(self, file: File, context: Context) -> Source:
         table = self.table(file, context)
         root = file.location.parent.url
-        if table.contents.file_root == root and context.options.joined_on is None:
-            if (of_split := _rows_of_split(table, file.location.parent, context)) is not None:
-                return of_split
-            files = _FolderSource(root, replace(context.options, main_field=None, reads_label_tables=False))
-            if len(files) > len(table):
-                key = digest_of("unlisted", table.revision(), files.fingerprints.content)
-                names, count = context.options.cache.permanent_value(key, partial(_unlisted, files, table))
-                reason = f"is not in {file.location.name}. Add it, or give that table's path to read only its rows"
-                table.contents = replace(
-                    table.contents, left_out=[LeftOut(root, names, count, reason)] if count else ()
-                )
-        return table
+        if table.contents.file_root != root or context.options.joined_on is not None:
+            return table
+        source, folders = _rows_of_split(table, file.location.parent, context)
+        files = _FolderSource(root, replace(context.options, main_field=None, reads_label_tables=False))
+        key = digest_of("unlisted", table.revision(), files.fingerprints.content, folders)
+        names, count = context.options.cache.permanent_value(key, partial(_unlisted, files, table, folders))
+        reason = f"is not in {file.location.name}. Add it, or give that table's path to read only its rows"
+        source.contents = replace(source.contents, left_out=[LeftOut(root, names, count, reason)] if count else ())
+        return source
 
 
-def _rows_of_split(table: Source, directory: Location, context: Context) -> Source | None:
-    """If all of a table's files lie in the folders of several splits, take those of the one that is searched for."""
+def _rows_of_split(table: Source, directory: Location, context: Context) -> tuple[Source, list[str]]:
+    """Return the rows and the folders of one split, if all of a table's files lie in the folders of several."""
     splits = split_folders(Directory.listed(directory, context.options).folders)
     if context.split is None or len(splits) < 2 or set(splits) <= set(context.options.plain_folders):
-        return None
+        return table, []
     numbers = context.options.cache.array(
         partial(_numbers_of_folders, table, splits), slot=digest_of("split folders", table.origin), length=len(table)
     )
     if numbers.min() < 0 or numbers.min() == numbers.max():
-        return None
+        return table, []
     chosen = context.of_this_split(map(directory.child, splits), directory)
     subset = Subset(table, ids=np.flatnonzero(np.isin(numbers, [splits.index(place.name) for place in chosen])))
     subset.declared_names = table.declared_names
-    return subset
+    return subset, [place.name for place in chosen]
 
 
 def _numbers_of_folders(table: Source, folders: list[str]) -> Ids:
@@ -233,12 +231,13 @@ def _numbers_of_folders(table: Source, folders: list[str]) -> Ids:
     return np.fromiter((folders.index(top) if top in folders else -1 for top in tops), np.int64)
 
 
-def _unlisted(files: Source, table: TableSource) -> tuple[list[str], int]:
+def _unlisted(files: Source, table: TableSource, of_split: list[str]) -> tuple[list[str], int]:
     """Return the first of the files that a table leaves out, and their number. Other folders may hold anything."""
     keys = np.array(list(keys_of(files)), object)
     is_listed = np.isin(files.identities(np.arange(len(files))), table.named_files())
     folders = set(map(os.path.dirname, keys[is_listed]))
     unlisted = [key for key in keys[~is_listed] if os.path.dirname(key) in folders]
+    unlisted = [key for key in unlisted if not of_split or key.partition("/")[0] in of_split]
     return unlisted[:MOST_LEFT_OUT_NAMES], len(unlisted)
 
 

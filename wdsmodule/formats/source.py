@@ -105,6 +105,7 @@ class Contents:
     provenance: Sequence[Mapping[str, Any]] = ()  # describes the data that SampleWriter made this source from
     file_root: str | None = None  # the directory that its keys start from, if they name files
     left_out: Sequence[LeftOut] = ()
+    has_fields_after_suffix: bool = False  # as a.jpg has in a.jpg.txt
 
     # For a directory, on a disk or in an archive:
     top_folders: Sequence[tuple[str, int]] | None = None  # runs of samples, as (top folder or "", count)

@@ -181,7 +181,9 @@ class TableSource(Source):
     def identities(self, ids: Ids) -> Ids:
         if not self._has_main_file:
             return super().identities(ids)
-        return self._identities_of(name for piece in in_pieces(ids) for name, _ in self._entries(piece))
+        names = (name for piece in in_pieces(ids) for name, _ in self._entries(piece))
+        own = digest_of(self.origin)  # a row without a file is like no other
+        return self._identities_of(name or f"{own} {row}" for row, name in zip(ids.tolist(), names, strict=True))
 
     def _identities_of(self, names: Iterable[str]) -> Ids:
         return file_identities(self._root, (name.lstrip("/") if self._starts_at_root else name for name in names))

@@ -17,11 +17,12 @@ from wdsmodule.doubts import Doubt, Notice
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError, listed
 from wdsmodule.kinds.images import levels_of
 from wdsmodule.kinds.kind import Kind, OpenPicture, SampleContext, open_header
-from wdsmodule.sample import Box, Shape
+from wdsmodule.sample import Box, Limits, Shape
 from wdsmodule.transforms.decode import Picture, check_scale
-from wdsmodule.transforms.depth import doubts_of_depth
+from wdsmodule.transforms.depth import doubts_of_depth, has_deep_colours
 from wdsmodule.transforms.geometry import View, mirrored
 from wdsmodule.transforms.jpeg import Pixels
+from wdsmodule.transforms.stored import is_beyond_pillow, stored_pixels
 
 ARRAYS_HAVE_NO_VIEW = (
     "holds arrays, which have no view for pairs to share. Use extras, which stay as they are stored, or store the "
@@ -138,6 +139,9 @@ class Mask(Paired):
         return super().check(value, image_size, open_picture)
 
     def decode(self, stored: Any) -> Any:
+        if isinstance(stored, bytes) and is_beyond_pillow(stored, Limits()):
+            bands = stored_pixels(stored, Limits(), exif_transpose=False)
+            return bands[0] if len(bands) == 1 else bands
         if not isinstance(stored, bytes) and (stored.ndim not in (2, 3) or not stored.size):
             raise SampleError(f"has an array of {stored.shape} for {self.name!r}. A mask has 2 or 3 axes")
         return stored
@@ -157,6 +161,12 @@ class Mask(Paired):
 
     def _values_of(self, picture: Picture) -> NDArray[Any]:
         """An editor may have saved one mask with an alpha channel that says nothing."""
+        with picture.opened() as image:
+            is_deep = has_deep_colours(image, picture.data)
+        if is_deep:  # the picture has passed the user's limits
+            return stored_pixels(
+                picture.data, Limits(max_pixels=math.prod(picture.size)), exif_transpose=picture.orientation != 1
+            )
         values = picture.stored_values()
         has_idle_alpha = values.ndim == 3 and _mode_of(picture) == f"{self.mode}A" and (values[-1] == 255).all()
         if not has_idle_alpha:

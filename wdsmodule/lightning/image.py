@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 import torch
 from pytorch_lightning.utilities import rank_zero_info
 
+from wdsmodule.config.class_names import whole_lines
 from wdsmodule.config.sections import DEFAULT_CACHE_GB, DEFAULT_RECIPE, EVALUATION_SPLITS, SPLITS
 from wdsmodule.config.split_config import RULES, Configs
 from wdsmodule.dataset.class_resolver import ClassResolver
@@ -279,6 +280,8 @@ class ImageDataModule(WithHyperparameters):
     def num_classes(self) -> int | None:
         """The number of classes, also before `setup`. None for data without labels."""
         configs = self._checked_configs()
+        if configs["train"].classes.classes:
+            return len(self.classes or ())
         known = known_num_classes(configs["train"])
         if known or not has_classes(configs):
             return known
@@ -292,7 +295,8 @@ class ImageDataModule(WithHyperparameters):
     def classes(self) -> list[str] | None:
         """The class names in label order; for labels without names, their numbers as text."""
         configs = self._checked_configs()
-        if given := configs["train"].classes.classes:
+        given = configs["train"].classes.classes
+        if given and not (whole_lines(given) and any(map(self._is_named, SPLITS))):
             return list(given)
         if not has_classes(configs):
             return None

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+from wdsmodule.config.class_names import whole_lines
 from wdsmodule.config.split_config import Config, Configs
 from wdsmodule.dataset.buckets import buckets_for
 from wdsmodule.dataset.dataset import Dataset
@@ -153,7 +154,7 @@ class LoaderCache:
 def known_num_classes(config: Config) -> int | None:
     """Return the number of classes as far as the arguments give it."""
     given = config.classes
-    return len(given.classes) if given.classes else given.num_classes
+    return len(given.classes) if given.classes and not whole_lines(given.classes) else given.num_classes
 
 
 def _opens_the_same_data(splits: Splits, configs: Configs) -> bool:

@@ -31,7 +31,9 @@ from wdsmodule.schema.places import Record, measured
 from wdsmodule.schema.probe import Probe
 from wdsmodule.transforms.decode import Picture
 
-_SPLIT_COLUMN = re.compile(r"(.*_)?(split|subset|set|partition|usage|phase)|is_(train(ing)?|val(id|idation)?|test)")
+_SPLIT_COLUMN = re.compile(
+    r"(.*_)?(split|subset|set|partition|usage|phase)|is_(train(ing)?|val(id|idation)?|test)(_[a-z]+)?"
+)
 _MOST_MASK_COLOURS = 64
 _MASK_WORD = r"(?:masks?|seg|segs|segmentations?|labels?|labelids|annotations?|gt|trimaps?)"
 _MASK_ENDING = re.compile(rf"[_.-]{_MASK_WORD}(?:_\d)?$", re.IGNORECASE)
@@ -182,6 +184,9 @@ def of_class_folders(probe: Probe, layout: LabelLayout) -> Iterator[Doubt]:
         pattern = f"{probe.origin}/{classes[0] if len(classes) == 1 else '*'}"
         way = f"give {pattern} instead" if is_unpacked else "list them all in classes"
         finding, remedy = f"{labelled}.", f"If the classes are the folders below, such as {listed(names, 3)}, {way}."
+        if is_unpacked and len(split_folders(names)) > 1:
+            finding = f"{labelled}, and each holds the splits {listed(names, 3)}."
+            remedy = f"Give each split a pattern of its files, such as {probe.origin}/*/{names[-1]}/*."
     else:
         return
     yield Doubt("guessed_classes", finding, f"{remedy} Otherwise list the folders in classes.")

@@ -21,6 +21,7 @@ from wdsmodule.dataset.losses import Losses, left_out_of, too_much_left_out
 from wdsmodule.dataset.selection import all_labels, select
 from wdsmodule.doubts import Doubt, Doubts
 from wdsmodule.errors import ConfigError, SampleError
+from wdsmodule.formats.names import field_kind
 from wdsmodule.formats.sidecars import UNFINISHED
 from wdsmodule.hashing import Groups, Purpose, digest_of, seed_of
 from wdsmodule.ids import Ids, chunks
@@ -173,6 +174,8 @@ def pack(
         splits = {"train": training, "val": validation}
 
     revisions = [part.source.revision(of_images=True) for part in dataset.parts]
+    if _was_packed_otherwise_before(dataset, encoder):
+        revisions.append("with all files and values")
     job = digest_of(
         repr((encoder, size, pattern, sorted, seed, names)), _reading_for_digest(reading).digest(), revisions
     )
@@ -196,7 +199,7 @@ def pack(
             run, progress_of = team.on_first(begin)
             for folder, part in splits.items():
                 encode = partial(_encoded, part, encoder, seed=shuffle_seed, processes=processes, team=team)
-                watch = _Watch(part, encoder, doubts, shuffle_seed, progress_of[folder])
+                watch = _Watch(part, encoder, doubts, shuffle_seed, progress_of[folder], team)
                 output.write(team, run, folder, progress_of[folder], len(part), encode, watch)
             inputs = {folder: len(part) for folder, part in splits.items()}
             label_field = target_field if names else None
@@ -206,6 +209,20 @@ def pack(
 
 def _first_examples(dataset: Dataset) -> list[Example | BadSample]:
     return dataset.read(np.arange(min(len(dataset), SAMPLES_PER_JOB)), whole=True)
+
+
+def _was_packed_otherwise_before(dataset: Dataset, encoder: Encoder) -> bool:
+    """Say whether release 0.3 wrote other samples, so that continuing its unfinished pack would mix two kinds."""
+    if any(part.source.contents.has_fields_after_suffix for part in dataset.parts):
+        return True
+    examples = (
+        [example for example in _first_examples(dataset) if isinstance(example, Example)] if encoder.converts else []
+    )
+    pictures = [
+        data for example in examples for name, data in example.sample.fields.items() if field_kind(name) == "image"
+    ]
+    has_unnamed_pairs = len(pictures) > len(examples) and not (encoder.image_pairs or encoder.mask_pairs)
+    return has_unnamed_pairs or bool(levels_of(pictures, dataset.schemas[0].open_picture))
 
 
 def _rehearse(dataset: Dataset, encoder: Encoder) -> None:
@@ -236,16 +253,21 @@ class _Watch:
     """Stops a pack that loses more than training would tolerate, or whose source has gone."""
 
     def __init__(
-        self, dataset: Dataset, encoder: Encoder, doubts: Doubts, seed: int | None, progress: Progress
+        self, dataset: Dataset, encoder: Encoder, doubts: Doubts, seed: int | None, progress: Progress, team: Team
     ) -> None:
         self._dataset = dataset
         self._decodes = encoder.decodes
         self._ids_at = _order(dataset, seed)
         self._losses = Losses(dataset, len(dataset), doubts, self._is_good, training=True, is_shuffled=False)
-        self._losses.add([BadSample(**sample) for sample in progress.skipped], [], progress.done)
+        self._team = team
+        self._earlier: Progress | None = progress
         self._last_good_place: int | None = None
 
     def _is_good(self, number: int) -> bool:
+        """All tasks must stop at the same sample, although only one may have lost the source."""
+        return all(self._team.gathered(self._is_good_here(number)))
+
+    def _is_good_here(self, number: int) -> bool:
         (example,) = self._dataset.read(np.array([number]))
         with suppress(SampleError):
             if isinstance(example, Example):
@@ -254,6 +276,9 @@ class _Watch:
         return False
 
     def __call__(self, place: int, bad: BadSample | None) -> None:
+        if earlier := self._earlier:  # a refusal from here rewinds the pack to its first loss
+            self._earlier = None
+            self._losses.add([BadSample(**sample) for sample in earlier.skipped], [], earlier.done)
         if bad is None:
             self._last_good_place = place
             return

@@ -20,13 +20,17 @@ _PLAIN_TIFF_MODES = ("L", "RGB", "RGBA", "CMYK", "P", "1")
 
 def stored_pixels(data: bytes, limits: Limits, *, exif_transpose: bool) -> NDArray[Any]:
     """Return (channels, height, width). A palette gives its colours."""
-    if data.startswith(TIFF_MAGIC) and not _is_plain_tiff(data, limits):
+    if is_beyond_pillow(data, limits):
         return _tiff_bands(data, limits)
     picture = Picture(data, limits, exif_transpose=exif_transpose)
     with picture.opened() as image:
         values = _unchanged_values(image, data)
     values = values.astype(np.uint8 if values.dtype == bool else values.dtype.newbyteorder("="), copy=False)
     return oriented(np.atleast_3d(values), picture.orientation).transpose(2, 0, 1)
+
+
+def is_beyond_pillow(data: bytes, limits: Limits) -> bool:
+    return data.startswith(TIFF_MAGIC) and not _is_plain_tiff(data, limits)
 
 
 def _without_palette(image: Image.Image) -> Image.Image:
@@ -82,7 +86,9 @@ def _is_plain_tiff(data: bytes, limits: Limits) -> bool:
             tags: Any = image.getexif()
             bands, bits = tags.get(277, 1), np.max(tags.get(258, 1))
             is_whole = bands == len(image.getbands()) and getattr(image, "n_frames", 1) == 1
-            return is_whole and (bands == 1 or (bits <= 8 and image.mode in _PLAIN_TIFF_MODES))
+            is_signed = np.max(tags.get(339, 1)) == 2
+            changes_sign = (bits == 8 and is_signed) or (bits == 32 and image.mode == "I" and not is_signed)
+            return is_whole and not changes_sign and (bands == 1 or (bits <= 8 and image.mode in _PLAIN_TIFF_MODES))
     except SampleError:
         return False
 
