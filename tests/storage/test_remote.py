@@ -17,7 +17,7 @@ from tests.helpers.reading import as_rank, global_batches, identities, ids_of, l
 from tests.helpers.training import Recorder, recorded, trainer
 from wdsmodule import ConfigError, Limits, ShardError
 from wdsmodule.sample import GIB
-from wdsmodule.storage.location import holds_secret, redact
+from wdsmodule.storage.secrets import holds_secret, redact
 
 SIZES = [5, 14, 7, 4]
 NAMES = [f"shard-{n:03d}.tar" for n in range(4)]
@@ -328,7 +328,6 @@ def test_a_secret_reaches_the_server_and_nothing_that_we_write(
     assert {"config.yaml", "epoch=0-step=5.ckpt"} <= {path.name for path in files}
     assert not any(SECRET.encode() in path.read_bytes() for path in files)
     assert SECRET not in repr(said)
-    assert any("seems to hold a secret" in str(warning.message) for warning in recwarn) == (typed == SECRET)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from moto.server import ThreadedMotoServer
 from tests.helpers.making import write_shards
 from tests.helpers.processes import run
 from tests.helpers.reading import global_batches, ids_of, module, numbers, train_loaders
-from wdsmodule import ConfigError, DataWarning, ShardError
+from wdsmodule import ConfigError, ShardError
 from wdsmodule.storage.location import parse
 from wdsmodule.storage.service import Retries
 
@@ -88,8 +88,7 @@ def test_storage_options_reach_fsspec_and_their_secrets_nothing_else(s3, tmp_pat
     monkeypatch.setenv("MY_KEY", "dummy")
     options = {"endpoint_url": endpoint, "key": "${MY_KEY}", "secret": "hunter2"}
     dm = module("s3://bucket/data", storage_options=options, num_workers=1)
-    with pytest.warns(DataWarning, match="storage_options seems to hold a secret in 'secret'"):
-        assert sorted(numbers(dm.train_dataloader())) == list(range(24))
+    assert sorted(numbers(dm.train_dataloader())) == list(range(24))
     written = [path.read_bytes() for path in cache.rglob("*") if path.is_file()]
 
     assert dict(dm.hparams)["storage_options"]["key"] == "${MY_KEY}"

@@ -10,19 +10,23 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+import xxhash
+
 from wdsmodule.doubts import Remark
 from wdsmodule.errors import Changed, ShardError
 from wdsmodule.forking import cached_property
 from wdsmodule.formats.sidecars import forget_counts
-from wdsmodule.formats.source import Contents, ReadOptions, Stream, Wanted
+from wdsmodule.formats.source import Contents, ReadOptions, Stream, Wanted, everything
 from wdsmodule.hashing import digest_of
+from wdsmodule.ids import chunks
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.storage.bounded import Draft, Protected
 from wdsmodule.storage.cache import Cache, StoredRecords
 from wdsmodule.storage.file_systems import local_file
 from wdsmodule.storage.location import File
 from wdsmodule.storage.open_files import OpenFile, open_file
-from wdsmodule.storage.records import Damaged, ReadAt, Records, Rows
+from wdsmodule.storage.pipe import check_output
+from wdsmodule.storage.records import Damaged, ReadAt, Records, Rows, reader
 
 INDEX_VERSION = 2
 
@@ -258,7 +262,7 @@ class StagedShard:
             with store.reading(self.name) as copy:
                 if copy is not None:
                     copy.memo = copy.memo or self._index_of(copy)
-                    if copy.memo and not self._is_an_earlier_runs_failure(*copy.memo[1:]):
+                    if copy.memo and not self._is_outdated(*copy.memo[1:]):
                         records, summary, _ = copy.memo
                         yield copy.read_at, records, summary
                         return
@@ -277,12 +281,33 @@ class StagedShard:
         fetched = records.about.pop("fetched", 0.0)
         return records, Summary(**records.about), fetched
 
-    def _is_an_earlier_runs_failure(self, summary: Summary, fetched: float) -> bool:
-        return self._may_be_transient(summary) and fetched < self.options.cache.began
+    def _is_outdated(self, summary: Summary, fetched: float) -> bool:
+        """Nothing but running a command again tells whether its output has changed."""
+        return (self._is_of_a_command or self._may_be_transient(summary)) and fetched < self.options.cache.began
+
+    @property
+    def _is_of_a_command(self) -> bool:
+        return self.file.location.kind == "pipe"
 
     def _copy(self, draft: Draft) -> None:
         rows = self.container.copy(self.file, draft, self.options)
-        Records.write(_dated(rows), draft.write, start=draft.size)
+        Records.write(_dated(rows, always=self._is_of_a_command), draft.write, start=draft.size)
+        if self._is_of_a_command and (digest := self._digest_of_samples(draft)):
+            check_output(self.file, digest, self.options.cache)
+
+    def _digest_of_samples(self, draft: Draft) -> str | None:
+        """Leave out the headers, in which a command that makes its tar anew writes other times."""
+        read_at, digest = reader(draft.descriptor), xxhash.xxh3_128()
+        records = Records.load(read_at, draft.size)
+        for numbers in chunks(0, records.count, 64):
+            rows = records.read(read_at, numbers.tolist())
+            for sample in self.container.read(read_at, rows, self.file, everything, self.options):
+                for content in (
+                    os.fsencode(sample.key),
+                    *(sample.fields.values() if isinstance(sample, Sample) else ()),
+                ):
+                    digest.update(content)
+        return None if records.about["problem"] else digest.hexdigest()
 
 
 def _crowding_note(cache: Cache) -> str | None:
@@ -294,7 +319,7 @@ def _crowding_note(cache: Cache) -> str | None:
     )
 
 
-def _dated(rows: Rows) -> Rows:
-    """Add the time to the summary of a copy that has a problem, so that a later run can tell that the copy is old."""
+def _dated(rows: Rows, *, always: bool) -> Rows:
+    """Add the time to the summary of a copy that only this run may use, so that a later one can tell that it is old."""
     about = yield from rows
-    return {**about, "fetched": time.time()} if about["problem"] else about
+    return {**about, "fetched": time.time()} if always or about["problem"] else about

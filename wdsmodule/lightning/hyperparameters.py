@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import io
 import os
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -11,19 +12,19 @@ from types import FrameType
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
+from lightning_fabric.utilities.cloud_io import _load as pl_load
 from pytorch_lightning.utilities.parsing import AttributeDict, collect_init_args
 
 from wdsmodule.config.keys import Join
 from wdsmodule.config.split_config import RULES
-from wdsmodule.errors import ConfigError
-from wdsmodule.lightning.argument_types import unwrapped
 from wdsmodule.lightning.base import DataModuleBase
+from wdsmodule.lightning.recipe_overlays import unwrapped
+from wdsmodule.lightning.trainer import states_in
+from wdsmodule.lightning.unsaved import not_saved, saved_options, saved_text
 from wdsmodule.sample import Limits
-from wdsmodule.storage.location import holds_secret, redact, with_secrets_replaced
 from wdsmodule.transforms.recipe import Recipe
 from wdsmodule.transforms.split_recipe import as_mapping
-
-_NOT_SAVED = "<not saved: "
 
 
 @dataclass
@@ -171,50 +172,42 @@ class WithHyperparameters(DataModuleBase):
             )
 
 
+def saving_class(checkpoint_path: Any, base: Any, weights_only: bool | None) -> tuple[Any, io.BytesIO]:
+    """Return the preset that has saved a checkpoint, or else `base`, and the DataModule's part of the checkpoint."""
+    options = {} if weights_only is None else {"weights_only": weights_only}
+    checkpoint = pl_load(checkpoint_path, map_location="cpu", **options)  # type: ignore[arg-type]
+    part = {name: entry for name, entry in checkpoint.items() if name not in ("state_dict", "optimizer_states")}
+    presets = [kind for kind in base.__subclasses__() if kind.__module__ == "wdsmodule.lightning.presets"]
+    kind = next((preset for preset in presets if preset.__qualname__ in part), base)
+    for state in states_in(part):
+        part.setdefault(kind.__qualname__, state)
+    torch.save(part, buffer := io.BytesIO())
+    buffer.seek(0)
+    return kind, buffer
+
+
 def plain(value: object) -> Any:
     """Return what `weights_only=True` loads. Code and secrets become a text that says what stood there."""
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, (str, os.PathLike)):
-        text = str(os.fspath(value))
-        return _not_saved(redact(text)) if holds_secret(text) else text
+        return saved_text(str(os.fspath(value)))
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
     if isinstance(value, Recipe):
-        return plain(as_mapping(value)) or _not_saved(type(value).__name__)
+        return plain(as_mapping(value)) or not_saved(type(value).__name__)
     if isinstance(value, (Limits, Join)):
         return plain(vars(value))
     if isinstance(value, Mapping):
         return {plain(name): plain(item) for name, item in value.items()}
     if isinstance(value, (Sequence, Set, np.ndarray)) and not callable(value):
         return [plain(item) for item in value]
-    return _not_saved(getattr(value, "__name__", type(value).__name__))
+    return not_saved(getattr(value, "__name__", type(value).__name__))
 
 
 def _plain_argument(name: str, value: object) -> Any:
     if name == "storage_options" and isinstance(value, Mapping):
-        value = with_secrets_replaced(value, _not_saved("a secret"))
+        value = saved_options(value)
     if name == "exclude" and isinstance(value, (list, tuple, Set)):
         return list(map(str, value))  # there may be a million, and none is a secret
     return plain(value)
-
-
-def _not_saved(what: str) -> str:
-    return f"{_NOT_SAVED}{what}>"
-
-
-def _was_not_saved(value: object) -> bool:
-    if isinstance(value, dict):
-        return any(map(_was_not_saved, value.values()))
-    if isinstance(value, list):
-        return any(map(_was_not_saved, value))
-    return isinstance(value, str) and value.startswith(_NOT_SAVED)
-
-
-def refuse_unsaved(arguments: Mapping[str, Any]) -> None:
-    missing = [name for name, value in arguments.items() if _was_not_saved(value)]
-    if missing:
-        raise ConfigError(
-            f"A checkpoint holds neither code nor secrets, so it lacks {' and '.join(missing)}. Pass "
-            f"{', '.join(f'{name}=...' for name in missing)} to load_from_checkpoint."
-        )

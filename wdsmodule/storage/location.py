@@ -4,35 +4,15 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 from urllib.parse import quote, unquote
 
 from braceexpand import braceexpand
 
-from wdsmodule.errors import Changed, ConfigError, warn
-
-_SENSITIVE = r"[\w-]*(?:sig|token|key|secret|credential|passw|auth|hmac)[\w-]*"
-_LITERAL = r"(?!['\"]?\$\{?\w+\}?(?:[\s'\"&@;]|$)|['\"]?\$\()"  # not a reference to a variable or a command
-_VALUE = rf"{_LITERAL}(?:'[^']*'|\"[^\"]*\"|[^\s'\"]+)"
-_SCHEMES = r"(?:bearer|basic|token)\s+"
-_SECRETS = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (
-        rf"(://[^/\s:@]*:)(?!\d+/|//){_LITERAL}[^\s?]+(?=@)",
-        rf"(https?://){_LITERAL}[^/\s:@]+(?=@)",
-        rf"([?&](?:{_SENSITIVE}|code)=){_LITERAL}[^&\s'\"]+",
-        rf"(['\"](?:{_SENSITIVE}|cookie):\s*(?:{_SCHEMES})?)(?!\s|{_SCHEMES}){_LITERAL}[^'\"]+",
-        rf"(\b(?:bearer|basic)\s+|\s--{_SENSITIVE}[= ]|\s(?:-u\s*|--user[= ])['\"]?[^\s:]+:){_VALUE}",
-        rf"((?:^pipe:|[\s'\"]){_SENSITIVE}(?:=|:\s*))(?!\s|{_SCHEMES}){_VALUE}",
-        r"(\bhf_)[A-Za-z0-9]{30,}",
-    )
-]
-_QUERY = re.compile(r"(https?://[^\s?'\"]*\?)[^\s'\"]+")
-_SECRET_OPTION = re.compile(rf"{_SENSITIVE}|cookie|connection_string", re.IGNORECASE)
-_REFERENCE = re.compile(r"(\w+ )?\$\{\w+\}")
-_NAMED_METHODS = ("anon", "cloud", "google_default", "browser", "cache")  # gcsfs takes these as a `token`
+from wdsmodule.errors import Changed, ConfigError
+from wdsmodule.storage.secrets import option_entries, redact, with_texts_mapped
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _SCHEME = re.compile(r"([a-zA-Z][\w+.-]*)://")
@@ -44,47 +24,6 @@ _SIGNING = re.compile(
 
 _LocationKind = Literal["local", "http", "fsspec", "pipe"]
 _SERVICE_VARIABLES = ("AWS_ENDPOINT_URL", "FSSPEC_S3_ENDPOINT_URL", "HF_ENDPOINT")
-
-
-def redact(text: str) -> str:
-    """Hide passwords, tokens and URL queries.
-
-    >>> redact("https://me:pw@host/a.tar?X-Amz-Signature=abc")
-    'https://me:***@host/a.tar?***'
-    """
-    for pattern in (*_SECRETS, _QUERY):
-        text = pattern.sub(r"\1***", text)
-    return text
-
-
-def holds_secret(text: str) -> bool:
-    return ("://" in text or text.startswith("pipe:")) and any(pattern.search(text) for pattern in _SECRETS)
-
-
-def _is_secret_option(name: object, value: object) -> bool:
-    """Say whether an entry of `storage_options` has a secret typed into it.
-
-    >>> _is_secret_option("key", "AKIA"), _is_secret_option("key", "${KEY}"), _is_secret_option("region", "eu")
-    (True, False, False)
-    """
-    if not isinstance(value, str) or _REFERENCE.fullmatch(value) or value in _NAMED_METHODS:
-        return False
-    return holds_secret(value) or bool(_SECRET_OPTION.fullmatch(str(name)) and name != "signature_version")
-
-
-def _option_entries(options: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
-    """Yield the entries at every depth."""
-    for name, value in options.items():
-        yield from _option_entries(value) if isinstance(value, Mapping) else [(name, value)]
-
-
-def with_secrets_replaced(options: Mapping[Any, Any], replacement: str) -> dict[Any, Any]:
-    def cleaned(name: object, value: object) -> object:
-        if isinstance(value, Mapping):
-            return with_secrets_replaced(value, replacement)
-        return replacement if _is_secret_option(name, value) else value
-
-    return {name: cleaned(name, value) for name, value in options.items()}
 
 
 def _expand_variables(text: str) -> str:
@@ -117,8 +56,8 @@ class Location:
         for value, name in self.variables:
             if len(value) > 3:
                 message = message.replace(value, name).replace(quote(value, safe=""), name)
-        for name, value in _option_entries(self.options):
-            if _is_secret_option(name, value) and len(value) > 3:
+        for _, value in option_entries(self.options):
+            if isinstance(value, str) and len(value) > 3 and value not in self.path:
                 message = message.replace(value, "***")
         if self.kind == "http" and (query := self.url.partition("?")[2]):
             message = re.sub(r"\?\S+", "?***", message.replace(query, "***"))
@@ -177,26 +116,11 @@ def literal(url: str, variables: tuple[tuple[str, str], ...] = ()) -> Location:
     return Location("http" if scheme in ("http", "https") else "fsspec", url, variables)
 
 
-def _expanded_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    def expanded(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return _expanded_options(value)
-        return _expand_variables(value) if isinstance(value, str) else value
-
-    return {name: expanded(value) for name, value in options.items()}
-
-
 def with_options(places: list[Location], options: Mapping[str, Any] | None) -> list[Location]:
     """Give `storage_options` to the URLs among `places`."""
     if not options or not any(place.kind in ("http", "fsspec") for place in places):
         return places
-    for name, value in _option_entries(options):
-        if _is_secret_option(name, value):
-            warn(
-                f"storage_options seems to hold a secret in {name!r}. It is hidden in all that wdsmodule writes, but "
-                "stays in your config. Put it in an environment variable and write ${NAME} in its place."
-            )
-    expanded = _expanded_options(options)
+    expanded = with_texts_mapped(options, _expand_variables)
     return [replace(place, options=expanded) if place.kind in ("http", "fsspec") else place for place in places]
 
 
@@ -209,11 +133,6 @@ def parse(spec: str | os.PathLike[str]) -> list[Location]:
         return [Location("local", os.path.abspath(text))]
     if not isinstance(spec, str):  # pathlib folds the two slashes of a URL into one
         text = re.sub(r"^(\w{2,}):/(?!/)", r"\1://", text)
-    if holds_secret(text):
-        warn(
-            f"{redact(text)} seems to hold a secret. It is hidden in all that wdsmodule writes, but stays in your "
-            "config and shell history. Put it in an environment variable and write ${NAME} in its place."
-        )
     separator = r"::(?=pipe:)" if text.startswith("pipe:") else r"::(?![0-9a-fA-F:]*\])"
     return [_locate(name) for pattern in re.split(separator, text) for name in _expand_braces(pattern)]
 
@@ -266,7 +185,7 @@ def service_of(place: Location) -> list[object] | None:
         return [os.getcwd(), place.variables]
     if place.kind != "fsspec":
         return None
-    options = _option_entries(place.options)
+    options = option_entries(place.options)
     endpoints = [str(value) for name, value in options if re.search("endpoint|host|account_name", str(name))]
     return [*map(os.environ.get, _SERVICE_VARIABLES), *endpoints]
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import re
 import signal
 from collections.abc import Sequence
 from contextlib import closing
+from uuid import uuid4
 
 import xxhash
 
 from wdsmodule.children import PARENTS_SIGNALS
-from wdsmodule.errors import ShardError
+from wdsmodule.errors import Changed, ShardError
+from wdsmodule.hashing import digest_of
 from wdsmodule.sample import Limits
+from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.compression import Chunks, is_compressed
-from wdsmodule.storage.location import File, Location
+from wdsmodule.storage.location import File, Location, service_of
 from wdsmodule.storage.service import CHUNK_BYTES, Access, Matches, resumed
 
 _NOT_RUNNABLE = (126, 127)  # the shell's statuses, which no retry changes
@@ -25,7 +29,10 @@ _IGNORED_SIGNALS = " ".join(str(int(number)) for number in PARENTS_SIGNALS - _EN
 
 class Command:
     def stat(self, locations: Sequence[Location], access: Access) -> list[File]:
-        return [File(location, None, "") for location in locations]
+        """A command has a version only once its output has been seen to change."""
+        keys = list(map(_version_key, locations))
+        versions = {key: (access.cache.recall(key) or {}).get("version", "") for key in set(keys)}
+        return [File(location, None, versions[key]) for location, key in zip(locations, keys, strict=True)]
 
     def matches(self, pattern: Location, access: Access) -> Matches:
         return {}
@@ -33,6 +40,23 @@ class Command:
     def download(self, file: File, limits: Limits, start: int, stop: int | None) -> Chunks:
         attempts = _Attempts(file, limits.retries)
         return resumed(file, limits, 0, None, attempts.run_from)
+
+
+def _version_key(command: Location) -> str:
+    """Commands that differ only in their numbers give one data set, which usually changes as a whole."""
+    return digest_of("version of commands", re.sub(r"\d+", "", command.url), service_of(command))
+
+
+def check_output(file: File, digest: str, cache: Cache) -> None:
+    """Raise if a command has given other samples before, and have the next start forget all that came from them."""
+    key = digest_of("output", file.identity)
+    if (earlier := cache.recall(key)) is None:
+        cache.remember(key, {"digest": digest})
+    elif earlier["digest"] != digest:
+        cache.remember(_version_key(file.location), {"version": uuid4().hex})
+        raise Changed(
+            f"{file.location} gives other samples than it did, so what the cache knew of it is dropped. Start again."
+        )
 
 
 class _Attempts:

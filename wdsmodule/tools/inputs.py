@@ -19,7 +19,7 @@ from wdsmodule.errors import ConfigError, DataWarning, NoLabels
 from wdsmodule.formats.names import CAPTION_KEYS, column_name, split_of
 from wdsmodule.kinds.targets import Classified, TargetType
 from wdsmodule.schema.infer import Inference, NoTargetFound
-from wdsmodule.storage.location import holds_secret, redact
+from wdsmodule.storage.secrets import holds_secret, redact
 from wdsmodule.text import decode_text
 
 if TYPE_CHECKING:
