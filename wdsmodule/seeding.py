@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import islice
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,9 @@ from wdsmodule.forking import cached_property
 # Offsets that are added to a sample's seed, so that each kind of draw has a random stream of its own.
 DRAWS_OF_KEYS, DRAWS_OF_USERS_CODE, DRAWS_OF_DATASETS = 1 << 64, 2 << 64, 3 << 64
 _CachedFunction = type(cache(abs))
-# The search for pipelines skips these libraries' classes. `datasets` is not listed, since users name modules so.
-_PLAIN_LIBRARIES = ("albumentations", "numpy", "pandas", "PIL", "torch")
+# The search for generators skips these libraries' code. `datasets` is not listed, since users name modules so.
+_PLAIN_LIBRARIES = ("albumentations", "numpy", "pandas", "PIL", "torch", "torchvision", "wdsmodule")
+_OF_ALBUMENTATIONS = ("random_generator", "py_random")
 _MOST_LEVELS = 10
 _MOST_ITEMS = 32  # longer lists hold samples, and not steps
 
@@ -44,66 +45,97 @@ class GlobalSeeds:
         torch.default_generator.manual_seed(self.torch)
 
 
-class AlbumentationsGenerators:
-    """The pipelines of Albumentations that a user's code holds. Unseeded, they would draw alike in every worker.
-
-    Before 1.4.21 they have no generators of their own, and draw from the global ones.
-    """
+class UsersGenerators:
+    """The generators that a user's code holds, also within Albumentations. They would draw alike in every worker."""
 
     def __init__(self, *code: object) -> None:
         self._code = code
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return AlbumentationsGenerators, self._code  # a spawned worker has global pipelines of its own
+        return UsersGenerators, self._code  # a spawned worker has global objects of its own
+
+    @cached_property
+    def _objects(self) -> list[Any]:
+        found: dict[int, Any] = {}
+        level = list(self._code)
+        for _ in range(_MOST_LEVELS):
+            new = {id(value): value for value in level if id(value) not in found}
+            found |= new
+            level = [held for value in new.values() for held in _held_by(value)]
+        return [value for value in found.values() if _is_own_generator(value) or _is_of_albumentations(value)]
 
     @cached_property
     def _pipelines(self) -> list[Any]:
-        library = sys.modules.get("albumentations")
-        if library is None or not hasattr(library.BaseCompose, "set_random_state"):
-            return []
-        pipelines: list[Any] = []
-        level, seen = list(self._code), set[int]()
-        for _ in range(_MOST_LEVELS):
-            new = [value for value in {id(value): value for value in level}.values() if id(value) not in seen]
-            seen.update(map(id, new))
-            level = []
-            for value in new:
-                if issubclass(type(value), (library.BaseCompose, library.BasicTransform)):
-                    pipelines.append(value)
-                level += _held_by(value)  # a Lambda, or a step of the user's, may hold further pipelines
-        # A Compose hands its generators on to its steps.
-        composes = [pipeline for pipeline in pipelines if isinstance(pipeline, library.BaseCompose)]
+        """A Compose hands its generators on to its steps."""
+        pipelines = list(filter(_is_of_albumentations, self._objects))
+        composes = (
+            pipeline for pipeline in pipelines if isinstance(pipeline, sys.modules["albumentations"].BaseCompose)
+        )
         steps = {id(step) for compose in composes for step in compose.transforms}
         pipelines = [pipeline for pipeline in pipelines if id(pipeline) not in steps]
         for pipeline in pipelines:
             pipeline.set_random_seed(None)  # in a worker, some releases go back to the seed that the user gave
         return pipelines
 
+    @cached_property
+    def _generators(self) -> list[Any]:
+        pipelines = filter(_is_of_albumentations, self._objects)
+        handed_on = {id(vars(pipeline).get(name)) for pipeline in pipelines for name in _OF_ALBUMENTATIONS}
+        return [value for value in self._objects if _is_own_generator(value) and id(value) not in handed_on]
+
     def seed(self, seed: int) -> None:
-        """All steps share two generators. `set_random_seed` would give each step the same draws as every other."""
-        if self._pipelines:
+        for number, generator in enumerate(self._generators):
+            _reseed(generator, random.Random(f"{seed} {number}").getrandbits(63))
+        if self._pipelines:  # all steps share two generators; `set_random_seed` would give each the same draws
             generators = np.random.default_rng(seed), random.Random(seed)
             for pipeline in self._pipelines:
                 pipeline.set_random_state(*generators)
 
 
+def _is_of_albumentations(value: Any) -> bool:
+    """Before 1.4.21, its pipelines have no generators of their own, and draw from the global ones."""
+    library = sys.modules.get("albumentations")
+    if library is None or not hasattr(library.BaseCompose, "set_random_state"):
+        return False
+    return issubclass(type(value), (library.BaseCompose, library.BasicTransform))
+
+
+def _is_own_generator(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    if torch is not None and type(value) is torch.Generator:
+        return value is not torch.default_generator and value.device.type == "cpu"
+    is_global = value is vars(random)["_inst"] or value is np.random.mtrand._rand
+    return type(value) in (random.Random, np.random.Generator, np.random.RandomState) and not is_global
+
+
+def _reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, (random.Random, np.random.RandomState)):
+        generator.seed(seed % 2**32)
+    else:
+        generator.manual_seed(seed)
+
+
 def _held_by(value: Any) -> list[Any]:
-    """Return the objects that `value` refers to, among which the search for pipelines goes on."""
+    """Return the objects that `value` refers to, among which the search for generators goes on."""
     if isinstance(value, FunctionType):
         cells = [content for cell in value.__closure__ or () for content in gc.get_referents(cell)]
-        names = _names_in(value.__code__)
+        names = [] if _is_of_a_library(value) else _names_in(value.__code__)
         used_globals = list(map(value.__globals__.get, names))
         modules = [module for module in used_globals if isinstance(module, ModuleType)]
         in_modules = [vars(module).get(name) for module in modules for name in names]
         return [*cells, *(value.__defaults__ or ()), *used_globals, *in_modules]
     if isinstance(value, MethodType):
         return [value.__self__, value.__func__]
+    if isinstance(value, BuiltinMethodType):  # such as `rng.random`
+        return [value.__self__]
     if isinstance(value, partial):
         return [value.func, *value.args, *value.keywords.values()]
     if isinstance(value, (list, tuple, dict)):
         return list(islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS))
     if isinstance(value, type):  # such as a class of settings
-        return [item for kind in value.__mro__ if not _holds_no_pipelines(kind) for item in vars(kind).values()]
+        return [item for kind in value.__mro__ if not _is_of_a_library(kind) for item in vars(kind).values()]
     if isinstance(value, ModuleType):
         return []
     if isinstance(value, (staticmethod, classmethod, property, _CachedFunction)):
@@ -113,8 +145,8 @@ def _held_by(value: Any) -> list[Any]:
     return gc.get_referents(value) if hasattr(value, "__slots__") else []
 
 
-def _holds_no_pipelines(kind: type) -> bool:
-    package = str(kind.__module__).partition(".")[0]
+def _is_of_a_library(code: type | FunctionType) -> bool:
+    package = str(code.__module__).partition(".")[0]
     return package in sys.stdlib_module_names or package in _PLAIN_LIBRARIES
 
 

@@ -13,7 +13,7 @@ from pytorch_lightning.strategies import DDPStrategy
 from torchvision.transforms import v2
 
 from tests.helpers.making import labelled, png, rich, write_files, write_folders, write_shards, write_table
-from tests.helpers.reading import BUCKETS, module, number
+from tests.helpers.reading import BUCKETS, logs, module, number
 from tests.helpers.training import trainer
 from tests.helpers.writing import Predicting, assert_holds_latents_of, by_key, halved, predict
 from wdsmodule import ConfigError, DataError, DataWarning, SampleWriter
@@ -71,12 +71,12 @@ def test_rounding_is_no_difference_and_overwrite_then_continues(tmp_path, option
     assert sorted(map(number, by_key(out, **({"recipe": BUCKETS} if recipe else {})))) == list(range(60))
 
 
-def test_a_model_that_draws_at_random_goes_on_with_a_warning(tmp_path):
+def test_a_model_that_draws_at_random_goes_on(tmp_path):
     def outputs(batch):
         return {"drawn": torch.rand(len(batch["key"]), 9), "fixed": batch["target"]}
 
     begin(data := write_shards(tmp_path / "data", [40]), tmp_path / "out", outputs)
-    with pytest.warns(DataWarning, match=r"\['drawn'\] come out differently each time"):
+    with logs(r"\['drawn'\] come out differently each time"):
         model = predict(data, tmp_path / "out", outputs, overwrite=True)
 
     assert len(set(model.predicted)) < 40 == len(by_key(tmp_path / "out"))
@@ -177,7 +177,7 @@ def test_parquet_keeps_each_precision(tmp_path):
 
 
 def test_a_name_like_a_files_is_said_to_become_a_directory(tmp_path):
-    with pytest.warns(DataWarning, match="emb.npy will be a directory of shards"):
+    with logs("emb.npy will be a directory of shards"):
         SampleWriter(tmp_path / "emb.npy")
 
 

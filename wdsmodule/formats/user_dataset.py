@@ -35,7 +35,7 @@ from wdsmodule.formats.volume import read_file
 from wdsmodule.hashing import digest_of, hash_of_text, hashed
 from wdsmodule.ids import Ids, locate, starts_of
 from wdsmodule.sample import BadSample, Sample
-from wdsmodule.seeding import DRAWS_OF_DATASETS, AlbumentationsGenerators, globals_preserved, seed_globals
+from wdsmodule.seeding import DRAWS_OF_DATASETS, UsersGenerators, globals_preserved, seed_globals
 
 _IMAGE_NAMES = ("image", "img", "pixel_values")
 
@@ -53,7 +53,7 @@ class ObjectSource(Source):
     def __init__(self, dataset: Any, options: ReadOptions) -> None:
         self._dataset = dataset
         self._options = options
-        self._dataset_generators = AlbumentationsGenerators(dataset)
+        self._dataset_generators = UsersGenerators(dataset)
         self._revision = uuid4().hex
         self._named_fields = fields_named(*options.value_fields, *options.file_fields, *options.extra_fields)
         self.origin = f"{type(dataset).__name__} of {len(dataset):,} samples"

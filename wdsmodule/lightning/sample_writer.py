@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,6 +35,9 @@ from wdsmodule.writing.workspace import Job
 T = TypeVar("T")
 
 _WEIGHTS_LOOKED_AT = 256  # of each tensor
+
+
+log = logging.getLogger("wdsmodule")
 
 
 @dataclass
@@ -90,7 +94,9 @@ class SampleWriter(CallbackBase):
         loader.keeps_records = True
         loader.deliver_all()
         origin = _origin_of(loader, team)
-        output = PredictionOutput(self._store, _job_of(loader, origin, pl_module), origin, len(loader.indexed_data))
+        loader.fixed_draw = self._on_first(team, partial(self._draw_of_job, loader))
+        job = {**_job_of(loader, origin, pl_module), "draw": str(loader.fixed_draw)}
+        output = PredictionOutput(self._store, job, origin, len(loader.indexed_data))
         progress = self._on_first(team, partial(output.take_over, overwrite=self.overwrite))
         # The ranks of a tensor-parallel group get the same batches, and only its first one writes.
         replica = loader.driver.ranks().rank
@@ -99,6 +105,11 @@ class SampleWriter(CallbackBase):
             proven = np.array(list(progress.stored_batch)[: loader.batch_size])
             loader.continue_with(np.flatnonzero(~progress.is_done), proven)
             recount_prediction_batches(trainer)
+
+    def _draw_of_job(self, loader: EvalLoader) -> int:
+        """Random steps of a transform go on with the draws that an unfinished output was begun with."""
+        earlier = self._store.workspace.job()
+        return loader.upcoming_draw() if earlier is None else int(earlier.get("draw", 0))
 
     def _on_first(self, team: Team, job: Callable[[], T]) -> T:
         return team.on_first(self._store.workspace.explaining_errors(self.out)(job))
@@ -133,9 +144,9 @@ class SampleWriter(CallbackBase):
                 other_remedy=" If the values differ only by chance or by the batch's size, pass compare_rows=False.",
             )
         if verdict.random:
-            warn(
-                f"{self.out} is continued, though {listed(verdict.random)} come out differently each time and so "
-                "cannot be compared with what is stored. If you have changed the code, write to another place."
+            log.warning(
+                f"{self.out} is continued. {listed(verdict.random)} come out differently each time, and the stored "
+                "values are within that spread."
             )
         return None
 
@@ -144,7 +155,7 @@ class SampleWriter(CallbackBase):
         assert run is not None
         is_cut_short = trainer.num_predict_batches[0] < len(run.loader)
         parts, counts = zip(*run.team.gathered((run.output.parts_of_rank, run.output.written)), strict=True)
-        run.loader.keeps_records = False
+        run.loader.keeps_records, run.loader.fixed_draw = False, None
         run.loader.deliver_all()
         if is_cut_short:
             warn(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,7 @@ from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.extracts import with_extracts
 from wdsmodule.dataset.losses import TRAINING_SHARE, VERIFY
 from wdsmodule.errors import SampleError
+from wdsmodule.hashing import seed_of
 from wdsmodule.ids import Ids
 from wdsmodule.loading.bad_samples import BadSamples, Tally
 from wdsmodule.loading.batch import SampleRecord
@@ -46,9 +48,10 @@ class EvalLoader(Loader):
         *,
         buckets: Buckets | None,
         size: int,
+        seed: int = 0,
     ) -> None:
         super().__init__(rendering, driver, bad_samples)
-        self.dataset = FinishedSamples(data, rendering, buckets, size)
+        self.dataset = FinishedSamples(data, rendering, buckets, size, draw=seed)
         self._data = data
         self._read_data = data  # the same samples, perhaps from extracts of their shards
         self._refiller: _StepRefiller | None = None
@@ -58,6 +61,10 @@ class EvalLoader(Loader):
         self._size = size
         self.keeps_records = False  # for SampleWriter
         self.latest_records: list[SampleRecord] = []  # of the batch handed over last
+        self.seed = seed
+        self.passes: Counter[str] | None = None  # of prediction, by origin; each draws anew
+        self.fixed_draw: int | None = None  # for SampleWriter
+        self.indices: list[list[int]] | None = None  # in `dataset`, of each batch of this pass; for Lightning
         self._scheduled: tuple[Ranks, EvalSchedule] | None = None
         self._agreed: EvalSchedule | None = None
         self._alone: EvalLoader | None = None
@@ -110,7 +117,7 @@ class EvalLoader(Loader):
             config = replace(config, ordering=replace(config.ordering, val_batch_size=self.batch_size))
             rendering, driver = replace(self.rendering, config=config), FixedDriver(Ranks())
             self._alone = EvalLoader(
-                self._data, rendering, driver, self._bad_samples, buckets=self._buckets, size=self._size
+                self._data, rendering, driver, self._bad_samples, buckets=self._buckets, size=self._size, seed=self.seed
             )
             self._alone._agreed = self._alone.schedule()  # skip the comparison: no other rank takes part
         return self._alone.to(self._device or self.driver.device())
@@ -127,6 +134,13 @@ class EvalLoader(Loader):
     def is_subset(self) -> bool:
         return 0 < self._size < len(self._data)
 
+    def upcoming_draw(self) -> int:
+        """Return what the random steps of a user's transform follow in the next pass."""
+        if self.fixed_draw is not None:
+            return self.fixed_draw
+        earlier = self.passes[self._data.origin] if self.passes is not None else 0
+        return seed_of(self.seed, earlier) >> 1 if earlier else self.seed
+
     def __len__(self) -> int:
         return self.schedule().steps
 
@@ -138,9 +152,13 @@ class EvalLoader(Loader):
             # The rest of a killed prediction holds all the bad samples, so judge by the whole set's size.
             tally = self._tally(what, len(self._data) if self._continued else schedule.wanted)
             refiller = self._refiller_for(schedule)
-            delivered = 0
+            draw, delivered = self.upcoming_draw(), 0
+            if self.passes is not None:
+                self.passes[self._data.origin] += 1
+            if self.indices:
+                self.indices.clear()
             for step in range(schedule.steps):
-                batch = self._good_batch(step, refiller, tally)
+                batch = self._good_batch(draw, step, refiller, tally)
                 delivered += batch is not None
                 # A rank that is alone keeps nobody waiting when it takes fewer steps.
                 if batch is None and (schedule.ranks.size > 1 or (step + 1 == schedule.steps and not delivered)):
@@ -154,7 +172,7 @@ class EvalLoader(Loader):
                     yield batch
                 del batch
 
-    def _good_batch(self, step: int, refiller: _StepRefiller, tally: Tally) -> Any:
+    def _good_batch(self, draw: int, step: int, refiller: _StepRefiller, tally: Tally) -> Any:
         """Return None if no good sample can be found for the step."""
         if step == refiller.end_stretch and self.rendering.config.loading.on_bad_sample != "raise":
             refiller.secure_end()
@@ -162,8 +180,12 @@ class EvalLoader(Loader):
             ids = self.schedule().ids_at(np.array(list(left_out))).tolist()
             tally.add(list(left_out.values()), ids, len(left_out))
         while True:
-            delivery, batch = self._deliver(Task(0, step, self.schedule().steps, refiller.replanned))
-            tally.add(delivery.bad, delivery.bad_ids, delivery.size + len(delivery.bad))
+            task = Task(draw, step, self.schedule().steps, refiller.replanned)
+            delivery, batch = self._deliver(task)
+            tally.add(delivery.bad, delivery.bad_ids, len(self.schedule().places(task)))
+            if self.indices is not None and delivery.size:
+                ids = [number for number in self.schedule().ids(task).tolist() if number not in delivery.bad_ids]
+                self.indices.append(ids + ids[-1:] * (delivery.size - len(ids)))
             if delivery.size or not refiller.refill(step, delivery.bad):
                 self.latest_records = delivery.records
                 return batch

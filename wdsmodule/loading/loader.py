@@ -22,7 +22,7 @@ from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.losses import Losses
 from wdsmodule.errors import Changed, SampleError
 from wdsmodule.forking import workers_start_method
-from wdsmodule.hashing import Purpose, digest_of, seed_of
+from wdsmodule.hashing import digest_of
 from wdsmodule.loading.bad_samples import BadSamples, Tally
 from wdsmodule.loading.builders import BatchBuilder
 from wdsmodule.loading.collate import Collator
@@ -34,7 +34,7 @@ from wdsmodule.loading.render import Rendering
 from wdsmodule.loading.shared_memory import ALIGNMENT
 from wdsmodule.loading.workers import Workers, cpu_as_default_device
 from wdsmodule.sample import BadSample
-from wdsmodule.sampling.evaluation import subset_ids
+from wdsmodule.sampling.evaluation import evaluation_seeds, subset_ids
 from wdsmodule.sampling.schedule import Buckets, Ranks, Schedule, Task
 from wdsmodule.schema.columns import Schema
 from wdsmodule.seeding import globals_preserved
@@ -104,7 +104,6 @@ class Loader(ABC):
 
     def _ranks(self) -> Ranks:
         """Nodes matter only to remote data, and finding them may mean waiting for the other ranks."""
-        self._doubts.settle(self.driver.doubts())
         data = self.indexed_data
         return self.driver.ranks_on_nodes() if data is not None and data.remote else self.driver.ranks()
 
@@ -210,11 +209,14 @@ class FinishedSamples(torch.utils.data.Dataset[Any]):
     Training samples are augmented anew at each access, by a seed from torch's global generator.
     """
 
-    def __init__(self, dataset: Dataset, rendering: Rendering, buckets: Buckets | None, size: int = 0) -> None:
+    def __init__(
+        self, dataset: Dataset, rendering: Rendering, buckets: Buckets | None, size: int = 0, draw: int = 0
+    ) -> None:
         """`size` is that of the subset that is evaluated, or 0 for all."""
         self._dataset = dataset
-        # One sample needs no collating and has no partner to mix with.
-        batches = rendering.config.batches
+        self._draw = draw
+        # One sample needs no collating or padding, and has no partner to mix with.
+        batches = replace(rendering.config.batches, pad_evaluation=False)
         if batches.collate_fn:
             batches = replace(batches, collate_fn=None, output="dict")
             if batches.sample_transform is None:  # an identity, so that the sample is finished as for collate_fn
@@ -234,7 +236,7 @@ class FinishedSamples(torch.utils.data.Dataset[Any]):
         if self._rendering.training:
             seed = int(torch.randint(2**62, (), device="cpu"))
         else:
-            seed = seed_of(Purpose.AUGMENT, number)
+            (seed,) = evaluation_seeds(self._draw, ids)
         shape = self._rendering.shape if self._buckets is None else self._buckets.shapes[self._buckets.of_id[number]]
         collator = Collator(self._rendering)
         with globals_preserved(), cpu_as_default_device():

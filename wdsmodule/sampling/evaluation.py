@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
-from numpy.typing import NDArray
 
 from wdsmodule.errors import ConfigError
 from wdsmodule.hashing import Groups, Purpose, hashed
 from wdsmodule.ids import Ids, apportion, starts_of
 from wdsmodule.sample import Shape
-from wdsmodule.sampling.schedule import Buckets, Pacing, Ranks, Schedule, Step, Task, nearest
+from wdsmodule.sampling.schedule import Buckets, Pacing, Ranks, Schedule, Step, Task, small_buckets_merged
 
 REHEARSALS = 2  # predicting a stored batch twice tells a model that draws at random from one that has changed
 
@@ -21,6 +18,11 @@ def subset_ids(places: Ids, total: int, wanted: int) -> Ids:
     if wanted == total:
         return places
     return ((2 * places.astype(object) + 1) * total // (2 * wanted)).astype(np.int64)
+
+
+def evaluation_seeds(draw: int, ids: Ids) -> list[int]:
+    """Seed the random steps of a user's transform. `draw` takes the place of a task's epoch."""
+    return (hashed(draw, Purpose.AUGMENT, ids) if draw else hashed(Purpose.AUGMENT, ids)).tolist()
 
 
 class EvalSchedule(Schedule):
@@ -42,7 +44,7 @@ class EvalSchedule(Schedule):
         sizes = np.array([wanted])
         if buckets is not None:
             groups = Groups(
-                _small_buckets_merged(buckets.of_id[self._spread(np.arange(wanted))], buckets.shapes, ranks.size)
+                small_buckets_merged(buckets.of_id[self._spread(np.arange(wanted))], buckets.shapes, ranks.size)
             )
             self.shapes = [buckets.shapes[name] for name in groups.names]
             self._members = groups.members
@@ -82,25 +84,13 @@ class EvalSchedule(Schedule):
     def step(self, task: Task) -> Step:
         places = self.places(task)
         ids = self.ids_at(places)
-        return Step(ids, hashed(Purpose.AUGMENT, ids).tolist(), self.shape_at(int(places[0]) if len(places) else 0))
+        return Step(ids, evaluation_seeds(task.epoch, ids), self.shape_at(int(places[0]) if len(places) else 0))
 
     def stand_ins(self, task: Task, row: int) -> None:
         return None
 
     def next_epoch(self, epoch: int) -> int:
         return epoch
-
-
-def _small_buckets_merged(buckets: NDArray[np.int16], shapes: Sequence[Shape], ranks: int) -> NDArray[np.int16]:
-    """Move each bucket that has fewer samples than there are ranks into the one of nearest ratio."""
-    while True:
-        names, sizes = np.unique(buckets, return_counts=True)
-        if sizes.min() >= ranks:
-            return buckets
-        small = names[sizes.argmin()]
-        others = names[names != small]
-        ratio = np.log(shapes[small][0] / shapes[small][1])
-        buckets = np.where(buckets == small, others[nearest(ratio, [shapes[name] for name in others])], buckets)
 
 
 class StoredShapeSchedule(EvalSchedule):

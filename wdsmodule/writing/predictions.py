@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from base64 import b64decode, b64encode
 from collections import Counter
 from collections.abc import Sequence
@@ -14,10 +15,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wdsmodule.errors import ConfigError, warn
+from wdsmodule.errors import ConfigError
 from wdsmodule.writing.outputs import SINGLE_PRECISION, Values, as_json
 from wdsmodule.writing.stores import TABLE_SUFFIXES, Origin, Prediction, ShardStore, Store, TableStore
 from wdsmodule.writing.workspace import Job, PartFile, taken_over
+
+log = logging.getLogger("wdsmodule")
 
 _PART_BYTES = 256 << 20
 _PART_SAMPLES = 50_000
@@ -25,6 +28,7 @@ _SUFFIXES_OF_FILES = (".npy", ".npz", ".pt", ".pth", ".safetensors", ".h5", ".hd
 
 # bfloat16 on another kind of GPU moves a deep network's outputs by about a hundredth of their size.
 _ROUNDING = 0.02
+_LEEWAY_OF_ONE_VALUE = 30
 _SHARE_OF_TIES = 0.25  # the share of rows whose label or text such rounding may change
 
 
@@ -32,7 +36,7 @@ def store_at(out: Path) -> Store:
     if out.suffix.lower() in TABLE_SUFFIXES:
         return TableStore(out)
     if out.suffix.lower() in _SUFFIXES_OF_FILES:
-        warn(f"{out} will be a directory of shards. For one file, end the name in .csv, .jsonl or .parquet.")
+        log.warning(f"{out} will be a directory of shards. For one file, end the name in .csv, .jsonl or .parquet.")
     return ShardStore(out)
 
 
@@ -95,7 +99,7 @@ class PredictionOutput:
         finding = f"{self._store.out} is unfinished, and was begun with {difference}."
         if not overwrite:
             raise ConfigError(f"{finding} Go back to those, or pass overwrite=True to start again.{other_remedy}")
-        warn(f"{finding} It is started again, since overwrite=True.")
+        log.warning(f"{finding} It is started again, since overwrite=True.")
         return self.begin()
 
     def _stored_batch(self, parts: Sequence[PartFile]) -> dict[int, bytes]:
@@ -170,7 +174,9 @@ class PredictionOutput:
 @dataclass
 class Verdict:
     changed: list[str] = field(default_factory=list)
-    random: list[str] = field(default_factory=list)  # outputs that differ between two passes, so cannot be compared
+    random: list[str] = field(
+        default_factory=list
+    )  # outputs that differ between two passes, and from the stored ones as much
 
 
 def _verdict(stored: Sequence[Values], first: Sequence[Values], second: Sequence[Values]) -> Verdict:
@@ -179,10 +185,12 @@ def _verdict(stored: Sequence[Values], first: Sequence[Values], second: Sequence
     for name in dict.fromkeys(name for row in (*stored, *first) for name in row):
         before, now, again = ([row.get(name) for row in rows] for rows in (stored, first, second))
         noise = _difference(now, again)
-        if noise > 1:
-            verdict.random.append(name)
-        elif _difference(before, now) > 1 + 2 * noise:
+        # Random values differ from the stored ones about as much as from each other, the more surely the more they are.
+        values = sum(1 if (floats := _floats(value)) is None else floats.size for value in now)
+        if _difference(now, before) > 1 + (2 + (_LEEWAY_OF_ONE_VALUE / max(1, values) if noise > 1 else 0)) * noise:
             verdict.changed.append(name)
+        elif noise > 1:
+            verdict.random.append(name)
     return verdict
 
 
