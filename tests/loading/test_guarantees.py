@@ -11,8 +11,9 @@ import pytest
 import torch
 from torchvision.transforms import v2
 
-from tests.helpers.making import CLASSES, key, png, write_files, write_folders, write_shards, write_tar
+from tests.helpers.making import CLASSES, key, npy, png, write_files, write_folders, write_shards, write_tar
 from tests.helpers.reading import (
+    BUCKETS,
     as_rank,
     global_batches,
     identities,
@@ -321,3 +322,16 @@ def test_wrong_paths_are_refused_at_setup(shards, path, words):
 def test_contradictory_arguments_are_refused_at_once(options, words):
     with pytest.raises(ConfigError, match=words):
         ImageDataModule("data", **options)
+
+
+@pytest.mark.parametrize("holds_arrays", [False, True])
+def test_a_bucket_that_is_smaller_than_a_batch_is_trained_on(tmp_path, holds_arrays):
+    def sample(n):
+        size = (8, 8) if n < 9 else (6, 10)
+        return {"cls": n % 3, **({"npy": npy(np.zeros(size))} if holds_arrays else {"png": png(n, *size)})}
+
+    loader = module(write_shards(tmp_path, [11], sample), recipe=BUCKETS, batch_size=4).train_dataloader()
+    epochs = [numbers(loader) for _ in range(8)]
+
+    assert {number for epoch in epochs for number in epoch} == set(range(11))
+    assert holds_arrays or all(len(set(epoch)) == len(epoch) == 8 for epoch in epochs)

@@ -16,7 +16,7 @@ from wdsmodule.hashing import Groups, Purpose, seed_of
 from wdsmodule.sample import Shape
 from wdsmodule.sampling.evaluation import EvalSchedule, StoredShapeSchedule
 from wdsmodule.sampling.order import Balanced, Mixture, Shuffle, ShuffleLayout
-from wdsmodule.sampling.schedule import Buckets, Extent, Pacing, Ranks
+from wdsmodule.sampling.schedule import Buckets, Extent, Pacing, Ranks, small_buckets_merged
 from wdsmodule.sampling.training import (
     BucketSchedule,
     ChangedSchedule,
@@ -43,6 +43,7 @@ class ScheduleSettings:
     ranks: Ranks
     shape: Shape
     plan: ResumePlan = field(default_factory=ResumePlan)
+    fills_buckets: bool = True  # False in the order of a checkpoint up to 0.3, which leaves small buckets out
 
     @property
     def rank_batch(self) -> int:
@@ -169,10 +170,17 @@ def bucket_schedule(
     settings: ScheduleSettings, data: Extent, buckets: Buckets, layouts: Sequence[ShuffleLayout]
 ) -> TrainSchedule:
     data.require_random_access("aspect_buckets")
-    groups = Groups(buckets.of_id)
+    fills = settings.fills_buckets and not settings.ordering.pads and data.samples >= settings.global_batch
+    merges = fills and not buckets.are_stored
+    groups = Groups(
+        small_buckets_merged(buckets.of_id, buckets.shapes, settings.global_batch) if merges else buckets.of_id
+    )
     steps_of_groups, left_out = np.divmod(groups.sizes, settings.global_batch)
     if settings.ordering.pads:
         steps_of_groups += left_out > 0
+    elif fills:  # arrays cannot be cut to another shape, so a small bucket of them repeats its samples
+        left_out[steps_of_groups == 0] = 0
+        steps_of_groups = np.maximum(steps_of_groups, 1)
     if not steps_of_groups.any():
         raise ConfigError(
             f"{data.origin}: the fullest bucket has {groups.sizes.max():,} samples, fewer than one global batch of "

@@ -77,6 +77,18 @@ def nearest(log_ratios: ArrayLike, shapes: Sequence[tuple[int, int]]) -> NDArray
     return np.abs(np.asarray(log_ratios)[..., None] - candidates).argmin(axis=-1)
 
 
+def small_buckets_merged(buckets: NDArray[np.int16], shapes: Sequence[Shape], least: int) -> NDArray[np.int16]:
+    """Move each bucket that has fewer than `least` samples into the one of nearest ratio."""
+    sizes, merged_into = np.bincount(buckets), np.arange(buckets.max() + 1, dtype=np.int16)
+    while len(names := np.flatnonzero(sizes)) > 1 and sizes[names].min() < least:
+        small = names[sizes[names].argmin()]
+        others = names[names != small]
+        other = others[nearest(np.log(shapes[small][0] / shapes[small][1]), [shapes[name] for name in others])]
+        merged_into[merged_into == small] = other
+        sizes[other], sizes[small] = sizes[other] + sizes[small], 0
+    return merged_into[buckets]
+
+
 @dataclass(frozen=True)
 class Ranks:
     """A process's place among the data-parallel ranks."""
