@@ -16,7 +16,7 @@ GROUPS = {
     ),
     "More data": "test_dir predict_dir join image_root webdataset",
     "Batches and epochs": (
-        "per_device_batch_size val_batch_size train_size val_size ddp_equalize seed on_changed_resume"
+        "per_device_batch_size val_batch_size pad_evaluation train_size val_size ddp_equalize seed on_changed_resume"
     ),
     "Images": (
         "train_crop_size val_resize_size val_crop_size random_erasing_p exif_transpose paired_images paired_masks "

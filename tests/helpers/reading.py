@@ -27,7 +27,8 @@ def module(train=None, val=None, **options):
     """A DataModule with small, dict batches, and no workers unless asked. One set may serve as both splits."""
     batch = {} if "per_device_batch_size" in options else {"batch_size": 6}
     is_one_set = train is not None and train is val
-    defaults = {**batch, "num_workers": 0, "image_size": 8, "output": "dict", "allow": ["overlap"] * is_one_set}
+    size = {} if any(options.get(f"{split}_transform") is not None for split in ("train", "val")) else {"image_size": 8}
+    defaults = {**batch, **size, "num_workers": 0, "output": "dict", "allow": ["overlap"] * is_one_set}
     return ImageDataModule(train, val, **{**defaults, **options})
 
 
@@ -106,7 +107,8 @@ def noisy(image):
 
 def generic(train=None, val=None, **options):
     """As `module`, with values in [-1, 1], no target unless asked, and all of validation in one batch."""
-    defaults = {"target_type": "none", "recipe": "adm", "batch_size": 1, "val_batch_size": 64}
+    recipe = {} if options.get("train_transform") and options.get("val_transform") else {"recipe": "adm"}
+    defaults = {"target_type": "none", **recipe, "batch_size": 1, "val_batch_size": 64}
     return module(train, val, **{**defaults, **options})
 
 

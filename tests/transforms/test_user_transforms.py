@@ -8,7 +8,7 @@ from torchvision import transforms
 
 from tests.helpers.making import noise, png, write_shards
 from tests.helpers.reading import global_batches, module, noisy, train_loaders
-from wdsmodule import ConfigError, DataWarning
+from wdsmodule import ConfigError
 
 
 @pytest.fixture
@@ -80,31 +80,29 @@ def test_channels_that_a_lambda_has_put_first_stay_there(tmp_path, dtype):
 @pytest.mark.parametrize(
     ("options", "finding"),
     [
-        ({"train_transform": noisy}, "train_transform is set and val_transform is not"),
-        ({"val_transform": noisy}, "val_transform is set and train_transform is not"),
+        ({"train_transform": noisy}, "has steps that are not known"),
+        ({"val_transform": noisy}, "is not seen to have the same"),
         ({"train_transform": noisy, "val_transform": noisy, "recipe": "aspect_buckets", "image_size": 64}, "no aspect"),
     ],
 )
-def test_a_transform_that_changes_more_than_was_perhaps_meant_gets_one_warning(tmp_path, options, finding):
+def test_a_transform_that_changes_more_than_was_perhaps_meant_is_refused(tmp_path, options, finding):
     shards = write_shards(tmp_path, [6])
-    with pytest.warns(DataWarning, match=finding) as caught:
-        dm = module(shards, val_split=0.5, batch_size=2, **options)
-        dm.setup("fit")
-        dm.train_dataloader()
-
-    assert len(caught) == 1
+    with pytest.raises(ConfigError, match=finding):
+        module(shards, val_split=0.5, batch_size=2, **options).setup("fit")
 
 
 def test_denormalize_says_that_it_cannot_see_into_a_function(shards):
     known = transforms.Compose([transforms.ToTensor(), transforms.Normalize([0.5], [0.5])])
     dm = module(shards, val_split=0.5, train_transform=noisy, val_transform=known)
-    with pytest.warns(DataWarning, match="cannot tell how train_transform normalises"):
-        assert dm.denormalize(torch.zeros(3, 1, 1)).unique() == 0.5
+    with pytest.raises(ConfigError, match="cannot tell how train_transform normalises"):
+        dm.denormalize(torch.zeros(3, 1, 1))
+    dm.allow = "unlike_transforms"
+    assert dm.denormalize(torch.zeros(3, 1, 1)).unique() == 0.5
 
 
 def test_what_only_looks_like_several_views_is_not_taken_for_them_in_silence(shards):
     steps = [transforms.RandomCrop(4), transforms.ToTensor()]
-    with pytest.warns(DataWarning, match="use a Compose"):
+    with pytest.raises(ConfigError, match="use a Compose"):
         module(shards, train_transform=steps)
     with pytest.raises(ConfigError, match="not of splits"):
         module(shards, train_transform={"train": steps[0], "val": steps[1]})

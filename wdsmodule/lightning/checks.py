@@ -1,18 +1,15 @@
-"""Doubts about arguments that work but may be meant otherwise, and about evaluating a checkpoint unfairly."""
+"""Doubts about arguments that work but may be meant otherwise."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from wdsmodule.config.sections import Images
 from wdsmodule.config.split_config import Config
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.splits import Splits
 from wdsmodule.doubts import Doubt, Notice, Remark
 from wdsmodule.errors import ConfigError
-from wdsmodule.formats.source import same_data
 from wdsmodule.formats.user_dataset import ObjectSource
 from wdsmodule.kinds.images import Image
 from wdsmodule.kinds.kind import Plain
@@ -20,6 +17,7 @@ from wdsmodule.kinds.targets import Value
 from wdsmodule.loading.render import Rendering
 from wdsmodule.transforms.finish import Normalisation
 from wdsmodule.transforms.split_recipe import framing_for, recipe_for, recipe_of
+from wdsmodule.transforms.user_transform import UserTransform
 
 _OF_A_TEXT = re.compile(r"t5|text|txt|token|caption|prompt|_te[_.]")
 _LEAST_FEATURES = 256
@@ -27,8 +25,8 @@ _LAST_STEPS = ("ToTensor", "ToTensorV2", "ToDtype", "Normalize")
 
 
 def of_arguments(config: Config) -> Iterator[Doubt]:
-    yield from _of_transforms(config.images)
-    yield from _of_lone_transform(config)
+    yield from _of_transforms(config)
+    yield from _of_other_splits(config)
     fold, split_by = config.selection.fold, config.selection.split_by or ""
     if fold is not None and re.fullmatch(r"(json:)?k?_?fold(_id)?", split_by, re.IGNORECASE):
         finding = (
@@ -37,7 +35,8 @@ def of_arguments(config: Config) -> Iterator[Doubt]:
         yield Doubt("stored_folds", finding, "To keep those, use train_filter and val_filter.")
 
 
-def _of_transforms(images: Images) -> Iterator[Doubt]:
+def _of_transforms(config: Config) -> Iterator[Doubt]:
+    images = config.images
     recipe = recipe_of(images.recipe)
     replaces = "train_transform replaces the recipe"
     if images.train_transform is not None and images.random_erasing_p:
@@ -47,23 +46,69 @@ def _of_transforms(images: Images) -> Iterator[Doubt]:
         if isinstance(views, tuple) and any(type(view).__name__ in _LAST_STEPS for view in views[1:]):
             finding = f"{name} is a list, so each step makes a view of its own."
             yield Doubt("unlike_transforms", finding, "To run them in turn, use a Compose.")
-    given = [name for name, transform in transforms.items() if transform is not None]
+    given = [name for name in transforms if name in config.given]
     if given and recipe.bucket_shapes(framing_for(images, training=True).crop_size):
         finding = f"With {' and '.join(given)} in place of the recipe, there are no aspect-ratio buckets."
         yield Doubt("idle_argument", finding, "Unset the transform to keep them.")
 
 
-def _of_lone_transform(config: Config) -> Iterator[Doubt]:
-    images, paths = config.images, config.paths
-    has_evaluation = paths.val_dir or paths.test_dir or paths.predict_dir or config.selection.val_split
-    if paths.train_dir and has_evaluation and (images.train_transform is None) != (images.val_transform is None):
-        given, other = ("val", "train") if images.train_transform is None else ("train", "val")
-        recipe = recipe_of(images.recipe)
+def _of_other_splits(config: Config) -> Iterator[Doubt]:
+    """Find an argument that serves no named split, beside a split that it may be meant for."""
+    paths, selection = config.paths, config.selection
+    has_validation = paths.val_dir or selection.val_split
+    has_filter = {"val_filter": paths.val_dir or paths.test_dir, "predict_filter": paths.predict_dir}
+    unfiltered = [
+        name for name, is_named in has_filter.items() if is_named and name not in config.given | config.by_split.keys()
+    ]
+    for name, is_served in {"train_filter": paths.train_dir, "val_filter": has_filter["val_filter"]}.items():
+        if getattr(selection, name) and not is_served and unfiltered:
+            yield Doubt(
+                "idle_argument", f"{name} serves none of the data that is named.", f"Set {unfiltered[0]} instead."
+            )
+    if config.ordering.val_size and not has_validation and (paths.test_dir or paths.predict_dir):
+        yield Doubt("idle_argument", "val_size limits only validation, which has no data.", "Unset it, or set val_dir.")
+
+
+def of_images(rendering: Rendering) -> Iterator[Doubt]:
+    """Find arguments that a user's transform leaves without effect, and splits that would get unlike images."""
+    if all(isinstance(schema.image.kind, Image) for schema in rendering.schemas):
+        yield from _of_replaced_arguments(rendering)
+        if not rendering.training and not rendering.config.names_a_recipe:
+            yield from _of_lone_transform(rendering)
+
+
+def _of_replaced_arguments(rendering: Rendering) -> Iterator[Doubt]:
+    config, transform, side = rendering.config, rendering.recipe, "train" if rendering.training else "val"
+    if not isinstance(transform, UserTransform) or f"{side}_transform" not in config.given:
+        return
+    replaces = f"{side}_transform replaces the recipe"
+    for name in sorted(config.given & {"image_size", f"{side}_crop_size"}):
+        if transform.output_size != (size := getattr(config.images, name), size):
+            finding = f"{replaces}, and does not give the {name} of {size}."
+            yield Doubt("idle_argument", finding, f"Unset {name}, and set the size in the transform.")
+    if side == "val" and "val_resize_size" in config.given:
+        yield Doubt("idle_argument", f"{replaces}, so val_resize_size has no effect.", "Resize in the transform.")
+    serves_batches = transform.mixes or transform.repeats > 1
+    if side == "train" and config.given >= {"recipe", "val_transform"} and not serves_batches:
+        yield Doubt("idle_argument", "With both transforms set, the recipe has no effect.", "Unset it.")
+
+
+def _of_lone_transform(rendering: Rendering) -> Iterator[Doubt]:
+    images, recipe = rendering.config.images, recipe_of(rendering.config.images.recipe)
+    if images.train_transform is not None and images.val_transform is None:
         yield Doubt(
             "unlike_transforms",
-            f"{given}_transform is set and {other}_transform is not, so that split keeps the recipe's size, mean "
-            f"{tuple(recipe.mean)} and std {tuple(recipe.std)}.",
-            f"Set {other}_transform too, unless yours matches them.",
+            "train_transform has steps that are not known, so it cannot be told how evaluation must size and "
+            "normalise its images.",
+            "Set val_transform, or name the recipe to evaluate with.",
+        )
+    is_lone = images.val_transform is not None and images.train_transform is None
+    if is_lone and rendering.config.paths.train_dir and rendering.recipe.normalisation != recipe.normalisation:
+        yield Doubt(
+            "unlike_transforms",
+            f"Training has the default recipe's mean {tuple(recipe.mean)} and std {tuple(recipe.std)}, and "
+            "val_transform is not seen to have the same.",
+            "Set train_transform too, or name the recipe to train with.",
         )
 
 
@@ -134,55 +179,3 @@ def _may_show_the_image(shape: Sequence[int]) -> bool:
     axes = [length for length in shape if length > 1]
     is_embedding = len(axes) == 2 and axes[1] >= max(_LEAST_FEATURES, 2.5 * axes[0])
     return len(axes) > 1 and not is_embedding
-
-
-def preprocessing(config: Config) -> dict[str, Any]:
-    """Describe what evaluation does to an image, under the names by which the user is told of a change."""
-    images = config.images
-    if images.val_transform is not None:
-        return {"val_transform": "set"}
-    recipe, framing = recipe_of(images.recipe), framing_for(images, training=False)
-    return {
-        "val_transform": "unset",
-        "the crop size": framing.crop_size,
-        "the resize before it": framing.resize_size,
-        "the recipe's filter": getattr(recipe, "interpolation", "bicubic"),
-        "the recipe's mean": list(map(float, recipe.mean)),
-        "the recipe's std": list(map(float, recipe.std)),
-    }
-
-
-def changed_evaluation(state: dict[str, Any], splits: Splits, split: str) -> Iterator[Doubt]:
-    config = splits.configs[split]
-    before, now = state.get("preprocessing") or {}, preprocessing(config)
-    changes = [
-        f"{name} was {before[name]} and is now {now[name]}" for name in now if before.get(name, now[name]) != now[name]
-    ]
-    if changes:
-        finding = f"Since the checkpoint, {'; '.join(changes)}."
-        yield Doubt("changed_evaluation", finding, "Unless that is meant, use its recipe and sizes.")
-    if config.reading.has_classes and (names := (state.get("classes") or {}).get("names")):
-        yield from _moved_labels(names, splits.class_resolver.class_list.names or ())
-    order = state.get("order") or {}
-    if split == "val" and config.selection.val_split and order.get("holds out"):
-        trained = Dataset([part for dataset in splits.training() or () for part in dataset.parts])
-        if not same_data(order, trained.description):
-            yield Doubt(
-                "overlap",
-                "val_split holds out other samples than it did for the checkpoint, so validation holds samples that "
-                "the model was trained on.",
-                "Use the same data, fold, split_by, split_seed and filters.",
-            )
-
-
-def _moved_labels(before: Sequence[str], now: Sequence[str]) -> Iterator[Doubt]:
-    trained = {name.casefold(): label for label, name in enumerate(before)}
-    moved = [(name, label) for label, name in enumerate(now) if trained.get(name.casefold(), label) != label]
-    if moved and list(before) != list(now):
-        name, label = moved[0]
-        yield Doubt(
-            "changed_evaluation",
-            f"{name!r} has the label {label} here, and {trained[name.casefold()]} in the checkpoint.",
-            f"To evaluate by the model's labels, give its {len(before):,} names in classes, spelt as the data spells "
-            "them.",
-        )

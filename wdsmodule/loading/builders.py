@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -80,6 +81,7 @@ class IndexedBuilder:
         step = self.schedule.step(task)
         collator = Collator(self.rendering, slot, self.schedule.batch_size)
         bad, bad_ids, records = [], [], []
+        last_good = None
         for place, (number, example) in enumerate(
             zip(step.ids.tolist(), self._dataset.read(step.ids, step.seeds), strict=True)
         ):
@@ -96,6 +98,11 @@ class IndexedBuilder:
                 target = example.target.value if isinstance(example, Example) and example.target.field else None
                 records.append(SampleRecord(number, row.key, target, row.geometry))
             collator.add(row)
+            last_good = number, example, step.shape, step.seeds[place]
+        # SampleWriter stores each row that it gets.
+        if self.rendering.pads and last_good and not self._keeps_records:
+            while len(collator.rows) < self.schedule.batch_size and isinstance(row := self._row(*last_good), Row):
+                collator.add(replace(row, is_padding=True))
         batch = collator.batch(step.mix_seed)
         batch.bad, batch.bad_ids, batch.records = bad, bad_ids, records
         return batch

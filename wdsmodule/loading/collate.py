@@ -122,6 +122,8 @@ class Collator:
     def _further_columns(self) -> dict[str, Any]:
         rows = self.rows
         columns: dict[str, Any] = {"key": [row.key for row in rows]}
+        if self._rendering.pads:
+            columns["padding"] = np.array([row.is_padding for row in rows])
         if self._batches.target_dropout:
             columns["dropped"] = np.array([row.dropped for row in rows])
         if geometries := [row.geometry for row in rows if row.geometry]:
@@ -133,13 +135,17 @@ class Collator:
     def _draw_finishing(self, batch: Batch, rng: Random) -> None:
         """Draw the batch's erasing and mixing for the feeder. Images that are finished already are mixed right here."""
         recipe, classes = self._rendering.recipe, self._rendering.num_classes
-        views = [row.view for row in self.rows if row.view]
-        finishing = recipe.draw_finishing(views, rng, mixed_classes=classes) if views else Finishing()
         batch.finishing = {name: Finishing(normalisation) for name, normalisation in self.rows[0].pixel_columns.items()}
-        if "image" in batch.finishing and not recipe.is_users_code:
+        views = [row.view for row in self.rows if row.view]
+        if not views or (recipe.is_users_code and not (recipe.mixes and classes)):
+            return
+        shape = _size_to_mix(batch.columns.get("image")) if recipe.is_users_code else views[0].shape
+        finishing = recipe.draw_finishing(views, rng, mixed_classes=classes, shape=shape)
+        if "image" in batch.finishing:
+            finishing.normalisation = batch.finishing["image"].normalisation
             batch.finishing["image"], batch.noise = finishing, self._noise(finishing, after=self._pixel_bytes)
         elif finishing.mixing:
-            _mix_finished_images(batch.columns, finishing.mixing, views[0].shape)
+            _mix_finished_images(batch.columns, finishing.mixing, shape)
 
     def _noise(self, finishing: Finishing, after: int) -> Floats | None:
         """Draw the noise into the slot, behind the pixels, if there is room."""
@@ -184,6 +190,8 @@ def _transformed_sample(row: Row, rendering: Rendering, notices: set[Notice]) ->
         sample["target"] = _as_tensor(rendering.final_target(sample["target"], dropped=row.dropped))
     if batches.target_dropout:
         sample["dropped"] = row.dropped
+    if rendering.pads:
+        sample["padding"] = row.is_padding
     return sample
 
 
@@ -235,6 +243,14 @@ def _column_after_users_code(name: str, rows: Sequence[Row], kind: Kind | None, 
         if isinstance(kind, Plain):
             return values
         raise ConfigError(f"The values of {name!r} cannot be stacked: {error}. Pad them in a collate_fn.") from None
+
+
+def _size_to_mix(images: Any) -> Shape:
+    if getattr(images, "ndim", 0) != 4:
+        raise ConfigError(
+            "The recipe mixes images, so train_transform must return one image. Set mixup_alpha and cutmix_alpha to 0."
+        )
+    return images.shape[2], images.shape[3]
 
 
 def _mix_finished_images(columns: dict[str, Any], mixing: Mixing, shape: Shape) -> None:

@@ -26,8 +26,8 @@ from wdsmodule.schema.places import Cell
 from wdsmodule.seeding import (
     DRAWS_OF_KEYS,
     DRAWS_OF_USERS_CODE,
-    AlbumentationsGenerators,
     GlobalSeeds,
+    UsersGenerators,
     globals_preserved,
     seed_globals,
 )
@@ -56,6 +56,7 @@ class Row:
     dropped: bool
     seed: int
     notice: Notice | None
+    is_padding: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,10 @@ class Rendering:
     @property
     def training(self) -> bool:
         return self.framing.training
+
+    @property
+    def pads(self) -> bool:
+        return self.config.batches.pad_evaluation and not self.training
 
     @property
     def shape(self) -> Shape:
@@ -131,8 +136,13 @@ class Rendering:
         return RenderSettings(self.recipe, self.framing, self.config.images.stored_augmentations, open_picture)
 
     @cached_property
-    def _pipeline_generators(self) -> AlbumentationsGenerators:
-        return AlbumentationsGenerators(self.config.batches.sample_transform, self.config.batches.collate_fn)
+    def _pipeline_generators(self) -> UsersGenerators:
+        batches = self.config.batches
+        return UsersGenerators(batches.sample_transform, batches.collate_fn, batches.target_transform)
+
+    @cached_property
+    def _target_generators(self) -> UsersGenerators:
+        return UsersGenerators(self.config.batches.target_transform)
 
     def load_kernels(self) -> None:
         """Load the kernels that workers need for images. Any other kernel is loaded where it is first called."""
@@ -169,6 +179,7 @@ class Rendering:
         pixel_columns = self.recipe.apply(values, context.view, rng) | self._pixel_columns_of_pairs
         dropped = training and dropout < batches.target_dropout
         if not batches.runs_users_code:
+            self._target_generators.seed(seed + DRAWS_OF_USERS_CODE)
             if batches.target_transform is not None and not self.recipe.is_users_code:
                 GlobalSeeds.draw(rng).apply()
             values["target"] = self.final_target(values["target"], dropped=dropped)

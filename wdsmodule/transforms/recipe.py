@@ -94,7 +94,9 @@ class Recipe(ABC):
         values["image"] = pixels.transpose(2, 0, 1)
         return {"image": self._statistics}
 
-    def draw_finishing(self, views: Sequence[View], rng: Random, *, mixed_classes: int | None) -> Finishing:
+    def draw_finishing(
+        self, views: Sequence[View], rng: Random, *, mixed_classes: int | None, shape: Shape | None = None
+    ) -> Finishing:
         """Draw the last steps of a batch's images. They are mixed only if the number of their classes is given."""
         finishing = Finishing(
             self._statistics,
@@ -102,7 +104,7 @@ class Recipe(ABC):
             erases_with_noise=self.erasing_value == "random",
         )
         if self.mixes and mixed_classes:
-            share, box = draw_mix(self.mixup_alpha, self.cutmix_alpha, views[0].shape, rng)
+            share, box = draw_mix(self.mixup_alpha, self.cutmix_alpha, shape or views[0].shape, rng)
             finishing.mixing = Mixing(self.mix_partner, share, box, mixed_classes, self.label_smoothing)
         return finishing
 

@@ -9,13 +9,16 @@ from typing import Any, cast
 
 from wdsmodule.config.sections import Images
 from wdsmodule.errors import ConfigError
-from wdsmodule.transforms import recipe_names, timm_recipe
+from wdsmodule.transforms import timm_recipe
 from wdsmodule.transforms.finish import Normalisation
 from wdsmodule.transforms.geometry import Framing
 from wdsmodule.transforms.recipe import Recipe
 from wdsmodule.transforms.recipes import RECIPES
 from wdsmodule.transforms.user_pipeline import Pairs
 from wdsmodule.transforms.user_transform import SeveralViews, UserTransform
+
+# The fields of a recipe that hold beside a user's transform.
+_OF_BATCHES = ("mixup_alpha", "cutmix_alpha", "label_smoothing", "mix_partner", "repeats")
 
 
 def recipe_of(given: object) -> Recipe:
@@ -47,15 +50,15 @@ def _as_field(value: object) -> object:
 def _changed(recipe: Any, changes: dict[str, object]) -> Recipe:
     known = [field.name for field in dataclasses.fields(recipe)]
     if unknown := sorted(changes.keys() - set(known)):
-        raise ConfigError(f"{type(recipe).__name__} has no field {unknown[0]!r}. Choose from {known}.")
+        raise ConfigError(f"The recipe {type(recipe).__name__} has no field {unknown[0]!r}. Choose from {known}.")
     return dataclasses.replace(recipe, **changes)
 
 
 def as_mapping(recipe: Any) -> dict[str, Any] | None:
     """Return what `recipe_of` makes the recipe from again, or None for a class of the user's."""
     for name, kind in RECIPES.items():
-        if type(recipe) in (kind, getattr(recipe_names, name)):
-            return {"name": name, **dataclasses.asdict(recipe)}
+        if type(recipe) is kind:
+            return {"name": name, **dataclasses.asdict(cast(Any, recipe))}
     return None
 
 
@@ -63,7 +66,8 @@ def recipe_for(images: Images, *, training: bool, pairs: Pairs = Pairs(), gets_a
     transform = images.train_transform if training else images.val_transform
     if transform is None:
         return recipe_of(images.recipe)
-    return (UserTransform if callable(transform) else SeveralViews)(transform, pairs, gets_arrays)
+    of_batches = {name: getattr(recipe_of(images.recipe), name) for name in _OF_BATCHES} if training else {}
+    return (UserTransform if callable(transform) else SeveralViews)(transform, pairs, gets_arrays, **of_batches)
 
 
 def normalisation_to_undo(images: Images, *, has_training: bool, has_evaluation: bool) -> Normalisation:

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from wdsmodule.errors import ConfigError
 from wdsmodule.sample import Box, Shape
-from wdsmodule.seeding import AlbumentationsGenerators
+from wdsmodule.seeding import UsersGenerators
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.finish import Normalisation, PixelColumns
 from wdsmodule.transforms.geometry import View
@@ -140,8 +140,8 @@ class FastAlbumentationsPipeline(AlbumentationsPipeline):
             self.end = self.statistics
             steps, self._end_steps = steps[:end_at], steps[end_at:]
         self._find_start(steps)
-        self.transform = _with_steps(self.transform, steps[len(self._fixed_steps) :])
-        self._generators = AlbumentationsGenerators(self.transform)
+        self.transform = with_steps(self.transform, steps[len(self._fixed_steps) :])
+        self._generators = UsersGenerators(self.transform)
 
     def _find_start(self, steps: list[Any]) -> None:
         """Find a leading crop whose box can be foreseen, or else leading steps whose result can be cached."""
@@ -184,7 +184,7 @@ class FastAlbumentationsPipeline(AlbumentationsPipeline):
         return with_results(values, {name: _as_tensor_unless_uint8(image) for name, image in images.items()})
 
 
-def _with_steps(compose: Any, steps: list[Any]) -> Any:
+def with_steps(compose: Any, steps: list[Any]) -> Any:
     """Return a copy of `compose` with other steps. Constructing a Compose would send AlbumentationsX's telemetry."""
     shortened = copy.copy(compose)
     shortened.transforms = steps

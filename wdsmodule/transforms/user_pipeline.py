@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -19,7 +20,7 @@ from PIL import Image
 from wdsmodule.errors import ConfigError
 from wdsmodule.forking import use_one_thread
 from wdsmodule.sample import Box, Shape
-from wdsmodule.seeding import AlbumentationsGenerators, GlobalSeeds, globals_preserved
+from wdsmodule.seeding import GlobalSeeds, UsersGenerators, globals_preserved
 from wdsmodule.transforms.finish import Normalisation, PixelColumns
 from wdsmodule.transforms.geometry import View, as_image, mirrored
 from wdsmodule.transforms.jpeg import Pixels
@@ -63,7 +64,7 @@ class Pipeline:
     def __init__(self, transform: Any, pairs: Pairs) -> None:
         self.transform = transform
         self.pairs = pairs
-        self._generators = AlbumentationsGenerators(transform)
+        self._generators = UsersGenerators(transform)
 
     @property
     def is_fast(self) -> bool:
@@ -154,9 +155,12 @@ def _planes(image: Image.Image) -> Pixels:
 
 
 def _with_images_scaled(value: Any) -> Any:
-    """Turn each PIL image in nested results into floats in [0, 1], which a result of one image also becomes."""
-    if isinstance(value, Image.Image):
-        return torch.from_numpy(_planes(value).astype(np.float32, order="C") / 255)
+    """Turn each image in nested results into floats in [0, 1], which a result of one image also becomes.
+
+    An array with other than three channels may be a mask, and stays as it is.
+    """
+    if (planes := planes_in(value)) is not None and (isinstance(value, Image.Image) or len(planes) == 3):
+        return torch.from_numpy(planes.astype(np.float32, order="C") / 255)
     if type(value) is dict:
         return {name: _with_images_scaled(item) for name, item in value.items()}
     if type(value) in (list, tuple):
@@ -204,6 +208,16 @@ def check_fast_way(fast_type: type[Pipeline], written_type: type[Pipeline], tran
             cases = _results_as_written(written_type(_copied(transform), pairs), max(side, _SIDE_FOR_LARGE_CROPS))
         for sample, seeds, expected in cases:
             torch.testing.assert_close(_fast_result(fast, sample, seeds), expected, atol=1e-4, rtol=1e-4)
+
+
+def size_of_results(written_type: type[Pipeline], transform: Any, pairs: Pairs) -> Shape | None:
+    """Return None if the results differ in size, or are no images."""
+    for side in (_LEAST_SIDE, _SIDE_FOR_LARGE_CROPS):
+        with globals_preserved(), use_one_thread(), torch.device("cpu"), suppress(CannotProbe):
+            cases = _results_as_written(written_type(_copied(transform), pairs), side)
+            shapes = {tuple(getattr(results["image"], "shape", ())) for _, _, results in cases}
+            return shape[1:] if len(shapes) == 1 and len(shape := shapes.pop()) == 3 else None
+    return None
 
 
 def _copied(transform: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -17,16 +17,30 @@ from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms.finish import Normalisation, PixelColumns
 from wdsmodule.transforms.geometry import Framing, View
 from wdsmodule.transforms.recipe import Recipe
-from wdsmodule.transforms.user_pipeline import CannotProbe, Pairs, Pipeline, Values, check_fast_way, cut_of, name_of
+from wdsmodule.transforms.user_pipeline import (
+    CannotProbe,
+    Pairs,
+    Pipeline,
+    Values,
+    check_fast_way,
+    cut_of,
+    name_of,
+    size_of_results,
+)
 
 
 @dataclass(frozen=True)
 class UserTransform(Recipe):
-    """A user's transform, which replaces all that a recipe would do."""
+    """A user's transform, which replaces all that a recipe would do to a single image."""
 
     transform: Any
     pairs: Pairs = Pairs()  # noqa: RUF009
     gets_arrays: bool = False  # arrays are not decoded, and so have no fast pipeline
+    mixup_alpha: float = 0.0
+    cutmix_alpha: float = 0.0
+    label_smoothing: float = 0.0
+    mix_partner: Literal["previous", "opposite"] = "previous"
+    repeats: int = 1
 
     is_users_code = True
     mean = (0.0, 0.0, 0.0)
@@ -48,6 +62,19 @@ class UserTransform(Recipe):
     def normalisation(self) -> Normalisation | None:
         known = {_known_normalisation(transform, self.pairs) for transform in self._transforms.values()}
         return known.pop() if len(known) == 1 else None
+
+    @cached_property
+    def output_size(self) -> Shape | None:
+        """The height and width of the results, of the first view among several, if a probe finds them all alike."""
+        transform = next(iter(self._transforms.values()))
+        return (
+            None if self.gets_arrays else size_of_results(_written_and_fast_types(transform)[0], transform, self.pairs)
+        )
+
+    @property
+    def known_size(self) -> Shape | None:
+        """The `output_size` of a library's pipeline. A function of the user's is not run only to describe it."""
+        return self.output_size if library_of(next(iter(self._transforms.values()))) else None
 
     @property
     def way(self) -> str:
@@ -189,8 +216,8 @@ def _fastest_pipeline(transform: Any, pairs: Pairs) -> Pipeline:
         written.why_no_start = f"the fast way {finding} on a probe image"
         warn(
             f"Your {name_of(transform)} is run as it is written, which is right but slower, as "
-            f"{written.why_no_start}. If a step of yours has a generator of its own, let it draw from the global "
-            f"ones. Otherwise this release of {library_of(transform)} differs from those that wdsmodule knows."
+            f"{written.why_no_start}. Unless a step of yours changes from call to call, "
+            f"this release of {library_of(transform)} differs from those that wdsmodule knows."
         )
     return written
 
