@@ -10,6 +10,7 @@ import torch
 
 from wdsmodule.errors import ConfigError
 from wdsmodule.loading.device import map_tensors
+from wdsmodule.loading.driver import GroupedDriver
 from wdsmodule.loading.loader import Loader
 from wdsmodule.loading.train import ResumableLoader
 
@@ -22,6 +23,10 @@ def for_accelerate(loader: Loader, accelerator: Any) -> Any:
     """
     if not isinstance(loader, Loader):
         raise ConfigError(f"for_accelerate takes one loader of a DataModule, not a {type(loader).__name__}. Give each.")
+    if (ranks_of_model := _ranks_of_model(accelerator)) > 1:
+        loader.driver = GroupedDriver(ranks_of_model)
+    if isinstance(loader, ResumableLoader):
+        _tell_deepspeed(accelerator, loader.batch_size)
     if accelerator.device_placement:
         loader.to(accelerator.device)
     if isinstance(loader, ResumableLoader) and loader not in accelerator._custom_objects:
@@ -30,6 +35,23 @@ def for_accelerate(loader: Loader, accelerator: Any) -> Any:
         accelerator.gather_for_metrics = partial(_gather_for_metrics, accelerator, accelerator.gather_for_metrics)
     kind = SizedAccelerated if isinstance(loader, Sized) else Accelerated
     return kind(loader, accelerator.gradient_state)
+
+
+def _ranks_of_model(accelerator: Any) -> int:
+    """Return how many neighbouring ranks need the same batch, under tensor or context parallelism."""
+    if parallelism := getattr(accelerator, "parallelism_config", None):
+        return parallelism.tp_size * parallelism.cp_size
+    deepspeed = getattr(accelerator.state.deepspeed_plugin, "deepspeed_config", {})
+    return deepspeed.get("tensor_parallel", {}).get("autotp_size") or 1
+
+
+def _tell_deepspeed(accelerator: Any, batch_size: int) -> None:
+    """`prepare` would take the batch size from a DataLoader."""
+    name = "train_micro_batch_size_per_gpu"
+    config = getattr(accelerator.state.deepspeed_plugin, "deepspeed_config", {})
+    if config.get(name, "auto") not in ("auto", batch_size):
+        raise ConfigError(f"DeepSpeed's {name} is {config[name]}, but each rank gets {batch_size}. Set it to 'auto'.")
+    config[name] = batch_size
 
 
 class Accelerated:
@@ -75,7 +97,8 @@ def _gather_for_metrics(
         tensor = torch.atleast_1d(tensor)
         sizes = accelerator.gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
         rows_by_rank = accelerator.gather(accelerator.pad_across_processes(tensor)).split(max(1, *sizes))
-        return torch.cat([rows[:size] for rows, size in zip(rows_by_rank, sizes, strict=False)])
+        kept = [rows[:size] for rows, size in zip(rows_by_rank, sizes, strict=False)]
+        return torch.cat(kept[:: _ranks_of_model(accelerator)])
 
     return map_tensors(input_data, gathered)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import socket
+import traceback
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from wdsmodule.loading.ranks import gathered, is_distributed
 from wdsmodule.loading.resume import Pass, Position
 from wdsmodule.sampling.schedule import Ranks
 
+# A device mesh names each process group after its axis: Fabric's, and the usual short names.
+_GROUPS_OF_ONE_MODEL = ("mesh_tensor_parallel", "mesh_tp", "mesh_cp", "mesh_pp")
 _NODE_VARIABLES = ("NODE_RANK", "GROUP_RANK", "SLURM_NODEID")
 
 
@@ -34,9 +37,19 @@ class Driver:
     def ranks(self) -> Ranks:
         if not is_distributed():
             return Ranks()
-        size = dist.get_world_size()
-        per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-        return Ranks.of(dist.get_rank(), size, nodes=size // per_node)
+        rank, size = dist.get_rank(), dist.get_world_size()
+        nodes = size // int(os.environ.get("LOCAL_WORLD_SIZE", size))
+        for stride, count in sorted(self._axes_of_one_model(), reverse=True):
+            rank, size = rank // (stride * count) * stride + rank % stride, size // count
+        return Ranks.of(rank, size, nodes)
+
+    def _axes_of_one_model(self) -> set[tuple[int, int]]:
+        """Return the stride and count of each axis of a device mesh along which ranks need the same batch."""
+        groups = list(dist.distributed_c10d._world.pg_map)
+        if any(group.group_desc == "mesh_data_parallel" and group.size() == 1 for group in groups):
+            return {(1, dist.get_world_size())}  # an axis that spans all ranks has no group of its own
+        members = [dist.get_process_group_ranks(group) for group in groups if group.group_desc in _GROUPS_OF_ONE_MODEL]
+        return {(ranks[1] - ranks[0], len(ranks)) for ranks in members if len(ranks) > 1}
 
     def ranks_on_nodes(self) -> Ranks:
         return _with_nodes(self.ranks())
@@ -72,6 +85,16 @@ class Driver:
 
 
 @dataclass(frozen=True)
+class GroupedDriver(Driver):
+    """Serves a loop in which each run of `ranks_of_model` neighbouring ranks shares one copy of the model."""
+
+    ranks_of_model: int
+
+    def _axes_of_one_model(self) -> set[tuple[int, int]]:
+        return {(1, self.ranks_of_model)}
+
+
+@dataclass(frozen=True)
 class FixedDriver(Driver):
     """Takes one rank's place, whatever processes there are."""
 
@@ -85,6 +108,21 @@ class FixedDriver(Driver):
 
     def doubts(self) -> Iterator[Doubt]:
         return iter(())
+
+
+def state_that_lightning_drops(loader: object) -> dict[str, Any] | None:
+    """Return a loader's state from the checkpoint that the calling Trainer resumes, if that is of an epoch's end.
+
+    Lightning saves such a state but does not load it. A loader without its DataModule has no other way to the Trainer.
+    """
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    loop = next((caller for caller in callers if hasattr(type(caller), "_load_combined_loader_states")), None)
+    if loop is None:
+        return None
+    stateful = [other for other in loop._combined_loader.flattened if hasattr(other, "load_state_dict")]
+    states = loop._combined_loader_states_to_load
+    is_ours = len(states) == len(stateful) and loader in stateful and "order" in states[stateful.index(loader)]
+    return states[stateful.index(loader)] if is_ours else None
 
 
 def _with_nodes(ranks: Ranks) -> Ranks:
