@@ -9,6 +9,7 @@ model:
   class_path: examples.generators.ClassToImage
 data:
   class_path: wdsmodule.GenericDataModule
+  prior_init_args: discard
   init_args:
     train_dir: data/shards/train
     target_type: c2i

@@ -10,6 +10,7 @@ model:
   class_path: examples.generators.ImageToImage
 data:
   class_path: wdsmodule.GenericDataModule
+  prior_init_args: discard
   init_args:
     train_dir: data/digits/pairs.csv
     target_type: none

@@ -12,6 +12,7 @@ model:
   init_args: {arch: small, lr: 0.1}
 data:
   class_path: wdsmodule.ImageDataModule
+  prior_init_args: discard
   init_args:
     train_dir: data/shards/train
     val_dir: data/shards/val

@@ -10,6 +10,7 @@ model:
   init_args: {arch: "timm:resnet18.a1_in1k", pretrained: true, lr: 0.1}
 data:
   class_path: wdsmodule.ImageDataModule
+  prior_init_args: discard
   init_args:
     train_dir: data/digits/train
     val_dir: {held_out: data/digits/val, seen: data/digits/train}

@@ -8,6 +8,7 @@ model:
   init_args: {arch: resnet50, lr: 0.1}
 data:
   class_path: wdsmodule.ImageNetDataModule
+  prior_init_args: discard
   init_args:
     root: ${IMAGENET}
     webdataset: false

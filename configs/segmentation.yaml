@@ -9,6 +9,7 @@ model:
   class_path: examples.segmentation.Segmenter
 data:
   class_path: wdsmodule.ImageDataModule
+  prior_init_args: discard
   init_args:
     train_dir: data/digits/scenes/train/images
     val_dir: data/digits/scenes/val/images

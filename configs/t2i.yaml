@@ -11,6 +11,7 @@ model:
     prompts: [a handwritten two, a handwritten three, a handwritten five, a handwritten seven]
 data:
   class_path: wdsmodule.GenericDataModule
+  prior_init_args: discard
   init_args:
     train_dir: data/digits/captions.csv
     target_type: t2i

@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 
 
 class ProgressiveResizing(pl.Callback):
-    """Changes the training crop between epochs. The Trainer needs `reload_dataloaders_every_n_epochs=1`.
+    """Changes the training crop between epochs.
 
     Args:
         sizes: The crop size from each of some epochs on.

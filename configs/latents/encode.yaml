@@ -12,6 +12,7 @@ model:
   class_path: examples.latents.Encoder
 data:
   class_path: wdsmodule.GenericDataModule
+  prior_init_args: discard
   init_args:
     predict_dir: data/digits/captions.csv
     target_type: t2i

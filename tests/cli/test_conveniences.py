@@ -83,18 +83,19 @@ def test_a_closed_pipe_is_no_error(tmp_path):
     assert (ended.returncode, ended.stderr) == (0, b"")
 
 
-def test_setup_logs_what_was_settled_in_one_line(tmp_path, monkeypatch):
+def test_setup_logs_what_was_settled_for_each_split(tmp_path, monkeypatch):
     lines = []
     monkeypatch.setattr("wdsmodule.lightning.image.rank_zero_info", lines.append)
     shards = write_shards(tmp_path / "set", [20])
-    dm = as_rank(ImageDataModule(shards, shards, batch_size=8, num_workers=0, allow="overlap"), 0, 2)
+    dm = as_rank(ImageDataModule(shards, shards, batch_size=8, num_workers=0, recipe="clip", allow="overlap"), 0, 2)
+
     dm.setup("fit")
 
-    assert lines == [
-        "wdsmodule: train: shards, 20 samples, 3 classes, batch 4 per rank, 2 steps, seed 0, image crop 176, "
-        "image from png, target from cls; "
-        "val: shards, 20 samples, 3 classes, batch 4 per rank, 3 steps, image crop 224, "
-        "image from png, target from cls"
+    data = "  data    shards, 20 samples, 3 classes, image from png, target from cls"
+    images = "  images  recipe clip, image crop 224, values -1.79 to 2.15"
+    assert "\n".join(lines).splitlines() == [
+        *(f"wdsmodule train: {shards}", data, images, "  batches batch 4 per rank, 2 steps, seed 0"),
+        *(f"wdsmodule val: {shards}", data, images, "  batches batch 4 per rank, 3 steps"),
     ]
 
 
@@ -104,7 +105,7 @@ def test_the_line_at_setup_names_no_crop_for_arrays(tmp_path, monkeypatch):
     shards = write_shards(tmp_path / "set", [8], lambda n: {"npy": npy(np.zeros((4, 2, 2))), "cls": n % 2})
     ImageDataModule(shards, batch_size=8, num_workers=0).setup("fit")
 
-    assert lines[0].endswith("1 step, seed 0, arrays as they are stored, image from npy, target from cls")
+    assert "image from npy, target from cls\n  images  arrays as they are stored\n" in lines[0]
 
 
 def test_buckets_are_suggested_and_advised_for_latents_of_several_shapes(tmp_path):

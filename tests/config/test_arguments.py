@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+from dataclasses import replace
 
 import pytest
 
@@ -20,7 +21,7 @@ def shards(tmp_path):
 
 def test_every_argument_belongs_to_one_section():
     assert set(inspect.signature(ImageDataModule).parameters) == set(RULES)
-    assert configs_in(ImageDataModule())["train"] == Config.of({}, "train", {})
+    assert replace(configs_in(ImageDataModule())["train"], given=frozenset()) == Config.of({}, "train", {})
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import csv
 import inspect
 import json
-from dataclasses import asdict
+import zlib
 from pathlib import Path
 
 import lightning.pytorch.cli
@@ -16,10 +16,12 @@ from examples.digits import write_digits
 from tests.helpers.making import png, rich, write_files, write_folders, write_shards
 from tests.helpers.processes import REPOSITORY, run, run_in_session
 from tests.helpers.training import UnifiedRecorder, recorded
-from wdsmodule import ConfigError, DeiTRecipe, ImageDataModule, pack
+from wdsmodule import ConfigError, ImageDataModule, pack
 from wdsmodule.tools.inputs import load_datamodule
 
-SHIPPED = sorted((REPOSITORY / "configs").glob("*.yaml"))
+BASE = REPOSITORY / "configs/base.yaml"
+SHIPPED = sorted(set((REPOSITORY / "configs").glob("*.yaml")) - {BASE})
+DATA_OVERLAYS = sorted(REPOSITORY.glob("configs/data/*.yaml"))
 RELEASED = sorted(REPOSITORY.glob("tests/promised/configs/*/*.yaml"))
 LATENT_FOLDERS = [*REPOSITORY.glob("tests/promised/configs/*/latents"), REPOSITORY / "configs/latents"]
 LATENT_CONFIGS = list({tuple(map(Path.read_text, sorted(own.iterdir()))): own for own in LATENT_FOLDERS}.values())
@@ -60,6 +62,39 @@ def test_every_config_trains_a_step(config, prepared, tmp_path, monkeypatch):
     default_lr = inspect.signature(type(cli.model)).parameters["lr"].default
     assert cli.model.lr == yaml.safe_load(config.read_text())["model"].get("init_args", {}).get("lr", default_lr)
     assert (tmp_path / f"samples/{config.stem}.png").exists() == (config.stem in ("c2i", "t2i", "control"))
+
+
+def test_each_configs_data_gives_the_same_batches_over_any_other(prepared, tmp_path, monkeypatch):
+    (tmp_path / "data").symlink_to(prepared / "data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("IMAGENET", str(prepared / "imagenet_shards"))
+    overlays = [*DATA_OVERLAYS, *(path for path in SHIPPED if path.stem != "imagenet_folders")]
+
+    def first_batches(*configs):
+        dm = load_datamodule(*configs)
+        dm.batch_size, dm.num_workers = 2, 0
+        return next(iter(dm.train_dataloader())), next(iter(dm.val_dataloader()), None)
+
+    def as_plain(batches):
+        return json.dumps(batches, default=lambda tensor: zlib.crc32(tensor.numpy().tobytes()))
+
+    for overlay in overlays:
+        alone = as_plain(first_batches(overlay))
+        assert [under.name for under in overlays if as_plain(first_batches(under, overlay)) != alone] == []
+
+
+@pytest.mark.parametrize("data", DATA_OVERLAYS, ids=lambda path: path.stem)
+def test_the_base_trains_with_each_data_overlay_and_all_options(data, prepared, tmp_path, monkeypatch):
+    (tmp_path / "data").symlink_to(prepared / "data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("IMAGENET", str(prepared / "imagenet_shards"))
+    configs = [BASE, DATA_OVERLAYS[0], data, *sorted(REPOSITORY.glob("configs/options/*.yaml"))]
+
+    cli = train_example.main(["fit", *(f"--config={path}" for path in configs), *ONE_STEP])
+
+    assert torch.isfinite(cli.trainer.callback_metrics["train_loss"])
+    assert cli.datamodule.recipe == {"name": "torchvision_v2", "flip_p": 0.0}
+    assert (cli.datamodule.fold is None) == (data != DATA_OVERLAYS[0])
 
 
 def test_another_data_file_swaps_the_experiment_and_soft_targets_train(prepared, tmp_path, monkeypatch):
@@ -138,7 +173,7 @@ def test_a_named_recipes_field_is_overridden_on_the_command_line(prepared, tmp_p
     cli = train_example.main(["fit", *model, "--data=data.yaml", "--data.recipe.mixup_alpha=0.1", *ONE_STEP])
 
     for dm in (cli.datamodule, load_datamodule("config.yaml")):
-        assert asdict(dm.recipe) == asdict(DeiTRecipe(mixup_alpha=0.1))
+        assert dm.recipe == {"name": "deit", "mixup_alpha": 0.1}
     assert dict(cli.datamodule.hparams)["recipe"]["name"] == "deit"
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -155,9 +155,20 @@ class KeySet:
     def __hash__(self) -> int:
         return hash(self.digest)
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._text.split(_SEPARATOR) if len(self) else ())
+
+    def state(self) -> str:
+        """Return all keys as one text for a checkpoint, which would load a million small ones slowly."""
+        return self._text
+
+    @classmethod
+    def of_state(cls, state: str) -> KeySet:
+        return cls(state.split(_SEPARATOR) if state else ())
+
     def names_of(self, hashes: Ids) -> list[str]:
         wanted = set(hashes.tolist())
-        return list(dict.fromkeys(key for key in self._text.split(_SEPARATOR) if hash_of_text(key) in wanted))
+        return list(dict.fromkeys(key for key in self if hash_of_text(key) in wanted))
 
 
 def key_set(name: str, value: Any) -> KeySet:

@@ -5,6 +5,7 @@ The DataModule's docstring says what they mean. To add one, give it a line here 
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from multiprocessing import get_all_start_methods
@@ -24,6 +25,7 @@ DEFAULT_BATCH_SIZE = 128
 DEFAULT_RECIPE = "trivial_augment"
 DEFAULT_CACHE_GB = 50.0
 _FOLD_TOLERANCE = 0.025  # so that 0.33 gives three folds, and 0.14 seven
+CROP_SIZES = ("train_crop_size", "val_crop_size")
 EVALUATION_SPLITS = ("val", "test", "predict")
 SPLITS = ("train", *EVALUATION_SPLITS)
 
@@ -197,6 +199,11 @@ class Ordering(Section):
         )
 
     @property
+    def seed_of_run(self) -> int:
+        """The seed that this process was given, whatever a checkpoint or rank 0 has."""
+        return int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed
+
+    @property
     def pads(self) -> bool:
         return self.ddp_equalize == "pad"
 
@@ -252,6 +259,7 @@ class Batches(Section):
     target_dropout: float = argument(0.0, rules.share)
     sample_transform: Callable[[Any], Any] | None = argument(None, rules.function)
     collate_fn: Callable[[Any], Any] | None = argument(None, rules.function)
+    pad_evaluation: bool = argument(False, rules.flag, in_digest=False)
 
     @property
     def runs_users_code(self) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, get_type_hints
 from wdsmodule.config.keys import drawn_from, taken_together
 from wdsmodule.config.rules import Rule
 from wdsmodule.config.sections import (
+    CROP_SIZES,
     DEFAULT_RECIPE,
     SPLITS,
     Batches,
@@ -75,6 +76,31 @@ def _arguments_of_split(parsed: Mapping[str, Any], split: str) -> dict[str, Any]
     return arguments
 
 
+def is_only_fields(recipe: Any) -> bool:
+    """Say whether a value of `recipe` changes some fields of the default recipe."""
+    return isinstance(recipe, Mapping) and "name" not in recipe
+
+
+def _defaults_beside(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a DataModule's defaults, without those that the given arguments contradict."""
+    kept = dict(defaults)
+    if "classes" in given:
+        kept.pop("num_classes", None)
+    if given.keys() & set(CROP_SIZES) and "image_size" in kept:
+        size = kept.pop("image_size")
+        kept |= {} if "image_size" in given else dict.fromkeys(CROP_SIZES, size)
+    return kept
+
+
+def _default_recipe(arguments: Mapping[str, Any], name: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments for a DataModule's own recipe, with the `fields` that the user has changed."""
+    if name == DEFAULT_RECIPE and (arguments.get("paired_images") or arguments.get("paired_masks")):
+        # Its augmentation would paint into masks, and its erasing would hide what they show.
+        erasing_p = arguments.get("random_erasing_p", 0.0)
+        return {"recipe": {"name": name, "augment": None, **fields}, "random_erasing_p": erasing_p}
+    return {"recipe": {"name": name, **fields} if fields else name}
+
+
 @dataclass(frozen=True)
 class Config:
     paths: Paths
@@ -89,23 +115,20 @@ class Config:
     loading: Loading
     split: str
     by_split: Mapping[str, BySplit]  # the arguments that were given as a mapping by split
+    given: frozenset[str]  # the arguments that are not None
     names_a_recipe: bool
 
     @classmethod
     def of(cls, parsed: Mapping[str, Any], split: str, defaults: Mapping[str, Any]) -> Config:
         """`parsed` has what `parse_argument` gave for each argument, and `defaults` what a DataModule has for None."""
-        names_a_recipe = parsed.get("recipe") is not None
-        arguments = {
-            **defaults,
-            **{name: value for name, value in _arguments_of_split(parsed, split).items() if value is not None},
-        }
-        has_pairs = arguments.get("paired_images") or arguments.get("paired_masks")
-        if has_pairs and not names_a_recipe and arguments.get("recipe") == DEFAULT_RECIPE:
-            # Its augmentation would paint into masks, and its erasing would hide what they show.
-            arguments = {"random_erasing_p": 0.0, **arguments, "recipe": {"name": DEFAULT_RECIPE, "augment": None}}
+        given = {name: value for name, value in _arguments_of_split(parsed, split).items() if value is not None}
+        arguments = {**_defaults_beside(given, defaults), **given}
+        names_a_recipe = "recipe" in given and not is_only_fields(given["recipe"])
+        if not names_a_recipe:
+            arguments |= _default_recipe(arguments, defaults.get("recipe", DEFAULT_RECIPE), given.get("recipe", {}))
         sections: dict[str, Any] = {name: section.of(arguments) for name, section in _SECTIONS.items()}
         by_split = {name: value for name, value in parsed.items() if isinstance(value, BySplit)}
-        return cls(**sections, split=split, by_split=by_split, names_a_recipe=names_a_recipe)
+        return cls(**sections, split=split, by_split=by_split, given=frozenset(given), names_a_recipe=names_a_recipe)
 
     def __post_init__(self) -> None:
         self._check_splits()
@@ -134,6 +157,8 @@ class Config:
     def _check_extras(self) -> None:
         extras = self.reading.extras
         refuse(extras and not self.batches.gives_dicts, "extras come only in dict batches. Set output='dict'.")
+        is_taken = self.batches.pad_evaluation and "padding" in (*extras, *self.reading.pairs)
+        refuse(is_taken, "pad_evaluation adds 'padding' to batches, which have that name already. Choose another.")
         taken = [name for name in extras if name in _RESERVED_NAMES and (name != "caption" or self.batches.tokenizer)]
         refuse(
             taken,

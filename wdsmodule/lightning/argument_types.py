@@ -15,7 +15,7 @@ from jsonargparse.typing import register_type
 from torch.utils.data import Dataset
 
 from wdsmodule.config.keys import Join
-from wdsmodule.transforms import timm_recipe
+from wdsmodule.lightning.recipe_overlays import RecipeInConfig
 from wdsmodule.transforms.recipe import Recipe
 
 _Paths = str | list[str | Dataset | Path] | Dataset
@@ -85,23 +85,4 @@ register_type(
 Transforms = SavedViews | Function | list[Function] | dict[str, Function]
 
 
-class TimmName:
-    """Parses `timm:NAME` as a mapping, to which `--data.recipe.flip_p=0` can add. A string could only be replaced."""
-
-    @staticmethod
-    def parse(name: object) -> dict[str, Any]:
-        if not isinstance(name, str) or not name.startswith(timm_recipe.PREFIX):
-            raise ValueError("Expected 'timm:NAME'")
-        return {"name": name}
-
-
-register_type(TimmName, serializer=TimmName.parse, deserializer=TimmName.parse)
-RecipeArgument = TimmName | str | Recipe | dict[str, Any]
-
-
-def unwrapped(argument: Any) -> Any:
-    """Return an argument as it would be without LightningCLI."""
-    has_only_a_name = isinstance(argument, dict) and list(argument) == ["name"]
-    if has_only_a_name and str(argument["name"]).startswith(timm_recipe.PREFIX):
-        return argument["name"]
-    return argument
+RecipeArgument = RecipeInConfig | str | Recipe | dict[str, Any]

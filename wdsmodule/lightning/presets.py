@@ -19,8 +19,8 @@ from wdsmodule.lightning.argument_types import (
     PathArgument,
     RecipeArgument,
 )
-from wdsmodule.lightning.hyperparameters import refuse_unsaved
 from wdsmodule.lightning.image import ImageDataModule
+from wdsmodule.lightning.unsaved import refuse_unsaved
 from wdsmodule.schema.classes import ClassList
 from wdsmodule.schema.imagenet import TRAIN_TAR, VAL_TAR, synsets
 from wdsmodule.storage.cache import Cache
@@ -49,18 +49,18 @@ class GenericDataModule(ImageDataModule):
     """For generative models: the `adm` recipe at 256 pixels, with labels, captions or no target.
 
     Args:
-        image_size: The side of each crop that train_crop_size and val_crop_size do not set.
+        image_size: The side of each crop that train_crop_size and val_crop_size do not set. By default 256.
         recipe: How an image becomes a tensor. By default "adm".
     """
 
-    _defaults: ClassVar[dict[str, Any]] = {"recipe": "adm", "exif_transpose": True}
+    _defaults: ClassVar[dict[str, Any]] = {"recipe": "adm", "image_size": 256, "exif_transpose": True}
 
     def __init__(
         self,
         train_dir: PathArgument | None = None,
         val_dir: NamedPathArgument | None = None,
         target_type: TargetType | dict[str, TargetType] = "c2i",
-        image_size: int = 256,
+        image_size: int | None = None,
         *,
         recipe: RecipeArgument | None = None,
         train_crop_size: int | None = None,
@@ -83,7 +83,8 @@ class GenericDataModule(ImageDataModule):
 class ImageNetDataModule(ImageDataModule):
     """ImageNet-1k as the Hub's Parquet, the original tars, shards, class folders or Kaggle's download.
 
-    EXIF is ignored, as in published results.
+    EXIF is ignored, as in published results. There are 1,000 classes. With `num_classes=None`, which a config passes
+    unless you set it, there are as many as the data names.
 
     Args:
         root: The directory or URL that holds the splits, or the class folders of a set to validate on.
@@ -92,7 +93,7 @@ class ImageNetDataModule(ImageDataModule):
         exif_transpose: Whether to turn images as their EXIF orientation says. By default they are not.
     """
 
-    _defaults: ClassVar[dict[str, Any]] = {"recipe": "torchvision_v1", "exif_transpose": False}
+    _defaults: ClassVar[dict[str, Any]] = {"recipe": "torchvision_v1", "num_classes": 1000, "exif_transpose": False}
     _preset_arguments = ("root",)
 
     def __init__(
@@ -103,7 +104,6 @@ class ImageNetDataModule(ImageDataModule):
         *,
         val_dir: NamedPathArgument | None = None,
         recipe: RecipeArgument | None = None,
-        num_classes: int | None = 1000,
         exif_transpose: bool | None = None,
         **kwargs: Any,
     ) -> None:
@@ -113,6 +113,8 @@ class ImageNetDataModule(ImageDataModule):
         train_dir, val_dir_in_root = _imagenet_splits(rules.path("root", root), kwargs.get("cache_dir"))
         if val_dir is None and not kwargs.get("val_split"):
             val_dir = val_dir_in_root
+        # Not in the signature, from which a printed config would hand it on to other classes.
+        num_classes = kwargs.pop("num_classes", 1000)
         super().__init__(
             train_dir,
             val_dir,
