@@ -34,6 +34,7 @@ from wdsmodule.schema.classes import (
     ClassList,
     Vocabulary,
     counted_classes,
+    extended,
     is_of_classes,
     labeler_for,
     refuse_repeated_names,
@@ -57,12 +58,17 @@ class ClassResolver:
         given: ClassList,
         *,
         is_settled: bool = False,
+        earlier: ClassList | None = None,
     ) -> None:
         self._opener = opener
         self._defining = defining
         self._given = given
         self._is_settled = is_settled  # `given` is final, even if it has only a count and no names
+        self._earlier = earlier  # whose names keep their labels
         self._doubts = opener.doubts
+
+    def extending(self, earlier: ClassList | None) -> ClassResolver:
+        return ClassResolver(self._opener, self._defining, self._given, earlier=earlier)
 
     def settled_as(self, classes: ClassList) -> ClassResolver:
         return ClassResolver(self._opener, self._defining, classes, is_settled=True)
@@ -84,11 +90,15 @@ class ClassResolver:
             vocabularies.append(self._vocabulary(probed, config, is_counted=self._given.count is not None))
             if probed.inference.layout.by_name and config.split != "predict":
                 by_folders.append(probed.inference)
-        classes = resolve_classes(self._given, vocabularies)
+        # A preset's number of classes serves only data that does not name its own.
+        is_presets_count = "num_classes" not in self._defining[0][1].given
+        has_names = any(vocabulary.names for vocabulary in vocabularies)
+        given = ClassList() if is_presets_count and has_names else self._given
+        classes = resolve_classes(given, vocabularies)
         if vocabularies:
             self._doubts.settle(odd_class_list(classes, vocabularies, is_trained=self._defining[0][1].split == "train"))
             self._doubts.settle(guessed_classes(by_folders, vocabularies[0].origin, classes))
-        return self._within_limit(classes)
+        return self._within_limit(classes if self._earlier is None else extended(self._earlier, classes, given))
 
     def _has_folders_among(self, names: Sequence[str]) -> bool:
         with suppress(ConfigError):  # evaluation alone needs no training data

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -197,16 +198,25 @@ class Dataset:
     @cached_property
     def description(self) -> Mapping[str, Any]:
         """What a checkpoint keeps of the data. The keys are a stored format."""
-        kind = self.target_kind
-        names = sorted(kind.labeler.label_of.items()) if isinstance(kind, Classified) else None
         return {
             "samples": len(self),
             "data": self.fingerprints.names,
             "content": self.fingerprints.content,
             "sizes": self.fingerprints.sizes,
             "packed": self.fingerprints.packed,
-            "the class list": f"{len(names)} names ({digest_of(names)[:8]})" if names else None,
+            "the class list": self._class_list(),
         }
+
+    def _class_list(self, first: float = math.inf) -> str | None:
+        kind = self.target_kind
+        labels = kind.labeler.label_of.items() if isinstance(kind, Classified) else ()
+        names = sorted((name, label) for name, label in labels if label < first)
+        return f"{len(names)} names ({digest_of(names)[:8]})" if names else None
+
+    def keeps_labels(self, earlier: Mapping[str, Any]) -> bool:
+        """Say whether the class list begins with that of an earlier description. Bare numbers never move."""
+        before, now = earlier.get("the class list"), self.description["the class list"]
+        return not before or not now or before in (now, self._class_list(first=int(before.split()[0])))
 
     @cached_property
     def staged_blocks(self) -> list[StagedBlock]:

@@ -26,17 +26,24 @@ from wdsmodule.kinds.targets import Label
 from wdsmodule.schema.columns import Column
 from wdsmodule.schema.places import Record
 
+Divided = Sequence[tuple[Dataset, Dataset]]  # for each training source, what is trained on and what is held out
 _Marks = NDArray[np.bool_]
 _WRITTEN_AS_FLOAT = re.compile(r"^(-?\d+)\.0+$")
 
 
-def split_off(datasets: Sequence[Dataset], selection: Selection) -> list[tuple[Dataset, Dataset]]:
+def split_off(datasets: Sequence[Dataset], selection: Selection) -> Divided:
     """Return the rest and the held-out part of each data set, stratified by class where the labels are at hand."""
     parts = [part for dataset in datasets for part in dataset.filled_parts]
     if selection.split_by is None and selection.fold is None:
         marks = [_share_of(part, selection.val_split, selection.split_seed) for part in parts]
     else:
         marks = np.split(_fold_of(parts, selection), np.cumsum(list(map(len, parts)))[:-1])
+    return divided_by(datasets, marks, selection)
+
+
+def divided_by(datasets: Sequence[Dataset], marks: Sequence[_Marks], selection: Selection) -> Divided:
+    """`marks` has the held-out samples of each filled part."""
+    parts = [part for dataset in datasets for part in dataset.filled_parts]
     marks_of_part = dict(zip(parts, marks, strict=True))
     divided = []
     for dataset in datasets:
@@ -97,6 +104,10 @@ def _groups(part: Part, number: int, split_by: str | None) -> Ids:
         if part.source.contents.names_files:
             return part.key_hashes(as_stored=True)
         return hashed(number, part.source_ids(np.arange(len(part)))).view(np.int64)
+    return groups_of(part, split_by)
+
+
+def groups_of(part: Part, split_by: str) -> Ids:
     groups = part.chosen_of(scan_of_values(part, "groups", split_by, _group_of).hashes())
     if lacking := int((groups == NO_HASH).sum()):
         remedy = (

@@ -24,6 +24,7 @@ from wdsmodule.dataset.dataset import Dataset, Part
 from wdsmodule.dataset.distinct_keys import with_distinct_keys
 from wdsmodule.dataset.exclude_checks import unclear_exclude
 from wdsmodule.dataset.folds import split_off
+from wdsmodule.dataset.held_out import HeldOutRecord, applies, divided_as_recorded, record_of
 from wdsmodule.dataset.label_checks import fewer_classes_than_training, target_unlike_training
 from wdsmodule.dataset.opener import Opener, UnopenedPart, cannot_be_streamed
 from wdsmodule.dataset.overlap import holds_a_file_twice, is_named_as_training, may_overlap, overlap, shared_image_root
@@ -51,6 +52,7 @@ class Splits:
         self._config = config = configs["train"]  # for the arguments that are the same in all splits
         self._takes_all_splits = takes_all_splits
         self._has_checked_keys = False
+        self._inherited_held_out: HeldOutRecord | None = None
         named = [configs[split] for split in SPLITS if configs[split].is_named]
         if not named:
             raise ConfigError("No data is named. Set train_dir, val_dir, test_dir or predict_dir.")
@@ -68,6 +70,22 @@ class Splits:
         self._evaluation: dict[str, dict[str | None, Dataset]] = {}
         self._divided: _Divided | None = None
         self._suited: dict[str, bool] = {}
+        self._held_out_record: HeldOutRecord | None = None
+        self.keeps_held_out = False  # whether val_split has followed an inherited record
+
+    def inheriting(self, classes: ClassList | None, held_out: HeldOutRecord | None) -> Splits:
+        """Return the same data with the labels and the held-out samples that a run has had so far."""
+        heir = copy.copy(self)
+        heir._inherited_held_out = held_out
+        heir._begin(self.class_resolver.extending(classes))
+        return heir
+
+    def held_out_record(self) -> HeldOutRecord | None:
+        selection, divided = self._config.selection, self._train_and_held_out()
+        if self._held_out_record is None and selection.val_split and divided is not None:
+            pairs = [(rest, held) for rest, held in divided if held is not None]
+            self._held_out_record = self._inherited_held_out if self.keeps_held_out else record_of(pairs, selection)
+        return self._held_out_record
 
     def labelled_by(self, classes: ClassList) -> Splits:
         """Return the same data under a class list from elsewhere, for which no training data is needed."""
@@ -167,6 +185,10 @@ class Splits:
         selection = self._config.selection
         self.doubts.settle(unlike_masks([part for dataset in datasets for part in dataset.filled_parts]))
         self.doubts.settle(stored_folds(datasets[0].filled_parts[0], selection))
+        record = self._inherited_held_out
+        self.keeps_held_out = applies(record, datasets, selection)
+        if record and self.keeps_held_out:
+            return divided_as_recorded(datasets, selection, record)
         return split_off(datasets, selection) if selection.val_split else [(dataset, None) for dataset in datasets]
 
     def streams(self) -> list[ExampleStream]:
@@ -188,7 +210,7 @@ class Splits:
     def evaluation(self, split: str) -> dict[str | None, Dataset]:
         """Return a split's sets by name; a single one has the name None."""
         keys = self._config.selection.exclude
-        return {name: without(dataset, keys) for name, dataset in self._sets_before_exclude(split).items()}
+        return {name: without(dataset, keys) for name, dataset in self.sets_before_exclude(split).items()}
 
     def check_excluded_keys(self) -> None:
         keys = self._config.selection.exclude
@@ -199,7 +221,7 @@ class Splits:
         are_all = bool(parts) or not self._config.is_named
         for split in EVALUATION_SPLITS:
             try:
-                sets = self._sets_before_exclude(split).values() if self.configs[split].is_named else []
+                sets = self.sets_before_exclude(split).values() if self.configs[split].is_named else []
                 parts += [part for dataset in sets for part in dataset.parts]
             except DataError:  # the error is raised when that split is used
                 are_all = False
@@ -208,7 +230,7 @@ class Splits:
         trained = {part.identity for part in self._training_if_there()}
         self.doubts.settle(unclear_exclude(known, trained, keys, are_all=are_all and len(known) == len(parts)))
 
-    def _sets_before_exclude(self, split: str) -> dict[str | None, Dataset]:
+    def sets_before_exclude(self, split: str) -> dict[str | None, Dataset]:
         if split not in self._evaluation:
             is_held_out = split == "val" and self._config.selection.val_split
             sets: dict[str | None, Dataset] = {None: self._held_out()} if is_held_out else self._named_sets(split)

@@ -82,6 +82,27 @@ def _label_of_name(names: Sequence[str]) -> dict[str, int]:
     return {name: label for label, name in reversed(list(enumerate(names)))}
 
 
+def extended(earlier: ClassList, found: ClassList, given: ClassList) -> ClassList:
+    """Keep the labels of a run's earlier names, and give new names the next ones.
+
+    >>> extended(ClassList(["cat", "dog"], 2), ClassList(["ant", "dog"], 2), ClassList())
+    ClassList(names=['cat', 'dog', 'ant'], count=3)
+    """
+    if earlier.names is None or found.names is None or list(earlier.names) == list(found.names):
+        return found
+    known = set(map(composed, earlier.names))
+    names = [*earlier.names, *(name for name in found.names if composed(name) not in known)]
+    shared = len(earlier.names) + len(found.names) - len(names)
+    if 2 * shared < min(len(earlier.names), len(found.names)):
+        return found  # another data set altogether
+    if len(names) > (given.count or len(names)):
+        raise ConfigError(
+            f"With the classes of the run so far there are {len(names):,}, but num_classes={given.count}. Raise it, or "
+            "list the classes to go on with in classes."
+        )
+    return ClassList(names, given.count or len(names))
+
+
 def labeler_for(vocabulary: Vocabulary, classes: ClassList, given: ClassList) -> Labeler:
     """Map one source's labels to the common class list.
 

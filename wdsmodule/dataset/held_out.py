@@ -1,0 +1,95 @@
+"""The record of the samples that `val_split` has held out, by which a run keeps them when its data changes.
+
+A checkpoint keeps the record, so its keys are a stored format.
+"""
+
+from __future__ import annotations
+
+from base64 import b64decode, b64encode
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from wdsmodule.config.sections import Selection
+from wdsmodule.dataset.dataset import Dataset, Part
+from wdsmodule.dataset.folds import Divided, divided_by, groups_of
+from wdsmodule.dataset.selection import has_known_keys
+from wdsmodule.formats.names import is_media_field
+from wdsmodule.formats.source import ALL_BYTES
+from wdsmodule.ids import Ids, spread
+from wdsmodule.sample import Sample
+
+HeldOutRecord = dict[str, Any]
+_WITNESSES = 16  # held-out samples whose content shows whether the keys still mean the same
+
+
+def settings_of(selection: Selection) -> dict[str, Any]:
+    return {name: getattr(selection, name) for name in ("val_split", "split_by", "fold", "split_seed")}
+
+
+def record_of(divided: Divided, selection: Selection) -> HeldOutRecord:
+    """The record has no "units" if keys cannot tell the held-out samples from the others."""
+    record = {"settings": settings_of(selection)}
+    trained, held = ([part for pair in divided for part in pair[side].filled_parts] for side in (0, 1))
+    if not _can_tell_apart([*trained, *held], selection):
+        return record
+    units = np.unique(np.concatenate([_units(part, selection) for part in held]))
+    if any(np.isin(_units(part, selection), units).any() for part in trained):
+        return record
+    return {**record, "units": b64encode(units.astype("<i8").tobytes()).decode(), "witnesses": _witnesses(held[0])}
+
+
+def applies(record: HeldOutRecord | None, datasets: Sequence[Dataset], selection: Selection) -> bool:
+    parts = [part for dataset in datasets for part in dataset.filled_parts]
+    if record is None or "units" not in record or record["settings"] != settings_of(selection):
+        return False
+    return _can_tell_apart(parts, selection) and any(marks.any() for marks in _marks(datasets, selection, record))
+
+
+def divided_as_recorded(datasets: Sequence[Dataset], selection: Selection, record: HeldOutRecord) -> Divided:
+    """New samples are trained on, unless they belong to a group that is held out."""
+    return divided_by(datasets, _marks(datasets, selection, record), selection)
+
+
+def _marks(datasets: Sequence[Dataset], selection: Selection, record: HeldOutRecord) -> list[np.ndarray]:
+    units = np.frombuffer(b64decode(record["units"]), "<i8")
+    return [np.isin(_units(part, selection), units) for dataset in datasets for part in dataset.filled_parts]
+
+
+def keys_of_other_images(record: HeldOutRecord, held: Dataset) -> Iterator[str]:
+    """Find held-out keys that name other images than they did, as after the samples were numbered anew."""
+    for part in held.filled_parts if record["witnesses"] else ():
+        is_witness = np.isin(part.key_hashes(), list(map(int, record["witnesses"])))
+        digests = _digests(part, np.flatnonzero(is_witness))
+        yield from (key for hashed, (key, digest) in digests.items() if record["witnesses"][hashed] != digest)
+
+
+def _can_tell_apart(parts: Sequence[Part], selection: Selection) -> bool:
+    is_costly = any(part.source.contents.is_costly_to_scan and not part.source.shards for part in parts)
+    return selection.split_by is not None or (has_known_keys(parts) and not is_costly)
+
+
+def _units(part: Part, selection: Selection) -> Ids:
+    """Return a hash of what is held out as a whole with each sample: its group, or else its key."""
+    if selection.split_by is not None:
+        return groups_of(part, selection.split_by)
+    return part.key_hashes(as_stored=part.source.contents.names_files)
+
+
+def _witnesses(part: Part) -> dict[str, str]:
+    if part.source.contents.is_costly_to_scan and not part.source.shards:
+        return {}
+    places = np.arange(min(len(part), _WITNESSES)) if part.source.storage.remote else spread(len(part), _WITNESSES)
+    return {hashed: digest for hashed, (_, digest) in _digests(part, places).items()}
+
+
+def _digests(part: Part, places: Ids) -> dict[str, tuple[str, str]]:
+    """Return the key and a digest of the image of some samples, by the hash of the key."""
+    samples = part.source.read(part.source_ids(places), lambda field: ALL_BYTES if is_media_field(field) else 0)
+    return {
+        str(hashed): (sample.key, xxhash.xxh3_64_hexdigest(next(filter(None, sample.fields.values()), b"")))
+        for hashed, sample in zip(part.key_hashes()[places].tolist(), samples, strict=True)
+        if isinstance(sample, Sample)
+    }
