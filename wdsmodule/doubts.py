@@ -16,7 +16,7 @@ from wdsmodule.errors import ConfigError, bounded, warn
 log = logging.getLogger("wdsmodule")
 
 # "argument": refused until an argument says what is meant. "allow": refused, and often only `allow` can settle it.
-Ending = Literal["argument", "allow", "warn"]
+Ending = Literal["argument", "allow"]
 
 # docs/doubts.md explains each name.
 ENDINGS: dict[str, Ending] = {
@@ -45,14 +45,13 @@ ENDINGS: dict[str, Ending] = {
     "unmoved_arrays": "allow",
     # arguments
     "unclear_selection": "allow",
-    "idle_argument": "warn",
-    "unlike_transforms": "warn",
+    "idle_argument": "allow",
+    "unlike_transforms": "allow",
     # runs
-    "inexact_stream": "warn",
-    "no_process_group": "warn",
-    "changed_evaluation": "warn",
-    "changed_training": "warn",
-    "inexact_resume": "warn",
+    "no_process_group": "allow",
+    "changed_evaluation": "allow",
+    "changed_training": "allow",
+    "inexact_resume": "allow",
 }
 
 
@@ -64,10 +63,6 @@ class Doubt:
 
     def __str__(self) -> str:
         return bounded(f"{self.finding} {self.remedy}".strip())
-
-    @property
-    def is_refused(self) -> bool:
-        return ENDINGS[self.name] != "warn"
 
     def at(self, place: str) -> Doubt:
         """Complete a finding that was written as the rest of a sentence."""
@@ -92,7 +87,7 @@ class DoubtError(ConfigError):
 
 
 class Doubts:
-    """Decides whether each doubt of one DataModule or command is refused, warned of or allowed."""
+    """Decides whether each doubt of one DataModule or command is refused or allowed."""
 
     def __init__(
         self,
@@ -120,7 +115,7 @@ class Doubts:
             for notice in notices:
                 if isinstance(notice, Doubt) and (notice.name in self.allow or notice.name in self._ignored):
                     continue
-                if isinstance(notice, Doubt) and notice.is_refused and not self.only_collects:
+                if isinstance(notice, Doubt) and not self.only_collects:
                     refused.append(notice)
                 elif notice not in self._met:
                     self._tell(notice)
@@ -131,8 +126,6 @@ class Doubts:
             log.warning(bounded(notice.text))
         elif isinstance(notice, str):
             warn(notice)
-        elif not self.only_collects:
-            warn(f"{notice}{self.offer([notice])}")
 
     @contextmanager
     def gathered(self) -> Iterator[list[Doubt]]:

@@ -164,7 +164,7 @@ def test_the_line_at_setup_and_inspect_say_where_each_entry_comes_from(splits, m
     config = f"val_dir: {images}\njoin: {masks}\npaired_masks: {{mask: png}}\noutput: dict\ntarget_type: none\n"
     report = inspect(write_files(splits, {"data.yaml": config}) / "data.yaml")
 
-    assert lines[0].endswith("image from png, mask from png in masks")
+    assert "image from png, mask from png in masks\n" in lines[0]
     assert report["batch"] == {"image": "png", "mask": "png in masks"}
 
 

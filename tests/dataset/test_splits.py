@@ -13,7 +13,7 @@ from torchvision.datasets import ImageFolder
 from tests.helpers.making import Pictures, key, png, write_files, write_folders, write_parquet, write_shards
 from tests.helpers.reading import module, numbers
 from tests.helpers.training import Recorder, trainer
-from wdsmodule import ConfigError, DataWarning, SampleWriter, inspect
+from wdsmodule import ConfigError, SampleWriter, inspect
 
 pytestmark = pytest.mark.filterwarnings("error::wdsmodule.DataWarning")
 
@@ -230,10 +230,10 @@ def test_a_checkpoint_is_not_evaluated_or_resumed_on_its_training_samples_in_sil
     first.save_checkpoint(checkpoint := tmp_path / "end.ckpt")
     trainer().validate(Recorder(tmp_path), data(), ckpt_path=checkpoint, verbose=False)
 
-    with pytest.raises(ConfigError, match="holds out other samples than it did for the checkpoint"):
+    with pytest.raises(ConfigError, match=r"holds out other samples than it did.*fold=0"):
         trainer().predict(Predicting(tmp_path), data(fold=1), ckpt_path=checkpoint)
     write_shards(tmp_path / "shards", [24, 6])
-    with pytest.warns(DataWarning, match="validation now holds samples that were trained on"):
+    with pytest.raises(ConfigError, match="the data has changed"):
         trainer(max_epochs=2).fit(Recorder(tmp_path), data(), ckpt_path=checkpoint)
 
 

@@ -14,9 +14,9 @@ from pytorch_lightning.tuner import Tuner
 
 from examples.progressive import ProgressiveResizing
 from tests.helpers.making import flat, key, png, write_files, write_shards
-from tests.helpers.reading import as_rank, global_batches, ids_of, module, noisy, numbers, train_loaders
+from tests.helpers.reading import as_rank, global_batches, ids_of, logs, module, noisy, numbers, train_loaders
 from tests.helpers.training import Recorder, UnifiedRecorder, recorded, records, trainer
-from wdsmodule import ConfigError, DataWarning
+from wdsmodule import ConfigError
 
 
 @pytest.fixture
@@ -108,14 +108,14 @@ def test_every_loader_has_the_dataset_that_xla_reads(shards):
     assert module(shards, streaming=True, num_classes=3).train_dataloader().dataset is None
 
 
-def test_resuming_under_an_untested_lightning_warns(tmp_path, shards, monkeypatch):
+def test_resuming_under_an_untested_lightning_is_logged(tmp_path, shards, monkeypatch):
     (fitter := trainer()).fit(Recorder(tmp_path), module(shards))
     fitter.save_checkpoint(tmp_path / "last.ckpt")
     monkeypatch.setattr(pl, "__version__", "2.99.0")
-    with pytest.warns(DataWarning, match="not with 2.99.0") as caught:
+    with logs("not with 2.99.0") as caught:
         trainer(max_epochs=3).fit(Recorder(tmp_path), module(shards), ckpt_path=tmp_path / "last.ckpt")
 
-    assert sum("2.99.0" in str(warning.message) for warning in caught) == 1
+    assert len(caught) == 1
 
 
 @pytest.mark.slow
@@ -150,9 +150,13 @@ def test_a_size_that_was_assigned_during_the_run_comes_back_unless_the_user_give
     assert (same.image_size, other.image_size) == (12, 16)
 
 
-def test_a_change_that_the_trainer_would_never_take_up_gets_a_warning(tmp_path, shards):
-    with pytest.warns(DataWarning, match="reload_dataloaders_every_n_epochs=1"):
-        trainer(callbacks=[ProgressiveResizing({1: 8})]).fit(Recorder(tmp_path), module(shards))
+def test_an_assigned_size_takes_effect_beside_image_size_without_a_flag_of_the_trainer(tmp_path, shards):
+    fitter = trainer(callbacks=[ProgressiveResizing({1: 12})], max_epochs=2)
+
+    fitter.fit(Recorder(tmp_path), module(shards, shards))
+
+    assert {(entry["epoch"], *entry["shape"]) for entry in records(tmp_path)[0]} == {(0, 8, 8), (1, 12, 12)}
+    assert {tuple(entry["shape"]) for entry in records(tmp_path, "val")[0]} == {(8, 8)}
 
 
 @pytest.mark.filterwarnings("error::wdsmodule.DataWarning")

@@ -48,9 +48,9 @@ def test_hparams_and_attributes_are_one_store(shards):
     hparams = dm.hparams
     hparams.batch_size = 4
     dm.seed = 3
-    hparams.update(image_size=16)
+    hparams.update(val_crop_size=16)
 
-    assert (dm.batch_size, hparams["seed"], dm.image_size) == (4, 3, 16)
+    assert (dm.batch_size, hparams["seed"], dm.val_crop_size) == (4, 3, 16)
     assert hparams.train_transform is noisy
     assert len(dm.train_dataloader()) == 3
     with pytest.raises(ConfigError, match="batch_size=0"):

@@ -224,5 +224,5 @@ def test_the_log_tells_of_the_data_to_predict_on_and_of_joined_arrays(tmp_path, 
     predict(data, out)
     module(data, join=out, image_key="latents").setup("fit")
 
-    assert lines[0].startswith("wdsmodule: predict: folder, 6 samples")
-    assert lines[1].endswith("arrays as they are stored, image from latents.npy in out, target from its folder")
+    assert lines[0].startswith(f"wdsmodule predict: {data}\n  data    folder, 6 samples")
+    assert "image from latents.npy in out, target from its folder\n  images  arrays as they are stored" in lines[1]

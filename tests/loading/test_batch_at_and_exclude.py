@@ -151,7 +151,7 @@ def test_a_look_after_loading_loses_nothing(tmp_path):
 
     loader.load_state_dict(first.state_dict())
     list(islice(loader, 2))
-    with pytest.warns(DataWarning, match="its rest is skipped"):
+    with logs("its rest is skipped"):
         next(iter(loader))
 
 

@@ -8,9 +8,9 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 
 from tests.helpers import making
 from tests.helpers.making import key, rich, write_files, write_folders, write_shards
-from tests.helpers.reading import BUCKETS, colours, identities, module, numbers
+from tests.helpers.reading import BUCKETS, colours, identities, logs, module, numbers
 from tests.helpers.training import Recorder, recorded, trainer
-from wdsmodule import ConfigError, DataWarning, ImageDataModule
+from wdsmodule import ConfigError, ImageDataModule
 
 pytestmark = pytest.mark.timeout(200)
 RANKS = [1, pytest.param(2, marks=pytest.mark.slow)]
@@ -261,57 +261,54 @@ def test_folders_with_the_same_file_names_each_keep_their_own_place(tmp_path):
         (
             {"exclude": ["bee/s00001.png", "cat/s00002.png"]},
             {"exclude": ["ant/s00003.png"]},
-            "trained with 2 keys in exclude, and now there are 1",
+            "exclude had 2 keys and now has 1",
         ),
-        ({"train_size": 12}, {"train_size": 18}, "go on where it was, set on_changed_resume='continue'"),
-        ({"classes": ["ant", "bee", "cat"]}, {"classes": ["ape", "ant", "bee", "cat"]}, "labels may have moved"),
+        (
+            {"classes": ["ant", "bee", "cat"]},
+            {"classes": ["ape", "ant", "bee", "cat"]},
+            "own state cannot keep the labels",
+        ),
     ],
 )
-def test_what_a_resume_loses_is_said(tmp_path, before, after, finding):
+def test_what_a_loaders_own_state_would_lose_is_refused(tmp_path, before, after, finding):
     folders = write_folders(tmp_path, 12)
     list(first := module(folders, **before).train_dataloader())
     loader = module(folders, **after).train_dataloader()
     loader.load_state_dict(first.state_dict())
 
-    with pytest.warns(DataWarning, match=finding):
+    with pytest.raises(ConfigError, match=finding):
         next(iter(loader))
 
 
-@pytest.mark.parametrize(
-    ("name", "value", "finding"), [("train_size", 6, "resume from a checkpoint"), ("classes", [*"zyxw"], "labels may")]
-)
-def test_an_argument_that_is_assigned_between_epochs_says_what_it_does(tmp_path, name, value, finding):
-    dm = module(write_shards(tmp_path, [24]), train_size=12, classes=[*"xyz"])
-    list(dm.train_dataloader())
-    setattr(dm, name, value)
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_the_order_goes_on_where_it_was_when_a_setting_changes_between_epochs(tmp_path, is_resumed):
+    shards = write_shards(tmp_path, [36])
+    begun = numbers((dm := module(shards, train_size=12)).train_dataloader())
+    if is_resumed:
+        state, dm = dm.state_dict(), module(shards)
+        dm.load_state_dict(state)
+    dm.batch_size, dm.train_size = 4, 24
 
-    with pytest.warns(DataWarning, match=f"Since the last epoch.*{finding}"):
-        list(dm.train_dataloader())
+    with logs("train_size was 12 and is now 24"):
+        assert sorted(begun + numbers(dm.train_dataloader())) == list(range(36))
 
 
-def test_new_values_in_a_join_are_told_and_the_order_goes_on(tmp_path):
+def test_new_values_in_a_join_need_consent_and_keep_the_order(tmp_path):
     shards = write_shards(tmp_path / "data", [12])
 
-    def loader(score):
+    def loader(score, **options):
         rows = "key,score\n" + "".join(f"{key(n)},{score}\n" for n in range(12))
         table = write_files(tmp_path, {f"{score}.csv": rows}) / f"{score}.csv"
-        return module(shards, join=table, target_type="value", target_key="score").train_dataloader()
+        return module(shards, join=table, target_type="value", target_key="score", **options).train_dataloader()
 
     begun = numbers(islice(first := loader(1), 1))
     (second := loader(2)).load_state_dict(first.state_dict())
-    with pytest.warns(DataWarning, match="joined data has changed"):
-        assert sorted(begun + numbers(second)) == list(range(12))
+    with pytest.raises(ConfigError, match="joined data has changed"):
+        numbers(second)
+    (third := loader(2, on_changed_resume="continue")).load_state_dict(first.state_dict())
+    assert sorted(begun + numbers(third)) == list(range(12))
 
 
 class SavesEachBatch(Recorder):
     def on_train_batch_end(self, outputs, batch, batch_idx):
         self.trainer.save_checkpoint(self.log_dir / f"after{batch_idx + 1}.ckpt")
-
-
-@pytest.mark.parametrize("batches", [2, 3])
-def test_gradients_that_a_checkpoint_lacks_are_told(tmp_path, caplog, batches):
-    shards, options = write_shards(tmp_path / "data", [36]), {"accumulate_grad_batches": 3, "max_epochs": 1}
-    fit(tmp_path, "begun", module(shards), model=SavesEachBatch, **options)
-    fit(tmp_path, "rest", module(shards), start=f"begun/after{batches}.ckpt", **options)
-
-    assert ("2 batches into an accumulated step" in caplog.text) == (batches == 2)

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from tests.helpers.making import CLASSES, key, labelled, png, write_files, write_folders, write_shards, write_tar
-from tests.helpers.reading import global_batches, ids_of, module, numbers, train_loaders
+from tests.helpers.reading import global_batches, ids_of, logs, module, numbers, train_loaders
 from tests.helpers.training import Recorder, recorded, records, trainer
-from wdsmodule import ConfigError, DataWarning, ShardError
+from wdsmodule import ConfigError, ShardError
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_more_readers_than_samples_do_not_hang(tmp_path):
 def test_without_counts_a_train_size_streams_with_one_notice_and_exact_validation(tmp_path, shards, server):
     write_shards(tmp_path / "val", [4, 3], first=50)
     dm = module(f"{server.url}/set", f"{server.url}/val", train_size=42, num_workers=1)
-    with pytest.warns(DataWarning, match="streamed.*resume is not exact.*wdsmodule index") as warned:
+    with logs("streamed.*resume is not exact.*wdsmodule index") as warned:
         dm.setup("fit")
     server.faults["shard-001.tar"] = ["short", 503]
     trainer(2, max_epochs=2).fit(Recorder(tmp_path / "log"), dm)

@@ -11,7 +11,7 @@ import train_example
 from tests.helpers.making import CLASSES, flat, png, write_files, write_folders, write_shards, write_tar, write_zip
 from tests.helpers.reading import module, only_batch, read, targets
 from tests.helpers.training import Recorder, trainer
-from wdsmodule import ConfigError, DataWarning, GenericDataModule, ImageNetDataModule, pack
+from wdsmodule import ConfigError, GenericDataModule, ImageNetDataModule, pack
 from wdsmodule.schema.imagenet import synsets
 
 pytestmark = pytest.mark.filterwarnings("error::wdsmodule.DataWarning")
@@ -56,24 +56,24 @@ def test_data_with_other_classes_keeps_its_own_list(tmp_path, checkpoint):
 
     assert evaluated(checkpoint, module(None, folders(tmp_path / "other", "oak", "yew"))) == [0, 1]
     assert evaluated(checkpoint, module(None, numbered)) == [7, 8]
-    with pytest.warns(DataWarning, match="keeps a list of its own|'cat' has the label 0 here"):
-        assert evaluated(checkpoint, module(None, folders(tmp_path / "few", "cat", "oak", "yew"))) == [0, 1, 2]
+    with pytest.raises(ConfigError, match=r"keeps a list of its own|'cat' has the label 0 here"):
+        evaluated(checkpoint, module(None, folders(tmp_path / "few", "cat", "oak", "yew")))
+    assert evaluated(checkpoint, module(None, tmp_path / "few", allow="changed_evaluation")) == [0, 1, 2]
     with pytest.raises(ConfigError, match=r"classes that the checkpoint lacks: \['yew'\]"):
         evaluated(checkpoint, module(None, folders(tmp_path / "most", "bee", "cat", "yew")))
 
 
 def test_the_checkpoints_list_serves_another_class_of_datamodule_and_is_then_its_classes(tmp_path, checkpoint):
     dm = GenericDataModule(None, folders(tmp_path / "val", "cat"), output="dict", num_workers=0, image_size=8)
-    with pytest.warns(DataWarning) as caught:
-        assert evaluated(checkpoint, dm) == [2]
+    assert evaluated(checkpoint, dm) == [2]
 
     assert dm.classes == CLASSES
-    assert [str(own.message)[:20] for own in caught if own.category is DataWarning] == ["Since the checkpoint"]
+    assert dm.recipe == "trivial_augment"
 
 
 @pytest.mark.parametrize(("names", "options"), [(["cat"], {"classes": ["cat"]}), (["Ant", "Cat"], {})])
 def test_a_label_that_differs_from_the_checkpoints_is_never_silent(tmp_path, checkpoint, names, options):
-    with pytest.warns(DataWarning, match="'[cC]at' has the label [01] here, and 2 in the checkpoint"):
+    with pytest.raises(ConfigError, match=r"'[cC]at' has the label [01] here, and 2 in the checkpoint"):
         evaluated(checkpoint, module(None, folders(tmp_path / "val", *names), **options))
 
 
@@ -89,8 +89,8 @@ def test_a_later_fit_validates_by_its_own_training_data(tmp_path, checkpoint):
     ("change", "finding"),
     [({"image_size": 16}, "the crop size was 8 and is now 16"), ({"recipe": "torchvision_v2"}, "mean was")],
 )
-def test_other_preprocessing_than_the_checkpoints_gets_a_warning(tmp_path, checkpoint, change, finding):
-    with pytest.warns(DataWarning, match=finding):
+def test_other_preprocessing_than_the_checkpoints_is_refused(tmp_path, checkpoint, change, finding):
+    with pytest.raises(ConfigError, match=finding):
         evaluated(checkpoint, module(None, folders(tmp_path / "val", *CLASSES), **change))
 
 

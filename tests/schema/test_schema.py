@@ -9,7 +9,7 @@ from jsonargparse import ArgumentParser
 
 from tests.helpers.making import flat, npy, png, rich, write_files, write_parquet, write_shards, write_table
 from tests.helpers.reading import colours, generic, module, numbers, only_batch, targets
-from wdsmodule import AspectBucketsRecipe, ConfigError, DataWarning, ImageDataModule
+from wdsmodule import AspectBucketsRecipe, ConfigError, ImageDataModule
 
 BUCKETS = AspectBucketsRecipe(buckets=[(4, 8), (8, 4)])
 
@@ -87,9 +87,9 @@ def test_a_draw_among_arrays_of_several_shapes_has_no_bucket(tmp_path):
         generic(shards, image_key={"npz:a": 1, "npz:b": 1}, recipe=BUCKETS).setup("fit")
 
 
-def test_a_draw_on_an_axis_of_one_gets_a_warning(tmp_path):
+def test_a_draw_on_an_axis_of_one_is_refused(tmp_path):
     shards = write_shards(tmp_path, [1], lambda n: {"npy": npy(np.zeros((1, 4, 4)))})
-    with pytest.warns(DataWarning, match=r"shape \(1, 4, 4\), which has one entry"):
+    with pytest.raises(ConfigError, match=r"shape \(1, 4, 4\), which has one entry"):
         generic(shards, stored_augmentations=True).setup("fit")
 
 

@@ -18,7 +18,7 @@ from jsonargparse import ArgumentError, ArgumentParser
 
 from wdsmodule.errors import DataError, DataWarning
 from wdsmodule.sample import BadSample
-from wdsmodule.storage.location import redact
+from wdsmodule.storage.secrets import redact
 from wdsmodule.tools.bench import bench
 from wdsmodule.tools.cache import cache
 from wdsmodule.tools.dump import dump
@@ -152,6 +152,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at its exit
-    is_refused = any(doubt["is_refused"] for doubt in report.get("doubts", ()))
     fails_verification = options.get("verify") and report.get("bad_samples")
-    return 1 if is_refused or report.get("bad_shards") or fails_verification else 0
+    return 1 if report.get("doubts") or report.get("bad_shards") or fails_verification else 0

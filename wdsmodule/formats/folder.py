@@ -205,6 +205,7 @@ class FolderTables(Tables):
         files = _FolderSource(root, replace(context.options, main_field=None, reads_label_tables=False))
         key = digest_of("unlisted", table.revision(), files.fingerprints.content, folders)
         names, count = context.options.cache.permanent_value(key, partial(_unlisted, files, table, folders))
+        context.options.cache.supersede(digest_of("latest unlisted", root, folders), key)
         reason = f"is not in {file.location.name}. Add it, or give that table's path to read only its rows"
         source.contents = replace(source.contents, left_out=[LeftOut(root, names, count, reason)] if count else ())
         return source

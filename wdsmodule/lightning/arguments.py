@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from wdsmodule.config import rules
-from wdsmodule.config.sections import DEFAULT_BATCH_SIZE, Images, refuse
-from wdsmodule.config.split_config import BySplit, Config, Configs, configs_of, parse_argument
-from wdsmodule.doubts import Doubt, Doubts
+from wdsmodule.config.sections import CROP_SIZES, DEFAULT_BATCH_SIZE, Images, refuse
+from wdsmodule.config.split_config import BySplit, Config, Configs, configs_of, is_only_fields, parse_argument
+from wdsmodule.doubts import Doubts
 from wdsmodule.kinds.targets import TARGETS
-from wdsmodule.lightning.argument_types import unwrapped
-from wdsmodule.lightning.hyperparameters import plain, refuse_unsaved
-from wdsmodule.lightning.trainer import keeps_its_loaders
+from wdsmodule.lightning.recipe_overlays import unwrapped
+from wdsmodule.lightning.trainer import is_fitting, reload_loaders_each_epoch
+from wdsmodule.lightning.unsaved import refuse_unsaved
 from wdsmodule.sample import Limits
+from wdsmodule.transforms.evaluation_transform import UnknownStep, evaluation_transform
 from wdsmodule.transforms.split_recipe import framing_for, recipe_for, recipe_of
 
-_SIZE_ARGUMENTS = ("image_size", "train_crop_size", "val_crop_size", "val_resize_size")
 _DATA_ARGUMENTS = ("train_dir", "val_dir", "test_dir", "predict_dir", "join")
-Sizes = dict[str, int | None]
 
 
 class Arguments:
@@ -36,6 +36,7 @@ class Arguments:
         self._parsed: dict[str, Any] = {}
         self._configs: Configs | None = None
         self.assigned: set[str] = set()  # the names that were assigned after the constructor
+        self._replaced: dict[str, Any] = {}  # the user's values, where a checkpoint's stand in their place
         self.is_batch_size_searched = False
         for name, value in values.items():
             self._store(name, value)
@@ -65,8 +66,33 @@ class Arguments:
 
     def __setitem__(self, name: str, value: Any) -> None:
         name = self._stored_as(name)
-        self._store(name, value)
-        self.assigned.add(name)
+        for changed, new_value in {**self._sizes_beside(name, value), name: value}.items():
+            self._store(changed, new_value)
+            self.assigned.add(changed)
+            self._replaced.pop(changed, None)
+
+    def adopt(self, values: Mapping[str, Any]) -> None:
+        """Take values from a checkpoint, until `disown` is called or the user assigns others."""
+        for name, value in values.items():
+            self._replaced.setdefault(name, self.values[name])
+            self._store(name, value)
+
+    def disown(self) -> None:
+        while self._replaced:
+            self._store(*self._replaced.popitem())
+
+    def _sizes_beside(self, name: str, value: Any) -> dict[str, Any]:
+        """Return what keeps image_size and the two crop sizes from contradicting the one that is assigned."""
+        if value is None or not self.values.keys() >= {"image_size", *CROP_SIZES}:
+            return {}
+        if name == "image_size":
+            return {crop: None for crop in CROP_SIZES if self.values[crop] is not None}
+        size = self.values["image_size"]
+        return (
+            {"image_size": None, **dict.fromkeys(CROP_SIZES, size)}
+            if name in CROP_SIZES and size not in (None, value)
+            else {}
+        )
 
     def configs(self) -> Configs:
         for name, value in self.values.items():
@@ -79,7 +105,7 @@ class Arguments:
 
 def _check_choice(name: str, parsed: Any) -> None:
     """Check the arguments whose choices `config` does not know, since they are defined in the rooms above it."""
-    if name == "recipe" and parsed is not None:
+    if name == "recipe" and parsed is not None and not is_only_fields(parsed):
         recipe_of(parsed)
     if name == "target_type":
         for target_type in filter(None, parsed.values() if isinstance(parsed, BySplit) else [parsed]):
@@ -114,14 +140,13 @@ class Argument:
     def __set__(self, datamodule: Any, value: Any) -> None:
         # A subclass may assign before it calls our constructor, which then overwrites the value.
         arguments = vars(datamodule).setdefault("_arguments", Arguments({}, {}))
+        is_in_run = is_fitting(getattr(datamodule, "trainer", None)) and not arguments.is_batch_size_searched
+        if is_in_run:
+            datamodule._memory.before_assignment()
+            reload_loaders_each_epoch(datamodule.trainer)
         arguments[self._name] = value
         if self._name in _DATA_ARGUMENTS and "_loaders" in vars(datamodule):
             datamodule._loaders.forget_data()  # the same pattern may match more by now
-        if keeps_its_loaders(getattr(datamodule, "trainer", None)) and not arguments.is_batch_size_searched:
-            finding = f"{self._name} was changed during training, but the Trainer keeps the loaders that it has."
-            doubts_in(datamodule).settle(
-                [Doubt("idle_argument", finding, "Set its reload_dataloaders_every_n_epochs=1.")]
-            )
 
 
 def configs_in(datamodule: Any) -> Configs:
@@ -132,34 +157,8 @@ def doubts_in(datamodule: Any) -> Doubts:
     return datamodule._loaders.doubts
 
 
-class CropSizes:
-    """Carries crop sizes that were changed during a run through a checkpoint."""
-
-    def __init__(self, arguments: Arguments) -> None:
-        self._arguments = arguments
-        self._at_start = self._now()
-
-    def _now(self) -> Sizes:
-        return {name: plain(self._arguments[name]) for name in _SIZE_ARGUMENTS}
-
-    def begin_run(self) -> None:
-        self._at_start = self._now()
-
-    def state(self) -> dict[str, Sizes]:
-        return {"at start": self._at_start, "now": self._now()}
-
-    def restore(self, state: dict[str, Sizes] | None) -> None:
-        """Restore the checkpoint's crop sizes, unless the user has passed new ones."""
-        if state is None or self._now() not in (state["at start"], state["now"]):
-            return
-        self._at_start = dict(state["at start"])
-        for name, size in state["now"].items():
-            if size != self._arguments[name]:
-                self._arguments[name] = size
-
-
 def _checked_configs(parsed: Mapping[str, Any], defaults: Mapping[str, Any]) -> Configs:
-    configs = configs_of(parsed, defaults)
+    configs = _with_evaluation_transform(configs_of(parsed, defaults))
     training = configs["train"]
     _check_sizes(training.images)
     _check_mixing(training)
@@ -169,6 +168,24 @@ def _checked_configs(parsed: Mapping[str, Any], defaults: Mapping[str, Any]) -> 
     if training.paths.streaming:
         check_streamable(training, "streaming=True")
     return configs
+
+
+def _with_evaluation_transform(configs: Configs) -> Configs:
+    """Have evaluation follow a lone train_transform. One that is not recognised is refused where it matters."""
+    training = configs["train"]
+    images = training.images
+    if images.train_transform is None or images.val_transform is not None or training.names_a_recipe:
+        return configs
+    has_own_size = training.given & {"image_size", "val_crop_size", "val_resize_size"}
+    try:
+        transform = evaluation_transform(
+            images.train_transform, framing_for(images, training=False) if has_own_size else None
+        )
+    except UnknownStep:
+        return configs
+    return {
+        split: replace(config, images=replace(images, val_transform=transform)) for split, config in configs.items()
+    }
 
 
 def has_classes(configs: Configs) -> bool:
@@ -198,9 +215,13 @@ def _check_mixing(config: Config) -> None:
     recipe = recipe_for(config.images, training=True)
     if config.paths.train_dir is not None and recipe.mixes:
         refuse(
+            recipe.view_columns,
+            "The recipe mixes images, but train_transform makes several views. Set mixup_alpha and cutmix_alpha to 0.",
+        )
+        refuse(
             not config.reading.has_labels or config.batches.target_dropout or config.batches.target_transform,
-            f"{type(recipe).__name__} mixes labels, which needs target_type='c2i' and neither target_dropout nor "
-            "target_transform. Choose another recipe, or set its mixup_alpha and cutmix_alpha to 0.",
+            f"{type(recipe_of(config.images.recipe)).__name__} mixes labels, which needs target_type='c2i' and neither "
+            "target_dropout nor target_transform. Choose another recipe, or set its mixup_alpha and cutmix_alpha to 0.",
         )
 
 

@@ -55,5 +55,6 @@ class ClassLists:
 
 
 def _fits_split(relabelled: Splits, split: str) -> bool:
-    given_count = relabelled.configs["train"].classes.num_classes
+    config = relabelled.configs["train"]
+    given_count = config.classes.num_classes if "num_classes" in config.given else None
     return given_count in (None, relabelled.class_resolver.class_list.count) and relabelled.suits(split)

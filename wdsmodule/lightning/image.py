@@ -18,7 +18,7 @@ from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.selection import class_counts, without
 from wdsmodule.errors import Changed, ConfigError, shortened
 from wdsmodule.kinds.targets import TargetType
-from wdsmodule.lightning import checks
+from wdsmodule.lightning import changes, checks
 from wdsmodule.lightning.argument_types import (
     ClassesArgument,
     Function,
@@ -32,15 +32,17 @@ from wdsmodule.lightning.argument_types import (
     TargetKey,
     Transforms,
 )
-from wdsmodule.lightning.arguments import Argument, Arguments, CropSizes, has_classes
+from wdsmodule.lightning.arguments import Argument, Arguments, has_classes
 from wdsmodule.lightning.base import HiddenWhenIdle
-from wdsmodule.lightning.checks import changed_evaluation, preprocessing
-from wdsmodule.lightning.hyperparameters import WithHyperparameters
+from wdsmodule.lightning.hyperparameters import WithHyperparameters, saving_class
 from wdsmodule.lightning.loader_cache import LoaderCache, known_num_classes
+from wdsmodule.lightning.memory import RunMemory
 from wdsmodule.lightning.summary import summary
 from wdsmodule.lightning.trainer import (
     TrainerDriver,
+    callbacks_of,
     evaluated_split,
+    give_batch_indices,
     has_trained,
     has_validation_step,
     is_finding_batch_size,
@@ -48,18 +50,19 @@ from wdsmodule.lightning.trainer import (
     is_running,
     is_stopping,
     offer_state_of_other_classes,
-    redact_saved_config,
+    reopen_accumulated_step,
     reopen_epoch,
     settle_counters,
     untested_version,
 )
+from wdsmodule.lightning.unsaved import redact_saved_config
 from wdsmodule.loading.device import map_tensors
 from wdsmodule.loading.driver import Driver
 from wdsmodule.loading.eval import EvalLoader
 from wdsmodule.loading.train import EndlessTrainLoader, TrainLoader
 from wdsmodule.sample import BadSample, Limits
 from wdsmodule.storage import open_files
-from wdsmodule.storage.location import redact
+from wdsmodule.storage.secrets import redact
 from wdsmodule.transforms.split_recipe import normalisation_to_undo
 
 _SPLITS_OF_STAGE = {"fit": ("val", "train"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
@@ -110,7 +113,7 @@ class ImageDataModule(WithHyperparameters):
         val_dir: The validation data, in the same forms. A mapping from names gives several sets.
         batch_size: The batch size over all GPUs together. The default is 128.
         num_workers: The number of loading processes for each GPU. With 0, the training process loads.
-        recipe: How an image becomes a tensor: a name, "timm:NAME" or a recipe object. By default "trivial_augment".
+        recipe: How an image becomes a tensor: a name, "timm:NAME", a mapping or an object. By default "trivial_augment".
         image_size: The side of both training and validation images. The default is the recipe's.
         target_type: "c2i" gives labels, "t2i" captions, "multilabel" several labels, "value" numbers, "none" zeros.
         image_key: The image's field or column, such as "jpg;png" or "npz:latents". A mapping to weights draws one.
@@ -127,13 +130,14 @@ class ImageDataModule(WithHyperparameters):
         predict_dir: The data to predict on, in the same forms as val_dir. It needs no labels or captions.
         per_device_batch_size: The batch size on each GPU. Give this or batch_size.
         val_batch_size: The batch size over all GPUs in validation, test and prediction. The default is training's.
+        pad_evaluation: Give all evaluation batches one size, for `all_gather`. Dict batches mark repeats in "padding".
         ddp_equalize: "drop" or True leaves out the last partial batch. "pad" fills it from the epoch's start.
         seed: Seeds the order and the augmentation. The default is the checkpoint's, Lightning's global seed, or 0.
         num_classes: The number of classes. By default it is read from the data.
         classes: The class names in label order, a mapping between names and labels, or a file. By default the data's.
         random_erasing_p: The probability of erasing a box from a training image. The default is the recipe's.
         train_transform: Replaces the recipe in training. It gets a PIL image. A list or dict gives several views.
-        val_transform: Replaces the recipe in validation, test and prediction.
+        val_transform: Replaces the recipe in evaluation. By default a train_transform serves, without its random steps.
         target_transform: A function that is applied to each label or caption.
         image_root: The directory that a table's file names start from, or a mapping from splits to directories.
         exif_transpose: Whether to turn images as their EXIF orientation says. By default they are turned.
@@ -161,9 +165,9 @@ class ImageDataModule(WithHyperparameters):
         shuffle_window: Shuffle within this many samples. By default local data is shuffled as a whole.
         streaming: True reads training shards front to back, without an index. By default that is a last resort.
         webdataset: True accepts only shards, and False only loose files. By default both are detected.
-        allow: The names of doubts to go on in spite of, such as ["overlap"]. Each error or warning gives its name.
+        allow: The names of doubts to go on in spite of, such as ["overlap"]. Each error gives its name.
         on_bad_sample: "warn" replaces or leaves out a sample that cannot be read. "raise" stops.
-        on_changed_resume: "continue" goes on from a checkpoint in mid-epoch with another batch size or other data.
+        on_changed_resume: "continue" goes on from a checkpoint with other data, or in mid-epoch with other settings.
         on_bad_shard: "raise" stops at a damaged shard. "warn" uses the samples that are whole.
         limits: Bounds on the size of images, files and compressed shards, and on waiting for a server.
         storage_options: Options for fsspec, such as {"anon": True}. Write a secret as "${NAME}".
@@ -206,6 +210,7 @@ class ImageDataModule(WithHyperparameters):
         predict_dir: NamedPathArgument | None = None,
         per_device_batch_size: int | None = None,
         val_batch_size: int | None = None,
+        pad_evaluation: bool = False,
         ddp_equalize: bool | Literal["drop", "pad"] = "drop",
         seed: int | None = None,
         # what a sample becomes
@@ -257,9 +262,9 @@ class ImageDataModule(WithHyperparameters):
         super().__init__()
         self._arguments = Arguments({name: given[name] for name in RULES}, self._defaults)
         self._begin_hyperparameters(inspect.currentframe())
-        self._crop_sizes = CropSizes(self._arguments)
         self._loaders = LoaderCache()
-        self._checkpoint_state: dict[str, Any] = {}  # of the weights that are evaluated
+        self._memory = RunMemory(self._arguments, self._loaders)
+        self._evaluated_model = 0  # the id of the model that a checkpoint was last loaded into for evaluation
         self._is_set_up = False
         self.plain_driver = Driver()  # drives the loaders while no Trainer does
         self._checked_configs()
@@ -269,6 +274,14 @@ class ImageDataModule(WithHyperparameters):
         def __getattr__(self, name: str) -> Any: ...
 
         def __setattr__(self, name: str, value: Any) -> None: ...
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        """Make the DataModule of a checkpoint again. That of a preset comes back as that preset."""
+        kind = cls
+        if cls is ImageDataModule:
+            kind, checkpoint_path = saving_class(checkpoint_path, cls, kwargs.get("weights_only"))
+        return super(ImageDataModule, kind).load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
     def __str__(self) -> str:
         """Lightning's own would open every split, and fails on loaders that are not DataLoaders."""
@@ -328,6 +341,7 @@ class ImageDataModule(WithHyperparameters):
         """Index, count and scan the data into the cache. Lightning runs this once per node, with no time limit."""
         stage = self.trainer.state.fn if self.trainer is not None else None
         self._arguments.is_batch_size_searched = is_finding_batch_size(self.trainer)
+        self._leave_earlier_run()
         with self._loaders.gathering_doubts():
             for split in _splits_of(stage):
                 if self._is_named(split):  # a subclass may name them in `setup`
@@ -340,12 +354,12 @@ class ImageDataModule(WithHyperparameters):
             self._is_set_up = True
             # The batch size finder takes itself off the Trainer while it searches, so this cannot be asked later.
             self._arguments.is_batch_size_searched = is_finding_batch_size(self.trainer)
-            if is_fitting(self.trainer) and not has_trained(self.trainer):
-                self._loaders.position.reset()  # a checkpoint's state is loaded after this
-                self._crop_sizes.begin_run()
+            self._leave_earlier_run()
             self._loaders.class_lists.is_training |= is_fitting(self.trainer)
-            if evaluated_split(self.trainer):
-                offer_state_of_other_classes(self.trainer)
+            offer_state_of_other_classes(self.trainer)
+        self._set_up_splits(stage)
+
+    def _set_up_splits(self, stage: str | None) -> None:
         summaries = []
         splits = [split for split in _splits_of(stage) if self._is_named(split) or self._is_required(split, stage)]
         with self._loaders.gathering_doubts():
@@ -354,8 +368,19 @@ class ImageDataModule(WithHyperparameters):
                     loader.schedule()
                     summaries.append(summary(split, loader, self._loaders.settled_num_classes(loader.rendering.config)))
         if summaries:
-            rank_zero_info(f"wdsmodule: {'; '.join(reversed(summaries))}")
+            rank_zero_info("\n".join(reversed(summaries)))
         open_files.close_all()
+
+    def _leave_earlier_run(self) -> None:
+        """Drop what a checkpoint has decided for another model or run. This run's is loaded after `setup`."""
+        if self.trainer is None or not is_running(self.trainer):
+            return
+        has_other_weights = is_fitting(self.trainer) or self._evaluated_model != id(self.trainer.lightning_module)
+        if is_fitting(self.trainer) and not has_trained(self.trainer):
+            self._loaders.position.reset()
+            self._memory.begin_run()
+        elif self._memory.evaluated and has_other_weights:
+            self._memory.leave_evaluation()
 
     def train_dataloader(self) -> TrainLoader | EndlessTrainLoader:
         """Return the training loader. It is made anew only if an argument has been changed."""
@@ -401,33 +426,32 @@ class ImageDataModule(WithHyperparameters):
         return map_tensors(images, undone)
 
     def state_dict(self) -> dict[str, Any]:
-        position, training = self._loaders.position, self._loaders.training
+        position = self._loaders.position
         cut_short = position.step < position.stop and is_stopping(self.trainer)
-        return {
-            **position.state_dict(),
-            "cut_short": cut_short,
-            "classes": self._loaders.class_state(),
-            "crop sizes": self._crop_sizes.state(),
-            "preprocessing": None if training is None else preprocessing(training.rendering.config),
-        }
+        return {**position.state_dict(), "cut_short": cut_short, **self._memory.state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaders.class_lists.restore(state_dict.get("classes"), evaluated_split(self.trainer))
-        if evaluated_split(self.trainer):
-            self._checkpoint_state = state_dict
-            return  # validating an old checkpoint must not turn training back
+        if split := evaluated_split(self.trainer):
+            self._evaluated_model = id(self.trainer and self.trainer.lightning_module)
+            self._memory.evaluate(state_dict, split)
+            return
         self._loaders.position.load_state_dict(state_dict)
-        self._crop_sizes.restore(state_dict.get("crop sizes"))
+        configs = self._arguments.configs()
+        self._memory.resume(state_dict, by_user=not is_running(self.trainer))
         if is_fitting(self.trainer):
             self._loaders.class_lists.is_training = True
             self._loaders.doubts.settle(untested_version(self.trainer))
             settle_counters(self.trainer, state_dict)
+            reopen_accumulated_step(self.trainer, self._loaders.position)
             if state_dict.get("cut_short"):
                 reopen_epoch(self.trainer)
+            if self._arguments.configs() != configs:
+                rank_zero_info("wdsmodule: the checkpoint has decided what was not set.")
+                self._set_up_splits("fit")
 
     def teardown(self, stage: str | None = None) -> None:
         self._loaders.close()
-        self._checkpoint_state = {}
         self._is_set_up = self._arguments.is_batch_size_searched = False
 
     def on_exception(self, exception: BaseException) -> None:
@@ -458,7 +482,11 @@ class ImageDataModule(WithHyperparameters):
         if self._arguments.is_batch_size_searched:
             self._keep_batch_within_data()
         with self._loaders.gathering_doubts():
-            return self._loaders.for_training(self._checked_configs(), self._driver())
+            loader = self._loaders.for_training(self._checked_configs(), self._driver())
+            self._loaders.doubts.settle(self._memory.doubts_of_training())
+        self._memory.settled()
+        loader.compared_order = self._loaders.position.order_of_checkpoint
+        return loader
 
     def _keep_batch_within_data(self) -> None:
         """Lightning's batch size finder doubles the batch past the data's size before it looks at that size."""
@@ -501,10 +529,14 @@ class ImageDataModule(WithHyperparameters):
             loaders = self._loaders.for_evaluation(configs, self._driver(), stored)
         if split == evaluated_split(self.trainer):  # `setup` had to wait for the checkpoint's class list
             splits = self._loaders.labelled(configs, stored)
-            self._loaders.doubts.settle(changed_evaluation(self._checkpoint_state, splits, stored))
+            self._loaders.doubts.settle(changes.of_evaluation(self._memory.evaluated, splits, configs[stored]))
             for loader in loaders.values():
                 classes = None if split == "predict" else self._loaders.settled_num_classes(configs[stored])
-                rank_zero_info(f"wdsmodule: {summary(stored, loader, classes)}")
+                rank_zero_info(summary(stored, loader, classes))
+        for loader in loaders.values():
+            loader.passes = self._loaders.predictions if split == "predict" else None
+            if split == "predict" and is_running(self.trainer) and callbacks_of(self.trainer, "BasePredictionWriter"):
+                give_batch_indices(self.trainer, loader)
         if None in loaders:  # a single set, without a name
             return loaders[None]
         return {name: loader for name, loader in loaders.items() if name is not None}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -11,21 +12,24 @@ from wdsmodule.config.class_names import whole_lines
 from wdsmodule.config.split_config import Config, Configs
 from wdsmodule.dataset.buckets import buckets_for
 from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.dataset.held_out import HeldOutRecord
 from wdsmodule.dataset.losses import left_out_of, too_much_left_out
 from wdsmodule.dataset.splits import Splits
-from wdsmodule.doubts import Doubt, DoubtError, Doubts
+from wdsmodule.doubts import DoubtError, Doubts, Remark
 from wdsmodule.errors import ConfigError
 from wdsmodule.lightning import checks
 from wdsmodule.lightning.arguments import check_streamable, has_classes
+from wdsmodule.lightning.changes import validation_record
 from wdsmodule.lightning.class_lists import ClassLists
 from wdsmodule.loading.bad_samples import BadSamples
-from wdsmodule.loading.driver import Driver
+from wdsmodule.loading.driver import Driver, GroupedDriver
 from wdsmodule.loading.eval import EvalLoader
 from wdsmodule.loading.loader import Loader
 from wdsmodule.loading.render import Rendering
 from wdsmodule.loading.resume import Position
 from wdsmodule.loading.train import EndlessTrainLoader, TrainLoader
 from wdsmodule.loading.training_data import IndexedData, StreamedData, TrainingData
+from wdsmodule.schema.classes import ClassList
 
 _EvalLoaders = dict[str | None, EvalLoader]
 
@@ -39,7 +43,9 @@ class LoaderCache:
         self.bad_samples = BadSamples(self.doubts)
         self.training: TrainLoader | EndlessTrainLoader | None = None
         self.evaluation: dict[str, _EvalLoaders] = {}
+        self.predictions = Counter[str]()  # how many passes each set has had
         self._splits: Splits | None = None
+        self._inherited: tuple[ClassList | None, HeldOutRecord | None] = None, None
         self.class_lists = ClassLists()
         self._made_from: dict[str, Splits] = {}  # the opened data from which each split's loaders were made
 
@@ -72,8 +78,21 @@ class LoaderCache:
 
     def splits(self, configs: Configs) -> Splits:
         if self._splits is None or not _opens_the_same_data(self._splits, configs):
-            self._splits = Splits(configs, self.doubts)
+            self._splits = Splits(configs, self.doubts).inheriting(*self._inherited)
         return self._splits
+
+    def inherit(self, classes: dict[str, Any] | None, held_out: HeldOutRecord | None) -> None:
+        """Have the data keep the labels and the held-out samples of a run, as its state has them."""
+        inherited = ClassList(**classes) if classes else None, held_out
+        if inherited != self._inherited:
+            self._inherited = inherited
+            self._splits = self._splits and self._splits.inheriting(*inherited)
+
+    def held_out_state(self) -> HeldOutRecord | None:
+        return self._made_from["train"].held_out_record() if "train" in self._made_from else self._inherited[1]
+
+    def validation_state(self) -> dict[str, Any]:
+        return validation_record(self._made_from["val"]) if "val" in self._made_from else {}
 
     def labelled(self, configs: Configs, split: str) -> Splits:
         return self.class_lists.labelled(self.splits(configs), split)
@@ -101,10 +120,11 @@ class LoaderCache:
         data, rendering = _training_data(splits, config)
         splits.check_excluded_keys()
         if data.dataset is not None:
+            splits.held_out_record()  # which may scan the keys, and so must not wait for the first checkpoint
             self._count_left_out(data.dataset, config)
         if config.reading.has_classes and (config.batches.target_dropout or rendering.recipe.mixes):
             rendering = replace(rendering, num_classes=known_num_classes(config) or splits.class_resolver.num_classes)
-        self.doubts.settle(checks.of_arrays(rendering))
+        self.doubts.settle([*checks.of_arrays(rendering), *checks.of_images(rendering)])
         kind = EndlessTrainLoader if data.dataset is None and not config.ordering.train_size else TrainLoader
         if self.training is not None:
             self.training.close()
@@ -119,13 +139,25 @@ class LoaderCache:
 
     def _is_current(self, loader: Loader, config: Config, driver: Driver, splits: Splits) -> bool:
         is_of_this_data = self._made_from.get(config.split) is splits
-        return is_of_this_data and loader.rendering.config == config and loader.driver == driver
+        return (
+            is_of_this_data
+            and loader.rendering.config == config
+            and (loader.driver == driver or (not driver.is_trainer and isinstance(loader.driver, GroupedDriver)))
+        )
+
+    def _evaluation_seed(self, config: Config) -> int:
+        """A resumed run validates with the draws that it had, whatever the global seed is now."""
+        order = self.position.order
+        return order["seed"] if order and config.ordering.seed is None else config.ordering.seed_of_run
 
     def for_evaluation(self, configs: Configs, driver: Driver, split: str) -> _EvalLoaders:
         self._forget_changed_data()
         config, earlier = configs[split], self.evaluation.get(split, {})
         splits = self.labelled(configs, split)
-        if earlier and all(self._is_current(loader, config, driver, splits) for loader in earlier.values()):
+        seed = self._evaluation_seed(config)
+        if earlier and all(
+            self._is_current(old, config, driver, splits) and old.seed == seed for old in earlier.values()
+        ):
             return earlier
         size = config.ordering.val_size if split == "val" else 0
         loaders = {}
@@ -133,8 +165,9 @@ class LoaderCache:
             if not (split == "val" and config.selection.val_split):  # those files are training's
                 self._count_left_out(data, config)
             rendering = _rendering(config, data)
+            self.doubts.settle(checks.of_images(rendering))
             buckets = buckets_for(data, rendering.bucket_shapes, training=False)
-            loaders[name] = EvalLoader(data, rendering, driver, self.bad_samples, buckets=buckets, size=size)
+            loaders[name] = EvalLoader(data, rendering, driver, self.bad_samples, buckets=buckets, size=size, seed=seed)
             if config.reading.has_classes or (split == "predict" and has_classes(configs)):
                 with suppress(ConfigError):  # the data may have no labels, and the training data may be gone by now
                     loaders[name].class_names = splits.class_resolver.class_list.names
@@ -154,7 +187,9 @@ class LoaderCache:
 def known_num_classes(config: Config) -> int | None:
     """Return the number of classes as far as the arguments give it."""
     given = config.classes
-    return len(given.classes) if given.classes and not whole_lines(given.classes) else given.num_classes
+    if given.classes and not whole_lines(given.classes):
+        return len(given.classes)
+    return given.num_classes if "num_classes" in config.given else None
 
 
 def _opens_the_same_data(splits: Splits, configs: Configs) -> bool:
@@ -192,6 +227,4 @@ def _fall_back_on_streaming(splits: Splits, config: Config) -> None:
         f"{origin} has no sample counts, so it is streamed: an epoch may repeat and miss samples, batches "
         "depend on the number of ranks, and a resume is not exact."
     )
-    splits.doubts.settle(
-        [Doubt("inexact_stream", finding, "Run `wdsmodule index` on it once to get those guarantees.")]
-    )
+    splits.doubts.settle([Remark(f"{finding} Run `wdsmodule index` on it once to get those guarantees.")])

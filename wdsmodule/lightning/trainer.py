@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 
-from wdsmodule.doubts import Doubt
+from wdsmodule.doubts import Doubt, Remark
 from wdsmodule.errors import ConfigError
 from wdsmodule.loading.driver import Driver
 from wdsmodule.loading.resume import Pass, Position
 from wdsmodule.sampling.factory import ENDLESS
 from wdsmodule.sampling.schedule import Ranks
-from wdsmodule.storage.location import holds_secret, redact, with_secrets_replaced
 
 _RESUME_TESTED_WITH = ("2.5", "2.6")
 _BAD_SAMPLES_METRIC = "bad_samples"
@@ -42,23 +41,24 @@ def has_validation_step(trainer: Any) -> bool:
     return trainer.lightning_module.validation_step.__module__.split(".")[-2:] != ["core", "module"]
 
 
-def _is_instance_of(callback: Any, class_name: str) -> bool:
+def callbacks_of(trainer: Any, class_name: str) -> list[Any]:
     """Compare by name, since each of Lightning's two packages defines the class."""
-    return any(kind.__name__ == class_name for kind in type(callback).__mro__)
+    return [
+        callback for callback in trainer.callbacks if class_name in (kind.__name__ for kind in type(callback).__mro__)
+    ]
 
 
 def is_finding_batch_size(trainer: Any) -> bool:
-    return is_fitting(trainer) and any(_is_instance_of(callback, "BatchSizeFinder") for callback in trainer.callbacks)
+    return is_fitting(trainer) and bool(callbacks_of(trainer, "BatchSizeFinder"))
 
 
-def untested_version(trainer: Any) -> Iterator[Doubt]:
+def untested_version(trainer: Any) -> Iterator[Remark]:
     package = next(kind for kind in reversed(type(trainer).__mro__) if kind.__name__ == "Trainer").__module__
     version = sys.modules[package.removesuffix(".trainer.trainer")].__version__
     if ".".join(version.split(".")[:2]) not in _RESUME_TESTED_WITH:
-        yield Doubt(
-            "inexact_resume",
+        yield Remark(
             f"Resuming follows Lightning's private counters, and is tested with {', '.join(_RESUME_TESTED_WITH)} but "
-            f"not with {version}.",
+            f"not with {version}. "
             "Upgrade wdsmodule, or check that the run goes on at the right batch.",
         )
 
@@ -72,14 +72,21 @@ def recount_prediction_batches(trainer: Any) -> None:
     iter(loop._data_fetcher)
 
 
+def give_batch_indices(trainer: Any, loader: Any) -> None:
+    """A BasePredictionWriter gets indices only from Lightning's own wrapper of a batch sampler."""
+    wrapper = sys.modules[type(trainer.predict_loop).__module__]._IndexBatchSamplerWrapper
+    loader.batch_sampler = wrapper.__new__(wrapper)
+    loader.batch_sampler.seen_batch_indices = loader.indices = []
+
+
 def has_trained(trainer: Any) -> bool:
     return bool(trainer.fit_loop.epoch_loop.batch_progress.total.ready)
 
 
-def keeps_its_loaders(trainer: Any) -> bool:
-    if not is_fitting(trainer):
-        return False
-    return trainer.fit_loop._combined_loader is not None and not trainer.reload_dataloaders_every_n_epochs
+def reload_loaders_each_epoch(trainer: Any) -> None:
+    """Have an argument that is assigned during a fit take effect. Unchanged loaders are handed out again."""
+    if trainer.fit_loop._combined_loader is not None:
+        trainer.reload_dataloaders_every_n_epochs = trainer.reload_dataloaders_every_n_epochs or 1
 
 
 def is_stopping(trainer: Any) -> bool:
@@ -91,6 +98,11 @@ def _saved_loop(trainer: Any) -> dict[str, Any]:
     return trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop", {})
 
 
+def states_in(checkpoint: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return what our DataModules have saved, under whichever class name."""
+    return [entry for entry in checkpoint.values() if isinstance(entry, dict) and "cut_short" in entry]
+
+
 def offer_state_of_other_classes(trainer: Any) -> None:
     """Let the DataModule load a state that another of our classes saved. Lightning looks only under its class name."""
     connector = trainer._checkpoint_connector
@@ -98,7 +110,7 @@ def offer_state_of_other_classes(trainer: Any) -> None:
     def restore_datamodule() -> None:
         del connector.restore_datamodule
         checkpoint = connector._loaded_checkpoint
-        for state in [entry for entry in checkpoint.values() if isinstance(entry, dict) and "cut_short" in entry]:
+        for state in states_in(checkpoint):
             checkpoint.setdefault(type(trainer.datamodule).__qualname__, state)
         connector.restore_datamodule()
 
@@ -110,6 +122,22 @@ def reopen_epoch(trainer: Any) -> None:
     for tracker in _saved_loop(trainer).get("epoch_progress", {}).values():
         if tracker["processed"] == tracker["ready"]:
             tracker["processed"] = tracker["completed"] = tracker["ready"] - 1
+
+
+def reopen_accumulated_step(trainer: Any, position: Position) -> None:
+    """Go back to the first batch of an accumulated step, since a checkpoint does not hold its gradients."""
+    batches = _saved_loop(trainer).get("epoch_loop.batch_progress")
+    if not batches or not position.marks or position.marks[-1].stop != position.stop:
+        return
+    done = batches["current"]["processed"]
+    first = max(
+        done - done % position.marks[-1].accumulate,
+        position.marks[-1].start if position.marks[-1].epoch == position.epoch else 0,
+    )
+    if first < done < position.stop and done == batches["total"]["processed"] - (position.began or 0):
+        for tracker in (batches["current"], batches["total"]):
+            tracker.update(dict.fromkeys(tracker, tracker["processed"] - (done - first)))
+        position.step = first
 
 
 def settle_counters(trainer: Any, state: dict[str, Any]) -> None:
@@ -164,11 +192,10 @@ class TrainerDriver(Driver):
             self.trainer._logger_connector.log_metrics({_BAD_SAMPLES_METRIC: float(count)})
 
     def set_epoch(self, epoch: int) -> None:
-        """Some resumes begin an epoch with the last one's batch count, and Lightning would skip it."""
+        """Some resumes begin an epoch with the last one's batch count, and Lightning would skip as many batches."""
         loop = self.trainer.fit_loop
         progress = loop.epoch_loop.batch_progress
-        exhausted = progress.current.completed >= self.trainer.num_training_batches
-        if loop.restarted_on_epoch_start or (loop.restarting and not loop.restarted_mid_epoch and exhausted):
+        if loop.restarted_on_epoch_start or (loop.restarting and not loop.restarted_mid_epoch):
             progress.reset_on_run()
         elif loop.epoch_loop.restarted_on_train_batch_end and loop.restarted_mid_epoch and progress.is_last_batch:
             progress.current.completed = int(min(self.trainer.num_training_batches, ENDLESS))  # epochs may have grown
@@ -229,7 +256,9 @@ class TrainerDriver(Driver):
         if position.ended_early:
             return Pass(position.epoch, steps, steps)
         start = progress.current.ready
-        if steps < trainer.num_training_batches < ENDLESS:
+        # Weight averaging lengthens its last pass by a batch that never comes, so that no step is taken.
+        idle_batches = 1 if callbacks_of(trainer, "StochasticWeightAveraging") else 0
+        if steps < trainer.num_training_batches - idle_batches < ENDLESS:
             if len(loop._combined_loader.flattened) == 1:
                 raise ConfigError(
                     f"The Trainer's epoch has {trainer.num_training_batches:,} batches, and the DataModule's loader "
@@ -278,22 +307,3 @@ class TrainerDriver(Driver):
         for epochs in (loop.epoch_progress.current, loop.epoch_progress.total):
             epochs.ready = epochs.started = epochs.processed + 1
             epochs.completed = epochs.processed
-
-
-def redact_saved_config(trainer: Any) -> None:
-    """Take secrets out of the arguments that LightningCLI writes to config.yaml just after the DataModule's `setup`."""
-
-    def cleaned(value: Any) -> Any:
-        if isinstance(value, str):
-            return redact(value) if holds_secret(value) else value
-        if isinstance(value, list):
-            return [cleaned(item) for item in value]
-        return {name: cleaned(item) for name, item in value.items()} if isinstance(value, dict) else value
-
-    for callback in trainer.callbacks:
-        if _is_instance_of(callback, "SaveConfigCallback"):
-            for name, value in list(callback.config.items()):
-                is_options = name.endswith(".storage_options") and isinstance(value, dict)
-                clean = with_secrets_replaced(value, "***") if is_options else cleaned(value)
-                if name.startswith("data.") and clean != value:
-                    callback.config[name] = clean

@@ -50,7 +50,8 @@ def planned_change(position: Position, now: OrderRecord, driver: Driver, *, may_
         if ends
         else f"goes on with its next sample, as step {plan.step:,} of {now['steps']:,}"
     )
-    notice = f"Since the checkpoint, {'; '.join(changes)}. Epoch {position.epoch} {outcome}."
+    since = "the checkpoint" if position.restored else "the last epoch began"
+    notice = f"Since {since}, {'; '.join(changes)}. Epoch {position.epoch} {outcome}."
     return Change({**now, "course": asdict(plan)}, plan.step, ends and not is_whole, notice)
 
 

@@ -6,11 +6,8 @@ A checkpoint holds an order record, made by `ResumableLoader._order`. `differenc
   buckets and the class list;
 - the data, by its fingerprints.
 
-If nothing differs, training goes on with the next batch. After a finished epoch, a difference is reported and the next
-epoch follows the new order. In mid-epoch, `Position.enter_pass` refuses a difference, unless the user has set
-on_changed_resume="continue". Then `changed_resume.py` joins the two orders by a `ResumePlan`.
-
-`doubts_beside_order` reports what leaves the order alone: fewer excluded keys, other joined data, another global seed.
+If nothing differs, training goes on with the next batch. Otherwise `changed_resume.py` joins the two orders by a
+`ResumePlan`. That needs on_changed_resume="continue" for other data, and in mid-epoch for other settings too.
 """
 
 from __future__ import annotations
@@ -22,7 +19,7 @@ from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from wdsmodule.doubts import Doubt
+from wdsmodule.doubts import Doubt, Notice, Remark
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.source import same_data
 from wdsmodule.sampling.schedule import Ranks
@@ -30,14 +27,16 @@ from wdsmodule.sampling.schedule import Ranks
 log = logging.getLogger("wdsmodule")
 
 _STATE_VERSION = 1
+TO_GO_ON = "Restore what was, or set on_changed_resume='continue'."
 OrderRecord = dict[str, Any]  # all that decides which batch comes when, as plain data
 
 # Every key of an order record that is not listed here is a setting, and is compared by its value.
 _NOT_SETTINGS = (
     *("data", "content", "sizes", "packed"),  # the fingerprints, which `same_data` compares
     *("samples", "sources", "layouts", "steps"),  # counts and arrangements that follow from the data and the settings
-    *("excluded", "joined"),  # compared by `doubts_beside_order`
+    *("excluded", "joined"),  # compared by `doubts_of_resume`
     "holds out",  # whether val_split is set
+    "fills buckets",  # whether buckets that are smaller than a batch are trained on
     "course",  # the stored key of the ResumePlan
 )
 
@@ -49,15 +48,11 @@ def differences(before: OrderRecord, now: OrderRecord) -> list[str]:
         for name in now
         if name not in _NOT_SETTINGS and before.get(name) != now[name] and not _were_numbers(name, before)
     ]
-    if before.get("the class list") and now.get("the class list") not in (None, before["the class list"]):
-        changes.append("labels may have moved, unless classes lists the old names first")
     if not same_data(before, now):
         counts = (
             "no count" if order["samples"] is None else f"{order['samples']:,} samples" for order in (before, now)
         )
         changes.append("the data has changed ({} before, {} now)".format(*counts))
-        if now.get("holds out"):
-            changes.append("where val_split has been drawn anew, validation now holds samples that were trained on")
     return changes
 
 
@@ -66,31 +61,36 @@ def _were_numbers(name: str, before: OrderRecord) -> bool:
     return name == "the class list" and before.get(name) is None
 
 
-def doubts_beside_order(position: Position, order: OrderRecord, seed_of_run: int) -> Iterator[Doubt]:
-    """Find what differs from the checkpoint's run, although its order goes on."""
-    before = position.order_of_checkpoint
-    if order["excluded"] < before.get("excluded", 0):
+def doubts_of_resume(before: OrderRecord, now: OrderRecord, *, goes_on: bool, is_honest: bool) -> Iterator[Doubt]:
+    """Compare a checkpoint's order with today's. `goes_on` is the user's consent to changes.
+
+    `is_honest` says that no label has moved, and that val_split holds out no sample that was trained on.
+    """
+    changes = [change for change in differences(before, now) if change.startswith(("the data", "the class list"))]
+    if now["excluded"] < before.get("excluded", 0):
+        changes.append(f"exclude had {before['excluded']:,} keys and now has {now['excluded']:,}")
+    if before.get("joined") not in (None, now.get("joined")):
+        changes.append("the joined data has changed")
+    finding = f"Since the checkpoint, {'; '.join(changes)}."
+    if not is_honest:
         yield Doubt(
             "changed_training",
-            f"The checkpoint was trained with {before['excluded']:,} keys in exclude, and now there are "
-            f"{order['excluded']:,}.",
-            "Pass the earlier ones again, or their samples come back.",
+            f"{finding} A loader's own state cannot keep the labels and the held-out samples.",
+            "Save the DataModule's state_dict, and load it before the loader is made.",
         )
-    if before.get("joined") not in (None, order.get("joined")):
-        yield Doubt(
-            "changed_training",
-            "The joined data has changed since the checkpoint. The order goes on, with the new values.",
-            "Unless that is meant, restore the old data.",
-        )
+    elif changes and not goes_on:
+        yield Doubt("changed_training", finding, TO_GO_ON)
+
+
+def remarks_on_seed(order: OrderRecord, seed_of_run: int) -> Iterator[Remark]:
     if order["seed"] != seed_of_run and "PL_GLOBAL_SEED" in os.environ:
-        yield Doubt(
-            "changed_training",
-            f"The global seed is now {seed_of_run}, but the data goes on with the checkpoint's seed, {order['seed']}.",
-            "To change it, set the DataModule's seed.",
+        yield Remark(
+            f"The global seed is now {seed_of_run}, but the data goes on with the checkpoint's seed, {order['seed']}. "
+            "To change it, set the DataModule's seed."
         )
 
 
-def doubts_about_new_order(position: Position, new_pass: Pass, order: OrderRecord) -> Iterator[Doubt]:
+def doubts_about_new_order(position: Position, new_pass: Pass, order: OrderRecord) -> Iterator[Notice]:
     if new_pass.lacks_data_state:
         yield Doubt(
             "inexact_resume",
@@ -98,19 +98,9 @@ def doubts_about_new_order(position: Position, new_pass: Pass, order: OrderRecor
             "before it.",
             "For an exact resume, take a checkpoint of a run with this DataModule.",
         )
-    if position.order is None or not (changes := differences(position.order, order)):
-        return
-    is_drawn = order["train_weights"] or order["train_size"]
-    is_only_the_batch = len(changes) == 1 and changes[0].startswith("global batch")
-    if is_only_the_batch and not is_drawn and not position.restored:
-        return  # each epoch covers the data all the same
-    since = "the checkpoint" if position.restored else "the last epoch"
-    way = "set" if position.restored else "resume from a checkpoint with"
-    yield Doubt(
-        "changed_training",
-        f"Since {since}, {'; '.join(changes)}. Epoch {new_pass.epoch} starts afresh with the new order.",
-        f"To have each source go on where it was, {way} on_changed_resume='continue'." if is_drawn else "",
-    )
+    if position.order is not None and (changes := differences(position.order, order)):  # no ResumePlan could be applied
+        since = "the checkpoint" if position.restored else "the last epoch"
+        yield Remark(f"Since {since}, {'; '.join(changes)}. Epoch {new_pass.epoch} starts afresh with the new order.")
 
 
 @dataclass(frozen=True)
@@ -229,8 +219,7 @@ class Position:
     def _refusal(self, changes: list[str], step: int) -> ConfigError:
         return ConfigError(
             f"The checkpoint was taken at step {step:,} of epoch {self.epoch}, and since then {'; '.join(changes)}. "
-            "The rest of that epoch would repeat some samples and miss others. Restore the old data and settings, "
-            "resume from a checkpoint taken at an epoch's end, or set on_changed_resume='continue'."
+            f"The rest of that epoch would repeat some samples and miss others. {TO_GO_ON}"
         )
 
     def begin(self, new_pass: Pass, order: OrderRecord, mark: Mark | None) -> None:
@@ -250,24 +239,15 @@ class Position:
         self.open = self.restored = False
 
 
-def doubts_about_skipped_rest(position: Position) -> Iterator[Doubt]:
+def remarks_on_skipped_rest(position: Position) -> Iterator[Remark]:
     if position.resumed_at is not None and position.abandoned():
-        yield Doubt(
-            "inexact_resume",
+        yield Remark(
             f"Epoch {position.epoch} was restored at step {position.resumed_at:,} and left at step {position.step:,}, "
-            "so its rest is skipped.",
-            "To look at data without moving on, use loader.batch_at(epoch, step).",
+            "so its rest is skipped. To look at data without moving on, use loader.batch_at(epoch, step).",
         )
 
 
-def log_costs_of_resume(position: Position, new_pass: Pass, order: OrderRecord, ranks: Ranks) -> None:
-    before = position.order_of_checkpoint
-    lost = new_pass.start % new_pass.accumulate
-    if lost and before.get("global batch") == order["global batch"]:
-        log.warning(
-            f"The checkpoint was taken {lost} batches into an accumulated step. Lightning does not save their "
-            "gradients, so that step is taken without them."
-        )
+def log_costs_of_resume(order: OrderRecord, ranks: Ranks) -> None:
     lanes = max((layout["lanes"] for layout in order["layouts"] if layout["by_shard"]), default=0)
     if lanes not in (0, ranks.nodes):
         log.warning(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -21,7 +20,7 @@ from wdsmodule.loading.batch import SampleRecord
 from wdsmodule.loading.builders import BatchBuilder, IndexedBuilder
 from wdsmodule.loading.changed_resume import Change, plan_of, planned_change, refuse_lost_step
 from wdsmodule.loading.device import Placement
-from wdsmodule.loading.driver import Driver
+from wdsmodule.loading.driver import Driver, state_that_lightning_drops
 from wdsmodule.loading.feeder import InlineFeeder
 from wdsmodule.loading.loader import Loader
 from wdsmodule.loading.ranks import EpochWatch, agreed, count_over_ranks
@@ -33,9 +32,10 @@ from wdsmodule.loading.resume import (
     Position,
     differences,
     doubts_about_new_order,
-    doubts_about_skipped_rest,
-    doubts_beside_order,
+    doubts_of_resume,
     log_costs_of_resume,
+    remarks_on_seed,
+    remarks_on_skipped_rest,
 )
 from wdsmodule.loading.training_data import TrainingData
 from wdsmodule.parallel import cores
@@ -46,6 +46,7 @@ from wdsmodule.sampling.training import TrainSchedule
 
 log = logging.getLogger("wdsmodule")
 
+_BATCHES_OF_A_GLANCE = 1  # which a script may look at before its process group exists
 _TOLERATED_SHARE = 0.1  # of the time, spent waiting for batches
 _SHORTEST_EPOCH_S = 10.0  # waiting in a shorter epoch is not worth a warning
 _LONGEST_SILENCE_S = 600.0  # after this long, warn in mid-epoch, since an epoch may last for days
@@ -71,6 +72,7 @@ class ResumableLoader(Loader):
         self._agreed: tuple[Ranks, int] | None = None  # the ranks when the order was checked, and rank 0's seed
         self._trainer_epoch: int | None = None  # announced by a Trainer that got this loader without its DataModule
         self._has_told_of_waiting = False
+        self.compared_order: OrderRecord = {}  # of the checkpoint that the DataModule made this loader follow
 
     @property
     def indexed_data(self) -> Dataset | None:
@@ -93,6 +95,8 @@ class ResumableLoader(Loader):
 
     def _announce_epoch(self, epoch: int) -> None:
         """Lightning calls this before each epoch, just after `sampler.set_epoch` if there is a `sampler`."""
+        if not self.driver.is_trainer and self._position.order is None and (state := state_that_lightning_drops(self)):
+            self._position.load_state_dict(state)
         self._position.asked_epoch = None
         self._follow_changes(may_go_on=self.driver.is_trainer)
         if self.driver.is_trainer:
@@ -116,12 +120,29 @@ class ResumableLoader(Loader):
         self._position.take_asked_epoch()
         return self._position
 
+    @property
+    def _goes_on_after_changes(self) -> bool:
+        return self.rendering.config.ordering.on_changed_resume == "continue"
+
     def _pending_change(self, *, may_go_on: bool) -> Change | None:
-        if not self._position.restored or self.rendering.config.ordering.on_changed_resume != "continue":
+        position = self._position
+        if position.order is None:
             return None
-        return planned_change(self._position, self._order_and_schedule()[0], self.driver, may_go_on=may_go_on)
+        has_finished_epoch = (self.driver.step_reached(position) or 0) >= position.stop
+        if not has_finished_epoch and not (position.restored and self._goes_on_after_changes):
+            return None
+        return planned_change(position, self._order_and_schedule()[0], self.driver, may_go_on=may_go_on)
+
+    def _compare_with_checkpoint(self) -> None:
+        if not self._position.restored or not (before := self._position.order_of_checkpoint):
+            return
+        order, data = self._order_and_schedule()[0], self._data.dataset
+        keeps_held_out = not order["holds out"] or same_data(before, order)
+        is_honest = self.compared_order == before or (keeps_held_out and (data is None or data.keeps_labels(before)))
+        self._doubts.settle(doubts_of_resume(before, order, goes_on=self._goes_on_after_changes, is_honest=is_honest))
 
     def _follow_changes(self, *, may_go_on: bool) -> None:
+        self._compare_with_checkpoint()
         if change := self._pending_change(may_go_on=may_go_on):
             began = self.driver.go_to_step(self._position, change.step, ends_early=change.ends_early)
             self._position.follow_plan(change.order, change.step, began, ends_early=change.ends_early)
@@ -186,6 +207,7 @@ class ResumableLoader(Loader):
                 ranks=ranks,
                 shape=self.rendering.shape,
                 plan=plan_of(order),
+                fills_buckets=order["fills buckets"],
             )
             layouts = [ShuffleLayout(**layout) for layout in order["layouts"]]
             self._scheduled = ranks, order, self._data.schedule(settings, layouts)
@@ -210,11 +232,13 @@ class ResumableLoader(Loader):
             "seed": self._seed(first_ranks_seed),
             "holds out": bool(self.rendering.config.selection.val_split),
             "excluded": len(self.rendering.config.selection.exclude),
+            "fills buckets": True,
         }
         before = self._position.order
         if before is not None:
-            if "course" in before and not differences(before, order):
-                order["course"] = before["course"]  # the ResumePlan holds until the next change
+            if not differences(before, order):  # these hold until the next change
+                order["fills buckets"] = before.get("fills buckets", False)
+                order |= {"course": before["course"]} if "course" in before else {}
             deciding_layouts = ("shuffle_window", "train_weights")
             if same_data(before, order) and all(before[name] == order[name] for name in deciding_layouts):
                 return {**order, "layouts": before["layouts"]}
@@ -222,31 +246,27 @@ class ResumableLoader(Loader):
 
     def _repeats(self) -> int:
         """Arrays get no augmentation, so repeating them would only leave others out."""
-        repeats, dataset, position = self.rendering.recipe.repeats, self._data.dataset, self._position
-        if repeats == 1 or dataset is None or not dataset.holds_arrays:
-            return repeats
-        # Release 0.1 did repeat arrays, so an epoch that it began is finished with the checkpoint's repeats.
-        is_mid_epoch = position.order is not None and 0 < position.step < position.stop
-        return position.order["repeats"] if position.order and is_mid_epoch else 1
+        recipe, dataset, position = self.rendering.recipe, self._data.dataset, self._position
+        holds_arrays = dataset is not None and dataset.holds_arrays
+        # Release 0.1 did repeat arrays, and none up to 0.3 repeated beside a transform. Their epochs end as they began.
+        is_mid_epoch = 0 < position.step < position.stop
+        if recipe.repeats > 1 and (holds_arrays or recipe.is_users_code) and position.order and is_mid_epoch:
+            return position.order["repeats"]
+        return 1 if holds_arrays and not recipe.is_users_code else recipe.repeats
 
     def _seed(self, first_ranks_seed: int | None) -> int:
         if self.rendering.config.ordering.seed is not None:
-            return self._seed_of_run()
+            return self.rendering.config.ordering.seed_of_run
         if self._position.order is not None:
             return self._position.order["seed"]
         if first_ranks_seed is not None:
             return first_ranks_seed
-        return self._agreed[1] if self._agreed else self._seed_of_run()
+        return self._agreed[1] if self._agreed else self.rendering.config.ordering.seed_of_run
 
     @property
     def seed(self) -> int:
         """The seed of the order and of the augmentation."""
         return self._seed(None)
-
-    def _seed_of_run(self) -> int:
-        """Return the seed that this process was given, whatever a checkpoint or rank 0 has."""
-        seed = self.rendering.config.ordering.seed
-        return int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
 
     def _agree(self) -> None:
         """Refuse an order that differs from rank 0's, and note rank 0's seed."""
@@ -267,7 +287,7 @@ class ResumableLoader(Loader):
         # A generator: Lightning calls iter() to probe a loader, and before it has restored its counters.
         with self._closing_on_error():
             self._agree()
-            self._doubts.settle(doubts_about_skipped_rest(self._settled_position()))
+            self._doubts.settle(remarks_on_skipped_rest(self._settled_position()))
             order, schedule = self._order_and_schedule()
             ranks = schedule.batches.ranks
             new_pass = self.driver.next_pass(self._position, schedule.steps)
@@ -280,14 +300,16 @@ class ResumableLoader(Loader):
                 if not self._position.enter_pass(new_pass.start, new_pass.stop, order):
                     return
                 if ranks.rank == 0 and self._position.restored:
-                    self._doubts.settle(doubts_beside_order(self._position, order, self._seed_of_run()))
-                    log_costs_of_resume(self._position, new_pass, order, ranks)
+                    self._doubts.settle(remarks_on_seed(order, self.rendering.config.ordering.seed_of_run))
+                    log_costs_of_resume(order, ranks)
                 self._doubts.settle(doubts_about_new_order(self._position, new_pass, order))
                 self._position.begin(new_pass, order, self._mark(new_pass, ranks))
             tally = self._tally(f"Training epoch {new_pass.epoch}, rank {ranks.rank}", len(self.indexed_data or ()))
             is_remote = self.indexed_data is None or self.indexed_data.remote
             wait_timer = _WaitTimer(partial(_likeliest_remedy, self.rendering, ranks, is_remote=is_remote))
             for step in range(new_pass.start, new_pass.stop):
+                if step == new_pass.start + _BATCHES_OF_A_GLANCE:
+                    self._doubts.settle(self.driver.doubts())
                 if watch:
                     watch.check(step, step - new_pass.start)
                 with wait_timer.for_batch():

@@ -219,7 +219,7 @@ def _report(
         report["samples_per_class"] = _range(Counter(labels.values())) if labels else None
         report["class_counts"] = {kind.shown(label): count for label, count in sorted(labels.items())}
     problems = [problem for storage in storages for problem in storage.problems]
-    report["doubts"] = [{**asdict(doubt), "is_refused": doubt.is_refused} for doubt in splits.doubts.found]
+    report["doubts"] = list(map(asdict, splits.doubts.found))
     report["bad_shards"] = list(dict.fromkeys([*problems, *census.bad_shards]))
     left_out = [sample for files in left_out_of(dataset) for sample in files.as_bad_samples()]
     report["bad_samples"] = [asdict(sample) for sample in (*left_out, *census.bad)]
