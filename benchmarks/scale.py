@@ -143,7 +143,7 @@ def scale(shards: int = 1024, epoch: int = 25_600) -> None:
         epoch: The samples of each epoch over which memory is watched.
     """
     print(f"{machine()}.\n")
-    small, large = _measure(max(1, round(shards / 10)), epoch), _measure(shards, epoch)
+    small, large = _measure(max(2, round(shards / 10)), epoch), _measure(shards, epoch)
     print_table([[name, small[name], large[name]] for name in small])
     rows = [[f"{count * 10_000:,} in {count:,} shards", apart(partial(_ordering, count))] for count in (10**4, 10**5)]
     print_table([["Samples to order, from counts alone", "Until the first 4,096 ids"], *rows])

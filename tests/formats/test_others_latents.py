@@ -7,7 +7,7 @@ from torchvision.transforms import v2
 from tests.helpers.latents import kohya, repa
 from tests.helpers.making import flat, npy, npz, write_files
 from tests.helpers.reading import colours, generic, logs, only_batch
-from wdsmodule import ConfigError, DataError, DataWarning
+from wdsmodule import ConfigError, DataError
 
 pytestmark = pytest.mark.filterwarnings("error::wdsmodule.DataWarning")
 SDXL = "_*_sdxl.npz"
@@ -96,7 +96,7 @@ def test_a_resume_notices_latents_of_another_encoder(tmp_path):
     write_files(tmp_path, {f"vae-sd/00000/img-mean-std-{n:08d}.npy": npy(np.ones((8, 2, 2))) for n in range(6)})
     (resumed := generic(**options).train_dataloader()).load_state_dict(first.state_dict())
 
-    with pytest.warns(DataWarning, match="joined data has changed"):
+    with pytest.raises(ConfigError, match="joined data has changed"):
         next(iter(resumed))
 
 

@@ -48,6 +48,7 @@ def test_every_case_gives_what_it_expects(case):
         val,
         **options,
         allow="unlike_transforms",
+        image_size=None,
         val_transform=lambda image: sizes.append(list(image.size)) or image.resize((1, 1)),
     )
 

@@ -63,6 +63,7 @@ REFUSED = {  # with the words of the refusal
     **{(one, other): "needs target_type='c2i'" for one in ("classes", "balance") for other in ("multilabel", "value")},
     ("mixing", "pairs"): "pairs cannot follow",
     ("mixing", "collate"): "collate_fn makes itself",
+    ("buckets", "transform"): "no aspect-ratio buckets",
     ("transform", "pairs"): "use sample_transform",
     **{
         ("streaming", other): "must know the samples in advance"

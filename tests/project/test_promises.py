@@ -28,6 +28,9 @@ def test_calls_go_on_meaning_the_same(file, name):
         before = [*before[:4], *([parameter, "KEYWORD_ONLY", default] for parameter, _, default in before[4:])]
     # These defaults are now None, which stands for the same values. The changelog has the step for `mask_fill`.
     unset = ("recipe", "exif_transpose", "mask_fill")
+    unset += ("image_size",) if name == "GenericDataModule" else ()
+    if name == "ImageNetDataModule":  # which takes it among ImageDataModule's keywords
+        before = [parameter for parameter in before if parameter[0] != "num_classes"]
     before = [[parameter, kind, "None" if parameter in unset else default] for parameter, kind, default in before]
     positional = [parameter for parameter in before if parameter[1] == "POSITIONAL_OR_KEYWORD"]
     added = [parameter for parameter in now if parameter not in before]

@@ -273,7 +273,8 @@ def _transforms(world):
         "views": {"first": of_v2, "second": of_albumentations},
         "wrapped albumentations": lambda image: v2.functional.to_image(noisy(image=np.array(image))["image"]),
     }[world.transform]
-    return {"train_transform": pipeline, "val_transform": pipeline}
+    replacing = {"train_transform": pipeline, "val_transform": pipeline, "recipe": None, "image_size": None}
+    return replacing if pipeline else {}
 
 
 def unchanged(sample):
@@ -310,11 +311,11 @@ def build(world, root):
         **_paths(world, root),
         **_image_arguments(world),
         **_target_arguments(world),
-        **_transforms(world),
         **validation[world.validation],
         **users_code.get(world.users_code, {"collate_fn": default_collate}),
         "join": _join_argument(world, root) if world.has_joins else None,
         "image_size": 8,
+        **_transforms(world),
         "per_device_batch_size": 2,
         "ddp_equalize": "pad",
         "output": "dict",

@@ -24,6 +24,7 @@ from hypothesis import given, settings
 from tests.helpers.reading import as_rank
 from tests.helpers.servers import FileServer
 from tests.truth import building, telling
+from tests.truth.containers import WITH_COLUMNS
 from tests.truth.refusals import expected_refusals, remedied
 from tests.truth.telling import identity_of
 from tests.truth.worlds import world_from, worlds
@@ -45,6 +46,7 @@ RARE_WORLDS = {
         world.is_remote and world.spelling == "labels" and world.given is None
     ),
     **{trap: lambda world, trap=trap: world.trap == trap for trap in TRAPS},
+    "data that grows beside val_split": lambda world: world.holds_out and world.change == "grown",
     "class lists of their own": lambda world: world.spelling == "declared" and not world.holds_out,
     "masks under a recipe's random crop": lambda world: (
         "mask" in world.own and world.recipe == "random resized crop" and not world.transform
@@ -185,6 +187,45 @@ def check_steering(world, arguments):
         assert len(expected) - len(found) <= 1  # which was padding
 
 
+def check_change(world, server, arguments):
+    """A resume after a change gives the right rows and validates none that was trained on, or is refused."""
+    world = replace(world, ranks=1)
+    first = GenericDataModule(**arguments)
+    if world.change == "exclude" and not world.has_buckets:  # a bucket may hold only that sample
+        first.exclude = [next(iter(GenericDataModule(**arguments).train_dataloader()))["key"][0]]
+    trained, validated = set(delivered(world, [first.train_dataloader()])), delivered(world, [first.val_dataloader()])
+    samples = world.train_samples + {"grown": 11 - world.train_samples, "shrunk": -1}.get(
+        world.change, 0
+    )  # a code has room for 11
+    later_world = replace(world, train_samples=samples, warmed_by=())
+    has_other_data = samples != world.train_samples
+    with built(later_world, server) as (_, _, later):
+        later = {**later, "fold": arguments.get("fold")}
+        change = {"split seed": {"split_seed": 1}, "size": {"image_size": None}}.get(world.change, {})
+
+        def resumed(**options):
+            dm = GenericDataModule(**{**(later if has_other_data else arguments), **change, **options})
+            dm.load_state_dict(first.state_dict())
+            return set(delivered(world, [dm.train_dataloader()])), delivered(world, [dm.val_dataloader()])
+
+        if has_other_data:
+            with pytest.raises(DataError):
+                resumed()
+        try:
+            trained_now, validated_now = resumed(on_changed_resume="continue") if has_other_data else resumed()
+        except DataError as refusal:
+            has_passing_keys = world.container in ("packed", "dataset", *WITH_COLUMNS)
+            may_leak = world.holds_out and (world.change == "split seed" or (has_other_data and has_passing_keys))
+            assert may_leak and "trained on" in str(refusal)
+            return
+    assert not set(validated_now) & (trained | trained_now)
+    assert set(validated_now) <= set(validated)
+    if not has_other_data:
+        assert (trained_now, validated_now) == (trained, validated)
+    elif world.holds_out:
+        assert sorted([*trained_now, *validated_now]) == building.identities(later_world, "train")
+
+
 def check_without_training_data(world, arguments, state):
     """Validation lacks the first class, so its own list would shift every label."""
     dm = GenericDataModule(**{**arguments, "train_dir": None, "val_size": 0})
@@ -228,6 +269,8 @@ def check(world, server):
             assert outcome(arguments) == outcome(cold)
         if world.steering:
             check_steering(world, arguments)
+        if world.change:
+            check_change(world, server, arguments)
         if world.has_checkpoint and not world.holds_out:
             check_without_training_data(world, arguments, modules[0].state_dict())
 

@@ -66,6 +66,7 @@ class World:
     trains_without_target: bool  # which only validation then has
     steering: str | None  # what is done to the run after its first step
     names_the_image: bool  # in `image_key`, even where it would be found without
+    change: str | None  # between a checkpoint at an epoch's end and its resume
     trap: str | None = None  # what makes the plain reading wrong or doubtful, so that setup must refuse
     remedy: tuple[tuple[str, object], ...] = ()  # the arguments that refusals have advised
 
@@ -185,6 +186,7 @@ def world_from(choose):
         warmed_by=tuple(one_of(*other_arguments) for _ in range(one_of(0, 1, 2))),
         trains_without_target=may_ignore_target and not target_is_joined and one_of(False, True),
         steering=one_of(None, "batch size", None if may_have_lone_sample else "exclude"),
+        change=one_of(None, None, "grown", "shrunk", "split seed", "exclude", "size"),
         names_the_image=container in WITH_FIELDS and one_of(False, True),
     )
     return replace(world, trap=one_of(None, None, None, *_traps(world)))
