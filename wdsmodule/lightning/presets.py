@@ -114,14 +114,15 @@ class ImageNetDataModule(ImageDataModule):
         if val_dir is None and not kwargs.get("val_split"):
             val_dir = val_dir_in_root
         # Not in the signature, from which a printed config would hand it on to other classes.
-        num_classes = kwargs.pop("num_classes", 1000)
+        has_usual_count = "num_classes" not in kwargs or kwargs["num_classes"] == 1000
+        if has_usual_count:
+            kwargs["num_classes"] = None if kwargs.get("classes") else 1000
         super().__init__(
             train_dir,
             val_dir,
             batch_size,
             num_workers,
             recipe=recipe,
-            num_classes=None if kwargs.get("classes") and num_classes == 1000 else num_classes,
             exif_transpose=exif_transpose,
             **kwargs,
         )
