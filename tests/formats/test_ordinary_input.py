@@ -255,7 +255,13 @@ def test_a_mask_of_deep_colours_keeps_its_values(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "text"), [("c.csv", "0\ncat\ndog\n"), ("c.csv", ",0\n0,cat\n1,dog\n"), ("c.txt", "# mine\ncat\ndog\n")]
+    ("name", "text"),
+    [
+        ("c.csv", "0\ncat\ndog\n"),
+        ("c.csv", ",0\n0,cat\n1,dog\n"),
+        ("c.txt", "# mine\ncat\ndog\n"),
+        ("c.csv", '"id","name",\n"0","cat",\n\n"1","dog",\n'),
+    ],
 )
 def test_a_header_or_comment_is_no_class(tmp_path, name, text):
     assert module(classes=write_files(tmp_path, {name: text}) / name).classes == ["cat", "dog"]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import csv
+import io
 import json
 import os
 import re
@@ -142,24 +144,38 @@ def _content(argument: str, file: str) -> Any:
             return yaml.load(text, yaml.BaseLoader)  # under which a class called "no" stays text
     if suffix in ("json", "yaml", "yml") or re.match(r"[\[{]\s*[\n'\"]|\{", text):
         raise ConfigError(f"{file} is no valid JSON or YAML. Correct it, or write one name on each line.")
-    lines, is_table = list(rules.lines_in(file, text)), suffix in ("csv", "tsv")
+    is_table = suffix in ("csv", "tsv")
+    lines = _rows_of_table(text) if is_table else list(rules.lines_in(file, text))
     lines = list(dropwhile(lambda line: line.startswith("# "), lines))
-    has_header = is_table and len(lines) > 1 and _is_header(lines[0], lines[1])
+    has_header = is_table and bool(lines) and _is_header(lines[0], "".join(lines[1:2]))
     names = NamesOfFile(_of_lines(file, lines[has_header:], is_table=is_table))
-    names.may_have_header = is_table and not has_header and len(names) == len(lines) and names[0] == lines[0]
+    names.may_have_header = is_table and not has_header and len(names) == len(lines) and list(names[:1]) == lines[:1]
     if not is_table and len(lines) > 1 and list(names) != lines:
         names.whole_lines = tuple(lines)
     return names
 
 
+def _rows_of_table(text: str) -> list[str]:
+    """Return each row with tabs between its cells, and without quotes or empty cells at its end."""
+    first = text.partition("\n")[0]
+    separator = next((mark for mark in "\t;" if mark in first), ",")
+    rows = (
+        "\t".join(map(str.strip, row)).rstrip()
+        for row in csv.reader(io.StringIO(text, newline=None), delimiter=separator)
+    )
+    return list(filter(None, rows))
+
+
 def _is_header(line: str, following: str) -> bool:
     """pandas writes "0" above a Series without a name, and nothing above its index."""
-    return bool(_HEADER.fullmatch(line)) or line.startswith(",") or (line == "0" and not following.isdecimal())
+    return bool(_HEADER.fullmatch(line)) or line.startswith("\t") or (line == "0" and not following.isdecimal())
 
 
 def _of_lines(file: str, lines: list[str], *, is_table: bool) -> list[str]:
+    if not lines:
+        return []
     if len(lines) == 1:
-        return [name.strip() for name in lines[0].split(",")]
+        return [name.strip() for name in lines[0].split("\t" if is_table else ",")]
     if all(synsets := list(map(_SYNSET_AND_WORDS.fullmatch, lines))):
         return [match[1] for match in synsets if match]
     for pattern in (_NUMBER_FIRST, _NUMBER_LAST):
@@ -171,6 +187,6 @@ def _of_lines(file: str, lines: list[str], *, is_table: bool) -> list[str]:
         are_named = 2 * len({name for _, name in pairs}) > len(lines)
         if len(pairs) == len(lines) and (are_numbered or is_table) and are_named:
             return _by_label(file, pairs)
-    if is_table and all(re.search(r"[,;\t]", line) for line in lines) and not all(line[0] == '"' for line in lines):
+    if is_table and any("\t" in line for line in lines):
         raise ConfigError(f"{file} has several columns, and none of labels. Keep the names, with or without labels.")
-    return [line.strip('"') for line in lines] if is_table else lines
+    return lines
