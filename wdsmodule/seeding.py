@@ -5,8 +5,10 @@ from __future__ import annotations
 import gc
 import random
 import sys
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import islice
@@ -85,6 +87,8 @@ class UsersGenerators:
 
     def seed(self, seed: int) -> None:
         for number, generator in enumerate(self._generators):
+            if saved := _states_to_restore.get():
+                saved.keep(generator)
             _reseed(generator, random.Random(f"{seed} {number}").getrandbits(63))
         if self._pipelines:  # all steps share two generators; `set_random_seed` would give each the same draws
             generators = np.random.default_rng(seed), random.Random(seed)
@@ -117,8 +121,35 @@ def _reseed(generator: Any, seed: int) -> None:
         generator.manual_seed(seed)
 
 
+class _SavedStates:
+    """The states of a user's generators before they were seeded. The model may draw from them too."""
+
+    def __init__(self) -> None:
+        self._restorers: dict[int, Callable[[], object]] = {}
+
+    def keep(self, generator: Any) -> None:
+        if id(generator) in self._restorers:
+            return
+        if isinstance(generator, np.random.Generator):
+            restore = partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+        elif isinstance(generator, random.Random):
+            restore = partial(generator.setstate, generator.getstate())
+        else:
+            restore = partial(generator.set_state, generator.get_state())
+        self._restorers[id(generator)] = restore
+
+    def restore(self) -> None:
+        for restore in self._restorers.values():
+            restore()
+
+
+_states_to_restore = ContextVar[_SavedStates | None]("states to restore", default=None)
+
+
 def _held_by(value: Any) -> list[Any]:
     """Return the objects that `value` refers to, among which the search for generators goes on."""
+    if type(value) in weakref.ProxyTypes:  # its object may be gone
+        return []
     if isinstance(value, FunctionType):
         cells = [content for cell in value.__closure__ or () for content in gc.get_referents(cell)]
         names = [] if _is_of_a_library(value) else _names_in(value.__code__)
@@ -166,9 +197,12 @@ def globals_preserved() -> Iterator[None]:
     import torch
 
     python, numpy, tensors = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    outer = _states_to_restore.set(saved := _SavedStates())
     try:
         yield
     finally:
+        _states_to_restore.reset(outer)
+        saved.restore()
         random.setstate(python)
         np.random.set_state(numpy)
         torch.set_rng_state(tensors)

@@ -56,7 +56,10 @@ def test_a_join_in_a_list_is_saved_without_its_query():
         "pipe:curl -s -L --retry 5 https://host/a.tar || true",
         'pipe:curl -sL -H "Authorization: Bearer ${HF_TOKEN}" https://host/a.tar',
         "pipe:zstd -dc /data/train-{00..31}.tar.zst",
-        "pipe:ssh host cat /data/a.tar",
+        "pipe:ssh me@host cat /data/a.tar",
+        "pipe:wget -qO- https://host/a.tar",
+        "pipe:s3cmd -q get s3://bucket/a.tar -",
+        "pipe:dd if=/data/a.tar bs=1M",
         "https://host/a.tar?${SAS}",
         "https://me:${PASSWORD}@host/a.tar?token=${TOKEN}",
         "s3://bucket/shard-????.tar",
@@ -65,6 +68,13 @@ def test_a_join_in_a_list_is_saved_without_its_query():
 )
 def test_what_is_known_to_be_harmless_stays(text):
     assert redact(text) == text
+
+
+@pytest.mark.parametrize(
+    "command", ["fetch wJalr/K7MD/hunter2 a.tar", "curl me:hunter2@host/a.tar", "echo hunter2 | gpg -d a.tar.gz"]
+)
+def test_a_commands_other_words_are_hidden(command):
+    assert "hunter2" not in repr(dict(ImageDataModule(f"pipe:{command}").hparams))
 
 
 def test_a_command_whose_output_has_changed_never_gives_the_old_samples(tmp_path):

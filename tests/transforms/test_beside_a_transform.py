@@ -1,6 +1,7 @@
 """What evaluation, the recipe and the sizes do beside a user's transform."""
 
 import random
+import weakref
 
 import albumentations as A
 import numpy as np
@@ -35,6 +36,7 @@ TRAINING_AND_EVALUATION = {
         v2.Compose([v2.Resize((20, 30)), v2.RandomApply([v2.GaussianBlur(3)]), v2.Grayscale(3), *END]),
         v1.Compose([v1.Resize((20, 30)), v1.Grayscale(3), *END]),
     ),
+    "steps that always run": 2 * [v1.Compose([v1.RandomHorizontalFlip(1), v1.RandomRotation((90, 90)), *END])],
     "a padded crop": (v1.Compose([v1.RandomCrop(32, padding=4), *END]), v1.Compose([v1.CenterCrop(32), *END])),
     "views": ([v1.Compose([v1.RandomCrop(size), *END]) for size in (32, 8)], v1.Compose([v1.CenterCrop(32), *END])),
     "timm": (
@@ -76,6 +78,31 @@ def test_evaluation_follows_a_lone_train_transform(pictures, name):
     images = only_batch(module(pictures, pictures, train_transform=training).val_dataloader())["image"]
 
     torch.testing.assert_close(images, evaluated_as(evaluation), atol=LEVELS, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["v1", "timm", "albumentations"])
+def test_denormalize_undoes_a_lone_train_transform(pictures, name):
+    dm = module(pictures, pictures, train_transform=TRAINING_AND_EVALUATION[name][0])
+
+    assert dm.denormalize(torch.zeros(3, 1, 1)).flatten().tolist() == pytest.approx(STATISTICS[0])
+
+
+def test_a_recipe_that_may_be_named_for_its_mixing_must_normalise_as_the_transform_does(pictures):
+    given = {"train_transform": TRAINING_AND_EVALUATION["v1"][0], "batch_size": 2}
+
+    with pytest.raises(ConfigError, match="give only fields of the recipe"):
+        module(pictures, pictures, **given, recipe="deit").setup()
+    dm = module(pictures, pictures, **given, recipe={"mixup_alpha": 0.8}, val_resize_size=30, val_batch_size=4)
+    expected = evaluated_as(v1.Compose([v1.Resize(30, BICUBIC), v1.CenterCrop(28), *END]))
+    torch.testing.assert_close(only_batch(dm.val_dataloader())["image"], expected, atol=LEVELS, rtol=0)
+
+
+def test_a_lone_val_transform_may_scale_as_the_default_recipe_does(pictures):
+    plain = v1.Compose([v1.CenterCrop(8), v1.ToTensor()])
+
+    assert only_batch(module(pictures, pictures, val_transform=plain).val_dataloader())["image"].equal(
+        evaluated_as(plain)
+    )
 
 
 def test_sizes_and_a_recipe_that_are_set_for_evaluation_hold(pictures):
@@ -189,3 +216,12 @@ def test_validation_repeats_its_draws_and_each_prediction_has_new_ones(tmp_path,
     assert len(passes("val", 0).unique()) == 12 * 4
     assert len(torch.cat([passes("predict", 0), passes("predict", 1)]).unique()) == 2 * 3 * 12 * 4
     assert passes("predict", 1).equal(passes("predict", 1))
+
+
+def test_loading_in_the_training_process_leaves_the_users_generators_as_they_were(tmp_path):
+    noisy = Noisy()
+    noisy.gone = weakref.proxy(Noisy())
+
+    draws(module(write_shards(tmp_path, [6]), train_transform=noisy).train_dataloader())
+
+    assert noisy(None).equal(Noisy()(None))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from wdsmodule.config.sections import Images
 from wdsmodule.config.split_config import Config
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.doubts import Doubt, Notice, Remark
@@ -16,6 +15,7 @@ from wdsmodule.kinds.kind import Plain
 from wdsmodule.kinds.targets import Value
 from wdsmodule.loading.render import Rendering
 from wdsmodule.transforms.finish import Normalisation
+from wdsmodule.transforms.recipe import Recipe
 from wdsmodule.transforms.split_recipe import framing_for, recipe_for, recipe_of
 from wdsmodule.transforms.user_transform import UserTransform
 
@@ -73,8 +73,8 @@ def of_images(rendering: Rendering) -> Iterator[Doubt]:
     """Find arguments that a user's transform leaves without effect, and splits that would get unlike images."""
     if all(isinstance(schema.image.kind, Image) for schema in rendering.schemas):
         yield from _of_replaced_arguments(rendering)
-        if not rendering.training and not rendering.config.names_a_recipe:
-            yield from _of_lone_transform(rendering)
+        if not rendering.training:
+            yield from _of_lone_transform(rendering.config, rendering.recipe)
 
 
 def _of_replaced_arguments(rendering: Rendering) -> Iterator[Doubt]:
@@ -93,27 +93,32 @@ def _of_replaced_arguments(rendering: Rendering) -> Iterator[Doubt]:
         yield Doubt("idle_argument", "With both transforms set, the recipe has no effect.", "Unset it.")
 
 
-def _of_lone_transform(rendering: Rendering) -> Iterator[Doubt]:
-    images, recipe = rendering.config.images, recipe_of(rendering.config.images.recipe)
+def _of_lone_transform(config: Config, evaluation: Recipe) -> Iterator[Doubt]:
+    images, recipe = config.images, recipe_of(config.images.recipe)
+    statistics = f"mean {tuple(recipe.mean)} and std {tuple(recipe.std)}"
     if images.train_transform is not None and images.val_transform is None:
-        yield Doubt(
-            "unlike_transforms",
-            "train_transform has steps that are not known, so it cannot be told how evaluation must size and "
-            "normalise its images.",
-            "Set val_transform, or name the recipe to evaluate with.",
-        )
-    is_lone = images.val_transform is not None and images.train_transform is None
-    if is_lone and rendering.config.paths.train_dir and rendering.recipe.normalisation != recipe.normalisation:
-        yield Doubt(
-            "unlike_transforms",
-            f"Training has the default recipe's mean {tuple(recipe.mean)} and std {tuple(recipe.std)}, and "
-            "val_transform is not seen to have the same.",
-            "Set train_transform too, or name the recipe to train with.",
-        )
+        trained = recipe_for(images, training=True).normalisation
+        may_be_named_for_batches = recipe.mixes or recipe.repeats > 1
+        if not config.names_a_recipe:
+            finding = "train_transform has steps that are not known, so evaluation cannot follow it."
+            yield Doubt("unlike_transforms", finding, "Set val_transform, or name the recipe to evaluate with.")
+        elif may_be_named_for_batches and trained and not trained.is_like(recipe.normalisation):
+            finding = f"Evaluation has the recipe's {statistics}, and train_transform has others."
+            remedy = "Set val_transform, or give only fields of the recipe, as in recipe={'mixup_alpha': 0.8}."
+            yield Doubt("unlike_transforms", finding, remedy)
+    is_lone = images.val_transform is not None and images.train_transform is None and config.paths.train_dir
+    if (
+        is_lone
+        and not config.names_a_recipe
+        and not Normalisation(recipe.mean, recipe.std).is_like(evaluation.normalisation)
+    ):
+        finding = f"Training has the default recipe's {statistics}, and val_transform is not seen to have the same."
+        yield Doubt("unlike_transforms", finding, "Set train_transform too, or name the recipe to train with.")
 
 
-def of_denormalize(images: Images, undone: Normalisation) -> Iterator[Doubt]:
+def of_denormalize(config: Config, undone: Normalisation) -> Iterator[Doubt]:
     """Check that training's images are normalised by what `denormalize` undoes."""
+    images, given = config.images, config.given
     training_normalisation = recipe_for(images, training=True).normalisation
     if training_normalisation is None:
         yield Doubt(
@@ -122,9 +127,16 @@ def of_denormalize(images: Images, undone: Normalisation) -> Iterator[Doubt]:
             f"std {undone.std}.",
             "Unless yours are the same, undo them yourself.",
         )
-    elif training_normalisation != undone:
+    elif not undone.is_like(training_normalisation):
         finding = "denormalize undoes the recipe's normalisation, which is not train_transform's."
         yield Doubt("unlike_transforms", finding, "Set val_transform too.")
+    elif (
+        (evaluated := recipe_for(images, training=False).normalisation)
+        and "val_transform" in given
+        and not undone.is_like(evaluated)
+    ):
+        finding = "denormalize undoes training's normalisation, which is not val_transform's."
+        yield Doubt("unlike_transforms", finding, "Normalise both alike, or undo them yourself.")
 
 
 def refuse_recipe_for_tensors(rendering: Rendering, data: Dataset) -> None:

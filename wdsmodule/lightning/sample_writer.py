@@ -94,8 +94,9 @@ class SampleWriter(CallbackBase):
         loader.keeps_records = True
         loader.deliver_all()
         origin = _origin_of(loader, team)
-        loader.fixed_draw = self._on_first(team, partial(self._draw_of_job, loader))
-        job = {**_job_of(loader, origin, pl_module), "draw": str(loader.fixed_draw)}
+        draws = self._on_first(team, partial(self._draws_of_job, loader))
+        loader.fixed_draw = int(draws["draw"])
+        job = {**_job_of(loader, origin, pl_module), **draws}
         output = PredictionOutput(self._store, job, origin, len(loader.indexed_data))
         progress = self._on_first(team, partial(output.take_over, overwrite=self.overwrite))
         # The ranks of a tensor-parallel group get the same batches, and only its first one writes.
@@ -106,10 +107,14 @@ class SampleWriter(CallbackBase):
             loader.continue_with(np.flatnonzero(~progress.is_done), proven)
             recount_prediction_batches(trainer)
 
-    def _draw_of_job(self, loader: EvalLoader) -> int:
-        """Random steps of a transform go on with the draws that an unfinished output was begun with."""
-        earlier = self._store.workspace.job()
-        return loader.upcoming_draw() if earlier is None else int(earlier.get("draw", 0))
+    def _draws_of_job(self, loader: EvalLoader) -> Job:
+        """Random steps of the user's go on with the draws that an unfinished output of that seed was begun with."""
+        config = loader.rendering.config
+        if not loader.rendering.recipe.is_users_code and not config.batches.runs_users_code:
+            return {"draw": "0"}
+        earlier, seed = self._store.workspace.job(), str(config.ordering.seed)
+        is_continued = earlier is not None and earlier.get("seed", seed) == seed
+        return {"seed": seed, "draw": (earlier or {}).get("draw", "0") if is_continued else str(loader.upcoming_draw())}
 
     def _on_first(self, team: Team, job: Callable[[], T]) -> T:
         return team.on_first(self._store.workspace.explaining_errors(self.out)(job))

@@ -19,11 +19,14 @@ _REFERENCE = re.compile(rf"(?:[\w-]+[:=]\s*)?(?:[A-Za-z]+ )?(?:{_VARIABLE}|\$\([
 _NAMED_METHODS = ("anon", "cloud", "google_default", "browser", "cache")  # gcsfs takes these as a `token`
 
 _WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|\$\([^)]*\)|[^\s'"]|['"])+""")
-_FLAG = re.compile(r"-[A-Za-z]{1,6}|--[a-z][a-z0-9-]*")
-_NUMBER = r"(?:\d{1,6}|\{\d+\.\.\d+\})"
-_PLACE = r"\w+://\S*|(?:[~.]{1,2}|\$\{?\w+\}?)/\S*|[^\s=]*\.(?:tar|tgz|tbz2?|txz|zst|gz|py|sh)\b[\w.]*"
-_HARMLESS_WORD = re.compile(rf"{_PLACE}|{_NUMBER}|[-|&;<>()]+|\d?>\S+")
-_PLAIN_WORD = re.compile(r"[a-z][a-z0-9_-]{0,15};?|[\w./{}-]*/[\w./{}-]*;?")  # a program, a subcommand or a path
+_FLAG = re.compile(r"-[A-Za-z]{1,6}-?|--[a-z][a-z0-9-]*")
+_OPERATOR = re.compile(r"[|&;(]+")
+_NUMBER = r"(?:\d{1,6}[kKMG]?|\{\d+\.\.\d+\})"
+_SHARD_OR_SCRIPT = r"(?![^/]*:.*@)[^\s=]*\.(?:tar|tgz|tbz2?|txz|zst|gz|py|sh)\b[\w.]*"
+_PLACE = rf"\w+://\S*|(?:[~.]{{1,2}}|\$\{{?\w+\}}?|/[a-z]+)/\S*|{_SHARD_OR_SCRIPT}"
+_SUBCOMMAND = r"s3|s3api|storage|blob|cp|cat|get|get-object|copy|download"
+_HARMLESS_WORD = re.compile(rf"{_PLACE}|{_NUMBER}|{_SUBCOMMAND}|[-|&;<>()]+|\d?>\S+")
+_PROGRAM_OR_HOST = re.compile(r"[\w./@-]+;?")
 
 
 def redact(text: str) -> str:
@@ -57,16 +60,18 @@ def _harmless_query(match: re.Match[str]) -> str:
 
 
 def _harmless_command(command: str) -> str:
-    follows_flag = False
+    expects_program = True
 
     def shown(match: re.Match[str]) -> str:
-        nonlocal follows_flag
-        is_value, word = follows_flag, match[0].strip("'\"")
-        follows_flag = bool(_FLAG.fullmatch(word))
+        nonlocal expects_program
+        is_program, word = expects_program, match[0].strip("'\"")
         name, _, value = word.partition("=") if re.match(r"[\w-]+=", word) else ("", "", word)
         value = value.strip("'\"").removeprefix("pipe:")
-        is_known = follows_flag or _HARMLESS_WORD.fullmatch(value) or _REFERENCE.fullmatch(value)
-        if is_known or (not is_value and not name and _PLAIN_WORD.fullmatch(value)):
+        expects_program = bool(
+            _OPERATOR.fullmatch(word) or word.endswith(";") or word == "ssh" or (is_program and name)
+        )
+        is_known = any(pattern.fullmatch(value.removesuffix(";")) for pattern in (_FLAG, _HARMLESS_WORD, _REFERENCE))
+        if is_known or (is_program and not name and _PROGRAM_OR_HOST.fullmatch(value)):
             return match[0]
         return f"{name}=***" if name else "***"
 

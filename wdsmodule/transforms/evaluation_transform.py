@@ -10,16 +10,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from wdsmodule.sample import Shape
-from wdsmodule.transforms.geometry import Framing
 
 _MARGIN = 256 / 224  # of the resize before a centre crop
 _SIZING = ("Resize", "CenterCrop", "Pad", "SmallestMaxSize", "LongestMaxSize", "PadIfNeeded")
 _CONVERTING = (
-    *("Normalize", "ToTensor", "MaybeToTensor", "ToTensorV2", "ToImage", "PILToTensor", "ToPILImage", "ToPureTensor"),
+    *("Normalize", "ToTensor", "ToTensorV2", "ToImage", "PILToTensor", "ToPILImage", "ToPureTensor"),
     *("ToDtype", "ConvertImageDtype", "ToFloat", "Grayscale", "RGB"),
 )
+_ROTATING = ("RandomRotation", "Rotate")
 # These augment, unless they always run.
 _PREPARING = (
+    "RandomHorizontalFlip",
+    "RandomVerticalFlip",
+    "HorizontalFlip",
+    "VerticalFlip",
     "RandomGrayscale",
     "RandomInvert",
     "RandomEqualize",
@@ -29,7 +33,7 @@ _PREPARING = (
     "Equalize",
 )
 _AUGMENTING = (
-    *("RandomHorizontalFlip", "RandomVerticalFlip", "RandomRotation", "RandomAffine", "RandomPerspective"),
+    *("RandomRotation", "RandomAffine", "RandomPerspective"),
     *("ColorJitter", "GaussianBlur", "GaussianNoise", "JPEG", "ElasticTransform", "RandomErasing", "RandomPosterize"),
     *("RandomSolarize", "RandomAdjustSharpness", "RandomPhotometricDistort", "RandomChannelPermutation"),
     *("AutoAugment", "RandAugment", "TrivialAugmentWide", "AugMix", "AugMixAugment"),
@@ -50,22 +54,21 @@ class _Library:
     centre_crop: Callable[[Shape], Any]
 
 
-def evaluation_transform(train_transform: Any, framing: Framing | None) -> Any:
-    """`framing` has sizes of the user's, in the place of the transform's. Of several views, the first counts."""
+def evaluation_transform(train_transform: Any, crop_size: int | None = None, resize_size: int | None = None) -> Any:
+    """The sizes are the user's, in the place of the transform's. Of several views, the first counts."""
     if not callable(train_transform):
-        train_transform = next(
-            iter(train_transform.values() if isinstance(train_transform, Mapping) else train_transform)
-        )
+        views = train_transform.values() if isinstance(train_transform, Mapping) else train_transform
+        train_transform = next(iter(views))
     steps = _flattened(train_transform)
-    library = (
-        _albumentations(train_transform) if _package_of(train_transform) == "albumentations" else _torchvision(steps)
-    )
+    is_of_albumentations = _package_of(train_transform) == "albumentations"
+    library = _albumentations(train_transform) if is_of_albumentations else _torchvision(steps)
     kept = [fixed for step in steps for fixed in _without_draws(step, library)]
-    if framing is not None:
+    if side := resize_size or (crop_size and round(crop_size * _MARGIN)):
         sizing = [step for step in kept if type(step).__name__ in _SIZING]
         like = next((step for step in sizing if hasattr(step, "interpolation")), None)
-        cut = [library.resize(framing.resize_size, like), library.centre_crop((framing.crop_size, framing.crop_size))]
-        kept = [*cut, *(step for step in kept if step not in sizing)]
+        crops = [step for step in sizing if type(step).__name__ == "CenterCrop"][-1:]
+        crops = [library.centre_crop((crop_size, crop_size))] if crop_size else crops
+        kept = [library.resize(side, like), *crops, *(step for step in kept if step not in sizing)]
     return library.compose(kept)
 
 
@@ -89,7 +92,12 @@ def _without_draws(step: Any, library: _Library) -> list[Any]:
     name, probability = _name_of(step), getattr(step, "p", None)
     if isinstance(probability, (int, float)) and probability < 1:
         return []
-    if name in (*_SIZING, *_CONVERTING, *_PREPARING):
+    if name == "MaybeToTensor":
+        from torchvision.transforms import ToTensor
+
+        return [ToTensor()]  # whose scaling is known
+    angles = getattr(step, "degrees" if name == "RandomRotation" else "limit", None)
+    if name in (*_SIZING, *_CONVERTING, *_PREPARING) or (name in _ROTATING and angles and len(set(angles)) == 1):
         return [step]
     if name == "RandomCrop":
         return [library.centre_crop(_size_of(step))]

@@ -32,6 +32,11 @@ class Normalisation:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
 
+    def is_like(self, other: Normalisation | None) -> bool:
+        if other is None or len({len(self.mean), len(other.mean)} - {1}) > 1:
+            return False
+        return bool(np.allclose(self.mean, other.mean, atol=1e-4) and np.allclose(self.std, other.std, atol=1e-4))
+
     def coefficients(self) -> Floats:
         """Return a divisor and an offset for each channel, such that a value is `pixel / divisor - offset`."""
         mean, std = np.array([self.mean, self.std]).reshape(2, -1, 1, 1)

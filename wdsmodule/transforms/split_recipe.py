@@ -77,7 +77,7 @@ def normalisation_to_undo(images: Images, *, has_training: bool, has_evaluation:
     if has_training and not training.is_users_code:
         known = of_training
     elif evaluation.is_users_code:
-        known = evaluation.normalisation if of_training in (None, evaluation.normalisation) else None
+        known = evaluation.normalisation if not of_training or of_training.is_like(evaluation.normalisation) else None
     elif has_evaluation:
         known = evaluation.normalisation
     else:

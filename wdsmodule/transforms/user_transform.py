@@ -14,6 +14,7 @@ from wdsmodule.errors import ConfigError, warn
 from wdsmodule.forking import cached_property
 from wdsmodule.sample import Shape
 from wdsmodule.seeding import GlobalSeeds
+from wdsmodule.transforms.evaluation_transform import evaluation_transform
 from wdsmodule.transforms.finish import Normalisation, PixelColumns
 from wdsmodule.transforms.geometry import Framing, View
 from wdsmodule.transforms.recipe import Recipe
@@ -222,9 +223,15 @@ def _fastest_pipeline(transform: Any, pairs: Pairs) -> Pipeline:
     return written
 
 
+def _statistics_without_draws(transform: Any, pairs: Pairs) -> Normalisation | None:
+    """Noise, or a step of timm's, may hide how the pixels are scaled."""
+    fixed = evaluation_transform(transform)
+    return _written_and_fast_types(fixed)[1](fixed, pairs).statistics
+
+
 def _known_normalisation(transform: Any, pairs: Pairs) -> Normalisation | None:
     """Return what the results of `transform` are normalised with, if its steps tell."""
     _, fast_type = _written_and_fast_types(transform)
     with suppress(Exception):  # `_fastest_pipeline` meets the same error, and warns of it
-        return fast_type(transform, pairs).statistics
+        return fast_type(transform, pairs).statistics or _statistics_without_draws(transform, pairs)
     return None
