@@ -1,5 +1,7 @@
 """The labels, the held-out samples, the preprocessing and `exclude` of a run outlast changes of its data and config."""
 
+from functools import partial
+
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -247,3 +249,87 @@ def test_two_loaders_go_on_after_an_epochs_end(tmp_path):
     trainer(max_epochs=3).fit(resumed := OnFew(), Both(), ckpt_path=tmp_path / "a.ckpt")
 
     assert resumed.order == whole.order[20:]
+
+
+def test_a_checkpoint_is_not_evaluated_on_the_samples_that_its_filter_trained_on(tmp_path, run):
+    def fold(score, **options):
+        filters = {"train_filter": f"score != {score}", "val_filter": f"score == {score}"}
+        return module(table, table, **filters, allow=[], **options)
+
+    table = write_table(tmp_path / "data", 20)
+    first = run.fit(fold(0))
+
+    assert run.validate(module(None, table, val_filter="score == 0")).validated == first.validated
+    for leak in (partial(run.validate, fold(1)), partial(run.fit, fold(1, **GO_ON))):
+        with pytest.raises(ConfigError, match="trained on 2 of the 2 val samples"):
+            leak()
+
+
+@pytest.mark.parametrize(("val_split", "count"), [(0, 12), (0.25, 9)])
+def test_a_checkpoint_is_not_evaluated_on_its_training_folder_unless_the_name_says_so(tmp_path, run, val_split, count):
+    run.fit(module(folders := write_folders(tmp_path / "data", 12), val_split=val_split))
+
+    with pytest.raises(ConfigError, match=f"trained on {count} of the 12"):
+        run.validate(module(None, folders))
+    assert len(run.validate(module(None, {"train": folders})).validated) == 12
+
+
+def test_data_that_is_assigned_between_the_calls_of_one_trainer_keeps_its_held_out_samples(tmp_path):
+    dm = module(write_folders(tmp_path / "a", 24), val_split=0.25)
+    (fitter := trainer()).fit(model := Model(), dm)
+    dm.train_dir = write_files(write_folders(tmp_path / "b", 24), {f"ant/{n}.png": png(n) for n in range(9)})
+
+    fitter.validate(model, dm, verbose=False)
+    fitter.fit_loop.max_epochs = 2
+    fitter.fit(model, dm)
+
+    assert len(model.validated) == 6
+    assert not model.validated.keys() & model.trained.keys()
+
+
+def test_a_field_changes_the_checkpoints_recipe_and_a_deleted_file_stays_excluded(tmp_path, run):
+    train, val = write_folders(tmp_path / "train", 12), write_folders(tmp_path / "val", 3, first=20)
+    first = run.fit(module(train, val, recipe="clip", exclude=["ant/s00000.png"]))
+    (train / "ant/s00000.png").unlink()
+
+    assert run.fit(dm := module(train, val, recipe={"flip_p": 1}, **GO_ON)).images == first.images
+    assert dm.recipe == {"name": "clip", "flip_p": 1}
+
+
+def test_a_new_trainer_keeps_the_labels_and_held_out_samples_of_the_same_model(tmp_path):
+    dm = module(write_folders(tmp_path / "a", 24), val_split=0.25, batch_size=1)
+    trainer().fit(model := Model(), dm)
+    dm.train_dir = write_files(write_folders(tmp_path / "b", 24), {f"aphid/{n}.png": png(n) for n in range(8)})
+
+    trainer().fit(model, dm)
+    trainer().fit(fresh := Model(), dm)
+
+    assert (len(model.validated), len(fresh.validated)) == (6, 8)
+    assert [{label for name, label in own.trained.items() if "bee" in name} for own in (model, fresh)] == [{1}, {2}]
+
+
+def test_a_datamodule_from_a_checkpoint_refuses_another_split_of_its_data(tmp_path, run):
+    run.fit(module(write_folders(tmp_path / "data", 24), val_split=0.25))
+    load = partial(ImageDataModule.load_from_checkpoint, run.path, **WEIGHTS_ONLY)
+
+    with pytest.raises(ConfigError, match="split_seed=0"):
+        trainer().validate(Model(), load(split_seed=5), verbose=False)
+    trainer().fit(model := Model(), load(train_dir=write_folders(tmp_path / "other", 12, first=50)))
+    assert len(model.validated) == 3
+
+
+def test_what_is_assigned_at_an_epochs_end_is_in_its_checkpoint(tmp_path, run):
+    class Assigns(pl.Callback):
+        def on_train_epoch_end(self, trainer, model):
+            trainer.datamodule.image_size = 10 + trainer.current_epoch
+            trainer.datamodule.exclude = [key(0)]
+            trainer.save_checkpoint(tmp_path / f"{trainer.current_epoch}.ckpt")
+
+    paths = write_shards(tmp_path / "train", [12]), write_shards(tmp_path / "val", [3], first=20)
+    (fitter := trainer(max_epochs=3, callbacks=[Assigns()])).fit(model := Model(), dm := module(*paths))
+
+    fitter.validate(model, dm, ckpt_path=tmp_path / "0.ckpt", verbose=False)
+    trainer(max_epochs=2).fit(resumed := Model(), module(*paths), ckpt_path=tmp_path / "0.ckpt")
+
+    assert [len(own.images[key(20)][0]) for own in (model, resumed)] == [10, 10]
+    assert key(0) not in resumed.trained

@@ -35,8 +35,8 @@ def record_of(divided: Divided, selection: Selection) -> HeldOutRecord:
     trained, held = ([part for pair in divided for part in pair[side].filled_parts] for side in (0, 1))
     if not _can_tell_apart([*trained, *held], selection):
         return record
-    units = np.unique(np.concatenate([_units(part, selection) for part in held]))
-    if any(np.isin(_units(part, selection), units).any() for part in trained):
+    units = np.unique(np.concatenate([_units(part, selection.split_by) for part in held]))
+    if any(np.isin(_units(part, selection.split_by), units).any() for part in trained):
         return record
     return {**record, "units": b64encode(units.astype("<i8").tobytes()).decode(), "witnesses": _witnesses(held[0])}
 
@@ -45,17 +45,20 @@ def applies(record: HeldOutRecord | None, datasets: Sequence[Dataset], selection
     parts = [part for dataset in datasets for part in dataset.filled_parts]
     if record is None or "units" not in record or record["settings"] != settings_of(selection):
         return False
-    return _can_tell_apart(parts, selection) and any(marks.any() for marks in _marks(datasets, selection, record))
+    return _can_tell_apart(parts, selection) and any(marks.any() for marks in _marks(datasets, record))
 
 
 def divided_as_recorded(datasets: Sequence[Dataset], selection: Selection, record: HeldOutRecord) -> Divided:
     """New samples are trained on, unless they belong to a group that is held out."""
-    return divided_by(datasets, _marks(datasets, selection, record), selection)
+    return divided_by(datasets, _marks(datasets, record), selection)
 
 
-def _marks(datasets: Sequence[Dataset], selection: Selection, record: HeldOutRecord) -> list[np.ndarray]:
-    units = np.frombuffer(b64decode(record["units"]), "<i8")
-    return [np.isin(_units(part, selection), units) for dataset in datasets for part in dataset.filled_parts]
+def _marks(datasets: Sequence[Dataset], record: HeldOutRecord) -> list[np.ndarray]:
+    return [is_held_out(part, record) for dataset in datasets for part in dataset.filled_parts]
+
+
+def is_held_out(part: Part, record: HeldOutRecord) -> np.ndarray:
+    return np.isin(_units(part, record["settings"]["split_by"]), np.frombuffer(b64decode(record["units"]), "<i8"))
 
 
 def keys_of_other_images(record: HeldOutRecord, held: Dataset) -> Iterator[str]:
@@ -71,10 +74,10 @@ def _can_tell_apart(parts: Sequence[Part], selection: Selection) -> bool:
     return selection.split_by is not None or (has_known_keys(parts) and not is_costly)
 
 
-def _units(part: Part, selection: Selection) -> Ids:
+def _units(part: Part, split_by: str | None) -> Ids:
     """Return a hash of what is held out as a whole with each sample: its group, or else its key."""
-    if selection.split_by is not None:
-        return groups_of(part, selection.split_by)
+    if split_by is not None:
+        return groups_of(part, split_by)
     return part.key_hashes(as_stored=part.source.contents.names_files)
 
 

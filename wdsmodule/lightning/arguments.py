@@ -142,7 +142,7 @@ class Argument:
         arguments = vars(datamodule).setdefault("_arguments", Arguments({}, {}))
         is_in_run = is_fitting(getattr(datamodule, "trainer", None)) and not arguments.is_batch_size_searched
         if is_in_run:
-            datamodule._memory.before_assignment()
+            datamodule._memory.keep_run()
             reload_loaders_each_epoch(datamodule.trainer)
         arguments[self._name] = value
         if self._name in _DATA_ARGUMENTS and "_loaders" in vars(datamodule):
@@ -176,11 +176,11 @@ def _with_evaluation_transform(configs: Configs) -> Configs:
     images = training.images
     if images.train_transform is None or images.val_transform is not None or training.names_a_recipe:
         return configs
-    has_own_size = training.given & {"image_size", "val_crop_size", "val_resize_size"}
+    crop_size = (
+        (images.val_crop_size or images.image_size) if training.given & {"image_size", "val_crop_size"} else None
+    )
     try:
-        transform = evaluation_transform(
-            images.train_transform, framing_for(images, training=False) if has_own_size else None
-        )
+        transform = evaluation_transform(images.train_transform, crop_size, images.val_resize_size)
     except UnknownStep:
         return configs
     return {
@@ -199,8 +199,9 @@ def _trains_in_buckets(images: Images) -> bool:
 
 def _check_sizes(images: Images) -> None:
     framing = framing_for(images, training=False)
+    has_crop_of_transform = images.val_transform is not None and not (images.val_crop_size or images.image_size)
     refuse(
-        framing.resize_size < framing.crop_size,
+        framing.resize_size < framing.crop_size and not has_crop_of_transform,
         f"val_resize_size={framing.resize_size} is smaller than the validation crop, {framing.crop_size}. Raise it, "
         "or set val_crop_size.",
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from wdsmodule.config.keys import KeySet
 from wdsmodule.config.split_config import Config
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.held_out import keys_of_other_images, settings_of
+from wdsmodule.dataset.overlap import is_named_as_training
 from wdsmodule.dataset.splits import Splits
-from wdsmodule.doubts import Doubt
-from wdsmodule.errors import listed
+from wdsmodule.dataset.trained import trained_samples
+from wdsmodule.doubts import Doubt, Notice, Remark
+from wdsmodule.errors import ConfigError, listed
 from wdsmodule.formats.source import same_data
 from wdsmodule.loading.resume import TO_GO_ON
 from wdsmodule.transforms.split_recipe import framing_for, recipe_for
@@ -78,21 +81,38 @@ def of_evaluation(state: State, splits: Splits, config: Config) -> Iterator[Doub
     yield from _of_labels(state, splits, config, "changed_evaluation")
     if config.split == "val":
         yield from _of_held_out(state, splits, config, is_resumed=False)
+    if config.split != "predict":
+        yield from _of_trained_samples(state, splits, config.split)
 
 
 def of_labels_and_held_out(state: State, splits: Splits, config: Config) -> Iterator[Doubt]:
     """Find what no run may go on with, even under on_changed_resume="continue"."""
     yield from _of_labels(state, splits, config, "changed_training")
     yield from _of_held_out(state, splits, config, is_resumed=True)
+    yield from _of_trained_samples(state, splits, "val")
 
 
-def of_resume(state: State, splits: Splits, config: Config) -> Iterator[Doubt]:
+def _of_trained_samples(state: State, splits: Splits, split: str) -> Iterator[Doubt]:
+    record, paths = state.get("trained"), splits.configs[split].paths
+    for name, data in splits.sets_before_exclude(split).items() if record and paths.sets(split) else ():
+        with suppress(ConfigError):  # the run has chosen by a joined value that this split lacks
+            count = sum(trained_samples(part, state["trained"], state.get("held out")) for part in data.filled_parts)
+            if count and not is_named_as_training(name):
+                finding = (
+                    f"The checkpoint was trained on {count:,} of the {len(data):,} {split} samples of {data.origin}."
+                )
+                yield Doubt("overlap", finding, "Use the paths, the filters and the val_split of its run.")
+
+
+def of_resume(state: State, splits: Splits, config: Config) -> Iterator[Notice]:
     """The loader compares the training data itself."""
     before = state.get("preprocessing")
     changes = _changes_of_preprocessing(before, config, is_resumed=True) if before else []
     earlier, excluded = KeySet.of_state(state.get("exclude", "")), config.selection.exclude
     if len(returning := np.setdiff1d(earlier.hashes, excluded.hashes)):
         changes.append(f"exclude has lost {listed(earlier.names_of(returning), 3)}, which would come back")
+    if state.get("held out") and not config.selection.val_split:
+        changes.append(f"val_split was {state['held out']['settings']['val_split']} and is now unset")
     if state.get("validation") and config.paths.val_dir:  # what is held out changes with the training data
         for name, now in validation_record(splits).items():
             if not same_data(then := state["validation"].get(name, now), now):
@@ -101,7 +121,9 @@ def of_resume(state: State, splits: Splits, config: Config) -> Iterator[Doubt]:
                     f"the validation set {name}".strip() + f" has changed ({counts}), so scores do not compare"
                 )
     if changes:
-        yield Doubt("changed_training", f"Since the checkpoint, {'; '.join(changes)}.", TO_GO_ON)
+        finding = f"Since the checkpoint, {'; '.join(changes)}."
+        goes_on = config.ordering.on_changed_resume == "continue"
+        yield Remark(finding) if goes_on else Doubt("changed_training", finding, TO_GO_ON)
 
 
 def _of_labels(state: State, splits: Splits, config: Config, name_of_doubt: str) -> Iterator[Doubt]:
@@ -136,6 +158,8 @@ def _of_held_out(state: State, splits: Splits, config: Config, *, is_resumed: bo
     elif record and record["settings"] != settings_of(config.selection):
         settings = ", ".join(f"{name}={value!r}" for name, value in record["settings"].items())
         yield Doubt("overlap", f"val_split holds out other samples than it did, {_LEAK}", f"Set {settings}.")
+    elif state.get("may be other data"):
+        return
     elif order.get("holds out"):
         yield Doubt(
             "overlap",

@@ -49,6 +49,7 @@ from wdsmodule.lightning.trainer import (
     is_fitting,
     is_running,
     is_stopping,
+    mark_of_model,
     offer_state_of_other_classes,
     reopen_accumulated_step,
     reopen_epoch,
@@ -264,7 +265,8 @@ class ImageDataModule(WithHyperparameters):
         self._begin_hyperparameters(inspect.currentframe())
         self._loaders = LoaderCache()
         self._memory = RunMemory(self._arguments, self._loaders)
-        self._evaluated_model = 0  # the id of the model that a checkpoint was last loaded into for evaluation
+        self._evaluated_model = ""  # the mark of the model that a checkpoint was last loaded into for evaluation
+        self._trained_model = ""
         self._is_set_up = False
         self.plain_driver = Driver()  # drives the loaders while no Trainer does
         self._checked_configs()
@@ -372,15 +374,19 @@ class ImageDataModule(WithHyperparameters):
         open_files.close_all()
 
     def _leave_earlier_run(self) -> None:
-        """Drop what a checkpoint has decided for another model or run. This run's is loaded after `setup`."""
-        if self.trainer is None or not is_running(self.trainer):
+        """Drop what was decided for another model. This run's checkpoint is loaded after `setup`."""
+        if not is_running(self.trainer):
             return
-        has_other_weights = is_fitting(self.trainer) or self._evaluated_model != id(self.trainer.lightning_module)
+        model, split = mark_of_model(self.trainer), evaluated_split(self.trainer)
         if is_fitting(self.trainer) and not has_trained(self.trainer):
             self._loaders.position.reset()
-            self._memory.begin_run()
-        elif self._memory.evaluated and has_other_weights:
+            self._memory.begin_run(has_same_model=model == self._trained_model)
+        elif self._memory.evaluated and split and model == self._evaluated_model:
+            self._memory.evaluate(self._memory.evaluated, split)
+        elif self._memory.evaluated:
             self._memory.leave_evaluation()
+        if has_trained(self.trainer) and not self._memory.evaluated:
+            self._memory.keep_run()
 
     def train_dataloader(self) -> TrainLoader | EndlessTrainLoader:
         """Return the training loader. It is made anew only if an argument has been changed."""
@@ -417,7 +423,7 @@ class ImageDataModule(WithHyperparameters):
         has_evaluation = any(map(self._is_named, EVALUATION_SPLITS))
         normalisation = normalisation_to_undo(settings, has_training=has_training, has_evaluation=has_evaluation)
         if has_training:
-            self._loaders.doubts.settle(checks.of_denormalize(settings, normalisation))
+            self._loaders.doubts.settle(checks.of_denormalize(self._arguments.configs()["train"], normalisation))
 
         def undone(view: torch.Tensor) -> torch.Tensor:
             mean, std = torch.tensor([normalisation.mean, normalisation.std], device=view.device)[..., None, None]
@@ -433,7 +439,7 @@ class ImageDataModule(WithHyperparameters):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaders.class_lists.restore(state_dict.get("classes"), evaluated_split(self.trainer))
         if split := evaluated_split(self.trainer):
-            self._evaluated_model = id(self.trainer and self.trainer.lightning_module)
+            self._evaluated_model = mark_of_model(self.trainer)
             self._memory.evaluate(state_dict, split)
             return
         self._loaders.position.load_state_dict(state_dict)
@@ -451,6 +457,9 @@ class ImageDataModule(WithHyperparameters):
                 self._set_up_splits("fit")
 
     def teardown(self, stage: str | None = None) -> None:
+        if stage == "fit" and self.trainer is not None:
+            self._trained_model = mark_of_model(self.trainer)
+            self._memory.end_run()
         self._loaders.close()
         self._is_set_up = self._arguments.is_batch_size_searched = False
 
@@ -529,7 +538,7 @@ class ImageDataModule(WithHyperparameters):
             loaders = self._loaders.for_evaluation(configs, self._driver(), stored)
         if split == evaluated_split(self.trainer):  # `setup` had to wait for the checkpoint's class list
             splits = self._loaders.labelled(configs, stored)
-            self._loaders.doubts.settle(changes.of_evaluation(self._memory.evaluated, splits, configs[stored]))
+            self._loaders.doubts.settle(changes.of_evaluation(self._memory.of_weights, splits, configs[stored]))
             for loader in loaders.values():
                 classes = None if split == "predict" else self._loaders.settled_num_classes(configs[stored])
                 rank_zero_info(summary(stored, loader, classes))

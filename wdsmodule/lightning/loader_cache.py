@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from wdsmodule.config.class_names import whole_lines
+from wdsmodule.config.keys import KeySet
 from wdsmodule.config.split_config import Config, Configs
 from wdsmodule.dataset.buckets import buckets_for
 from wdsmodule.dataset.dataset import Dataset
@@ -45,6 +46,7 @@ class LoaderCache:
         self.evaluation: dict[str, _EvalLoaders] = {}
         self.predictions = Counter[str]()  # how many passes each set has had
         self._splits: Splits | None = None
+        self.inherited_exclude = KeySet()
         self._inherited: tuple[ClassList | None, HeldOutRecord | None] = None, None
         self.class_lists = ClassLists()
         self._made_from: dict[str, Splits] = {}  # the opened data from which each split's loaders were made
@@ -118,7 +120,7 @@ class LoaderCache:
         if self.training is not None and self._is_current(self.training, config, driver, splits):
             return self.training
         data, rendering = _training_data(splits, config)
-        splits.check_excluded_keys()
+        self._check_excluded_keys(splits, config)
         if data.dataset is not None:
             splits.held_out_record()  # which may scan the keys, and so must not wait for the first checkpoint
             self._count_left_out(data.dataset, config)
@@ -131,6 +133,10 @@ class LoaderCache:
         self.training = kind(data, rendering, driver, self.bad_samples, position=self.position)
         self._made_from["train"] = splits
         return self.training
+
+    def _check_excluded_keys(self, splits: Splits, config: Config) -> None:
+        if config.selection.exclude != self.inherited_exclude:  # whose files may well have been deleted since
+            splits.check_excluded_keys()
 
     def _count_left_out(self, data: Dataset, config: Config) -> None:
         self.doubts.settle(too_much_left_out(data, training=config.split == "train"))
@@ -171,7 +177,7 @@ class LoaderCache:
             if config.reading.has_classes or (split == "predict" and has_classes(configs)):
                 with suppress(ConfigError):  # the data may have no labels, and the training data may be gone by now
                     loaders[name].class_names = splits.class_resolver.class_list.names
-        splits.check_excluded_keys()
+        self._check_excluded_keys(splits, config)
         if not loaders:
             raise ConfigError(f"There is no {split} data. Set {split}_dir.")
         for loader in earlier.values():

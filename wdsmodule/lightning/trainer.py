@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
+from uuid import uuid4
 
 import torch
 
@@ -77,6 +78,11 @@ def give_batch_indices(trainer: Any, loader: Any) -> None:
     wrapper = sys.modules[type(trainer.predict_loop).__module__]._IndexBatchSamplerWrapper
     loader.batch_sampler = wrapper.__new__(wrapper)
     loader.batch_sampler.seen_batch_indices = loader.indices = []
+
+
+def mark_of_model(trainer: Any) -> str:
+    """Tell a model from others. Its `id` may be given to the next one."""
+    return vars(trainer.lightning_module).setdefault("_wdsmodule_mark", uuid4().hex)
 
 
 def has_trained(trainer: Any) -> bool:
