@@ -6,6 +6,7 @@ A checkpoint keeps the record, so its keys are a stored format.
 from __future__ import annotations
 
 from dataclasses import astuple
+from functools import partial
 from itertools import starmap
 from typing import Any
 
@@ -29,7 +30,7 @@ def trained_record(data: Dataset, selection: Selection) -> TrainedRecord | None:
     """Return None if the samples that are trained on could not be told again from the record."""
     if selection.keep_classes is not None:
         return None
-    sources = [_described(part.source) for part in data.filled_parts[:_MOST_SOURCES] if _has_fingerprints(part.source)]
+    sources = [_described(part) for part in data.filled_parts[:_MOST_SOURCES] if _has_fingerprints(part.source)]
     return {"sources": sources, "filter": [list(astuple(condition)) for condition in selection.train_filter]}
 
 
@@ -38,10 +39,13 @@ def _has_fingerprints(source: Source) -> bool:
     return bool(source.shards or source.contents.file_root)
 
 
-def _described(source: Source) -> dict[str, Any]:
-    known = source.fingerprints
+def _described(part: Part) -> dict[str, Any]:
+    source, known = part.source, part.source.fingerprints
     fingerprints = {"data": known.names, "content": known.content, "sizes": known.sizes, "packed": known.packed}
-    return {**fingerprints, "first": _first_sample(source)}
+    first = partial(_first_sample, source)
+    if source.shards:
+        first = partial(part.cache.permanent_value, digest_of("first sample", source.revision()), first)
+    return {**fingerprints, "first": first()}
 
 
 def _first_sample(source: Source) -> str:
@@ -55,7 +59,7 @@ def trained_samples(part: Part, record: TrainedRecord, held_out: HeldOutRecord |
     """Count the samples of a part that the recorded run has trained on."""
     if not _has_fingerprints(part.source) or (held_out is not None and "units" not in held_out):
         return 0
-    now = _described(part.source)
+    now = _described(part)
     if not any(same_data(before, now) and before["first"] == now["first"] for before in record["sources"]):
         return 0
     is_trained = np.ones(len(part), bool) if held_out is None else ~is_held_out(part, held_out)

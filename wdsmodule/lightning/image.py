@@ -494,6 +494,8 @@ class ImageDataModule(WithHyperparameters):
             loader = self._loaders.for_training(self._checked_configs(), self._driver())
             self._loaders.doubts.settle(self._memory.doubts_of_training())
         self._memory.settled()
+        if is_fitting(self.trainer):
+            self._memory.state()  # its first call reads data, which a signal handler that saves a checkpoint must not
         loader.compared_order = self._loaders.position.order_of_checkpoint
         return loader
 
