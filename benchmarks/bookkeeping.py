@@ -83,7 +83,8 @@ def start_of_captioned_folder(root: Path, images: int) -> str:
 
 def start_of_table(root: Path, rows: int) -> str:
     files = min(rows, 1000)
-    _linked((root / f"{number}.jpg" for number in range(files)), _IMAGE)
+    for number in range(files):  # links would be one sample in both splits
+        (root / f"{number}.jpg").write_bytes(_IMAGE)
     with open(root / "rows.csv", "w") as table:
         table.write("file,label,score\n")
         table.writelines(f"{number % files}.jpg,{number % 10},{number % 7}\n" for number in range(rows))
