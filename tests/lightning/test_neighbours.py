@@ -156,8 +156,14 @@ def test_the_ranks_of_a_tensor_parallel_group_get_the_same_batches(tmp_path, loo
     assert len(trained) == len(set(trained)) == 12
 
 
-def test_deepspeed_is_told_each_ranks_batch_size(tmp_path, monkeypatch):
-    accelerator, config = Accelerator(cpu=True), {"train_micro_batch_size_per_gpu": "auto"}
+@pytest.fixture
+def accelerator():
+    yield (made := Accelerator(cpu=True))
+    made.state._reset_state(reset_partial_state=True)  # or the ranks that later tests fork would each be alone
+
+
+def test_deepspeed_is_told_each_ranks_batch_size(tmp_path, monkeypatch, accelerator):
+    config = {"train_micro_batch_size_per_gpu": "auto"}
     monkeypatch.setattr(type(accelerator.state), "deepspeed_plugin", SimpleNamespace(deepspeed_config=config))
     shards = write_shards(tmp_path, [12])
 

@@ -171,7 +171,7 @@ def _with_images_scaled(value: Any) -> Any:
 def normalisation_of(mean: Any, std: Any, white: float = 255) -> Normalisation | None:
     """Return None for statistics that the library would refuse, or that are no plain numbers for each channel."""
     try:
-        means, stds = np.broadcast_arrays(*(np.atleast_1d(np.array(given, np.float64)) for given in (mean, std)))
+        means, stds = np.broadcast_arrays(*(np.atleast_1d(np.asarray(given, np.float64)) for given in (mean, std)))
     except (TypeError, ValueError):
         return None
     if means.ndim > 1 or not stds.all():
