@@ -56,15 +56,16 @@ def _of_other_splits(config: Config) -> Iterator[Doubt]:
     """Find an argument that serves no named split, beside a split that it may be meant for."""
     paths, selection = config.paths, config.selection
     has_validation = paths.val_dir or selection.val_split
-    has_filter = {"val_filter": paths.val_dir or paths.test_dir, "predict_filter": paths.predict_dir}
-    unfiltered = [
-        name for name, is_named in has_filter.items() if is_named and name not in config.given | config.by_split.keys()
-    ]
-    for name, is_served in {"train_filter": paths.train_dir, "val_filter": has_filter["val_filter"]}.items():
-        if getattr(selection, name) and not is_served and unfiltered:
-            yield Doubt(
-                "idle_argument", f"{name} serves none of the data that is named.", f"Set {unfiltered[0]} instead."
-            )
+    data = {
+        "train_filter": paths.train_dir,
+        "val_filter": paths.val_dir or paths.test_dir,
+        "predict_filter": paths.predict_dir,
+    }
+    filters = [name for name in data if name in config.given or name in config.by_split]
+    unfiltered = [name for name in ("val_filter", "predict_filter") if data[name]]
+    if filters in (["train_filter"], ["val_filter"]) and not data[filters[0]] and unfiltered:
+        finding = f"{filters[0]} serves none of the data that is named."
+        yield Doubt("idle_argument", finding, f"Set {unfiltered[0]} instead.")
     if config.ordering.val_size and not has_validation and (paths.test_dir or paths.predict_dir):
         yield Doubt("idle_argument", "val_size limits only validation, which has no data.", "Unset it, or set val_dir.")
 
