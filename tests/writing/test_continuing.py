@@ -71,6 +71,18 @@ def test_rounding_is_no_difference_and_overwrite_then_continues(tmp_path, option
     assert sorted(map(number, by_key(out, **({"recipe": BUCKETS} if recipe else {})))) == list(range(60))
 
 
+def test_random_values_that_have_moved_beyond_their_spread_are_refused(tmp_path):
+    generator = torch.Generator().manual_seed(0)
+
+    def around(mean):
+        return lambda batch: {"drawn": mean + torch.randn(len(batch["key"]), 9, generator=generator)}
+
+    begin(data := write_shards(tmp_path / "data", [40]), tmp_path / "out", around(0))
+
+    with pytest.raises(ConfigError, match=r"other values of \['drawn'\]"):
+        predict(data, tmp_path / "out", around(5))
+
+
 def test_a_model_that_draws_at_random_goes_on(tmp_path):
     def outputs(batch):
         return {"drawn": torch.rand(len(batch["key"]), 9), "fixed": batch["target"]}

@@ -28,7 +28,9 @@ _SUFFIXES_OF_FILES = (".npy", ".npz", ".pt", ".pth", ".safetensors", ".h5", ".hd
 
 # bfloat16 on another kind of GPU moves a deep network's outputs by about a hundredth of their size.
 _ROUNDING = 0.02
-_LEEWAY_OF_ONE_VALUE = 30
+# By how much random outputs may differ from the stored ones, in units of the difference between two passes.
+_SPREADS = 1.75
+_LEEWAY_OF_ONE_VALUE = 100
 _SHARE_OF_TIES = 0.25  # the share of rows whose label or text such rounding may change
 
 
@@ -187,7 +189,8 @@ def _verdict(stored: Sequence[Values], first: Sequence[Values], second: Sequence
         noise = _difference(now, again)
         # Random values differ from the stored ones about as much as from each other, the more surely the more they are.
         values = sum(1 if (floats := _floats(value)) is None else floats.size for value in now)
-        if _difference(now, before) > 1 + (2 + (_LEEWAY_OF_ONE_VALUE / max(1, values) if noise > 1 else 0)) * noise:
+        spreads = _SPREADS + _LEEWAY_OF_ONE_VALUE / max(1, values) ** 2 if noise > 1 else 2
+        if _difference(now, before) > 1 + spreads * noise:
             verdict.changed.append(name)
         elif noise > 1:
             verdict.random.append(name)
