@@ -200,10 +200,7 @@ class Dataset:
         """What a checkpoint keeps of the data. The keys are a stored format."""
         return {
             "samples": len(self),
-            "data": self.fingerprints.names,
-            "content": self.fingerprints.content,
-            "sizes": self.fingerprints.sizes,
-            "packed": self.fingerprints.packed,
+            **self.fingerprints.record,
             "the class list": self._class_list(),
         }
 

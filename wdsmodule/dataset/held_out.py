@@ -41,20 +41,17 @@ def record_of(divided: Divided, selection: Selection) -> HeldOutRecord:
     return {**record, "units": b64encode(units.astype("<i8").tobytes()).decode(), "witnesses": _witnesses(held[0])}
 
 
-def applies(record: HeldOutRecord | None, datasets: Sequence[Dataset], selection: Selection) -> bool:
+def divided_as_recorded(
+    datasets: Sequence[Dataset], selection: Selection, record: HeldOutRecord | None
+) -> Divided | None:
+    """Return None if the record does not fit. New samples are trained on, unless their group is held out."""
     parts = [part for dataset in datasets for part in dataset.filled_parts]
     if record is None or "units" not in record or record["settings"] != settings_of(selection):
-        return False
-    return _can_tell_apart(parts, selection) and any(marks.any() for marks in _marks(datasets, record))
-
-
-def divided_as_recorded(datasets: Sequence[Dataset], selection: Selection, record: HeldOutRecord) -> Divided:
-    """New samples are trained on, unless they belong to a group that is held out."""
-    return divided_by(datasets, _marks(datasets, record), selection)
-
-
-def _marks(datasets: Sequence[Dataset], record: HeldOutRecord) -> list[np.ndarray]:
-    return [is_held_out(part, record) for dataset in datasets for part in dataset.filled_parts]
+        return None
+    if not _can_tell_apart(parts, selection):
+        return None
+    marks = [is_held_out(part, record) for part in parts]
+    return divided_by(datasets, marks, selection) if any(map(np.any, marks)) else None
 
 
 def is_held_out(part: Part, record: HeldOutRecord) -> np.ndarray:
@@ -70,8 +67,12 @@ def keys_of_other_images(record: HeldOutRecord, held: Dataset) -> Iterator[str]:
 
 
 def _can_tell_apart(parts: Sequence[Part], selection: Selection) -> bool:
-    is_costly = any(part.source.contents.is_costly_to_scan and not part.source.shards for part in parts)
-    return selection.split_by is not None or (has_known_keys(parts) and not is_costly)
+    return selection.split_by is not None or (has_known_keys(parts) and not any(map(_is_users_dataset, parts)))
+
+
+def _is_users_dataset(part: Part) -> bool:
+    """Reading its keys would mean making every item."""
+    return part.source.contents.is_costly_to_scan and not part.source.shards
 
 
 def _units(part: Part, split_by: str | None) -> Ids:
@@ -82,7 +83,7 @@ def _units(part: Part, split_by: str | None) -> Ids:
 
 
 def _witnesses(part: Part) -> dict[str, str]:
-    if part.source.contents.is_costly_to_scan and not part.source.shards:
+    if _is_users_dataset(part):
         return {}
     places = np.arange(min(len(part), _WITNESSES)) if part.source.storage.remote else spread(len(part), _WITNESSES)
     return {hashed: digest for hashed, (_, digest) in _digests(part, places).items()}

@@ -24,7 +24,7 @@ from wdsmodule.dataset.dataset import Dataset, Part
 from wdsmodule.dataset.distinct_keys import with_distinct_keys
 from wdsmodule.dataset.exclude_checks import unclear_exclude
 from wdsmodule.dataset.folds import split_off
-from wdsmodule.dataset.held_out import HeldOutRecord, applies, divided_as_recorded, record_of
+from wdsmodule.dataset.held_out import HeldOutRecord, divided_as_recorded, record_of
 from wdsmodule.dataset.label_checks import fewer_classes_than_training, target_unlike_training
 from wdsmodule.dataset.opener import Opener, UnopenedPart, cannot_be_streamed
 from wdsmodule.dataset.overlap import holds_a_file_twice, is_named_as_training, may_overlap, overlap, shared_image_root
@@ -185,10 +185,10 @@ class Splits:
         selection = self._config.selection
         self.doubts.settle(unlike_masks([part for dataset in datasets for part in dataset.filled_parts]))
         self.doubts.settle(stored_folds(datasets[0].filled_parts[0], selection))
-        record = self._inherited_held_out
-        self.keeps_held_out = applies(record, datasets, selection)
-        if record and self.keeps_held_out:
-            return divided_as_recorded(datasets, selection, record)
+        as_recorded = divided_as_recorded(datasets, selection, self._inherited_held_out)
+        self.keeps_held_out = as_recorded is not None
+        if as_recorded is not None:
+            return as_recorded
         return split_off(datasets, selection) if selection.val_split else [(dataset, None) for dataset in datasets]
 
     def streams(self) -> list[ExampleStream]:

@@ -40,12 +40,11 @@ def _has_fingerprints(source: Source) -> bool:
 
 
 def _described(part: Part) -> dict[str, Any]:
-    source, known = part.source, part.source.fingerprints
-    fingerprints = {"data": known.names, "content": known.content, "sizes": known.sizes, "packed": known.packed}
+    source = part.source
     first = partial(_first_sample, source)
     if source.shards:
         first = partial(part.cache.permanent_value, digest_of("first sample", source.revision()), first)
-    return {**fingerprints, "first": first()}
+    return {**source.fingerprints.record, "first": first()}
 
 
 def _first_sample(source: Source) -> str:

@@ -68,6 +68,11 @@ class Fingerprints:
     sizes: str  # a digest of the shards' sizes
     packed: str  # a digest of the shards' digests, as a manifest gives them
 
+    @property
+    def record(self) -> dict[str, str]:
+        """The digests as `same_data` compares them. The keys are a stored format."""
+        return {"data": self.names, "content": self.content, "sizes": self.sizes, "packed": self.packed}
+
     @classmethod
     def of_content(cls, digest: str) -> Fingerprints:
         return cls(digest, digest, digest, digest)

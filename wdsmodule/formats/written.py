@@ -46,13 +46,7 @@ def key_of_member(name: str) -> str:
 
 def provenance_of(source: Source) -> dict[str, Any]:
     """Describe data so that it can be recognised later, also in another place. The description holds no path."""
-    fingerprints = source.fingerprints
-    described = {
-        "data": fingerprints.names,
-        "content": fingerprints.content,
-        "sizes": fingerprints.sizes,
-        "packed": fingerprints.packed,
-    }
+    described = source.fingerprints.record
     if source.shards or source.contents.is_costly_to_scan:
         return described
     return {**described, "place": digest_of(source.origin), "files": source.revision(of_images=True)}

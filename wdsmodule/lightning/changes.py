@@ -24,7 +24,6 @@ from wdsmodule.transforms.user_transform import UserTransform
 
 State = dict[str, Any]  # as `ImageDataModule.state_dict` gives it
 
-_FINGERPRINTS = ("samples", "data", "content", "sizes", "packed")
 _LEAK = "so validation would hold samples that the model was trained on."
 
 
@@ -69,7 +68,7 @@ def _are_alike(before: Any, now: Any) -> bool:
 
 def validation_record(splits: Splits) -> dict[str, Any]:
     sets = splits.sets_before_exclude("val")
-    return {name or "": {key: data.description[key] for key in _FINGERPRINTS} for name, data in sets.items()}
+    return {name or "": {"samples": len(data), **data.fingerprints.record} for name, data in sets.items()}
 
 
 def of_evaluation(state: State, splits: Splits, config: Config) -> Iterator[Doubt]:

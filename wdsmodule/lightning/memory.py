@@ -139,11 +139,8 @@ class RunMemory:
             return
         if is_trained:
             self._sizes_at_start = dict(sizes["at start"])
-        if self._sizes() != sizes["now"] and not self._has_transform("train_transform"):
+        if self._sizes() != sizes["now"] and self._arguments.values["train_transform"] is None:
             self._arguments.adopt(sizes["now"])
-
-    def _has_transform(self, name: str) -> bool:
-        return self._arguments.values[name] is not None
 
     def _adopt_unset(self, images: dict[str, Any], preprocessing: dict[str, Any]) -> None:
         """Each step may change what the next arguments default to."""
