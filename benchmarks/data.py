@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import io
-import shutil
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 import wdsmodule
+from wdsmodule.hashing import digest_of
 
 SHARDS = 8
 CLASSES = 10
@@ -60,6 +61,27 @@ def drawn_photos(folder: Path, count: int = 100) -> Path:
     return folder
 
 
+@dataclass(frozen=True)
+class Photos:
+    """The photos as files of one kind."""
+
+    format: str | None = None  # None leaves a JPEG as it is; "JPEG" makes it progressive unless it is resized
+    size: tuple[int, int] | None = None  # width and height
+    share: float = 1  # of the benchmark's number of samples
+    mode: str = "RGB"
+    has_masks: bool = False
+
+    @property
+    def suffix(self) -> str:
+        return "jpg" if self.format in (None, "JPEG") else str(self.format).lower()
+
+
+def _mask_of(picture: Image.Image) -> Image.Image:
+    """Flat areas of a few classes, with outlines that follow the picture."""
+    shapes = picture.convert("L").resize((12, 9)).resize(picture.size, Image.Resampling.BICUBIC)
+    return shapes.point(lambda grey: grey // 40)
+
+
 class Data:
     """`samples` images, taking the JPEGs over and over, in each of the forms that a loader needs."""
 
@@ -79,12 +101,7 @@ class Data:
         return self.made(f"shards-{count}", lambda folder: write_shards(folder, "jpg", contents, self.samples, count))
 
     def folders(self) -> Path:
-        def write(folder: Path) -> None:
-            for number, path in enumerate(islice(cycle(self.jpegs), self.samples)):
-                (place := folder / f"class-{number % CLASSES}").mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, place / f"{number:09d}.jpg")
-
-        return self.made("folders", write)
+        return self.files(Photos())
 
     def packed(self) -> Path:
         size = self.samples // SHARDS
@@ -103,17 +120,40 @@ class Data:
 
         return self.made("arrays", lambda folder: write_shards(folder, "npy", latents(), 10 * self.samples))
 
+    def _mosaics(self, size: tuple[int, int]) -> Iterator[bytes]:
+        """Mosaics have a photograph's detail in every pixel, as an enlarged picture would not."""
+        width, height = (side // _TILES for side in size)
+        tiles = cycle(picture.resize((width, height)) for picture in islice(self._pictures(), 256))
+        for _ in range(4):
+            photo = Image.new("RGB", size)
+            for place in range(_TILES**2):
+                photo.paste(next(tiles), (place % _TILES * width, place // _TILES * height))
+            yield encoded(photo, "JPEG", quality=90)
+
     def photos(self) -> Path:
-        """Mosaics, which have a photograph's detail in every pixel, as an enlarged picture would not."""
-        width, height = (side // _TILES for side in PHOTO_SIZE)
+        contents, samples = cycle(self._mosaics(PHOTO_SIZE)), max(SHARDS, self.samples // 25)
+        return self.made("photos", lambda folder: write_shards(folder, "jpg", contents, samples))
 
-        def mosaics() -> Iterator[bytes]:
-            tiles = cycle(picture.resize((width, height)) for picture in islice(self._pictures(), 256))
-            for _ in range(4):
-                photo = Image.new("RGB", PHOTO_SIZE)
-                for place in range(_TILES**2):
-                    photo.paste(next(tiles), (place % _TILES * width, place // _TILES * height))
-                yield encoded(photo, "JPEG", quality=90)
+    def _contents(self, photos: Photos) -> Iterator[bytes]:
+        if photos.format is None:
+            return self._mosaics(photos.size) if photos.size else map(Path.read_bytes, self.jpegs)
+        options = {"quality": 90, "progressive": photos.size is None}
+        pictures = (picture.resize(photos.size or picture.size).convert(photos.mode) for picture in self._pictures())
+        return (encoded(picture, photos.format, **options) for picture in pictures)
 
-        samples = max(SHARDS, self.samples // 25)
-        return self.made("photos", lambda folder: write_shards(folder, "jpg", cycle(mosaics()), samples))
+    def files(self, photos: Photos) -> Path:
+        """Class folders. With masks, one folder in which each mask lies beside its image."""
+
+        def write(folder: Path) -> None:
+            masks = cycle(encoded(_mask_of(picture), "PNG") for picture in self._pictures())
+            for number, content in enumerate(islice(cycle(self._contents(photos)), self.count(photos))):
+                place = folder if photos.has_masks else folder / f"class-{number % CLASSES}"
+                place.mkdir(parents=True, exist_ok=True)
+                (place / f"{number:09d}.{photos.suffix}").write_bytes(content)
+                if photos.has_masks:
+                    (place / f"{number:09d}.png").write_bytes(next(masks))
+
+        return self.made(f"files-{digest_of(repr(photos))}", write)
+
+    def count(self, photos: Photos) -> int:
+        return max(2 * CLASSES, round(photos.share * self.samples))

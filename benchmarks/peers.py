@@ -20,7 +20,7 @@ from benchmarks.data import CLASSES, Data, tars
 from wdsmodule.tools.timing import webdataset_loader
 
 
-def _adm_crop(image: Image.Image, size: int = 256) -> Image.Image:
+def adm_crop(image: Image.Image, size: int = 256) -> Image.Image:
     while min(image.size) >= 2 * size:
         image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
     factor = size / min(image.size)
@@ -39,7 +39,7 @@ TRANSFORMS: dict[str, Callable[[Any], Any]] = {
     "crop": T.Compose([*_CROP, T.ToTensor()]),
     "train": T.Compose([*_CROP, _AUGMENT, T.ToTensor(), T.RandomErasing(0.1, value="random")]),
     "val": T.Compose([T.Resize(232), T.CenterCrop(224), T.ToTensor()]),
-    "adm": T.Compose([_adm_crop, T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(0.5, 0.5)]),
+    "adm": T.Compose([adm_crop, T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(0.5, 0.5)]),
     "small": T.Compose([T.RandomResizedCrop(32), T.RandomHorizontalFlip(), T.ToTensor()]),
     "arrays": _unchanged,
 }
