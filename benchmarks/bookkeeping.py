@@ -20,8 +20,7 @@ from benchmarks.race import apart
 from wdsmodule import ImageDataModule, pack
 from wdsmodule.sampling.order import Mixture, Shuffle
 from wdsmodule.storage.bounded import BoundedStore
-from wdsmodule.transforms.augment import TRIVIAL_KERNELS
-from wdsmodule.transforms.compiled import JPEG_KERNELS, kernels
+from wdsmodule.transforms.compiled import MODULE_OF_KERNEL, kernels
 
 _IMAGE = encoded(Image.new("RGB", (8, 8)), "JPEG")
 _LINKS_PER_FILE = 50_000  # file systems allow only so many
@@ -58,7 +57,7 @@ def _datamodule(root: Path, path: Path, **arguments: Any) -> ImageDataModule:
 def _warm_start(root: Path, path: Path, **arguments: Any) -> str:
     """Time what every rank repeats: from the constructor to the first batch."""
     # Like the imports, this costs the same for any data.
-    kernels.load(["resize", "mirror", "normalise", *TRIVIAL_KERNELS, *JPEG_KERNELS])
+    kernels.load(MODULE_OF_KERNEL)
 
     def start() -> None:
         dm = _datamodule(root, path, **arguments)

@@ -21,12 +21,14 @@ from jsonargparse import auto_cli
 
 from benchmarks import peers
 from benchmarks.data import SHARDS, Data, tars
+from benchmarks.jobs import JOBS
 from benchmarks.race import Rates, apart, machine, print_table, race, spread
 from benchmarks.release import RELEASE, released_datamodule, unpack_release
 from wdsmodule import ImageDataModule
 
 OURS, BASELINE, FOLDER = "wdsmodule", "webdataset", "ImageFolder"
 OURS_FOLDER, OURS_PACKED, OURS_CACHED = f"{OURS}, folders", f"{OURS}, packed to 256", f"{OURS}, cache_decoded"
+STOCK, WITH_OPENCV = "a stock DataLoader", "Albumentations and OpenCV in a stock DataLoader"
 RELEASED = f"release {RELEASE}"
 WARM_START = "start"
 RELEASE_EVENTS = ("crop", "arrays", "joined", WARM_START)
@@ -43,6 +45,7 @@ EVENTS = (
     "v2",
     "centre",
     "albumentations",
+    *JOBS,
     WARM_START,
 )
 PEERS = {"DALI (CPU)": peers.dali, "litData": peers.litdata, "TurboLoader": peers.turboloader}
@@ -180,7 +183,7 @@ class Program:
     def _of_user_pipeline(self, title: str, name: str) -> Event:
         event, folders = Event(title, (3, 224, 224), self.data.samples), self.data.folders()
         split = "val" if name == "centre" else "train"
-        stock = "OpenCV in a stock DataLoader" if name == "albumentations" else "a stock DataLoader"
+        stock = WITH_OPENCV if name == "albumentations" else STOCK
         event.loaders[stock] = partial(peers.stock_with_user_pipeline, folders, name, self.batch_size, self.workers)
         transform: dict[str, Any] = {f"{split}_transform": peers.user_pipeline(name)}
         event.comparisons.append((OURS, [stock]))
@@ -197,6 +200,17 @@ class Program:
 
     def albumentations(self) -> Event:
         return self._of_user_pipeline("Your Albumentations crop, flip and normalise", "albumentations")
+
+    def job(self, name: str) -> Event:
+        job = JOBS[name]
+        arguments = job.datamodule_arguments(self.data)
+        path, batch_size = arguments.pop("train_dir"), arguments.pop("batch_size")
+        event = Event(job.title, job.shape, self.data.count(job.photos), comparisons=[(OURS, [STOCK])])
+        event.loaders[STOCK] = partial(job.stock_loader, self.data, self.workers)
+        if job.in_albumentations:
+            event.loaders[WITH_OPENCV] = partial(job.albumentations_loader, self.data, self.workers)
+            event.comparisons.append((OURS, [WITH_OPENCV]))
+        return self._with_trees(event, path, "train", batch_size, **arguments)
 
     def warm_starts(self, rounds: int) -> dict[str, dict[str, list[float]]]:
         """Return the milliseconds of each round, by data set and then by tree."""
@@ -278,7 +292,8 @@ def compare(
 
     Args:
         jpegs: A folder of JPEGs, which is only read.
-        only: Some of crop, train, val, adm, pngs, arrays, joined, photos, v1, v2, centre, albumentations and start.
+        only: Some of crop, train, val, adm, pngs, arrays, joined, photos, v1, v2, centre, albumentations and start,
+            and of the jobs in jobs.py.
         samples: The images of an epoch.
         batch_size: Of every loader.
         workers: Processes or threads of every loader.
@@ -298,7 +313,7 @@ def compare(
             if name == WARM_START:
                 _print_warm_starts(program.warm_starts(rounds))
                 continue
-            event = getattr(program, name)()
+            event = program.job(name) if name in JOBS else getattr(program, name)()
             if release_only:
                 event = event.against_release_only()
             results = race(

@@ -15,10 +15,11 @@ from PIL import Image, ImageFilter, ImageOps
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms as T
 from torchvision import tv_tensors
+from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from benchmarks.data import Data, Photos
-from benchmarks.peers import adm_crop
+from benchmarks.peers import adm_crop, read_by_opencv
 
 BICUBIC = T.InterpolationMode.BICUBIC
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -42,6 +43,7 @@ class Job:
     photos: Photos = PHOTOS
     arguments: dict[str, Any] = field(default_factory=dict)
     batch_size: int = 50
+    in_albumentations: Callable[[], list[Any]] | None = None  # the same views
 
     def datamodule_arguments(self, data: Data) -> dict[str, Any]:
         arguments = self.arguments or {"train_transform": self.transform()}
@@ -52,6 +54,15 @@ class Job:
     def stock_loader(self, data: Data, workers: int) -> Iterable[Any]:
         files = _Files(data.files(self.photos), self.transform(), self.photos)
         return DataLoader(files, self.batch_size, shuffle=True, num_workers=workers, persistent_workers=workers > 0)
+
+    def albumentations_loader(self, data: Data, workers: int) -> Iterable[Any]:
+        views = self.in_albumentations() if self.in_albumentations else []
+        files = ImageFolder(
+            data.files(self.photos),
+            lambda pixels: [view(image=pixels)["image"] for view in views],
+            loader=read_by_opencv,
+        )
+        return DataLoader(files, self.batch_size, shuffle=True, num_workers=workers, persistent_workers=True)
 
 
 class _Files(Dataset[Any]):
@@ -90,9 +101,27 @@ def _view(size: int, scale: tuple[float, float], blur_p: float, solarize_p: floa
     )
 
 
-def _views(small: int) -> list[Any]:
-    large = [_view(224, (0.4, 1.0), 1.0, 0.0), _view(224, (0.4, 1.0), 0.1, 0.2)]
-    return [*large, *[_view(96, (0.05, 0.4), 0.5, 0.0)] * small]
+def _albumentations_view(size: int, scale: tuple[float, float], blur_p: float, solarize_p: float) -> Any:
+    import albumentations as A
+    import cv2
+
+    return A.Compose(
+        [
+            A.RandomResizedCrop((size, size), scale, interpolation=cv2.INTER_CUBIC),
+            A.HorizontalFlip(),
+            A.ColorJitter(0.4, 0.4, 0.2, 0.1, p=0.8),
+            A.ToGray(p=0.2),
+            A.GaussianBlur((9, 9), (0.1, 2.0), p=blur_p),
+            A.Solarize(p=solarize_p),
+            A.Normalize(),
+            A.ToTensorV2(),
+        ]
+    )
+
+
+def _views(small: int, view: Callable[..., Any] = _view) -> list[Any]:
+    large = [view(224, (0.4, 1.0), 1.0, 0.0), view(224, (0.4, 1.0), 0.1, 0.2)]
+    return [*large, *[view(96, (0.05, 0.4), 0.5, 0.0)] * small]
 
 
 def _timm(size: int = 224, **settings: Any) -> Any:
@@ -118,8 +147,19 @@ _PADDED_CROP = [T.RandomCrop(32, padding=4), T.RandomHorizontalFlip()]
 _V1 = {"recipe": "torchvision_v1"}
 
 JOBS = {
-    "two_views": Job("Two views with jitter and blur", (3, 224, 224), partial(_views, 0)),
-    "ten_views": Job("Ten views, as in DINO", (3, 224, 224), partial(_views, 8), batch_size=25),
+    "two_views": Job(
+        "Two views with jitter and blur",
+        (3, 224, 224),
+        partial(_views, 0),
+        in_albumentations=partial(_views, 0, _albumentations_view),
+    ),
+    "ten_views": Job(
+        "Ten views, as in DINO",
+        (3, 224, 224),
+        partial(_views, 8),
+        batch_size=25,
+        in_albumentations=partial(_views, 8, _albumentations_view),
+    ),
     "timm": Job(
         "timm's training transform",
         (3, 224, 224),
@@ -170,25 +210,25 @@ JOBS = {
         Photos("PNG"),
         {"recipe": "adm"},
     ),
-    "progressive": Job(
-        "Progressive JPEG", (3, 224, 224), _composed(*_CROP_AND_FLIP, *NORMALISE), Photos("JPEG"), _V1
-    ),
+    "progressive": Job("Progressive JPEG", (3, 224, 224), _composed(*_CROP_AND_FLIP, *NORMALISE), Photos("JPEG"), _V1),
     "moco": Job(
         "MoCo v2, with a blur of its own",
         (3, 224, 224),
-        lambda: [
-            T.Compose(
-                [
-                    T.RandomResizedCrop(224, (0.2, 1.0)),
-                    T.RandomApply([T.ColorJitter(0.4, 0.4, 0.4, 0.1)], 0.8),
-                    T.RandomGrayscale(0.2),
-                    T.RandomApply([_pillow_blur], 0.5),
-                    T.RandomHorizontalFlip(),
-                    *NORMALISE,
-                ]
-            )
-        ]
-        * 2,
+        lambda: (
+            [
+                T.Compose(
+                    [
+                        T.RandomResizedCrop(224, (0.2, 1.0)),
+                        T.RandomApply([T.ColorJitter(0.4, 0.4, 0.4, 0.1)], 0.8),
+                        T.RandomGrayscale(0.2),
+                        T.RandomApply([_pillow_blur], 0.5),
+                        T.RandomHorizontalFlip(),
+                        *NORMALISE,
+                    ]
+                )
+            ]
+            * 2
+        ),
     ),
     "cifar_auto": Job(
         "CIFAR with AutoAugment and erasing",

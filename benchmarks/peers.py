@@ -91,7 +91,7 @@ def user_pipeline(name: str) -> Any:
     return T.Compose([*start, T.ToTensor(), T.Normalize(*statistics)])
 
 
-def _read_by_opencv(path: str) -> Any:
+def read_by_opencv(path: str) -> Any:
     import cv2
 
     cv2.setNumThreads(0)
@@ -101,7 +101,7 @@ def _read_by_opencv(path: str) -> Any:
 def stock_with_user_pipeline(folder: Path, name: str, batch_size: int, workers: int) -> Iterable[Any]:
     pipeline = user_pipeline(name)
     if name == "albumentations":
-        files = ImageFolder(folder, lambda pixels: pipeline(image=pixels)["image"], loader=_read_by_opencv)
+        files = ImageFolder(folder, lambda pixels: pipeline(image=pixels)["image"], loader=read_by_opencv)
     else:
         files = ImageFolder(folder, pipeline)
     return DataLoader(files, batch_size, shuffle=name != "centre", num_workers=workers, persistent_workers=True)

@@ -36,6 +36,7 @@ def _wait_until_idle() -> None:
 def _checked(loader: Iterable[Any], shape: Sequence[int]) -> Iterator[int]:
     first = next(iter(loader))
     images = first["image"] if isinstance(first, dict) else first[0]
+    images = images[0] if isinstance(images, list) else images  # of several views
     if tuple(images.shape[1:]) != tuple(shape) or (len(shape) == 3 == shape[0] and images.dtype != torch.float32):
         raise ValueError(f"The loader gives {images.dtype} {tuple(images.shape)}, not float32 images of {shape}.")
     return batch_sizes(loader)

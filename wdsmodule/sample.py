@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from wdsmodule.doubts import Notice
 from wdsmodule.errors import ConfigError, SampleError, bounded
@@ -14,8 +15,7 @@ MIB, GIB = 1 << 20, 1 << 30
 Shape = tuple[int, int]  # height, width
 
 
-@dataclass(frozen=True, slots=True)
-class Box:
+class Box(NamedTuple):
     top: int
     left: int
     height: int
@@ -39,6 +39,22 @@ class Box:
         if orientation in (2, 3, 7, 8):
             left = stored_size[1] - left - width
         return Box(top, left, height, width)
+
+    @classmethod
+    def around(cls, boxes: Sequence[Box]) -> Box:
+        top, left = min(box.top for box in boxes), min(box.left for box in boxes)
+        return cls(top, left, max(box.rows.stop for box in boxes) - top, max(box.columns.stop for box in boxes) - left)
+
+    def clipped(self, size: Shape) -> Box:
+        """Return the part of this box that lies in an image of `size`, which may be empty."""
+        if self.top >= 0 <= self.left and self.top + self.height <= size[0] and self.left + self.width <= size[1]:
+            return self
+        top, left = min(max(self.top, 0), size[0]), min(max(self.left, 0), size[1])
+        bottom, right = min(self.top + self.height, size[0]), min(self.left + self.width, size[1])
+        return Box(top, left, max(0, bottom - top), max(0, right - left))
+
+    def relative_to(self, outer: Box) -> Box:
+        return Box(self.top - outer.top, self.left - outer.left, self.height, self.width)
 
     def reduced(self, factor: int) -> Box:
         top, left = round(self.top / factor), round(self.left / factor)

@@ -39,11 +39,12 @@ class GlobalSeeds:
     def draw(cls, rng: random.Random) -> GlobalSeeds:
         return cls(rng.getrandbits(64), rng.getrandbits(32), rng.getrandbits(63))
 
-    def apply(self) -> None:
+    def apply(self, *, torch_alone: bool = False) -> None:
         import torch  # the commands start without it
 
-        random.seed(self.python)
-        np.random.seed(self.numpy)
+        if not torch_alone:  # each takes as long as a small image's augmentation
+            random.seed(self.python)
+            np.random.seed(self.numpy)
         torch.default_generator.manual_seed(self.torch)
 
 

@@ -9,8 +9,6 @@ from PIL import Image, ImageFile
 from tests.helpers.making import encoded, noise, photo
 from wdsmodule import Limits, SampleError
 from wdsmodule.sample import Box
-from wdsmodule.transforms import geometry
-from wdsmodule.transforms.augment import OPERATIONS
 from wdsmodule.transforms.compiled import kernels
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.jpeg import scanned_entry_points
@@ -83,11 +81,6 @@ def fuzz(trials):
             out = np.empty(rng.choice([0, 300, 800, len(source), 3 * len(source)]), np.uint8)
             spans = top, top + rng.randint(0, 5), left, left + rng.randint(0, 4)
             assert kernels.cut(np.frombuffer(source, np.uint8), entries, stride, *spans, out) <= len(out)
-
-        pixels = noise(trial, rng.randint(1, 60), rng.randint(1, 60))
-        shape = rng.randint(1, 90), rng.randint(1, 90)
-        geometry.resize(pixels, shape, rng.choice(["bilinear", "bicubic"]), crop=some_box(rng, *shape))
-        rng.choice(list(OPERATIONS.values()))(pixels, rng.uniform(-1, 1))
     return still_cut
 
 

@@ -4,10 +4,11 @@ import gzip
 import signal
 import threading
 
+import numpy as np
 import pytest
 from PIL import PngImagePlugin
 
-from tests.helpers.making import key, labelled, png, rich, write_folders, write_shards, write_tar
+from tests.helpers.making import encoded, key, labelled, png, rich, write_folders, write_shards, write_tar
 from tests.helpers.processes import FORK
 from tests.helpers.reading import as_rank, global_batches, ids_of, logs, module, number, numbers, read, train_loaders
 from tests.helpers.training import Recorder, recorded, trainer
@@ -169,7 +170,8 @@ def test_a_signal_handlers_exception_inside_the_decoder_is_no_bad_sample(tmp_pat
     def handler(*_):
         raise error("preempted")
 
-    dm = module(None, write_shards(tmp_path, [3]))
+    deep = encoded(np.full((8, 8), 40_000, np.uint16))  # which Pillow decodes
+    dm = module(None, write_shards(tmp_path, [3], lambda n: {"png": deep, "cls": 0}))
     loader = dm.val_dataloader()
     before = signal.signal(signal.SIGUSR1, handler)
     monkeypatch.setattr(PngImagePlugin.PngImageFile, "load_prepare", lambda _: signal.raise_signal(signal.SIGUSR1))

@@ -20,7 +20,7 @@ from tests.helpers.training import Recorder, trainer
 from wdsmodule import SampleError
 from wdsmodule.loading.device import HostMemory
 from wdsmodule.loading.feeder import READY_BATCHES, THREAD_NAME
-from wdsmodule.transforms.finish import Finishing
+from wdsmodule.transforms.recipe import Recipe
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -87,8 +87,8 @@ def test_erasing_noise_is_drawn_in_the_workers(shards, monkeypatch, erasing_p):
         return [batch for _ in range(3) for batch in loader]
 
     expected = epochs(0)
-    drawn_here, draw = [], Finishing.draw_noise
-    monkeypatch.setattr(Finishing, "draw_noise", lambda *arguments: drawn_here.append(1) or draw(*arguments))
+    drawn_here, draw = [], Recipe._patch
+    monkeypatch.setattr(Recipe, "_patch", lambda *arguments: drawn_here.append(1) or draw(*arguments))
 
     assert list(map(identities, epochs(2))) == list(map(identities, expected))
     assert any(batch["image"].max() > 3 for batch in expected)  # no pixel is that bright

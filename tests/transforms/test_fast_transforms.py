@@ -160,7 +160,10 @@ NORMALIZE = [v1.ToTensor(), v1.Normalize(MEAN, STD)]
     ("transform", "way"),
     [
         (v1.Compose([v1.RandomResizedCrop(8), *NORMALIZE]), "only what RandomResizedCrop needs, and normalising after"),
-        (v1.Compose([v1.Resize(9), v1.CenterCrop(8), np.array, *NORMALIZE]), "what Resize and CenterCrop needs, and"),
+        (
+            v1.Compose([v1.Resize(9), v1.CenterCrop(8), np.array, *NORMALIZE]),
+            "CenterCrop needs, running array as written, and",
+        ),
         (A.Compose([A.RandomResizedCrop((8, 8)), A.Normalize()]), "only what RandomResizedCrop needs, and normalising"),
         (v1.Compose([Subclassed(8), *NORMALIZE]), "on whole images, as it begins with Subclassed"),
         (v1.Resize((8, 8), v1.InterpolationMode.NEAREST), "on whole images, as its Resize has the filter nearest)"),

@@ -32,11 +32,10 @@ from wdsmodule import Limits
 from wdsmodule.sample import GIB
 from wdsmodule.storage import open_files
 from wdsmodule.storage.bounded import BoundedStore
-from wdsmodule.transforms import geometry
-from wdsmodule.transforms.augment import TRIVIAL_KERNELS
-from wdsmodule.transforms.compiled import JPEG_KERNELS, Kernels, kernels
+from wdsmodule.transforms.compiled import AUGMENT_KERNELS, JPEG_KERNELS, RESIZE_KERNELS, Kernels, kernels
 from wdsmodule.transforms.cutters import EntryPointCache
 from wdsmodule.transforms.decode import Picture
+from wdsmodule.transforms.geometry import View
 from wdsmodule.transforms.jpeg import decode_part, scanned_entry_points
 
 
@@ -76,14 +75,14 @@ def test_which_files_can_be_cut(options, can_be_cut):
     assert not scanned_entry_points(data[:-40], 500).stride
 
 
-@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("interpolation", ["box", "bilinear", "bicubic", "lanczos"])
 def test_resizing_equals_pillows_also_from_only_the_pixels_that_reach_the_crop(interpolation):
     rng = Random(0)
     for trial in range(150):
         pixels = noise(trial, rng.randint(1, 200), rng.randint(1, 200)) // 128 * 255  # the sharpest of edges
         shape = rng.randint(1, 150), rng.randint(1, 150)
         crop, picture = some_box(rng, *shape), Picture(encoded(pixels), Limits(), exif_transpose=True)
-        found = geometry.crop_of_resized(picture, shape, crop, interpolation)
+        found = View(shape, interpolation, crop=crop).cut(picture)
         image, method = Image.fromarray(pixels), Image.Resampling[interpolation.upper()]
         first_passes = image.resize((shape[1], image.height), method), image.resize((image.width, shape[0]), method)
         pillows = [np.asarray(half_done.resize(shape[::-1], method)) for half_done in first_passes]
@@ -219,7 +218,10 @@ def test_compiled_code_is_announced_kept_in_the_cache_and_repaired(cache, monkey
     script = """
         from wdsmodule.transforms.compiled import kernels
 
-        print(kernels.sum_of_greys(__import__("numpy").ones((3, 2, 2), "uint8")))
+        row = __import__("numpy").array([[[4, 5]]], "uint8")
+        kernels.load(["mirror", "look_up"])
+        kernels.mirror(row.copy(), row)
+        print(row[0, 0, 1])
     """
     outputs = [run("-c", dedent(script)), run("-c", dedent(script))]
     next(cache.glob("compiled/*/*/*.nbi")).write_bytes(b"")
@@ -238,13 +240,16 @@ def test_entry_points_push_out_no_shard(tmp_path, server):
     assert set(server.fetches.values()) == {1}
 
 
+OF_ALL_IMAGES = {*RESIZE_KERNELS, "split_channels", "unfilter"}
+
+
 @pytest.mark.parametrize(
     ("sample", "recipe", "expected"),
     [
         (lambda n: {"npy": npy(np.zeros(4)), "cls": 0}, "trivial_augment", set()),
-        (rich, "clip", {"resize"}),
-        (rich, "trivial_augment", {"resize", "mirror", *TRIVIAL_KERNELS}),
-        (photos, "clip", {"resize", *JPEG_KERNELS}),
+        (rich, "clip", OF_ALL_IMAGES),
+        (rich, "trivial_augment", {*OF_ALL_IMAGES, "mirror", *AUGMENT_KERNELS}),
+        (photos, "clip", {*OF_ALL_IMAGES, *JPEG_KERNELS}),
     ],
 )
 def test_workers_inherit_all_the_kernels_that_they_call_and_no_other(tmp_path, monkeypatch, sample, recipe, expected):

@@ -1,5 +1,6 @@
 """A library may change under us. A pipeline then gives what it gives when it is called, and the user is told."""
 
+import re
 import threading
 from random import Random
 
@@ -173,7 +174,7 @@ class Counting:
 def test_steps_that_magnify_a_level_or_have_a_state_keep_the_fast_way(shards, step):
     pipeline = v1.Compose([v1.RandomResizedCrop(224), step, v1.ToTensor(), v1.Normalize(MEAN, STD)])
 
-    assert "decoding only what RandomResizedCrop needs, and normalising after" in way_of(shards, pipeline)
+    assert re.search("decoding only what RandomResizedCrop needs, .*and normalising after", way_of(shards, pipeline))
 
 
 def test_a_large_crop_further_on_keeps_the_fast_end(shards):

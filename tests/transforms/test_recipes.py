@@ -27,10 +27,11 @@ from wdsmodule import (
 from wdsmodule.sample import Box
 from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms import geometry
-from wdsmodule.transforms.augment import LEVELS, OPERATIONS, draw_trivial
+from wdsmodule.transforms.augment import LEVELS, draw_trivial, trivial_augmentation
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.finish import Finishing, Mixing, Normalisation, draw_mix
-from wdsmodule.transforms.geometry import Erasure
+from wdsmodule.transforms.geometry import View
+from wdsmodule.transforms.operations import planes_of
 
 UNLIKELY = 1e-3
 
@@ -55,7 +56,7 @@ def test_a_training_crop_is_pillows(photos, box, interpolation):
     with Image.open(photos / "0.jpg") as image:
         expected = transforms.functional.resized_crop(image, box.top, box.left, box.height, box.width, [176, 176], mode)
 
-    assert np.abs(geometry.resized_crop(picture, box, (176, 176), interpolation) - np.asarray(expected, int)).max() <= 2
+    assert np.abs(View((176, 176), interpolation, box).cut(picture) - np.asarray(expected, int)).max() <= 2
 
 
 @pytest.mark.parametrize("side", [200, 400, 800])
@@ -63,9 +64,7 @@ def test_a_crop_from_a_reduced_decode_stays_close_to_pillows(photos, side):
     picture = Picture((photos / "4.jpg").read_bytes(), Limits(), exif_transpose=True)
     with Image.open(photos / "4.jpg") as image:
         expected = transforms.functional.resized_crop(image, 16, 24, side, side, [32, 32])
-    errors = np.abs(
-        geometry.resized_crop(picture, Box(16, 24, side, side), (32, 32), "bilinear") - np.asarray(expected, int)
-    )
+    errors = np.abs(View((32, 32), region=Box(16, 24, side, side)).cut(picture) - np.asarray(expected, int))
 
     assert errors.mean() < 1
     assert errors.max() <= 6
@@ -109,7 +108,7 @@ def test_each_operation_is_torchvisions(name, look):
         for sign in (1, -1):
             magnitude = (round(float(magnitudes[level]), 4) if magnitudes.ndim else 0.0) * (sign if signed else 1)
             expected = _apply_op(Image.fromarray(pixels), name, magnitude, transforms.InterpolationMode.BILINEAR, None)
-            ours = OPERATIONS[name](pixels.copy(), sign * level / 30)
+            ours = trivial_augmentation(name, sign * level / 30, pixels.shape[:2])(planes_of(pixels)).transpose(1, 2, 0)
 
             assert np.abs(ours - np.asarray(expected, int)).max() <= 1, (level, sign)
 
@@ -239,8 +238,9 @@ def test_deits_augmentation_is_timms():
     for seed in range(30):
         GlobalSeeds.draw(Random(seed)).apply()
         expected = theirs(Image.fromarray(pixels := photo(seed, 224, 224)))
+        planes = DeiTRecipe().draw_augmentation((224, 224), Random(seed))(planes_of(pixels))
 
-        assert np.array_equal(DeiTRecipe().draw_augmentation((224, 224), Random(seed))(pixels), expected)
+        assert np.array_equal(planes.transpose(1, 2, 0), expected)
 
 
 def test_adm_random_crop_draws_every_short_side_and_offset():
@@ -259,13 +259,10 @@ def test_a_device_finishes_a_batch_as_the_host_does(partner, cut, with_noise):
     pixels = np.stack([photo(n).transpose(2, 0, 1) for n in range(3)])
     finishing = Finishing(
         Normalisation((0.4, 0.5, 0.6), (0.2, 0.3, 0.4)),
-        erasures={0: Erasure(Box(1, 2, 9, 7), seed=1), 2: Erasure(Box(40, 0, 5, 60), seed=2)},
-        erases_with_noise=with_noise,
+        erased=[(0, Box(1, 2, 9, 7)), (2, Box(40, 0, 5, 60))],
         mixing=Mixing(partner, 0.3, cut, num_classes=3, label_smoothing=0),
     )
-    noise = None
-    if with_noise:
-        finishing.draw_noise(noise := np.empty(finishing.noise_size, np.float32))
+    noise = np.random.default_rng(0).standard_normal(3 * (9 * 7 + 5 * 60), np.float32) if with_noise else None
     finishing.apply_on_host(pixels, noise, on_host := np.empty(pixels.shape, np.float32))
     on_device = finishing.apply_on_device(
         torch.from_numpy(pixels),

@@ -19,9 +19,10 @@ from wdsmodule.kinds.images import levels_of
 from wdsmodule.kinds.kind import Kind, OpenPicture, SampleContext, open_header
 from wdsmodule.sample import Box, Limits, Shape
 from wdsmodule.transforms.decode import Picture, check_scale
-from wdsmodule.transforms.depth import doubts_of_depth, has_deep_colours
-from wdsmodule.transforms.geometry import View, mirrored
+from wdsmodule.transforms.depth import doubts_of_depth
+from wdsmodule.transforms.geometry import View
 from wdsmodule.transforms.jpeg import Pixels
+from wdsmodule.transforms.operations import mirror, planes_of
 from wdsmodule.transforms.stored import is_beyond_pillow, stored_pixels
 
 ARRAYS_HAVE_NO_VIEW = (
@@ -95,11 +96,8 @@ class PairedImage(Paired):
             pixels = np.asarray(picture.pil().resize(view.shape[::-1], method, area))
         if picture.doubt:
             context.doubt = self._of_this_pair(picture.doubt)
-        if view.flipped:
-            pixels = mirrored(pixels)
-        if view.augmentation is not None:
-            pixels = view.augmentation.moved(pixels)
-        return pixels.transpose(2, 0, 1)
+        planes = mirror(planes_of(pixels)) if view.flipped else planes_of(pixels)
+        return planes if view.augmentation is None else view.augmentation.moved(planes)
 
 
 @dataclass(frozen=True)
@@ -153,17 +151,15 @@ class Mask(Paired):
             return values if is_at_scale else _nearest_values(values, view.of_masks, context.image_size)
         mask = _nearest_values(values, view, context.image_size)
         mask = mask.astype(np.float32 if mask.dtype.kind == "f" else np.int64)
-        if view.augmentation is None:
+        places = view.augmentation.places(view.shape) if view.augmentation else None
+        if places is None:
             return mask
-        numbered = np.arange(1, math.prod(view.shape) + 1, dtype=np.int32).reshape(view.shape)
-        places, fill = view.augmentation.moved_places(numbered), mask.dtype.type(context.settings.recipe.mask_fill or 0)
-        return np.where(places > 0, mask.reshape(*mask.shape[:-2], -1)[..., places - 1], fill)
+        fill = mask.dtype.type(context.settings.recipe.mask_fill or 0)
+        return np.where(places >= 0, mask.reshape(*mask.shape[:-2], -1)[..., places], fill)
 
     def _values_of(self, picture: Picture) -> NDArray[Any]:
         """An editor may have saved one mask with an alpha channel that says nothing."""
-        with picture.opened() as image:
-            is_deep = has_deep_colours(image, picture.data)
-        if is_deep:  # the picture has passed the user's limits
+        if picture.has_deep_colours():  # the picture has passed the user's limits
             return stored_pixels(
                 picture.data, Limits(max_pixels=math.prod(picture.size)), exif_transpose=picture.orientation != 1
             )
@@ -183,11 +179,8 @@ class Mask(Paired):
 
 def _mode_of(picture: Picture) -> str:
     """A palette in which each index is its own grey gives the values that a grey image would."""
-    with picture.opened() as image:
-        if image.mode != "P":
-            return image.mode
-        palette = bytes(image.getpalette() or ())
-    return "L" if _GREYS.startswith(palette) else "P"
+    mode, palette = picture.mode_and_palette()
+    return "L" if mode == "P" and _GREYS.startswith(palette) else mode
 
 
 def modes_clash(mode: str, other: str) -> bool:

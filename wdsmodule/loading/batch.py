@@ -29,7 +29,7 @@ class Batch:
     columns: dict[str, Any] = field(default_factory=dict)
     finishing: dict[str, Finishing] = field(default_factory=dict)  # of the columns that hold uint8 pixels
     view_columns: list[str] | dict[str, str] | None = None  # the columns that together are the "image"
-    noise: Floats | None = None  # for the images' erased boxes
+    noise: dict[str, Floats] = field(default_factory=dict)  # the values of those columns' erased boxes
     form: Literal["tuple", "dict", "collated"] = "tuple"  # "collated": the "image" column is what collate_fn returned
     records: list[SampleRecord] = field(default_factory=list)
     bad: list[BadSample] = field(default_factory=list)
@@ -40,7 +40,7 @@ class Batch:
         """Return all that the model gets, by name. `finish` turns uint8 pixels into floats."""
         values = dict(self.columns)
         for name, finishing in self.finishing.items():
-            values[name] = finish(values[name], finishing, self.noise if name == "image" else None)
+            values[name] = finish(values[name], finishing, self.noise.get(name))
             if finishing.mixing is not None:
                 values["target"] = finishing.mixing.soft_targets(values["target"])
         return with_views_gathered(values, self.view_columns)

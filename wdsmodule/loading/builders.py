@@ -25,7 +25,7 @@ from wdsmodule.sample import BadSample, Shape
 from wdsmodule.sampling.schedule import Schedule, Task
 from wdsmodule.sampling.training import TrainSchedule
 from wdsmodule.schema.columns import Example
-from wdsmodule.transforms.compiled import JPEG_KERNELS, kernels
+from wdsmodule.transforms.compiled import JPEG_KERNELS
 
 _STREAM_BUFFER = 1000
 _BAD_IN_A_ROW = 10_000
@@ -65,11 +65,10 @@ class IndexedBuilder:
         self._cutters = cutters_for(dataset, rendering, schedule.shapes)
 
     def load_kernels(self) -> None:
-        if not self._dataset.holds_arrays:
-            self.rendering.load_kernels()
         has_jpegs = any(column.has_jpegs for schema in self._dataset.schemas for column in schema.columns)
-        if any(isinstance(cutter, DatasetEntryPoints) for cutter in self._cutters.values()) and has_jpegs:
-            kernels.load(JPEG_KERNELS)
+        cuts_jpegs = has_jpegs and any(isinstance(cutter, DatasetEntryPoints) for cutter in self._cutters.values())
+        if not self._dataset.holds_arrays:
+            self.rendering.load_kernels(JPEG_KERNELS if cuts_jpegs else ())
 
     def build(self, task: Task, slot: Slot | None) -> Batch:
         worker, workers = _worker_and_count()

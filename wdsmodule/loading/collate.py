@@ -19,7 +19,6 @@ from wdsmodule.loading.render import GEOMETRY, Rendering, Row
 from wdsmodule.loading.shared_memory import ALIGNMENT, Slot
 from wdsmodule.sample import Shape
 from wdsmodule.transforms.finish import Finishing, Floats, Mixing
-from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.tokenizer import tokenize
 
 
@@ -33,7 +32,7 @@ class Collator:
         self._most_rows = most_rows
         self._notices: set[Notice] = set()
         self._slot_arrays: dict[str, Slot] = {}  # views of the slot, for the columns of pixels that fit there
-        self._pixel_bytes = 0
+        self._used_bytes = 0
         self._image_columns = rendering.image_columns
         self.rows: list[Row] = []
 
@@ -68,10 +67,10 @@ class Collator:
     def _lay_out_slot(self, first: Row) -> None:
         for name in first.pixel_columns:
             shape = self._most_rows, *first.values[name].shape
-            end = self._pixel_bytes + math.prod(shape)
+            end = self._used_bytes + math.prod(shape)
             if self._slot is not None and end <= len(self._slot):
-                self._slot_arrays[name] = self._slot[self._pixel_bytes : end].reshape(shape)
-                self._pixel_bytes = end
+                self._slot_arrays[name] = self._slot[self._used_bytes : end].reshape(shape)
+                self._used_bytes = end
 
     def batch(self, mix_seed: int = 0) -> Batch:
         rows, batches = self.rows, self._batches
@@ -133,32 +132,30 @@ class Collator:
         return columns
 
     def _draw_finishing(self, batch: Batch, rng: Random) -> None:
-        """Draw the batch's erasing and mixing for the feeder. Images that are finished already are mixed right here."""
+        """Gather the batch's erasing and draw its mixing, for the feeder. Finished images are mixed right here."""
+        for name in self.rows[0].pixel_columns:
+            batch.finishing[name], patch_values = Finishing.of([row.pixel_columns[name] for row in self.rows])
+            if patch_values:
+                batch.noise[name] = self._noise(patch_values)
         recipe, classes = self._rendering.recipe, self._rendering.num_classes
-        batch.finishing = {name: Finishing(normalisation) for name, normalisation in self.rows[0].pixel_columns.items()}
-        views = [row.view for row in self.rows if row.view]
-        if not views or (recipe.is_users_code and not (recipe.mixes and classes)):
+        view = next((row.view for row in self.rows if row.view), None)
+        if view is None or not recipe.mixes or not classes:
             return
-        shape = _size_to_mix(batch.columns.get("image")) if recipe.is_users_code else views[0].shape
-        finishing = recipe.draw_finishing(views, rng, mixed_classes=classes, shape=shape)
+        shape = _size_to_mix(batch.columns.get("image")) if recipe.is_users_code else view.shape
+        mixing = recipe.draw_mixing(shape, classes, rng)
         if "image" in batch.finishing:
-            finishing.normalisation = batch.finishing["image"].normalisation
-            batch.finishing["image"], batch.noise = finishing, self._noise(finishing, after=self._pixel_bytes)
-        elif finishing.mixing:
-            _mix_finished_images(batch.columns, finishing.mixing, shape)
-
-    def _noise(self, finishing: Finishing, after: int) -> Floats | None:
-        """Draw the noise into the slot, behind the pixels, if there is room."""
-        if not finishing.noise_size:
-            return None
-        start = after + -after % ALIGNMENT
-        end = start + 4 * finishing.noise_size
-        if self._slot is not None and end <= len(self._slot):
-            noise = self._slot[start:end].view(np.float32)
+            batch.finishing["image"].mixing = mixing
         else:
-            noise = np.empty(finishing.noise_size, np.float32)
-        finishing.draw_noise(noise)
-        return noise
+            _mix_finished_images(batch.columns, mixing, shape)
+
+    def _noise(self, patch_values: list[Floats]) -> Floats:
+        """Join the values in the slot, behind the pixels, if there is room."""
+        start = self._used_bytes + -self._used_bytes % ALIGNMENT
+        end = start + 4 * sum(values.size for values in patch_values)
+        if self._slot is None or end > len(self._slot):
+            return np.concatenate(patch_values, axis=None, dtype=np.float32)
+        self._used_bytes = end
+        return np.concatenate(patch_values, axis=None, out=self._slot[start:end].view(np.float32))
 
 
 def _form(value: Any) -> str | tuple[Any, ...]:
@@ -197,11 +194,7 @@ def _transformed_sample(row: Row, rendering: Rendering, notices: set[Notice]) ->
 
 def _as_dict(row: Row, rendering: Rendering) -> dict[str, Any]:
     sample = {**row.values, "key": row.key}
-    for name, normalisation in row.pixel_columns.items():
-        finishing = Finishing(normalisation)
-        if name == "image" and row.view is not None and row.view.erasure:
-            finishing = rendering.recipe.draw_finishing([row.view], Random(0), mixed_classes=None)
-        sample[name] = _finished(sample[name], finishing)
+    sample |= {name: pending.finished(sample[name]) for name, pending in row.pixel_columns.items()}
     sample |= {name: torch.tensor(pair) for name, pair in (row.geometry or {}).items()}
     tensors = {name: _as_tensor(value) for name, value in sample.items()}
     return with_views_gathered(tensors, rendering.recipe.view_columns)
@@ -259,15 +252,6 @@ def _mix_finished_images(columns: dict[str, Any], mixing: Mixing, shape: Shape) 
         raise ConfigError("The recipe mixes images, so sample_transform must keep their size. Choose another recipe.")
     mixing.apply_on_host(images.numpy())
     columns["target"] = mixing.soft_targets(np.asarray(columns["target"]))
-
-
-def _finished(pixels: Pixels, finishing: Finishing) -> Floats:
-    noise = np.empty(finishing.noise_size, np.float32) if finishing.noise_size else None
-    if noise is not None:
-        finishing.draw_noise(noise)
-    image = np.empty((1, *pixels.shape), np.float32)
-    finishing.apply_on_host(pixels[None], noise, image)
-    return image[0]
 
 
 def _as_tensor(value: Any) -> Any:

@@ -10,9 +10,10 @@ import copy
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -104,24 +105,28 @@ class HostMemory(Destination):
     """Reuses a batch's memory, but only once no tensor refers to it: fresh pages cost more than the conversion."""
 
     def __init__(self) -> None:
-        self._spare: deque[Floats] = deque(maxlen=_SPARE_BUFFERS)
+        self._spares: list[deque[Floats]] = []  # for each column of pixels, such as each view
 
     def prepare(self, batch: Batch) -> Any:
-        return batch.assembled(map_tensors(batch.values(self._finished), lambda tensor: tensor))
+        self._spares += [deque(maxlen=_SPARE_BUFFERS) for _ in range(len(batch.finishing) - len(self._spares))]
+        values = batch.values(partial(self._finished, iter(self._spares)))
+        return batch.assembled(map_tensors(values, lambda tensor: tensor))
 
-    def _finished(self, pixels: Any, finishing: Finishing, noise: Floats | None) -> Floats:
-        images = self._buffer(tuple(pixels.shape))
+    def _finished(
+        self, spares: Iterator[deque[Floats]], pixels: Any, finishing: Finishing, noise: Floats | None
+    ) -> Floats:
+        images = self._buffer(next(spares), tuple(pixels.shape))
         finishing.apply_on_host(np.asarray(pixels), noise, images)
         return images
 
-    def _buffer(self, shape: tuple[int, ...]) -> Floats:
+    def _buffer(self, spare: deque[Floats], shape: tuple[int, ...]) -> Floats:
         """The result must reach the user through `torch.from_numpy` alone, which keeps this very object alive."""
         size = math.prod(shape)
-        memory = self._spare.pop() if self._spare else None
+        memory = spare.pop() if spare else None
         if memory is None or len(memory) < size:
             memory = torch.empty(size, dtype=torch.float32, device="cpu").numpy()
         view = memory[:size].reshape(shape)
-        weakref.finalize(view, self._spare.append, memory).atexit = False
+        weakref.finalize(view, spare.append, memory).atexit = False
         return view
 
 

@@ -149,9 +149,9 @@ class Loader(ABC):
         loading = self.rendering.config.loading
         builder = self._builder(first)
         room = _slot_bytes(self.indexed_data, self.rendering, builder.schedule)
+        builder.load_kernels()
         if not loading.num_workers:
             return InlineFeeder(builder, room)
-        builder.load_kernels()
         start_method = workers_start_method(loading.multiprocessing_context)
         workers = Workers(builder, first, processes=loading.num_workers, slot_bytes=room, start_method=start_method)
         return BackgroundFeeder(workers, first, destination)
@@ -192,7 +192,7 @@ def _slot_bytes(data: Dataset | None, rendering: Rendering, schedule: Schedule) 
         areas = list(map(math.prod, recipe.cut_shapes(list(schedule.shapes))))
         pixel_bytes = schedule.batch_size * 3 * (sum(areas) if recipe.view_columns else max(areas, default=0))
         # An erased box covers at most a third of an image, and about half of that on average. Its noise is float32.
-        noise_p = rendering.framing.erasing_p if recipe.erasing_value == "random" and not recipe.is_users_code else 0.0
+        noise_p = recipe.noise_p(rendering.framing)
         size = (1 + len(rendering.paired_images)) * pixel_bytes + round(4 * pixel_bytes * noise_p / 3)
     return size + -size % ALIGNMENT
 

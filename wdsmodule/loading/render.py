@@ -33,7 +33,7 @@ from wdsmodule.seeding import (
 )
 from wdsmodule.transforms.compiled import kernels
 from wdsmodule.transforms.cutters import Cutter
-from wdsmodule.transforms.finish import PixelColumns
+from wdsmodule.transforms.finish import Pending, PixelColumns
 from wdsmodule.transforms.geometry import Framing, View
 from wdsmodule.transforms.recipe import Recipe
 from wdsmodule.transforms.split_recipe import framing_for, recipe_for
@@ -128,7 +128,7 @@ class Rendering:
     def _pixel_columns_of_pairs(self) -> PixelColumns:
         """The normalisation of each paired image. It is empty with a user's transform, which decides that itself."""
         normalisation = None if self.recipe.is_users_code else self.recipe.normalisation
-        return dict.fromkeys(self.paired_images, normalisation) if normalisation else {}
+        return dict.fromkeys(self.paired_images, Pending(normalisation)) if normalisation else {}
 
     @cached_property
     def _settings(self) -> RenderSettings:
@@ -144,11 +144,9 @@ class Rendering:
     def _target_generators(self) -> UsersGenerators:
         return UsersGenerators(self.config.batches.target_transform)
 
-    def load_kernels(self) -> None:
+    def load_kernels(self, others: Sequence[str] = ()) -> None:
         """Load the kernels that workers need for images. Any other kernel is loaded where it is first called."""
-        kernels.load(self.recipe.kernel_names(self.framing))
-        if self.config.batches.runs_users_code:
-            kernels.load(["normalise"])
+        kernels.load([*others, *self.recipe.kernel_names(self.framing), "unfilter", "normalise"])
 
     def seed_users_code(self, seed: int) -> None:
         """Call this before `sample_transform` or `collate_fn`."""
@@ -180,7 +178,7 @@ class Rendering:
         dropped = training and dropout < batches.target_dropout
         if not batches.runs_users_code:
             self._target_generators.seed(seed + DRAWS_OF_USERS_CODE)
-            if batches.target_transform is not None and not self.recipe.is_users_code:
+            if batches.target_transform is not None:
                 GlobalSeeds.draw(rng).apply()
             values["target"] = self.final_target(values["target"], dropped=dropped)
         sample = example.sample

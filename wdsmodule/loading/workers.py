@@ -70,7 +70,7 @@ class _Worker:
             column = column if parking is None else parking.parked(column)
             holds_images = name == "image" or name in self.builder.rendering.image_columns
             batch.columns[name] = sent(column, slot) if holds_images else sent_if_large(column)
-        batch.noise = sent(batch.noise, slot)
+        batch.noise = {name: sent(noise, slot) for name, noise in batch.noise.items()}
         return batch
 
 
@@ -171,8 +171,7 @@ class Workers:
             raise result
         slot = _slot_of(self._ring, job)
         result.columns = {name: received(column, slot) for name, column in result.columns.items()}
-        noise = received(result.noise, slot)
-        result.noise = None if noise is None else np.asarray(noise)
+        result.noise = {name: np.asarray(received(noise, slot)) for name, noise in result.noise.items()}
         return result
 
     def close(self) -> None:

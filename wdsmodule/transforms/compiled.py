@@ -20,15 +20,31 @@ from typing import Any
 
 import xxhash
 
-from wdsmodule.forking import lock_that_forks_wait_for
+from wdsmodule.forking import can_fork, lock_that_forks_wait_for
 from wdsmodule.hashing import digest_of
+from wdsmodule.parallel import cores, map_processes
 from wdsmodule.storage.cache import Cache
 
 log = logging.getLogger("wdsmodule")
 
 COMPILED = "compiled"  # the cache's directory for compiled kernels
-JPEG_KERNELS = ("read_layout", "find_entry_points", "cut")
-_MODULE_OF_KERNEL = {"resize": "resizing", **dict.fromkeys(JPEG_KERNELS, "jpeg_cutting")}  # others: operations.py
+JPEG_KERNELS = ("find_entry_points", "cut", "read_layout")
+RESIZE_KERNELS = ("fill_weights", "filter_down", "filter_across")
+AUGMENT_KERNELS = (  # that the automatic augmentations call
+    *("affine_nearest", "affine_filtered", "scale_levels", "greys", "blend", "smooth", "look_up", "count_levels"),
+)
+_KERNELS_BY_MODULE = {
+    "blurring": ("smooth", "blur"),
+    "colours": (
+        *("greys", "blend", "scale_levels", "turn_hue", "turn_hue_of_tensor"),
+        *("look_up", "count_levels", "normalise"),
+    ),
+    "jpeg_cutting": JPEG_KERNELS,
+    "moving": ("split_channels", "mirror", "affine_nearest", "affine_filtered"),
+    "png_rows": ("unfilter",),
+    "resizing": RESIZE_KERNELS,
+}
+MODULE_OF_KERNEL = {name: module for module, names in _KERNELS_BY_MODULE.items() for name in names}
 _CHECKSUM = "checksum"
 _COMPILER_LOCK = lock_that_forks_wait_for()  # Numba has a lock too, which a forked worker must never inherit as held
 
@@ -48,32 +64,53 @@ class Kernels:
 
     def load(self, names: Iterable[str]) -> None:
         """Call this before workers fork, so that they inherit the kernels and do not each compile them."""
-        for name in names:
+        lacking = [name for name in dict.fromkeys(names) if name not in vars(self)]
+        self._compile_on_all_cores(lacking)
+        for name in lacking:
             with _COMPILER_LOCK:
                 if name not in vars(self):
                     setattr(self, name, self._read_or_compiled(name))
 
-    def _read_or_compiled(self, name: str) -> Callable[..., Any]:
-        from wdsmodule.transforms.kernels.compiling import compiled  # Numba takes half a second to import
+    def _compile_on_all_cores(self, names: list[str]) -> None:
+        """Helpers leave the code in the cache, from where this process then reads it."""
+        uncompiled = [name for name in names if not any(map(_is_whole, self._directories(name)))]
+        processes = min(len(uncompiled), cores())
+        if processes > 1 and can_fork():
+            self._announce()
+            shares = [uncompiled[first::processes] for first in range(processes)]
+            list(map_processes(self._compile, shares, processes))
 
-        module = importlib.import_module(f"{__package__}.kernels.{_MODULE_OF_KERNEL.get(name, 'operations')}")
-        function = getattr(module, name)
-        build = digest_of(_name_of_build(), name)
-        preferred = Path(os.environ.get("NUMBA_CACHE_DIR") or Cache(self.cache_dir).root, COMPILED)
-        roots = [preferred, Path(tempfile.gettempdir(), f"wdsmodule-{os.getuid()}")]
-        for root in roots:
-            if _is_whole(root / build):
-                return compiled(function, root / build)
+    def _compile(self, names: list[str]) -> None:
+        for name in names:
+            self._read_or_compiled(name)
+
+    def _announce(self) -> None:
         if not self._has_announced:
             self._has_announced = True
             log.warning("wdsmodule is compiling the image code that this run needs, once for each kind of processor.")
-        for root in roots:
+
+    def _directories(self, name: str) -> list[Path]:
+        """Return where a kernel's code may be kept, the preferred place first."""
+        preferred = Path(os.environ.get("NUMBA_CACHE_DIR") or Cache(self.cache_dir).root, COMPILED)
+        build = digest_of(_name_of_build(), name)
+        return [preferred / build, Path(tempfile.gettempdir(), f"wdsmodule-{os.getuid()}", build)]
+
+    def _read_or_compiled(self, name: str) -> Callable[..., Any]:
+        from wdsmodule.transforms.kernels.compiling import compiled  # Numba takes half a second to import
+
+        function = getattr(importlib.import_module(f"{__package__}.kernels.{MODULE_OF_KERNEL[name]}"), name)
+        directories = self._directories(name)
+        for directory in filter(_is_whole, directories):
+            return compiled(function, directory)
+        self._announce()
+        for directory in directories:
             with suppress(OSError):  # the directory is read-only or full
-                root.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryDirectory(prefix=f"{build}.", dir=root, ignore_cleanup_errors=True) as draft:
+                (root := directory.parent).mkdir(parents=True, exist_ok=True)
+                prefix = f"{directory.name}."
+                with tempfile.TemporaryDirectory(prefix=prefix, dir=root, ignore_cleanup_errors=True) as draft:
                     kernel = compiled(function, Path(draft))
                     with suppress(OSError):  # another rank was sooner
-                        _publish(Path(draft), root / build)
+                        _publish(Path(draft), directory)
                     return kernel
         return compiled(function, None)
 

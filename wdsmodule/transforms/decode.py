@@ -20,7 +20,7 @@ from wdsmodule.errors import DataError, SampleError, reraise_if_foreign
 from wdsmodule.forking import lock_that_forks_wait_for
 from wdsmodule.formats.names import INSTALL_PLUGINS, register_plugins
 from wdsmodule.sample import Box, Limits, Shape
-from wdsmodule.transforms import jpeg
+from wdsmodule.transforms import jpeg, png, webp
 from wdsmodule.transforms.depth import Levels, has_deep_colours
 from wdsmodule.transforms.jpeg import EntryPoints, Pixels, decode_part
 
@@ -115,12 +115,32 @@ def _undecodable(error: Exception, data: bytes) -> SampleError:
     return SampleError(f"cannot be decoded: {error or type(error).__name__}")
 
 
+def _plain_file(data: bytes) -> png.Png | webp.WebP | None:
+    """Return the header of a file that is not turned, has 8 bits, and has a faster decoder than Pillow's."""
+    if data.startswith(png.MAGIC):
+        return png.read_header(data)
+    return webp.read_header(data) if data.startswith(webp.MAGIC) else None
+
+
+def _plain_pixels(file: png.Png | webp.WebP, box: Box) -> Pixels | None:
+    values = file.decode(box.rows, box.columns)
+    if values is None or file.mode == "RGB":
+        return values
+    if file.mode == "L":
+        return values.transpose(2, 0, 1).repeat(3, axis=0).transpose(1, 2, 0)
+    image = Image.frombytes(file.mode, (box.width, box.height), values.tobytes())
+    if file.mode == "P":
+        image.putpalette(file.palette)
+    return np.array(_to_rgb(image, white=255))
+
+
 class Picture:
     """An image whose header has been read. `width` and `height` are those after EXIF rotation."""
 
     __slots__ = (
         "_frame",
         "_image",
+        "_plain",
         "data",
         "doubt",
         "entry_points",
@@ -140,9 +160,13 @@ class Picture:
         self.notice: Notice | None = None
         self._image: Image.Image | None = None
         self._frame = jpeg.read_frame(data) if data.startswith(jpeg.MAGIC) else None
+        self._plain = None if self._frame else _plain_file(data)
         if self._frame:
             width, height, exif = self._frame.width, self._frame.height, self._frame.exif
             self.format = "JPEG"
+        elif self._plain:
+            width, height, exif = self._plain.width, self._plain.height, None
+            self.format = self._plain.format
         else:
             self._image = self._open()
             width, height = self._image.size
@@ -189,6 +213,8 @@ class Picture:
     def pixels(self, box: Box | None = None, reduce: int = 1) -> Pixels:
         """Decode `box`, or all. A JPEG may come at 1/`reduce` of its size, with the box rounded to whole pixels."""
         pixels = None
+        if self._plain and (part := _plain_pixels(self._plain, box or Box(0, 0, *self.size))) is not None:
+            return part
         if self._frame:
             if box is not None and (part := self._by_entry_points(box, reduce)) is not None:
                 return oriented(part, self.orientation)
@@ -211,7 +237,7 @@ class Picture:
 
     def levels(self, float_white: int = 0) -> Levels | None:
         """Return the range of an image that has more than 8 bits. Only such an image is decoded for it."""
-        if self._frame:
+        if self._frame or self._plain:
             return None
         with self.opened() as image:
             is_deep = image.mode[0] in "IF" or has_deep_colours(image, self.data)
@@ -219,9 +245,24 @@ class Picture:
 
     def stored_values(self) -> NDArray[Any]:
         """Return a mask as it is stored: a palette's indices and 16 bits stay, and any channels come first."""
+        values = self._plain.decode(slice(0, self.height), slice(0, self.width)) if self._plain else None
+        if values is None:
+            with self.opened() as image:
+                values = oriented(np.atleast_3d(np.asarray(image)), self.orientation)
+        return values[..., 0] if values.shape[2] == 1 else values.transpose(2, 0, 1)
+
+    def mode_and_palette(self) -> tuple[str, bytes]:
+        """Return Pillow's mode, and the colours of the mode P."""
+        if self._plain:
+            return self._plain.mode, self._plain.palette
         with self.opened() as image:
-            values = oriented(np.atleast_3d(np.asarray(image)), self.orientation).transpose(2, 0, 1)
-        return values[0] if len(values) == 1 else values
+            return image.mode, bytes(image.getpalette() or ()) if image.mode == "P" else b""
+
+    def has_deep_colours(self) -> bool:
+        if self._plain:
+            return False
+        with self.opened() as image:
+            return has_deep_colours(image, self.data)
 
     @contextmanager
     def opened(self) -> Iterator[Image.Image]:

@@ -7,10 +7,10 @@ applied where the model runs, so the result does not depend on the hardware.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from random import Random
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 
 from wdsmodule.sample import Box, Shape
 from wdsmodule.transforms.compiled import kernels
-from wdsmodule.transforms.geometry import Erasure
 
 Floats = NDArray[np.float32]
 
@@ -49,7 +48,28 @@ class Normalisation:
         kernels.normalise(source, divisor.ravel(), offset.ravel(), images.reshape(planes))
 
 
-PixelColumns = dict[str, Normalisation]  # the columns of channels-first uint8, each with its pending normalisation
+class Patch(NamedTuple):
+    """What replaces a box of a normalised image."""
+
+    box: Box
+    values: Floats  # with the channels first
+
+
+class Pending(NamedTuple):
+    """What remains to be done to one image of channels-first uint8."""
+
+    normalisation: Normalisation
+    patches: Sequence[Patch] = ()
+
+    def finished(self, planes: NDArray[np.uint8]) -> Floats:
+        image = np.empty(planes.shape, np.float32)
+        self.normalisation.apply_on_host(planes[None], image)
+        for box, values in self.patches:
+            image[:, box.rows, box.columns] = values
+        return image
+
+
+PixelColumns = dict[str, Pending]
 
 
 @dataclass
@@ -57,26 +77,21 @@ class Finishing:
     """What remains to be done to a batch of uint8 pixels."""
 
     normalisation: Normalisation = field(default_factory=Normalisation)
-    erasures: dict[int, Erasure] = field(default_factory=dict)  # by row
-    erases_with_noise: bool = False
+    erased: list[tuple[int, Box]] = field(default_factory=list)  # rows and boxes, whose values travel as "noise"
     mixing: Mixing | None = None
 
-    @property
-    def noise_size(self) -> int:
-        return sum(erasure.size for erasure in self.erasures.values()) if self.erases_with_noise else 0
-
-    def draw_noise(self, noise: Floats) -> None:
-        """Fill `noise` with the values of all erased boxes, one box after the other."""
-        start = 0
-        for erasure in self.erasures.values():
-            generator = np.random.default_rng(erasure.seed)
-            generator.standard_normal(dtype=np.float32, out=noise[start : start + erasure.size])
-            start += erasure.size
+    @classmethod
+    def of(cls, rows: Sequence[Pending]) -> tuple[Finishing, list[Floats]]:
+        """Also return the values of the erased boxes, in turn."""
+        patches = [(row, patch) for row, pending in enumerate(rows) for patch in pending.patches]
+        erased = [(row, patch.box) for row, patch in patches]
+        values = [patch.values for _, patch in patches]
+        return cls(rows[0].normalisation, erased), values if any(map(np.any, values)) else []
 
     def apply_on_host(self, pixels: NDArray[np.uint8], noise: Floats | None, images: Floats) -> None:
         """Write the result to `images`. Torch would wake a thread pool that then spins on the workers' cores."""
         self.normalisation.apply_on_host(pixels, images)
-        for place, values in self._erased(noise):
+        for place, values in self._erased(noise, images.shape[1]):
             images[place] = values
         if self.mixing is not None:
             self.mixing.apply_on_host(images)
@@ -87,19 +102,20 @@ class Finishing:
         """All three tensors are on the device already, so nothing here waits for it."""
         divisor, offset = coefficients
         images = torch.div(pixels, divisor).sub_(offset)
-        for place, values in self._erased(noise):
+        for place, values in self._erased(noise, images.shape[1]):
             images[place] = values
         if self.mixing is not None:
             self.mixing.apply_on_device(images)
         return images
 
-    def _erased(self, noise: Any) -> Iterator[tuple[tuple[int, slice, slice, slice], Any]]:
-        """Yield the index of each erased box in the batch, and the values to put there."""
+    def _erased(self, noise: Any, channels: int) -> Iterator[tuple[tuple[int, slice, slice, slice], Any]]:
+        """Yield the index of each erased box in the batch, and the values to put there. Without noise, those are 0."""
         start = 0
-        for row, erasure in self.erasures.items():
-            values = 0.0 if noise is None else noise[start : start + erasure.size].reshape(erasure.shape)
-            yield (row, slice(None), erasure.box.rows, erasure.box.columns), values
-            start += erasure.size
+        for row, box in self.erased:
+            stop = start + channels * box.height * box.width
+            values = 0.0 if noise is None else noise[start:stop].reshape(channels, box.height, box.width)
+            yield (row, slice(None), box.rows, box.columns), values
+            start = stop
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,21 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Sequence, Sized
+from collections.abc import Sized
 from numbers import Real
 from random import Random
 from typing import Any, ClassVar, Literal, SupportsFloat, cast
+
+import numpy as np
 
 from wdsmodule.errors import ConfigError
 from wdsmodule.forking import cached_property
 from wdsmodule.sample import Shape
 from wdsmodule.transforms import geometry
-from wdsmodule.transforms.finish import Finishing, Mixing, Normalisation, PixelColumns, draw_mix
-from wdsmodule.transforms.geometry import Augmentation, Erasure, Framing, View, mirrored
+from wdsmodule.transforms.compiled import RESIZE_KERNELS
+from wdsmodule.transforms.finish import Mixing, Normalisation, Patch, Pending, PixelColumns, draw_mix
+from wdsmodule.transforms.geometry import Augmentation, Erasure, Framing, View
+from wdsmodule.transforms.operations import mirror, planes_of
 
 Channels = tuple[float, float, float]
 _MAY_BE_UNSET = ("flip_p", "mask_fill")
@@ -88,25 +92,24 @@ class Recipe(ABC):
         """Take a sample's image, as `view` has cut it, through the rest of the view. An array has no view."""
         if view is None:
             return {}
-        pixels = mirrored(values["image"]) if view.flipped else values["image"]
-        if view.augmentation is not None:
-            pixels = view.augmentation(pixels)
-        values["image"] = pixels.transpose(2, 0, 1)
-        return {"image": self._statistics}
+        planes = planes_of(values["image"])
+        planes = mirror(planes) if view.flipped else planes
+        values["image"] = planes if view.augmentation is None else view.augmentation(planes)
+        return {"image": Pending(self._statistics, [self._patch(view.erasure)] if view.erasure else ())}
 
-    def draw_finishing(
-        self, views: Sequence[View], rng: Random, *, mixed_classes: int | None, shape: Shape | None = None
-    ) -> Finishing:
-        """Draw the last steps of a batch's images. They are mixed only if the number of their classes is given."""
-        finishing = Finishing(
-            self._statistics,
-            erasures={row: view.erasure for row, view in enumerate(views) if view.erasure},
-            erases_with_noise=self.erasing_value == "random",
-        )
-        if self.mixes and mixed_classes:
-            share, box = draw_mix(self.mixup_alpha, self.cutmix_alpha, shape or views[0].shape, rng)
-            finishing.mixing = Mixing(self.mix_partner, share, box, mixed_classes, self.label_smoothing)
-        return finishing
+    def _patch(self, erasure: Erasure) -> Patch:
+        shape = 3, erasure.box.height, erasure.box.width
+        if self.erasing_value == "zero":
+            return Patch(erasure.box, np.zeros(shape, np.float32))
+        return Patch(erasure.box, np.random.default_rng(erasure.seed).standard_normal(shape, np.float32))
+
+    def noise_p(self, framing: Framing) -> float:
+        """Return the probability that an image gets an erased box whose values have to travel."""
+        return framing.erasing_p if self.erasing_value == "random" else 0.0
+
+    def draw_mixing(self, shape: Shape, classes: int, rng: Random) -> Mixing:
+        share, box = draw_mix(self.mixup_alpha, self.cutmix_alpha, shape, rng)
+        return Mixing(self.mix_partner, share, box, classes, self.label_smoothing)
 
     @cached_property
     def _statistics(self) -> Normalisation:
@@ -123,7 +126,11 @@ class Recipe(ABC):
 
     def kernel_names(self, framing: Framing) -> list[str]:
         """Return the kernels that workers call for this recipe."""
-        return ["resize", *(["mirror"] if framing.training and self.flip_probability(framing) else [])]
+        return [
+            *RESIZE_KERNELS,
+            "split_channels",
+            *(["mirror"] if framing.training and self.flip_probability(framing) else []),
+        ]
 
     def moves_at_random(self, framing: Framing) -> bool:
         return bool(self.flip_probability(framing)) or not self.fixed_train_crop

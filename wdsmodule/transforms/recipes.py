@@ -13,13 +13,8 @@ from typing import Any, Literal
 from wdsmodule.sample import Box, Shape
 from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms import geometry
-from wdsmodule.transforms.augment import (
-    TRIVIAL_KERNELS,
-    RandAugmentation,
-    TrivialAugmentation,
-    draw_trivial,
-    timm_policy,
-)
+from wdsmodule.transforms.augment import draw_trivial, timm_augmentation, timm_policy, trivial_augmentation
+from wdsmodule.transforms.compiled import AUGMENT_KERNELS
 from wdsmodule.transforms.geometry import Augmentation, Framing, Interpolation, View
 from wdsmodule.transforms.recipe import Channels, Recipe
 
@@ -93,16 +88,15 @@ class TorchvisionV1Recipe(Recipe):
         return View(resized, self.interpolation, crop=crop)
 
     def kernel_names(self, framing: Framing) -> list[str]:
-        is_trivial = framing.training and self.augment == "trivial_augment"
-        return [*super().kernel_names(framing), *(TRIVIAL_KERNELS if is_trivial else ())]
+        return [*super().kernel_names(framing), *(AUGMENT_KERNELS if framing.training and self.augment else ())]
 
     def draw_augmentation(self, shape: Shape, rng: Random) -> Augmentation | None:
         if self.augment is None:
             return None
         if self.augment == "trivial_augment":
-            return TrivialAugmentation(*draw_trivial(rng))
+            return trivial_augmentation(*draw_trivial(rng), shape)
         policy = timm_policy(self.augment, shape[0], tuple(self.mean), self.interpolation)
-        return RandAugmentation(policy, GlobalSeeds.draw(rng))
+        return timm_augmentation(policy, shape, GlobalSeeds.draw(rng))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,7 +22,7 @@ from wdsmodule.sample import Box, Shape
 from wdsmodule.seeding import UsersGenerators
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.finish import Normalisation, PixelColumns
-from wdsmodule.transforms.geometry import View
+from wdsmodule.transforms.geometry import Decoded, View
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.user_pipeline import (
     SCALING,
@@ -67,7 +67,10 @@ class _FixedStepsView(View):
 
     steps: Sequence[Any] = field(default=())
 
-    def cut(self, picture: Picture) -> Pixels:
+    def source(self, size: Shape) -> Box:
+        return Box(0, 0, *size)
+
+    def cut(self, picture: Picture | Decoded) -> Pixels:
         pixels = picture.pixels()
         for step in self.steps:
             pixels = step(image=pixels)["image"]

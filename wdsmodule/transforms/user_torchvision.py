@@ -1,24 +1,26 @@
-"""A pipeline of torchvision, v1 or v2, and the steps that it is known to start and end with."""
+"""A pipeline of torchvision's and timm's steps: as it is written, and step by step with our operations."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from wdsmodule.sample import Box, Shape
-from wdsmodule.transforms import geometry
-from wdsmodule.transforms.finish import Normalisation, PixelColumns
-from wdsmodule.transforms.geometry import View, as_image, mirrored, planes_of
+from wdsmodule.sample import Shape
+from wdsmodule.transforms import operations
+from wdsmodule.transforms.finish import Pending, PixelColumns
+from wdsmodule.transforms.geometry import View, cut_of
 from wdsmodule.transforms.jpeg import Pixels
+from wdsmodule.transforms.known_steps import KNOWN_STEPS, TYPE_OF_FORM, Known, Steps, filter_name, is_v2, library_name
+from wdsmodule.transforms.operations import Planes, as_image, planes_of
+from wdsmodule.transforms.pipeline_ending import TO_FLOAT_TENSOR, TO_UINT8_TENSOR, Ending, with_floats_made_late
+from wdsmodule.transforms.plan import Form, Plan
 from wdsmodule.transforms.user_pipeline import (
     SCALING,
     Pairs,
@@ -27,18 +29,23 @@ from wdsmodule.transforms.user_pipeline import (
     fits,
     movable_mask,
     name_of,
-    normalisation_of,
     planes_in,
     with_inner_steps,
     with_results,
 )
 
-_TO_TENSOR = ("ToImage", "PILToTensor")  # which keep uint8
-_RANDOM_CROPS = {"RandomResizedCrop", "RandomCrop"}
-_MAY_CHANGE_THE_TYPE = (None, "Lambda", "ToTensor", "ToDtype", "ConvertImageDtype")
+_TWO_LEVELS = 2 / 255
+_FIXED_SIZINGS = ("Resize", "CenterCrop")
+_RANDOM_SIZINGS = (
+    *("RandomResizedCrop", "timm.RandomResizedCropAndInterpolation", "RandomCrop"),
+    *("RandomResize", "RandomShortestSize", "ScaleJitter"),
+)
+_KEEP_PIXELS = (*TO_UINT8_TENSOR, "ToDtype", "RGB", "Identity")  # as far as they are known steps
+_MAY_CHANGE_THE_TYPE = (None, "Lambda", *TO_FLOAT_TENSOR, "ToDtype", "ConvertImageDtype")
+_MAY_DRAW_WITHOUT_TORCH = (None, "Lambda", "RandomChoice", "RandomOrder")
 _KEEP_PLACES = (
-    *("Resize", "CenterCrop", "Pad", "Grayscale", "RGB", "ColorJitter", "Normalize"),
-    *("ToTensor", "ToDtype", "ConvertImageDtype", "ToPureTensor", *_TO_TENSOR),
+    *(*_FIXED_SIZINGS, *_KEEP_PIXELS, *TO_FLOAT_TENSOR),
+    *("Pad", "Grayscale", "ColorJitter", "Normalize", "ConvertImageDtype", "ToPureTensor"),
 )
 # These refuse masks, make several results, or make plain tensors, of which v2 goes on to move only the first.
 _LEAVE_PAIRS_BEHIND = (
@@ -47,155 +54,10 @@ _LEAVE_PAIRS_BEHIND = (
 )
 
 
-def _library_name(step: Any) -> str | None:
-    """Return the name of a step that is torchvision's own, and has been neither subclassed nor patched."""
-    name = type(step).__name__
-    is_torchvisions = type(step) in (getattr(v1, name, None), getattr(v2, name, None))
-    has_hooks = getattr(step, "_forward_hooks", None) or getattr(step, "_forward_pre_hooks", None)
-    is_patched = is_torchvisions and vars(step).keys() & {"forward", "transform", "get_params", "make_params"}
-    return name if is_torchvisions and not has_hooks and not is_patched else None
-
-
 def _flattened(transform: Any) -> list[Any]:
-    if _library_name(transform) != "Compose":
+    if library_name(transform) != "Compose":
         return [transform]
     return [step for inner in transform.transforms for step in _flattened(inner)]
-
-
-@dataclass(slots=True)
-class _StartView(View):
-    """A view that replaces the leading resize, crop and flip of a transform."""
-
-    moves: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)  # steps and their draws, for the masks
-
-
-@dataclass(frozen=True)
-class _Start:
-    """The leading steps that our decoding can replace: a resize, a crop or both, and a flip right after them."""
-
-    resize: Any = None  # a Resize or a RandomResizedCrop
-    crop: Any = None
-    flip: Any = None
-
-    @classmethod
-    def of(cls, steps: Sequence[Any], *, on_tensors: bool) -> _Start | str:
-        """Return the start of `steps`, or the reason why they have none that we can replace."""
-        rest = list(steps)
-
-        def taken(*kinds: str) -> Any:
-            return rest.pop(0) if rest and _library_name(rest[0]) in kinds else None
-
-        resize = taken("Resize", "RandomResizedCrop")
-        if resize is not None and (reason := _why_resize_differs(resize, on_tensors=on_tensors)):
-            return f"its {name_of(resize)} {reason}"
-        may_crop = _library_name(resize) != "RandomResizedCrop" and rest and not getattr(rest[0], "padding", None)
-        crop = taken("CenterCrop", "RandomCrop") if may_crop else None
-        if resize is None and crop is None:
-            return f"it begins with {name_of(rest[0]) if rest else 'no step'}, and not with a plain crop or resize"
-        return cls(resize, crop, taken("RandomHorizontalFlip"))
-
-    @property
-    def steps(self) -> list[Any]:
-        return [step for step in (self.resize, self.crop, self.flip) if step is not None]
-
-    @property
-    def shape(self) -> Shape | None:
-        size = (self.resize if self.crop is None else self.crop).size
-        return None if isinstance(size, int) or len(size) != 2 else (size[0], size[1])
-
-    @property
-    def is_fixed(self) -> bool:
-        return self.shape is not None and not {_library_name(self.resize), _library_name(self.crop)} & _RANDOM_CROPS
-
-    def draw(self, size: Shape) -> _StartView | None:
-        """Make torchvision's own draws. Return None, with the generator as it was, where the pixels would differ."""
-        is_bicubic = self.resize is not None and _filter_of(self.resize) == "bicubic"
-        state = torch.get_rng_state() if is_bicubic else None
-        view = _StartView(size, "bicubic" if is_bicubic else "bilinear", of_masks=View(size), is_exact=True)
-        if name_of(self.resize) == "RandomResizedCrop":
-            view.resized, view.region = self.shape or size, _drawn_box(self.resize, size, view)
-        elif self.resize is not None:
-            view.resized = _resized(self.resize.size, size)
-            view.moves.append((self.resize, {}))
-        source = size if view.region is None else (view.region.height, view.region.width)
-        if state is not None and geometry.order_of_passes_shows(source, view.resized):
-            torch.set_rng_state(state)
-            return None
-        if self.crop is not None:
-            height, width = self.crop.size
-            if height > view.resized[0] or width > view.resized[1]:  # the crop would pad, or raise
-                return None
-            view.crop = _drawn_box(self.crop, view.resized, view)
-        if self.flip is not None and torch.rand(1) < self.flip.p:
-            view.flipped = True
-            view.moves.append((self.flip, {}))
-        return view
-
-
-def _filter_of(step: Any) -> str:
-    return getattr(step.interpolation, "value", step.interpolation)
-
-
-def _why_resize_differs(step: Any, *, on_tensors: bool) -> str | None:
-    if _filter_of(step) not in ("bilinear", "bicubic"):
-        return f"has the filter {_filter_of(step)}"
-    if getattr(step, "max_size", None) is not None:
-        return "has a max_size"
-    if on_tensors and (step.antialias is not True or not isinstance(step, v2.Transform)):
-        return "gets tensors, and is not v2's or has no antialiasing"
-    return None
-
-
-def _resized(wanted: int | Sequence[int], size: Shape) -> Shape:
-    if not isinstance(wanted, int) and len(wanted) == 2:
-        return wanted[0], wanted[1]
-    short = wanted if isinstance(wanted, int) else wanted[0]
-    long = int(short * max(size) / min(size))
-    return (long, short) if size[1] <= size[0] else (short, long)
-
-
-@lru_cache(maxsize=1024)
-def _image_of_size(size: Shape) -> torch.Tensor:
-    """Return a blank image for a step to draw its parameters from, which looks at nothing but the size."""
-    return torch.zeros((), dtype=torch.uint8, device="cpu").expand(3, *size)
-
-
-def _drawn_box(step: Any, size: Shape, view: _StartView) -> Box:
-    if name_of(step) == "CenterCrop":
-        view.moves.append((step, {}))
-        return Box(round((size[0] - step.size[0]) / 2), round((size[1] - step.size[1]) / 2), *step.size)
-    image = _image_of_size(size)
-    if isinstance(step, v2.Transform):
-        drawn = step.make_params([image])
-        view.moves.append((step, drawn))
-        return Box(drawn["top"], drawn["left"], drawn["height"], drawn["width"])
-    settings = (step.size,) if name_of(step) == "RandomCrop" else (step.scale, step.ratio)
-    return Box(*step.get_params(image, *settings))
-
-
-def _ending(steps: Sequence[Any]) -> tuple[int, Normalisation | None]:
-    """Return where the steps begin that only make a tensor, scale it and normalise it, and what they amount to."""
-    rest = list(steps)
-
-    def taken(*kinds: str) -> Any:
-        return rest.pop() if rest and _library_name(rest[-1]) in kinds else None
-
-    taken("ToPureTensor")
-    normalize = taken("Normalize")
-    normalisation = SCALING if normalize is None else normalisation_of(normalize.mean, normalize.std)
-    scaling = taken("ToTensor", "ToDtype", "ConvertImageDtype")
-    if normalisation is None or not _scales_to_float(scaling):
-        return len(steps), None
-    if _library_name(scaling) != "ToTensor":
-        taken(*_TO_TENSOR)
-    return len(rest), normalisation
-
-
-def _scales_to_float(step: Any) -> bool:
-    if _library_name(step) == "ToDtype" and isinstance(step.dtype, dict):
-        masks = step.dtype.get(tv_tensors.Mask, step.dtype.get("others", torch.float32))
-        return step.scale and step.dtype.get(tv_tensors.Image) is torch.float32 and masks in (None, torch.int64)
-    return step is not None and getattr(step, "dtype", torch.float32) is torch.float32 and getattr(step, "scale", True)
 
 
 class TorchvisionPipeline(Pipeline):
@@ -214,6 +76,12 @@ class TorchvisionPipeline(Pipeline):
         if (step := _step_that_leaves_pairs(self._steps)) is not None:
             raise self._cannot_move_pairs(step)
 
+    def make_comparable(self) -> None:
+        """Noise falls on a tensor in the order of its memory, in which our tensors differ from torchvision's."""
+        for step in with_inner_steps(self._steps):
+            if library_name(step) == "GaussianNoise":
+                step.transform = lambda value, drawn, add=step.transform: add(_contiguous(value), drawn)
+
     def draw(self, size: Shape, seed: int) -> View:
         return View(size, of_masks=View(size))
 
@@ -221,83 +89,258 @@ class TorchvisionPipeline(Pipeline):
         if not self._takes_tv_tensors:
             return super().run(values, view, seed)
         self._generators.seed(seed)
-        return with_results(values, self._with_pairs(planes_of(values["image"]), values, self._whole, []))
+        return with_results(values, self._with_pairs(planes_of(values["image"]), values))
 
     def run_on_array(self, values: Values, seed: int) -> PixelColumns:
         if not self._takes_tv_tensors:
             return super().run_on_array(values, seed)
-        images = self._with_pairs(values["image"], values, self._whole, [])
+        images = self._with_pairs(values["image"], values)
         values["image"] = images.pop("image")
         return with_results(values, images)
 
-    def _with_pairs(self, image: Any, values: Values, steps: list[Any], moves: list[Any]) -> Values:
-        """Run `steps`, store the masks in `values` and return the images. Only the masks still need `moves`."""
-        images = {"image": image, **{name: values[name] for name in self.pairs.images}}
-        masks = {name: tv_tensors.Mask(movable_mask(values[name])) for name in self.pairs.masks}
-        for step, drawn in moves:
-            masks = {name: step.transform(mask, drawn) for name, mask in masks.items()}
-        sample = {name: tv_tensors.Image(np.array(array, order="C")) for name, array in images.items()} | masks
-        sample = _through(steps, sample)
-        values |= {name: sample[name].numpy() for name in masks}
+    def _with_pairs(self, image: Any, values: Values) -> Values:
+        """Run the steps, store the masks in `values` and return the images."""
+        arrays = {"image": image, **{name: values[name] for name in self.pairs.images}}
+        images = {name: _in_form(array, "tv_tensor") for name, array in arrays.items()}
+        sample = _through(self._whole, images | self._masks(values))
+        values |= {name: sample[name].numpy() for name in self.pairs.masks}
         return {name: sample[name] for name in images}
+
+    def _masks(self, values: Values) -> Values:
+        return {name: tv_tensors.Mask(movable_mask(values[name])) for name in self.pairs.masks}
 
 
 class FastTorchvisionPipeline(TorchvisionPipeline):
-    """Our decoding replaces the transform's leading steps, and the finishing of the batch its trailing steps."""
+    """Known steps draw a plan, which our decoding and our operations carry out. Other steps run as they are written.
+
+    The batch's finishing replaces the trailing steps.
+    """
 
     def __init__(self, transform: Any, pairs: Pairs) -> None:
         super().__init__(transform, pairs)
-        steps = self._steps
-        self.may_move = any(_library_name(step) not in _KEEP_PLACES for step in steps)
-        end_at, end = _ending(steps)
-        # Every sample of a batch has to reach the end as uint8.
-        starts_from_pil = any(_library_name(step) in ("ToTensor", "PILToTensor") for step in steps[end_at:])
-        keeps_uint8 = not any(_library_name(step) in _MAY_CHANGE_THE_TYPE for step in with_inner_steps(steps[:end_at]))
-        is_from_pil = starts_from_pil or not any(_library_name(step) in _TO_TENSOR for step in steps[:end_at])
-        self.end = end if keeps_uint8 or is_from_pil else None
-        self._before_end, self._end_steps = (steps[:end_at], steps[end_at:]) if self.end else (steps, [])
-        self.statistics = _ending([step for step in steps if _library_name(step) != "RandomErasing"])[1]
-        if end is None and keeps_uint8:
-            self.statistics = SCALING
+        self._make_floats_late()
+        self._form: Form = "tv_tensor" if self._takes_tv_tensors else "pil"
+        all_steps = with_inner_steps(self._steps)
+        self._known = {id(step): known for step in all_steps if (known := _as_known(step))}
+        self._unknown_on_tensors = {id(step) for step in all_steps if not _is_known_on_tensors(step)}
+        self.may_move = any(library_name(step) not in _KEEP_PLACES for step in self._steps)
+        names = set(map(library_name, all_steps))
+        self.draws_with_torch_alone = not any(name in _MAY_DRAW_WITHOUT_TORCH or "timm." in str(name) for name in names)
+        self._find_ending()
+        self._find_start()
+        steps = with_inner_steps(self._before_end)
+        self.has_known_steps = any(id(step) in self._known for step in steps)
+        self.unknown_steps = list(dict.fromkeys(name_of(step) for step in steps if id(step) not in self._known))
+        of_steps = [name for step in steps if id(step) in self._known for name in self._known[id(step)].kernels]
+        self.kernel_names = ["split_channels", *of_steps]
 
-        # A step that only makes a tensor may as well come after the crop.
-        conversion = self._before_end[:1] if self._before_end and _library_name(steps[0]) in _TO_TENSOR else []
-        self._starts_on_tensors = bool(conversion) or self._takes_tv_tensors
-        start = _Start.of(self._before_end[len(conversion) :], on_tensors=self._starts_on_tensors)
-        self._start = None
-        if isinstance(start, str):
-            self.why_no_start = start
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.transform, self.pairs)  # a spawned worker has other ids for the steps
+
+    def _make_floats_late(self) -> None:
+        """Only after known steps is it certain that the conversion gets an image that the moves take too."""
+        reordered = with_floats_made_late(self._steps)
+        ending = reordered and Ending.of(reordered)
+        if reordered and ending and all(map(_as_known, with_inner_steps(reordered[: -len(ending.steps)]))):
+            self._steps, self.tolerance = reordered, _TWO_LEVELS / min(ending.normalisation.std)
+
+    def _find_ending(self) -> None:
+        """Every sample of a batch has to reach the ending as uint8."""
+        ending = Ending.of(self._steps)
+        before = self._steps[: len(self._steps) - len(ending.steps)] if ending else self._steps
+        unknown = [step for step in with_inner_steps(before) if id(step) not in self._known]
+        keeps_uint8 = not any(library_name(step) in _MAY_CHANGE_THE_TYPE for step in unknown)
+        self.statistics = ending.normalisation if ending else SCALING if keeps_uint8 else None
+        self._ending, self._before_end = None, self._steps
+        if ending is None or (ending.erasers and self.pairs):
             return
-        self._start, self.shape = start, start.shape
-        self.start = " and ".join(name_of(step) for step in start.steps if step is not start.flip)
-        self.fixed_start = repr([start.resize, start.crop]) if start.is_fixed else None
-        between = self._before_end[len(conversion) + len(start.steps) :]
-        self._after_start = [*conversion, *between] if between else []
+        refuses_tensors = library_name(ending.steps[0]) in ("ToTensor", "PILToTensor")
+        if keeps_uint8 or refuses_tensors or not any(library_name(step) in TO_UINT8_TENSOR for step in before):
+            self._ending, self._before_end, self.end = ending, before, ending.normalisation
+            self.erasing_p = ending.erasing_p
+
+    def _find_start(self) -> None:
+        """Find the leading steps that decide what is decoded, and those of them whose cut can be cached."""
+        steps, self._fixed_count = self._before_end, 0
+        leading = (*_KEEP_PIXELS, *_FIXED_SIZINGS, *_RANDOM_SIZINGS, "RandomHorizontalFlip")
+        form, start = self._form, []
+        for step in takewhile(lambda step: library_name(step) in leading, steps):
+            if not self._is_known(step, form):
+                break
+            form = "tensor" if library_name(step) in TO_UINT8_TENSOR else form
+            start.append(step)
+        sizings = [step for step in start if library_name(step) in (*_FIXED_SIZINGS, *_RANDOM_SIZINGS)]
+        if not sizings:
+            self.why_no_start = _why_no_start(steps[len(start) :])
+            return
+        self.start = " and ".join(map(name_of, sizings))
+        shapes = [tuple(step.size) for step in sizings if np.shape(getattr(step, "size", 0)) == (2,)]
+        self.shape = shapes[-1] if shapes else None
+        drawless = list(takewhile(lambda step: library_name(step) in (*_KEEP_PIXELS, *_FIXED_SIZINGS), start))
+        is_one_cut = len(set(map(library_name, sizings))) == len(sizings) and sizings[-1] in drawless
+        if is_one_cut and np.shape(sizings[-1].size) == (2,):
+            self.fixed_start, self._fixed_count = repr([form, *sizings]), len(drawless)
+
+    def _is_known(self, step: Any, form: Form) -> bool:
+        return id(step) in self._known and (form == "pil" or id(step) not in self._unknown_on_tensors)
+
+    def _drawn(self, steps: Steps, plan: Plan) -> Steps:
+        """Let the leading known steps draw into `plan`, and return the others."""
+        for number, step in enumerate(steps):
+            if not self._is_known(step, plan.form) or _resizes_a_tensor_late(step, plan):
+                return steps[number:]
+            chosen = self._known[id(step)].draw(step, plan)
+            if chosen and (rest := self._drawn(list(chosen), plan)):
+                return [*rest, *steps[number + 1 :]]
+        return ()
 
     def draw(self, size: Shape, seed: int) -> View:
-        return (self._start and self._start.draw(size)) or super().draw(size, seed)
+        plan = Plan.of(size, form=self._form)
+        plan.of_masks = View(size) if self.pairs else None
+        steps: Steps = self._before_end
+        if self._fixed_count:
+            steps = [*self._drawn(steps[: self._fixed_count], plan), *steps[self._fixed_count :]]
+            plan.is_view_settled = True
+        plan.rest = self._drawn(steps, plan)
+        if not plan.rest and self._ending and len(self._ending.normalisation.mean) in (1, plan.channels):
+            plan.patches = self._ending.draw_patches((plan.channels, *plan.size))
+        return plan
+
+    def has_drawn_all(self, view: View) -> bool:
+        return isinstance(view, Plan) and not view.rest and (view.patches is not None or not self._ending)
 
     def librarys_cut(self, pixels: Pixels, view: View) -> Pixels:
-        if self._start is None or not isinstance(view, _StartView):
-            return pixels
-        image = v2.functional.to_image(pixels) if self._starts_on_tensors else as_image(pixels)
-        cut = _through([step for step in self._start.steps if step is not self._start.flip], image)
-        return v2.functional.to_image(cut).numpy().transpose(1, 2, 0)
+        """On tensors, torchvision's resize has coarser weights than Pillow's."""
+        assert isinstance(view, Plan)
+        if not view.has_resized_tensor:
+            return cut_of(pixels, view)
+        region = pixels if view.region is None else pixels[view.region.rows, view.region.columns]
+        mode = v2.InterpolationMode(view.interpolation)
+        resized = v2.functional.resize(v2.functional.to_image(region.copy()), list(view.resized), mode).numpy()
+        return (resized if view.crop is None else resized[:, view.crop.rows, view.crop.columns]).transpose(1, 2, 0)
 
     def run(self, values: Values, view: View, seed: int) -> PixelColumns:
-        self._generators.seed(seed)
-        steps = self._after_start if isinstance(view, _StartView) else self._before_end
-        pixels = mirrored(values["image"]) if view.flipped else values["image"]
-        if self._takes_tv_tensors:
-            moves = view.moves if isinstance(view, _StartView) else []
-            images = self._with_pairs(planes_of(pixels), values, steps, moves)
-        else:
-            images = {"image": _through(steps, as_image(pixels)) if steps else pixels}
-        if self.end is not None and all(fits(self.end, _plain_planes(image)) for image in images.values()):
-            return with_results(values, images, self.end)
-        if not steps and not self._takes_tv_tensors:
-            images = {"image": as_image(pixels)}
-        return with_results(values, {name: _through(self._end_steps, image) for name, image in images.items()})
+        plan = view
+        assert isinstance(plan, Plan)
+        images = {"image": _flipped_planes(values["image"], plan)}
+        if self.pairs:  # paired images come flipped already
+            images |= {name: np.ascontiguousarray(values[name]) for name in self.pairs.images}
+        masks = self._masks(values) if self.pairs else {}
+        results, masks = _carried_out(plan, images, masks)
+        form: Form | None = plan.form
+        if plan.rest:
+            self._generators.seed(seed)
+            results, masks, form = self._after_rest(plan, results, masks)
+        for name, mask in masks.items():
+            values[name] = mask.numpy()
+        return self._ended(values, results, form, plan)
+
+    def _after_rest(self, plan: Plan, images: Values, masks: Values) -> tuple[Values, Values, Form | None]:
+        """Run steps as they are written, and go on with our operations wherever the images allow it.
+
+        Return planes and their form, or else the last step's results and None.
+        """
+        steps: Steps = plan.rest
+        sample = {name: _in_form(planes, plan.form) for name, planes in images.items()}
+        while steps:
+            step, *steps = steps
+            sample = step(sample | masks) if self._takes_tv_tensors else {"image": step(sample["image"])}
+            masks, sample = {name: sample[name] for name in masks}, {name: sample[name] for name in images}
+            form = _common_form(list(sample.values()))
+            if not steps or form is None or not self._is_known(steps[0], form):
+                continue
+            pixels = {name: _pixels_of(image) for name, image in sample.items()}
+            height, width, channels = pixels["image"].shape
+            plan = Plan.of((height, width), channels, form)
+            plan.is_view_settled = plan.is_tensor  # see _resizes_a_tensor_late
+            steps = self._drawn(steps, plan)
+            cuts = {name: _flipped_planes(cut_of(image, plan), plan) for name, image in pixels.items()}
+            images, masks = _carried_out(plan, cuts, masks)
+            if not steps:
+                return images, masks, plan.form
+            sample = {name: _in_form(planes, plan.form) for name, planes in images.items()}
+        return sample, masks, None
+
+    def _ended(self, values: Values, results: Values, form: Form | None, plan: Plan) -> PixelColumns:
+        """`results` are planes if they have a `form`."""
+        ending = self._ending
+        planes = results if form else {name: _plain_planes(result) for name, result in results.items()}
+        if ending and (plan.patches is not None or all(fits(ending.normalisation, each) for each in planes.values())):
+            patches = ending.draw_patches(planes["image"].shape) if plan.patches is None else plan.patches
+            values |= planes
+            return dict.fromkeys(planes, Pending(ending.normalisation, patches))
+        if form and not ending:
+            values |= planes
+            return dict.fromkeys(planes, Pending(SCALING))
+        results = {name: _in_form(result, form) for name, result in results.items()} if form else results
+        last_steps = ending.steps if ending else []
+        return with_results(values, {name: _through(last_steps, result) for name, result in results.items()})
+
+
+def _as_known(step: Any) -> Known | None:
+    known = KNOWN_STEPS.get(library_name(step))
+    return None if known is None or known.why_not(step) else known
+
+
+def _is_known_on_tensors(step: Any) -> bool:
+    """v1 has other arithmetic for tensors than v2."""
+    known = KNOWN_STEPS.get(library_name(step))
+    if known is None or not known.takes_tensors or not is_v2(step):
+        return False
+    return not hasattr(step, "antialias") or (step.antialias is True and filter_name(step.interpolation) != "lanczos")
+
+
+def _resizes_a_tensor_late(step: Any, plan: Plan) -> bool:
+    """torch's resize is a level from ours, which later steps may magnify. The probe allows that in the view alone."""
+    return plan.form != "pil" and (plan.is_view_settled or plan.is_view_resized) and hasattr(step, "antialias")
+
+
+def _why_no_start(steps: Sequence[Any]) -> str:
+    known = KNOWN_STEPS.get(library_name(steps[0])) if steps else None
+    if steps and known and library_name(steps[0]) in (*_FIXED_SIZINGS, *_RANDOM_SIZINGS):
+        return f"its {name_of(steps[0])} {known.why_not(steps[0]) or 'gets tensors, which it resizes in its own way'}"
+    return f"it begins with {name_of(steps[0]) if steps else 'no step'}, and not with a plain crop or resize"
+
+
+def _flipped_planes(pixels: Pixels, plan: Plan) -> Planes:
+    planes = planes_of(pixels)
+    return operations.mirror(planes) if plan.flipped else planes
+
+
+def _carried_out(plan: Plan, images: Values, masks: Values) -> tuple[Values, Values]:
+    """The view has been applied to the images, but not to the masks."""
+    for step, drawn in plan.moves if masks else ():
+        masks = {name: step.transform(mask, drawn) for name, mask in masks.items()}
+    return {name: plan.applied(planes) for name, planes in images.items()}, masks
+
+
+def _in_form(planes: Any, form: Form) -> Any:
+    """A tensor is a copy, since a step may work in place."""
+    if form == "pil":
+        return as_image(planes.transpose(1, 2, 0))
+    tensor = torch.from_numpy(np.array(planes, order="C"))
+    return tv_tensors.Image(tensor) if form == "tv_tensor" else tensor
+
+
+def _form_of(image: Any) -> Form | None:
+    """Return None for anything that our operations cannot take."""
+    if isinstance(image, Image.Image):
+        return "pil" if image.mode in ("RGB", "L") and image.width * image.height else None
+    form: Any = next((form for form, kind in TYPE_OF_FORM.items() if type(image) is kind), None)
+    return form if form and image.dtype == torch.uint8 and image.ndim == 3 and len(image) in (1, 3) else None
+
+
+def _common_form(images: list[Any]) -> Form | None:
+    forms = {(_form_of(image), getattr(image, "shape", None)) for image in images}
+    return forms.pop()[0] if len(forms) == 1 else None
+
+
+def _pixels_of(image: Any) -> Pixels:
+    return np.atleast_3d(np.asarray(image)) if isinstance(image, Image.Image) else image.numpy().transpose(1, 2, 0)
+
+
+def _contiguous(value: Any) -> Any:
+    return tv_tensors.wrap(value.contiguous(), like=value) if type(value) is tv_tensors.Image else value.contiguous()
 
 
 def _step_that_leaves_pairs(steps: list[Any]) -> Any:
@@ -307,7 +350,7 @@ def _step_that_leaves_pairs(steps: list[Any]) -> Any:
     return None
 
 
-def _through(steps: list[Any], value: Any) -> Any:
+def _through(steps: Steps, value: Any) -> Any:
     for step in steps:
         value = step(value)
     return value

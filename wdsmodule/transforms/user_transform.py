@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 from typing import Any, Literal
 
@@ -12,22 +12,14 @@ import numpy as np
 
 from wdsmodule.errors import ConfigError, warn
 from wdsmodule.forking import cached_property
-from wdsmodule.sample import Shape
+from wdsmodule.sample import Box, Shape
 from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms.evaluation_transform import evaluation_transform
 from wdsmodule.transforms.finish import Normalisation, PixelColumns
-from wdsmodule.transforms.geometry import Framing, View
+from wdsmodule.transforms.geometry import Decoded, Framing, View
+from wdsmodule.transforms.probe import CannotProbe, check_fast_way, size_of_results
 from wdsmodule.transforms.recipe import Recipe
-from wdsmodule.transforms.user_pipeline import (
-    CannotProbe,
-    Pairs,
-    Pipeline,
-    Values,
-    check_fast_way,
-    cut_of,
-    name_of,
-    size_of_results,
-)
+from wdsmodule.transforms.user_pipeline import Pairs, Pipeline, Values, name_of
 
 
 @dataclass(frozen=True)
@@ -86,7 +78,10 @@ class UserTransform(Recipe):
         return any(pipeline.start for pipeline in self.pipelines.values())
 
     def kernel_names(self, framing: Framing) -> list[str]:
-        return []  # the probe has loaded the kernels that a fast pipeline calls
+        return [name for pipeline in self.pipelines.values() for name in pipeline.kernel_names]
+
+    def noise_p(self, framing: Framing) -> float:
+        return max(pipeline.erasing_p for pipeline in self.pipelines.values())
 
     def moves_at_random(self, framing: Framing) -> bool:
         return any(pipeline.may_move for pipeline in self.pipelines.values())
@@ -97,6 +92,16 @@ class UserTransform(Recipe):
     def cut_shapes(self, shapes: list[Shape]) -> list[Shape]:
         return [pipeline.shape for pipeline in self.pipelines.values() if pipeline.shape]
 
+    @cached_property
+    def _draws_with_torch_alone(self) -> bool:
+        return all(pipeline.draws_with_torch_alone for pipeline in self.pipelines.values())
+
+    def _seeded(self, rng: Random) -> int:
+        """Seed the global generators, and return the seed for the generators of Albumentations."""
+        seeds = GlobalSeeds.draw(rng)
+        seeds.apply(torch_alone=self._draws_with_torch_alone)
+        return seeds.numpy
+
     def train_view(self, size: Shape, shape: Shape, rng: Random) -> View:
         return View(size)
 
@@ -104,7 +109,7 @@ class UserTransform(Recipe):
         return View(size)
 
     def draw(self, size: Shape, shape: Shape, framing: Framing, rng: Random) -> View:
-        seed = _seeded(rng)
+        seed = self._seeded(rng)
         view = self.pipelines["image"].draw(size, seed)
         view.seed = seed
         return view
@@ -112,12 +117,19 @@ class UserTransform(Recipe):
     def apply(self, values: Values, view: View | None, rng: Random) -> PixelColumns:
         pipeline = self.pipelines["image"]
         if view is None:
-            pixel_columns = pipeline.run_on_array(values, _seeded(rng))
+            pixel_columns = pipeline.run_on_array(values, self._seeded(rng))
         else:
             pixel_columns = pipeline.run(values, view, view.seed)
         for name in self.pairs.masks:
             values[name] = values[name].astype(np.float32 if values[name].dtype.kind == "f" else np.int64)
         return pixel_columns
+
+
+@dataclass(slots=True)
+class _SharedView(View):
+    """What several views need of an image together."""
+
+    views: list[View] = field(default_factory=list)  # of those pipelines that could draw before the decoding
 
 
 class SeveralViews(UserTransform):
@@ -144,35 +156,36 @@ class SeveralViews(UserTransform):
 
     @property
     def decodes_parts(self) -> bool:
-        return False
+        return all(pipeline.start for pipeline in self.pipelines.values())
 
     def fixed_cut(self, framing: Framing) -> None:
         return None
 
     def draw(self, size: Shape, shape: Shape, framing: Framing, rng: Random) -> View:
-        return View(size)
+        """The pipelines draw in turn, so one that draws while it runs leaves open what the later ones need."""
+        shared = _SharedView(size, seed=self._seeded(rng))
+        for seed, pipeline in enumerate(self.pipelines.values(), start=shared.seed):
+            shared.views.append(pipeline.draw(size, seed))
+            if len(shared.views) < len(self.pipelines) and not pipeline.has_drawn_all(shared.views[-1]):
+                return shared
+        shared.crop = Box.around([view.source(size) for view in shared.views])
+        return shared
 
     def apply(self, values: Values, view: View | None, rng: Random) -> PixelColumns:
         image = values.pop("image")
+        first_seed = self._seeded(rng) if view is None else view.seed
         pixel_columns = {}
-        for seed, (name, pipeline) in enumerate(self.pipelines.items(), start=_seeded(rng)):
-            sample = {"image": image}
-            if view is None:
-                pipeline.run_on_array(sample, seed)
+        for number, (name, pipeline) in enumerate(self.pipelines.items()):
+            sample, seed = {"image": image}, first_seed + number
+            if isinstance(view, _SharedView):
+                drawn = view.views[number] if number < len(view.views) else pipeline.draw(view.resized, seed)
+                sample["image"] = drawn.cut(Decoded(image, view.resized, view.crop))
+                if pending := pipeline.run(sample, drawn, seed).get("image"):
+                    pixel_columns[name] = pending
             else:
-                pipeline_view = pipeline.draw(view.resized, seed)
-                sample["image"] = cut_of(image, pipeline_view)
-                if normalisation := pipeline.run(sample, pipeline_view, seed).get("image"):
-                    pixel_columns[name] = normalisation
+                pipeline.run_on_array(sample, seed)
             values[name] = sample["image"]
         return pixel_columns
-
-
-def _seeded(rng: Random) -> int:
-    """Seed the global generators, and return the seed for the generators of Albumentations."""
-    seeds = GlobalSeeds.draw(rng)
-    seeds.apply()
-    return seeds.numpy
 
 
 def library_of(transform: Any) -> str | None:

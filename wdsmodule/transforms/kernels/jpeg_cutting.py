@@ -411,7 +411,7 @@ def read_layout(data: Bytes, layout: Numbers) -> bool:
     return len(layout) == LAYOUT_SIZE and _read_header(data, layout)
 
 
-@kernel(int64(BYTES, int64, int64[::1]))
+@kernel(int64(BYTES, int64, int64[::1]), allocates=True)
 def find_entry_points(data: Bytes, stride: int, entries: Numbers) -> int:
     """Fill `entries`, with `stride` units between two, and return their number.
 
@@ -586,7 +586,8 @@ def _with_first_unit(
 
 
 @kernel(
-    int64(BYTES, numba.types.Array(int64, 1, "C", readonly=True), int64, int64, int64, int64, int64, numba.uint8[::1])
+    int64(BYTES, numba.types.Array(int64, 1, "C", readonly=True), int64, int64, int64, int64, int64, numba.uint8[::1]),
+    allocates=True,
 )
 def cut(data: Bytes, entries: Numbers, stride: int, top: int, bottom: int, left: int, right: int, out: Bytes) -> int:
     """Write the JPEG of some rows of units, between two of each row's entry points. Return its bytes, or 0."""

@@ -1,193 +1,129 @@
 """Pillow's antialiased resize, to the last bit, of only the pixels that are kept.
 
-Pillow filters one way, rounds to 8 bits, and filters the other way, with weights of 22 bits. Here both passes run down
-the rows of an array, where the processor takes many columns at once, and the array is turned in between.
+Pillow filters one way, rounds to 8 bits, and filters the other way. Here both passes run down the rows of an array,
+where the processor takes many columns at once. To filter across, a strip of rows is transposed first.
+
+A table has a row for each pixel that is made: the first pixel that it takes, their number, and their weights.
 """
+
+import math
 
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from wdsmodule.transforms.kernels.compiling import (
-    BYTES,
-    allocating_step,
-    as_read_only,
-    int32,
-    int64,
-    kernel,
-    step,
-    uint8,
-    uint64,
-)
+from wdsmodule.transforms.kernels.compiling import float64, int32, int64, kernel, step, step_of_type, uint8, uint64
+from wdsmodule.transforms.kernels.vectors import BLOCK, LANES, WEIGHT_BITS, filter_lanes, transpose_block
 
 Bytes = NDArray[np.uint8]
-Sums = NDArray[np.int32]
-Tap = tuple[Bytes, int]  # a row and its weight
+Table = NDArray[np.int32]
+Axis = tuple[int, int, int, int, int]  # size before and after; first pixel kept; first and number at hand
 
-_WEIGHT_BITS = 22
-_HALF = 1 << (_WEIGHT_BITS - 1)
-_AXIS = numba.types.UniTuple(int64, 6)
-Axis = tuple[int, int, int, int, int, int]  # size before and after; first and number kept; first and number at hand
+_START, _COUNT, _WEIGHTS = range(3)
+_ROWS = numba.types.Array(uint8, 2, "A", readonly=True)
+_PLANES = numba.types.Array(uint8, 3, "A", readonly=True)
 
 
 @step
-def _filter(distance: float, is_bicubic: bool) -> float:
+def _filter(distance: float, support: float) -> float:
+    """The support tells the filters apart: box, bilinear, bicubic and Lanczos."""
     x = abs(distance)
-    if not is_bicubic:
-        return 1.0 - x if x < 1.0 else 0.0
-    if x < 1.0:
-        return (1.5 * x - 2.5) * x * x + 1
-    return (((x - 5) * x + 8) * x - 4) * -0.5 if x < 2.0 else 0.0
+    if support == 0.5:
+        return 1.0 if -0.5 < distance <= 0.5 else 0.0
+    if x >= support:
+        return 0.0
+    if support == 1:
+        return 1.0 - x
+    if support == 2:
+        return (1.5 * x - 2.5) * x * x + 1 if x < 1.0 else (((x - 5) * x + 8) * x - 4) * -0.5
+    angle, third = x * math.pi, x / 3 * math.pi
+    return math.sin(angle) / angle * (math.sin(third) / third) if x else 1.0
 
 
-@allocating_step
-def _weights(axis: Axis, is_bicubic: bool) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int32]]:
-    """Return for each kept pixel the first of the pixels at hand that it takes, their number, and their weights."""
-    size, resized, first_kept, kept, first_at_hand, at_hand = axis
+@kernel(numba.void(numba.types.UniTuple(int64, 5), float64, float64[::1], int32[:, ::1]))
+def fill_weights(axis: Axis, support: float, exact: NDArray[np.float64], table: Table) -> None:
+    """`exact` is room for one pixel's weights."""
+    size, resized, first_kept, first_at_hand, at_hand = axis
     scale = size / resized
     stretch = max(scale, 1.0)
-    support = (2.0 if is_bicubic else 1.0) * stretch
-    most = 2 * int(np.ceil(support)) + 1
-    starts, counts = np.empty(kept, np.int64), np.empty(kept, np.int64)
-    weights, exact = np.zeros((kept, most), np.int32), np.empty(most)
-    for pixel in range(kept):
+    most = min(len(exact), table.shape[1] - _WEIGHTS)
+    for pixel in range(len(table)):
         centre = (first_kept + pixel + 0.5) * scale
-        start = max(int(centre - support + 0.5), 0)
-        count = min(min(int(centre + support + 0.5), size) - start, most)
+        start = max(int64(centre - support * stretch + 0.5), 0)
+        count = min(min(int64(centre + support * stretch + 0.5), size) - start, most)
         total = 0.0
         for tap in range(count):
-            exact[tap] = _filter((tap + start - centre + 0.5) * (1.0 / stretch), is_bicubic)
+            exact[tap] = _filter((tap + start - centre + 0.5) * (1.0 / stretch), support)
             total += exact[tap]
         for tap in range(count):
-            weight = exact[tap] / total * (1 << _WEIGHT_BITS)
-            weights[pixel, tap] = int(weight - 0.5) if weight < 0 else int(weight + 0.5)
-        starts[pixel] = min(max(start - first_at_hand, 0), at_hand - 1)  # these two bound every read of a pass
-        counts[pixel] = min(max(count, 1), at_hand - starts[pixel])
-    return starts, counts, weights
+            weight = exact[tap] / total * (1 << WEIGHT_BITS)
+            table[pixel, _WEIGHTS + tap] = int64(weight - 0.5 if weight < 0 else weight + 0.5)
+        table[pixel, _START] = start = min(max(start - first_at_hand, 0), at_hand)
+        table[pixel, _COUNT] = min(count, at_hand - start)
 
 
 @step
-def _tap(source: Bytes, row_bytes: int, weights: Sums, number: int) -> Tap:
-    """Taps past the last repeat its row, with no weight."""
-    last = len(weights) - 1
-    return source[min(number, last) * row_bytes :], int32(weights[number] if number <= last else 0)
+def _filter_rows(source: Bytes, table: Table, target: Bytes) -> None:
+    """Make each row of `target` from several rows of `source`. The kernels have checked the lengths of the rows."""
+    length = target.shape[1]
+    for row in range(len(table)):
+        start = min(max(table[row, _START], 0), len(source))
+        count = min(max(table[row, _COUNT], 0), len(source) - start)
+        weights = table[row, _WEIGHTS : _WEIGHTS + count]
+        if length >= LANES:
+            for column in range(0, length, LANES):
+                filter_lanes(source, start, weights, target, row, min(column, length - LANES))
+            continue
+        for column in range(length):
+            total = 1 << (WEIGHT_BITS - 1)
+            for tap in range(len(weights)):
+                total += source[start + tap, column] * weights[tap]
+            target[row, column] = min(max(total >> WEIGHT_BITS, 0), 255)
 
 
 @step
-def _four_taps(source: Bytes, row_bytes: int, weights: Sums, first: int) -> tuple[Tap, Tap, Tap, Tap]:
-    return (
-        _tap(source, row_bytes, weights, first),
-        _tap(source, row_bytes, weights, first + 1),
-        _tap(source, row_bytes, weights, first + 2),
-        _tap(source, row_bytes, weights, first + 3),
-    )
-
-
-@step
-def _plus(total: int, taps: tuple[Tap, Tap, Tap, Tap], at: int) -> int:
-    """numpy's functions keep to 32 bits, where the operators would take 64 and so half as many columns at once."""
-    for row, weight in taps:
-        total = np.add(total, np.multiply(int32(row[at]), weight))
-    return total
-
-
-@step
-def _as_byte(total: int) -> int:
-    return min(max(np.right_shift(total, int32(_WEIGHT_BITS)), int32(0)), int32(255))
-
-
-@step
-def _filtered_row(source: Bytes, row_bytes: int, weights: Sums, sums: Sums, out: Bytes) -> None:
-    """Add up the first rows of `source`, one for each weight."""
-    if len(weights) <= 4:  # the usual case takes one pass
-        taps = _four_taps(source, row_bytes, weights, 0)
-        for at in range(uint64(len(sums))):
-            out[at] = _as_byte(_plus(int32(_HALF), taps, at))
+def _transpose(source: Bytes, rows: int, columns: int, target: Bytes) -> None:
+    if min(rows, columns) < BLOCK:
+        for row in range(uint64(rows)):
+            for column in range(uint64(columns)):
+                target[column, row] = source[row, column]
         return
-    for at in range(uint64(len(sums))):
-        sums[at] = _HALF
-    for first in range(0, len(weights), 4):
-        taps = _four_taps(source, row_bytes, weights, first)
-        for at in range(uint64(len(sums))):
-            sums[at] = _plus(sums[at], taps, at)
-    for at in range(uint64(len(sums))):
-        out[at] = _as_byte(sums[at])
+    for left in range(0, columns, BLOCK):
+        for top in range(0, rows, BLOCK):
+            transpose_block(source, target, min(top, rows - BLOCK), min(left, columns - BLOCK))
 
 
-@allocating_step
-def _filtered_rows(source: Bytes, row_bytes: int, length: int, axis: Axis, is_bicubic: bool, out: Bytes) -> None:
-    """Make each row of `out`, of `length` bytes, from several rows of `source`."""
-    starts, counts, weights = _weights(axis, is_bicubic)
-    sums = np.empty(length, np.int32)
-    for row in range(len(starts)):
-        taken = source[starts[row] * row_bytes :]
-        _filtered_row(taken, row_bytes, weights[row, : counts[row]], sums, out[row * length :])
+@step_of_type(_ROWS(_ROWS))
+def _as_rows(rows: Bytes) -> Bytes:
+    """Numba compiles a step again for each type of array, unless the array is passed through this."""
+    return rows
 
 
-@allocating_step
-def _turned(source: Bytes, rows: int, columns: int, row_bytes: int) -> NDArray[np.uint64]:
-    """Return the transpose of a table of bytes. Eight rows move as one word, and the last row fills the last word."""
-    groups = -(-rows // 8)
-    turned, words = np.empty((columns, groups), np.uint64), np.empty(columns, np.uint64)
-    for group in range(groups):
-        for column in range(uint64(columns)):
-            word = uint64(0)
-            for row in range(8):
-                word |= uint64(source[uint64(min(8 * group + row, rows - 1) * row_bytes) + column]) << uint64(8 * row)
-            words[column] = word
-        for column in range(uint64(columns)):
-            turned[column, group] = words[column]
-    return turned
-
-
-@allocating_step
-def _turn_back(turned: NDArray[np.uint64], rows: int, planes: Bytes) -> None:
-    """`turned` has the axes column, channel and group of eight rows."""
-    width, _, groups = turned.shape
-    words = np.empty(width, np.uint64)
-    for channel in range(3):
-        for group in range(groups):
-            for column in range(uint64(width)):
-                words[column] = turned[column, channel, group]
-            for row in range(min(8, rows - 8 * group)):
-                start = uint64((channel * rows + 8 * group + row) * width)
-                for column in range(uint64(width)):
-                    planes[start + column] = words[column] >> uint64(8 * row)
-
-
-@allocating_step
-def _filter_across(source: Bytes, rows: int, row_bytes: int, across: Axis, is_bicubic: bool, planes: Bytes) -> None:
-    """Resize each row of RGB pixels, and write three planes."""
-    width, columns = across[3], across[5]
-    turned = _turned(source, rows, 3 * columns, row_bytes)
-    narrowed = np.empty((width, 3, turned.shape[1]), np.uint64)
-    column_bytes = 3 * 8 * turned.shape[1]
-    turned_bytes, narrowed_bytes = turned.reshape(-1).view(np.uint8), narrowed.reshape(-1).view(np.uint8)
-    _filtered_rows(as_read_only(turned_bytes), column_bytes, column_bytes, across, is_bicubic, narrowed_bytes)
-    _turn_back(narrowed, rows, planes)
-
-
-@kernel(numba.boolean(BYTES, int64, _AXIS, _AXIS, numba.boolean, numba.boolean, uint8[::1]))
-def resize(
-    source: Bytes, row_bytes: int, down: Axis, across: Axis, is_bicubic: bool, down_first: bool, planes: Bytes
-) -> bool:
-    """Resize rows of RGB pixels into three `planes`, and say whether the sizes fit together."""
-    height, width, rows, columns = down[3], across[3], down[5], across[5]
-    fits = row_bytes >= 3 * columns and (rows - 1) * row_bytes + 3 * columns <= len(source)
-    if (
-        min(min(down[:2]), min(across[:2]), height, width, rows, columns) < 1
-        or not fits
-        or len(planes) != 3 * height * width
-    ):
+@kernel(numba.boolean(_PLANES, int32[:, ::1], uint8[:, :, ::1]))
+def filter_down(planes: Bytes, table: Table, out: Bytes) -> bool:
+    """Say whether the arrays fit together. A plane's rows may hold several channels."""
+    count, _, length = planes.shape
+    if out.shape != (count, len(table), length) or (length > 1 and planes.strides[2] != 1):
         return False
-    if down_first:
-        shortened = np.empty(height * 3 * columns, np.uint8)
-        _filtered_rows(source, row_bytes, 3 * columns, down, is_bicubic, shortened)
-        _filter_across(as_read_only(shortened), height, 3 * columns, across, is_bicubic, planes)
-        return True
-    narrowed = np.empty(3 * rows * width, np.uint8)
-    _filter_across(source, rows, row_bytes, across, is_bicubic, narrowed)
-    for plane in range(3):
-        narrowed_plane = as_read_only(narrowed[plane * rows * width :])
-        _filtered_rows(narrowed_plane, width, width, down, is_bicubic, planes[plane * height * width :])
+    for plane in range(count):
+        _filter_rows(planes[plane], table, out[plane])
+    return True
+
+
+@kernel(numba.boolean(_PLANES, int64, int32[:, ::1], uint8[:, ::1], uint8[:, :, ::1]))
+def filter_across(planes: Bytes, channels: int, table: Table, room: Bytes, out: Bytes) -> bool:
+    """Each of the `channels` that alternate in a plane's rows becomes a plane of `out`."""
+    count, height, length = planes.shape
+    width = len(table)
+    fits = out.shape == (count * channels, height, width) and room.shape == (length + width, LANES)
+    if not fits or channels < 1 or (length > 1 and planes.strides[2] != 1):
+        return False
+    strip, filtered, rows = room[:length], room[length:], min(LANES, height)
+    for plane in range(count):
+        for next_row in range(0, height, LANES):
+            top = min(next_row, height - rows)
+            _transpose(_as_rows(planes[plane, top:]), rows, length, strip)
+            for channel in range(channels):
+                _filter_rows(_as_rows(strip[channel::channels]), table, filtered)
+                _transpose(_as_rows(filtered), width, rows, out[plane * channels + channel, top:])
     return True
