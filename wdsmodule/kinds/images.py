@@ -46,8 +46,26 @@ class ImageOrArray(Kind):
     def merged(self, other: ImageOrArray) -> Kind:
         return self if self.float_white == other.float_white else replace(self, float_white=0)
 
+    def begin(self, value: Any, context: SampleContext) -> None:
+        settings = context.settings
+        if not isinstance(value, bytes) or context.picture is not None:
+            return
+        if settings.stored_augmentations and not settings.recipe.is_users_code:
+            raise Ambiguous("holds images, but stored_augmentations is for arrays. Unset it.")
+        context.picture = picture = settings.open_picture(value)
+        picture.float_white = self.float_white
+        context.image_size, context.orientation = picture.size, picture.orientation
+        context.view = settings.recipe.draw(picture.size, context.shape, settings.framing, context.rng)
+
     def render(self, value: Any, context: SampleContext) -> Any:
-        return _cut(value, context, self.float_white) if isinstance(value, bytes) else _chosen_copy(value, context)
+        self.begin(value, context)
+        picture, view = context.picture, context.view
+        if picture is None or view is None:
+            return _chosen_copy(value, context)
+        pixels = context.cutters["image"].cut(context.number, picture, view)
+        context.doubt, context.notice = picture.doubt, picture.notice
+        context.picture = None  # which may hold the whole decoded image
+        return pixels
 
 
 class Image(ImageOrArray):
@@ -88,19 +106,6 @@ class StoredImage(Array):
         if array.ndim > 1:
             context.image_size = array.shape[-2:]  # so that paired images and masks can come at that size
         return array
-
-
-def _cut(data: bytes, context: SampleContext, float_white: int) -> Any:
-    settings = context.settings
-    if settings.stored_augmentations and not settings.recipe.is_users_code:
-        raise Ambiguous("holds images, but stored_augmentations is for arrays. Unset it.")
-    picture = settings.open_picture(data)
-    picture.float_white = float_white
-    context.image_size, context.orientation = picture.size, picture.orientation
-    context.view = settings.recipe.draw(picture.size, context.shape, settings.framing, context.rng)
-    pixels = context.cutters["image"].cut(context.number, picture, context.view)
-    context.doubt, context.notice = picture.doubt, picture.notice
-    return pixels
 
 
 def _chosen_copy(array: Any, context: SampleContext) -> Any:

@@ -45,6 +45,8 @@ class SampleContext:
     choice: float  # among stored copies and captions: uniform in [0, 1) for training, and 0 for evaluation
     cutters: Mapping[str, Cutter]  # by column
     number: int  # the sample's id, for the cutters
+    dropout: float = 1.0  # uniform in [0, 1); the target is dropped if this is below `target_dropout`
+    picture: Picture | None = None  # once the image has been opened
     view: View | None = None  # None for an array
     image_size: Shape = (0, 0)
     orientation: int = 1  # the EXIF orientation that the image was turned by
@@ -86,6 +88,9 @@ class Kind:
     def decode(self, stored: Any) -> Any:
         """Check and convert a value as the data holds it. Nothing here is random."""
         return stored
+
+    def begin(self, value: Any, context: SampleContext) -> None:
+        """Do the part of rendering the image that needs no pixel."""
 
     def render(self, value: Any, context: SampleContext) -> Any:
         """Return what the model gets of a decoded value this time."""

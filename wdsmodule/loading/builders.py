@@ -15,6 +15,7 @@ from wdsmodule.dataset.stream import ExampleStream
 from wdsmodule.errors import SampleError
 from wdsmodule.hashing import seed_of
 from wdsmodule.kinds.images import Array
+from wdsmodule.kinds.kind import SampleContext
 from wdsmodule.loading.batch import Batch, SampleRecord
 from wdsmodule.loading.collate import Collator
 from wdsmodule.loading.cutters import DatasetEntryPoints, cutters_for
@@ -81,10 +82,11 @@ class IndexedBuilder:
         collator = Collator(self.rendering, slot, self.schedule.batch_size)
         bad, bad_ids, records = [], [], []
         last_good = None
-        for place, (number, example) in enumerate(
-            zip(step.ids.tolist(), self._dataset.read(step.ids, step.seeds), strict=True)
-        ):
-            row = self._row(number, example, step.shape, step.seeds[place])
+        ids, examples = step.ids.tolist(), self._dataset.read(step.ids, step.seeds)
+        wanted = [None if _is_excluded(example, self.rendering) else example for example in examples]
+        begun = self.rendering.begun(wanted, step.shape, step.seeds, self._cutters, ids)
+        for place, (number, example) in enumerate(zip(ids, examples, strict=True)):
+            row = self._row(number, example, step.shape, step.seeds[place], begun.pop(place, None))
             if not isinstance(row, Row):
                 if row is not None:
                     bad.append(row)
@@ -106,11 +108,13 @@ class IndexedBuilder:
         batch.bad, batch.bad_ids, batch.records = bad, bad_ids, records
         return batch
 
-    def _row(self, number: int, example: Example | BadSample, shape: Shape, seed: int) -> Row | BadSample | None:
+    def _row(
+        self, number: int, example: Example | BadSample, shape: Shape, seed: int, begun: SampleContext | None = None
+    ) -> Row | BadSample | None:
         """Return None for a sample that the user has excluded."""
-        if _is_excluded(example, self.rendering):
+        if begun is None and _is_excluded(example, self.rendering):
             return None
-        return self.rendering.row(example, shape, seed, self._cutters, number)
+        return self.rendering.row(example, shape, seed, self._cutters, number, begun)
 
     def _stand_in(self, candidates: Iterator[int], bad: BadSample | None, shape: Shape, seed: int) -> tuple[int, Row]:
         for number in candidates:

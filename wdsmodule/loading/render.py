@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate
@@ -153,6 +154,34 @@ class Rendering:
         seed_globals(seed + DRAWS_OF_USERS_CODE)
         self._pipeline_generators.seed(seed + DRAWS_OF_USERS_CODE)
 
+    def _context(self, shape: Shape, seed: int, cutters: Cutters, number: int) -> SampleContext:
+        rng = Random(seed)
+        # Drawn first and always, so that turning a caption option on leaves the pixels as they were.
+        choice, dropout = rng.random(), rng.random()
+        return SampleContext(self._settings, shape, rng, choice if self.training else 0.0, cutters, number, dropout)
+
+    def _cells(self, example: Example, seed: int) -> Mapping[str, Cell]:
+        return _drawn_cells(example.cells, seed) if self.training else example.cells
+
+    def begun(
+        self, examples: Sequence[object], shape: Shape, seeds: Sequence[int], cutters: Cutters, ids: list[int]
+    ) -> dict[int, SampleContext]:
+        """Open a batch's images and draw their views, by place. A sample that is left out begins in `row`.
+
+        Between two decodings the same work takes longer, since the processor's caches lose its code.
+        """
+        contexts = {}
+        for place, example in enumerate(examples):
+            if not isinstance(example, Example):
+                continue
+            context = self._context(shape, seeds[place], cutters, ids[place])
+            with suppress(SampleError, Ambiguous):  # `row` meets the same, and knows what to do
+                self.kinds["image"].begin(self._cells(example, seeds[place])["image"].value, context)
+                if context.view is None or not self.recipe.has_drawn_all(context.view):
+                    break
+                contexts[place] = context
+        return contexts
+
     def row(
         self,
         example: Example | BadSample,
@@ -160,22 +189,21 @@ class Rendering:
         seed: int,
         cutters: Cutters = _UNCACHED_CUTTERS,
         number: int = 0,
+        begun: SampleContext | None = None,
     ) -> Row | BadSample:
         if isinstance(example, BadSample):
             return example
-        rng, batches, training = Random(seed), self.config.batches, self.framing.training
-        # Drawn first and always, so that turning a caption option on leaves the pixels as they were.
-        choice, dropout = rng.random(), rng.random()
-        context = SampleContext(self._settings, shape, rng, choice if training else 0.0, cutters, number)
+        context = begun or self._context(shape, seed, cutters, number)
+        rng, batches = context.rng, self.config.batches
         try:
-            values = self._rendered(_drawn_cells(example.cells, seed) if training else example.cells, context)
+            values = self._rendered(self._cells(example, seed), context)
             geometry = _geometry(example, context) if self.bucket_shapes else None
         except (SampleError, Ambiguous) as error:
             return _as_bad_sample(error, example)
 
         # The user's own code runs out here, where nothing that it raises is taken for a bad sample.
         pixel_columns = self.recipe.apply(values, context.view, rng) | self._pixel_columns_of_pairs
-        dropped = training and dropout < batches.target_dropout
+        dropped = self.training and context.dropout < batches.target_dropout
         if not batches.runs_users_code:
             self._target_generators.seed(seed + DRAWS_OF_USERS_CODE)
             if batches.target_transform is not None:

@@ -149,6 +149,11 @@ def random_box(height: int, width: int, scale: tuple[float, float], ratio: tuple
         rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
         if 0 < rows <= height and 0 < columns <= width:
             return placed((rows, columns), (height, width), rng)
+    return largest_box(height, width, ratio)
+
+
+def largest_box(height: int, width: int, ratio: tuple[float, float]) -> Box:
+    """Return the central box that a random resized crop falls back on."""
     rows = max(1, min(height, round(width / ratio[0])))
     return placed((rows, max(1, min(width, round(height * ratio[1])))), (height, width), None)
 

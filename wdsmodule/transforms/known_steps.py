@@ -5,10 +5,11 @@ Each function here makes the draws that its step would make, in the same order, 
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,6 +23,7 @@ from wdsmodule.sample import Box, Shape
 from wdsmodule.transforms import operations, timm_steps
 from wdsmodule.transforms.augment import named_operation
 from wdsmodule.transforms.compiled import AUGMENT_KERNELS, RESIZE_KERNELS
+from wdsmodule.transforms.geometry import largest_box
 from wdsmodule.transforms.operations import Affine, Fill, Planes
 from wdsmodule.transforms.plan import Form, Plan
 
@@ -60,7 +62,11 @@ def is_v2(step: Any) -> bool:
 
 
 def happens(probability: float) -> bool:
-    return torch.rand(()).item() < probability
+    return torch.empty(()).uniform_().item() < probability
+
+
+def _index_below(count: int) -> int:
+    return int(torch.randint(count, ()))
 
 
 @lru_cache(maxsize=1024)
@@ -158,11 +164,31 @@ def _random_resize(step: Any, plan: Plan) -> None:
 
 
 def _resized_crop(step: Any, plan: Plan) -> None:
-    if is_v2(step):
-        drawn = _drawn_move(step, plan)
-        plan.add_crop(Box(drawn["top"], drawn["left"], drawn["height"], drawn["width"]))
-    else:
-        plan.add_crop(Box(*step.get_params(_blank(plan), step.scale, step.ratio)))
+    box = _random_box(plan.size, step.scale, step.ratio)
+    plan.moves.append((step, box._asdict()))
+    plan.add_crop(box)
+    plan.add_resize(_resized(plan.size, step.size), filter_name(step.interpolation))
+
+
+def _random_box(size: Shape, scale: Sequence[float], ratio: tuple[float, float]) -> Box:
+    """torchvision's own function spends five times as long on the same draws."""
+    log_ratio = _logarithms(*ratio)
+    for _ in range(10):
+        area = size[0] * size[1] * torch.empty(()).uniform_(*scale).item()
+        aspect = torch.empty(()).uniform_(*log_ratio).exp_().item()
+        height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < height <= size[0] and 0 < width <= size[1]:
+            return Box(_index_below(size[0] - height + 1), _index_below(size[1] - width + 1), height, width)
+    return largest_box(*size, ratio)
+
+
+@cache
+def _logarithms(*values: float) -> list[float]:
+    return torch.tensor(values).log().tolist()
+
+
+def _timm_resized_crop(step: Any, plan: Plan) -> None:
+    plan.add_crop(Box(*step.get_params(_blank(plan), step.scale, step.ratio)))
     plan.add_resize(_resized(plan.size, step.size), filter_name(timm_steps.chosen_filter(step.interpolation)))
 
 
@@ -306,10 +332,6 @@ def _v2_space(step: Any, bins: int, size: Shape) -> Iterator[tuple[str, tuple[li
         yield name, ([] if magnitudes is None else [white * value for value in magnitudes.tolist()], is_signed)
 
 
-def _index_below(count: int) -> int:
-    return int(torch.randint(count, ()))
-
-
 def _add_named(step: Any, plan: Plan, name: str, magnitude: float) -> None:
     plan.add(named_operation(name, magnitude, plan.size, filter_name(step.interpolation), _fill(step, plan.form)))
 
@@ -381,7 +403,7 @@ KNOWN_STEPS: dict[str | None, Known] = {
     "RandomShortestSize": Known(_random_resize, RESIZE_KERNELS, why_not=_why_not_resize),
     "ScaleJitter": Known(_random_resize, RESIZE_KERNELS, why_not=_why_not_resize),
     "RandomResizedCrop": Known(_resized_crop, RESIZE_KERNELS, why_not=_why_not_resize),
-    "timm.RandomResizedCropAndInterpolation": Known(_resized_crop, RESIZE_KERNELS, False, _why_not_resize),
+    "timm.RandomResizedCropAndInterpolation": Known(_timm_resized_crop, RESIZE_KERNELS, False, _why_not_resize),
     "CenterCrop": Known(_centre_crop),
     "RandomCrop": Known(_random_crop, why_not=_why_not_padding),
     "Pad": Known(_pad, why_not=_why_not_padding),

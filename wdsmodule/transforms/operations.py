@@ -78,8 +78,8 @@ def brightness(planes: Planes, factor: float, as_tensor: bool = False) -> Planes
 
 
 def contrast(planes: Planes, factor: float, as_tensor: bool = False) -> Planes:
-    greys = grey(planes, as_tensor=as_tensor)
-    mean = int(greys.sum(axis=1, dtype=np.uint32).sum()) / greys.size
+    greys = np.empty((1, planes[0].size), np.uint8)
+    mean = (kernels.greys(_flat(planes), as_tensor, greys) if len(planes) == 3 else int(planes.sum())) / greys.size
     if as_tensor:
         return _by_pixel(kernels.scale_levels, planes, 0, factor, mean * (1 - factor))
     return _by_pixel(kernels.scale_levels, planes, -int(mean + 0.5), factor, int(mean + 0.5))

@@ -83,6 +83,10 @@ class Recipe(ABC):
             view.erasure = Erasure(box, rng.getrandbits(63))
         return view
 
+    def has_drawn_all(self, view: View) -> bool:
+        """Say whether `apply` needs nothing of the global generators as `draw` has left them."""
+        return True
+
     def flip_probability(self, framing: Framing) -> float:
         if self.flip_p is not None:
             return self.flip_p

@@ -114,6 +114,9 @@ class UserTransform(Recipe):
         view.seed = seed
         return view
 
+    def has_drawn_all(self, view: View) -> bool:
+        return self.pipelines["image"].has_drawn_all(view)
+
     def apply(self, values: Values, view: View | None, rng: Random) -> PixelColumns:
         pipeline = self.pipelines["image"]
         if view is None:
@@ -170,6 +173,10 @@ class SeveralViews(UserTransform):
                 return shared
         shared.crop = Box.around([view.source(size) for view in shared.views])
         return shared
+
+    def has_drawn_all(self, view: View) -> bool:
+        *_, last = self.pipelines.values()
+        return isinstance(view, _SharedView) and view.crop is not None and last.has_drawn_all(view.views[-1])
 
     def apply(self, values: Values, view: View | None, rng: Random) -> PixelColumns:
         image = values.pop("image")

@@ -36,11 +36,11 @@ def _colour(channels: Channels, at: int) -> Colour:
     return float32(channels[0, at]), float32(channels[1, at]), float32(channels[2, at])
 
 
-@kernel(numba.void(_CHANNELS, numba.boolean, _OUT))
-def greys(channels: Channels, as_tensor: bool, out: Channels) -> None:
-    """Pillow rounds, and torchvision's operation on tensors rounds down."""
+@kernel(int64(_CHANNELS, numba.boolean, _OUT))
+def greys(channels: Channels, as_tensor: bool, out: Channels) -> int:
+    """Return their sum. Pillow rounds, and torchvision's operation on tensors rounds down."""
     if len(channels) != 3 or out.shape != (1, channels.shape[1]):
-        return
+        return 0
     for at in range(uint64(channels.shape[1])):
         red, green, blue = _colour(channels, at)
         if as_tensor:
@@ -49,6 +49,10 @@ def greys(channels: Channels, as_tensor: bool, out: Channels) -> None:
             weighted = red * float32(19595) + green * float32(38470) + blue * float32(7471)
             grey = (weighted + float32(32768)) * float32(1 / 65536)
         out[0, at] = int32(grey)
+    total = 0
+    for at in range(uint64(channels.shape[1])):
+        total += out[0, at]
+    return total
 
 
 @kernel(numba.void(_CHANNELS, _CHANNELS, float64, numba.boolean, _OUT))
