@@ -33,6 +33,7 @@ MIXED_MODES = (
     "Each keeps its stored values, so white may be 1 in one and 255 in another. Store all in one mode, or allow this "
     "and make them alike in sample_transform."
 )
+_NARROW_TYPES = (np.uint8, np.int16, np.int32)  # in which a batch of masks travels, to be widened on arrival
 _GREYS = bytes(level for level in range(256) for _ in range(3))
 
 
@@ -150,10 +151,10 @@ class Mask(Paired):
             is_at_scale = values.shape[-2:] == context.image_size
             return values if is_at_scale else _nearest_values(values, view.of_masks, context.image_size)
         mask = _nearest_values(values, view, context.image_size)
-        mask = mask.astype(np.float32 if mask.dtype.kind == "f" else np.int64)
         places = view.augmentation.places(view.shape) if view.augmentation else None
         if places is None:
             return mask
+        mask = widened(mask)  # so that it holds any fill
         fill = mask.dtype.type(context.settings.recipe.mask_fill or 0)
         return np.where(places >= 0, mask.reshape(*mask.shape[:-2], -1)[..., places], fill)
 
@@ -174,7 +175,13 @@ class Mask(Paired):
             raise ConfigError(
                 f"The masks {self.name!r} of one batch have the shapes {listed(shapes)}. Store all in one mode."
             )
-        return np.stack(values)
+        masks = np.stack(values)
+        return masks if masks.dtype in _NARROW_TYPES else widened(masks)
+
+
+def widened(mask: NDArray[Any]) -> NDArray[Any]:
+    """Return a mask in the type that the model gets."""
+    return mask.astype(np.float32 if mask.dtype.kind == "f" else np.int64, order="C")
 
 
 def _mode_of(picture: Picture) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from wdsmodule.doubts import Notice
 from wdsmodule.sample import BadSample
-from wdsmodule.transforms.finish import Finishing, Floats
+from wdsmodule.transforms.finish import Finishing, Floats, Widening
 
 
 @dataclass(frozen=True)
@@ -27,17 +27,18 @@ class Batch:
 
     size: int = 0
     columns: dict[str, Any] = field(default_factory=dict)
-    finishing: dict[str, Finishing] = field(default_factory=dict)  # of the columns that hold uint8 pixels
+    finishing: dict[str, Finishing | Widening] = field(default_factory=dict)  # of uint8 pixels, and of masks
     view_columns: list[str] | dict[str, str] | None = None  # the columns that together are the "image"
     noise: dict[str, Floats] = field(default_factory=dict)  # the values of those columns' erased boxes
+    slot_bytes: int = 0  # that its pixels, noise and masks take at the start of its slot
     form: Literal["tuple", "dict", "collated"] = "tuple"  # "collated": the "image" column is what collate_fn returned
     records: list[SampleRecord] = field(default_factory=list)
     bad: list[BadSample] = field(default_factory=list)
     bad_ids: list[int] = field(default_factory=list)  # of `bad`, unless they come from a stream
     notices: set[Notice] = field(default_factory=set)
 
-    def values(self, finish: Callable[[Any, Finishing, Floats | None], Any]) -> dict[str, Any]:
-        """Return all that the model gets, by name. `finish` turns uint8 pixels into floats."""
+    def values(self, finish: Callable[[Any, Finishing | Widening, Floats | None], Any]) -> dict[str, Any]:
+        """Return all that the model gets, by name. `finish` turns uint8 pixels into floats, and widens masks."""
         values = dict(self.columns)
         for name, finishing in self.finishing.items():
             values[name] = finish(values[name], finishing, self.noise.get(name))

@@ -9,16 +9,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
 from wdsmodule.doubts import Notice, Remark
 from wdsmodule.errors import ConfigError, listed
 from wdsmodule.kinds.kind import Kind, Plain, type_of
+from wdsmodule.kinds.pairs import widened
 from wdsmodule.loading.batch import Batch, with_views_gathered
 from wdsmodule.loading.render import GEOMETRY, Rendering, Row
 from wdsmodule.loading.shared_memory import ALIGNMENT, Slot
 from wdsmodule.sample import Shape
-from wdsmodule.transforms.finish import Finishing, Floats, Mixing
+from wdsmodule.transforms.finish import Finishing, Mixing, Widening
 from wdsmodule.transforms.tokenizer import tokenize
 
 
@@ -92,6 +94,8 @@ class Collator:
         views = None if batches.runs_users_code else self._rendering.recipe.view_columns
         batch = Batch(len(rows), columns, view_columns=views, form=batches.output, notices=self._notices)
         self._draw_finishing(batch, Random(mix_seed))
+        self._leave_masks_narrow(batch)
+        batch.slot_bytes = self._used_bytes
         return batch
 
     def _tokenized(self) -> dict[str, Any]:
@@ -133,29 +137,40 @@ class Collator:
 
     def _draw_finishing(self, batch: Batch, rng: Random) -> None:
         """Gather the batch's erasing and draw its mixing, for the feeder. Finished images are mixed right here."""
+        finishings: dict[str, Finishing] = {}
         for name in self.rows[0].pixel_columns:
-            batch.finishing[name], patch_values = Finishing.of([row.pixel_columns[name] for row in self.rows])
+            finishings[name], patch_values = Finishing.of([row.pixel_columns[name] for row in self.rows])
             if patch_values:
-                batch.noise[name] = self._noise(patch_values)
+                room = self._room_for((sum(values.size for values in patch_values),), np.dtype(np.float32))
+                batch.noise[name] = np.concatenate(patch_values, axis=None, out=room)
+        batch.finishing |= finishings
         recipe, classes = self._rendering.recipe, self._rendering.num_classes
         view = next((row.view for row in self.rows if row.view), None)
         if view is None or not recipe.mixes or not classes:
             return
         shape = _size_to_mix(batch.columns.get("image")) if recipe.is_users_code else view.shape
         mixing = recipe.draw_mixing(shape, classes, rng)
-        if "image" in batch.finishing:
-            batch.finishing["image"].mixing = mixing
+        if "image" in finishings:
+            finishings["image"].mixing = mixing
         else:
             _mix_finished_images(batch.columns, mixing, shape)
 
-    def _noise(self, patch_values: list[Floats]) -> Floats:
-        """Join the values in the slot, behind the pixels, if there is room."""
+    def _leave_masks_narrow(self, batch: Batch) -> None:
+        for name in () if self._batches.runs_users_code else self._rendering.masks:
+            masks = batch.columns[name]
+            if masks.dtype.kind in "iu" and masks.itemsize < 8:
+                batch.columns[name] = self._room_for(masks.shape, masks.dtype)
+                batch.columns[name][...] = masks
+                batch.finishing[name] = Widening()
+
+    def _room_for(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """Return an empty array in the slot, behind the pixels, or else in memory of its own."""
         start = self._used_bytes + -self._used_bytes % ALIGNMENT
-        end = start + 4 * sum(values.size for values in patch_values)
+        end = start + dtype.itemsize * math.prod(shape)
         if self._slot is None or end > len(self._slot):
-            return np.concatenate(patch_values, axis=None, dtype=np.float32)
+            return np.empty(shape, dtype)
         self._used_bytes = end
-        return np.concatenate(patch_values, axis=None, out=self._slot[start:end].view(np.float32))
+        return self._slot[start:end].view(dtype).reshape(shape)
 
 
 def _form(value: Any) -> str | tuple[Any, ...]:
@@ -194,6 +209,7 @@ def _transformed_sample(row: Row, rendering: Rendering, notices: set[Notice]) ->
 
 def _as_dict(row: Row, rendering: Rendering) -> dict[str, Any]:
     sample = {**row.values, "key": row.key}
+    sample |= {name: widened(sample[name]) for name in rendering.masks}
     sample |= {name: pending.finished(sample[name]) for name, pending in row.pixel_columns.items()}
     sample |= {name: torch.tensor(pair) for name, pair in (row.geometry or {}).items()}
     tensors = {name: _as_tensor(value) for name, value in sample.items()}

@@ -18,11 +18,12 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn.utils.rnn import PackedSequence
 
 from wdsmodule.loading.batch import Batch
 from wdsmodule.loading.shared_memory import is_dense
-from wdsmodule.transforms.finish import Finishing, Floats, Normalisation
+from wdsmodule.transforms.finish import Finishing, Floats, Normalisation, Widening
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes; numpy has no bfloat16
 _SPARE_BUFFERS = 4
@@ -105,7 +106,7 @@ class HostMemory(Destination):
     """Reuses a batch's memory, but only once no tensor refers to it: fresh pages cost more than the conversion."""
 
     def __init__(self) -> None:
-        self._spares: list[deque[Floats]] = []  # for each column of pixels, such as each view
+        self._spares: list[deque[NDArray[Any]]] = []  # for each column that is finished, such as each view
 
     def prepare(self, batch: Batch) -> Any:
         self._spares += [deque(maxlen=_SPARE_BUFFERS) for _ in range(len(batch.finishing) - len(self._spares))]
@@ -113,18 +114,18 @@ class HostMemory(Destination):
         return batch.assembled(map_tensors(values, lambda tensor: tensor))
 
     def _finished(
-        self, spares: Iterator[deque[Floats]], pixels: Any, finishing: Finishing, noise: Floats | None
-    ) -> Floats:
-        images = self._buffer(next(spares), tuple(pixels.shape))
+        self, spares: Iterator[deque[NDArray[Any]]], pixels: Any, finishing: Finishing | Widening, noise: Floats | None
+    ) -> NDArray[Any]:
+        images = self._buffer(next(spares), tuple(pixels.shape), finishing.dtype)
         finishing.apply_on_host(np.asarray(pixels), noise, images)
         return images
 
-    def _buffer(self, spare: deque[Floats], shape: tuple[int, ...]) -> Floats:
+    def _buffer(self, spare: deque[NDArray[Any]], shape: tuple[int, ...], dtype: torch.dtype) -> NDArray[Any]:
         """The result must reach the user through `torch.from_numpy` alone, which keeps this very object alive."""
         size = math.prod(shape)
         memory = spare.pop() if spare else None
-        if memory is None or len(memory) < size:
-            memory = torch.empty(size, dtype=torch.float32, device="cpu").numpy()
+        if memory is None or len(memory) < size or memory.itemsize != dtype.itemsize:
+            memory = torch.empty(size, dtype=dtype, device="cpu").numpy()
         view = memory[:size].reshape(shape)
         weakref.finalize(view, spare.append, memory).atexit = False
         return view
@@ -150,8 +151,8 @@ class _PinnedMemory(Destination):
     def prepare(self, batch: Batch) -> Any:
         finished: list[torch.Tensor] = []
 
-        def finish(pixels: Any, finishing: Finishing, noise: Floats | None) -> torch.Tensor:
-            finished.append(pinned_empty_like(torch.as_tensor(pixels, device="cpu").contiguous(), torch.float32))
+        def finish(pixels: Any, finishing: Finishing | Widening, noise: Floats | None) -> torch.Tensor:
+            finished.append(pinned_empty_like(torch.as_tensor(pixels, device="cpu").contiguous(), finishing.dtype))
             finishing.apply_on_host(np.asarray(pixels), noise, finished[-1].numpy())
             return finished[-1]
 
@@ -213,7 +214,9 @@ class CudaDevice:
     def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
         return _pinned(tensor).to(self._device, non_blocking=True)
 
-    def _finished(self, pixels: Any, finishing: Finishing, noise: Floats | None) -> torch.Tensor:
+    def _finished(self, pixels: Any, finishing: Finishing | Widening, noise: Floats | None) -> torch.Tensor:
+        if isinstance(finishing, Widening):
+            return map_tensors(pixels, self._upload).to(finishing.dtype)
         normalisation = finishing.normalisation
         if normalisation not in self._coefficients:
             self._coefficients[normalisation] = map_tensors(normalisation.coefficients(), self._upload)

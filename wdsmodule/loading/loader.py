@@ -189,11 +189,12 @@ def _slot_bytes(data: Dataset | None, rendering: Rendering, schedule: Schedule) 
     if data is not None and holds_arrays:
         size = schedule.batch_size * max(_array_bytes(schema, rendering) for schema in data.schemas)
     else:
-        areas = list(map(math.prod, recipe.cut_shapes(list(schedule.shapes))))
+        areas = list(map(math.prod, recipe.result_shapes(list(schedule.shapes))))
         pixel_bytes = schedule.batch_size * 3 * (sum(areas) if recipe.view_columns else max(areas, default=0))
         # An erased box covers at most a third of an image, and about half of that on average. Its noise is float32.
         noise_p = recipe.noise_p(rendering.framing)
         size = (1 + len(rendering.paired_images)) * pixel_bytes + round(4 * pixel_bytes * noise_p / 3)
+        size += len(rendering.masks) * (2 * pixel_bytes // 3 + ALIGNMENT)  # for one channel of int16
     return size + -size % ALIGNMENT
 
 

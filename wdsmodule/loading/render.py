@@ -20,6 +20,7 @@ from wdsmodule.errors import Ambiguous, SampleError
 from wdsmodule.forking import cached_property
 from wdsmodule.kinds.images import Array
 from wdsmodule.kinds.kind import Kind, OpenPicture, RenderSettings, SampleContext
+from wdsmodule.kinds.pairs import Mask
 from wdsmodule.kinds.targets import Target
 from wdsmodule.sample import BadSample, Shape
 from wdsmodule.schema.columns import Example, Schema
@@ -118,6 +119,10 @@ class Rendering:
     @cached_property
     def paired_images(self) -> list[str]:
         return [name for name, kind in self.kinds.items() if kind.gives_pixels]
+
+    @cached_property
+    def masks(self) -> list[str]:
+        return [name for name, kind in self.kinds.items() if isinstance(kind, Mask)]
 
     @cached_property
     def image_columns(self) -> list[str]:

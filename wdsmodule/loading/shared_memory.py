@@ -68,11 +68,11 @@ class _Parked(_InSlot):
 
 
 class Parking:
-    """Puts one batch's arrays into a slot that holds nothing else, for as long as they fit."""
+    """Puts one batch's arrays into a slot, behind the bytes that are `used`, for as long as they fit."""
 
-    def __init__(self, slot: Slot) -> None:
+    def __init__(self, slot: Slot, used: int) -> None:
         self._slot = slot
-        self._used = 0
+        self._used = used + -used % ALIGNMENT
 
     def parked(self, value: Any) -> Any:
         if not _is_numbers(value) or not _PIPE_BYTES < value.nbytes <= len(self._slot) - self._used:

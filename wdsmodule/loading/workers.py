@@ -65,10 +65,10 @@ class _Worker:
 
     def _batch(self, task: Task, slot: Slot | None) -> Batch:
         batch = self.builder.build(task, slot)
-        parking = Parking(slot) if slot is not None and not batch.finishing else None
+        parking = None if slot is None else Parking(slot, batch.slot_bytes)
         for name, column in batch.columns.items():
-            column = column if parking is None else parking.parked(column)
-            holds_images = name == "image" or name in self.builder.rendering.image_columns
+            column = column if parking is None or name in batch.finishing else parking.parked(column)
+            holds_images = name == "image" or name in self.builder.rendering.image_columns or name in batch.finishing
             batch.columns[name] = sent(column, slot) if holds_images else sent_if_large(column)
         batch.noise = {name: sent(noise, slot) for name, noise in batch.noise.items()}
         return batch

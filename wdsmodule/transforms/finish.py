@@ -80,6 +80,8 @@ class Finishing:
     erased: list[tuple[int, Box]] = field(default_factory=list)  # rows and boxes, whose values travel as "noise"
     mixing: Mixing | None = None
 
+    dtype = torch.float32  # of the result
+
     @classmethod
     def of(cls, rows: Sequence[Pending]) -> tuple[Finishing, list[Floats]]:
         """Also return the values of the erased boxes, in turn."""
@@ -116,6 +118,16 @@ class Finishing:
             values = 0.0 if noise is None else noise[start:stop].reshape(channels, box.height, box.width)
             yield (row, slice(None), box.rows, box.columns), values
             start = stop
+
+
+class Widening:
+    """What remains to be done to a batch of masks, which travel in the narrow type of their files."""
+
+    dtype = torch.int64
+    mixing = None
+
+    def apply_on_host(self, masks: NDArray[Any], noise: Floats | None, out: NDArray[Any]) -> None:
+        out[...] = masks
 
 
 @dataclass(frozen=True)

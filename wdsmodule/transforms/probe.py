@@ -31,8 +31,12 @@ class CannotProbe(Exception):
     """The transform as it is written gives nothing to compare with. The message says why."""
 
 
-def check_fast_way(fast_type: type[Pipeline], written_type: type[Pipeline], transform: Any, pairs: Pairs) -> None:
+def check_fast_way(
+    fast_type: type[Pipeline], written_type: type[Pipeline], transform: Any, pairs: Pairs
+) -> Shape | None:
     """Raise if the fast pipeline fails or gives other values, or CannotProbe if there is nothing to compare with.
+
+    Return the size of the results, as `size_of_results` does.
 
     Each way gets a copy of the transform, so steps that count, draw or open files leave the user's object as it was.
     The probes and their seeds are fixed, so all ranks and all resumes take the same way.
@@ -49,6 +53,7 @@ def check_fast_way(fast_type: type[Pipeline], written_type: type[Pipeline], tran
             cases = _results_as_written(written_type(_copied(transform), pairs), max(side, _SIDE_FOR_LARGE_CROPS))
         for sample, seeds, expected in cases:
             _check_close(_fast_result(fast, sample, seeds), expected, fast)
+    return _common_size(cases)
 
 
 def _check_close(found: Values, expected: Values, fast: Pipeline) -> None:
@@ -64,10 +69,13 @@ def size_of_results(written_type: type[Pipeline], transform: Any, pairs: Pairs) 
     """Return None if the results differ in size, or are no images."""
     for side in (_LEAST_SIDE, _SIDE_FOR_LARGE_CROPS):
         with globals_preserved(), use_one_thread(), torch.device("cpu"), suppress(CannotProbe):
-            cases = _results_as_written(written_type(_copied(transform), pairs), side)
-            shapes = {tuple(getattr(results["image"], "shape", ())) for _, _, results in cases}
-            return shape[1:] if len(shapes) == 1 and len(shape := shapes.pop()) == 3 else None
+            return _common_size(_results_as_written(written_type(_copied(transform), pairs), side))
     return None
+
+
+def _common_size(cases: list[tuple[Values, GlobalSeeds, Values]]) -> Shape | None:
+    shapes = {tuple(getattr(results["image"], "shape", ())) for _, _, results in cases}
+    return shape[1:] if len(shapes) == 1 and len(shape := shapes.pop()) == 3 else None
 
 
 def _copied(transform: Any) -> Any:

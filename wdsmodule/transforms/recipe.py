@@ -147,6 +147,10 @@ class Recipe(ABC):
         """Return the shapes that images are cut to, as far as they are known. `shapes` are the schedule's."""
         return shapes
 
+    def result_shapes(self, shapes: list[Shape]) -> list[Shape]:
+        """Return the shapes of the finished images, as far as they are known."""
+        return shapes
+
     def _require(self, holds: bool, name: str, remedy: str) -> None:
         if not holds:
             raise ConfigError(f"{type(self).__name__}: {name}={getattr(self, name)!r} cannot work. Give {remedy}.")

@@ -50,6 +50,7 @@ class Pipeline:
     end: Normalisation | None = None  # replaces the trailing steps, and is applied after the batch's transfer
     statistics: Normalisation | None = None  # what the results are normalised with, if that is known
     shape: Shape | None = None  # of every image after the leading steps, if it is always the same
+    result_shape: Shape | None = None  # of every result, if the probe has found them alike
     fixed_start: str | None = None  # describes leading steps that draw nothing, as a key for cached cuts
     may_move = True  # False if it is known to keep every pixel's place from one draw to the next
     has_known_steps = False  # which our operations stand in for

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any, Literal
 
-import numpy as np
-
 from wdsmodule.errors import ConfigError, warn
 from wdsmodule.forking import cached_property
 from wdsmodule.sample import Box, Shape
@@ -89,6 +87,9 @@ class UserTransform(Recipe):
     def fixed_cut(self, framing: Framing) -> object:
         return self.pipelines["image"].fixed_start
 
+    def result_shapes(self, shapes: list[Shape]) -> list[Shape]:
+        return [pipeline.result_shape for pipeline in self.pipelines.values() if pipeline.result_shape]
+
     def cut_shapes(self, shapes: list[Shape]) -> list[Shape]:
         return [pipeline.shape for pipeline in self.pipelines.values() if pipeline.shape]
 
@@ -120,12 +121,8 @@ class UserTransform(Recipe):
     def apply(self, values: Values, view: View | None, rng: Random) -> PixelColumns:
         pipeline = self.pipelines["image"]
         if view is None:
-            pixel_columns = pipeline.run_on_array(values, self._seeded(rng))
-        else:
-            pixel_columns = pipeline.run(values, view, view.seed)
-        for name in self.pairs.masks:
-            values[name] = values[name].astype(np.float32 if values[name].dtype.kind == "f" else np.int64)
-        return pixel_columns
+            return pipeline.run_on_array(values, self._seeded(rng))
+        return pipeline.run(values, view, view.seed)
 
 
 @dataclass(slots=True)
@@ -228,7 +225,7 @@ def _fastest_pipeline(transform: Any, pairs: Pairs) -> Pipeline:
         fast = fast_type(transform, pairs)
         written.may_move, written.why_no_start = fast.may_move, fast.why_no_start
         if fast.is_fast:
-            check_fast_way(fast_type, written_type, transform, pairs)
+            fast.result_shape = check_fast_way(fast_type, written_type, transform, pairs)
             return fast
     except CannotProbe as reason:
         written.why_no_start = str(reason)
