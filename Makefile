@@ -74,6 +74,7 @@ truth: .venv/with-dev
 
 fuzz: .venv/with-dev
 	NUMBA_BOUNDSCHECK=1 $(BIN)/python -m tests.helpers.jpegs $${TRIALS:-100000}
+	NUMBA_BOUNDSCHECK=1 $(BIN)/python -m tests.helpers.pngs $${TRIALS:-100000}
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """The compiled kernels give the pixels of libjpeg and Pillow, and stay within their arrays."""
 
 import errno
+import io
 import os
 import shutil
 from collections import Counter
@@ -11,6 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from PIL import Image
+from torchvision import transforms
 
 import wdsmodule
 from tests.helpers.jpegs import decoded, some_box, some_jpeg
@@ -88,6 +90,22 @@ def test_resizing_equals_pillows_also_from_only_the_pixels_that_reach_the_crop(i
         pillows = [np.asarray(half_done.resize(shape[::-1], method)) for half_done in first_passes]
 
         assert any(np.array_equal(found, own[crop.rows, crop.columns]) for own in pillows)
+
+
+@pytest.mark.parametrize("size", [(64, 96), (259, 401), (523, 270), (131, 700)])
+def test_adms_halving_is_pillows_and_decodes_only_the_centre(size):
+    data, boxes = encoded(noise(0, *size), "JPEG", quality=95), []
+    picture = Picture(data, Limits(), exif_transpose=True)
+    view = wdsmodule.ADMRecipe().centre_view(size, (24, 24), 24)
+    image = Image.open(io.BytesIO(data))
+    for _ in range(view.halvings):
+        image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
+    narrowed = image.resize((view.resized[1], image.height), Image.Resampling.BICUBIC)
+    expected = np.asarray(narrowed.resize(view.resized[::-1], Image.Resampling.BICUBIC))
+    spy = SimpleNamespace(size=size, pixels=lambda box: boxes.append(box) or picture.pixels(box))
+
+    assert np.array_equal(view.cut(spy), expected[view.crop.rows, view.crop.columns])
+    assert max(boxes[0].height, boxes[0].width) < 1.4 * min(size)
 
 
 @pytest.mark.slow
@@ -175,6 +193,14 @@ def test_paired_images_get_entry_points_too(tmp_path, calls):
 
     assert calls["find_entry_points"] == 24
     assert all(batch["control"].equal(batch["image"]) for batch in batches)
+
+
+def test_several_views_decode_only_what_they_need_together(tmp_path, calls):
+    views = [transforms.RandomResizedCrop(16, (0.02, 0.05))] * 2
+    loader = module(write_shards(tmp_path, [12], photos), train_transform=views).train_dataloader()
+    list(loader)
+
+    assert (calls["find_entry_points"], calls["cut"] > 6) == (12, True)
 
 
 def test_nothing_is_scanned_or_tried_again_that_the_cache_has_no_room_for(tmp_path, calls, monkeypatch):

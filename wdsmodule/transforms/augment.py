@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from wdsmodule.errors import required
+from wdsmodule.errors import ConfigError, required
 from wdsmodule.sample import Shape
 from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms import operations
 from wdsmodule.transforms.operations import Affine, Fill, Matrix, Operation, Planes
 from wdsmodule.transforms.plan import Plan
-from wdsmodule.transforms.timm_steps import drawing_twin
+from wdsmodule.transforms.timm_steps import drawing_twin, why_policy_is_unknown
 
 LEVELS = 31
 
@@ -113,7 +113,10 @@ def timm_policy(policy: str, size: int, mean: tuple[float, ...], interpolation: 
         "img_mean": tuple(min(255, round(255 * channel)) for channel in mean),
         "interpolation": Image.Resampling[interpolation.upper()],
     }
-    return drawing_twin(auto_augment.rand_augment_transform(policy, settings))
+    transform = auto_augment.rand_augment_transform(policy, settings)
+    if reason := why_policy_is_unknown(transform):
+        raise ConfigError(f"timm's {policy!r} {reason}, which no recipe has. Pass timm's transform as train_transform.")
+    return drawing_twin(transform)
 
 
 def timm_augmentation(policy: Callable[[Plan], object], shape: Shape, seeds: GlobalSeeds) -> Operations:

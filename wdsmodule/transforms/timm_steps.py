@@ -48,7 +48,9 @@ _COLOUR_CHANGES: dict[str, Callable[..., Planes]] = {
     "sharpness": operations.sharpness,
     "desaturate": lambda planes, share: operations.saturation(planes, min(1.0, max(0.0, 1.0 - share))),
     "gaussian_blur": _pillows_blur,
+    "gaussian_blur_rand": _pillows_blur,
 }
+_DRAWN_MAGNITUDES = {"gaussian_blur_rand": lambda share: random.uniform(0.1, 2.0 * share)}
 
 
 def chosen_filter(given: Any) -> Any:
@@ -61,7 +63,7 @@ def _add_operation(name: str, plan: Plan, *magnitudes: float, fillcolor: Any, re
         filter: Any = Image.Resampling(chosen_filter(resample)).name.lower()
         plan.add_move(Affine(_MOVES[name](magnitudes[0], plan.size), filter, tuple(np.atleast_1d(fillcolor).tolist())))
     else:
-        plan.add(_COLOUR_CHANGES[name], *magnitudes)
+        plan.add(_COLOUR_CHANGES[name], *map(_DRAWN_MAGNITUDES.get(name, lambda given: given), magnitudes))
     return plan
 
 
