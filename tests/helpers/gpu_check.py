@@ -7,7 +7,8 @@ from importlib.util import find_spec
 PACKAGES = {"bs4": "beautifulsoup4", "PIL": "pillow", "yaml": "pyyaml", "pytest_timeout": "pytest-timeout"} | {
     name.replace("-", "_"): name
     for name in (
-        *("aiohttp", "braceexpand", "docstring-parser", "fsspec", "hypothesis", "jsonargparse", "lazy-loader"),
+        *("aiohttp", "braceexpand", "deflate", "docstring-parser", "fsspec", "hypothesis", "jsonargparse"),
+        "lazy-loader",
         *("lightning", "numba", "platformdirs", "psutil", "pytest", "pytorch-lightning", "requests", "simplejpeg"),
         *("soupsieve", "timm", "torch", "torchvision", "tqdm", "typeshed-client", "webdataset", "xxhash"),
     )
