@@ -258,6 +258,30 @@ def test_compiled_code_is_announced_kept_in_the_cache_and_repaired(cache, monkey
     assert not list(cache.glob("compiled/*"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("trouble", ["threading.Thread(target=hold).start(); time.sleep(1)", "Kernels._compile = die"])
+def test_compiling_outlasts_a_dead_helper_and_another_thread_that_compiles(monkeypatch, trouble):
+    monkeypatch.delenv("NUMBA_CACHE_DIR")
+    script = f"""
+        import os, threading, time
+        from numba.core.compiler_lock import global_compiler_lock
+        from wdsmodule.transforms.compiled import Kernels, kernels
+
+        def hold():
+            with global_compiler_lock:
+                time.sleep(3)
+
+        def die(*_):
+            os._exit(1)
+
+        {trouble}
+        kernels.load(["mirror", "look_up"])
+        print(sorted(name for name, value in vars(kernels).items() if callable(value)))
+    """
+
+    assert "['look_up', 'mirror']" in run("-c", dedent(script))
+
+
 def test_entry_points_push_out_no_shard(tmp_path, server):
     write_shards(tmp_path / "set", [4] * 6, photos, manifest=True)
     size = sum(path.stat().st_size for path in (tmp_path / "set").iterdir())

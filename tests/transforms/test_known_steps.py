@@ -327,3 +327,29 @@ def test_a_subclass_of_timms_step_is_not_taken_for_it():
         pass
 
     assert (library_name(Mine(8)), library_name(Mine.__base__(8))) == (None, "timm.RandomResizedCropAndInterpolation")
+
+
+def test_a_changed_policy_of_timms_holds_in_a_new_pipeline(shards):
+    policy = timm.data.rand_augment_transform("rand-m9-n3-p1", {})
+    levels_apart(shards, v1.Compose([policy]))
+    policy.num_layers = 1
+
+    assert levels_apart(shards, v1.Compose([policy])).max() < 1.01
+
+
+def test_timms_empty_crop_of_a_tiny_image_is_black_as_in_timm(tmp_path):
+    tiny = write_shards(tmp_path, [40], lambda n: {"png": encoded(photo(n, 1, 1 + n % 3) | 128), "cls": 0})
+    crop = timm.data.RandomResizedCropAndInterpolation(8)
+    found, expected = (
+        only_batch(module(None, tiny, val_transform=transform, val_batch_size=40).val_dataloader())["image"]
+        for transform in (v1.Compose([crop]), lambda image: crop(image))
+    )
+
+    assert found.equal(expected)
+    assert 0 < found.flatten(1).any(dim=1).sum() < 40
+
+
+def test_a_patched_draw_of_the_crop_is_followed(monkeypatch):
+    monkeypatch.setattr(v1.RandomResizedCrop, "get_params", staticmethod(lambda *_: (0, 0, 5, 5)))
+
+    assert "has been patched" in fast_way(v1.Compose([v1.RandomResizedCrop(8), v1.ToTensor()])).way

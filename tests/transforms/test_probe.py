@@ -101,6 +101,11 @@ TORCHVISIONS_CHANGES = {
         lambda old, _, image: old(v1.Resize(24, Image.NEAREST), image),
     ),
     "a flip draws twice": (v1.RandomHorizontalFlip, "forward", lambda old, *given: (torch.rand(1), old(*given))[1]),
+    "three pixels differ": (
+        v1.CenterCrop,
+        "forward",
+        lambda old, *given: (image := old(*given), image.paste("white", (0, 0, 3, 1)))[0],
+    ),
     "scaling is by 256": (v1.ToTensor, "__call__", lambda old, *given: old(*given) * 255 / 256),
     "a Compose does more than its steps": (v1.Compose, "__call__", lambda old, *given: old(*given).flip(0)),
 }

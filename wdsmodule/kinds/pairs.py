@@ -22,7 +22,6 @@ from wdsmodule.transforms.decode import Picture, check_scale
 from wdsmodule.transforms.depth import doubts_of_depth
 from wdsmodule.transforms.geometry import View
 from wdsmodule.transforms.jpeg import Pixels
-from wdsmodule.transforms.operations import mirror, planes_of
 from wdsmodule.transforms.stored import is_beyond_pillow, stored_pixels
 
 ARRAYS_HAVE_NO_VIEW = (
@@ -97,7 +96,7 @@ class PairedImage(Paired):
             pixels = np.asarray(picture.pil().resize(view.shape[::-1], method, area))
         if picture.doubt:
             context.doubt = self._of_this_pair(picture.doubt)
-        planes = mirror(planes_of(pixels)) if view.flipped else planes_of(pixels)
+        planes = view.flipped_planes(pixels)
         return planes if view.augmentation is None else view.augmentation.moved(planes)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
+from wdsmodule.config.sections import Images
 from wdsmodule.config.split_config import Config
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.doubts import Doubt, Notice, Remark
@@ -14,6 +15,7 @@ from wdsmodule.kinds.images import Image
 from wdsmodule.kinds.kind import Plain
 from wdsmodule.kinds.targets import Value
 from wdsmodule.loading.render import Rendering
+from wdsmodule.transforms.evaluation_transform import UnknownStep, evaluation_transform
 from wdsmodule.transforms.finish import Normalisation
 from wdsmodule.transforms.recipe import Recipe
 from wdsmodule.transforms.split_recipe import framing_for, recipe_for, recipe_of
@@ -94,6 +96,14 @@ def _of_replaced_arguments(rendering: Rendering) -> Iterator[Doubt]:
         yield Doubt("idle_argument", "With both transforms set, the recipe has no effect.", "Unset it.")
 
 
+def _unknown_step(images: Images) -> str:
+    try:
+        evaluation_transform(images.train_transform)
+    except UnknownStep as step:
+        return f"its {step}"
+    return "it"
+
+
 def _of_lone_transform(config: Config, evaluation: Recipe) -> Iterator[Doubt]:
     images, recipe = config.images, recipe_of(config.images.recipe)
     statistics = f"mean {tuple(recipe.mean)} and std {tuple(recipe.std)}"
@@ -101,7 +111,9 @@ def _of_lone_transform(config: Config, evaluation: Recipe) -> Iterator[Doubt]:
         trained = recipe_for(images, training=True).normalisation
         may_be_named_for_batches = recipe.mixes or recipe.repeats > 1
         if not config.names_a_recipe:
-            finding = "train_transform has steps that are not known, so evaluation cannot follow it."
+            finding = (
+                f"Evaluation cannot follow train_transform, as it is not known what {_unknown_step(images)} becomes."
+            )
             yield Doubt("unlike_transforms", finding, "Set val_transform, or name the recipe to evaluate with.")
         elif may_be_named_for_batches and trained and not trained.is_like(recipe.normalisation):
             finding = f"Evaluation has the recipe's {statistics}, and train_transform has others."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -28,6 +28,7 @@ from wdsmodule.loading.render import Rendering, Row
 from wdsmodule.schema.columns import Example
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.recipes import TorchvisionV1Recipe
+from wdsmodule.transforms.user_transform import library_of
 
 _PROFILED = 256
 
@@ -100,7 +101,8 @@ def batch_sizes(loader: Iterable[Any]) -> Iterator[int]:
         batch = None
         for batch in loader:
             images = batch["image"] if isinstance(batch, dict) else batch[0]
-            yield len(images[0] if isinstance(images, list) else images)
+            views = list(images.values()) if isinstance(images, dict) else images
+            yield len(views[0] if isinstance(views, (list, tuple)) else views)
         if batch is None:
             raise DataError("The loader gave no batch.")
 
@@ -114,12 +116,22 @@ def rates(sizes: Iterator[int], *, seconds: float = 0, images: int = 0) -> dict[
     return {"images_per_s": round(count / wall, 1), "images_per_cpu_s": round(count / cpu, 1)}
 
 
+def _as_tensors(transform: Any, image: Any) -> Any:
+    """Call a user's transform, or each of several, so that a stock DataLoader can stack what it gives."""
+    if not callable(transform):
+        views = transform.values() if isinstance(transform, Mapping) else transform
+        return [_as_tensors(view, image) for view in views]
+    takes_arrays = library_of(transform) == "albumentations"
+    result = transform(image=np.array(image))["image"] if takes_arrays else transform(image)
+    return transforms.functional.to_tensor(result) if isinstance(result, (Image.Image, np.ndarray)) else result
+
+
 def _pil_transform(rendering: Rendering) -> Callable[[Any], Any]:
     """Return torchvision's nearest equivalent of a recipe, without its batch mixing."""
     images = rendering.config.images
     transform = images.train_transform if rendering.training else images.val_transform
     if transform is not None:
-        return transform
+        return partial(_as_tensors, transform)
     recipe, size = rendering.recipe, rendering.framing.crop_size
     crops = recipe if isinstance(recipe, TorchvisionV1Recipe) else None
     mode = transforms.InterpolationMode(crops.interpolation if crops else "bicubic")

@@ -77,16 +77,14 @@ class Operations:
     operations: Sequence[Operation]
 
     def __call__(self, planes: Planes) -> Planes:
-        for operation in self.operations:
-            planes = operation(planes)
-        return planes
+        return operations.in_turn(self.operations, planes)
 
     @property
     def _moves(self) -> list[Affine]:
         return [operation for operation in self.operations if isinstance(operation, Affine)]
 
     def moved(self, planes: Planes) -> Planes:
-        return Operations(self._moves)(planes)
+        return operations.in_turn(self._moves, planes)
 
     def places(self, shape: Shape) -> NDArray[np.int32] | None:
         places = None

@@ -20,6 +20,7 @@ from typing import Any
 
 import xxhash
 
+from wdsmodule.errors import DataError
 from wdsmodule.forking import can_fork, lock_that_forks_wait_for
 from wdsmodule.hashing import digest_of
 from wdsmodule.parallel import cores, map_processes
@@ -45,6 +46,7 @@ _KERNELS_BY_MODULE = {
     "resizing": RESIZE_KERNELS,
 }
 MODULE_OF_KERNEL = {name: module for module, names in _KERNELS_BY_MODULE.items() for name in names}
+_MOST_HELPERS = 6  # of each rank
 _CHECKSUM = "checksum"
 _COMPILER_LOCK = lock_that_forks_wait_for()  # Numba has a lock too, which a forked worker must never inherit as held
 
@@ -65,19 +67,23 @@ class Kernels:
     def load(self, names: Iterable[str]) -> None:
         """Call this before workers fork, so that they inherit the kernels and do not each compile them."""
         lacking = [name for name in dict.fromkeys(names) if name not in vars(self)]
-        self._compile_on_all_cores(lacking)
+        self._compile_in_helpers(lacking)
         for name in lacking:
             with _COMPILER_LOCK:
                 if name not in vars(self):
                     setattr(self, name, self._read_or_compiled(name))
 
-    def _compile_on_all_cores(self, names: list[str]) -> None:
+    def _compile_in_helpers(self, names: list[str]) -> None:
         """Helpers leave the code in the cache, from where this process then reads it."""
         uncompiled = [name for name in names if not any(map(_is_whole, self._directories(name)))]
-        processes = min(len(uncompiled), cores())
-        if processes > 1 and can_fork():
-            self._announce()
-            shares = [uncompiled[first::processes] for first in range(processes)]
+        processes = min(len(uncompiled), cores(), _MOST_HELPERS)
+        if processes < 2 or not can_fork():
+            return
+        self._announce()
+        shares = [uncompiled[first::processes] for first in range(processes)]
+        # No helper may inherit Numba's lock from another thread. What a helper fails to compile is compiled here later.
+        numbas_lock = importlib.import_module("numba.core.compiler_lock").global_compiler_lock
+        with _COMPILER_LOCK, numbas_lock, suppress(DataError, OSError):
             list(map_processes(self._compile, shares, processes))
 
     def _compile(self, names: list[str]) -> None:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from wdsmodule.sample import Box, Shape
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.jpeg import Pixels
-from wdsmodule.transforms.operations import Planes
+from wdsmodule.transforms.operations import Planes, mirror, planes_of
 from wdsmodule.transforms.resizing import Filter, Resizing, loses_more_rows
 
 Interpolation = Literal["bilinear", "bicubic"]
@@ -81,6 +81,9 @@ class View:
         if self.crop is None:
             return 0, 0
         return self.crop.top, self.resized[1] - self.crop.columns.stop if self.flipped else self.crop.left
+
+    def flipped_planes(self, cut: Pixels) -> Planes:
+        return mirror(planes_of(cut)) if self.flipped else planes_of(cut)
 
     def source(self, size: Shape) -> Box:
         """Return the part of an image of `size` that the view needs."""

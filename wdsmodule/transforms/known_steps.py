@@ -40,6 +40,11 @@ class Known:
     kernels: Sequence[str] = ()
     takes_tensors: bool = True  # if not, torchvision's results on tensors are others than on PIL images
     why_not: Callable[[Any], str | None] = lambda step: None  # names a setting that only the step itself can do
+    prepared: Callable[[Any], Any] = lambda step: step  # what `draw` gets in the place of the step
+
+    @property
+    def resizes(self) -> bool:
+        return self.kernels == RESIZE_KERNELS
 
 
 def library_name(step: Any) -> str | None:
@@ -102,6 +107,13 @@ def _why_not_filter(step: Any, known: Sequence[str]) -> str | None:
 
 def _why_not_resize(step: Any) -> str | None:
     return _why_not_filter(step, ("bilinear", "bicubic", "lanczos"))
+
+
+def _why_not_resized_crop(step: Any) -> str | None:
+    """Its draws are not made by its own methods here, so a patch of those would be missed."""
+    methods = [getattr(step, name) for name in ("get_params", "make_params") if hasattr(step, name)]
+    is_patched = any(not method.__module__.startswith("torchvision.") for method in methods)
+    return "has been patched" if is_patched else _why_not_resize(step)
 
 
 def _fill(step: Any, form: Form) -> Fill:
@@ -188,8 +200,11 @@ def _logarithms(*values: float) -> list[float]:
 
 
 def _timm_resized_crop(step: Any, plan: Plan) -> None:
-    plan.add_crop(Box(*step.get_params(_blank(plan), step.scale, step.ratio)))
-    plan.add_resize(_resized(plan.size, step.size), filter_name(timm_steps.chosen_filter(step.interpolation)))
+    box, size = Box(*step.get_params(_blank(plan), step.scale, step.ratio)), _resized(plan.size, step.size)
+    filter = filter_name(timm_steps.chosen_filter(step.interpolation))
+    # Of a tiny image, timm may draw an empty box. Pillow makes that black, as is all beyond the image.
+    plan.add_crop(box if box.height * box.width else Box(*plan.size, *size))
+    plan.add_resize(size, filter)
 
 
 def _centre_crop(step: Any, plan: Plan) -> None:
@@ -364,13 +379,8 @@ def _auto_augment(step: Any, plan: Plan) -> None:
         _add_named(step, plan, name, -magnitude if is_negative else magnitude)
 
 
-_TWINS: WeakKeyDictionary[Any, Callable[[Plan], object]] = WeakKeyDictionary()
-
-
-def _timm_policy(step: Any, plan: Plan) -> None:
-    if step not in _TWINS:
-        _TWINS[step] = timm_steps.drawing_twin(step)
-    _TWINS[step](plan)
+def _timm_policy(twin: Any, plan: Plan) -> None:
+    twin(plan)
 
 
 # Containers and conversions
@@ -397,12 +407,14 @@ def _why_not_idle(step: Any) -> str | None:
     return None if step.dtype is torch.uint8 else "changes the type"
 
 
+_TIMM_POLICY = Known(_timm_policy, AUGMENT_KERNELS, False, timm_steps.why_policy_is_unknown, timm_steps.drawing_twin)
+
 KNOWN_STEPS: dict[str | None, Known] = {
     "Resize": Known(_resize, RESIZE_KERNELS, why_not=_why_not_resize),
     "RandomResize": Known(_random_resize, RESIZE_KERNELS, why_not=_why_not_resize),
     "RandomShortestSize": Known(_random_resize, RESIZE_KERNELS, why_not=_why_not_resize),
     "ScaleJitter": Known(_random_resize, RESIZE_KERNELS, why_not=_why_not_resize),
-    "RandomResizedCrop": Known(_resized_crop, RESIZE_KERNELS, why_not=_why_not_resize),
+    "RandomResizedCrop": Known(_resized_crop, RESIZE_KERNELS, why_not=_why_not_resized_crop),
     "timm.RandomResizedCropAndInterpolation": Known(_timm_resized_crop, RESIZE_KERNELS, False, _why_not_resize),
     "CenterCrop": Known(_centre_crop),
     "RandomCrop": Known(_random_crop, why_not=_why_not_padding),
@@ -426,8 +438,8 @@ KNOWN_STEPS: dict[str | None, Known] = {
     "TrivialAugmentWide": Known(partial(_random_operation, level=None), AUGMENT_KERNELS, False, _why_not_affine),
     "RandAugment": Known(_rand_augment, AUGMENT_KERNELS, False, _why_not_affine),
     "AutoAugment": Known(_auto_augment, AUGMENT_KERNELS, False, _why_not_affine),
-    "timm.RandAugment": Known(_timm_policy, AUGMENT_KERNELS, False, timm_steps.why_policy_is_unknown),
-    "timm.AutoAugment": Known(_timm_policy, AUGMENT_KERNELS, False, timm_steps.why_policy_is_unknown),
+    "timm.RandAugment": _TIMM_POLICY,
+    "timm.AutoAugment": _TIMM_POLICY,
     "Compose": Known(lambda step, plan: step.transforms),
     "RandomApply": Known(lambda step, plan: step.transforms if happens(step.p) else ()),
     "RandomChoice": Known(_choice),

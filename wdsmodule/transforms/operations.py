@@ -18,6 +18,7 @@ from PIL import Image
 from wdsmodule.sample import Box, Shape
 from wdsmodule.transforms.compiled import kernels
 from wdsmodule.transforms.jpeg import Pixels
+from wdsmodule.transforms.kernels.sizes import AFFINE_MARGIN
 from wdsmodule.transforms.resizing import Resizing
 
 Planes = NDArray[np.uint8]  # channels, height, width
@@ -27,7 +28,12 @@ Matrix = tuple[float, ...]  # Pillow's six numbers, which lead from a place in t
 
 _LEVELS = np.arange(256)
 _LEAST_BLUR_WEIGHT = 1e-8  # smaller ones vanish in the rounding of float32
-_MARGIN = 2  # of kernels.affine_filtered
+
+
+def in_turn(operations: Sequence[Operation], planes: Planes) -> Planes:
+    for operation in operations:
+        planes = operation(planes)
+    return planes
 
 
 # Layouts
@@ -74,6 +80,7 @@ def grey(planes: Planes, channels: int = 1, as_tensor: bool = False) -> Planes:
 
 
 def brightness(planes: Planes, factor: float, as_tensor: bool = False) -> Planes:
+    """Both arithmetics give the same."""
     return _by_pixel(kernels.scale_levels, planes, 0, factor, 0)
 
 
@@ -245,12 +252,12 @@ class Affine:
 
     def _filtered(self, planes: Planes) -> Planes:
         channels, height, width = planes.shape
-        padded = np.empty((channels, height + 2 * _MARGIN, width + 2 * _MARGIN), np.uint8)
-        rows = padded[:, _MARGIN:-_MARGIN]
-        rows[..., _MARGIN:-_MARGIN] = planes
-        for offset in range(_MARGIN):
+        padded = np.empty((channels, height + 2 * AFFINE_MARGIN, width + 2 * AFFINE_MARGIN), np.uint8)
+        rows = padded[:, AFFINE_MARGIN:-AFFINE_MARGIN]
+        rows[..., AFFINE_MARGIN:-AFFINE_MARGIN] = planes
+        for offset in range(AFFINE_MARGIN):
             rows[..., offset], rows[..., -1 - offset] = planes[..., 0], planes[..., -1]
-        padded[:, :_MARGIN], padded[:, -_MARGIN:] = rows[:, :1], rows[:, -1:]
+        padded[:, :AFFINE_MARGIN], padded[:, -AFFINE_MARGIN:] = rows[:, :1], rows[:, -1:]
         out, room = _filled(planes.shape, self.fill), (np.empty((3, width), np.int32), np.empty((6, width)))
         matrix = tuple(map(float, self.matrix))
         kernels.affine_filtered(_flat(padded), padded.shape[2], matrix, self.filter == "bicubic", *room, out)

@@ -20,6 +20,7 @@ from wdsmodule.transforms.user_pipeline import SCALING, normalisation_of
 TO_UINT8_TENSOR = ("ToImage", "PILToTensor", "timm.MaybePILToTensor")
 TO_FLOAT_TENSOR = ("ToTensor", "timm.MaybeToTensor")
 _SCALINGS = (*TO_FLOAT_TENSOR, "ToDtype", "ConvertImageDtype")
+_RESIZES = ("Resize", "RandomResizedCrop")
 _ERASERS = ("RandomErasing", "timm.RandomErasing")
 
 
@@ -71,13 +72,13 @@ class Ending:
 
 
 def with_floats_made_late(steps: Sequence[Any]) -> list[Any] | None:
-    """Move a conversion to float behind the crops, flips and bilinear resizes that part it from the ending.
+    """Move a conversion to float behind the crops, the flips and one bilinear resize that part it from the ending.
 
     On pixels of 8 bits those give the same, within a level. Return None if the steps are not of that form.
     """
     first = next((number for number, step in enumerate(steps) if library_name(step) in _SCALINGS), len(steps))
     moves = list(takewhile(_is_alike_on_floats, steps[first + 1 :]))
-    if not moves:
+    if not moves or sum(library_name(step) in _RESIZES for step in moves) > 1:
         return None
     reordered = [*steps[:first], *moves, steps[first], *steps[first + 1 + len(moves) :]]
     ending = Ending.of(reordered)
@@ -86,7 +87,7 @@ def with_floats_made_late(steps: Sequence[Any]) -> list[Any] | None:
 
 def _is_alike_on_floats(step: Any) -> bool:
     name = library_name(step)
-    if name in ("Resize", "RandomResizedCrop"):
+    if name in _RESIZES:
         return filter_name(step.interpolation) == "bilinear" and step.antialias is True
     if name in ("RandomCrop", "Pad"):
         return not step.fill

@@ -84,9 +84,3 @@ class Plan(View):
             self.resized, self.interpolation, self.down_first = size, filter, down_first
             self.is_view_resized, self.has_resized_tensor = True, self.is_tensor
         self.size = size
-
-    def applied(self, planes: Planes) -> Planes:
-        """Take what the view has cut and flipped through the operations."""
-        for operation in self.operations:
-            planes = operation(planes)
-        return planes

@@ -24,7 +24,9 @@ _LEAST_SIDE = 64
 _SIDE_FOR_LARGE_CROPS = 1024
 _PROBED_PIXELS = 1 << 19  # in each round of the probe, within its least and most rounds
 _MOST_ROUNDS = 6
-_MOST_VALUES_APART = 0.02  # as a share: an operation may round otherwise, and a later one magnify that
+# An operation may round a few values otherwise, and a later one may magnify that for a few of those.
+_MOST_ROUNDED, _MOST_MAGNIFIED = 0.02, 0.001  # as shares of all values
+_ROUNDING = 4 / 255
 
 
 class CannotProbe(Exception):
@@ -57,11 +59,14 @@ def check_fast_way(
 
 
 def _check_close(found: Values, expected: Values, fast: Pipeline) -> None:
+    rounding = _ROUNDING / min(fast.statistics.std if fast.statistics else [1])
     for name, image in expected.items():
-        if isinstance(image, torch.Tensor) and name not in fast.pairs.masks and found[name].shape == image.shape:
-            is_apart = ~torch.isclose(found[name], image, atol=fast.tolerance, rtol=1e-4)
-            if is_apart.sum() <= _MOST_VALUES_APART * is_apart.numel():
-                continue
+        is_image = isinstance(image, torch.Tensor) and name not in fast.pairs.masks and found[name].shape == image.shape
+        if is_image and all(
+            (~torch.isclose(found[name], image, atol=gap, rtol=1e-4)).float().mean() <= share
+            for gap, share in ((fast.tolerance, _MOST_ROUNDED), (rounding, _MOST_MAGNIFIED))
+        ):
+            continue
         torch.testing.assert_close(found[name], image, atol=1e-4, rtol=1e-4)
 
 

@@ -18,7 +18,6 @@ from wdsmodule.transforms import geometry
 from wdsmodule.transforms.compiled import RESIZE_KERNELS
 from wdsmodule.transforms.finish import Mixing, Normalisation, Patch, Pending, PixelColumns, draw_mix
 from wdsmodule.transforms.geometry import Augmentation, Erasure, Framing, View
-from wdsmodule.transforms.operations import mirror, planes_of
 
 Channels = tuple[float, float, float]
 _MAY_BE_UNSET = ("flip_p", "mask_fill")
@@ -96,8 +95,7 @@ class Recipe(ABC):
         """Take a sample's image, as `view` has cut it, through the rest of the view. An array has no view."""
         if view is None:
             return {}
-        planes = planes_of(values["image"])
-        planes = mirror(planes) if view.flipped else planes
+        planes = view.flipped_planes(values["image"])
         values["image"] = planes if view.augmentation is None else view.augmentation(planes)
         return {"image": Pending(self._statistics, [self._patch(view.erasure)] if view.erasure else ())}
 

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from wdsmodule.sample import Box, Shape
 from wdsmodule.transforms.compiled import kernels
 from wdsmodule.transforms.jpeg import Pixels
+from wdsmodule.transforms.kernels.sizes import LANES
 
 Filter = Literal["box", "bilinear", "bicubic", "lanczos"]
 SUPPORT = {"box": 0.5, "bilinear": 1.0, "bicubic": 2.0, "lanczos": 3.0}  # in pixels of the coarser image
 
-_STRIP_ROWS = 32  # that the kernel filters across at once
-_PILLOW_MAY_FILTER_DOWN_FIRST = int(PIL.__version__.partition(".")[0]) >= 13
+_PILLOW = tuple(map(int, PIL.__version__.split(".")[:2]))
 
 
 class Resizing(NamedTuple):
@@ -59,7 +59,9 @@ def loses_more_rows(size: Shape, resized: Shape) -> bool:
 
 
 def pillow_filters_down_first(size: Shape, resized: Shape) -> bool:
-    return _PILLOW_MAY_FILTER_DOWN_FIRST and loses_more_rows(size, resized)
+    if _PILLOW >= (13, 0):
+        return loses_more_rows(size, resized)
+    return _PILLOW >= (12, 2) and size[0] > 100 * size[1] and resized[0] < size[0]
 
 
 def _reach(kept: slice, size: int, resized: int, filter: Filter) -> tuple[int, int]:
@@ -102,7 +104,7 @@ def _filtered_down(planes: Pixels, table: NDArray[np.int32]) -> Pixels:
 def _filtered_across(planes: Pixels, channels: int, table: NDArray[np.int32]) -> Pixels:
     count, height, length = planes.shape
     out = np.empty((count * channels, height, len(table)), np.uint8)
-    room = np.empty((length + len(table), _STRIP_ROWS), np.uint8)
+    room = np.empty((length + len(table), LANES), np.uint8)
     if not kernels.filter_across(planes, channels, table, room, out):
         raise ValueError(f"Planes of {planes.shape} with the strides {planes.strides} cannot be resized.")
     return out

@@ -108,10 +108,11 @@ class Pipeline:
     def way(self) -> str:
         """Say which parts are taken over, for the line at setup."""
         start = f"decoding only what {self.start} needs" if self.start else f"on whole images, as {self.why_no_start}"
+        last = "scaling" if self.end == SCALING else "normalising"
         unknown = (
             f", running {' and '.join(self.unknown_steps)} as written" if self.start and self.unknown_steps else ""
         )
-        return start + unknown + (", and normalising after the transfer" if self.end else "")
+        return start + unknown + (f", and {last} after the transfer" if self.end else "")
 
 
 def name_of(step: Any) -> str:

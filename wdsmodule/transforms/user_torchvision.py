@@ -18,7 +18,7 @@ from wdsmodule.transforms.finish import Pending, PixelColumns
 from wdsmodule.transforms.geometry import View, cut_of
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.known_steps import KNOWN_STEPS, TYPE_OF_FORM, Known, Steps, filter_name, is_v2, library_name
-from wdsmodule.transforms.operations import Planes, as_image, planes_of
+from wdsmodule.transforms.operations import as_image, planes_of
 from wdsmodule.transforms.pipeline_ending import TO_FLOAT_TENSOR, TO_UINT8_TENSOR, Ending, with_floats_made_late
 from wdsmodule.transforms.plan import Form, Plan
 from wdsmodule.transforms.user_pipeline import (
@@ -122,6 +122,9 @@ class FastTorchvisionPipeline(TorchvisionPipeline):
         self._form: Form = "tv_tensor" if self._takes_tv_tensors else "pil"
         all_steps = with_inner_steps(self._steps)
         self._known = {id(step): known for step in all_steps if (known := _as_known(step))}
+        self._prepared = {
+            id(step): self._known[id(step)].prepared(step) for step in all_steps if id(step) in self._known
+        }
         self._unknown_on_tensors = {id(step) for step in all_steps if not _is_known_on_tensors(step)}
         self.may_move = any(library_name(step) not in _KEEP_PLACES for step in self._steps)
         names = set(map(library_name, all_steps))
@@ -177,6 +180,8 @@ class FastTorchvisionPipeline(TorchvisionPipeline):
         shapes = [tuple(step.size) for step in sizings if np.shape(getattr(step, "size", 0)) == (2,)]
         self.shape = shapes[-1] if shapes else None
         drawless = list(takewhile(lambda step: library_name(step) in (*_KEEP_PIXELS, *_FIXED_SIZINGS), start))
+        # The cache holds the view's cut. That is the same each time, and of the last step's size, if at most one resize
+        # and one crop come before any draw.
         is_one_cut = len(set(map(library_name, sizings))) == len(sizings) and sizings[-1] in drawless
         if is_one_cut and np.shape(sizings[-1].size) == (2,):
             self.fixed_start, self._fixed_count = repr([form, *sizings]), len(drawless)
@@ -187,9 +192,9 @@ class FastTorchvisionPipeline(TorchvisionPipeline):
     def _drawn(self, steps: Steps, plan: Plan) -> Steps:
         """Let the leading known steps draw into `plan`, and return the others."""
         for number, step in enumerate(steps):
-            if not self._is_known(step, plan.form) or _resizes_a_tensor_late(step, plan):
+            if not self._is_known(step, plan.form) or _resizes_a_tensor_late(self._known[id(step)], plan):
                 return steps[number:]
-            chosen = self._known[id(step)].draw(step, plan)
+            chosen = self._known[id(step)].draw(self._prepared[id(step)], plan)
             if chosen and (rest := self._drawn(list(chosen), plan)):
                 return [*rest, *steps[number + 1 :]]
         return ()
@@ -222,7 +227,7 @@ class FastTorchvisionPipeline(TorchvisionPipeline):
     def run(self, values: Values, view: View, seed: int) -> PixelColumns:
         plan = view
         assert isinstance(plan, Plan)
-        images = {"image": _flipped_planes(values["image"], plan)}
+        images = {"image": plan.flipped_planes(values["image"])}
         if self.pairs:  # paired images come flipped already
             images |= {name: np.ascontiguousarray(values[name]) for name in self.pairs.images}
         masks = self._masks(values) if self.pairs else {}
@@ -235,31 +240,31 @@ class FastTorchvisionPipeline(TorchvisionPipeline):
             values[name] = mask.numpy()
         return self._ended(values, results, form, plan)
 
-    def _after_rest(self, plan: Plan, images: Values, masks: Values) -> tuple[Values, Values, Form | None]:
+    def _after_rest(self, plan: Plan, planes: Values, masks: Values) -> tuple[Values, Values, Form | None]:
         """Run steps as they are written, and go on with our operations wherever the images allow it.
 
         Return planes and their form, or else the last step's results and None.
         """
-        steps: Steps = plan.rest
-        sample = {name: _in_form(planes, plan.form) for name, planes in images.items()}
+        while plan.rest:
+            images = {name: _in_form(each, plan.form) for name, each in planes.items()}
+            images, masks, steps = self._as_written(plan.rest, images, masks)
+            if not steps:
+                return images, masks, None
+            plan = _plan_for(images)
+            plan.rest = self._drawn(steps, plan)
+            cuts = {name: plan.flipped_planes(cut_of(_pixels_of(image), plan)) for name, image in images.items()}
+            planes, masks = _carried_out(plan, cuts, masks)
+        return planes, masks, plan.form
+
+    def _as_written(self, steps: Steps, images: Values, masks: Values) -> tuple[Values, Values, Steps]:
+        """Run one step, and further ones until a known step can take the images. Also return the steps that are left."""
         while steps:
             step, *steps = steps
-            sample = step(sample | masks) if self._takes_tv_tensors else {"image": step(sample["image"])}
-            masks, sample = {name: sample[name] for name in masks}, {name: sample[name] for name in images}
-            form = _common_form(list(sample.values()))
-            if not steps or form is None or not self._is_known(steps[0], form):
-                continue
-            pixels = {name: _pixels_of(image) for name, image in sample.items()}
-            height, width, channels = pixels["image"].shape
-            plan = Plan.of((height, width), channels, form)
-            plan.is_view_settled = plan.is_tensor  # see _resizes_a_tensor_late
-            steps = self._drawn(steps, plan)
-            cuts = {name: _flipped_planes(cut_of(image, plan), plan) for name, image in pixels.items()}
-            images, masks = _carried_out(plan, cuts, masks)
-            if not steps:
-                return images, masks, plan.form
-            sample = {name: _in_form(planes, plan.form) for name, planes in images.items()}
-        return sample, masks, None
+            sample = step(images | masks) if self._takes_tv_tensors else {"image": step(images["image"])}
+            images, masks = {name: sample[name] for name in images}, {name: sample[name] for name in masks}
+            if steps and (form := _common_form(images)) and self._is_known(steps[0], form):
+                break
+        return images, masks, steps
 
     def _ended(self, values: Values, results: Values, form: Form | None, plan: Plan) -> PixelColumns:
         """`results` are planes if they have a `form`."""
@@ -290,9 +295,9 @@ def _is_known_on_tensors(step: Any) -> bool:
     return not hasattr(step, "antialias") or (step.antialias is True and filter_name(step.interpolation) != "lanczos")
 
 
-def _resizes_a_tensor_late(step: Any, plan: Plan) -> bool:
+def _resizes_a_tensor_late(known: Known, plan: Plan) -> bool:
     """torch's resize is a level from ours, which later steps may magnify. The probe allows that in the view alone."""
-    return plan.form != "pil" and (plan.is_view_settled or plan.is_view_resized) and hasattr(step, "antialias")
+    return plan.is_tensor and known.resizes and (plan.is_view_settled or plan.is_view_resized)
 
 
 def _why_no_start(steps: Sequence[Any]) -> str:
@@ -302,16 +307,11 @@ def _why_no_start(steps: Sequence[Any]) -> str:
     return f"it begins with {name_of(steps[0]) if steps else 'no step'}, and not with a plain crop or resize"
 
 
-def _flipped_planes(pixels: Pixels, plan: Plan) -> Planes:
-    planes = planes_of(pixels)
-    return operations.mirror(planes) if plan.flipped else planes
-
-
 def _carried_out(plan: Plan, images: Values, masks: Values) -> tuple[Values, Values]:
     """The view has been applied to the images, but not to the masks."""
     for step, drawn in plan.moves if masks else ():
         masks = {name: step.transform(mask, drawn) for name, mask in masks.items()}
-    return {name: plan.applied(planes) for name, planes in images.items()}, masks
+    return {name: operations.in_turn(plan.operations, planes) for name, planes in images.items()}, masks
 
 
 def _in_form(planes: Any, form: Form) -> Any:
@@ -330,9 +330,19 @@ def _form_of(image: Any) -> Form | None:
     return form if form and image.dtype == torch.uint8 and image.ndim == 3 and len(image) in (1, 3) else None
 
 
-def _common_form(images: list[Any]) -> Form | None:
-    forms = {(_form_of(image), getattr(image, "shape", None)) for image in images}
+def _common_form(images: Values) -> Form | None:
+    forms = {(_form_of(image), getattr(image, "shape", None)) for image in images.values()}
     return forms.pop()[0] if len(forms) == 1 else None
+
+
+def _plan_for(images: Values) -> Plan:
+    """Begin a plan for what a step has returned."""
+    image, form = images["image"], _common_form(images)
+    assert form is not None
+    channels, height, width = (len(image.getbands()), image.height, image.width) if form == "pil" else image.shape
+    plan = Plan.of((height, width), channels, form)
+    plan.is_view_settled = plan.is_tensor  # see _resizes_a_tensor_late
+    return plan
 
 
 def _pixels_of(image: Any) -> Pixels:

@@ -18,13 +18,13 @@ from wdsmodule.transforms.kernels.compiling import (
     uint32,
     uint64,
 )
+from wdsmodule.transforms.kernels.sizes import AFFINE_MARGIN
 
 Bytes = NDArray[np.uint8]
 Planes = NDArray[np.uint8]
 Numbers = NDArray[np.int32]
 Doubles = NDArray[np.float64]
 
-MARGIN = 2  # pixels around a plane that repeat its edge, which is as far as the bicubic filter reaches
 _FLAT_PLANES = numba.types.Array(uint8, 2, "C", readonly=True)
 _OUT = uint8[:, :, ::1]
 
@@ -122,7 +122,7 @@ def affine_filtered(
 ) -> None:
     """`padded` has a flat plane with a margin for each channel. What comes from outside is left as it is."""
     channels, rows, columns = out.shape
-    height, width = padded.shape[1] // max(1, row_bytes) - 2 * MARGIN, row_bytes - 2 * MARGIN
+    height, width = padded.shape[1] // max(1, row_bytes) - 2 * AFFINE_MARGIN, row_bytes - 2 * AFFINE_MARGIN
     fits = len(padded) == channels and numbers.shape == (3, columns) and room.shape == (6, columns)
     if not fits or min(height, width) < 1 or padded.shape[1] >= 1 << 31:
         return
@@ -135,7 +135,7 @@ def affine_filtered(
             inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
             x, y = x - 0.5 if inside else 0.0, y - 0.5 if inside else 0.0  # bounds the 4 x 4 pixels that are read
             left, top = np.floor(x), np.floor(y)
-            places[column] = int32((top + MARGIN - 1) * row_bytes + left + MARGIN - 1)
+            places[column] = int32((top + AFFINE_MARGIN - 1) * row_bytes + left + AFFINE_MARGIN - 1)
             is_inside[column], across[column], down[column] = inside, x - left, y - top
             between_rows += y != top
         first, last = (1, 1) if between_rows == 0 else (0, 3) if is_bicubic else (1, 2)

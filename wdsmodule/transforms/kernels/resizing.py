@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wdsmodule.transforms.kernels.compiling import float64, int32, int64, kernel, step, step_of_type, uint8, uint64
-from wdsmodule.transforms.kernels.vectors import BLOCK, LANES, WEIGHT_BITS, filter_lanes, transpose_block
+from wdsmodule.transforms.kernels.sizes import LANES
+from wdsmodule.transforms.kernels.vectors import BLOCK, WEIGHT_BITS, filter_lanes, transpose_block
 
 Bytes = NDArray[np.uint8]
 Table = NDArray[np.int32]

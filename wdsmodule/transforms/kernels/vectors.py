@@ -10,8 +10,8 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from wdsmodule.transforms.kernels.compiling import intrinsic
+from wdsmodule.transforms.kernels.sizes import LANES
 
-LANES = 32  # the bytes of a row that `filter_lanes` takes
 BLOCK = 16  # the side of the square that `transpose_block` takes
 WEIGHT_BITS = 22
 
