@@ -8,7 +8,8 @@ from wdsmodule.errors import ConfigError
 from wdsmodule.hashing import Groups, Purpose, hashed
 from wdsmodule.ids import Ids, apportion, starts_of
 from wdsmodule.sample import Shape
-from wdsmodule.sampling.schedule import Buckets, Pacing, Ranks, Schedule, Step, Task, small_buckets_merged
+from wdsmodule.sampling.buckets import Buckets
+from wdsmodule.sampling.schedule import Pacing, Ranks, Schedule, Step, Task
 
 REHEARSALS = 2  # predicting a stored batch twice tells a model that draws at random from one that has changed
 
@@ -43,9 +44,7 @@ class EvalSchedule(Schedule):
         self._members: Ids | None = None
         sizes = np.array([wanted])
         if buckets is not None:
-            groups = Groups(
-                small_buckets_merged(buckets.of_id[self._spread(np.arange(wanted))], buckets.shapes, ranks.size)
-            )
+            groups = Groups(buckets.merged(buckets.of_id[self._spread(np.arange(wanted))], ranks.size))
             self.shapes = [buckets.shapes[name] for name in groups.names]
             self._members = groups.members
             sizes = groups.sizes

@@ -13,10 +13,13 @@ from numpy.typing import NDArray
 from wdsmodule.config.sections import Ordering
 from wdsmodule.errors import ConfigError
 from wdsmodule.hashing import Groups, Purpose, seed_of
+from wdsmodule.ids import Ids
 from wdsmodule.sample import Shape
+from wdsmodule.sampling.buckets import Buckets
 from wdsmodule.sampling.evaluation import EvalSchedule, StoredShapeSchedule
 from wdsmodule.sampling.order import Balanced, Mixture, Shuffle, ShuffleLayout
-from wdsmodule.sampling.schedule import Buckets, Extent, Pacing, Ranks, small_buckets_merged
+from wdsmodule.sampling.queued_schedule import BucketedSources, QueuedSchedule, QueueLayout
+from wdsmodule.sampling.schedule import Extent, Pacing, Ranks
 from wdsmodule.sampling.training import (
     BucketSchedule,
     ChangedSchedule,
@@ -29,6 +32,7 @@ from wdsmodule.sampling.training import (
 )
 
 log = logging.getLogger("wdsmodule")
+_MOST_EVALUATED_SHARDS = 8  # that a node sorts into buckets together
 ENDLESS = 1 << 40  # steps
 
 
@@ -44,6 +48,7 @@ class ScheduleSettings:
     shape: Shape
     plan: ResumePlan = field(default_factory=ResumePlan)
     fills_buckets: bool = True  # False in the order of a checkpoint up to 0.3, which leaves small buckets out
+    queues: QueueLayout | None = None  # of buckets over a window of shards or over a mixture
 
     @property
     def rank_batch(self) -> int:
@@ -148,13 +153,17 @@ def _mixture(
     mixture = Mixture(
         shuffles, weights, period=period, batch_size=distinct_per_batch, seed=settings.seed, first=offsets or 0
     )
-    for source, weight, quota in zip(sources, weights, mixture.quotas, strict=True):
+    _require_quotas(sources, weights, mixture.quotas, period)
+    return mixture
+
+
+def _require_quotas(sources: Sequence[Extent], weights: Sequence[float], quotas: Ids, period: int) -> None:
+    for source, weight, quota in zip(sources, weights, quotas, strict=True):
         if weight and not quota:
             raise ConfigError(
                 f"{source.origin} gets no sample of an epoch of {period:,} at the weight {weight}. "
                 "Raise its weight or train_size."
             )
-    return mixture
 
 
 def _balanced(data: Extent, labels: NDArray[np.int32], seed: int) -> Balanced:
@@ -169,12 +178,11 @@ def _balanced(data: Extent, labels: NDArray[np.int32], seed: int) -> Balanced:
 def bucket_schedule(
     settings: ScheduleSettings, data: Extent, buckets: Buckets, layouts: Sequence[ShuffleLayout]
 ) -> TrainSchedule:
-    data.require_random_access("aspect_buckets")
+    data.require_random_access("The checkpoint's order of buckets")
     fills = settings.fills_buckets and not settings.ordering.pads and data.samples >= settings.global_batch
     merges = fills and not buckets.are_stored
-    groups = Groups(
-        small_buckets_merged(buckets.of_id, buckets.shapes, settings.global_batch) if merges else buckets.of_id
-    )
+    of_id = np.asarray(buckets.of_id)
+    groups = Groups(buckets.merged(of_id, settings.global_batch) if merges else of_id)
     steps_of_groups, left_out = np.divmod(groups.sizes, settings.global_batch)
     if settings.ordering.pads:
         steps_of_groups += left_out > 0
@@ -204,6 +212,37 @@ def bucket_schedule(
     )
 
 
+def queued_schedule(
+    settings: ScheduleSettings, data: BucketedSources, layout: QueueLayout, shuffles: Sequence[ShuffleLayout]
+) -> TrainSchedule:
+    origin, is_windowed = data.sources[0].origin, any(shuffle.by_shard for shuffle in shuffles)
+    if settings.ordering.pads and not settings.weights:
+        raise ConfigError(
+            f"ddp_equalize='pad' would train on every sample of {origin} in each epoch, but buckets over a window of "
+            "shards leave a few to other epochs. Unset it."
+        )
+    _require_quotas(data.sources, settings.weights or [1], data.quotas, data.period)
+    size, left_out = settings.ordering.train_size, data.period - layout.batches * settings.global_batch
+    is_one_period = not size or (not settings.weights and size == data.period)
+    if settings.ranks.rank == 0 and left_out > 0 and is_one_period:
+        log.warning(f"{origin}: the buckets leave out {left_out:,} of {data.period:,} samples, others in each epoch.")
+    if settings.ranks.rank == 0 and layout.lanes < (lanes := max(shuffle.lanes for shuffle in shuffles)):
+        log.warning(
+            f"{origin}: the shards differ so much in their buckets that {lanes // layout.lanes} nodes download each. "
+            "Raise cache_gb, or shuffle the samples with `wdsmodule pack`."
+        )
+    steps = layout.batches if is_one_period else settings.steps_for(size, origin)
+    return QueuedSchedule(settings.batches(steps), data, layout, is_windowed=is_windowed)
+
+
+def _in_windows(data: Extent, buckets: Buckets, ranks: Ranks) -> Buckets:
+    """Going through all shards for each bucket would download them again and again."""
+    shards_per_node = min(max(data.cache_limit // max(data.staged_bytes) // 2 - 1, 1), _MOST_EVALUATED_SHARDS)
+    lanes = 1 if buckets.are_stored else ranks.nodes  # the ranks take stored shapes in turn
+    windows = min(-(-len(data.staged_bytes) // (shards_per_node * lanes)), data.samples // ranks.size)
+    return buckets.in_windows(np.arange(windows) * data.samples // windows, ranks.size)
+
+
 def eval_schedule(
     data: Extent, *, size: int, batch_size: int, ranks: Ranks, shape: Shape, buckets: Buckets | None
 ) -> EvalSchedule:
@@ -219,6 +258,8 @@ def eval_schedule(
     data.require_room(data.cache_limit)
     if not data.remote:
         ranks = Ranks(ranks.rank, ranks.size)  # the order of local data does not depend on nodes
+    if buckets is not None and wanted == data.samples and not data.fits_cache:
+        buckets = _in_windows(data, buckets, ranks)
     schedule: EvalSchedule
     if buckets is not None and buckets.are_stored:
         schedule = StoredShapeSchedule(data.samples, wanted, ranks=ranks, batch_size=batch_size, buckets=buckets)

@@ -6,12 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
-
 from wdsmodule.errors import ConfigError
-from wdsmodule.forking import cached_property
-from wdsmodule.hashing import digest_of
 from wdsmodule.ids import Ids
 from wdsmodule.sample import GIB, Shape
 
@@ -38,11 +33,15 @@ class Extent:
     staged_bytes: Sequence[int]  # of each shard that is read from a copy in the cache
     cache_limit: int
 
-    def require_random_access(self, feature: str) -> None:
+    @property
+    def fits_cache(self) -> bool:
+        return sum(self.staged_bytes) <= self.cache_limit
+
+    def require_random_access(self, feature: str, other_remedy: str = "") -> None:
         if (demand := sum(self.staged_bytes)) > self.cache_limit:
             raise ConfigError(
                 f"{feature} draws from all of {self.origin} at once, so its {demand / GIB:.3g} GiB must fit the cache. "
-                "Raise cache_gb, or use plain shards on a local disk."
+                f"Raise cache_gb, or use plain shards on a local disk{other_remedy}."
             )
 
     def require_room(self, cache_bytes: int, window: int | None = None) -> None:
@@ -58,35 +57,6 @@ class Extent:
                 f"cache_gb is {cache_bytes / GIB:.3g}. Raise cache_gb"
                 + (", or lower shuffle_window." if window else ".")
             )
-
-
-@dataclass(frozen=True)
-class Buckets:
-    shapes: Sequence[Shape]
-    of_id: NDArray[np.int16]
-    are_stored: bool = False  # the shapes of arrays, which cannot be cut to another
-
-    @cached_property
-    def digest(self) -> str:
-        return digest_of(list(self.shapes), np.bincount(self.of_id).tolist())
-
-
-def nearest(log_ratios: ArrayLike, shapes: Sequence[tuple[int, int]]) -> NDArray[np.intp]:
-    """Return the shape whose ratio of height to width is nearest to each ratio."""
-    candidates = np.log([height / width for height, width in shapes])
-    return np.abs(np.asarray(log_ratios)[..., None] - candidates).argmin(axis=-1)
-
-
-def small_buckets_merged(buckets: NDArray[np.int16], shapes: Sequence[Shape], least: int) -> NDArray[np.int16]:
-    """Move each bucket that has fewer than `least` samples into the one of nearest ratio."""
-    sizes, merged_into = np.bincount(buckets), np.arange(buckets.max() + 1, dtype=np.int16)
-    while len(names := np.flatnonzero(sizes)) > 1 and sizes[names].min() < least:
-        small = names[sizes[names].argmin()]
-        others = names[names != small]
-        other = others[nearest(np.log(shapes[small][0] / shapes[small][1]), [shapes[name] for name in others])]
-        merged_into[merged_into == small] = other
-        sizes[other], sizes[small] = sizes[other] + sizes[small], 0
-    return merged_into[buckets]
 
 
 @dataclass(frozen=True)
