@@ -80,7 +80,7 @@ def test_channels_that_a_lambda_has_put_first_stay_there(tmp_path, dtype):
 @pytest.mark.parametrize(
     ("options", "finding"),
     [
-        ({"train_transform": noisy}, "has steps that are not known"),
+        ({"train_transform": noisy}, "not known what its noisy becomes"),
         ({"val_transform": noisy}, "is not seen to have the same"),
         ({"train_transform": noisy, "val_transform": noisy, "recipe": "aspect_buckets", "image_size": 64}, "no aspect"),
     ],

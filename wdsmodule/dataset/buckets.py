@@ -12,27 +12,34 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wdsmodule.dataset.dataset import Dataset
+from wdsmodule.dataset.dataset import Dataset, Part, ProbedSource
+from wdsmodule.dataset.marks import Marks, counted, marks_of, narrowed
+from wdsmodule.dataset.scan import Scan
 from wdsmodule.dataset.selection import looked_up
+from wdsmodule.dataset.shard_tables import InTable
+from wdsmodule.dataset.surveys import is_kept_by_shard
 from wdsmodule.errors import ConfigError
+from wdsmodule.ids import ByBlock, starts_of
+from wdsmodule.kinds.images import Image
 from wdsmodule.sample import Shape
-from wdsmodule.sampling.schedule import Buckets, nearest
+from wdsmodule.sampling.buckets import Buckets, nearest
 from wdsmodule.schema.columns import Column
 from wdsmodule.schema.fields import array_shape, array_suffix
 from wdsmodule.schema.places import Place, Record
 from wdsmodule.transforms.decode import Picture
 
 _HEADER_BYTES = 1 << 14
-_UNREADABLE = -1
 _SEVERAL_SHAPES = "several"
 
+Tiers = Sequence[Sequence[Shape]]  # the buckets' shapes for each size, from the smallest
 
-def buckets_for(dataset: Dataset, shapes: Sequence[Shape] | None, *, training: bool) -> Buckets | None:
-    if shapes is None:
+
+def buckets_for(dataset: Dataset, tiers: Tiers | None, *, training: bool) -> Buckets | None:
+    if tiers is None:
         return None
     if dataset.holds_arrays:
         return _stored_buckets(dataset, training=training)
-    return Buckets(shapes, _nearest_buckets(dataset, shapes))
+    return _nearest_buckets(dataset, tiers)
 
 
 def _files_at(places: Sequence[Place], record: Record) -> Iterator[tuple[bytes, str]]:
@@ -76,13 +83,27 @@ def _as_evaluated(column: Column) -> Column:
     return replace(column, choices=(replace(column.choices[0], places=tuple(column.places)),))
 
 
+def size_scan(probed: ProbedSource, exif_transpose: bool) -> Scan:
+    column = replace(probed.inference.image, kind=Image())  # only its places count
+    in_table = InTable(("width", "height"), _size_in_row, may_be_null=False)
+    measure = partial(_image_size, exif_transpose)
+    return probed.scan("image sizes", column, measure, first_bytes=_HEADER_BYTES, in_table=in_table)
+
+
+def _size_in_row(row: dict[str, Any]) -> list[int] | None:
+    size: list[Any] = [row.get("height"), row.get("width")]
+    return [int(side) for side in size] if all(isinstance(side, (int, float)) and side >= 1 for side in size) else None
+
+
+def shape_scan(probed: ProbedSource, *, training: bool) -> Scan:
+    column = probed.inference.image if training else _as_evaluated(probed.inference.image)
+    return probed.scan("array shapes", column, _array_shape, tally=True, first_bytes=_HEADER_BYTES)
+
+
 def _stored_buckets(dataset: Dataset, *, training: bool) -> Buckets:
     """Make a bucket of each stored shape. An unreadable array goes into the fullest, and is reported when loaded."""
-    scans = []
-    for part in dataset.filled_parts:
-        column = part.schema.image if training else _as_evaluated(part.schema.image)
-        scans.append((part, part.scan("array shapes", column, _array_shape, tally=True, first_bytes=_HEADER_BYTES)))
-    tally = sum((Counter(scan.counts()) for _, scan in scans), Counter[str]())
+    scans = {part: shape_scan(part, training=training) for part in dataset.filled_parts}
+    tally = sum((Counter(scan.counts()) for scan in scans.values()), Counter[str]())
     if _SEVERAL_SHAPES in tally:
         raise ConfigError(
             f"{dataset.origin} has {tally[_SEVERAL_SHAPES]:,} samples in which the arrays that image_key draws from "
@@ -96,26 +117,49 @@ def _stored_buckets(dataset: Dataset, *, training: bool) -> Buckets:
             f"{dataset.origin} has {len(shapes):,} shapes, too many for buckets. Pad them in a collate_fn."
         )
     places = {shape: place for place, shape in enumerate(shapes)}
-    fullest = places[max(shapes, key=tally.__getitem__)]
-    columns = [part.chosen_of(scan.column(partial(looked_up, places, fullest), "int16")) for part, scan in scans]
+    convert = partial(looked_up, places, places[max(shapes, key=tally.__getitem__)])
+    marks = [_of_chosen(part, marks_of(scan, convert, len(shapes))) for part, scan in scans.items()]
     planes = [(1, 1, *json.loads(shape))[-2:] for shape in shapes]
-    return Buckets([(height, width) for height, width in planes], np.concatenate(columns), are_stored=True)
+    return Buckets([(height, width) for height, width in planes], *_joined(marks), are_stored=True)
 
 
-def _nearest_buckets(dataset: Dataset, shapes: Sequence[Shape]) -> NDArray[np.int16]:
-    """Return each sample's bucket. An unreadable image counts as square, and is reported when it is loaded."""
-    buckets_of_parts = []
+def _nearest_buckets(dataset: Dataset, tiers: Tiers) -> Buckets:
+    """An unreadable image counts as square, and is reported when it is loaded."""
+    shapes, marks = [shape for tier in tiers for shape in tier], []
     for part in dataset.filled_parts:
-        measure = partial(_image_size, part.schema.exif_transpose)
-        scan = part.scan("image sizes", part.schema.image, measure, first_bytes=_HEADER_BYTES)
-        buckets_of_parts.append(part.chosen_of(scan.column(partial(_buckets_of_sizes, shapes), "int16")))
-    buckets = np.concatenate(buckets_of_parts)
-    if (buckets == _UNREADABLE).all():
+        scan = size_scan(part, part.schema.exif_transpose)
+        marks.append(_of_chosen(part, marks_of(scan, partial(_buckets_of_sizes, tiers), len(shapes) + 1)))
+    of_id, counts = _joined(marks)
+    if not counts[:, :-1].any():
         raise ConfigError(f"{dataset.origin} has no images whose size can be read. Check it with `wdsmodule inspect`.")
-    buckets[buckets == _UNREADABLE] = nearest(0.0, shapes)
-    return buckets
+    bucket_of_mark = np.append(np.arange(len(shapes)), nearest(0.0, tiers[0])).astype(np.int16)
+    counts[:, bucket_of_mark[-1]] += counts[:, -1]
+    of_id = ByBlock(of_id.sizes, partial(_mapped, bucket_of_mark, of_id))
+    return Buckets(shapes, of_id, counts[:, :-1], tiers=[place for place, tier in enumerate(tiers) for _ in tier])
 
 
-def _buckets_of_sizes(shapes: Sequence[Shape], sizes: list[Any]) -> NDArray[np.intp]:
-    buckets = nearest(np.log([size[0] / size[1] if size else 1.0 for size in sizes]), shapes)
-    return np.where([size is None for size in sizes], _UNREADABLE, buckets)
+def _mapped(table: NDArray[np.int16], of_id: ByBlock, block: int) -> NDArray[np.int16]:
+    return table[of_id.block(block)]
+
+
+def _buckets_of_sizes(tiers: Tiers, sizes: list[Any]) -> NDArray[np.intp]:
+    """Take the nearest ratio in the largest tier that an image fills. One past the last bucket marks no size."""
+    known = np.array([size or (1, 1) for size in sizes])
+    log_ratios, firsts = np.log(known[:, 0] / known[:, 1]), starts_of([len(tier) for tier in tiers])
+    buckets = nearest(log_ratios, tiers[0])
+    for first, tier in zip(firsts[1:], tiers[1:], strict=False):
+        in_tier = nearest(log_ratios, tier)
+        buckets = np.where((known >= np.array(tier)[in_tier]).all(axis=1), first + in_tier, buckets)
+    return np.where([size is None for size in sizes], firsts[-1], buckets)
+
+
+def _of_chosen(part: Part, marks: Marks) -> Marks:
+    """Shards that go through the cache stay apart. All other samples are one block, and so are shuffled as one."""
+    if is_kept_by_shard(part.source):
+        return narrowed(marks, part.chosen_by_block(), part.source.origin)
+    of_id = ByBlock.of(part.chosen_of(marks.of_id), part.block_sizes if part.source.storage.staged else None)
+    return Marks(of_id, counted(map(of_id.block, range(len(of_id.sizes))), marks.counts.shape[1]))
+
+
+def _joined(marks: Sequence[Marks]) -> tuple[ByBlock, NDArray[np.int32]]:
+    return ByBlock.joined([each.of_id for each in marks]), np.concatenate([each.counts for each in marks])

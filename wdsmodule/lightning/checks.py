@@ -48,8 +48,11 @@ def _of_transforms(config: Config) -> Iterator[Doubt]:
         if isinstance(views, tuple) and any(type(view).__name__ in _LAST_STEPS for view in views[1:]):
             finding = f"{name} is a list, so each step makes a view of its own."
             yield Doubt("unlike_transforms", finding, "To run them in turn, use a Compose.")
+    idle = sorted(config.given & {"image_size", "train_crop_size", "val_crop_size"})
+    if idle and getattr(recipe, "sizes", None):
+        yield Doubt("idle_argument", f"The recipe's sizes decide the buckets, so {idle[0]} has no effect.", "Unset it.")
     given = [name for name in transforms if name in config.given]
-    if given and recipe.bucket_shapes(framing_for(images, training=True).crop_size):
+    if given and recipe.bucket_tiers(framing_for(images, training=True).crop_size):
         finding = f"With {' and '.join(given)} in place of the recipe, there are no aspect-ratio buckets."
         yield Doubt("idle_argument", finding, "Unset the transform to keep them.")
 

@@ -99,8 +99,12 @@ class Rendering:
         return self.framing.crop_size, self.framing.crop_size
 
     @cached_property
+    def bucket_tiers(self) -> list[list[Shape]] | None:
+        return self.recipe.bucket_tiers(self.framing.crop_size)
+
+    @cached_property
     def bucket_shapes(self) -> list[Shape] | None:
-        return self.recipe.bucket_shapes(self.framing.crop_size)
+        return [shape for tier in self.bucket_tiers for shape in tier] if self.bucket_tiers else None
 
     @cached_property
     def kinds(self) -> Mapping[str, Kind]:

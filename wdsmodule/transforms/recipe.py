@@ -55,16 +55,17 @@ class Recipe(ABC):
     def draw_augmentation(self, shape: Shape, rng: Random) -> Augmentation | None:
         return None
 
-    def bucket_shapes(self, size: int) -> list[Shape] | None:
+    def bucket_tiers(self, size: int) -> list[list[Shape]] | None:
+        """Return the buckets' shapes for each of their sizes, from the smallest."""
         return None
 
     @property
-    def sizes(self) -> tuple[int, int, int]:
+    def crop_sizes(self) -> tuple[int, int, int]:
         return self.default_sizes
 
     def resize_size_for(self, crop_size: int) -> int:
         """Return the short side before an evaluation crop, keeping the recipe's margin."""
-        _, resize, crop = self.sizes
+        _, resize, crop = self.crop_sizes
         return round(crop_size * resize / crop)
 
     @property

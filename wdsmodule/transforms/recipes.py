@@ -5,8 +5,8 @@
 import math
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
-from numbers import Real
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
 from random import Random
 from typing import Any, Literal
 
@@ -213,6 +213,7 @@ class AspectBucketsRecipe(Recipe):
 
     Args:
         buckets: (height, width) pairs. The default is the largest shapes within an area of image_size squared.
+        sizes: Several sizes in the place of image_size. An image gets the largest that it fills without being enlarged.
         step: The sides of those shapes are multiples of this.
         max_ratio: Their long side is at most this many times the short one.
         flip_p: The probability of a horizontal flip in training.
@@ -223,6 +224,7 @@ class AspectBucketsRecipe(Recipe):
     default_sizes = (1024, 1024, 1024)
 
     buckets: list[tuple[int, int]] | None = None
+    sizes: list[int] | None = None
     step: int = 64
     max_ratio: float = 4.0
     flip_p: float | None = 0.0
@@ -236,14 +238,27 @@ class AspectBucketsRecipe(Recipe):
         if self.buckets is not None:
             valid = isinstance(self.buckets, Sequence) and bool(self.buckets) and all(map(_is_shape, self.buckets))
             self._require(valid, "buckets", "a list of (height, width) pairs")
+        if self.sizes is not None:
+            is_list = isinstance(self.sizes, Sequence) and bool(self.sizes)
+            valid = is_list and all(isinstance(size, Integral) and size >= self.step for size in self.sizes)
+            self._require(valid, "sizes", f"a list of whole numbers from the step, {self.step}, on")
+            self._require(self.buckets is None, "sizes", "either sizes or buckets")
 
-    def bucket_shapes(self, size: int) -> list[Shape]:
+    def __repr__(self) -> str:
+        """The journals of unfinished outputs keep it, so it names `sizes` only where they are set."""
+        shown = [name for name in (field.name for field in fields(self)) if name != "sizes" or self.sizes]
+        return f"{type(self).__qualname__}({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
+
+    def bucket_tiers(self, size: int) -> list[list[Shape]]:
         """
-        >>> AspectBucketsRecipe().bucket_shapes(256)
-        [(128, 512), (192, 320), (256, 256), (320, 192), (512, 128)]
+        >>> AspectBucketsRecipe().bucket_tiers(256)
+        [[(128, 512), (192, 320), (256, 256), (320, 192), (512, 128)]]
         """
         if self.buckets is not None:
-            return [(height, width) for height, width in self.buckets]
+            return [[(height, width) for height, width in self.buckets]]
+        return [self._shapes_within(tier) for tier in sorted(set(self.sizes or [size]))]
+
+    def _shapes_within(self, size: int) -> list[Shape]:
         self._require(self.step <= size, "step", f"at most the image size, {size}")
         shapes = set()
         for short in range(self.step, size + 1, self.step):

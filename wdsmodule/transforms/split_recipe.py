@@ -92,7 +92,7 @@ def normalisation_to_undo(images: Images, *, has_training: bool, has_evaluation:
 
 def framing_for(images: Images, *, training: bool, flips_by_default: bool = True) -> Framing:
     recipe = recipe_of(images.recipe)
-    train_crop, _, val_crop = recipe.sizes
+    train_crop, _, val_crop = recipe.crop_sizes
     if training:
         crop = images.train_crop_size or images.image_size or train_crop
         erasing_p = recipe.default_erasing_p if images.random_erasing_p is None else images.random_erasing_p

@@ -25,7 +25,7 @@ class TimmRecipe(TorchvisionV1Recipe):
     squashes: bool  # both sides are resized to one length before the crop
 
     @property
-    def sizes(self) -> tuple[int, int, int]:
+    def crop_sizes(self) -> tuple[int, int, int]:
         return self.size, self.resize_size_for(self.size), self.size
 
     def resize_size_for(self, crop_size: int) -> int:

@@ -257,7 +257,7 @@ class FastTorchvisionPipeline(TorchvisionPipeline):
         return planes, masks, plan.form
 
     def _as_written(self, steps: Steps, images: Values, masks: Values) -> tuple[Values, Values, Steps]:
-        """Run one step, and further ones until a known step can take the images. Also return the steps that are left."""
+        """Run one step, and further ones until a known step can take the images. Also return the remaining steps."""
         while steps:
             step, *steps = steps
             sample = step(images | masks) if self._takes_tv_tensors else {"image": step(images["image"])}
