@@ -1,12 +1,14 @@
 """Shards read front to back: equal steps, seeded passes, and every shard before any repeats."""
 
+import json
 from collections import Counter
 from itertools import islice
 from pathlib import Path
 
 import pytest
+from pytorch_lightning.callbacks import ModelCheckpoint
 
-from tests.helpers.making import CLASSES, key, labelled, png, write_files, write_folders, write_shards, write_tar
+from tests.helpers.making import CLASSES, key, labelled, png, rich, write_files, write_folders, write_shards, write_tar
 from tests.helpers.reading import global_batches, ids_of, logs, module, numbers, train_loaders
 from tests.helpers.training import Recorder, recorded, records, trainer
 from wdsmodule import ConfigError, ShardError
@@ -47,7 +49,7 @@ def test_more_readers_than_samples_do_not_hang(tmp_path):
 def test_without_counts_a_train_size_streams_with_one_notice_and_exact_validation(tmp_path, shards, server):
     write_shards(tmp_path / "val", [4, 3], first=50)
     dm = module(f"{server.url}/set", f"{server.url}/val", train_size=42, num_workers=1)
-    with logs("streamed.*resume is not exact.*wdsmodule index") as warned:
+    with logs("streamed.*may repeat and miss.*wdsmodule index") as warned:
         dm.setup("fit")
     server.faults["shard-001.tar"] = ["short", 503]
     trainer(2, max_epochs=2).fit(Recorder(tmp_path / "log"), dm)
@@ -132,3 +134,64 @@ def test_tars_joined_with_cat_stream_whole(tmp_path):
     joined = write_files(tmp_path, {"joined.tar": b"".join(map(Path.read_bytes, halves))}) / "joined.tar"
 
     assert streamed_targets(joined, 330) == {key(n): n % 3 for n in range(330)}
+
+
+def test_a_stream_is_filtered_and_keeps_classes(tmp_path, server):
+    write_shards(tmp_path / "set", [20, 31, 9], rich)
+    options = {"train_filter": "score >= 4", "keep_classes": [0, 2], "num_classes": 3, "train_size": 24}
+    batches = list(module(f"{server.url}/set/", **options).train_dataloader())
+
+    assert sorted(numbers(batches)) == [n for n in range(60) if n % 10 >= 4 and n % 3 != 1]
+    assert [label for batch in batches for label in batch["target"].tolist()] == [n % 3 for n in numbers(batches)]
+
+
+@pytest.mark.parametrize(
+    ("condition", "words"), [("scores > 1", "Filter on one of .*score"), ("score > 99", "no sample is left")]
+)
+def test_a_filter_that_no_streamed_sample_passes_is_refused(tmp_path, condition, words):
+    with pytest.raises(ConfigError, match=words):
+        next(iter(module(write_shards(tmp_path, [9], rich), streaming=True, train_filter=condition).train_dataloader()))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_resumed_stream_gives_the_rest_of_its_pass(tmp_path, workers):
+    def loader():
+        return module(shards, streaming=True, train_size=120, shuffle_window=10, num_workers=workers).train_dataloader()
+
+    shards, seen, state = write_shards(tmp_path, [20] * 6), [], None
+    for steps in (4, 6, 4):
+        resumed = loader()
+        if state:
+            resumed.load_state_dict(json.loads(json.dumps(state)))
+        seen += numbers(islice(resumed, steps))
+        state = resumed.state_dict()
+
+    assert len(set(seen)) == len(seen) == 84
+
+
+def test_a_resumed_stream_does_not_fetch_the_shards_that_it_has_finished(tmp_path, server):
+    write_shards(tmp_path / "set", [12] * 10)
+    options = {"train_size": 120, "shuffle_window": 2, "num_classes": 3}
+    before = numbers(islice(first := module(f"{server.url}/set/", **options).train_dataloader(), 13))
+    second = module(f"{server.url}/set/", **options).train_dataloader()
+    second.load_state_dict(first.state_dict())
+    server.fetches.clear()
+
+    assert sorted(before + numbers(second)) == list(range(120))
+    assert sum(server.fetches.values()) <= 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "later_ranks", "train_size"), [(2, 3, 240), (3, 1, 0), (1, 2, 0)])
+def test_a_stream_that_is_resumed_on_other_ranks_repeats_nothing(tmp_path, ranks, later_ranks, train_size):
+    def fit(name, ranks, steps, **options):
+        saver = ModelCheckpoint(tmp_path, name, every_n_train_steps=12, enable_version_counter=False)
+        fitter = trainer(ranks, max_steps=steps, callbacks=[saver], enable_checkpointing=True)
+        dm = module(shards, streaming=True, train_size=train_size, shuffle_window=10, num_workers=1)
+        fitter.fit(Recorder(tmp_path / name), dm, **options)
+        return ids_of(recorded(tmp_path / name))
+
+    shards = write_shards(tmp_path / "set", [20] * 12)
+    seen = fit("first", ranks, 12) + fit("second", later_ranks, 24, ckpt_path=tmp_path / "first.ckpt")
+
+    assert len(set(seen)) == len(seen) == 144

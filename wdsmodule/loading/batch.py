@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from wdsmodule.dataset.stream_progress import Spot
 from wdsmodule.doubts import Notice
 from wdsmodule.sample import BadSample
 from wdsmodule.transforms.finish import Finishing, Floats, Widening
@@ -35,6 +36,7 @@ class Batch:
     records: list[SampleRecord] = field(default_factory=list)
     bad: list[BadSample] = field(default_factory=list)
     bad_ids: list[int] = field(default_factory=list)  # of `bad`, unless they come from a stream
+    spots: list[Spot] = field(default_factory=list)  # of all that it has taken from streams
     notices: set[Notice] = field(default_factory=set)
 
     def values(self, finish: Callable[[Any, Finishing | Widening, Floats | None], Any]) -> dict[str, Any]:

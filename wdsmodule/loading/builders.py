@@ -11,7 +11,8 @@ from torch.utils.data import get_worker_info
 
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.losses import VERIFY
-from wdsmodule.dataset.stream import ExampleStream
+from wdsmodule.dataset.stream import ExampleStream, Streamed
+from wdsmodule.dataset.stream_progress import Spot
 from wdsmodule.errors import SampleError
 from wdsmodule.hashing import seed_of
 from wdsmodule.kinds.images import Array
@@ -22,6 +23,7 @@ from wdsmodule.loading.cutters import DatasetEntryPoints, cutters_for
 from wdsmodule.loading.prefetch import Lookahead
 from wdsmodule.loading.render import Rendering, Row
 from wdsmodule.loading.shared_memory import Slot
+from wdsmodule.loading.stream_ledger import StreamStart
 from wdsmodule.sample import BadSample, Shape
 from wdsmodule.sampling.schedule import Schedule, Task
 from wdsmodule.sampling.training import TrainSchedule
@@ -133,16 +135,17 @@ class StreamBuilder:
     """Each worker reads on in its share of the streams, whatever epoch a task belongs to."""
 
     def __init__(
-        self, streams: Sequence[ExampleStream], schedule: TrainSchedule, rendering: Rendering, first: Task
+        self, streams: Sequence[ExampleStream], schedule: TrainSchedule, rendering: Rendering, start: StreamStart
     ) -> None:
         self.schedule = schedule
         self._streams = streams
         self.rendering = rendering
         weights = np.array(rendering.config.paths.train_weights or [1.0])
         self._shares = weights / weights.sum()
-        self._seed = seed_of(schedule.batches.seed, first.epoch, first.step)  # a resumed run does not replay the start
+        self._seed = seed_of(schedule.batches.seed, *start.began)
+        self._start = start
         self._taken = np.zeros(len(streams))
-        self._open: list[Generator[Example | BadSample, None, None]] = []
+        self._open: list[Generator[Streamed, None, None]] = []
 
     def load_kernels(self) -> None:
         if not all(isinstance(schema.image.kind, Array) for schema in self.rendering.schemas):
@@ -153,21 +156,25 @@ class StreamBuilder:
         step = self.schedule.step(task)
         collator = Collator(self.rendering, slot, self.schedule.batch_size)
         bad: list[BadSample] = []
+        spots: list[Spot] = []
         for seed in step.seeds:
-            collator.add(self._next_good(self._open[self._most_behind()], step.shape, seed, bad))
+            collator.add(self._next_good(self._open[self._most_behind()], step.shape, seed, bad, spots))
         batch = collator.batch(step.mix_seed)
-        batch.bad = list(dict.fromkeys(bad))
+        batch.bad, batch.spots = list(dict.fromkeys(bad)), spots
         return batch
 
-    def _open_streams(self) -> list[Generator[Example | BadSample, None, None]]:
+    def _open_streams(self) -> list[Generator[Streamed, None, None]]:
         worker, workers = _worker_and_count()
         ranks = self.schedule.batches.ranks
         return [
             stream.examples(
+                number=number,
                 seed=seed_of(self._seed, number),
                 reader=ranks.rank * workers + worker,
                 readers=ranks.size * workers,
                 buffer=self.rendering.config.ordering.shuffle_window or _STREAM_BUFFER,
+                shared_out=self._start.shared_out,
+                delivered=self._start.delivered,
             )
             for number, stream in enumerate(self._streams)
         ]
@@ -180,8 +187,11 @@ class StreamBuilder:
         self._taken[stream] += 1
         return stream
 
-    def _next_good(self, examples: Iterator[Example | BadSample], shape: Shape, seed: int, bad: list[BadSample]) -> Row:
-        for example in islice(examples, _BAD_IN_A_ROW):
+    def _next_good(
+        self, examples: Iterator[Streamed], shape: Shape, seed: int, bad: list[BadSample], spots: list[Spot]
+    ) -> Row:
+        for example, spot in islice(examples, _BAD_IN_A_ROW):
+            spots.append(spot)
             if _is_excluded(example, self.rendering):
                 continue
             row = self.rendering.row(example, shape, seed)

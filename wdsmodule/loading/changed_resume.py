@@ -9,7 +9,8 @@ from wdsmodule.errors import ConfigError
 from wdsmodule.formats.source import same_data
 from wdsmodule.ids import apportion
 from wdsmodule.loading.driver import Driver
-from wdsmodule.loading.resume import OrderRecord, Position, differences
+from wdsmodule.loading.ranks import OrderRecord
+from wdsmodule.loading.resume import Position, differences
 from wdsmodule.sampling.factory import cut_epochs
 from wdsmodule.sampling.order import turns_taken
 from wdsmodule.sampling.training import Epochs, ResumePlan

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from wdsmodule.dataset.stream_progress import Spot
 from wdsmodule.doubts import Notice
 from wdsmodule.loading.batch import Batch, SampleRecord
 from wdsmodule.loading.builders import BatchBuilder
@@ -39,11 +40,12 @@ class Delivery:
     bad_ids: list[int]
     notices: set[Notice]
     records: list[SampleRecord]
+    spots: list[Spot]
 
     @classmethod
     def of(cls, batch: Batch, destination: Destination) -> Delivery:
         prepared = destination.prepare(batch) if batch.size else None
-        return cls(prepared, batch.size, batch.bad, batch.bad_ids, batch.notices, batch.records)
+        return cls(prepared, batch.size, batch.bad, batch.bad_ids, batch.notices, batch.records, batch.spots)
 
 
 class InlineFeeder:

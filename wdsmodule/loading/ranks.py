@@ -12,12 +12,14 @@ import os
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import Any
 
 import torch.distributed as dist
 
 from wdsmodule.errors import ConfigError
 from wdsmodule.hashing import digest_of
-from wdsmodule.loading.resume import OrderRecord
+
+OrderRecord = dict[str, Any]  # all that decides which batch comes when, as plain data
 
 PATIENCE_S = 60.0  # for rank 0 to get from a loader that only it uses to the loader that all ranks share
 _PREFETCHED = 2  # batches by which ranks that break off together may differ
@@ -27,7 +29,7 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _store() -> dist.Store | None:
+def shared_store() -> dist.Store | None:
     if not is_distributed() or dist.get_world_size() == 1:
         return None
     # torchrun keeps its store when it restarts a job.
@@ -42,7 +44,7 @@ def agreed(topic: str, order: OrderRecord, changes_from: Callable[[OrderRecord],
     `changes_from` lists how this rank differs from an order of rank 0. Orders that differ are passed over, since rank 0
     may have used other loaders by itself.
     """
-    store = _store()
+    store = shared_store()
     if store is None:
         return order
     if dist.get_rank() == 0:
@@ -81,7 +83,7 @@ def _appears_in_time(store: dist.Store, keys: list[str]) -> bool:
 
 def wait_for_first_rank() -> None:
     """Return once rank 0 has come here, however long that takes."""
-    store = _store()
+    store = shared_store()
     if store is None:
         return
     key = _next_key(store, "arrival")
@@ -93,7 +95,7 @@ def wait_for_first_rank() -> None:
 
 def gathered(topic: str, value_of_rank: str) -> list[str] | None:
     """Return every rank's value, or None if some rank gives none in time, as when rank 0 looks at data on its own."""
-    store = _store()
+    store = shared_store()
     if store is None:
         return None
     keys = [f"wdsmodule/{topic}/{rank}" for rank in range(dist.get_world_size())]
@@ -110,7 +112,7 @@ class EpochWatch:
     """Notices that some rank has left an epoch for the next, as a rank does that has looked at a batch alone."""
 
     def __init__(self, order: OrderRecord, epoch: int) -> None:
-        self._store = _store()
+        self._store = shared_store()
         self._epoch = epoch
         self._prefix = f"wdsmodule/left/{digest_of(order['samples'], order['seed'], order['global batch'])}"
 
@@ -149,7 +151,7 @@ class EpochWatch:
 
 def count_over_ranks(topic: str, new_names: Iterable[str]) -> int | None:
     """Add to a set that all ranks share, and return its size so far. None if there is no other rank to ask."""
-    store = _store()
+    store = shared_store()
     if store is None:
         return None
     with suppress(dist.DistNetworkError):

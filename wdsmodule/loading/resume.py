@@ -22,18 +22,19 @@ from typing import Any
 from wdsmodule.doubts import Doubt, Notice, Remark
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.source import same_data
+from wdsmodule.loading.ranks import OrderRecord
+from wdsmodule.loading.stream_ledger import StreamLedger
 from wdsmodule.sampling.schedule import Ranks
 
 log = logging.getLogger("wdsmodule")
 
 _STATE_VERSION = 1
 TO_GO_ON = "Restore what was, or set on_changed_resume='continue'."
-OrderRecord = dict[str, Any]  # all that decides which batch comes when, as plain data
 
 # Every key of an order record that is not listed here is a setting, and is compared by its value.
 _NOT_SETTINGS = (
     *("data", "content", "sizes", "packed"),  # the fingerprints, which `same_data` compares
-    *("samples", "sources", "layouts", "steps"),  # counts and arrangements that follow from the data and the settings
+    *("samples", "sources", "layouts", "queues", "steps"),  # what follows from the data and the settings
     *("excluded", "joined"),  # compared by `doubts_of_resume`
     "holds out",  # whether val_split is set
     "fills buckets",  # whether buckets that are smaller than a batch are trained on
@@ -139,6 +140,7 @@ class Position:
         self.marks: list[Mark] = []  # since the order last changed
         self.resumed_at: int | None = None  # the step at which the latest pass began, if it was restored
         self.ended_early = False  # a ResumePlan has ended the epoch, and one empty pass is still to come
+        self.streams: StreamLedger | None = None
 
     def take_asked_epoch(self) -> None:
         if self.asked_epoch is not None:
@@ -148,7 +150,8 @@ class Position:
     def state_dict(self) -> dict[str, Any]:
         self.take_asked_epoch()
         state = {"epoch": self.epoch, "step": self.step, "stop": self.stop, "began": self.began, "order": self.order}
-        added = {"trainer epoch": self.trainer_epoch, "marks": list(map(asdict, self.marks))}
+        added: dict[str, Any] = {"trainer epoch": self.trainer_epoch, "marks": list(map(asdict, self.marks))}
+        added |= {} if self.streams is None else {"streams": self.streams.state()}
         return deepcopy({"version": _STATE_VERSION, **state, **added})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -164,6 +167,7 @@ class Position:
         self.order_of_checkpoint = self.order or {}
         self.trainer_epoch = state.get("trainer epoch")
         self.marks = [Mark(**mark) for mark in state.get("marks", ())]
+        self.streams = StreamLedger(state["streams"]) if "streams" in state else None
         self.open = self.restored = True
         self.asked_epoch, self.resumed_at, self.ended_early = None, None, False
 
