@@ -22,10 +22,10 @@ def unclear_selection(part: Part, selection: Selection, split: str) -> Iterator[
     origin, conditions = part.source.origin, selection.filter_of(split)
     for condition in conditions:
         results = filter_results(part, condition)
-        if condition.comparison == "!=" and "," in str(condition.value) and not (results == FAILS).any():
+        if condition.comparison == "!=" and "," in str(condition.value) and not results.count(FAILS):
             finding = f"{origin}: no {condition.key!r} is {condition.value!r}."
             yield Doubt("unclear_selection", finding, "For several values, list a filter for each.")
-        if unknown := int((results == HAS_NO_VALUE).sum()):
+        if unknown := results.count(HAS_NO_VALUE):
             yield Remark(
                 f"{origin}: {unknown:,} samples have no {condition.key!r} to compare, so the filter drops them."
             )

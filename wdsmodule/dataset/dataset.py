@@ -10,22 +10,26 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from wdsmodule.dataset.joins import JoinedData, either
 from wdsmodule.dataset.scan import Scan
+from wdsmodule.dataset.shard_tables import InTable
+from wdsmodule.dataset.surveys import Surveys, is_surveyed
 from wdsmodule.forking import cached_property
 from wdsmodule.formats.source import ALL_BYTES, Fingerprints, Seeds, Source, StagedBlock, Wanted, everything
 from wdsmodule.hashing import digest_of, hash_of_text, key_of
-from wdsmodule.ids import Ids, locate, starts_of
+from wdsmodule.ids import ByBlock, Ids, locate, starts_of
 from wdsmodule.kinds.images import Array
 from wdsmodule.kinds.targets import Classified, Target
-from wdsmodule.sample import BadSample, Limits
+from wdsmodule.sample import BadSample, Limits, Sample
 from wdsmodule.sampling.schedule import Blocks, Extent
 from wdsmodule.schema.columns import Column, Example, Schema, wanted_fields
+from wdsmodule.schema.fields import Fields
 from wdsmodule.schema.infer import Inference
 from wdsmodule.schema.places import Record, as_records, measured
 from wdsmodule.storage.cache import Cache
+from wdsmodule.storage.service import Access
 
 Measure = Callable[[Column, Record], Any]  # gives plain data
 
@@ -38,6 +42,14 @@ class JoinedSource:
     joins: Sequence[JoinedData]
     limits: Limits
     cache: Cache
+    surveys: Surveys | None
+
+    @classmethod
+    def of(cls, source: Source, joins: Sequence[JoinedData], access: Access) -> JoinedSource:
+        joined = cls(source, joins, access.limits, access.cache, None)
+        if not is_surveyed(source, access):
+            return joined
+        return replace(joined, surveys=Surveys(source, access, joined.revision(of_images=True), has_joins=bool(joins)))
 
     @property
     def cache_identity(self) -> object:
@@ -61,12 +73,30 @@ class JoinedSource:
         return records
 
     def scan(
-        self, what: str, column: Column, measure: Measure, *, tally: bool = False, first_bytes: int = ALL_BYTES
+        self,
+        what: str,
+        column: Column,
+        measure: Measure,
+        *,
+        tally: bool = False,
+        first_bytes: int = ALL_BYTES,
+        in_table: InTable | None = None,
     ) -> Scan:
         """Measure one column of every sample. A field is read whole only if its `first_bytes` give no result."""
         revision = key_of(self.revision(of_images=column.kind.is_file), self.limits)
         measure_all = partial(_measured_column, column, measure, first_bytes)
-        return Scan(self.source, self.cache, what, measure_all, revision, data=self, tally=tally)
+        return Scan(self.source, self.cache, what, measure_all, revision, self, tally, self.surveys, in_table)
+
+    def scan_of_json(self, what: str, column: Column, measure: Measure, *, tally: bool = False) -> Scan:
+        """Measure a column that a table beside a shard has too, if it lies in the samples' JSON."""
+        paths = tuple(place.path for place in column.places if place.field == "json" and place.path)
+        in_table = InTable(paths, partial(_measured_row, column, measure, self.limits)) if paths else None
+        return self.scan(what, column, measure, tally=tally, in_table=in_table)
+
+
+def _measured_row(column: Column, measure: Measure, limits: Limits, row: dict[str, Any]) -> Any:
+    record = Record(Fields(Sample("A table", "", {"json": b"{}"}, document=row), limits))
+    return measured(record, partial(measure, column))
 
 
 def _measured_column(column: Column, measure: Measure, first_bytes: int, data: JoinedSource, ids: Ids) -> list[Any]:
@@ -93,7 +123,7 @@ class Part(ProbedSource):
     """A source with its schema, or the `chosen` ids of it in rising order."""
 
     schema: Schema
-    chosen: Ids | None = None
+    chosen: Ids | ByBlock | None = None
     key_prefix: str = ""  # which batches put before each of its keys
 
     @cached_property
@@ -125,11 +155,13 @@ class Part(ProbedSource):
     def source_ids(self, ids: Ids) -> Ids:
         return ids if self.chosen is None else self.chosen[ids]
 
-    def chosen_of(self, column: NDArray[Any]) -> NDArray[Any]:
+    def chosen_of(self, column: ArrayLike) -> NDArray[Any]:
         """Narrow an array that has a value for each sample of the source."""
-        return column if self.chosen is None else column[self.chosen]
+        return np.asarray(column) if self.chosen is None else np.asarray(column)[np.asarray(self.chosen)]
 
     def choice_digest(self) -> str | None:
+        if isinstance(self.chosen, ByBlock):
+            return self.chosen.cache_identity
         return None if self.chosen is None else xxhash.xxh3_128_hexdigest(self.chosen.tobytes())
 
     def where(self, keep: np.ndarray) -> Part:
@@ -139,7 +171,14 @@ class Part(ProbedSource):
     def block_sizes(self) -> Ids:
         if self.chosen is None:
             return self.source.block_sizes
+        if isinstance(self.chosen, ByBlock):
+            return self.chosen.sizes
         return np.diff(np.searchsorted(self.chosen, starts_of(self.source.block_sizes)))
+
+    def chosen_by_block(self) -> ByBlock | None:
+        if isinstance(self.chosen, np.ndarray):
+            return ByBlock.of(self.chosen, self.block_sizes, self.choice_digest() or "")
+        return self.chosen
 
 
 class Dataset:
@@ -255,6 +294,8 @@ class Dataset:
             part, places = self.parts[number], np.flatnonzero(numbers == number).tolist()
             wanted = [everything] * len(part.wanted) if whole else part.wanted
             part_seeds = seeds and [seeds[place] for place in places]
-            records = part.records(part.source_ids(within[places]), wanted, part_seeds)
+            records = part.records(source_ids := part.source_ids(within[places]), wanted, part_seeds)
+            if part.surveys is not None:
+                part.surveys.confirm(source_ids)
             examples.update(zip(places, map(part.example, records), strict=True))
         return [examples[place] for place in range(len(ids))]

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wdsmodule.config.sections import Selection
-from wdsmodule.dataset.dataset import Dataset, Part
-from wdsmodule.dataset.scan import NO_HASH
+from wdsmodule.dataset.dataset import Dataset, Part, ProbedSource
+from wdsmodule.dataset.scan import NO_HASH, Scan
 from wdsmodule.dataset.selection import labels_of, scan_of_values, value_choices
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats.names import composed
@@ -107,8 +107,12 @@ def _groups(part: Part, number: int, split_by: str | None) -> Ids:
     return groups_of(part, split_by)
 
 
+def group_scan(probed: ProbedSource, split_by: str) -> Scan:
+    return scan_of_values(probed, "groups", split_by, _group_of)
+
+
 def groups_of(part: Part, split_by: str) -> Ids:
-    groups = part.chosen_of(scan_of_values(part, "groups", split_by, _group_of).hashes())
+    groups = part.chosen_of(group_scan(part, split_by).hashes())
     if lacking := int((groups == NO_HASH).sum()):
         remedy = (
             f"Set split_by to one of {value_choices(part)}"

@@ -60,19 +60,20 @@ def is_held_out(part: Part, record: HeldOutRecord) -> np.ndarray:
 
 def keys_of_other_images(record: HeldOutRecord, held: Dataset) -> Iterator[str]:
     """Find held-out keys that name other images than they did, as after the samples were numbered anew."""
-    for part in held.filled_parts if record["witnesses"] else ():
+    for part in filter(_has_cheap_keys, held.filled_parts) if record["witnesses"] else ():
         is_witness = np.isin(part.key_hashes(), list(map(int, record["witnesses"])))
         digests = _digests(part, np.flatnonzero(is_witness))
         yield from (key for hashed, (key, digest) in digests.items() if record["witnesses"][hashed] != digest)
 
 
 def _can_tell_apart(parts: Sequence[Part], selection: Selection) -> bool:
-    return selection.split_by is not None or (has_known_keys(parts) and not any(map(_is_users_dataset, parts)))
+    return selection.split_by is not None or all(map(_has_cheap_keys, parts))
 
 
-def _is_users_dataset(part: Part) -> bool:
-    """Reading its keys would mean making every item."""
-    return part.source.contents.is_costly_to_scan and not part.source.shards
+def _has_cheap_keys(part: Part) -> bool:
+    """Reading the keys of a user's Dataset would mean making every item."""
+    is_users_dataset = part.source.contents.is_costly_to_scan and not part.source.shards
+    return has_known_keys([part]) and not is_users_dataset
 
 
 def _units(part: Part, split_by: str | None) -> Ids:
@@ -83,7 +84,7 @@ def _units(part: Part, split_by: str | None) -> Ids:
 
 
 def _witnesses(part: Part) -> dict[str, str]:
-    if _is_users_dataset(part):
+    if not _has_cheap_keys(part):
         return {}
     places = np.arange(min(len(part), _WITNESSES)) if part.source.storage.remote else spread(len(part), _WITNESSES)
     return {hashed: digest for hashed, (_, digest) in _digests(part, places).items()}

@@ -14,6 +14,7 @@ from wdsmodule.config.keys import Join
 from wdsmodule.config.rules import DataEntry, DataPaths, data_paths
 from wdsmodule.config.split_config import Config
 from wdsmodule.dataset.dataset import JoinedSource, ProbedSource
+from wdsmodule.dataset.foreseen import foreseen_scans
 from wdsmodule.dataset.joins import JoinedData, hashes_to_match, matched, outlines
 from wdsmodule.dataset.label_checks import unlisted_shards
 from wdsmodule.dataset.reused_keys import JoinUse, JoinUses
@@ -42,6 +43,7 @@ from wdsmodule.schema.places import Record, is_served
 from wdsmodule.schema.probe import Probe, probe_source, probe_stream
 from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.location import local_path
+from wdsmodule.storage.service import Access
 
 _JOIN_BY_SPLIT = "as in join={'train': ..., 'val': ...}"
 
@@ -62,6 +64,7 @@ class Opener:
         self._found: dict[object, list[UnopenedPart]] = {}
         self._joins: dict[object, JoinedData] = {}
         self._probed: dict[tuple[UnopenedPart, Source], ProbedSource] = {}
+        self._first_shards: dict[UnopenedPart, ProbedSource] = {}
         self._probed_streams: dict[UnopenedPart, Inference] = {}
         self._join_uses = JoinUses(cache)
 
@@ -188,7 +191,8 @@ class Opener:
         config = unopened.config
         source, layout = self.labelled(unopened, source)
         joins = [join for join in unopened.joins if self._serves(join, source, config)]
-        joined = JoinedSource(matched(source, joins, self.cache, self.doubts), joins, config.reading.limits, self.cache)
+        access = Access(config.reading.limits, self.cache, self.doubts)
+        joined = JoinedSource.of(matched(source, joins, self.cache, self.doubts), joins, access)
         request = Request.of(config, layout, lacks_a_join=len(joins) < len(config.reading.join))
         if source.shards:  # cache the inference, so that a warm start opens no shard
             slot = key_of(source.origin, request)
@@ -198,7 +202,23 @@ class Opener:
         self.doubts.settle(inference.doubts)
         for join in joins:
             self._join_uses.add(JoinUse(source, join, config.split))
-        return ProbedSource(**vars(joined), inference=inference)
+        probed = ProbedSource(**vars(joined), inference=inference)
+        if probed.surveys is not None:
+            probed.surveys.foresee = partial(foreseen_scans, probed, config)
+        return probed
+
+    def first_shard(self, unopened: UnopenedPart) -> ProbedSource:
+        if unopened not in self._first_shards:
+            self._first_shards[unopened] = self.probed(unopened, unopened.source.first_shard().open(recount=True))
+        return self._first_shards[unopened]
+
+    def survey(self, unopened: UnopenedPart, source: Source) -> None:
+        """Make the foreseen scans of some of a part's shards, with the columns that its first shard has."""
+        joined = JoinedSource.of(source, [], Access(unopened.config.reading.limits, self.cache, self.doubts))
+        probed = ProbedSource(**vars(joined), inference=self.first_shard(unopened).inference)
+        if probed.surveys is not None:
+            probed.surveys.foresee = partial(foreseen_scans, probed, unopened.config)
+            probed.surveys.read_shards()
 
     def _serves(self, join: JoinedData, source: Source, config: Config) -> bool:
         """Say whether to use a join for a source.

@@ -19,7 +19,7 @@ from wdsmodule.formats.names import split_of
 from wdsmodule.formats.shard_list import shard_identities
 from wdsmodule.formats.source import UnopenedSource
 from wdsmodule.hashing import digest_of, key_of
-from wdsmodule.ids import Ids, starts_of
+from wdsmodule.ids import ByBlock, Ids, starts_of
 from wdsmodule.storage.cache import Cache
 
 _NO_IDS = np.empty(0, np.int64)
@@ -30,7 +30,7 @@ class _Samples:
     """A source, or its `chosen` ids."""
 
     source: UnopenedSource
-    chosen: Ids | None = None
+    chosen: Ids | ByBlock | None = None
 
     @property
     def loose_files(self) -> int:
@@ -49,9 +49,11 @@ class _Samples:
         """Identify the samples. Those of other shards are passed over, since there may be a billion."""
         source = self.source.open()
         if not source.shards:
-            return source.identities(np.arange(len(source)) if self.chosen is None else self.chosen)
+            return source.identities(np.arange(len(source)) if self.chosen is None else np.asarray(self.chosen))
         starts = starts_of(source.block_sizes)
-        if self.chosen is not None:
+        if isinstance(self.chosen, ByBlock):
+            starts = self.chosen.starts
+        elif self.chosen is not None:
             starts = np.searchsorted(self.chosen, starts)
         blocks = np.flatnonzero(np.isin(self.files(), among_shards))
         places = np.concatenate([_NO_IDS, *(np.arange(starts[block], starts[block + 1]) for block in blocks)])

@@ -5,13 +5,16 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from wdsmodule.dataset.shard_tables import InTable
+from wdsmodule.dataset.surveys import Surveys
 from wdsmodule.errors import ConfigError
 from wdsmodule.forking import cached_property, can_fork
 from wdsmodule.formats.source import Source
@@ -20,7 +23,7 @@ from wdsmodule.ids import Ids
 from wdsmodule.parallel import cores, map_processes, progress
 from wdsmodule.sample import GIB
 from wdsmodule.storage.cache import Cache, StoredRecords
-from wdsmodule.storage.records import Rows
+from wdsmodule.storage.records import Rows, no_rows
 
 _SCAN_VERSION = 5
 _CHUNK = 2048
@@ -28,7 +31,7 @@ NO_HASH = -1
 
 
 def can_scan(source: Source, cache: Cache) -> bool:
-    """A scan of remote shards downloads them all, which is only fair if they can then stay."""
+    """A scan that the user has not asked for may download remote shards only if they can then stay."""
     return not source.storage.remote or source.storage.cache_bytes <= cache.bounded.limit
 
 
@@ -46,6 +49,12 @@ class Scan:
     revision: str  # of all the data that it reads
     data: Any = None  # by default the source
     tally: bool = False  # keep a count of each distinct value too
+    surveys: Surveys | None = None  # which keep the values shard by shard
+    in_table: InTable | None = None  # a table may give the values of marks, which are compared with each shard
+
+    @cached_property
+    def portable_key(self) -> str:
+        return key_of(_SCAN_VERSION, self.measure)
 
     @cached_property
     def cache_identity(self) -> str:
@@ -55,9 +64,11 @@ class Scan:
         """Name the scan's slot in the cache, in which the result for changed data replaces the earlier one."""
         return key_of(self.source.origin, self.measure, *more)
 
+    def measured(self, ids: Ids) -> list[Any]:
+        return self.measure(self.source if self.data is None else self.data, ids)
+
     def _chunk(self, start: int) -> list[Any]:
-        data = self.source if self.data is None else self.data
-        return self.measure(data, np.arange(start, min(start + _CHUNK, len(self.source))))
+        return self.measured(np.arange(start, min(start + _CHUNK, len(self.source))))
 
     def _rows(self) -> Rows:
         if not can_scan(self.source, self.cache):
@@ -80,10 +91,20 @@ class Scan:
         return self.cache.get(self.cache_identity, self._rows, slot=self.slot())
 
     def counts(self) -> dict[Any, int]:
-        about = self._stored().records.about
-        return {value: count for value, count in about["tally"] if value is not None}
+        if self.surveys is None:
+            stored = self._stored()
+        else:
+            stored = self.surveys.result(key_of("tally", self.portable_key), self._tally_rows, slot=self.slot())
+        return {value: count for value, count in stored.records.about["tally"] if value is not None}
+
+    def _tally_rows(self) -> Rows:
+        return no_rows({"tally": list(Counter(chain.from_iterable(self.chunks())).items())})
 
     def chunks(self) -> Iterator[list[Any]]:
+        if self.surveys is not None:
+            self.surveys.complete(of_shards := replace(self, in_table=None))
+            yield from (self.surveys.values(of_shards, shard) for shard in range(len(self.source.block_sizes)))
+            return
         stored = self._stored()
         for number in range(stored.records.count):
             yield json.loads(stored.read([number], self._rows, self.source.origin)[0])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,8 @@ from numpy.typing import NDArray
 from wdsmodule.config.conditions import Condition
 from wdsmodule.config.keys import KeySet
 from wdsmodule.dataset.dataset import Dataset, Measure, Part, ProbedSource
-from wdsmodule.dataset.joins import outlines
+from wdsmodule.dataset.joins import JoinedData, outlines
+from wdsmodule.dataset.marks import Marks, ids_with_mark, marks_of
 from wdsmodule.dataset.scan import Scan, can_scan
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError, listed
 from wdsmodule.formats.source import everything
@@ -25,7 +27,7 @@ from wdsmodule.schema import advice
 from wdsmodule.schema.columns import Choice, Column
 from wdsmodule.schema.places import Record, places_named
 
-PASSES, FAILS, HAS_NO_VALUE = 1, 0, -1  # the results of a filter
+PASSES, FAILS, HAS_NO_VALUE = 0, 1, 2  # the results of a filter
 
 
 def _tallied_label(column: Column, record: Record) -> str | None:
@@ -35,7 +37,7 @@ def _tallied_label(column: Column, record: Record) -> str | None:
 
 
 def label_scan(probed: ProbedSource) -> Scan:
-    return probed.scan("labels", probed.inference.target, _tallied_label, tally=True)
+    return probed.scan_of_json("labels", probed.inference.target, _tallied_label, tally=True)
 
 
 def labels_of(part: Part) -> NDArray[np.int32]:
@@ -65,8 +67,9 @@ def class_counts(dataset: Dataset, classes: int) -> list[int]:
             labels = labels_of(part)
             counts += np.bincount(labels[labels >= 0], minlength=classes)[:classes]
         else:
-            slot = scan.slot("class counts", part.chosen)
-            counts += part.cache.result(partial(_sum_of_marks, scan, part.chosen, kind), slot=slot)
+            chosen = None if part.chosen is None else np.asarray(part.chosen)
+            slot = scan.slot("class counts", chosen)
+            counts += part.cache.result(partial(_sum_of_marks, scan, chosen, kind), slot=slot)
     return np.rint(counts).astype(int).tolist()
 
 
@@ -79,18 +82,21 @@ def _sum_of_marks(scan: Scan, chosen: Ids | None, kind: Target) -> list[float]:
     return total.tolist()
 
 
-def _scalar(column: Column, record: Record) -> Any:
+def scalar_in(column: Column, record: Record) -> Any:
     cell = column.find(record)
     return cell.value if cell and isinstance(cell.value, (str, int, float)) else None
 
 
-def scan_of_values(part: Part, what: str, key: str, measure: Measure, *, tally: bool = False) -> Scan:
-    column = Column(key, (Choice(key, places_named(key, outlines(part.joins))),), Plain(key))
-    return part.scan(f"{what} of {key!r}", column, measure, tally=tally)
+def column_of_values(key: str, joins: Sequence[JoinedData] = ()) -> Column:
+    return Column(key, (Choice(key, places_named(key, outlines(joins))),), Plain(key))
+
+
+def scan_of_values(part: ProbedSource, what: str, key: str, measure: Measure, *, tally: bool = False) -> Scan:
+    return part.scan_of_json(f"{what} of {key!r}", column_of_values(key, part.joins), measure, tally=tally)
 
 
 def _as_text(column: Column, record: Record) -> str | None:
-    return None if (value := _scalar(column, record)) is None else str(value).strip()
+    return None if (value := scalar_in(column, record)) is None else str(value).strip()
 
 
 def distinct_values(part: Part, key: str) -> set[str]:
@@ -113,14 +119,18 @@ def value_choices(part: Part) -> str:
     return listed(keys, 40) if keys else "its fields, or join a table that has it"
 
 
-def filter_results(part: Part, condition: Condition) -> NDArray[np.int8]:
+def filter_scan(probed: ProbedSource, condition: Condition) -> Scan:
+    return scan_of_values(probed, "values", condition.key, scalar_in)
+
+
+def filter_results(part: Part, condition: Condition) -> Marks:
     """Return PASSES, FAILS or HAS_NO_VALUE for each sample of the part's source."""
-    origin, scan = part.source.origin, scan_of_values(part, "values", condition.key, _scalar)
+    origin = part.source.origin
     try:
-        results = scan.column(partial(_tested, condition), "int8")
+        results = marks_of(filter_scan(part, condition), partial(_tested, condition), kinds=3)
     except Ambiguous as error:
         raise ConfigError(f"{origin}: {condition.key!r} {error}") from None
-    if (results == HAS_NO_VALUE).all():
+    if results.count(HAS_NO_VALUE) == len(part.source):
         raise ConfigError(
             f"{origin}: no sample has a {condition.key!r} to compare with {condition.value!r}. "
             f"Filter on one of {value_choices(part)}."
@@ -128,20 +138,31 @@ def filter_results(part: Part, condition: Condition) -> NDArray[np.int8]:
     return results
 
 
+def _class_results(part: Part, labels: Collection[int]) -> Marks:
+    return marks_of(label_scan(part), partial(_has_label, part.schema.target_kind, sorted(labels)), kinds=3)
+
+
+def _has_label(kind: Target, labels: list[int], texts: list[str | None]) -> list[int]:
+    wanted, results = set(labels), {}
+    for text in set(texts) - {None}:
+        with suppress(SampleError):
+            results[text] = PASSES if kind.decode(text) in wanted else FAILS
+    return [results.get(text, HAS_NO_VALUE) for text in texts]
+
+
 def _tested(condition: Condition, values: list[Any]) -> list[int]:
-    return [HAS_NO_VALUE if passes is None else int(passes) for passes in map(condition.test, values)]
+    return [HAS_NO_VALUE if passes is None else PASSES if passes else FAILS for passes in map(condition.test, values)]
 
 
 def select(dataset: Dataset, labels: Collection[int] | None, conditions: Sequence[Condition]) -> Dataset:
+    """`dataset` has all samples of its sources."""
     if labels is None and not conditions:
         return dataset
     parts = []
     for part in dataset.filled_parts:
-        if labels is not None:
-            part = part.where(np.isin(labels_of(part), list(labels)))
-        for condition in conditions:
-            part = part.where(part.chosen_of(filter_results(part, condition)) == PASSES)
-        parts.append(part)
+        results = [filter_results(part, condition) for condition in conditions]
+        results += [] if labels is None else [_class_results(part, labels)]
+        parts.append(replace(part, chosen=ids_with_mark(results, PASSES, part.source.origin)))
     if not any(map(len, parts)):
         raise ConfigError(f"{dataset.origin}: no sample is left after choosing classes and filtering. Loosen them.")
     return Dataset(parts)

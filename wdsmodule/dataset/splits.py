@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -30,12 +30,14 @@ from wdsmodule.dataset.opener import Opener, UnopenedPart, cannot_be_streamed
 from wdsmodule.dataset.overlap import holds_a_file_twice, is_named_as_training, may_overlap, overlap, shared_image_root
 from wdsmodule.dataset.selection import has_known_keys, select, without
 from wdsmodule.dataset.stream import ExampleStream
+from wdsmodule.dataset.stream_choice import StreamChoice
 from wdsmodule.doubts import Doubts
 from wdsmodule.errors import ConfigError, DataError
 from wdsmodule.formats.names import split_in_path
 from wdsmodule.formats.source import Source
 from wdsmodule.schema.classes import ClassList, class_labels
 from wdsmodule.schema.infer import NoTargetFound
+from wdsmodule.schema.probe import probe_stream
 from wdsmodule.storage.cache import Cache
 
 _Divided = Sequence[tuple[Dataset, Dataset | None]]  # for each training source, what is trained on and what is held out
@@ -98,11 +100,11 @@ class Splits:
         if split not in self._suited:
             self._suited[split] = all(
                 self.class_resolver.suits(self.opener.probed(unopened, unopened.source.open()), unopened.config)
-                for unopened in self._unopened_parts(split)
+                for unopened in self.unopened_parts(split)
             )
         return self._suited[split]
 
-    def _unopened_parts(self, split: str) -> list[UnopenedPart]:
+    def unopened_parts(self, split: str) -> list[UnopenedPart]:
         holder = self._holder_of(split)
         return [unopened for paths in self._paths_of(holder) for unopened in self.find(paths, holder)]
 
@@ -123,19 +125,19 @@ class Splits:
     def open_sources(self, split: str) -> None:
         """Index and count a split, without reading its labels. Remote shards without counts are downloaded for it."""
         is_held_out = split == "val" and self._config.selection.val_split
-        for unopened in self._unopened_parts(split):
+        for unopened in self.unopened_parts(split):
             (unopened.source.open_if_counted if is_held_out else unopened.source.open)()
 
     def is_remote(self, split: str) -> bool:
         return any(
-            file.location.kind != "local" for unopened in self._unopened_parts(split) for file in unopened.source.shards
+            file.location.kind != "local" for unopened in self.unopened_parts(split) for file in unopened.source.shards
         )
 
     def stored_samples(self, split: str) -> int | None:
         """Count what the paths of a split hold, if they are named and that takes no download."""
         if not self._config.paths.sets(split) or (split == "train" and self._config.paths.streaming):
             return None
-        opened = _opened_if_counted(self._unopened_parts(split))
+        opened = _opened_if_counted(self.unopened_parts(split))
         return None if opened is None else sum(len(self.opener.labelled(*pair)[0]) for pair in opened)
 
     def whole(self, paths: DataPaths, split: str) -> Dataset:
@@ -154,11 +156,7 @@ class Splits:
 
     def narrowed(self, dataset: Dataset, split: str) -> Dataset:
         """Apply `keep_classes` and the split's filter."""
-        selection, labels = self.configs[split].selection, None
-        if selection.keep_classes is not None and split != "predict":
-            classes = self.class_resolver.class_list
-            labels = class_labels(selection.keep_classes, classes.names, classes.count)
-            self.doubts.settle(numbers_that_are_names(selection.keep_classes, classes.names))
+        selection, labels = self.configs[split].selection, self._kept_labels(split)
         for part in dataset.filled_parts:
             self.doubts.settle(unclear_selection(part, selection, split))
         chosen = select(dataset, labels, selection.filter_of(split))
@@ -167,6 +165,15 @@ class Splits:
             if split != "predict" and not selection.filter_of(split):
                 self.doubts.settle(mixed_split_folders(part.source.origin, part.inference.splits_in_keys))
         return chosen
+
+    def _kept_labels(self, split: str) -> Collection[int] | None:
+        wanted = self.configs[split].selection.keep_classes
+        if wanted is None or split == "predict":
+            return None
+        classes = self.class_resolver.class_list
+        labels = class_labels(wanted, classes.names, classes.count)
+        self.doubts.settle(numbers_that_are_names(wanted, classes.names))
+        return labels
 
     def training(self) -> list[Dataset] | None:
         """Return a data set for each weighted source, or None if some shards have no count."""
@@ -196,16 +203,21 @@ class Splits:
 
     def _stream(self, unopened_parts: Sequence[UnopenedPart]) -> ExampleStream:
         parts, split_folders = [], set[str]()
+        conditions = self._config.selection.train_filter
+        choice = StreamChoice(conditions, self._kept_labels("train"))
         for unopened in unopened_parts:
             if (stream := unopened.source.stream()) is None:
                 raise cannot_be_streamed(unopened.source)
             parts.append((stream, self.class_resolver.stream_schema(unopened, stream)))
             inference = self.opener.probed_stream(unopened, stream)
-            self.doubts.settle(mixed_splits(unopened.source.origin, inference.split_column, inference.split_values))
+            if conditions:
+                choice.refuse_unknown_keys(probe_stream(unopened.source.origin, stream, unopened.config.reading))
+            else:
+                self.doubts.settle(mixed_splits(unopened.source.origin, inference.split_column, inference.split_values))
             split_folders.update(inference.splits_in_keys)
         origin = unopened_parts[0].source.origin
         self.doubts.settle(mixed_split_folders(origin, split_folders))
-        return ExampleStream(origin, parts, split_folders)
+        return ExampleStream(origin, parts, split_folders, choice)
 
     def evaluation(self, split: str) -> dict[str | None, Dataset]:
         """Return a split's sets by name; a single one has the name None."""
@@ -293,7 +305,7 @@ class Splits:
 
     def _named_sets(self, split: str) -> dict[str | None, Dataset]:
         self.open_sources(split)  # before the class list, which may come from the same shards
-        if any(unopened.joins for unopened in self._unopened_parts(split)):
+        if any(unopened.joins for unopened in self.unopened_parts(split)):
             self._open_splits_before(split)
         try:
             sets = {name: self.whole(paths, split) for name, paths in self._config.paths.sets(split).items()}
@@ -343,13 +355,13 @@ class Splits:
 
     def _check_held_out(self, held: Dataset, trained: Sequence[Part]) -> None:
         """A held-out part is apart by construction, unless the training data holds a file more than once."""
-        sources = list({id(unopened): unopened.source for unopened in self._unopened_parts("train")}.values())
+        sources = list({id(unopened): unopened.source for unopened in self.unopened_parts("train")}.values())
         if "overlap" not in self.doubts.allow and holds_a_file_twice(sources, held.cache):
             self.doubts.settle(overlap(held, self.configs["val"], trained, sources))
 
     def _check_overlap(self, dataset: Dataset, split: str) -> None:
         try:
-            sources = [unopened.source for unopened in self._unopened_parts("train")]
+            sources = [unopened.source for unopened in self.unopened_parts("train")]
         except DataError:  # evaluation alone needs no training data
             return
         if "overlap" not in self.doubts.allow and may_overlap(dataset, sources):

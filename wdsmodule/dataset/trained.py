@@ -63,5 +63,5 @@ def trained_samples(part: Part, record: TrainedRecord, held_out: HeldOutRecord |
         return 0
     is_trained = np.ones(len(part), bool) if held_out is None else ~is_held_out(part, held_out)
     for condition in starmap(Condition, record["filter"]):
-        is_trained &= part.chosen_of(filter_results(part, condition)) == PASSES
+        is_trained &= part.chosen_of(filter_results(part, condition).of_id) == PASSES
     return int(is_trained.sum())

@@ -14,6 +14,7 @@ import numpy as np
 from wdsmodule.doubts import Remark
 from wdsmodule.errors import ConfigError
 from wdsmodule.forking import cached_property
+from wdsmodule.formats.index_folder import COUNTS, IndexFolder, indexing
 from wdsmodule.formats.shard import INDEX_VERSION, Container, LocalShard, NotInPlace, StagedShard, Summary, bad_shard
 from wdsmodule.formats.sidecars import scattered_counts
 from wdsmodule.formats.source import (
@@ -165,6 +166,16 @@ class ShardList:
             unknown = [file for file in unknown if not self._can_wait(file, self.counts)]
         self._surveyed(unknown)
 
+    def lacks_counts(self, *, recount: bool) -> bool:
+        """Say whether some remote shard has to be downloaded to be counted, whatever this machine's cache knows."""
+        if not recount:
+            self._search_for_counts(self._uncounted([None] * len(self.shards)))
+        return any(file.location.kind != "local" and (recount or file not in self.counts) for file in self.shards)
+
+    def all_counts(self) -> list[int]:
+        """Count every shard whole, also where only a split of its samples is used."""
+        return replace(self, arrange=None).open().block_sizes.tolist()
+
     def first_shard(self) -> ShardList:
         if self.shards[0].location.kind == "local" and not self.container.is_never_in_place(self.shards[0]):
             return self
@@ -221,12 +232,20 @@ class ShardList:
         return [file for file in unknown if file.location.kind != "local" and file not in self.counts]
 
     def _search_for_counts(self, uncounted: list[File]) -> None:
+        self.counts |= self._counts_in_index() if uncounted else {}
+        uncounted = [file for file in uncounted if file not in self.counts]
         by_directory: dict[Location, list[File]] = {}
         for file in uncounted:
             if file.location.kind != "pipe":
                 by_directory.setdefault(file.location.parent, []).append(file)
         for files in by_directory.values():
             self.counts |= scattered_counts(files, self.options.access)
+
+    def _counts_in_index(self) -> dict[File, int]:
+        index = IndexFolder(self.shards, self.options.access)
+        if indexing.get().recounts or not (counts := index.version_of(COUNTS)):
+            return {}
+        return dict(zip(self.shards, map(int, counts.split()), strict=True))
 
     def _can_wait(self, file: File, counts: dict[File, int]) -> bool:
         """Say whether a shard need not be fetched until it is read, because its count is known."""

@@ -108,6 +108,10 @@ class Inference:
     guessed_target: str  # the column that is taken as the target only because its table has no other
 
     @property
+    def image(self) -> Column:
+        return self.columns[0]
+
+    @property
     def target(self) -> Column:
         return self.columns[1]
 

@@ -86,6 +86,17 @@ def unreachable_sidecar(error: Exception, needed_for: str = "") -> Notice:
     return Doubt("unread_sidecar", str(error), f"If that file exists, it gives {needed_for}.")
 
 
+def read_file_if_there(location: Location, access: Access) -> bytes | None:
+    """Many servers refuse access to a name that is not there, so only one that keeps failing raises an error."""
+    try:
+        file = File(location, None, "") if location.kind == "http" else stat(location, access)
+        return b"".join(download(file, access.limits))
+    except Unreachable:
+        raise
+    except ShardError:
+        return None
+
+
 def read_small_file(file: File, limits: Limits) -> bytes:
     """Read a whole sidecar. A server may keep it compressed, or compress it on the way and so change its size."""
     if file.location.kind == "http":
