@@ -15,13 +15,17 @@ from wdsmodule.doubts import Doubts
 from wdsmodule.errors import ConfigError, DataWarning
 from wdsmodule.formats.sidecars import MANIFEST, write_manifest
 from wdsmodule.formats.source import Source
-from wdsmodule.tools.inputs import open_splits
+from wdsmodule.storage.secrets import redact
+from wdsmodule.tools.index_config import index_config
+from wdsmodule.tools.inputs import is_config, open_splits
 from wdsmodule.writing.team import Team, team_of_command
 
 
 def index(
     path: str | Path,
-    *,
+    *overlays: str | Path,
+    out: str | Path | None = None,
+    beside: bool = False,
     manifest: str | Path | None = None,
     recount: bool = False,
     counts_only: bool = False,
@@ -31,18 +35,30 @@ def index(
 ) -> dict[str, Any]:
     """Index and count data ahead of time, and find the entry points of its JPEGs, into the cache.
 
+    With a config, do all that its training would have to learn of the shards first, as for filters and buckets.
+
     Args:
-        path: A directory, pattern or URL. Shards of every split are taken.
+        path: A directory, pattern or URL, of which shards of every split are taken. Or a LightningCLI config.
+        overlays: Further configs that change the first.
+        out: With a config, write the result to this directory, for all nodes that have it as WDSMODULE_INDEX_DIR.
+        beside: With a config, write the result to wdsmodule-index beside the shards, where every node looks.
         manifest: Also write the counts to this file or directory, to be published beside the shards.
-        recount: Download remote shards to count them even if a sidecar gives counts.
+        recount: Download remote shards to count them even if a sidecar gives counts, and believe no table.
         counts_only: Leave the entry points of local JPEGs for training to find. Finding them reads every image.
         overwrite: Replace an existing manifest.
         image_key: The image_key that training will use. It decides where keys with several dots end.
         cache_dir: Where indexes and downloads go.
 
     Returns:
-        The numbers of `samples` and `shards`, and the path of the `manifest`.
+        The numbers of `samples` and `shards`, and the path of the `manifest`. For a config, the numbers of `samples`
+        that each split uses, and the folder of the `index` for each directory of shards.
     """
+    if is_config(path):
+        if manifest or image_key:
+            raise ConfigError("--manifest and --image-key are for a path. With a config, give --out or --beside.")
+        return index_config([path, *overlays], out=out, beside=beside, recount=recount, cache_dir=cache_dir)
+    if overlays or out or beside:
+        raise ConfigError(f"Further configs, --out and --beside need a config, and {redact(str(path))} is none.")
     target = None if manifest is None else Path(manifest)
     if target is not None and (target.is_dir() or not target.suffix):
         target /= MANIFEST
