@@ -13,6 +13,7 @@ import pytorch_lightning as pl
 import torch.distributed as dist
 
 from tests.helpers.reading import identities, module
+from tests.helpers.scraped import captioned
 from tests.helpers.training import Recorder, trainer
 from wdsmodule.writing.team import end_gloo_group
 
@@ -67,6 +68,29 @@ def nodes(data, log):
         for batch in second:
             record(f"{log}/plain", dist.get_rank(), batch)
     dist.barrier()
+
+
+class Killed(pl.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == self.step:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def mixture_in_buckets(log, cache_gb, killed_at, url):
+    """Under torchrun, with a cache for each node. It goes on from its checkpoint if there is one."""
+    nodes, checkpoint = int(os.environ["WORLD_SIZE"]), Path(log) / "last.ckpt"
+    choice = {"train_weights": [3, 2], "train_filter": "score >= 2", "batch_size": 16, "num_workers": 1}
+    cache = {"cache_dir": f"{log}/cache {os.environ['RANK']}", "cache_gb": float(cache_gb)}
+    saver = pl.callbacks.ModelCheckpoint(log, "last", every_n_train_steps=30, enable_version_counter=False)
+    callbacks = [saver, Killed(int(killed_at))]
+    trainer(strategy="ddp", num_nodes=nodes, callbacks=callbacks, enable_checkpointing=True).fit(
+        Recorder(f"{log}/on {nodes}"),
+        captioned([f"{url}/a/", f"{url}/b/"], **choice, **cache),
+        ckpt_path=checkpoint if checkpoint.exists() else None,
+    )
 
 
 SIGNALS = (signal.SIGUSR1, signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGRTMIN + 3)

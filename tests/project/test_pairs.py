@@ -70,8 +70,6 @@ REFUSED = {  # with the words of the refusal
         for other in (
             "buckets",
             "mixing",
-            "classes",
-            "filter",
             "held out",
             "balance",
             "join",
@@ -80,7 +78,6 @@ REFUSED = {  # with the words of the refusal
             "multilabel",
         )
     },
-    ("mixture", "buckets"): "each decide which samples form a batch",
     ("mixture", "balance"): "each decide which samples form a batch",
     ("buckets", "balance"): "each decide which samples form a batch",
     ("buckets", "window"): "shuffle_window cannot hold",

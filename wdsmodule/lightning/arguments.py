@@ -194,7 +194,7 @@ def has_classes(configs: Configs) -> bool:
 
 
 def _trains_in_buckets(images: Images) -> bool:
-    return recipe_for(images, training=True).bucket_shapes(framing_for(images, training=True).crop_size) is not None
+    return recipe_for(images, training=True).bucket_tiers(framing_for(images, training=True).crop_size) is not None
 
 
 def _check_sizes(images: Images) -> None:
@@ -205,7 +205,7 @@ def _check_sizes(images: Images) -> None:
         f"val_resize_size={framing.resize_size} is smaller than the validation crop, {framing.crop_size}. Raise it, "
         "or set val_crop_size.",
     )
-    buckets = recipe_of(images.recipe).bucket_shapes(framing_for(images, training=True).crop_size)
+    buckets = recipe_of(images.recipe).bucket_tiers(framing_for(images, training=True).crop_size)
     refuse(
         buckets and framing.resize_size != framing.crop_size,
         "aspect_buckets resizes to cover each bucket. Leave val_resize_size unset.",
@@ -252,17 +252,16 @@ def _check_mask_fill(images: Images) -> None:
 
 
 def _check_ordering(config: Config) -> None:
-    from_all_data = {
-        "balance_classes": config.ordering.balance_classes,
+    others = {
+        "train_weights": config.paths.train_weights,
         "aspect_buckets": _trains_in_buckets(config.images),
     }
-    chosen = [name for name, is_set in {"train_weights": config.paths.train_weights, **from_all_data}.items() if is_set]
-    refuse(len(chosen) > 1, f"{' and '.join(chosen)} each decide which samples form a batch. Keep one.")
-    for name, is_set in from_all_data.items():
-        refuse(
-            is_set and config.ordering.shuffle_window,
-            f"{name} draws from all the data at once, so shuffle_window cannot hold. Unset one.",
-        )
+    for name, is_set in others.items() if config.ordering.balance_classes else ():
+        refuse(is_set, f"balance_classes and {name} each decide which samples form a batch. Keep one.")
+    refuse(
+        config.ordering.balance_classes and config.ordering.shuffle_window,
+        "balance_classes draws from all the data at once, so shuffle_window cannot hold. Unset one.",
+    )
 
 
 def check_streamable(config: Config, cause: str) -> None:
@@ -270,8 +269,6 @@ def check_streamable(config: Config, cause: str) -> None:
         "aspect_buckets (image sizes)": _trains_in_buckets(config.images),
         "the recipe's repeats": recipe_for(config.images, training=True).repeats > 1,
         "join": config.reading.join,
-        "keep_classes": config.selection.keep_classes,
-        "train_filter": config.selection.train_filter,
         "val_split": config.selection.val_split,
         "balance_classes": config.ordering.balance_classes,
     }

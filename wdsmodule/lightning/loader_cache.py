@@ -172,7 +172,7 @@ class LoaderCache:
                 self._count_left_out(data, config)
             rendering = _rendering(config, data)
             self.doubts.settle(checks.of_images(rendering))
-            buckets = buckets_for(data, rendering.bucket_shapes, training=False)
+            buckets = buckets_for(data, rendering.bucket_tiers, training=False)
             loaders[name] = EvalLoader(data, rendering, driver, self.bad_samples, buckets=buckets, size=size, seed=seed)
             if config.reading.has_classes or (split == "predict" and has_classes(configs)):
                 with suppress(ConfigError):  # the data may have no labels, and the training data may be gone by now
@@ -213,7 +213,7 @@ def _training_data(splits: Splits, config: Config) -> tuple[TrainingData, Render
         if (sources := splits.training()) is not None:
             whole = Dataset([part for source in sources for part in source.parts])
             rendering = _rendering(config, whole)
-            return IndexedData(sources, buckets_for(whole, rendering.bucket_shapes, training=True)), rendering
+            return IndexedData(sources, buckets_for(whole, rendering.bucket_tiers, training=True)), rendering
         _fall_back_on_streaming(splits, config)
     streams = splits.streams()
     return StreamedData(streams), Rendering.of(config, [schema for stream in streams for schema in stream.schemas])
@@ -230,7 +230,7 @@ def _fall_back_on_streaming(splits: Splits, config: Config) -> None:
         )
     check_streamable(config, f"streaming {origin}, which has no counts,")
     finding = (
-        f"{origin} has no sample counts, so it is streamed: an epoch may repeat and miss samples, batches "
-        "depend on the number of ranks, and a resume is not exact."
+        f"{origin} has no sample counts, so it is streamed: an epoch may repeat and miss samples, and "
+        "batches depend on the number of ranks and on resumes."
     )
     splits.doubts.settle([Remark(f"{finding} Run `wdsmodule index` on it once to get those guarantees.")])

@@ -26,9 +26,10 @@ from wdsmodule.loading.ranks import agreed
 from wdsmodule.loading.render import Rendering
 from wdsmodule.loading.resume import differences
 from wdsmodule.sample import BadSample
+from wdsmodule.sampling.buckets import Buckets
 from wdsmodule.sampling.evaluation import ContinuedSchedule, EvalSchedule
 from wdsmodule.sampling.factory import eval_schedule
-from wdsmodule.sampling.schedule import Buckets, Ranks, Task
+from wdsmodule.sampling.schedule import Ranks, Task
 
 _LEAST_PER_RANK = 2
 _LEAST_BAD_PLANNED_FOR = 100  # more than evaluation tolerates, since `allow` lifts that budget
@@ -99,8 +100,8 @@ class EvalLoader(Loader):
         buckets, shape = self._buckets, self.rendering.shape
         if buckets is not None:
             # A batch may also hold samples of a bucket that was too small for one of its own.
-            shape = buckets.shapes[max(buckets.of_id[proven], key=np.bincount(buckets.of_id).__getitem__)]
-            buckets = replace(buckets, of_id=buckets.of_id[keep])
+            shape = buckets.shapes[max(buckets.of_id[proven], key=buckets.sizes.__getitem__)]
+            buckets = buckets.where(keep)
         rest = self._schedule_of(self._data.where(keep), buckets, ranks)
         return ContinuedSchedule(rest, np.flatnonzero(keep), proven, shape)
 

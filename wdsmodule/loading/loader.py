@@ -34,8 +34,9 @@ from wdsmodule.loading.render import Rendering
 from wdsmodule.loading.shared_memory import ALIGNMENT
 from wdsmodule.loading.workers import Workers, cpu_as_default_device
 from wdsmodule.sample import BadSample
+from wdsmodule.sampling.buckets import Buckets
 from wdsmodule.sampling.evaluation import evaluation_seeds, subset_ids
-from wdsmodule.sampling.schedule import Buckets, Ranks, Schedule, Task
+from wdsmodule.sampling.schedule import Ranks, Schedule, Task
 from wdsmodule.schema.columns import Schema
 from wdsmodule.seeding import globals_preserved
 from wdsmodule.storage import open_files

@@ -21,13 +21,12 @@ from wdsmodule.loading.builders import BatchBuilder, IndexedBuilder
 from wdsmodule.loading.changed_resume import Change, plan_of, planned_change, refuse_lost_step
 from wdsmodule.loading.device import Placement
 from wdsmodule.loading.driver import Driver, state_that_lightning_drops
-from wdsmodule.loading.feeder import InlineFeeder
+from wdsmodule.loading.feeder import Delivery, InlineFeeder
 from wdsmodule.loading.loader import Loader
-from wdsmodule.loading.ranks import EpochWatch, agreed, count_over_ranks
+from wdsmodule.loading.ranks import EpochWatch, OrderRecord, agreed, count_over_ranks
 from wdsmodule.loading.render import Rendering
 from wdsmodule.loading.resume import (
     Mark,
-    OrderRecord,
     Pass,
     Position,
     differences,
@@ -41,6 +40,7 @@ from wdsmodule.loading.training_data import TrainingData
 from wdsmodule.parallel import cores
 from wdsmodule.sampling.factory import ENDLESS, ScheduleSettings
 from wdsmodule.sampling.order import ShuffleLayout
+from wdsmodule.sampling.queued_schedule import QueueLayout
 from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.sampling.training import TrainSchedule
 
@@ -198,19 +198,7 @@ class ResumableLoader(Loader):
         order = self._order(ranks)
         if self._scheduled is None or self._scheduled[:2] != (ranks, order):
             self.close()
-            config = self.rendering.config
-            settings = ScheduleSettings(
-                config.ordering,
-                weights=config.paths.train_weights,
-                repeats=order["repeats"],
-                seed=order["seed"],
-                ranks=ranks,
-                shape=self.rendering.shape,
-                plan=plan_of(order),
-                fills_buckets=order["fills buckets"],
-            )
-            layouts = [ShuffleLayout(**layout) for layout in order["layouts"]]
-            self._scheduled = ranks, order, self._data.schedule(settings, layouts)
+            self._scheduled = ranks, order, self._data.schedule(self._settings(order, ranks), _layouts_of(order))
         schedule = self._scheduled[2]
         return {**order, "steps": schedule.steps}, schedule
 
@@ -234,15 +222,31 @@ class ResumableLoader(Loader):
             "excluded": len(self.rendering.config.selection.exclude),
             "fills buckets": True,
         }
-        before = self._position.order
-        if before is not None:
-            if not differences(before, order):  # these hold until the next change
-                order["fills buckets"] = before.get("fills buckets", False)
-                order |= {"course": before["course"]} if "course" in before else {}
-            deciding_layouts = ("shuffle_window", "train_weights")
-            if same_data(before, order) and all(before[name] == order[name] for name in deciding_layouts):
-                return {**order, "layouts": before["layouts"]}
-        return {**order, "layouts": list(map(asdict, self._data.layouts(ordering.shuffle_window, ranks)))}
+        before = self._position.order or {}
+        has_layouts = before and same_data(before, order)
+        if has_layouts and all(before[name] == order[name] for name in ("shuffle_window", "train_weights")):
+            order["layouts"] = before["layouts"]
+        else:
+            order["layouts"] = list(map(asdict, self._data.layouts(ordering.shuffle_window, ranks)))
+        if before and not differences(before, order):  # these hold until the next change
+            order["fills buckets"] = before.get("fills buckets", False)
+            return order | {name: before[name] for name in ("course", "queues") if name in before}
+        queues = self._data.queue_layout(self._settings(order, ranks), _layouts_of(order))
+        return order if queues is None else order | {"queues": asdict(queues)}
+
+    def _settings(self, order: OrderRecord, ranks: Ranks) -> ScheduleSettings:
+        config = self.rendering.config
+        return ScheduleSettings(
+            config.ordering,
+            weights=config.paths.train_weights,
+            repeats=order["repeats"],
+            seed=order["seed"],
+            ranks=ranks,
+            shape=self.rendering.shape,
+            plan=plan_of(order),
+            fills_buckets=order["fills buckets"],
+            queues=QueueLayout(**order["queues"]) if "queues" in order else None,
+        )
 
     def _repeats(self) -> int:
         """Arrays get no augmentation, so repeating them would only leave others out."""
@@ -277,7 +281,7 @@ class ResumableLoader(Loader):
         def changes_from(first: OrderRecord) -> list[str]:
             order = self._order(ranks, first["seed"])
             changes = differences(first, order)
-            if not changes and first["layouts"] != order["layouts"]:
+            if not changes and any(first.get(name) != order.get(name) for name in ("layouts", "queues")):
                 changes.append("cache_gb differs")  # nothing else can change the shuffle's window
             return changes
 
@@ -321,10 +325,16 @@ class ResumableLoader(Loader):
                 tally.add(delivery.bad, delivery.bad_ids, delivery.size)
                 if step + 1 == new_pass.stop:  # Lightning does not come back after the last batch
                     self._end_pass(tally, "replaced")
+                self._note_streamed(delivery)
                 if new_pass.counts:
                     self._position.step = step + 1
                 yield batch
                 del delivery, batch
+
+    def _note_streamed(self, delivery: Delivery) -> None:
+        if delivery.spots and (streams := self._position.streams):
+            streams.gathers = not self.driver.is_trainer or self._ranks().rank == 0
+            streams.add(delivery.spots)
 
     def _mark(self, new_pass: Pass, ranks: Ranks) -> Mark | None:
         if new_pass.logged_step is None or new_pass.frozen:
@@ -335,7 +345,11 @@ class ResumableLoader(Loader):
 
     def _builder(self, first: Task) -> BatchBuilder:
         assert self._scheduled is not None
-        return self._data.builder(self._scheduled[2], self.rendering, first)
+        return self._data.builder(self._scheduled[2], self.rendering, first, self._position)
+
+
+def _layouts_of(order: OrderRecord) -> list[ShuffleLayout]:
+    return [ShuffleLayout(**layout) for layout in order["layouts"]]
 
 
 class TrainLoader(ResumableLoader):
