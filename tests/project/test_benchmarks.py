@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from benchmarks.billion import billion
 from benchmarks.compare import compare
 from benchmarks.containers import containers
 from benchmarks.feeding import feeding
@@ -54,4 +55,12 @@ def test_the_other_benchmarks_print_their_tables(jpegs, capsys, monkeypatch):
     remote(jpegs, rounds=1, **SMALL)
     scale(shards=2, epoch=768)
 
-    assert capsys.readouterr().out.count("\n|---") == 14
+    assert capsys.readouterr().out.count("\n|---") == 15
+
+
+def test_the_benchmark_of_a_billion_samples_prints_both_starts(capsys, monkeypatch):
+    monkeypatch.setattr("benchmarks.billion._TIMED_STEPS", 2)
+    monkeypatch.setattr("benchmarks.billion.SHARD_SAMPLES", 1000)
+    billion(shards=(400,))
+
+    assert capsys.readouterr().out.count("| 400,000 | ") == 2
