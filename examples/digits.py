@@ -1,4 +1,4 @@
-"""Write scikit-learn's handwritten digits as class folders, with captions, coarse copies, groups and masks.
+"""Write scikit-learn's handwritten digits as class folders, and as the data of each shipped config.
 
 The data is the test part of UCI's Optical Recognition of Handwritten Digits, by E. Alpaydin and C. Kaynak.
 """
@@ -6,16 +6,19 @@ The data is the test part of UCI's Optical Recognition of Handwritten Digits, by
 from __future__ import annotations
 
 import csv
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import webdataset
 from PIL import Image
 from sklearn.datasets import load_digits
 
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+SHARD_SIZE = 200
 RUN_LENGTH = 60  # the data does not name its writers, so runs of neighbouring digits stand in for groups
 
 
@@ -40,6 +43,23 @@ def _write_scenes(root: Path, digits: Any) -> None:
             _save(Image.fromarray(scene.round().astype(np.uint8)), root / split / folder / f"{first:04d}.png")
 
 
+def _write_scraped(root: Path, digits: Any, scale: int) -> None:
+    """Write shards as img2dataset does. Each image has four digits of one kind, in a row, a column or a square."""
+    rng = np.random.default_rng(scale)
+    root.mkdir(parents=True, exist_ok=True)
+    for shard in range(4):
+        with webdataset.TarWriter(str(root / f"{shard:05d}.tar")) as writer:
+            for number in range(SHARD_SIZE):
+                label, rows = rng.integers(10), rng.choice([1, 2, 4])
+                four = rng.choice(digits.images[digits.target == label], 4)
+                ink = np.block([list(row) for row in np.split(four, rows)]).repeat(scale, 0).repeat(scale, 1)
+                image = Image.fromarray((ink * 255 / 16).round().astype(np.uint8))
+                about = {"width": image.width, "height": image.height, "ink": ink.mean()}
+                caption = f"handwritten {WORDS[label]}s"
+                writer.write({"__key__": f"{shard:05d}{number:04d}", "png": image, "txt": caption, "json": about})
+        (root / f"{shard:05d}_stats.json").write_text(json.dumps({"count": SHARD_SIZE, "successes": SHARD_SIZE}))
+
+
 def write_digits(root: Path) -> None:
     digits = load_digits()
     captions, pairs = [("file_name", "caption")], [("file_name", "coarse")]
@@ -55,6 +75,8 @@ def write_digits(root: Path) -> None:
             captions.append((name, f"a handwritten {WORDS[label]}"))
             pairs.append((name, f"coarse/{number:04d}.png"))
     _write_scenes(root / "scenes", digits)
+    _write_scraped(root / "scraped/small", digits, scale=1)
+    _write_scraped(root / "scraped/large", digits, scale=2)
     _write_table(root / "grouped.csv", grouped)
     _write_table(root / "pairs.csv", pairs)
     _write_table(root / "captions.csv", captions)

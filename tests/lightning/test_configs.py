@@ -21,7 +21,7 @@ from wdsmodule.tools.inputs import load_datamodule
 
 BASE = REPOSITORY / "configs/base.yaml"
 SHIPPED = sorted(set((REPOSITORY / "configs").glob("*.yaml")) - {BASE})
-DATA_OVERLAYS = sorted(REPOSITORY.glob("configs/data/*.yaml"))
+DATA_OVERLAYS = [REPOSITORY / f"configs/data/{name}.yaml" for name in ("digit_folds", "digit_shards", "imagenet")]
 RELEASED = sorted(REPOSITORY.glob("tests/promised/configs/*/*.yaml"))
 LATENT_FOLDERS = [*REPOSITORY.glob("tests/promised/configs/*/latents"), REPOSITORY / "configs/latents"]
 LATENT_CONFIGS = list({tuple(map(Path.read_text, sorted(own.iterdir()))): own for own in LATENT_FOLDERS}.values())
@@ -61,7 +61,9 @@ def test_every_config_trains_a_step(config, prepared, tmp_path, monkeypatch):
     assert torch.isfinite(cli.trainer.callback_metrics["train_loss"])
     default_lr = inspect.signature(type(cli.model)).parameters["lr"].default
     assert cli.model.lr == yaml.safe_load(config.read_text())["model"].get("init_args", {}).get("lr", default_lr)
-    assert (tmp_path / f"samples/{config.stem}.png").exists() == (config.stem in ("c2i", "t2i", "control"))
+    assert (tmp_path / f"samples/{config.stem}.png").exists() == (
+        config.stem in ("c2i", "t2i", "control", "img2dataset")
+    )
 
 
 def test_each_configs_data_gives_the_same_batches_over_any_other(prepared, tmp_path, monkeypatch):

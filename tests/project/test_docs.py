@@ -65,6 +65,8 @@ def prepared(tmp_path_factory):
     write_shards(root / "shards", [40] * 4, name="train-{:04d}.tar")
     write_shards(root / "shards", [5, 6], first=160, name="val-{:04d}.tar")
     write_shards(root / "laion", [12, 12], scraped, name="{:05d}.tar")
+    for name in ("web", "curated"):
+        write_shards(root / "shards" / name, [24, 24], scraped, name="{:05d}.tar", manifest=True)
     write_shards(root / "latents", [12], latent)
     pets = [f"pets/{split}/{kind}" for split in ("train", "val") for kind in ("cat", "dog", "fish")]
     write_files(root, {f"{folder}/{n}.png": png(n) for folder in [*pets, "photos", "captioned"] for n in range(10)})
