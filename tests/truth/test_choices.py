@@ -27,7 +27,7 @@ from tests.helpers.scraped import (
     shape_of,
     write_scraped,
 )
-from tests.truth.test_truth import LONG_RUN, RUNS, downloads_ended
+from tests.truth.running import LONG_RUN, RUNS, downloads_ended
 
 SEEDED_JOBS = 40
 APART = 2000  # the first numbers of two sources

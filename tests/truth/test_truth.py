@@ -6,10 +6,8 @@ Neither a cache that other arguments have warmed nor reading over HTTP changes a
 and its remedy must then lead to the right rows. A warning never passes.
 """
 
-import os
 import random
 import tempfile
-import threading
 import warnings
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -26,14 +24,13 @@ from tests.helpers.servers import FileServer
 from tests.truth import building, telling
 from tests.truth.containers import WITH_COLUMNS
 from tests.truth.refusals import expected_refusals, remedied
+from tests.truth.running import LONG_RUN, RUNS, downloads_ended
 from tests.truth.telling import identity_of
 from tests.truth.worlds import world_from, worlds
 from wdsmodule import DataError, DataWarning, GenericDataModule
 
-RUNS = 4  # tests that share the examples, so that several cores can
 SEEDED_WORLDS = 160
 MOST_BLURRED_SHARE = 0.1  # of the pixels, which a resize may leave on the other side of an edge
-LONG_RUN = int(os.environ.get("WDSMODULE_TRUTH_EXAMPLES", 0))
 
 TRAPS = ("one path for both splits", "a column of splits", "a table beside the folders", "a damaged manifest")
 # Combinations that a few hundred draws may well miss.
@@ -231,15 +228,6 @@ def check_without_training_data(world, arguments, state):
     dm = GenericDataModule(**{**arguments, "train_dir": None, "val_size": 0})
     dm.load_state_dict(state)
     assert delivered(replace(world, ranks=1), [dm.val_dataloader()]) == building.identities(world, "val")
-
-
-@contextmanager
-def downloads_ended():
-    """One that was begun ahead of need would write into the cache while that is being removed."""
-    yield
-    for thread in threading.enumerate():
-        if thread.name == "wdsmodule-prefetch":
-            thread.join()
 
 
 @contextmanager
