@@ -15,6 +15,9 @@ from .loading.train import EndlessTrainLoader as EndlessTrainLoader
 from .loading.train import TrainLoader as TrainLoader
 from .sample import BadSample as BadSample
 from .sample import Limits as Limits
+from .sampling.samplers import ClassBalancedSampler as ClassBalancedSampler
+from .sampling.samplers import GroupSampler as GroupSampler
+from .sampling.samplers import WeightedSampler as WeightedSampler
 from .tools.bench import bench as bench
 from .tools.cache import cache as cache
 from .tools.dump import dump as dump

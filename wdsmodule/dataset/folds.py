@@ -111,11 +111,11 @@ def group_scan(probed: ProbedSource, split_by: str) -> Scan:
     return scan_of_values(probed, "groups", split_by, _group_of)
 
 
-def groups_of(part: Part, split_by: str) -> Ids:
+def groups_of(part: Part, split_by: str, argument: str = "split_by") -> Ids:
     groups = part.chosen_of(group_scan(part, split_by).hashes())
     if lacking := int((groups == NO_HASH).sum()):
         remedy = (
-            f"Set split_by to one of {value_choices(part)}"
+            f"Set {argument} to one of {value_choices(part)}"
             if lacking == len(part)
             else "Give each a group, or leave them out with train_filter"
         )

@@ -13,6 +13,7 @@ from wdsmodule.loading.ranks import OrderRecord
 from wdsmodule.loading.resume import Position, differences
 from wdsmodule.sampling.factory import cut_epochs
 from wdsmodule.sampling.order import turns_taken
+from wdsmodule.sampling.samplers import sampler_of
 from wdsmodule.sampling.training import Epochs, ResumePlan
 
 
@@ -119,11 +120,13 @@ class _EpochCut:
 
 
 def _is_drawn(order: OrderRecord) -> bool:
-    return bool(order["train_weights"] or order["balance_classes"])
+    return bool(order["train_weights"] or order["balance_classes"] or order.get("sampler"))
 
 
 def _is_sequence(order: OrderRecord) -> bool:
-    return order["samples"] is not None and not order["buckets"]
+    """Say whether the draws are one sequence, whatever the batch size."""
+    has_groups = order.get("sampler") and sampler_of(order["sampler"]).group_size > 1
+    return order["samples"] is not None and not order["buckets"] and not has_groups
 
 
 def _seed_numbers(order: OrderRecord) -> list[int | None]:

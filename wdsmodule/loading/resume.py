@@ -2,7 +2,7 @@
 
 A checkpoint holds an order record, made by `ResumableLoader._order`. `differences` compares it with today's record in:
 
-- the settings: global batch, train_size, ddp_equalize, train_weights, balance_classes, repeats, shuffle_window, seed,
+- the settings: global batch, train_size, ddp_equalize, train_weights, the sampler, repeats, shuffle_window, seed,
   buckets and the class list;
 - the data, by its fingerprints.
 

@@ -41,6 +41,7 @@ from wdsmodule.parallel import cores
 from wdsmodule.sampling.factory import ENDLESS, ScheduleSettings
 from wdsmodule.sampling.order import ShuffleLayout
 from wdsmodule.sampling.queued_schedule import QueueLayout
+from wdsmodule.sampling.samplers import ClassBalancedSampler, Sampler, as_mapping, sampler_in
 from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.sampling.training import TrainSchedule
 
@@ -214,7 +215,7 @@ class ResumableLoader(Loader):
             "train_size": ordering.train_size,
             "ddp_equalize": "pad" if ordering.pads else "drop",
             "train_weights": list(weights) if weights else None,
-            "balance_classes": ordering.balance_classes,
+            **_record_of(sampler_in(ordering)),
             "repeats": self._repeats(),
             "shuffle_window": ordering.shuffle_window,
             "seed": self._seed(first_ranks_seed),
@@ -346,6 +347,13 @@ class ResumableLoader(Loader):
     def _builder(self, first: Task) -> BatchBuilder:
         assert self._scheduled is not None
         return self._data.builder(self._scheduled[2], self.rendering, first, self._position)
+
+
+def _record_of(sampler: Sampler | None) -> OrderRecord:
+    """The sampler that `balance_classes` stands for is stored under that name."""
+    if sampler is None or sampler == ClassBalancedSampler():
+        return {"balance_classes": sampler is not None, "sampler": None}
+    return {"balance_classes": False, "sampler": as_mapping(sampler)}
 
 
 def _layouts_of(order: OrderRecord) -> list[ShuffleLayout]:

@@ -9,7 +9,8 @@ import numpy as np
 import xxhash
 
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.selection import all_labels, has_known_keys, is_kept
+from wdsmodule.dataset.sampled import sampled_values
+from wdsmodule.dataset.selection import has_known_keys, is_kept
 from wdsmodule.dataset.stream import ExampleStream
 from wdsmodule.dataset.surveys import MOST_HELD_SAMPLES
 from wdsmodule.errors import ConfigError
@@ -33,6 +34,7 @@ from wdsmodule.sampling.factory import (
 )
 from wdsmodule.sampling.order import ShuffleLayout, choose_layout
 from wdsmodule.sampling.queued_schedule import BucketedSources, QueueLayout
+from wdsmodule.sampling.samplers import Sampler
 from wdsmodule.sampling.schedule import Ranks, Task
 from wdsmodule.sampling.training import TrainSchedule
 
@@ -48,10 +50,11 @@ def _first_files_digest(sources: Sequence[Source]) -> str:
 class IndexedData:
     """One data set for each weighted source, or a single one."""
 
-    def __init__(self, sources: Sequence[Dataset], buckets: Buckets | None) -> None:
+    def __init__(self, sources: Sequence[Dataset], buckets: Buckets | None, sampler: Sampler | None) -> None:
         self.dataset = Dataset([part for source in sources for part in source.parts])
         self._sources = sources
         self._buckets = buckets
+        self._sampled = None if sampler is None else sampled_values(self.dataset, sampler)
         self._layouts: dict[object, list[ShuffleLayout]] = {}
         self._queue_layouts: dict[object, QueueLayout] = {}
 
@@ -113,18 +116,12 @@ class IndexedData:
         return BucketedSources(buckets, extents, settings.weights, size, settings.global_batch, settings.seed)
 
     def schedule(self, settings: ScheduleSettings, layouts: Sequence[ShuffleLayout]) -> TrainSchedule:
-        extent, labels = self.dataset.extent, None
+        extent = self.dataset.extent
         if self._buckets is not None and settings.queues is not None:
             return queued_schedule(settings, self._bucketed(self._buckets, settings), settings.queues, layouts)
         if self._buckets is not None:
             return bucket_schedule(settings, extent, self._buckets, layouts)
-        if settings.ordering.balance_classes:
-            remedy = (
-                ". A rare class recurs long after its shards have left the cache, so make it a source of train_weights"
-            )
-            extent.require_random_access("balance_classes", remedy)
-            labels = all_labels(self.dataset)
-        return sequence_schedule(settings, extent, [source.extent for source in self._sources], layouts, labels)
+        return sequence_schedule(settings, extent, [source.extent for source in self._sources], layouts, self._sampled)
 
     def builder(self, schedule: TrainSchedule, rendering: Rendering, first: Task, position: Position) -> BatchBuilder:
         return IndexedBuilder(self.dataset, schedule, rendering)

@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,13 +18,13 @@ from wdsmodule.ids import Ids
 from wdsmodule.sample import Shape
 from wdsmodule.sampling.buckets import Buckets
 from wdsmodule.sampling.evaluation import EvalSchedule, StoredShapeSchedule
-from wdsmodule.sampling.order import Balanced, Mixture, Shuffle, ShuffleLayout
+from wdsmodule.sampling.order import Draws, Mixture, Shuffle, ShuffleLayout
 from wdsmodule.sampling.queued_schedule import BucketedSources, QueuedSchedule, QueueLayout
+from wdsmodule.sampling.samplers import sampler_in
 from wdsmodule.sampling.schedule import Extent, Pacing, Ranks
 from wdsmodule.sampling.training import (
     BucketSchedule,
     ChangedSchedule,
-    Draws,
     Epochs,
     GlobalBatches,
     ResumePlan,
@@ -59,7 +60,14 @@ class ScheduleSettings:
         return self.rank_batch * self.ranks.size
 
     def batches(self, steps: int) -> GlobalBatches:
-        return GlobalBatches(self.seed, self.ranks, self.rank_batch, steps)
+        sampler = sampler_in(self.ordering)
+        size = sampler.group_size if sampler else 1
+        if self.rank_batch % size:
+            raise ConfigError(
+                f"Each of {self.ranks.size} ranks has a batch of {self.rank_batch}, which is no whole number of groups "
+                f"of {size}. Make the global batch a multiple of {size * self.ranks.size}."
+            )
+        return GlobalBatches(self.seed, self.ranks, self.rank_batch, steps, group_size=size)
 
     def steps_for(self, samples: int, origin: str) -> int:
         if self.ordering.pads:
@@ -89,13 +97,13 @@ def sequence_schedule(
     data: Extent,
     sources: Sequence[Extent],
     layouts: Sequence[ShuffleLayout],
-    labels: NDArray[np.int32] | None,
+    sampled: NDArray[Any] | None,
 ) -> TrainSchedule:
     """`data` joins the `sources`, of which there is one for each weight, or else a single one.
 
-    `labels` are given only if the classes are to be balanced.
+    `sampled` has the number that the sampler reads of each sample, if there is a sampler.
     """
-    plan, ordering = settings.plan, settings.ordering
+    plan, ordering, sampler = settings.plan, settings.ordering, sampler_in(settings.ordering)
     batches = settings.batches(settings.steps_for(ordering.train_size or data.samples, data.origin))
     numbers = plan.numbers or (range(len(sources)) if settings.weights else [None])
     shuffles = [
@@ -109,7 +117,7 @@ def sequence_schedule(
             ordering.train_size,
             global_batch,
             pads=ordering.pads,
-            is_drawn=bool(settings.weights) or ordering.balance_classes,
+            is_drawn=bool(settings.weights or sampler),
             repeats=settings.repeats,
             lanes=max(layout.lanes for layout in layouts),
         )
@@ -118,7 +126,9 @@ def sequence_schedule(
         if settings.weights:
             draws = _mixture(settings, sources, shuffles, epochs.stride, global_batch, offsets)
         else:
-            draws = shuffles[0] if labels is None else _balanced(data, labels, settings.seed)
+            draws = shuffles[0]
+            if sampler is not None and sampled is not None:
+                draws = sampler.draws(sampled, seed=settings.seed, global_batch=global_batch)
             epochs = replace(epochs, first=offsets[0] if offsets else 0)
         shifted = replace(batches, shift=shift)
         return SequenceSchedule(shifted, settings.shape, settings.pacing(layouts), draws=draws, epochs=epochs)
@@ -164,15 +174,6 @@ def _require_quotas(sources: Sequence[Extent], weights: Sequence[float], quotas:
                 f"{source.origin} gets no sample of an epoch of {period:,} at the weight {weight}. "
                 "Raise its weight or train_size."
             )
-
-
-def _balanced(data: Extent, labels: NDArray[np.int32], seed: int) -> Balanced:
-    if labels.max() < 0:
-        raise ConfigError(
-            f"{data.origin} has no usable label to balance by. Check target_key and num_classes; if "
-            "the labels are names, list them in classes."
-        )
-    return Balanced(labels, seed=seed)
 
 
 def bucket_schedule(

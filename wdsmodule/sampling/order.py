@@ -5,8 +5,9 @@ Checkpoints refer to the results, so they are a stored format and must never cha
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,6 +18,11 @@ from wdsmodule.sampling.schedule import Extent
 
 _WINDOW_SHARDS = 4
 _RUNS_PER_WINDOW = 16
+
+
+class Draws(Protocol):
+    def ids(self, draws: Ids) -> Ids:
+        """Return the id at each place of an endless sequence."""
 
 
 class Shuffle:
@@ -170,6 +176,57 @@ class Balanced:
         turn, place = np.divmod(draws, count)
         group = permute(place, count, hashed(self.seed, Purpose.TURN, turn))
         return self.classes.shuffled(group, turn, hashed(self.seed, turn // self.classes.sizes[group]))
+
+
+class Weighted:
+    """An endless sequence of passes, in each of which a sample comes as often as its weight says, rounded up or down.
+
+    A pass takes evenly spaced points on the line of all weights, from a random start and in a shuffled order.
+    """
+
+    def __init__(self, weights: NDArray[Any], *, seed: int) -> None:
+        self._ends = np.cumsum(weights, dtype=np.float64)
+        self._last = int(np.flatnonzero(weights)[-1])
+        self._seed = seed
+
+    def ids(self, draws: Ids) -> Ids:
+        passes, places = np.divmod(draws, size := len(self._ends))
+        starts = ((hashed(self._seed, Purpose.MEMBER, passes) >> np.uint64(44)) + 0.5) / 2**20
+        points = (permute(places, size, hashed(self._seed, Purpose.TURN, passes)) + starts) * (self._ends[-1] / size)
+        return np.minimum(np.searchsorted(self._ends, points, side="right"), self._last)
+
+
+class Grouped:
+    """An endless sequence of rounds, in each of which every group gives a run of its next `size` samples.
+
+    A round leaves out the groups that would not fill a batch, so that no batch holds a group twice. A group leaves out
+    the samples that would not fill a run, and others each time. One that is smaller than a run repeats its samples.
+    """
+
+    def __init__(self, group_of_id: NDArray[np.integer], *, size: int, per_batch: int, seed: int) -> None:
+        self._groups = Groups(group_of_id)
+        self._size = size
+        self._seed = seed
+        count = len(self._groups.sizes)
+        self._per_round = count - count % per_batch or count
+
+    def _placed(self, draws: Ids) -> tuple[Ids, Ids, NDArray[np.uint64]]:
+        """Return each draw's group, its turn among the group's samples, and the key of their order."""
+        run, within = np.divmod(draws, self._size)
+        rounds, place = np.divmod(run, self._per_round)
+        groups = permute(place, len(self._groups.sizes), hashed(self._seed, Purpose.TURN, rounds))
+        passes, run_of_group = np.divmod(rounds, np.maximum(1, self._groups.sizes[groups] // self._size))
+        return groups, run_of_group * self._size + within, hashed(self._seed, passes)
+
+    def ids(self, draws: Ids) -> Ids:
+        return self._groups.shuffled(*self._placed(draws))
+
+    def stand_ins(self, draw: int, most: int) -> Iterator[int]:
+        """Yield the samples of a draw's group, those of other runs first. A run that finds none takes another group."""
+        for later in range(most):
+            group, turn, key = self._placed(np.array([draw + later * self._size * (self._per_round + 1)]))
+            turns = turn + self._size + np.arange(min(most, self._groups.sizes[group[0]]))
+            yield from self._groups.shuffled(group, turns, key).tolist()
 
 
 @dataclass(frozen=True)

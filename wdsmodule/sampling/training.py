@@ -4,21 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
 
 from wdsmodule.hashing import Groups, Purpose, hashed, permute, seed_of
 from wdsmodule.ids import Ids, locate, starts_of
 from wdsmodule.sample import Shape
+from wdsmodule.sampling.order import Draws, Grouped
 from wdsmodule.sampling.schedule import Pacing, Ranks, Schedule, Step, Task
 
 _NEARBY_BATCHES = 4
 _STAND_IN_TRIES = 1024
-
-
-class Draws(Protocol):
-    def ids(self, draws: Ids) -> Ids: ...
 
 
 @dataclass(frozen=True)
@@ -30,6 +26,7 @@ class GlobalBatches:
     batch_size: int  # this rank's
     steps: int
     shift: int = 0
+    group_size: int = 1  # ranks stride over runs of this many positions
 
     @property
     def global_batch(self) -> int:
@@ -37,7 +34,8 @@ class GlobalBatches:
 
     def positions(self, step: int) -> Ids:
         start = step * self.global_batch + self.shift
-        return np.arange(start + self.ranks.first_position, start + self.global_batch, self.ranks.size)
+        runs = np.arange(self.ranks.first_position, self.global_batch // self.group_size, self.ranks.size)
+        return (start + runs[:, None] * self.group_size + np.arange(self.group_size)).ravel()
 
     def seeds(self, task: Task) -> list[int]:
         return hashed(self.seed, Purpose.AUGMENT, task.epoch, self.positions(task.step)).tolist()
@@ -95,16 +93,23 @@ class SequenceSchedule(TrainSchedule):
         self.draws = draws
         self.epochs = epochs
 
-    def _ids_at(self, epoch: int, positions: Ids) -> Ids:
+    def _draws_at(self, epoch: int, positions: Ids) -> Ids:
         epochs = self.epochs
         row, lane = np.divmod(positions % epochs.length, epochs.lanes)
-        return self.draws.ids(epochs.first + epoch * epochs.stride + row // epochs.repeats * epochs.lanes + lane)
+        return epochs.first + epoch * epochs.stride + row // epochs.repeats * epochs.lanes + lane
+
+    def _ids_at(self, epoch: int, positions: Ids) -> Ids:
+        return self.draws.ids(self._draws_at(epoch, positions))
 
     def ids(self, task: Task) -> Ids:
         return self._ids_at(task.epoch, self.batches.positions(task.step))
 
     def stand_ins(self, task: Task, row: int) -> Iterator[int]:
         batches, lanes = self.batches, self.epochs.lanes
+        if isinstance(self.draws, Grouped):
+            draw = self._draws_at(task.epoch, batches.positions(task.step))[row]
+            yield from self.draws.stand_ins(int(draw), _STAND_IN_TRIES)
+            return
         if self.epochs.nearby:
             steps = min(task.step + 1, _NEARBY_BATCHES)
             lane = int(batches.positions(task.step)[row]) % lanes
