@@ -15,6 +15,13 @@ MIB, GIB = 1 << 20, 1 << 30
 Shape = tuple[int, int]  # height, width
 
 
+Size = int | Shape  # the side of a square, or a height and a width
+
+
+def shape_of(size: Size) -> Shape:
+    return (size, size) if isinstance(size, int) else size
+
+
 class Box(NamedTuple):
     top: int
     left: int

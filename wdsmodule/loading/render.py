@@ -96,7 +96,7 @@ class Rendering:
 
     @property
     def shape(self) -> Shape:
-        return self.framing.crop_size, self.framing.crop_size
+        return self.framing.shape
 
     @cached_property
     def bucket_tiers(self) -> list[list[Shape]] | None:

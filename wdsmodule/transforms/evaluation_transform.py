@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from wdsmodule.sample import Shape
+from wdsmodule.sample import Shape, Size, shape_of
 
 _MARGIN = 256 / 224  # of the resize before a centre crop
 _SIZING = ("Resize", "CenterCrop", "Pad", "SmallestMaxSize", "LongestMaxSize", "PadIfNeeded")
@@ -54,7 +54,7 @@ class _Library:
     centre_crop: Callable[[Shape], Any]
 
 
-def evaluation_transform(train_transform: Any, crop_size: int | None = None, resize_size: int | None = None) -> Any:
+def evaluation_transform(train_transform: Any, crop_size: Size | None = None, resize_size: int | None = None) -> Any:
     """The sizes are the user's, in the place of the transform's. Of several views, the first counts."""
     if not callable(train_transform):
         views = train_transform.values() if isinstance(train_transform, Mapping) else train_transform
@@ -63,12 +63,15 @@ def evaluation_transform(train_transform: Any, crop_size: int | None = None, res
     is_of_albumentations = _package_of(train_transform) == "albumentations"
     library = _albumentations(train_transform) if is_of_albumentations else _torchvision(steps)
     kept = [fixed for step in steps for fixed in _without_draws(step, library)]
-    if side := resize_size or (crop_size and round(crop_size * _MARGIN)):
+    shape = None if crop_size is None else shape_of(crop_size)
+    if side := resize_size or (shape and round(min(shape) * _MARGIN)):
         sizing = [step for step in kept if type(step).__name__ in _SIZING]
         like = next((step for step in sizing if hasattr(step, "interpolation")), None)
         crops = [step for step in sizing if type(step).__name__ == "CenterCrop"][-1:]
-        crops = [library.centre_crop((crop_size, crop_size))] if crop_size else crops
-        kept = [library.resize(side, like), *crops, *(step for step in kept if step not in sizing)]
+        crops = [library.centre_crop(shape)] if shape else crops
+        is_oblong = shape is not None and shape[0] != shape[1]
+        size = (side * shape[0] // min(shape), side * shape[1] // min(shape)) if shape and is_oblong else side
+        kept = [library.resize(size, like), *crops, *(step for step in kept if step not in sizing)]
     return library.compose(kept)
 
 

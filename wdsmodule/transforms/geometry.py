@@ -13,7 +13,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from wdsmodule.sample import Box, Shape
+from wdsmodule.sample import Box, Shape, Size, shape_of
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.operations import Planes, mirror, planes_of
@@ -138,10 +138,23 @@ class Framing:
     """What the DataModule, and not the recipe, decides about the views of one split."""
 
     training: bool
-    crop_size: int
+    crop_size: Size
     resize_size: int  # of the short side, before a centre crop
     erasing_p: float = 0.0
     flips_by_default: bool = True  # where the recipe leaves it open
+
+    @property
+    def shape(self) -> Shape:
+        return shape_of(self.crop_size)
+
+
+def covering_side(size: Shape, shape: Shape, short_side: int) -> int:
+    """Return the short side at which an image covers `shape` as one of `short_side` covers a square of its short side.
+
+    >>> covering_side((100, 60), (64, 32), 32), covering_side((100, 60), (32, 32), 36)
+    (39, 36)
+    """
+    return max(-(-short_side * shape[axis] * min(size) // (min(shape) * size[axis])) for axis in (0, 1))
 
 
 def random_box(height: int, width: int, scale: tuple[float, float], ratio: tuple[float, float], rng: Random) -> Box:

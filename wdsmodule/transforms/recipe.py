@@ -13,7 +13,7 @@ import numpy as np
 
 from wdsmodule.errors import ConfigError
 from wdsmodule.forking import cached_property
-from wdsmodule.sample import Shape
+from wdsmodule.sample import Shape, Size
 from wdsmodule.transforms import geometry
 from wdsmodule.transforms.compiled import RESIZE_KERNELS
 from wdsmodule.transforms.finish import Mixing, Normalisation, Patch, Pending, PixelColumns, draw_mix
@@ -55,7 +55,7 @@ class Recipe(ABC):
     def draw_augmentation(self, shape: Shape, rng: Random) -> Augmentation | None:
         return None
 
-    def bucket_tiers(self, size: int) -> list[list[Shape]] | None:
+    def bucket_tiers(self, size: Size) -> list[list[Shape]] | None:
         """Return the buckets' shapes for each of their sizes, from the smallest."""
         return None
 

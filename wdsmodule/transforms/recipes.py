@@ -10,7 +10,8 @@ from numbers import Integral, Real
 from random import Random
 from typing import Any, Literal
 
-from wdsmodule.sample import Box, Shape
+from wdsmodule.errors import ConfigError
+from wdsmodule.sample import Box, Shape, Size
 from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms import geometry
 from wdsmodule.transforms.augment import draw_trivial, timm_augmentation, timm_policy, trivial_augmentation
@@ -27,7 +28,7 @@ class TorchvisionV1Recipe(Recipe):
 
     Args:
         scale: The least and greatest share of the area that a training crop takes.
-        ratio: The least and greatest ratio of its width to its height.
+        ratio: The least and greatest ratio of its width to its height, divided by that of the result.
         interpolation: The filter of all resizing, which is always antialiased.
         flip_p: The probability of a horizontal flip.
         augment: "trivial_augment", one of timm's RandAugment policies such as "rand-m9-mstd0.5-inc1", or None.
@@ -76,10 +77,12 @@ class TorchvisionV1Recipe(Recipe):
             timm_policy(str(self.augment), self.default_sizes[0], tuple(self.mean), self.interpolation)
 
     def train_view(self, size: Shape, shape: Shape, rng: Random) -> View:
-        return View(shape, self.interpolation, region=geometry.random_box(*size, self.scale, self.ratio, rng))
+        ratio = self.ratio[0] * (shape[1] / shape[0]), self.ratio[1] * (shape[1] / shape[0])
+        return View(shape, self.interpolation, region=geometry.random_box(*size, self.scale, ratio, rng))
 
     def centre_view(self, size: Shape, shape: Shape, short_side: int) -> View:
         """torchvision's Resize and CenterCrop, with their ways of rounding."""
+        short_side = geometry.covering_side(size, shape, short_side)
         resized = short_side * size[0] // min(size), short_side * size[1] // min(size)
         return self._centred(resized, shape)
 
@@ -95,7 +98,7 @@ class TorchvisionV1Recipe(Recipe):
             return None
         if self.augment == "trivial_augment":
             return trivial_augmentation(*draw_trivial(rng), shape)
-        policy = timm_policy(self.augment, shape[0], tuple(self.mean), self.interpolation)
+        policy = timm_policy(self.augment, min(shape), tuple(self.mean), self.interpolation)
         return timm_augmentation(policy, shape, GlobalSeeds.draw(rng))
 
 
@@ -171,16 +174,16 @@ class ADMRecipe(Recipe):
     std: Channels = (0.5, 0.5, 0.5)
 
     def _view(self, size: Shape, shape: Shape, short_side: int, rng: Random | None) -> View:
-        halvings = 0
+        halvings, short_side = 0, geometry.covering_side(size, shape, short_side)
         while min(size) >= 2 * short_side:
             size = size[0] // 2, size[1] // 2
             halvings += 1
         factor = short_side / min(size)
-        resized = round(size[0] * factor), round(size[1] * factor)
+        resized = max(shape[0], round(size[0] * factor)), max(shape[1], round(size[1] * factor))
         return View(resized, "bicubic", halvings=halvings, crop=geometry.placed(shape, resized, rng))
 
     def train_view(self, size: Shape, shape: Shape, rng: Random) -> View:
-        return self._view(size, shape, shape[0], None)
+        return self._view(size, shape, min(shape), None)
 
     def centre_view(self, size: Shape, shape: Shape, short_side: int) -> View:
         return self._view(size, shape, short_side, None)
@@ -203,8 +206,8 @@ class ADMRandomCropRecipe(ADMRecipe):
         self._require(0 < self.min_crop_fraction <= 1, "min_crop_fraction", "a share in (0, 1]")
 
     def train_view(self, size: Shape, shape: Shape, rng: Random) -> View:
-        choices = math.ceil(shape[0] / self.min_crop_fraction) - shape[0] + 1
-        return self._view(size, shape, shape[0] + int(rng.random() * choices), rng)
+        choices = math.ceil(min(shape) / self.min_crop_fraction) - min(shape) + 1
+        return self._view(size, shape, min(shape) + int(rng.random() * choices), rng)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -249,13 +252,15 @@ class AspectBucketsRecipe(Recipe):
         shown = [name for name in (field.name for field in fields(self)) if name != "sizes" or self.sizes]
         return f"{type(self).__qualname__}({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
-    def bucket_tiers(self, size: int) -> list[list[Shape]]:
+    def bucket_tiers(self, size: Size) -> list[list[Shape]]:
         """
         >>> AspectBucketsRecipe().bucket_tiers(256)
         [[(128, 512), (192, 320), (256, 256), (320, 192), (512, 128)]]
         """
         if self.buckets is not None:
             return [[(height, width) for height, width in self.buckets]]
+        if not isinstance(size, int):
+            raise ConfigError(f"aspect_buckets takes one side as its size, not {size}. List shapes in its buckets.")
         return [self._shapes_within(tier) for tier in sorted(set(self.sizes or [size]))]
 
     def _shapes_within(self, size: int) -> list[Shape]:

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from wdsmodule.config.sections import Images
 from wdsmodule.errors import ConfigError
+from wdsmodule.sample import shape_of
 from wdsmodule.transforms import timm_recipe
 from wdsmodule.transforms.finish import Normalisation
 from wdsmodule.transforms.geometry import Framing
@@ -96,6 +97,8 @@ def framing_for(images: Images, *, training: bool, flips_by_default: bool = True
     if training:
         crop = images.train_crop_size or images.image_size or train_crop
         erasing_p = recipe.default_erasing_p if images.random_erasing_p is None else images.random_erasing_p
-        return Framing(training, crop, resize_size=crop, erasing_p=erasing_p, flips_by_default=flips_by_default)
+        return Framing(
+            training, crop, resize_size=min(shape_of(crop)), erasing_p=erasing_p, flips_by_default=flips_by_default
+        )
     crop = images.val_crop_size or images.image_size or val_crop
-    return Framing(training, crop, resize_size=images.val_resize_size or recipe.resize_size_for(crop))
+    return Framing(training, crop, resize_size=images.val_resize_size or recipe.resize_size_for(min(shape_of(crop))))

@@ -33,7 +33,7 @@ class TimmRecipe(TorchvisionV1Recipe):
 
     def centre_view(self, size: Shape, shape: Shape, short_side: int) -> View:
         if self.squashes:
-            return self._centred((short_side, short_side), shape)
+            return self._centred((short_side * shape[0] // min(shape), short_side * shape[1] // min(shape)), shape)
         return super().centre_view(size, shape, short_side)
 
 
