@@ -7,6 +7,7 @@ import docstring_parser
 
 import wdsmodule
 from wdsmodule.cli.main import COMMANDS
+from wdsmodule.sampling.samplers import SAMPLERS
 from wdsmodule.transforms.recipes import RECIPES
 
 GROUPS = {
@@ -25,8 +26,8 @@ GROUPS = {
     "Labels and captions": "num_classes classes tokenizer caption_separator target_dropout extras",
     "Your own code": "train_transform val_transform target_transform sample_transform collate_fn",
     "Choosing samples": (
-        "keep_classes train_filter val_filter predict_filter exclude split_by fold split_seed balance_classes "
-        "train_weights"
+        "keep_classes train_filter val_filter predict_filter exclude split_by fold split_seed sampler "
+        "balance_classes train_weights"
     ),
     "Remote data and resources": (
         "storage_options cache_gb cache_decoded shuffle_window streaming multiprocessing_context"
@@ -120,7 +121,8 @@ def sections():
             yield f"### {kind.__name__}\n\n`{base.__name__}` with {changes(kind, base)}."
         else:
             yield f"### {kind.__name__}\n\n`{base.__name__}`, and:\n\n{table(kind, without=defaults(base))}"
-    for kind in (wdsmodule.SampleWriter, wdsmodule.Join, wdsmodule.Limits, wdsmodule.HuggingFaceTokenizer):
+    others = wdsmodule.SampleWriter, wdsmodule.Join, wdsmodule.Limits, wdsmodule.HuggingFaceTokenizer
+    for kind in (*SAMPLERS.values(), *others):
         yield f"## {kind.__name__}\n\n{table(kind)}"
     yield "## Commands\n\nEach also takes `--json`. In Python, a flag is a keyword argument with underscores."
     for name, function in COMMANDS.items():

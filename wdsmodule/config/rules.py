@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 from wdsmodule.errors import ConfigError
-from wdsmodule.sample import Limits
 from wdsmodule.text import decode_text
 
 Rule = Callable[[str, Any], Any]  # takes the argument's name and a value that is not None
@@ -74,6 +73,16 @@ def whole_number(least: int) -> Rule:
         return int(value)
 
     return rule
+
+
+def size(name: str, value: Any) -> int | tuple[int, int]:
+    """Accept a side, or a height and a width. A square is always its side."""
+    if not isinstance(value, Sequence) or isinstance(value, str):
+        return whole_number(1)(name, value)
+    if len(value) != 2:
+        raise _impossible(name, value, "Give one side, or a height and a width")
+    height, width = list_of(whole_number(1))(name, value)
+    return height if height == width else (height, width)
 
 
 def share(name: str, value: Any) -> float:
@@ -176,13 +185,20 @@ def mapping(name: str, value: Any) -> dict[str, Any]:
     return dict(value)
 
 
-def limits(name: str, value: Any) -> Limits:
-    if isinstance(value, Limits):
-        return value
-    known = [field.name for field in fields(Limits)]
-    if not isinstance(value, Mapping) or not set(value) <= set(known):
-        raise _impossible(name, value, f"Give a Limits, or a mapping with some of {known}")
-    return Limits(**value)
+def instance_of(kind: Any) -> Rule:
+    """Accept an object of a dataclass, or a mapping of its fields."""
+
+    def rule(name: str, value: Any) -> Any:
+        if isinstance(value, kind):
+            return value
+        known = [field.name for field in fields(kind)]
+        needed = [field.name for field in fields(kind) if field.default is MISSING]
+        if not isinstance(value, Mapping) or not set(needed) <= set(value) <= set(known):
+            required = f", which needs {' and '.join(needed)}" if needed else ""
+            raise _impossible(name, value, f"Give a {kind.__name__}, or a mapping with some of {known}{required}")
+        return kind(**value)
+
+    return rule
 
 
 def path(name: str, value: Any) -> PathName:

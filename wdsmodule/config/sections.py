@@ -19,7 +19,7 @@ from wdsmodule.config.rules import DataEntry, PathName, Rule
 from wdsmodule.doubts import ENDINGS
 from wdsmodule.errors import ConfigError
 from wdsmodule.hashing import digest_of
-from wdsmodule.sample import Limits
+from wdsmodule.sample import Limits, Size
 
 DEFAULT_BATCH_SIZE = 128
 DEFAULT_RECIPE = "trivial_augment"
@@ -104,7 +104,7 @@ class Reading(Section):
     caption_separator: str | None = argument(None, rules.separator)
     exif_transpose: bool = argument(True, rules.flag)
     image_mode: Literal["rgb", "stored"] = argument("rgb", rules.one_of("rgb", "stored"), in_digest=False)
-    limits: Limits = argument(Limits(), rules.limits)
+    limits: Limits = argument(Limits(), rules.instance_of(Limits))
     on_bad_shard: Literal["warn", "raise"] = argument("raise", rules.one_of("warn", "raise"), in_digest=False)
     storage_options: Mapping[str, Any] | None = argument(None, rules.mapping, in_digest=False, printable=False)
 
@@ -189,6 +189,7 @@ class Ordering(Section):
     ddp_equalize: bool | Literal["drop", "pad"] = argument("drop", rules.one_of("drop", "pad", True))
     seed: int | None = argument(None, rules.whole_number(0))
     balance_classes: bool = argument(False, rules.flag)
+    sampler: Any = argument(None, rules.anything)  # `sampling` knows the samplers, and checks it
     shuffle_window: int | None = argument(None, rules.whole_number(1))
     on_changed_resume: Literal["raise", "continue"] = argument("raise", rules.one_of("raise", "continue"))
 
@@ -197,6 +198,7 @@ class Ordering(Section):
             self.batch_size is not None and self.per_device_batch_size is not None,
             "batch_size, the global batch, and per_device_batch_size are both set. Keep one.",
         )
+        refuse(self.balance_classes and self.sampler is not None, "balance_classes is a sampler too. Keep one.")
 
     @property
     def seed_of_run(self) -> int:
@@ -232,10 +234,10 @@ class Images(Section):
     """What an image becomes."""
 
     recipe: Any = argument(DEFAULT_RECIPE, rules.anything)  # `transforms` knows the recipes, and checks it
-    image_size: int | None = argument(None, rules.whole_number(1))
-    train_crop_size: int | None = argument(None, rules.whole_number(1))
+    image_size: Size | None = argument(None, rules.size)
+    train_crop_size: Size | None = argument(None, rules.size)
     val_resize_size: int | None = argument(None, rules.whole_number(1))
-    val_crop_size: int | None = argument(None, rules.whole_number(1))
+    val_crop_size: Size | None = argument(None, rules.size)
     random_erasing_p: float | None = argument(None, rules.share)
     train_transform: Any = argument(None, rules.functions)
     val_transform: Any = argument(None, rules.functions)

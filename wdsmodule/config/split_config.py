@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from numbers import Real
 from typing import Any, get_type_hints
 
@@ -33,16 +33,39 @@ _BY_SPLIT = (
     *("val_filter", "sample_transform", "collate_fn"),
 )
 
+_BY_SET = ("target_type", "target_key")
+
 
 class BySplit(dict[str, Any]):
     """The parsed values of an argument that was given for each split."""
 
 
+class BySet(dict[str, Any]):
+    """The parsed values of an argument that was given for each named set of one split."""
+
+
 def parse_argument(name: str, value: Any) -> Any:
     """Refuse a wrong value, and return a right one in the form that a section holds."""
     if _is_by_split(name, value):
-        return BySplit({split: parse_argument(name, split_value) for split, split_value in value.items()})
+        return BySplit({split: _parsed_for_split(name, split_value) for split, split_value in value.items()})
+    refuse(
+        name == "target_type" and isinstance(value, Mapping),
+        f"target_type takes a mapping from {list(SPLITS)}. For named sets, write {{'val': {{'name': ...}}}}.",
+    )
     return None if value is None else RULES[name](name, value)
+
+
+def _parsed_for_split(name: str, value: Any) -> Any:
+    is_mapping = name in _BY_SET and isinstance(value, Mapping)
+    if is_mapping and not any(isinstance(item, Real) for item in value.values()):  # which would be weights
+        return BySet({set_name: parse_argument(name, item) for set_name, item in value.items()})
+    return parse_argument(name, value)
+
+
+def values_in(parsed: Any) -> list[Any]:
+    """Return an argument's values for all splits and sets."""
+    is_mapping = isinstance(parsed, (BySplit, BySet))
+    return [value for item in parsed.values() for value in values_in(item)] if is_mapping else [parsed]
 
 
 def _is_by_split(name: str, value: Any) -> bool:
@@ -62,14 +85,28 @@ def _is_by_split(name: str, value: Any) -> bool:
     return True
 
 
-def _arguments_of_split(parsed: Mapping[str, Any], split: str) -> dict[str, Any]:
-    arguments = {name: value.get(split) if isinstance(value, BySplit) else value for name, value in parsed.items()}
+def _of_split(parsed: Mapping[str, Any], split: str) -> dict[str, Any]:
+    return {name: value.get(split) if isinstance(value, BySplit) else value for name, value in parsed.items()}
+
+
+def _sets_with_own_arguments(parsed: Mapping[str, Any], split: str) -> list[str]:
+    names = [name for name in parsed.get(f"{split}_dir") or () if name is not None] if split != "train" else []
+    by_set = {argument: value for argument, value in _of_split(parsed, split).items() if isinstance(value, BySet)}
+    for argument, value in by_set.items():
+        unknown = [name for name in value if name not in names]
+        refuse(unknown, f"{argument} is given for {unknown}, but {split}_dir names {names}. Use those names.")
+    return names if by_set else []
+
+
+def _arguments_of_split(parsed: Mapping[str, Any], split: str, set_name: str | None) -> dict[str, Any]:
+    arguments = _of_split(parsed, split)
+    arguments |= {name: value.get(set_name or "") for name, value in arguments.items() if isinstance(value, BySet)}
     if split == "val" and parsed.get("val_split") and isinstance(parsed.get("image_root"), BySplit):
         arguments["image_root"] = parsed["image_root"].get("train")  # the held-out files lie among training's
     target_types = parsed.get("target_type")
     if isinstance(target_types, BySplit):
         # An argument about targets that is given for all splits holds only for those that have such a target.
-        if arguments["target_type"] != "t2i" and "t2i" in target_types.values():
+        if arguments["target_type"] != "t2i" and "t2i" in values_in(target_types):
             arguments["tokenizer"] = arguments["caption_separator"] = None
         if arguments["target_type"] == "none" and not isinstance(parsed.get("target_key"), BySplit):
             arguments["target_key"] = None
@@ -117,11 +154,28 @@ class Config:
     by_split: Mapping[str, BySplit]  # the arguments that were given as a mapping by split
     given: frozenset[str]  # the arguments that are not None
     names_a_recipe: bool
+    of_sets: Mapping[str, Config] = field(default_factory=dict)  # if the split's named sets differ in their arguments
+
+    def of_set(self, name: str | None) -> Config:
+        return self.of_sets.get(name or "", self)
+
+    def with_images(self, images: Images) -> Config:
+        of_sets = {name: config.with_images(images) for name, config in self.of_sets.items()}
+        return replace(self, images=images, of_sets=of_sets)
 
     @classmethod
     def of(cls, parsed: Mapping[str, Any], split: str, defaults: Mapping[str, Any]) -> Config:
         """`parsed` has what `parse_argument` gave for each argument, and `defaults` what a DataModule has for None."""
-        given = {name: value for name, value in _arguments_of_split(parsed, split).items() if value is not None}
+        of_sets = {name: cls._of(parsed, split, name, defaults) for name in _sets_with_own_arguments(parsed, split)}
+        if not of_sets:
+            return cls._of(parsed, split, None, defaults)
+        # A set with classes speaks for the split, since it has a say in the class list.
+        return replace(max(of_sets.values(), key=lambda config: config.reading.has_classes), of_sets=of_sets)
+
+    @classmethod
+    def _of(cls, parsed: Mapping[str, Any], split: str, set_name: str | None, defaults: Mapping[str, Any]) -> Config:
+        of_set = _arguments_of_split(parsed, split, set_name)
+        given = {name: value for name, value in of_set.items() if value is not None}
         arguments = {**_defaults_beside(given, defaults), **given}
         names_a_recipe = "recipe" in given and not is_only_fields(given["recipe"])
         if not names_a_recipe:
@@ -152,7 +206,10 @@ class Config:
     def opens_the_same_data(self, other: Config) -> bool:
         sections = "paths", "reading", "classes", "selection", "checking", "caching"
         are_equal = all(getattr(self, section) == getattr(other, section) for section in sections)
-        return are_equal and self.by_split.keys() == other.by_split.keys()
+        has_same_sampler = self.ordering.sampler == other.ordering.sampler  # which may let evaluation have new classes
+        readings, other_readings = ([each.reading for each in config.of_sets.values()] for config in (self, other))
+        are_equal = are_equal and readings == other_readings
+        return are_equal and has_same_sampler and self.by_split.keys() == other.by_split.keys()
 
     def _check_extras(self) -> None:
         extras = self.reading.extras
@@ -188,7 +245,6 @@ class Config:
         is_trained = self.split == "train"
         only_for = [
             ("c2i", "keep_classes", self.selection.keep_classes is not None and self.split != "predict"),
-            ("c2i", "balance_classes", self.ordering.balance_classes and is_trained),
             ("t2i", "tokenizer", self.batches.tokenizer is not None),
             ("t2i", "caption_separator", self.reading.caption_separator is not None),
         ]
@@ -228,5 +284,5 @@ def configs_of(parsed: Mapping[str, Any], defaults: Mapping[str, Any] | None = N
 
 _SECTIONS: dict[str, Any] = {name: kind for name, kind in get_type_hints(Config).items() if is_dataclass(kind)}
 RULES: dict[str, Rule] = {
-    field.name: field.metadata["rule"] for section in _SECTIONS.values() for field in fields(section)
+    argument.name: argument.metadata["rule"] for section in _SECTIONS.values() for argument in fields(section)
 }

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from wdsmodule.config.class_names import whole_lines
 from wdsmodule.config.keys import taken_together
-from wdsmodule.config.rules import DataPaths
 from wdsmodule.config.split_config import Config
 from wdsmodule.dataset.dataset import Part, ProbedSource
 from wdsmodule.dataset.label_checks import (
@@ -21,7 +20,7 @@ from wdsmodule.dataset.label_checks import (
     partly_other_classes,
     splits_as_classes,
 )
-from wdsmodule.dataset.opener import Opener, UnopenedPart
+from wdsmodule.dataset.opener import Opener, Search, UnopenedPart
 from wdsmodule.dataset.scan import can_scan
 from wdsmodule.dataset.selection import label_scan
 from wdsmodule.errors import ConfigError
@@ -48,13 +47,13 @@ from wdsmodule.schema.labels import LabelLayout, declared_layout, may_imply_labe
 class ClassResolver:
     """Makes the class list, and gives each source a schema whose target is numbered by that list.
 
-    `defining` holds the arguments of `Opener.find` for the data whose labels make the list: normally training's.
+    `defining` finds the data whose labels make the list: normally training's.
     """
 
     def __init__(
         self,
         opener: Opener,
-        defining: Sequence[tuple[DataPaths, Config, str | None]],
+        defining: Sequence[Search],
         given: ClassList,
         *,
         is_settled: bool = False,
@@ -72,6 +71,15 @@ class ClassResolver:
 
     def settled_as(self, classes: ClassList) -> ClassResolver:
         return ClassResolver(self._opener, self._defining, classes, is_settled=True)
+
+    def widened_by(self, others: Sequence[Search]) -> ClassResolver:
+        """Give the names that only `others` have the next labels. Bare numbers may then be any."""
+        known = list(self.class_list.names or ())
+        opened = [(unopened, unopened.source.open()) for search in others for unopened in self._opener.find(*search)]
+        probed = [(self._opener.probed(unopened, source), unopened.config) for unopened, source in opened]
+        found = [self._vocabulary(source, config, is_counted=True).names or () for source, config in probed]
+        names = known + sorted(set().union(*found) - set(known)) if any(found) else None
+        return self.settled_as(ClassList(names, len(names)) if names else ClassList())
 
     @cached_property
     def class_list(self) -> ClassList:

@@ -47,6 +47,8 @@ from wdsmodule.storage.service import Access
 
 _JOIN_BY_SPLIT = "as in join={'train': ..., 'val': ...}"
 
+Search = tuple[DataPaths, Config, str | None]  # the arguments of `Opener.find`
+
 
 @dataclass(frozen=True, eq=False)
 class UnopenedPart:
@@ -70,7 +72,7 @@ class Opener:
 
     def find(self, paths: DataPaths, config: Config, stored_as: str | None) -> list[UnopenedPart]:
         """Find the sources and their joins. `stored_as` is the split to take if a path has several, or None for all."""
-        key = (data_paths("A data path", paths), config.split, stored_as)
+        key = (data_paths("A data path", paths), config.split, stored_as, _target_of(config))
         if key not in self._found:
             options = self._read_options(config)
             joins = self._joins_of(key[0], config, stored_as)
@@ -154,7 +156,7 @@ class Opener:
         return stored_as if len(held) > 1 else named
 
     def _joined(self, join: Join, config: Config, named: str | None, stored_as: str | None, folder: str) -> JoinedData:
-        key = (join, config.split, named, stored_as, folder)
+        key = (join, config.split, named, stored_as, folder, _target_of(config))
         if key not in self._joins:
             source_options = self._read_options(config)
             options = ReadOptions(
@@ -262,6 +264,11 @@ class Opener:
         layout = completed_layout(layout, probe, config.classes.classes or (), is_predicted=False)
         source = None if layout.place else unopened.source.open_if_counted()
         return layout if source is None else self.labelled(unopened, source)[1]
+
+
+def _target_of(config: Config) -> tuple[str, str | None]:
+    """Return all in which the named sets of one split can differ."""
+    return config.reading.target_type, config.reading.target_key
 
 
 def _refuse_several_splits(unopened: UnopenedSource, probe: Probe) -> None:

@@ -26,7 +26,7 @@ from wdsmodule.dataset.exclude_checks import unclear_exclude
 from wdsmodule.dataset.folds import split_off
 from wdsmodule.dataset.held_out import HeldOutRecord, divided_as_recorded, record_of
 from wdsmodule.dataset.label_checks import fewer_classes_than_training, target_unlike_training
-from wdsmodule.dataset.opener import Opener, UnopenedPart, cannot_be_streamed
+from wdsmodule.dataset.opener import Opener, Search, UnopenedPart, cannot_be_streamed
 from wdsmodule.dataset.overlap import holds_a_file_twice, is_named_as_training, may_overlap, overlap, shared_image_root
 from wdsmodule.dataset.selection import has_known_keys, select, without
 from wdsmodule.dataset.stream import ExampleStream
@@ -35,6 +35,7 @@ from wdsmodule.doubts import Doubts
 from wdsmodule.errors import ConfigError, DataError
 from wdsmodule.formats.names import split_in_path
 from wdsmodule.formats.source import Source
+from wdsmodule.sampling.samplers import sampler_in
 from wdsmodule.schema.classes import ClassList, class_labels
 from wdsmodule.schema.infer import NoTargetFound
 from wdsmodule.schema.probe import probe_stream
@@ -63,9 +64,20 @@ class Splits:
         )
         first = next((candidate for candidate in named if candidate.reading.has_classes), named[0])
         self.defining_split = first.split  # whose labels make the class list
-        stored = self._holder_of(first.split)
-        defining = [(paths, first, self._stored_as(stored)) for paths in self._paths_of(stored)]
-        self._begin(ClassResolver(self.opener, defining, ClassList(config.classes.classes, config.classes.num_classes)))
+        given = ClassList(config.classes.classes, config.classes.num_classes)
+        self._begin(ClassResolver(self.opener, self._labelled_sets(first.split), given))
+
+    def _searches(self, split: str) -> list[Search]:
+        """Return what `Opener.find` takes for each of a split's sources or sets."""
+        holder, config = self._holder_of(split), self.configs[split]
+        if holder == "train":
+            return [(paths, config, self._stored_as(holder)) for paths in self._config.paths.train_sources()]
+        sets = config.paths.sets(split)
+        return [(paths, config.of_set(name), self._stored_as(split)) for name, paths in sets.items()]
+
+    def _labelled_sets(self, split: str) -> list[Search]:
+        searches = self._searches(split)
+        return [search for search in searches if search[1].reading.has_classes] or searches
 
     def _begin(self, class_resolver: ClassResolver) -> None:
         self.class_resolver = class_resolver
@@ -105,16 +117,11 @@ class Splits:
         return self._suited[split]
 
     def unopened_parts(self, split: str) -> list[UnopenedPart]:
-        holder = self._holder_of(split)
-        return [unopened for paths in self._paths_of(holder) for unopened in self.find(paths, holder)]
+        return [unopened for search in self._searches(self._holder_of(split)) for unopened in self.opener.find(*search)]
 
     def _holder_of(self, split: str) -> str:
         """Return the split whose paths hold a split's samples."""
         return "train" if split == "val" and self._config.selection.val_split else split
-
-    def _paths_of(self, split: str) -> Sequence[DataPaths]:
-        paths = self._config.paths
-        return paths.train_sources() if split == "train" else list(paths.sets(split).values())
 
     def _stored_as(self, split: str) -> str | None:
         return None if self._takes_all_splits else split
@@ -147,9 +154,11 @@ class Splits:
         opened = _opened_if_counted(self.find(paths, split))
         return None if opened is None else self.dataset_of(opened)
 
-    def dataset_of(self, opened: Sequence[tuple[UnopenedPart, Source]]) -> Dataset:
+    def dataset_of(
+        self, opened: Sequence[tuple[UnopenedPart, Source]], classes: ClassResolver | None = None
+    ) -> Dataset:
         probed = [(self.opener.probed(unopened, source), unopened.config) for unopened, source in opened]
-        dataset = Dataset([self.class_resolver.part(source, config) for source, config in probed])
+        dataset = Dataset([(classes or self.class_resolver).part(source, config) for source, config in probed])
         if not len(dataset):
             raise ConfigError(f"{dataset.origin} holds no samples. Check the path, and that members have suffixes.")
         return with_distinct_keys([dataset])[0]
@@ -301,14 +310,19 @@ class Splits:
 
     def _training_read_by(self, config: Config) -> list[UnopenedPart]:
         """Find the sources of train_dir under another split's arguments."""
-        return [unopened for paths in self._paths_of("train") for unopened in self.opener.find(paths, config, "train")]
+        sources = self._config.paths.train_sources()
+        return [unopened for paths in sources for unopened in self.opener.find(paths, config, "train")]
 
     def _named_sets(self, split: str) -> dict[str | None, Dataset]:
         self.open_sources(split)  # before the class list, which may come from the same shards
         if any(unopened.joins for unopened in self.unopened_parts(split)):
             self._open_splits_before(split)
+        sets = {}
         try:
-            sets = {name: self.whole(paths, split) for name, paths in self._config.paths.sets(split).items()}
+            classes = self._with_new_identities(split)
+            for name, search in zip(self._config.paths.sets(split), self._searches(split), strict=True):
+                opened = [(unopened, unopened.source.open()) for unopened in self.opener.find(*search)]
+                sets[name] = self.dataset_of(opened, classes)
         except NoTargetFound as error:
             raise NoTargetFound(f"{error} Data without targets goes in predict_dir.") from None
         for dataset in sets.values():
@@ -322,6 +336,14 @@ class Splits:
                 fewer_classes_than_training(split, self.class_resolver.class_list.names or (), of_training)
             )
         return {name: self.narrowed(dataset, split) for name, dataset in sets.items()}
+
+    def _with_new_identities(self, split: str) -> ClassResolver:
+        """Where training draws groups of one label, evaluation may have others, whose labels follow training's."""
+        sampler = sampler_in(self._config.ordering)
+        draws_identities = sampler is not None and sampler.group_size > 1 and sampler.field is None
+        if not draws_identities or split == "predict" or not self.configs[split].reading.has_labels:
+            return self.class_resolver
+        return self.class_resolver.widened_by(self._labelled_sets(split))
 
     def _classes_that_training_ignores(self) -> set[str]:
         """Return the class names that train_dir would have under the defining split's arguments."""

@@ -15,6 +15,7 @@ from jsonargparse.typing import register_type
 from torch.utils.data import Dataset
 
 from wdsmodule.config.keys import Join
+from wdsmodule.kinds.targets import TargetType
 from wdsmodule.lightning.recipe_overlays import RecipeInConfig
 from wdsmodule.transforms.recipe import Recipe
 
@@ -22,8 +23,11 @@ _Paths = str | list[str | Dataset | Path] | Dataset
 PathArgument = _Paths | Path
 NamedPathArgument = _Paths | dict[str, PathArgument] | Path
 ImageKey = str | dict[str, float]
-TargetKey = str | list[str] | dict[str, float]
+_TargetKey = str | list[str] | dict[str, float]
+TargetKeys = _TargetKey | dict[str, _TargetKey | dict[str, _TargetKey | None] | None]  # by split, and then by set
+TargetTypes = TargetType | dict[str, TargetType | dict[str, TargetType]]
 ClassesArgument = list[str] | str | dict[Any, Any] | Path
+SizeArgument = int | tuple[int, int]
 Pairs = dict[str, str]
 Function = Callable[[Any], Any]
 

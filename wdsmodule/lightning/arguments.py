@@ -8,13 +8,21 @@ from typing import Any
 
 from wdsmodule.config import rules
 from wdsmodule.config.sections import CROP_SIZES, DEFAULT_BATCH_SIZE, Images, refuse
-from wdsmodule.config.split_config import BySplit, Config, Configs, configs_of, is_only_fields, parse_argument
+from wdsmodule.config.split_config import (
+    Config,
+    Configs,
+    configs_of,
+    is_only_fields,
+    parse_argument,
+    values_in,
+)
 from wdsmodule.doubts import Doubts
 from wdsmodule.kinds.targets import TARGETS
 from wdsmodule.lightning.recipe_overlays import unwrapped
 from wdsmodule.lightning.trainer import is_fitting, reload_loaders_each_epoch
 from wdsmodule.lightning.unsaved import refuse_unsaved
 from wdsmodule.sample import Limits
+from wdsmodule.sampling.samplers import sampler_in, sampler_of
 from wdsmodule.transforms.evaluation_transform import UnknownStep, evaluation_transform
 from wdsmodule.transforms.split_recipe import framing_for, recipe_for, recipe_of
 
@@ -107,8 +115,10 @@ def _check_choice(name: str, parsed: Any) -> None:
     """Check the arguments whose choices `config` does not know, since they are defined in the rooms above it."""
     if name == "recipe" and parsed is not None and not is_only_fields(parsed):
         recipe_of(parsed)
+    if name == "sampler" and parsed is not None:
+        sampler_of(parsed)
     if name == "target_type":
-        for target_type in filter(None, parsed.values() if isinstance(parsed, BySplit) else [parsed]):
+        for target_type in filter(None, values_in(parsed)):
             rules.one_of(*TARGETS)(name, target_type)
 
 
@@ -164,7 +174,7 @@ def _checked_configs(parsed: Mapping[str, Any], defaults: Mapping[str, Any]) -> 
     _check_mixing(training)
     for config in configs.values():
         _check_pairs(config)
-    _check_ordering(training)
+    _check_sampler(training)
     if training.paths.streaming:
         check_streamable(training, "streaming=True")
     return configs
@@ -183,9 +193,7 @@ def _with_evaluation_transform(configs: Configs) -> Configs:
         transform = evaluation_transform(images.train_transform, crop_size, images.val_resize_size)
     except UnknownStep:
         return configs
-    return {
-        split: replace(config, images=replace(images, val_transform=transform)) for split, config in configs.items()
-    }
+    return {split: config.with_images(replace(images, val_transform=transform)) for split, config in configs.items()}
 
 
 def has_classes(configs: Configs) -> bool:
@@ -201,7 +209,7 @@ def _check_sizes(images: Images) -> None:
     framing = framing_for(images, training=False)
     has_crop_of_transform = images.val_transform is not None and not (images.val_crop_size or images.image_size)
     refuse(
-        framing.resize_size < framing.crop_size and not has_crop_of_transform,
+        framing.resize_size < min(framing.shape) and not has_crop_of_transform,
         f"val_resize_size={framing.resize_size} is smaller than the validation crop, {framing.crop_size}. Raise it, "
         "or set val_crop_size.",
     )
@@ -251,16 +259,28 @@ def _check_mask_fill(images: Images) -> None:
         )
 
 
-def _check_ordering(config: Config) -> None:
+def _sampler_argument(config: Config) -> str:
+    return "balance_classes" if config.ordering.balance_classes else "sampler"
+
+
+def _check_sampler(config: Config) -> None:
+    sampler, name = sampler_in(config.ordering), _sampler_argument(config)
+    if sampler is None:
+        return
     others = {
         "train_weights": config.paths.train_weights,
         "aspect_buckets": _trains_in_buckets(config.images),
+        "the recipe's repeats": sampler.group_size > 1 and recipe_for(config.images, training=True).repeats > 1,
     }
-    for name, is_set in others.items() if config.ordering.balance_classes else ():
-        refuse(is_set, f"balance_classes and {name} each decide which samples form a batch. Keep one.")
+    for other, is_set in others.items():
+        refuse(is_set, f"{name} and {other} each decide which samples form a batch. Keep one.")
     refuse(
-        config.ordering.balance_classes and config.ordering.shuffle_window,
-        "balance_classes draws from all the data at once, so shuffle_window cannot hold. Unset one.",
+        config.ordering.shuffle_window,
+        f"{name} draws from all the data at once, so shuffle_window cannot hold. Unset one.",
+    )
+    refuse(
+        sampler.field is None and not config.reading.has_labels,
+        f"{name} needs target_type='c2i', but it is {config.reading.target_type!r}. Change one of them.",
     )
 
 
@@ -270,7 +290,7 @@ def check_streamable(config: Config, cause: str) -> None:
         "the recipe's repeats": recipe_for(config.images, training=True).repeats > 1,
         "join": config.reading.join,
         "val_split": config.selection.val_split,
-        "balance_classes": config.ordering.balance_classes,
+        _sampler_argument(config): sampler_in(config.ordering),
     }
     for name, used in needs_index.items():
         refuse(

@@ -18,6 +18,7 @@ from wdsmodule.dataset.trained import trained_samples
 from wdsmodule.doubts import Doubt, Notice, Remark
 from wdsmodule.errors import ConfigError, listed
 from wdsmodule.formats.source import same_data
+from wdsmodule.lightning.hyperparameters import plain
 from wdsmodule.loading.resume import TO_GO_ON
 from wdsmodule.transforms.split_recipe import framing_for, recipe_for
 from wdsmodule.transforms.user_transform import UserTransform
@@ -40,7 +41,7 @@ def preprocessing(config: Config) -> dict[str, Any]:
         return described | ({"the crop size": size[0] if size[0] == size[1] else list(size)} if size else {})
     framing = framing_for(config.images, training=False)
     return described | {
-        "the crop size": framing.crop_size,
+        "the crop size": plain(framing.crop_size),
         "the resize before it": framing.resize_size,
         "the recipe's filter": getattr(recipe, "interpolation", "bicubic"),
     }

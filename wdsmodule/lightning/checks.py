@@ -15,6 +15,7 @@ from wdsmodule.kinds.images import Image
 from wdsmodule.kinds.kind import Plain
 from wdsmodule.kinds.targets import Value
 from wdsmodule.loading.render import Rendering
+from wdsmodule.sample import shape_of
 from wdsmodule.transforms.evaluation_transform import UnknownStep, evaluation_transform
 from wdsmodule.transforms.finish import Normalisation
 from wdsmodule.transforms.recipe import Recipe
@@ -89,7 +90,7 @@ def _of_replaced_arguments(rendering: Rendering) -> Iterator[Doubt]:
         return
     replaces = f"{side}_transform replaces the recipe"
     for name in sorted(config.given & {"image_size", f"{side}_crop_size"}):
-        if transform.output_size != (size := getattr(config.images, name), size):
+        if transform.output_size != shape_of(size := getattr(config.images, name)):
             finding = f"{replaces}, and does not give the {name} of {size}."
             yield Doubt("idle_argument", finding, f"Unset {name}, and set the size in the transform.")
     if side == "val" and "val_resize_size" in config.given:

@@ -23,6 +23,7 @@ from wdsmodule.lightning.recipe_overlays import unwrapped
 from wdsmodule.lightning.trainer import states_in
 from wdsmodule.lightning.unsaved import not_saved, saved_options, saved_text
 from wdsmodule.sample import Limits
+from wdsmodule.sampling import samplers
 from wdsmodule.transforms.recipe import Recipe
 from wdsmodule.transforms.split_recipe import as_mapping
 
@@ -196,6 +197,8 @@ def plain(value: object) -> Any:
         return int(value) if isinstance(value, Integral) else float(value)
     if isinstance(value, Recipe):
         return plain(as_mapping(value)) or not_saved(type(value).__name__)
+    if isinstance(value, samplers.Sampler):
+        return plain(samplers.as_mapping(value))
     if isinstance(value, (Limits, Join)):
         return plain(vars(value))
     if isinstance(value, Mapping):

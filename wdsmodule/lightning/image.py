@@ -17,7 +17,6 @@ from wdsmodule.dataset.class_resolver import ClassResolver
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.selection import class_counts, without
 from wdsmodule.errors import Changed, ConfigError, shortened
-from wdsmodule.kinds.targets import TargetType
 from wdsmodule.lightning import changes, checks
 from wdsmodule.lightning.argument_types import (
     ClassesArgument,
@@ -29,7 +28,9 @@ from wdsmodule.lightning.argument_types import (
     Pairs,
     PathArgument,
     RecipeArgument,
-    TargetKey,
+    SizeArgument,
+    TargetKeys,
+    TargetTypes,
     Transforms,
 )
 from wdsmodule.lightning.arguments import Argument, Arguments, has_classes
@@ -62,6 +63,7 @@ from wdsmodule.loading.driver import Driver
 from wdsmodule.loading.eval import EvalLoader
 from wdsmodule.loading.train import EndlessTrainLoader, TrainLoader
 from wdsmodule.sample import BadSample, Limits
+from wdsmodule.sampling.samplers import Sampler
 from wdsmodule.storage import open_files
 from wdsmodule.storage.secrets import redact
 from wdsmodule.transforms.split_recipe import normalisation_to_undo
@@ -107,7 +109,7 @@ class ImageDataModule(WithHyperparameters):
 
     These arguments may be a mapping from "train", "val", "test" and "predict", and a split that it leaves out gets the
     default: join, image_root, image_key, target_key, target_type, extras, paired_images, paired_masks, val_filter,
-    sample_transform and collate_fn.
+    sample_transform and collate_fn. There, target_type and target_key may be a mapping from the names of its sets.
 
     Args:
         train_dir: The training data: a directory, file, pattern, URL, DataFrame or Dataset, or a list of them.
@@ -115,16 +117,16 @@ class ImageDataModule(WithHyperparameters):
         batch_size: The batch size over all GPUs together. The default is 128.
         num_workers: The number of loading processes for each GPU. With 0, the training process loads.
         recipe: How an image becomes a tensor: a name, "timm:NAME", a mapping or an object. By default "trivial_augment".
-        image_size: The side of both training and validation images. The default is the recipe's.
+        image_size: The side, or the height and width, of training and validation images. The default is the recipe's.
         target_type: "c2i" gives labels, "t2i" captions, "multilabel" several labels, "value" numbers, "none" zeros.
         image_key: The image's field or column, such as "jpg;png" or "npz:latents". A mapping to weights draws one.
         target_key: The target's field or column, such as "json:label". It may be a list, or a mapping to weights.
         output: "tuple" gives (images, targets). "dict" gives "image", "target", "key" and the extras.
         val_split: The share of train_dir to hold out for validation.
         cache_dir: Where indexes and downloads go. The default is WDSMODULE_CACHE_DIR, or the user's cache directory.
-        train_crop_size: The side of a training image. The default is the recipe's.
+        train_crop_size: The same for training alone. The default is the recipe's.
         val_resize_size: The short side before the validation crop. By default the recipe's margin is kept.
-        val_crop_size: The side of a validation image. The default is the recipe's.
+        val_crop_size: The same for validation alone. The default is the recipe's.
         train_size: The samples in an epoch, over all GPUs. Each epoch goes on where the last stopped. 0 takes all.
         val_size: Validate on a fixed subset of this size, spread over the whole set. 0 takes all.
         test_dir: The test data, in the same forms as val_dir.
@@ -161,7 +163,8 @@ class ImageDataModule(WithHyperparameters):
         split_by: A field, such as a patient's id, whose groups val_split keeps whole.
         fold: Which of the 1 / val_split parts validates, from 0. Without predict_dir, it is predicted on too.
         split_seed: Seeds val_split. It is separate from seed, so that runs share their validation set.
-        balance_classes: Whether to train on every class equally often.
+        sampler: What draws training's samples: a WeightedSampler, ClassBalancedSampler or GroupSampler, or a mapping.
+        balance_classes: Whether to train on every class equally often. It stands for ClassBalancedSampler().
         train_weights: Mix the entries of train_dir in these proportions.
         shuffle_window: Shuffle within this many samples. By default local data is shuffled as a whole.
         streaming: True reads training shards front to back, without an index. By default that is a last resort.
@@ -193,17 +196,17 @@ class ImageDataModule(WithHyperparameters):
         *,
         # with the first four, all that most people need
         recipe: RecipeArgument | None = None,
-        image_size: int | None = None,
-        target_type: TargetType | dict[str, TargetType] = "c2i",
+        image_size: SizeArgument | None = None,
+        target_type: TargetTypes = "c2i",
         image_key: ImageKey | dict[str, ImageKey | None] | None = None,
-        target_key: TargetKey | dict[str, TargetKey | None] | None = None,
+        target_key: TargetKeys | None = None,
         output: Literal["tuple", "dict"] = "tuple",
         val_split: float = 0.0,
         cache_dir: str | Path | None = None,
         # sizes
-        train_crop_size: int | None = None,
+        train_crop_size: SizeArgument | None = None,
         val_resize_size: int | None = None,
-        val_crop_size: int | None = None,
+        val_crop_size: SizeArgument | None = None,
         train_size: int = 0,
         val_size: int = 0,
         # further splits, and batches
@@ -243,6 +246,7 @@ class ImageDataModule(WithHyperparameters):
         split_by: str | None = None,
         fold: int | None = None,
         split_seed: int = 0,
+        sampler: Sampler | dict[str, Any] | None = None,
         balance_classes: bool = False,
         train_weights: list[float] | None = None,
         shuffle_window: int | None = None,
@@ -542,7 +546,7 @@ class ImageDataModule(WithHyperparameters):
             splits = self._loaders.labelled(configs, stored)
             self._loaders.doubts.settle(changes.of_evaluation(self._memory.of_weights, splits, configs[stored]))
             for loader in loaders.values():
-                classes = None if split == "predict" else self._loaders.settled_num_classes(configs[stored])
+                classes = None if split == "predict" else self._loaders.settled_num_classes(loader.rendering.config)
                 rank_zero_info(summary(stored, loader, classes))
         for loader in loaders.values():
             loader.passes = self._loaders.predictions if split == "predict" else None

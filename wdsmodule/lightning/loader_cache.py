@@ -30,6 +30,7 @@ from wdsmodule.loading.render import Rendering
 from wdsmodule.loading.resume import Position
 from wdsmodule.loading.train import EndlessTrainLoader, TrainLoader
 from wdsmodule.loading.training_data import IndexedData, StreamedData, TrainingData
+from wdsmodule.sampling.samplers import sampler_in
 from wdsmodule.schema.classes import ClassList
 
 _EvalLoaders = dict[str | None, EvalLoader]
@@ -162,7 +163,8 @@ class LoaderCache:
         splits = self.labelled(configs, split)
         seed = self._evaluation_seed(config)
         if earlier and all(
-            self._is_current(old, config, driver, splits) and old.seed == seed for old in earlier.values()
+            self._is_current(old, config.of_set(name), driver, splits) and old.seed == seed
+            for name, old in earlier.items()
         ):
             return earlier
         size = config.ordering.val_size if split == "val" else 0
@@ -170,7 +172,7 @@ class LoaderCache:
         for name, data in splits.evaluation(split).items():
             if not (split == "val" and config.selection.val_split):  # those files are training's
                 self._count_left_out(data, config)
-            rendering = _rendering(config, data)
+            rendering = _rendering(config.of_set(name), data)
             self.doubts.settle(checks.of_images(rendering))
             buckets = buckets_for(data, rendering.bucket_tiers, training=False)
             loaders[name] = EvalLoader(data, rendering, driver, self.bad_samples, buckets=buckets, size=size, seed=seed)
@@ -213,7 +215,8 @@ def _training_data(splits: Splits, config: Config) -> tuple[TrainingData, Render
         if (sources := splits.training()) is not None:
             whole = Dataset([part for source in sources for part in source.parts])
             rendering = _rendering(config, whole)
-            return IndexedData(sources, buckets_for(whole, rendering.bucket_tiers, training=True)), rendering
+            buckets = buckets_for(whole, rendering.bucket_tiers, training=True)
+            return IndexedData(sources, buckets, sampler_in(config.ordering)), rendering
         _fall_back_on_streaming(splits, config)
     streams = splits.streams()
     return StreamedData(streams), Rendering.of(config, [schema for stream in streams for schema in stream.schemas])

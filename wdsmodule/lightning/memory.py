@@ -39,7 +39,7 @@ class RunMemory:
         self._unchecked: State = {}  # that the next training loader is to be compared with
         self._described: tuple[object, State] | None = None
 
-    def _sizes(self) -> dict[str, int | None]:
+    def _sizes(self) -> dict[str, Any]:
         return {name: plain(self._arguments.values[name]) for name in _SIZE_ARGUMENTS}
 
     def state(self) -> State:
@@ -187,7 +187,7 @@ def _image_arguments(config: Config) -> dict[str, Any]:
         if images.train_transform is not None and not config.names_a_recipe and isinstance(recipe, dict):
             del recipe["name"]  # with which it would replace the transform in evaluation
     if images.train_transform is None:
-        arguments |= {"train_crop_size": training.crop_size, "random_erasing_p": training.erasing_p}
+        arguments |= {"train_crop_size": plain(training.crop_size), "random_erasing_p": training.erasing_p}
     if images.val_transform is None:
-        arguments |= {"val_crop_size": evaluation.crop_size, "val_resize_size": evaluation.resize_size}
+        arguments |= {"val_crop_size": plain(evaluation.crop_size), "val_resize_size": evaluation.resize_size}
     return arguments

@@ -13,11 +13,12 @@ from wdsmodule.formats.format import Directory
 from wdsmodule.formats.names import is_shard, is_split_name, split_of, suffix
 from wdsmodule.formats.source import ReadOptions
 from wdsmodule.formats.volume import volume_of
-from wdsmodule.kinds.targets import TargetType
 from wdsmodule.lightning.argument_types import (
     NamedPathArgument,
     PathArgument,
     RecipeArgument,
+    SizeArgument,
+    TargetTypes,
 )
 from wdsmodule.lightning.image import ImageDataModule
 from wdsmodule.lightning.unsaved import refuse_unsaved
@@ -59,12 +60,12 @@ class GenericDataModule(ImageDataModule):
         self,
         train_dir: PathArgument | None = None,
         val_dir: NamedPathArgument | None = None,
-        target_type: TargetType | dict[str, TargetType] = "c2i",
-        image_size: int | None = None,
+        target_type: TargetTypes = "c2i",
+        image_size: SizeArgument | None = None,
         *,
         recipe: RecipeArgument | None = None,
-        train_crop_size: int | None = None,
-        val_crop_size: int | None = None,
+        train_crop_size: SizeArgument | None = None,
+        val_crop_size: SizeArgument | None = None,
         **kwargs: Any,
     ) -> None:
         has_crop_size = train_crop_size is not None or val_crop_size is not None
