@@ -27,12 +27,12 @@ def test_api_calls_grow_with_pages_and_a_second_start_fetches_no_sidecar(hub, tm
     trainer(ranks).fit(Recorder(tmp_path / "log"), module(f"{ROOT}/{{00000..00047}}.tar", num_workers=1))
 
     assert sorted(ids_of(recorded(tmp_path / "log"))) == list(range(96))
-    assert len(hub.api_calls) == 1 + 4
+    assert len(hub.api_calls) == 1 + 4 + 1  # the commit, the pages, and the look for a shared index
     assert len(hub.requests) == 48 + 48
 
     hub.requests.clear()
     assert len(module(ROOT).train_dataloader()) == 16
-    assert (len(hub.api_calls), hub.requests) == (6, [])
+    assert (len(hub.api_calls), hub.requests) == (7, [])
 
 
 def test_a_run_keeps_its_commit_and_the_next_start_sees_the_new_one(hub, tmp_path):
@@ -46,7 +46,7 @@ def test_a_run_keeps_its_commit_and_the_next_start_sees_the_new_one(hub, tmp_pat
 
 
 def test_a_spent_quota_is_waited_out_once_with_a_line_that_says_so(hub, tmp_path, caplog):
-    hub.page_size, hub.quota, hub.window_s = 3, 2, 2
+    hub.page_size, hub.quota, hub.window_s = 3, 3, 2
     hub.push(img2dataset(tmp_path / "repo", 3))
 
     assert numbers(module(None, ROOT).val_dataloader()) == list(range(6))

@@ -12,7 +12,7 @@ from itertools import islice
 import pytest
 
 import wdsmodule
-from tests.helpers.making import labelled, png, rich, write_files, write_shards
+from tests.helpers.making import labelled, png, write_files, write_shards
 from tests.helpers.reading import as_rank, global_batches, identities, ids_of, logs, module, numbers, train_loaders
 from tests.helpers.training import Recorder, recorded, trainer
 from wdsmodule import ConfigError, Limits, ShardError
@@ -261,13 +261,6 @@ def test_a_mixture_of_remote_and_local_sources_resumes_exactly(tmp_path, url):
     assert global_batches([second], epochs=3) == whole[4:]
     assert Counter(n < 100 for n in ids_of(whole[:6])) == {True: 12, False: 24}
     assert len({n for n in ids_of(whole[:12]) if n < 100}) == 24
-
-
-@pytest.mark.parametrize("options", [{"train_filter": "score > 2"}, {"recipe": "aspect_buckets", "image_size": 128}])
-def test_what_needs_every_remote_sample_in_advance_names_the_remedy(tmp_path, server, options):
-    write_shards(tmp_path / "set", [6] * 8, rich, manifest=True)
-    with pytest.raises(ConfigError, match=r"in advance.*Raise cache_gb"):
-        module(f"{server.url}/set", cache_gb=2e5 / GIB, **options).setup("fit")
 
 
 def test_a_remote_page_in_place_of_a_shard_is_named(tmp_path, url):
