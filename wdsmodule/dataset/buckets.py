@@ -23,7 +23,7 @@ from wdsmodule.ids import ByBlock, starts_of
 from wdsmodule.kinds.images import Image
 from wdsmodule.sample import Shape
 from wdsmodule.sampling.buckets import Buckets, nearest
-from wdsmodule.schema.columns import Column
+from wdsmodule.schema.columns import SourceColumn
 from wdsmodule.schema.fields import array_shape, array_suffix
 from wdsmodule.schema.places import Place, Record
 from wdsmodule.transforms.decode import Picture
@@ -52,7 +52,7 @@ def _files_at(places: Sequence[Place], record: Record) -> Iterator[tuple[bytes, 
                 yield fields.data(field), path
 
 
-def _image_size(exif_transpose: bool, column: Column, record: Record) -> Shape | None:
+def _image_size(exif_transpose: bool, column: SourceColumn, record: Record) -> Shape | None:
     for data, _ in _files_at(column.places, record):
         may_end_with_its_size = len(data) == _HEADER_BYTES and not data.startswith((b"\xff\xd8", b"\x89PNG"))
         if may_end_with_its_size:
@@ -61,7 +61,7 @@ def _image_size(exif_transpose: bool, column: Column, record: Record) -> Shape |
     return None
 
 
-def _shape_at(places: Sequence[Place], column: Column, record: Record) -> tuple[int, ...] | None:
+def _shape_at(places: Sequence[Place], column: SourceColumn, record: Record) -> tuple[int, ...] | None:
     """Return an array's shape from its file's header. Only a list in JSON and a stored image have to be decoded."""
     for data, path in _files_at(places, record):
         if array_suffix(data) and (shape := array_shape(data, path, record.fields.limits)) is not None:
@@ -70,7 +70,7 @@ def _shape_at(places: Sequence[Place], column: Column, record: Record) -> tuple[
     return None if cell is None else column.kind.decode(cell.value).shape
 
 
-def _array_shape(column: Column, record: Record) -> str | None:
+def _array_shape(column: SourceColumn, record: Record) -> str | None:
     shapes = set()
     for choice in column.choices:
         if (shape := _shape_at(choice.places, column, record)) is not None:
@@ -78,7 +78,7 @@ def _array_shape(column: Column, record: Record) -> str | None:
     return _SEVERAL_SHAPES if len(shapes) > 1 else next(iter(shapes), None)
 
 
-def _as_evaluated(column: Column) -> Column:
+def _as_evaluated(column: SourceColumn) -> SourceColumn:
     """Merge a column's choices into one, since evaluation draws nothing and takes the first that a sample has."""
     return replace(column, choices=(replace(column.choices[0], places=tuple(column.places)),))
 

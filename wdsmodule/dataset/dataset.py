@@ -24,14 +24,14 @@ from wdsmodule.kinds.images import Array
 from wdsmodule.kinds.targets import Classified, Target
 from wdsmodule.sample import BadSample, Limits, Sample
 from wdsmodule.sampling.schedule import Blocks, Extent
-from wdsmodule.schema.columns import Column, Example, Schema, wanted_fields
+from wdsmodule.schema.columns import Example, Schema, SourceColumn, wanted_fields
 from wdsmodule.schema.fields import Fields
 from wdsmodule.schema.infer import Inference
 from wdsmodule.schema.places import Record, as_records, measured
 from wdsmodule.storage.cache import Cache
 from wdsmodule.storage.service import Access
 
-Measure = Callable[[Column, Record], Any]  # gives plain data
+Measure = Callable[[SourceColumn, Record], Any]  # gives plain data
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +75,7 @@ class JoinedSource:
     def scan(
         self,
         what: str,
-        column: Column,
+        column: SourceColumn,
         measure: Measure,
         *,
         tally: bool = False,
@@ -87,19 +87,21 @@ class JoinedSource:
         measure_all = partial(_measured_column, column, measure, first_bytes)
         return Scan(self.source, self.cache, what, measure_all, revision, self, tally, self.surveys, in_table)
 
-    def scan_of_json(self, what: str, column: Column, measure: Measure, *, tally: bool = False) -> Scan:
+    def scan_of_json(self, what: str, column: SourceColumn, measure: Measure, *, tally: bool = False) -> Scan:
         """Measure a column that a table beside a shard has too, if it lies in the samples' JSON."""
         paths = tuple(place.path for place in column.places if place.field == "json" and place.path)
         in_table = InTable(paths, partial(_measured_row, column, measure, self.limits)) if paths else None
         return self.scan(what, column, measure, tally=tally, in_table=in_table)
 
 
-def _measured_row(column: Column, measure: Measure, limits: Limits, row: dict[str, Any]) -> Any:
+def _measured_row(column: SourceColumn, measure: Measure, limits: Limits, row: dict[str, Any]) -> Any:
     record = Record(Fields(Sample("A table", "", {"json": b"{}"}, document=row), limits))
     return measured(record, partial(measure, column))
 
 
-def _measured_column(column: Column, measure: Measure, first_bytes: int, data: JoinedSource, ids: Ids) -> list[Any]:
+def _measured_column(
+    column: SourceColumn, measure: Measure, first_bytes: int, data: JoinedSource, ids: Ids
+) -> list[Any]:
     records = data.records(ids, wanted_fields(column.places, len(data.joins), first_bytes))
     values = [measured(record, partial(measure, column)) for record in records]
     for place in (place for place, value in enumerate(values) if value is None and first_bytes < ALL_BYTES):

@@ -23,7 +23,7 @@ from wdsmodule.formats.names import composed
 from wdsmodule.hashing import Groups, Purpose, digest_of, hash_of_text, hashed
 from wdsmodule.ids import Ids, apportion
 from wdsmodule.kinds.targets import Label
-from wdsmodule.schema.columns import Column
+from wdsmodule.schema.columns import SourceColumn
 from wdsmodule.schema.places import Record
 
 Divided = Sequence[tuple[Dataset, Dataset]]  # for each training source, what is trained on and what is held out
@@ -89,7 +89,7 @@ def _held_out_files(file_hashes: Ids, strata: NDArray[np.integer], ids: Ids, fra
     return held_out(strata[first], ids[first], fraction, seed)[file_of_row]
 
 
-def _group_of(column: Column, record: Record) -> int | None:
+def _group_of(column: SourceColumn, record: Record) -> int | None:
     cell = column.find(record)
     if cell is None or not isinstance(cell.value, (str, int, float)) or cell.value != cell.value:
         return None

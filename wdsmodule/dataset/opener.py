@@ -36,7 +36,7 @@ from wdsmodule.hashing import key_of
 from wdsmodule.ids import Ids
 from wdsmodule.kinds.kind import type_of
 from wdsmodule.sample import BadSample
-from wdsmodule.schema.columns import Column
+from wdsmodule.schema.columns import SourceColumn
 from wdsmodule.schema.infer import Inference, Request, as_plain, from_plain, infer
 from wdsmodule.schema.labels import LabelLayout, completed_layout, declared_layout, label_layout, may_imply_labels
 from wdsmodule.schema.places import Record, is_served
@@ -291,7 +291,7 @@ def _inference(joined: JoinedSource, request: Request) -> Inference:
     def read(ids: Ids, wanted: Wanted) -> list[Record | BadSample]:
         return joined.records(ids, [wanted] * (1 + len(joined.joins)))
 
-    def types_of(column: Column) -> Iterable[str]:
+    def types_of(column: SourceColumn) -> Iterable[str]:
         return joined.scan(f"types of {column.name!r}", column, _type_in, tally=True).counts()
 
     source = joined.source
@@ -305,7 +305,7 @@ def _plain_inference(joined: JoinedSource, request: Request) -> Any:
     return as_plain(_inference(joined, request))
 
 
-def _type_in(column: Column, record: Record) -> str | None:
+def _type_in(column: SourceColumn, record: Record) -> str | None:
     cell = column.find(record)
     return None if cell is None else type_of(cell.value)
 

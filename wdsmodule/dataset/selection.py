@@ -24,13 +24,13 @@ from wdsmodule.ids import Ids
 from wdsmodule.kinds.kind import Plain
 from wdsmodule.kinds.targets import Classified, Label, Target
 from wdsmodule.schema import advice
-from wdsmodule.schema.columns import Choice, Column
+from wdsmodule.schema.columns import Choice, SourceColumn
 from wdsmodule.schema.places import Record, places_named
 
 PASSES, FAILS, HAS_NO_VALUE = 0, 1, 2  # the results of a filter
 
 
-def _tallied_label(column: Column, record: Record) -> str | None:
+def _tallied_label(column: SourceColumn, record: Record) -> str | None:
     assert isinstance(column.kind, Classified)
     cell = column.find(record)
     return None if cell is None else column.kind.tallied(cell.value)
@@ -82,20 +82,20 @@ def _sum_of_marks(scan: Scan, chosen: Ids | None, kind: Target) -> list[float]:
     return total.tolist()
 
 
-def scalar_in(column: Column, record: Record) -> Any:
+def scalar_in(column: SourceColumn, record: Record) -> Any:
     cell = column.find(record)
     return cell.value if cell and isinstance(cell.value, (str, int, float)) else None
 
 
-def column_of_values(key: str, joins: Sequence[JoinedData] = ()) -> Column:
-    return Column(key, (Choice(key, places_named(key, outlines(joins))),), Plain(key))
+def column_of_values(key: str, joins: Sequence[JoinedData] = ()) -> SourceColumn:
+    return SourceColumn(key, (Choice(key, places_named(key, outlines(joins))),), Plain(key))
 
 
 def scan_of_values(part: ProbedSource, what: str, key: str, measure: Measure, *, tally: bool = False) -> Scan:
     return part.scan_of_json(f"{what} of {key!r}", column_of_values(key, part.joins), measure, tally=tally)
 
 
-def _as_text(column: Column, record: Record) -> str | None:
+def _as_text(column: SourceColumn, record: Record) -> str | None:
     return None if (value := scalar_in(column, record)) is None else str(value).strip()
 
 

@@ -25,7 +25,7 @@ from wdsmodule.formats.names import (
 )
 from wdsmodule.kinds.targets import Caption
 from wdsmodule.sample import Sample
-from wdsmodule.schema.columns import Column
+from wdsmodule.schema.columns import SourceColumn
 from wdsmodule.schema.labels import FolderName, LabelLayout
 from wdsmodule.schema.places import Record, measured
 from wdsmodule.schema.probe import Probe
@@ -61,13 +61,13 @@ def splits_in_keys(probe: Probe) -> tuple[str, ...]:
     return ()
 
 
-def second_column_as(target: Column, probe: Probe) -> str:
+def second_column_as(target: SourceColumn, probe: Probe) -> str:
     """Return the name of a table's second and last column, if the target was found there."""
     second = probe.contents.second_column
     return second if target.origin == f"json:{second}" and second != "column 2" else ""
 
 
-def of_target(probe: Probe, reading: Reading, target: Column) -> Iterator[Doubt]:
+def of_target(probe: Probe, reading: Reading, target: SourceColumn) -> Iterator[Doubt]:
     """Find signs that the user meant another column than the one that was taken as the target."""
     key, second = reading.target_key, second_column_as(target, probe)
     if key and second and column_name(key.removeprefix("json:")) == UNNAMED_TARGET != second.lower():
@@ -91,7 +91,7 @@ def of_target(probe: Probe, reading: Reading, target: Column) -> Iterator[Doubt]
             )
 
 
-def of_pair(probe: Probe, pair: Column, image: Column) -> Iterator[Doubt]:
+def of_pair(probe: Probe, pair: SourceColumn, image: SourceColumn) -> Iterator[Doubt]:
     """Find a pair that is the image itself. Where the data stores a copy of the image as its pair, that is meant."""
     if not pair.kind.is_file:
         return

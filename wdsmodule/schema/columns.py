@@ -31,7 +31,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Column:
+class SourceColumn:
     """One entry of a batch.
 
     Of several `choices`, training draws one and evaluation takes the first. With `is_gathered`, all make one list.
@@ -107,18 +107,18 @@ class Example:
 class Schema:
     """A source's columns, as one split reads them. The image's column comes first, and the target's second."""
 
-    columns: tuple[Column, ...]
+    columns: tuple[SourceColumn, ...]
     limits: Limits
     exif_transpose: bool
     joins: tuple[str, ...] = ()  # their names
     declared_column: str = ""  # the target's column, if it was recognised only by the class names that it declares
 
     @property
-    def image(self) -> Column:
+    def image(self) -> SourceColumn:
         return self.columns[0]
 
     @property
-    def target(self) -> Column:
+    def target(self) -> SourceColumn:
         return self.columns[1]
 
     @property
@@ -153,7 +153,7 @@ class Schema:
         except Ambiguous as error:
             raise error.at(record.sample.origin, record.sample.key) from None
 
-    def _cell(self, column: Column, record: Record) -> Cell:
+    def _cell(self, column: SourceColumn, record: Record) -> Cell:
         try:
             if (cell := column.find(record)) is not None:
                 for _, candidate in cell.weighted:

@@ -29,7 +29,7 @@ from wdsmodule.kinds.pairs import ARRAYS_HAVE_NO_VIEW, PAIRS
 from wdsmodule.kinds.targets import TARGETS, MultiLabel, NoTarget, target_kind
 from wdsmodule.sample import Limits
 from wdsmodule.schema import advice, checks
-from wdsmodule.schema.columns import Choice, Column, Schema
+from wdsmodule.schema.columns import Choice, Schema, SourceColumn
 from wdsmodule.schema.labels import (
     FolderName,
     FolderOfFile,
@@ -96,7 +96,7 @@ class Request:
 class Inference:
     """What a probe has shown. With the class list of all splits, its columns make a schema."""
 
-    columns: tuple[Column, ...]  # the image's, the target's, and then the others
+    columns: tuple[SourceColumn, ...]  # the image's, the target's, and then the others
     joins: tuple[str, ...]  # their names
     layout: LabelLayout
     left_out: tuple[str, ...]  # what the arguments ask for, and data to predict on does without
@@ -108,11 +108,11 @@ class Inference:
     guessed_target: str  # the column that is taken as the target only because its table has no other
 
     @property
-    def image(self) -> Column:
+    def image(self) -> SourceColumn:
         return self.columns[0]
 
     @property
-    def target(self) -> Column:
+    def target(self) -> SourceColumn:
         return self.columns[1]
 
     def schema(self, target_kind: Kind, reading: Reading) -> Schema:
@@ -207,10 +207,10 @@ class _Inferring:
             guessed_target="" if reading.target_key else checks.second_column_as(columns[1], self._probe),
         )
 
-    def _values(self, column: Column) -> list[Any]:
+    def _values(self, column: SourceColumn) -> list[Any]:
         return [cell.value for choice in column.choices for cell in self._cells(column, choice)]
 
-    def _is_the_image_itself(self, column: Column) -> bool:
+    def _is_the_image_itself(self, column: SourceColumn) -> bool:
         """Say whether an optional column would take the file that is really the image.
 
         Bare images to predict on may have the very suffix that names the masks of other splits.
@@ -221,21 +221,21 @@ class _Inferring:
             return column.kind.is_file or self._may_lack_a_join or bool(self._joins)
         return self._may_lack_a_join and self._takes_the_only_file(image)
 
-    def _takes_the_only_file(self, column: Column) -> bool:
+    def _takes_the_only_file(self, column: SourceColumn) -> bool:
         places = [place for place in column.places if place.source == MAIN_SOURCE and place.field]
         file_sets = [list(filter(is_media_field, fields)) for fields in self._probe.field_sets()]
         return any(len(files) == 1 and place.may_mean(files[0]) for files in file_sets for place in places)
 
     def _named_column(
         self, name: str, key: str, kind: Kind, argument: str, prefers_main: Callable[[str], bool]
-    ) -> Column:
+    ) -> SourceColumn:
         gathered = taken_together(key)
         weights = drawn_from(key) or dict.fromkeys(gathered or [key], 1.0)
         choices = [
             Choice(single_key, places_named(single_key, self._joins, prefers_main), weight)
             for single_key, weight in weights.items()
         ]
-        return Column(name, tuple(choices), kind, is_gathered=bool(gathered), argument=argument)
+        return SourceColumn(name, tuple(choices), kind, is_gathered=bool(gathered), argument=argument)
 
     def _prefers_main_source(self, name: str) -> bool:
         """Say whether `name` means the main source's file and not a join's. It never does if that file is the image."""
@@ -254,21 +254,21 @@ class _Inferring:
         )
         return True
 
-    def _target(self) -> Column:
+    def _target(self) -> SourceColumn:
         kind, key = target_kind(self._reading), self._reading.target_key
         if isinstance(kind, NoTarget):
-            return Column("target", (), kind, is_optional=True)
+            return SourceColumn("target", (), kind, is_optional=True)
         if key:
             column = self._named_column("target", key, kind, "target_key", self._prefers_main_source)
         elif self._layout.has_columns_of_marks:
             choices = [Choice(name, (Place(MAIN_SOURCE, "json", name),)) for name in self._layout.classes or ()]
-            column = Column("target", tuple(choices), kind, is_gathered=True, argument="target_key")
+            column = SourceColumn("target", tuple(choices), kind, is_gathered=True, argument="target_key")
         else:
             choice = detected_target(self._probe, self._joins, kind, self._layout)
-            column = Column("target", (choice,), kind, argument="target_key")
+            column = SourceColumn("target", (choice,), kind, argument="target_key")
         return replace(column, is_optional="target_key" in self._optional)
 
-    def _named_image(self) -> Column | None:
+    def _named_image(self) -> SourceColumn | None:
         """Return the column that `image_key` names, or None if that key is unset, or is optional and finds nothing."""
         if not (key := self._image_key):
             return None
@@ -282,14 +282,14 @@ class _Inferring:
                 raise
             return None
 
-    def _image(self, others: Sequence[Column]) -> Column:
+    def _image(self, others: Sequence[SourceColumn]) -> SourceColumn:
         if named := self._named_image():
             return named
         if self._image_key:
             self._left_out.append("image_key")
         choice = _detected_image(self._probe, self._joins, others)
         try:
-            return self._fitted_image(Column("image", (choice,), ImageOrArray(), argument="image_key"))
+            return self._fitted_image(SourceColumn("image", (choice,), ImageOrArray(), argument="image_key"))
         except NotFound:
             if taker := next(filter(self._takes_the_only_file, others), None):
                 raise NotFound(
@@ -297,13 +297,13 @@ class _Inferring:
                 ) from None
             raise
 
-    def _fitted_image(self, column: Column) -> Column:
+    def _fitted_image(self, column: SourceColumn) -> SourceColumn:
         reading = self._reading
         if reading.image_mode == "stored":
             return self._fitted(replace(column, kind=StoredImage(reading.limits, reading.exif_transpose)))
         return self._fitted(replace(column, kind=_image_kind(column, self._values(column), self._probe)))
 
-    def _fitted_or_left_out(self, column: Column) -> Column | None:
+    def _fitted_or_left_out(self, column: SourceColumn) -> SourceColumn | None:
         try:
             return self._fitted(column)
         except NotFound:
@@ -314,7 +314,7 @@ class _Inferring:
         self._left_out.append(column.name)
         return None
 
-    def _fitted(self, column: Column) -> Column:
+    def _fitted(self, column: SourceColumn) -> SourceColumn:
         """Fit a column to the probed samples. A sample may lack a key, but one that none has is misspelt."""
         cells = [cell for choice in column.choices for cell in self._cells(column, choice)]
         values = [cell.value for cell in cells]
@@ -339,7 +339,7 @@ class _Inferring:
             array_shape=None if largest is None else largest.shape,
         )
 
-    def _cells(self, column: Column, choice: Choice) -> list[Cell]:
+    def _cells(self, column: SourceColumn, choice: Choice) -> list[Cell]:
         cells, lacking = [], []
         for record in self._probe.records:
             try:
@@ -365,7 +365,7 @@ class _Inferring:
             raise (NoTargetFound if column.name == "target" else NotFound)(f"{_described(lacking[0])} {finding}.")
         return cells
 
-    def _origin(self, column: Column, cells: Sequence[Cell]) -> str:
+    def _origin(self, column: SourceColumn, cells: Sequence[Cell]) -> str:
         def described(cell: Cell) -> str:
             key = f"its {cell.field[1:-1]}" if cell.field.startswith("(") else cell.key
             if key == f"json:{UNNAMED_TARGET}" and cell.source == MAIN_SOURCE and self._probe.contents.second_column:
@@ -376,7 +376,7 @@ class _Inferring:
         origins = origins or [choice.key or "the usual fields" for choice in column.choices]
         return (" and " if column.is_gathered else " or ").join(origins)
 
-    def _refuse_misfit(self, column: Column, image: Column) -> None:
+    def _refuse_misfit(self, column: SourceColumn, image: SourceColumn) -> None:
         """Refuse a paired image or mask that fits its image in none of the probed samples."""
         if not column.kind.is_file:
             return
@@ -384,7 +384,7 @@ class _Inferring:
         if faults and all(faults):
             raise ConfigError(f"{faults[0]}. Store each pair at its image's aspect ratio, or unset it.")
 
-    def _fault(self, record: Record, column: Column, image: Column) -> str | None:
+    def _fault(self, record: Record, column: SourceColumn, image: SourceColumn) -> str | None:
         open_picture = self._open_picture
         try:
             image_cell, paired = image.find(record), column.find(record)
@@ -419,7 +419,7 @@ def _is_sample_image(name: str, probe: Probe, besides: Collection[str]) -> bool:
     return any(len(files) == 1 and files[0] in spellings(name) for files in file_sets)
 
 
-def _detected_image(probe: Probe, joins: Sequence[JoinOutline], others: Sequence[Column]) -> Choice:
+def _detected_image(probe: Probe, joins: Sequence[JoinOutline], others: Sequence[SourceColumn]) -> Choice:
     """Take the only file that no other column takes. An extra may be the image too, if it has no rival."""
     places = [_only_file(source, probe, others) for source in range(MAIN_SOURCE, 1 + len(joins))]
     place_of_key = {
@@ -437,7 +437,7 @@ def _detected_image(probe: Probe, joins: Sequence[JoinOutline], others: Sequence
     return Choice("", (place,))
 
 
-def _only_file(source: int, probe: Probe, others: Sequence[Column]) -> OnlyFile:
+def _only_file(source: int, probe: Probe, others: Sequence[SourceColumn]) -> OnlyFile:
     taken, extras = set(spellings(STORED_TARGET)), set[str]()
     for column in others:
         places = [place for place in column.places if place.source == source]
@@ -457,7 +457,7 @@ def _has_arrays_beside_images(place: OnlyFile, probe: Probe) -> bool:
     )
 
 
-def _image_kind(column: Column, values: Sequence[Any], probe: Probe) -> ImageOrArray:
+def _image_kind(column: SourceColumn, values: Sequence[Any], probe: Probe) -> ImageOrArray:
     """Say whether a column holds images, arrays or both, by the probed values and by all known suffixes."""
     places = [place for place in column.places if place.source == MAIN_SOURCE]
     known_fields = {field for field_set in probe.contents.field_sets for field in field_set}
@@ -470,7 +470,7 @@ def _image_kind(column: Column, values: Sequence[Any], probe: Probe) -> ImageOrA
 
 _KINDS = (ImageOrArray, Image, Array, StoredImage, Plain, *TARGETS.values(), *PAIRS.values())
 _PLACES = (Place, OnlyFile, UsualTarget, FolderName, FolderOfFile, ListedLabel, OneHot)
-_TYPES = {cls.__name__: cls for cls in (Inference, LabelLayout, Doubt, Column, Choice, Limits, *_PLACES, *_KINDS)}
+_TYPES = {cls.__name__: cls for cls in (Inference, LabelLayout, Doubt, SourceColumn, Choice, Limits, *_PLACES, *_KINDS)}
 
 
 def as_plain(value: Any) -> Any:

@@ -14,7 +14,7 @@ from wdsmodule.formats.names import field_kind, fields_named
 from wdsmodule.formats.source import ALL_BYTES, Contents, Source, Stream, Wanted
 from wdsmodule.ids import Ids, chunks, spread, starts_of
 from wdsmodule.sample import BadSample, Sample
-from wdsmodule.schema.columns import Column
+from wdsmodule.schema.columns import SourceColumn
 from wdsmodule.schema.places import MAIN_SOURCE, Record, as_records
 
 PROBED_SAMPLES = 48
@@ -31,7 +31,9 @@ class Probe:
     records: Sequence[Record]  # the probed samples, without the bad ones
     neighbours: Sequence[Sample] = ()  # the first few samples, among which a mask may lie next to its photo
     samples: int | None = None
-    types_of: Callable[[Column], Iterable[str]] | None = None  # a column's types in all samples, if a scan is cheap
+    types_of: Callable[[SourceColumn], Iterable[str]] | None = (
+        None  # a column's types in all samples, if a scan is cheap
+    )
 
     def field_sets(self, source: int = MAIN_SOURCE) -> list[tuple[str, ...]]:
         """Return the combinations of fields that are known to occur in the source, or in one of its joins."""

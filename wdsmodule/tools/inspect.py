@@ -29,7 +29,7 @@ from wdsmodule.ids import Ids, chunks, spread
 from wdsmodule.kinds.targets import TARGETS, Caption, Classified, Label, NoTarget, TargetType
 from wdsmodule.parallel import cores, map_processes, progress
 from wdsmodule.sample import BadSample
-from wdsmodule.schema.columns import Column, Example, origins
+from wdsmodule.schema.columns import Example, SourceColumn, origins
 from wdsmodule.schema.places import Record
 from wdsmodule.tools.encode import checked
 from wdsmodule.tools.inputs import Split, is_config, load_datamodule, open_splits, read_as, suggested_yaml
@@ -319,7 +319,7 @@ def identical_images(datasets: Mapping[str, Dataset]) -> list[str]:
     return findings
 
 
-def _hash_of_image(column: Column, record: Record) -> int | None:
+def _hash_of_image(column: SourceColumn, record: Record) -> int | None:
     cell = column.find(record)
     if cell is None:
         return None
