@@ -1,3 +1,4 @@
+from .config.columns import Column as Column
 from .config.keys import Join as Join
 from .errors import ConfigError as ConfigError
 from .errors import DataError as DataError
@@ -29,6 +30,7 @@ from .transforms.recipes import ADMRandomCropRecipe as ADMRandomCropRecipe
 from .transforms.recipes import ADMRecipe as ADMRecipe
 from .transforms.recipes import AspectBucketsRecipe as AspectBucketsRecipe
 from .transforms.recipes import CLIPRecipe as CLIPRecipe
+from .transforms.recipes import CropRecipe as CropRecipe
 from .transforms.recipes import DeiTRecipe as DeiTRecipe
 from .transforms.recipes import TorchvisionV1Recipe as TorchvisionV1Recipe
 from .transforms.recipes import TorchvisionV2Recipe as TorchvisionV2Recipe

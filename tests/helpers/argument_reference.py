@@ -20,10 +20,10 @@ GROUPS = {
         "per_device_batch_size val_batch_size pad_evaluation train_size val_size ddp_equalize seed on_changed_resume"
     ),
     "Images": (
-        "train_crop_size val_resize_size val_crop_size random_erasing_p exif_transpose paired_images paired_masks "
-        "stored_augmentations image_mode"
+        "train_crop_size val_resize_size val_crop_size random_erasing_p exif_transpose stored_augmentations image_mode"
     ),
-    "Labels and captions": "num_classes classes tokenizer caption_separator target_dropout extras",
+    "Labels and captions": "num_classes classes tokenizer caption_separator target_dropout",
+    "Further entries of a batch": "columns extras paired_images paired_masks",
     "Your own code": "train_transform val_transform target_transform sample_transform collate_fn",
     "Choosing samples": (
         "keep_classes train_filter val_filter predict_filter exclude split_by fold split_seed sampler "
@@ -122,7 +122,7 @@ def sections():
         else:
             yield f"### {kind.__name__}\n\n`{base.__name__}`, and:\n\n{table(kind, without=defaults(base))}"
     others = wdsmodule.SampleWriter, wdsmodule.Join, wdsmodule.Limits, wdsmodule.HuggingFaceTokenizer
-    for kind in (*SAMPLERS.values(), *others):
+    for kind in (wdsmodule.Column, *SAMPLERS.values(), *others):
         yield f"## {kind.__name__}\n\n{table(kind)}"
     yield "## Commands\n\nEach also takes `--json`. In Python, a flag is a keyword argument with underscores."
     for name, function in COMMANDS.items():

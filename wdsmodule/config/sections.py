@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeVar
 
 from wdsmodule.config import keys, rules
 from wdsmodule.config.class_names import class_names, whole_lines
+from wdsmodule.config.columns import Column, columns_in, named_columns
 from wdsmodule.config.conditions import Condition, conditions
 from wdsmodule.config.keys import KeySet, key_set
 from wdsmodule.config.rules import DataEntry, PathName, Rule
@@ -100,6 +101,7 @@ class Reading(Section):
     extras: tuple[str, ...] = argument((), rules.list_of(rules.text), in_digest=False)
     paired_images: Mapping[str, str] | None = argument(None, keys.named_keys)
     paired_masks: Mapping[str, str] | None = argument(None, keys.named_keys)
+    columns: Mapping[str, Column] | None = argument(None, named_columns, in_digest=False)
     join: tuple[keys.Join, ...] = argument((), keys.joins, in_digest=False)
     caption_separator: str | None = argument(None, rules.separator)
     exif_transpose: bool = argument(True, rules.flag)
@@ -117,9 +119,14 @@ class Reading(Section):
         return self.target_type in ("c2i", "multilabel")
 
     @property
-    def pairs(self) -> dict[str, str]:
-        """The key of each paired image and mask, by its name in the batch."""
-        return {**(self.paired_images or {}), **(self.paired_masks or {})}
+    def further_columns(self) -> dict[str, Column]:
+        """All columns besides the image and the target, whichever argument names them."""
+        return {name: column for _, name, column in columns_in(vars(self))}
+
+    def keys_of(self, *kinds: str) -> list[str]:
+        """Return what the further columns of some kinds read, by default of all."""
+        columns = self.further_columns.values()
+        return [key for column in columns if column.kind in kinds or not kinds for key in column.keys]
 
 
 @dataclass(frozen=True)

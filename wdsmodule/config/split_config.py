@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from numbers import Real
 from typing import Any, get_type_hints
 
+from wdsmodule.config.columns import MOVING_KINDS, columns_in, is_column
 from wdsmodule.config.keys import drawn_from, taken_together
 from wdsmodule.config.rules import Rule
 from wdsmodule.config.sections import (
@@ -27,12 +28,24 @@ from wdsmodule.config.sections import (
     refuse,
 )
 
-_RESERVED_NAMES = ("image", "target", "key", "caption", "dropped", "original_size", "crop_top_left", "target_size")
+_RESERVED_NAMES = (
+    "image",
+    "target",
+    "key",
+    "caption",
+    "dropped",
+    "mix_partner",
+    "mix_share",
+    "original_size",
+    "crop_top_left",
+    "target_size",
+)
 _BY_SPLIT = (
     *("join", "image_root", "image_key", "target_key", "target_type", "extras", "paired_images", "paired_masks"),
-    *("val_filter", "sample_transform", "collate_fn"),
+    *("columns", "val_filter", "sample_transform", "collate_fn"),
 )
 
+_ADM_VALUES = {"mean": (0.5, 0.5, 0.5), "std": (0.5, 0.5, 0.5)}
 _BY_SET = ("target_type", "target_key")
 
 
@@ -74,7 +87,7 @@ def _is_by_split(name: str, value: Any) -> bool:
         return False
     are_weights = name.endswith("_key") and all(isinstance(item, Real) for item in value.values())
     are_pairs = name.startswith("paired_") and any(isinstance(item, str) for item in value.values())
-    if are_weights or are_pairs:
+    if are_weights or are_pairs or (name == "columns" and any(map(is_column, value.values()))):
         return False
     unknown = [split for split in value if split not in SPLITS]
     refuse(unknown, f"{name} is given by split, but {unknown} is none. Use some of {list(SPLITS)}.")
@@ -131,7 +144,10 @@ def _defaults_beside(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> d
 
 def _default_recipe(arguments: Mapping[str, Any], name: str, fields: Mapping[str, Any]) -> dict[str, Any]:
     """Return the arguments for a DataModule's own recipe, with the `fields` that the user has changed."""
-    if name == DEFAULT_RECIPE and (arguments.get("paired_images") or arguments.get("paired_masks")):
+    columns = [column for _, _, column in columns_in(arguments)]
+    if any((column.scale or 1) > 1 for column in columns):  # a resize would change what the model has to restore
+        return {"recipe": {"name": "crop", **(_ADM_VALUES if name == "adm" else {}), **fields}}
+    if name == DEFAULT_RECIPE and any(column.kind in MOVING_KINDS for column in columns):
         # Its augmentation would paint into masks, and its erasing would hide what they show.
         erasing_p = arguments.get("random_erasing_p", 0.0)
         return {"recipe": {"name": name, "augment": None, **fields}, "random_erasing_p": erasing_p}
@@ -187,8 +203,7 @@ class Config:
     def __post_init__(self) -> None:
         self._check_splits()
         if self.is_named or not self.by_split:  # the defaults of a split without data cannot be wrong
-            self._check_extras()
-            self._check_pairs()
+            self._check_columns()
             self._check_target_type()
 
     @property
@@ -211,25 +226,16 @@ class Config:
         are_equal = are_equal and readings == other_readings
         return are_equal and has_same_sampler and self.by_split.keys() == other.by_split.keys()
 
-    def _check_extras(self) -> None:
-        extras = self.reading.extras
-        refuse(extras and not self.batches.gives_dicts, "extras come only in dict batches. Set output='dict'.")
-        is_taken = self.batches.pad_evaluation and "padding" in (*extras, *self.reading.pairs)
-        refuse(is_taken, "pad_evaluation adds 'padding' to batches, which have that name already. Choose another.")
-        taken = [name for name in extras if name in _RESERVED_NAMES and (name != "caption" or self.batches.tokenizer)]
-        refuse(
-            taken,
-            f"extras names {taken}, which batches have already. Write a JSON value of that name as 'json:<name>'.",
-        )
-
-    def _check_pairs(self) -> None:
-        reading = self.reading
-        refuse(reading.pairs and not self.batches.gives_dicts, "Pairs come only in dict batches. Set output='dict'.")
-        names = Counter(
-            [*_RESERVED_NAMES, *reading.extras, *(reading.paired_images or ()), *(reading.paired_masks or ())]
-        )
-        taken = [name for name in reading.pairs if names[name] > 1]
-        refuse(taken, f"Pairs are named {taken}, which batches have already. Choose other names.")
+    def _check_columns(self) -> None:
+        columns, batches = columns_in(vars(self.reading)), self.batches
+        names = Counter([*_RESERVED_NAMES, *(name for _, name, _ in columns)])
+        names.update(f"{name}_labels" for _, name, column in columns if column.kind == "boxes")
+        names["caption"] -= batches.tokenizer is None
+        names["padding"] += batches.pad_evaluation
+        for argument, name, _ in columns:
+            refuse(not batches.gives_dicts, f"{argument} come only in dict batches. Set output='dict'.")
+            remedy = f"Write a JSON value of that name as 'json:{name}'" if argument == "extras" else "Choose another"
+            refuse(names[name] > 1, f"{argument} names {name!r}, which batches have already. {remedy}.")
 
     def _check_target_type(self) -> None:
         target_type = self.reading.target_type
