@@ -18,6 +18,10 @@ Shape = tuple[int, int]  # height, width
 Size = int | Shape  # the side of a square, or a height and a width
 
 
+def scaled(shape: Shape, factor: int) -> Shape:
+    return factor * shape[0], factor * shape[1]
+
+
 def shape_of(size: Size) -> Shape:
     return (size, size) if isinstance(size, int) else size
 
@@ -62,6 +66,9 @@ class Box(NamedTuple):
 
     def relative_to(self, outer: Box) -> Box:
         return Box(self.top - outer.top, self.left - outer.left, self.height, self.width)
+
+    def scaled(self, factor: int) -> Box:
+        return Box(*(factor * value for value in self))
 
     def reduced(self, factor: int) -> Box:
         top, left = round(self.top / factor), round(self.left / factor)

@@ -80,15 +80,18 @@ class Operations:
         return operations.in_turn(self.operations, planes)
 
     @property
-    def _moves(self) -> list[Affine]:
+    def moves(self) -> list[Affine]:
         return [operation for operation in self.operations if isinstance(operation, Affine)]
 
+    def scaled(self, factor: int) -> Operations:
+        return Operations([move.scaled(factor) for move in self.moves])
+
     def moved(self, planes: Planes) -> Planes:
-        return operations.in_turn(self._moves, planes)
+        return operations.in_turn(self.moves, planes)
 
     def places(self, shape: Shape) -> NDArray[np.int32] | None:
         places = None
-        for move in self._moves:
+        for move in self.moves:
             sources = move.places(*shape)
             places = sources if places is None else np.where(sources < 0, sources, places.take(sources))
         return places

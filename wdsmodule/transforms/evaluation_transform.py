@@ -15,7 +15,7 @@ _MARGIN = 256 / 224  # of the resize before a centre crop
 _SIZING = ("Resize", "CenterCrop", "Pad", "SmallestMaxSize", "LongestMaxSize", "PadIfNeeded")
 _CONVERTING = (
     *("Normalize", "ToTensor", "ToTensorV2", "ToImage", "PILToTensor", "ToPILImage", "ToPureTensor"),
-    *("ToDtype", "ConvertImageDtype", "ToFloat", "Grayscale", "RGB"),
+    *("ToDtype", "ConvertImageDtype", "ToFloat", "Grayscale", "RGB", "SanitizeBoundingBoxes", "ClampBoundingBoxes"),
 )
 _ROTATING = ("RandomRotation", "Rotate")
 # These augment, unless they always run.
@@ -33,7 +33,7 @@ _PREPARING = (
     "Equalize",
 )
 _AUGMENTING = (
-    *("RandomRotation", "RandomAffine", "RandomPerspective"),
+    *("RandomRotation", "RandomAffine", "RandomPerspective", "RandomZoomOut", "RandomIoUCrop", "BBoxSafeRandomCrop"),
     *("ColorJitter", "GaussianBlur", "GaussianNoise", "JPEG", "ElasticTransform", "RandomErasing", "RandomPosterize"),
     *("RandomSolarize", "RandomAdjustSharpness", "RandomPhotometricDistort", "RandomChannelPermutation"),
     *("AutoAugment", "RandAugment", "TrivialAugmentWide", "AugMix", "AugMixAugment"),

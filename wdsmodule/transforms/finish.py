@@ -7,7 +7,7 @@ applied where the model runs, so the result does not depend on the hardware.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any, Literal, NamedTuple
@@ -137,7 +137,7 @@ class Mixing:
     partner: _Partner
     partner_share: float
     box: Box | None  # what cutmix takes from the partner; None for mixup
-    num_classes: int
+    columns: Mapping[str, int]  # those that are mixed too, each with its number of classes, or 0 unless it holds labels
     label_smoothing: float
 
     def _partner_rows(self, rows: int) -> NDArray[np.intp]:
@@ -166,12 +166,24 @@ class Mixing:
     def _partners(self, images: torch.Tensor) -> torch.Tensor:
         return images.roll(1, 0) if self.partner == "previous" else images.flip(0)
 
-    def soft_targets(self, labels: NDArray[np.int64]) -> NDArray[np.float32]:
-        rows = np.arange(len(labels))
-        unsmoothed = 1 - self.label_smoothing
-        targets = np.full((len(labels), self.num_classes), self.label_smoothing / self.num_classes, np.float32)
+    def mixed_columns(self, columns: Mapping[str, Any], rows: int) -> dict[str, Any]:
+        """Return the labels and values among a batch's columns as they are mixed, and with whom and how much."""
+        partners = self._partner_rows(rows)
+        mixed = {
+            name: self._soft_targets(values, partners, classes) if classes else self._blended(values, partners)
+            for name, classes in self.columns.items()
+            if (values := np.asarray(columns.get(name, ()))).size
+        }
+        return mixed | {"mix_partner": partners.copy(), "mix_share": np.full(rows, self.partner_share, np.float32)}
+
+    def _blended(self, values: NDArray[Any], partners: NDArray[np.intp]) -> Floats:
+        return ((1 - self.partner_share) * values + self.partner_share * values[partners]).astype(np.float32)
+
+    def _soft_targets(self, labels: NDArray[np.int64], partners: NDArray[np.intp], classes: int) -> Floats:
+        rows, unsmoothed = np.arange(len(labels)), 1 - self.label_smoothing
+        targets = np.full((len(labels), classes), self.label_smoothing / classes, np.float32)
         targets[rows, labels] += unsmoothed * (1 - self.partner_share)
-        targets[rows, labels[self._partner_rows(len(labels))]] += unsmoothed * self.partner_share
+        targets[rows, labels[partners]] += unsmoothed * self.partner_share
         return targets
 
 

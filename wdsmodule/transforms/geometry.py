@@ -6,17 +6,18 @@ A view holds every random choice, so applying one to two images treats them alik
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from wdsmodule.sample import Box, Shape, Size, shape_of
+from wdsmodule.sample import Box, Shape, Size, scaled, shape_of
+from wdsmodule.transforms.coordinates import Coordinates
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.jpeg import Pixels
-from wdsmodule.transforms.operations import Planes, mirror, planes_of
+from wdsmodule.transforms.operations import Affine, Planes, mirror, planes_of
 from wdsmodule.transforms.resizing import Filter, Resizing, loses_more_rows
 
 Interpolation = Literal["bilinear", "bicubic"]
@@ -26,6 +27,12 @@ _OVERSAMPLING = 3  # decoded pixels per output pixel, each way, that a reduced d
 
 class Augmentation(Protocol):
     def __call__(self, planes: Planes) -> Planes: ...
+
+    @property
+    def moves(self) -> list[Affine]: ...
+
+    def scaled(self, factor: int) -> Augmentation:
+        """Return its moves for an image that is `factor` times as large."""
 
     def moved(self, planes: Planes) -> Planes:
         """Apply only what moves pixels, and nothing that changes colours."""
@@ -81,6 +88,27 @@ class View:
         if self.crop is None:
             return 0, 0
         return self.crop.top, self.resized[1] - self.crop.columns.stop if self.flipped else self.crop.left
+
+    def move(self, coordinates: Coordinates) -> None:
+        if self.region is not None:
+            coordinates.add_crop(self.region)
+        coordinates.add_resize(self.resized)
+        if self.crop is not None:
+            coordinates.add_crop(self.crop)
+        if self.flipped:
+            coordinates.add_mirror()
+        for move in self.augmentation.moves if self.augmentation else ():
+            coordinates.add_move(move)
+
+    def scaled(self, factor: int) -> View:
+        """Return the view that shows the same of a pair that is `factor` times as large, and keeps it so."""
+        return replace(
+            self,
+            resized=scaled(self.resized, factor),
+            region=self.region and self.region.scaled(factor),
+            crop=self.crop and self.crop.scaled(factor),
+            augmentation=self.augmentation and self.augmentation.scaled(factor),
+        )
 
     def flipped_planes(self, cut: Pixels) -> Planes:
         return mirror(planes_of(cut)) if self.flipped else planes_of(cut)

@@ -249,7 +249,7 @@ def _mirror(step: Any, plan: Plan) -> None:
 def _upside_down(step: Any, plan: Plan) -> None:
     if happens(step.p):
         plan.moves.append((step, {}))
-        plan.add(operations.upside_down)
+        plan.add_upside_down()
 
 
 def _rotation(step: Any, plan: Plan) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -262,6 +262,11 @@ class Affine:
         matrix = tuple(map(float, self.matrix))
         kernels.affine_filtered(_flat(padded), padded.shape[2], matrix, self.filter == "bicubic", *room, out)
         return out
+
+    def scaled(self, factor: int) -> Affine:
+        """Return the same move for an image that is `factor` times as large."""
+        x_by_x, x_by_y, x_shift, y_by_x, y_by_y, y_shift = self.matrix
+        return replace(self, matrix=(x_by_x, x_by_y, factor * x_shift, y_by_x, y_by_y, factor * y_shift))
 
     def places(self, height: int, width: int) -> NDArray[np.int32]:
         """Return the number of the nearest pixel that each pixel comes from, or -1 if it comes from outside."""

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from wdsmodule.sample import Box, Shape
+from wdsmodule.errors import ConfigError
+from wdsmodule.sample import Box, Shape, scaled
 from wdsmodule.transforms import operations
+from wdsmodule.transforms.coordinates import Coordinates
 from wdsmodule.transforms.finish import Patch
 from wdsmodule.transforms.geometry import View
 from wdsmodule.transforms.operations import Affine, Fill, Operation, Planes
@@ -20,6 +22,7 @@ Form = Literal["pil", "tensor", "tv_tensor"]  # in which the pipeline as it is w
 class Plan(View):
     """Leading crops, a resize and flips become the view, so that only what they keep is decoded."""
 
+    first_size: Shape = (0, 0)
     size: Shape = (0, 0)  # after the steps so far
     channels: int = 3
     form: Form = "pil"
@@ -28,44 +31,73 @@ class Plan(View):
     has_resized_tensor: bool = False  # in the view
     operations: list[Operation] = field(default_factory=list)  # that follow the view
     moves: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)  # steps of v2 and their draws, for the masks
+    # Each makes one addition again: to coordinates, or to the plan of a pair that is so many times as large.
+    history: list[Callable[[Any, int], None]] = field(default_factory=list)
     rest: Sequence[Any] = ()  # the steps that have not drawn; the first is to run as it is written
     patches: Sequence[Patch] | None = None  # that the ending erases, once it has drawn
 
     @classmethod
     def of(cls, size: Shape, channels: int = 3, form: Form = "pil") -> Plan:
-        return cls(size, is_exact=True, size=size, channels=channels, form=form)
+        return cls(size, is_exact=True, first_size=size, size=size, channels=channels, form=form)
 
     @property
     def is_tensor(self) -> bool:
         return self.form != "pil"
 
-    def add(self, operation: Callable[..., Planes], *settings: Any) -> None:
-        self.operations.append(lambda planes: operation(planes, *settings))
+    def move(self, coordinates: Coordinates) -> None:
+        for addition in self.history:
+            addition(coordinates, 1)
+
+    def scaled(self, factor: int) -> Plan:
+        if self.rest:
+            raise cannot_scale(self.rest[0])
+        plan = Plan.of(scaled(self.first_size, factor), form=self.form)
+        for addition in self.history:
+            addition(plan, factor)
+        return plan
+
+    def _append(self, operation: Callable[..., Planes], *settings: Any) -> None:
+        self.operations.append((lambda planes: operation(planes, *settings)) if settings else operation)
         self.is_view_settled = True
+
+    def add(self, operation: Callable[..., Planes], *settings: Any) -> None:
+        """Add an operation that leaves each pixel in its place, or else an `Affine`."""
+        if isinstance(operation, Affine):
+            self.add_move(operation)
+            return
+        self._append(operation, *settings)
+        added = self.operations[-1]
+        self.history.append(lambda other, _: other.add(added))
 
     def add_move(self, move: Affine) -> None:
-        self.operations.append(move)
-        self.is_view_settled = True
+        self.history.append(lambda other, factor: other.add_move(move.scaled(factor)))
+        self._append(move)
 
     def add_mirror(self) -> None:
+        self.history.append(lambda other, _: other.add_mirror())
         if self.operations:
-            self.add(operations.mirror)
+            self._append(operations.mirror)
         else:
             self.flipped = not self.flipped
+
+    def add_upside_down(self) -> None:
+        self.history.append(lambda other, _: other.add_upside_down())
+        self._append(operations.upside_down)
 
     def add_crop(self, box: Box, fill: Fill = (0,), mode: str = "constant") -> None:
         """Where `box` reaches beyond the image, that is padded."""
         if box == (0, 0, *self.size):
             return
+        self.history.append(lambda other, factor: other.add_crop(box.scaled(factor), fill, mode))
         inside = box.clipped(self.size)
         if inside != box and mode != "constant":
-            self.add(operations.crop_beyond_edges, box, mode)
+            self._append(operations.crop_beyond_edges, box, mode)
         elif self.is_view_settled or self.region is not None or not inside.height * inside.width:
-            self.add(operations.crop, box, fill)
+            self._append(operations.crop, box, fill)
         else:
             self._crop_view(inside)
             if inside != box:
-                self.add(operations.crop, box.relative_to(inside), fill)
+                self._append(operations.crop, box.relative_to(inside), fill)
         self.size = box.height, box.width
 
     def _crop_view(self, box: Box) -> None:
@@ -76,11 +108,19 @@ class Plan(View):
     def add_resize(self, size: Shape, filter: Filter) -> None:
         if size == self.size:
             return
+        self.history.append(lambda other, factor: other.add_resize(scaled(size, factor), filter))
         down_first = not self.is_tensor and pillow_filters_down_first(self.size, size)
         if self.is_view_settled or self.is_view_resized:
-            self.add(operations.resize, Resizing(self.size, size, filter, down_first))
+            self._append(operations.resize, Resizing(self.size, size, filter, down_first))
         else:
             self.region, self.crop = self.crop, None
             self.resized, self.interpolation, self.down_first = size, filter, down_first
             self.is_view_resized, self.has_resized_tensor = True, self.is_tensor
         self.size = size
+
+
+def cannot_scale(step: Any) -> ConfigError:
+    return ConfigError(
+        f"{getattr(step, '__name__', type(step).__name__)} cannot move a column that has a scale. Give a recipe, or "
+        "for images a Compose of torchvision's crops, resizes, flips, rotations and colour changes before ToTensor."
+    )

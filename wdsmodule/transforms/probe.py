@@ -14,6 +14,7 @@ from wdsmodule.forking import use_one_thread
 from wdsmodule.sample import Shape
 from wdsmodule.seeding import GlobalSeeds, globals_preserved
 from wdsmodule.transforms.compiled import kernels
+from wdsmodule.transforms.coordinates import COORDINATES, Coordinates
 from wdsmodule.transforms.geometry import View, cut_of
 from wdsmodule.transforms.jpeg import Pixels
 from wdsmodule.transforms.user_pipeline import Pairs, Pipeline, Values
@@ -23,6 +24,7 @@ _SCALES = ((1.1, 1.5), (1.9, 1.2), (1.3, 1.3), (1.2, 1.7))  # of each probe's he
 _LEAST_SIDE = 64
 _SIDE_FOR_LARGE_CROPS = 1024
 _PROBED_PIXELS = 1 << 19  # in each round of the probe, within its least and most rounds
+_PROBED_BOXES = 6
 _MOST_ROUNDS = 6
 # An operation may round a few values otherwise, and a later one may magnify that for a few of those.
 _MOST_ROUNDED, _MOST_MAGNIFIED = 0.02, 0.001  # as shares of all values
@@ -60,7 +62,11 @@ def check_fast_way(
 
 def _check_close(found: Values, expected: Values, fast: Pipeline) -> None:
     rounding = _ROUNDING / min(fast.statistics.std if fast.statistics else [1])
+    if COORDINATES in expected:
+        _check_boxes(found[COORDINATES], expected[COORDINATES])
     for name, image in expected.items():
+        if name == COORDINATES:
+            continue
         is_image = isinstance(image, torch.Tensor) and name not in fast.pairs.masks and found[name].shape == image.shape
         if is_image and all(
             (~torch.isclose(found[name], image, atol=gap, rtol=1e-4)).float().mean() <= share
@@ -68,6 +74,12 @@ def _check_close(found: Values, expected: Values, fast: Pipeline) -> None:
         ):
             continue
         torch.testing.assert_close(found[name], image, atol=1e-4, rtol=1e-4)
+
+
+def _check_boxes(found: Coordinates, expected: Coordinates) -> None:
+    """torchvision's boxes are a pixel off its own pixels where CenterCrop pads, and a later resize magnifies that."""
+    _, ours, theirs = np.intersect1d(found.box_numbers, expected.box_numbers, return_indices=True)
+    torch.testing.assert_close(found.boxes[ours], expected.boxes[theirs], atol=max(found.size) / 32, rtol=0)
 
 
 def size_of_results(written_type: type[Pipeline], transform: Any, pairs: Pairs) -> Shape | None:
@@ -94,7 +106,12 @@ def _sample(size: Shape, pairs: Pairs, number: int) -> Values:
     """Make a sample of noise, which shows a shift by one pixel. It avoids black and white, where resizes may clip."""
     rng = np.random.default_rng(number)
     images = {name: rng.integers(48, 208, (*size, 3), np.uint8) for name in ("image", *pairs.images)}
-    return images | {name: rng.integers(0, 2, size, np.uint8) for name in pairs.masks}
+    sample: Values = images | {name: rng.integers(0, 2, size, np.uint8) for name in pairs.masks}
+    if pairs.have_coordinates:
+        corners = np.sort(rng.random((_PROBED_BOXES, 2, 2)), axis=1) * size[::-1]
+        points = corners[:, 0] if pairs.points else np.empty((0, 2))
+        sample[COORDINATES] = Coordinates(size, corners.reshape(-1, 4), points)
+    return sample
 
 
 def _results_as_written(written: Pipeline, side: int, rounds: int = 1) -> list[tuple[Values, GlobalSeeds, Values]]:
@@ -129,7 +146,7 @@ def _checked_cut(fast: Pipeline, pixels: Pixels, view: View, seeds: GlobalSeeds)
 
 def _result(pipeline: Pipeline, cuts: Values, view: View, seeds: GlobalSeeds) -> Values:
     """Return what the model would get. Paired images reach a pipeline flipped already, and with channels first."""
-    values = {name: array.copy() for name, array in cuts.items()}
+    values = copy.deepcopy(cuts)
     for name in pipeline.pairs.images:
         values[name] = (values[name][:, ::-1] if view.flipped else values[name]).transpose(2, 0, 1)
     pixel_columns = pipeline.run(values, view, seeds.numpy)

@@ -4,7 +4,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
 from numbers import Real
 from random import Random
 from typing import Any, ClassVar, Literal, SupportsFloat, cast
@@ -16,6 +16,7 @@ from wdsmodule.forking import cached_property
 from wdsmodule.sample import Shape, Size
 from wdsmodule.transforms import geometry
 from wdsmodule.transforms.compiled import RESIZE_KERNELS
+from wdsmodule.transforms.coordinates import COORDINATES
 from wdsmodule.transforms.finish import Mixing, Normalisation, Patch, Pending, PixelColumns, draw_mix
 from wdsmodule.transforms.geometry import Augmentation, Erasure, Framing, View
 
@@ -96,6 +97,8 @@ class Recipe(ABC):
         """Take a sample's image, as `view` has cut it, through the rest of the view. An array has no view."""
         if view is None:
             return {}
+        if COORDINATES in values:
+            view.move(values[COORDINATES])
         planes = view.flipped_planes(values["image"])
         values["image"] = planes if view.augmentation is None else view.augmentation(planes)
         return {"image": Pending(self._statistics, [self._patch(view.erasure)] if view.erasure else ())}
@@ -110,9 +113,9 @@ class Recipe(ABC):
         """Return the probability that an image gets an erased box whose values have to travel."""
         return framing.erasing_p if self.erasing_value == "random" else 0.0
 
-    def draw_mixing(self, shape: Shape, classes: int, rng: Random) -> Mixing:
+    def draw_mixing(self, shape: Shape, columns: Mapping[str, int], rng: Random) -> Mixing:
         share, box = draw_mix(self.mixup_alpha, self.cutmix_alpha, shape, rng)
-        return Mixing(self.mix_partner, share, box, classes, self.label_smoothing)
+        return Mixing(self.mix_partner, share, box, columns, self.label_smoothing)
 
     @cached_property
     def _statistics(self) -> Normalisation:

@@ -10,7 +10,7 @@ from numbers import Integral, Real
 from random import Random
 from typing import Any, Literal
 
-from wdsmodule.errors import ConfigError
+from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.sample import Box, Shape, Size
 from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms import geometry
@@ -211,6 +211,34 @@ class ADMRandomCropRecipe(ADMRecipe):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CropRecipe(Recipe):
+    """`crop`: a crop of the stored pixels, which are never resized, as for super-resolution.
+
+    Args:
+        flip_p: The probability of a horizontal flip in training. The default is 0.5, or 0 for captioned data.
+        mean: The mean that is subtracted from each channel, on a scale of 0 to 1.
+        std: The standard deviation that each channel is then divided by.
+    """
+
+    default_sizes = (64, 64, 64)
+
+    flip_p: float | None = None
+    mean: Channels = (0.0, 0.0, 0.0)
+    std: Channels = (1.0, 1.0, 1.0)
+
+    def _cropped(self, size: Shape, shape: Shape, rng: Random | None) -> View:
+        if size[0] < shape[0] or size[1] < shape[1]:
+            raise SampleError(f"has {size[1]} x {size[0]} pixels, too few for the crop. Lower image_size")
+        return View(size, crop=geometry.placed(shape, size, rng))
+
+    def train_view(self, size: Shape, shape: Shape, rng: Random) -> View:
+        return self._cropped(size, shape, rng)
+
+    def centre_view(self, size: Shape, shape: Shape, short_side: int) -> View:
+        return self._cropped(size, shape, None)
+
+
+@dataclass(frozen=True, kw_only=True)
 class AspectBucketsRecipe(Recipe):
     """`aspect_buckets`: each image is resized to cover the bucket of nearest ratio, and cropped to it.
 
@@ -300,5 +328,6 @@ RECIPES: dict[str, type[Recipe]] = {
     "clip": CLIPRecipe,
     "adm": ADMRecipe,
     "adm_random_crop": ADMRandomCropRecipe,
+    "crop": CropRecipe,
     "aspect_buckets": AspectBucketsRecipe,
 }

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from inspect import signature
 from random import Random
 from typing import Any
 
@@ -20,6 +21,7 @@ from numpy.typing import NDArray
 from wdsmodule.errors import ConfigError
 from wdsmodule.sample import Box, Shape
 from wdsmodule.seeding import UsersGenerators
+from wdsmodule.transforms.coordinates import COORDINATES, Coordinates
 from wdsmodule.transforms.decode import Picture
 from wdsmodule.transforms.finish import Normalisation, PixelColumns
 from wdsmodule.transforms.geometry import Decoded, View
@@ -40,6 +42,8 @@ from wdsmodule.transforms.user_pipeline import (
 
 _CROPS = ("RandomResizedCrop", "RandomCrop", "CenterCrop")
 _FIXED = ("Resize", "SmallestMaxSize", "LongestMaxSize", "CenterCrop")
+_LIMITS_OF_BOXES = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
+_BORDERS_WITHOUT_COPIES = (0, 1)  # OpenCV's constant and replicated ones
 _MAY_CHANGE_THE_TYPE = (None, "Lambda", "Normalize", "ToFloat", "FromFloat", "ToTensorV2")
 
 
@@ -84,7 +88,7 @@ class AlbumentationsPipeline(Pipeline):
         self._targets = {name: f"paired_{number}" for number, name in enumerate([*pairs.images, *pairs.masks])}
         self._targets |= dict.fromkeys(pairs.masks[:1], "mask")  # some steps choose their crop by this target
         if pairs:
-            transform = copy.deepcopy(transform)
+            transform = _with_coordinates(copy.deepcopy(transform), pairs)
             further = [name for name in self._targets if self._targets[name] != "mask"]
             transform.add_targets({self._targets[name]: "mask" if name in pairs.masks else "image" for name in further})
         super().__init__(transform, pairs)
@@ -93,6 +97,8 @@ class AlbumentationsPipeline(Pipeline):
         for step in with_inner_steps([self.transform]):
             if not isinstance(step, (albumentations.BasicTransform, albumentations.BaseCompose)):
                 raise self._cannot_move_pairs(step)
+            if self.pairs.points and getattr(step, "border_mode", 0) not in _BORDERS_WITHOUT_COPIES:
+                raise ConfigError(f"{name_of(step)} fills borders with copies of the points. Set its border_mode=0.")
 
     def draw(self, size: Shape, seed: int) -> View:
         return View(size, of_masks=View(size))
@@ -116,8 +122,12 @@ class AlbumentationsPipeline(Pipeline):
         masks = {name: movable_mask(_channels_last(values[name])) for name in self.pairs.masks}
         self._generators.seed(seed)
         given = images | masks
-        returned = self.transform(**{self._targets.get(name, name): array for name, array in given.items()})
+        arguments = {self._targets.get(name, name): array for name, array in given.items()}
+        coordinates = values.get(COORDINATES)
+        returned = self.transform(**arguments, **(_as_arguments(coordinates, self.pairs) if coordinates else {}))
         results = {name: _channels_last_again(given[name], returned[self._targets.get(name, name)]) for name in given}
+        if coordinates:
+            _follow(coordinates, returned, results["image"])
         is_transposed = any(getattr(step, "transpose_mask", False) for step in with_inner_steps([self.transform]))
         for name in masks:
             mask = np.asarray(results[name])
@@ -133,12 +143,15 @@ class FastAlbumentationsPipeline(AlbumentationsPipeline):
         self._crop: Any = None
         self._fixed_steps: list[Any] = []
         self._end_steps: list[Any] = []
-        if not _is_certain(self.transform, ["Compose"]) or self.transform.processors:
+        if not _is_certain(self.transform, ["Compose"]):
             self.why_no_start = "it is no plain Compose that always runs"
             return
         steps = list(self.transform.transforms)
         self.may_move = not all(map(_keeps_places, steps))
         end_at, self.statistics = _ending(steps)
+        if self.transform.processors and not pairs.have_coordinates:
+            self.why_no_start = "it expects boxes or points, which no column gives"
+            return
         if _keeps_uint8(steps[:end_at]):
             self.end = self.statistics
             steps, self._end_steps = steps[:end_at], steps[end_at:]
@@ -185,6 +198,44 @@ class FastAlbumentationsPipeline(AlbumentationsPipeline):
         for step in self._end_steps:
             images = {name: step(image=image)["image"] for name, image in images.items()}
         return with_results(values, {name: _as_tensor_unless_uint8(image) for name, image in images.items()})
+
+
+def _with_coordinates(transform: Any, pairs: Pairs) -> Any:
+    """Return a Compose that takes boxes and points in our form, and keeps the user's rules for removing boxes."""
+    if not pairs.have_coordinates:
+        return transform
+    is_compose = _library_name(transform) == "Compose"
+    users = getattr(transform.processors.get("bboxes"), "params", None) if is_compose else None
+    limits = {name: getattr(users, name) for name in _LIMITS_OF_BOXES if hasattr(users, name)}
+    quiet = {"telemetry": False} if "telemetry" in signature(albumentations.Compose).parameters else {}
+    return albumentations.Compose(
+        transform.transforms if is_compose else [transform],
+        bbox_params=albumentations.BboxParams("pascal_voc", label_fields=["box_numbers"], **limits),
+        keypoint_params=albumentations.KeypointParams("xy", label_fields=["point_numbers"]) if pairs.points else None,
+        p=transform.p if is_compose else 1,
+        **quiet,
+    )
+
+
+def _as_arguments(coordinates: Coordinates, pairs: Pairs) -> Values:
+    """The library takes a point for a pixel's number, and refuses one that lies outside the image."""
+    arguments = {"bboxes": coordinates.boxes, "box_numbers": list(range(len(coordinates.boxes)))}
+    if not pairs.points:
+        return arguments
+    points = coordinates.points_with_neighbours()
+    inside = np.flatnonzero(((points >= 0) & (points <= coordinates.size[::-1])).all(axis=1))
+    return arguments | {"keypoints": (points[inside] - 0.5).clip(0), "point_numbers": inside.tolist()}
+
+
+def _follow(coordinates: Coordinates, returned: Values, image: Any) -> None:
+    height, width = image.shape[:2] if isinstance(image, np.ndarray) else image.shape[-2:]
+    coordinates.follow(
+        (height, width),
+        np.array(returned["bboxes"], float).reshape(-1, 4),
+        np.array(returned["box_numbers"], np.int64),
+        np.array(returned.get("keypoints", ()), float).reshape(-1, 2) + 0.5,
+        np.array(returned.get("point_numbers", ()), np.int64),
+    )
 
 
 def with_steps(compose: Any, steps: list[Any]) -> Any:

@@ -33,9 +33,21 @@ class Pairs:
     images: tuple[str, ...] = ()
     masks: tuple[str, ...] = ()
     are_in_other_splits: bool = False  # if so, the transform gets this split's images in the same form as theirs
+    boxes: tuple[str, ...] = ()
+    points: tuple[str, ...] = ()
+    scaled_images: tuple[str, ...] = ()  # these never go through the transform: they replay its plan
+
+    @property
+    def names(self) -> list[str]:
+        """Those that go through the transform."""
+        return [*self.images, *self.masks, *self.boxes, *self.points]
+
+    @property
+    def have_coordinates(self) -> bool:
+        return bool(self.boxes or self.points)
 
     def __bool__(self) -> bool:
-        return bool(self.images or self.masks)
+        return bool(self.images or self.masks or self.boxes or self.points)
 
 
 class Pipeline:
@@ -57,6 +69,7 @@ class Pipeline:
     unknown_steps: Sequence[str] = ()  # the names of those that run as they are written among known ones
     kernel_names: Sequence[str] = ("split_channels",)
     tolerance = 1e-4  # of the results, against those of the transform as it is written
+    draws_plans = False
     erasing_p = 0.0  # of the erasing that `end` includes
     draws_with_torch_alone = False  # so the other global generators need no seed
 
@@ -74,7 +87,7 @@ class Pipeline:
 
     def _cannot_move_pairs(self, step: Any) -> ConfigError:
         return ConfigError(
-            f"{name_of(step)} cannot move {[*self.pairs.images, *self.pairs.masks]} together with the image. Give a "
+            f"{name_of(step)} cannot move {self.pairs.names} together with the image. Give a "
             "Compose of Albumentations or of torchvision.transforms.v2, without that step. Or use "
             "sample_transform, which gets the image and its pairs as a dict."
         )

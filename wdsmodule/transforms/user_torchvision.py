@@ -14,6 +14,7 @@ from torchvision.transforms import v2
 
 from wdsmodule.sample import Shape
 from wdsmodule.transforms import operations
+from wdsmodule.transforms.coordinates import COORDINATES
 from wdsmodule.transforms.finish import Pending, PixelColumns
 from wdsmodule.transforms.geometry import View, cut_of
 from wdsmodule.transforms.jpeg import Pixels
@@ -21,6 +22,7 @@ from wdsmodule.transforms.known_steps import KNOWN_STEPS, TYPE_OF_FORM, Known, S
 from wdsmodule.transforms.operations import as_image, planes_of
 from wdsmodule.transforms.pipeline_ending import TO_FLOAT_TENSOR, TO_UINT8_TENSOR, Ending, with_floats_made_late
 from wdsmodule.transforms.plan import Form, Plan
+from wdsmodule.transforms.tv_coordinates import keeping_labels, through_step
 from wdsmodule.transforms.user_pipeline import (
     SCALING,
     Pairs,
@@ -52,6 +54,7 @@ _LEAVE_PAIRS_BEHIND = (
     *(v2.AutoAugment, v2.RandAugment, v2.TrivialAugmentWide, v2.AugMix, v2.FiveCrop, v2.TenCrop, v2.MixUp, v2.CutMix),
     *(v2.Lambda, v2.ToTensor, v2.PILToTensor, v2.ToPureTensor),
 )
+_LOSE_POINTS = ("SanitizeKeyPoints", "ClampKeyPoints")
 
 
 def _flattened(transform: Any) -> list[Any]:
@@ -67,7 +70,7 @@ class TorchvisionPipeline(Pipeline):
         super().__init__(transform, pairs)
         written = _flattened(transform)
         adapted = _for_tv_tensors(written)
-        could_move_pairs = _step_that_leaves_pairs(adapted) is None
+        could_move_pairs = not pairs.scaled_images and _step_that_leaves_pairs(adapted) is None
         self._takes_tv_tensors = bool(pairs) or (pairs.are_in_other_splits and could_move_pairs)
         self._steps = adapted if self._takes_tv_tensors else written
         self._whole = [transform] if self._steps == written else self._steps
@@ -102,12 +105,16 @@ class TorchvisionPipeline(Pipeline):
         """Run the steps, store the masks in `values` and return the images."""
         arrays = {"image": image, **{name: values[name] for name in self.pairs.images}}
         images = {name: _in_form(array, "tv_tensor") for name, array in arrays.items()}
-        sample = _through(self._whole, images | self._masks(values))
+        sample = images | self._masks(values)
+        for step in self._steps if COORDINATES in sample else self._whole:
+            sample = through_step(step, sample)
         values |= {name: sample[name].numpy() for name in self.pairs.masks}
         return {name: sample[name] for name in images}
 
     def _masks(self, values: Values) -> Values:
-        return {name: tv_tensors.Mask(movable_mask(values[name])) for name in self.pairs.masks}
+        """Also return the coordinates, which every move changes in place."""
+        masks: Values = {name: tv_tensors.Mask(movable_mask(values[name])) for name in self.pairs.masks}
+        return masks | ({COORDINATES: values[COORDINATES]} if COORDINATES in values else {})
 
 
 class FastTorchvisionPipeline(TorchvisionPipeline):
@@ -134,6 +141,7 @@ class FastTorchvisionPipeline(TorchvisionPipeline):
         steps = with_inner_steps(self._before_end)
         self.has_known_steps = any(id(step) in self._known for step in steps)
         self.unknown_steps = list(dict.fromkeys(name_of(step) for step in steps if id(step) not in self._known))
+        self.draws_plans = not self.unknown_steps
         of_steps = [name for step in steps if id(step) in self._known for name in self._known[id(step)].kernels]
         self.kernel_names = ["split_channels", *of_steps]
 
@@ -155,7 +163,7 @@ class FastTorchvisionPipeline(TorchvisionPipeline):
         keeps_uint8 = not any(library_name(step) in _MAY_CHANGE_THE_TYPE for step in unknown)
         self.statistics = ending.normalisation if ending else SCALING if keeps_uint8 else None
         self._ending, self._before_end = None, self._steps
-        if ending is None or (ending.erasers and self.pairs):
+        if ending is None or (ending.erasers and (self.pairs or self.pairs.scaled_images)):
             return
         refuses_tensors = library_name(ending.steps[0]) in ("ToTensor", "PILToTensor")
         if keeps_uint8 or refuses_tensors or not any(library_name(step) in TO_UINT8_TENSOR for step in before):
@@ -236,8 +244,8 @@ class FastTorchvisionPipeline(TorchvisionPipeline):
         if plan.rest:
             self._generators.seed(seed)
             results, masks, form = self._after_rest(plan, results, masks)
-        for name, mask in masks.items():
-            values[name] = mask.numpy()
+        for name in self.pairs.masks:
+            values[name] = masks[name].numpy()
         return self._ended(values, results, form, plan)
 
     def _after_rest(self, plan: Plan, planes: Values, masks: Values) -> tuple[Values, Values, Form | None]:
@@ -260,7 +268,7 @@ class FastTorchvisionPipeline(TorchvisionPipeline):
         """Run one step, and further ones until a known step can take the images. Also return the remaining steps."""
         while steps:
             step, *steps = steps
-            sample = step(images | masks) if self._takes_tv_tensors else {"image": step(images["image"])}
+            sample = through_step(step, images | masks) if self._takes_tv_tensors else {"image": step(images["image"])}
             images, masks = {name: sample[name] for name in images}, {name: sample[name] for name in masks}
             if steps and (form := _common_form(images)) and self._is_known(steps[0], form):
                 break
@@ -308,9 +316,13 @@ def _why_no_start(steps: Sequence[Any]) -> str:
 
 
 def _carried_out(plan: Plan, images: Values, masks: Values) -> tuple[Values, Values]:
-    """The view has been applied to the images, but not to the masks."""
-    for step, drawn in plan.moves if masks else ():
-        masks = {name: step.transform(mask, drawn) for name, mask in masks.items()}
+    """The view has been applied to the images, but not to the masks and the coordinates."""
+    for name, mask in list(masks.items()):
+        if name == COORDINATES:
+            plan.move(mask)
+            continue
+        for step, drawn in plan.moves:
+            masks[name] = step.transform(masks[name], drawn)
     return {name: operations.in_turn(plan.operations, planes) for name, planes in images.items()}, masks
 
 
@@ -355,7 +367,7 @@ def _contiguous(value: Any) -> Any:
 
 def _step_that_leaves_pairs(steps: list[Any]) -> Any:
     for step in with_inner_steps(steps):
-        if not isinstance(step, v2.Transform) or isinstance(step, _LEAVE_PAIRS_BEHIND):
+        if not isinstance(step, v2.Transform) or isinstance(step, _LEAVE_PAIRS_BEHIND) or name_of(step) in _LOSE_POINTS:
             return step
     return None
 
@@ -378,4 +390,4 @@ def _for_tv_tensors(steps: list[Any]) -> list[Any]:
         v2.PILToTensor: [v2.ToImage()],
     }
     steps = steps[:-1] if steps and type(steps[-1]) is v2.ToPureTensor else steps
-    return [replacement for step in steps for replacement in replacements.get(type(step), [step])]
+    return [replacement for step in steps for replacement in replacements.get(type(step), [keeping_labels(step)])]

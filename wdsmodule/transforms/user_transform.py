@@ -13,8 +13,9 @@ from wdsmodule.forking import cached_property
 from wdsmodule.sample import Box, Shape
 from wdsmodule.seeding import GlobalSeeds
 from wdsmodule.transforms.evaluation_transform import evaluation_transform
-from wdsmodule.transforms.finish import Normalisation, PixelColumns
+from wdsmodule.transforms.finish import Normalisation, Pending, PixelColumns
 from wdsmodule.transforms.geometry import Decoded, Framing, View
+from wdsmodule.transforms.plan import cannot_scale
 from wdsmodule.transforms.probe import CannotProbe, check_fast_way, size_of_results
 from wdsmodule.transforms.recipe import Recipe
 from wdsmodule.transforms.user_pipeline import Pairs, Pipeline, Values, name_of
@@ -47,6 +48,8 @@ class UserTransform(Recipe):
         pipeline_of = _pipeline_as_written if self.gets_arrays else _fastest_pipeline
         distinct = {id(transform): transform for transform in self._transforms.values()}
         pipelines = {identity: pipeline_of(transform, self.pairs) for identity, transform in distinct.items()}
+        if self.pairs.scaled_images and not all(pipeline.draws_plans for pipeline in pipelines.values()):
+            raise cannot_scale(self.transform)
         return {name: pipelines[id(transform)] for name, transform in self._transforms.items()}
 
     @cached_property
@@ -122,7 +125,10 @@ class UserTransform(Recipe):
         pipeline = self.pipelines["image"]
         if view is None:
             return pipeline.run_on_array(values, self._seeded(rng))
-        return pipeline.run(values, view, view.seed)
+        pixel_columns = pipeline.run(values, view, view.seed)
+        for name in self.pairs.scaled_images:
+            pixel_columns[name] = Pending(pixel_columns["image"].normalisation)
+        return pixel_columns
 
 
 @dataclass(slots=True)
@@ -143,7 +149,7 @@ class SeveralViews(UserTransform):
 
     @property
     def _transforms(self) -> Mapping[str, Any]:
-        if self.pairs:
+        if self.pairs or self.pairs.scaled_images:
             raise ConfigError(
                 "Pairs follow one view, but a list or dict of transforms makes several. Give one Compose."
             )
