@@ -40,6 +40,7 @@ ENDINGS: dict[str, Ending] = {
     "reused_keys": "allow",
     "unclear_pair": "allow",
     "mask_values": "allow",
+    "unclear_boxes": "allow",
     # other values
     "deep_images": "allow",
     "unmoved_arrays": "allow",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from wdsmodule.config.columns import Column
 from wdsmodule.doubts import Doubt, Notice, Remark
 from wdsmodule.sample import Limits, Shape
 from wdsmodule.transforms.cutters import Cutter
@@ -64,6 +65,21 @@ class Kind:
 
     is_file: ClassVar[bool] = False  # its fields are read as an image's bytes or as an array, and never as text
     gives_pixels: ClassVar[bool] = False  # it renders channels-first uint8, which is normalised with the image
+    follows_view: ClassVar[bool] = False  # it is cropped and moved with the image, and so cannot be mixed
+    options: ClassVar[tuple[str, ...]] = ("fill",)  # the optional fields of a Column that it takes
+
+    @classmethod
+    def of(cls, name: str, column: Column) -> Kind:
+        """Return the kind of a further column, or raise ConfigError for an option that cannot work."""
+        return cls()
+
+    def companions(self, name: str, column: Column) -> Mapping[str, tuple[str, Kind]]:
+        """Return the key and the kind of each entry that a batch gets beside this one, by its name."""
+        return {}
+
+    def absent(self, fill: Any) -> Any:
+        """Return the decoded value of a sample that has none, or None if that makes the sample bad."""
+        return fill
 
     def fitted(self, values: Sequence[Any]) -> Kind:
         """Return the kind that suits a few stored values."""
@@ -76,6 +92,10 @@ class Kind:
     def doubt_of(self, opened: Any, image_size: Shape, orientation: int) -> Doubt | None:
         """Check one value as `check` returned it. The finding is the rest of a sentence that names its sample."""
         return None
+
+    def doubts_beside(self, checked: Sequence[tuple[Any, Shape]]) -> list[Doubt]:
+        """Check a few values as `check` returned them, each with its image's size. The findings are as in `doubts`."""
+        return []
 
     def merged(self, other: Any) -> Kind:
         """Return the kind that collates the values of two sources."""
@@ -125,8 +145,13 @@ class Plain(Kind):
     name: str
     type: str = "other"
 
+    @classmethod
+    def of(cls, name: str, column: Column) -> Plain:
+        return cls(name, "other" if column.fill is None else type_of(column.fill))
+
     def fitted(self, values: Sequence[Any]) -> Plain:
-        return replace(self, type=widest(map(type_of, values)))
+        of_fill = [] if self.type == "other" else [self.type]
+        return replace(self, type=widest([*of_fill, *map(type_of, values)]))
 
     def merged(self, other: Plain) -> Plain:
         return replace(self, type=widest([self.type, other.type]))

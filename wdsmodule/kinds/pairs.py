@@ -7,21 +7,24 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from wdsmodule.config.columns import Column
 from wdsmodule.doubts import Doubt, Notice
 from wdsmodule.errors import Ambiguous, ConfigError, SampleError, listed
 from wdsmodule.kinds.images import levels_of
 from wdsmodule.kinds.kind import Kind, OpenPicture, SampleContext, open_header
-from wdsmodule.sample import Box, Limits, Shape
+from wdsmodule.sample import Box, Limits, Shape, scaled
 from wdsmodule.transforms.decode import Picture, check_scale
 from wdsmodule.transforms.depth import doubts_of_depth
-from wdsmodule.transforms.geometry import View
+from wdsmodule.transforms.geometry import View, cut_of
 from wdsmodule.transforms.jpeg import Pixels
+from wdsmodule.transforms.operations import in_turn
+from wdsmodule.transforms.plan import Plan
 from wdsmodule.transforms.stored import is_beyond_pillow, stored_pixels
 
 ARRAYS_HAVE_NO_VIEW = (
@@ -39,14 +42,44 @@ _GREYS = bytes(level for level in range(256) for _ in range(3))
 @dataclass(frozen=True)
 class Paired(Kind):
     name: str
+    scale: int | None = None
 
-    is_file = True
+    is_file = follows_view = True
+    options: ClassVar[tuple[str, ...]] = ("scale",)
+
+    @classmethod
+    def of(cls, name: str, column: Column) -> Kind:
+        return cls(name, column.scale)
+
+    @property
+    def factor(self) -> int:
+        """How many times as large as the image it is delivered."""
+        return self.scale or 1
+
+    def absent(self, fill: Any) -> None:
+        return None
 
     def check(self, value: Any, image_size: Shape, open_picture: OpenPicture) -> Any:
         """Return the opened picture, or the array."""
         opened = open_picture(value) if isinstance(value, bytes) else value
-        check_scale(self.name, opened.size if isinstance(opened, Picture) else opened.shape[-2:], image_size)
+        size, wanted = _size_of(opened), scaled(image_size, self.factor)
+        if self.factor == 1:
+            check_scale(self.name, size, image_size)
+        elif not all(0 <= side - least < self.factor for side, least in zip(size, wanted, strict=True)):
+            raise SampleError(
+                f"has {self.name!r} of {size[1]} x {size[0]} pixels, which is not {self.factor} times its image's "
+                f"{image_size[1]} x {image_size[0]}"
+            )
         return opened
+
+    def doubts_beside(self, checked: Sequence[tuple[Any, Shape]]) -> list[Doubt]:
+        sides = np.array([[_size_of(opened), size] for opened, size in checked]).reshape(-1, 2, 2)
+        factor = int((sides[:, 0] // sides[:, 1]).min(initial=1 << 30))
+        if self.scale or not checked or factor < 2 or (sides[:, 0] // factor != sides[:, 1]).any():
+            return []
+        finding = f"has {self.name!r} at {factor} times the size of its images, and would shrink it to theirs."
+        remedy = f"Name it in columns with scale={factor} to keep its resolution, or with scale=1 to have it shrunk."
+        return [Doubt("unclear_pair", finding, remedy)]
 
     def doubt_of(self, opened: Any, image_size: Shape, orientation: int) -> Doubt | None:
         """After a quarter turn, `check` tells by the shape whether a pair is upright, unless the image is square."""
@@ -67,9 +100,11 @@ class Paired(Kind):
         whole = View(
             context.image_size, of_masks=View(context.image_size) if context.settings.recipe.is_users_code else None
         )
-        return self.viewed(opened, context.view or whole, context)
+        view, size = context.view or whole, scaled(context.image_size, self.factor)
+        return self.viewed(opened, view if self.factor == 1 else view.scaled(self.factor), size, context)
 
-    def viewed(self, opened: Any, view: View, context: SampleContext, /) -> NDArray[Any]:
+    def viewed(self, opened: Any, view: View, size: Shape, context: SampleContext, /) -> NDArray[Any]:
+        """`view` is of an image of `size`."""
         raise NotImplementedError
 
 
@@ -80,29 +115,42 @@ class PairedImage(Paired):
         return list(map(self._of_this_pair, doubts_of_depth(levels_of(values, open_picture), len(values))))
 
     def _of_this_pair(self, doubt: Doubt) -> Doubt:
-        return replace(doubt, remedy=f"That is its {self.name!r}. To keep its values, name it in paired_masks.")
+        return replace(doubt, remedy=f"That is its {self.name!r}. To keep its values, name it as a mask.")
 
     def decode(self, stored: Any) -> bytes:
         if not isinstance(stored, bytes):
             raise SampleError(f"has an array of {stored.shape} for {self.name!r}. Only a mask may be one")
         return stored
 
-    def viewed(self, picture: Picture, view: View, context: SampleContext) -> Pixels:
-        if picture.size == context.image_size:
+    def viewed(self, picture: Picture, view: View, size: Shape, context: SampleContext) -> Pixels:
+        if picture.size == size:
             pixels = context.cutters[self.name].cut(context.number, picture, view)
+        elif self.factor > 1:  # the rows and columns that the smaller image has no pixel for are left out
+            pixels = cut_of(picture.pixels(Box(0, 0, *size)), view)
         else:
             method = Image.Resampling[view.interpolation.upper()]
-            area = _area(view, context.image_size, picture.size)
+            area = _area(view, size, picture.size)
             pixels = np.asarray(picture.pil().resize(view.shape[::-1], method, area))
         if picture.doubt:
             context.doubt = self._of_this_pair(picture.doubt)
         planes = view.flipped_planes(pixels)
+        if isinstance(view, Plan) and self.factor > 1:
+            return in_turn(view.operations, planes)
         return planes if view.augmentation is None else view.augmentation.moved(planes)
 
 
 @dataclass(frozen=True)
 class Mask(Paired):
     mode: str = ""  # Pillow's, of most of the probed masks; empty for arrays
+    fill: float | None = None  # in the place of the recipe's `mask_fill`
+
+    options = ("scale", "fill")
+
+    @classmethod
+    def of(cls, name: str, column: Column) -> Kind:
+        if isinstance(column.fill, str):
+            raise ConfigError(f"The fill of {name!r} is text. Give a number, such as 255.")
+        return cls(name, column.scale, fill=column.fill)
 
     def fitted(self, values: Sequence[Any]) -> Kind:
         modes = Counter[str]()
@@ -144,17 +192,18 @@ class Mask(Paired):
             raise SampleError(f"has an array of {stored.shape} for {self.name!r}. A mask has 2 or 3 axes")
         return stored
 
-    def viewed(self, opened: Any, view: View, context: SampleContext) -> NDArray[Any]:
+    def viewed(self, opened: Any, view: View, size: Shape, context: SampleContext) -> NDArray[Any]:
         values = self._values_of(opened) if isinstance(opened, Picture) else opened
+        values = values[..., : size[0], : size[1]] if self.factor > 1 else values
         if view.of_masks is not None:
-            is_at_scale = values.shape[-2:] == context.image_size
-            return values if is_at_scale else _nearest_values(values, view.of_masks, context.image_size)
-        mask = _nearest_values(values, view, context.image_size)
+            is_at_scale = values.shape[-2:] == size
+            return values if is_at_scale else _nearest_values(values, view.of_masks, size)
+        mask = _nearest_values(values, view, size)
         places = view.augmentation.places(view.shape) if view.augmentation else None
         if places is None:
             return mask
         mask = widened(mask)  # so that it holds any fill
-        fill = mask.dtype.type(context.settings.recipe.mask_fill or 0)
+        fill = mask.dtype.type((context.settings.recipe.mask_fill or 0) if self.fill is None else self.fill)
         return np.where(places >= 0, mask.reshape(*mask.shape[:-2], -1)[..., places], fill)
 
     def _values_of(self, picture: Picture) -> NDArray[Any]:
@@ -176,6 +225,10 @@ class Mask(Paired):
             )
         masks = np.stack(values)
         return masks if masks.dtype in _NARROW_TYPES else widened(masks)
+
+
+def _size_of(opened: Any) -> Shape:
+    return opened.size if isinstance(opened, Picture) else opened.shape[-2:]
 
 
 def widened(mask: NDArray[Any]) -> NDArray[Any]:
@@ -224,6 +277,3 @@ def _nearest_values(values: NDArray[Any], view: View, image_size: Shape) -> NDAr
     rows = (top + (np.arange(height) + 0.5) * (bottom - top) / height).astype(np.intp)
     columns = (left + (np.arange(width) + 0.5) * (right - left) / width).astype(np.intp)
     return values[..., rows, :][..., columns[::-1] if view.flipped else columns]
-
-
-PAIRS = {"paired_images": PairedImage, "paired_masks": Mask}  # by the argument that names their columns

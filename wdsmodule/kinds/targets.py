@@ -15,8 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wdsmodule.config import rules
+from wdsmodule.config.columns import Column
 from wdsmodule.config.conditions import parse_number
-from wdsmodule.config.sections import Reading
+from wdsmodule.config.sections import Reading, refuse
 from wdsmodule.doubts import Notice
 from wdsmodule.errors import ConfigError, SampleError, listed
 from wdsmodule.formats.names import CAPTION_KEYS, LABEL_KEYS, STORED_TARGET
@@ -72,6 +73,14 @@ class Classified(Target):
     labeler: Labeler = field(default=Labeler({}, None, by_name=False), metadata={"is_cached": False})
     has_names: bool = False  # most of the probed labels are words
     has_sentences: bool = False  # most of the probed labels differ and have several words, as captions do
+
+    options = ("labels", "fill")
+
+    @classmethod
+    def of(cls, name: str, column: Column) -> Kind:
+        refuse(isinstance(column.labels, str), f"The labels of {name!r} are its classes. Give a list, or their number.")
+        refuse(isinstance(column.fill, str), f"The fill of {name!r} is text. Give a number, such as -100.")
+        return cls()
 
     def fitted(self, values: Sequence[Any]) -> Classified:
         tally = Counter[str]()
@@ -145,6 +154,9 @@ class Caption(Target):
         """Give a single caption a `txt` field. Several captions get no field, and stay in their JSON."""
         return {"txt": value[0].encode(errors="backslashreplace")} if len(value) == 1 else {}
 
+    def absent(self, fill: Any) -> list[str] | None:
+        return None if fill is None else [str(fill)]
+
     def missing(self) -> list[str]:
         return [""]
 
@@ -216,14 +228,14 @@ class MultiLabel(Classified):
         has_separators = any(_LABEL_SEPARATORS.search(text) for text in tally)
         counts = Counter[str]()
         for text, count in tally.items():
-            counts.update(dict.fromkeys(map(str, _listed_items(text, is_one_name=has_separators)), count))
+            counts.update(dict.fromkeys(map(str, listed_items(text, is_one_name=has_separators)), count))
         return counts
 
     def _items(self, stored: Any) -> list[Any]:
         if isinstance(items := _as_plain(stored), list):
             return items
         text = str(items).strip()
-        return _listed_items(text, is_one_name=text in self.labeler.label_of)
+        return listed_items(text, is_one_name=text in self.labeler.label_of)
 
     def decode(self, stored: Any) -> NDArray[np.float32]:
         items, vector = self._items(stored), self.missing()
@@ -245,6 +257,9 @@ class MultiLabel(Classified):
             raise ConfigError("target_type='multilabel' needs the number of classes. Set classes or num_classes.")
         return np.zeros(count, np.float32)
 
+    def absent(self, fill: Any) -> Any:
+        return None if fill is None else self.missing() + np.float32(fill)
+
     def kept(self, value: Any) -> Any:
         """Up to two classes are stored as a list of labels, since their marks would look like one."""
         return value if len(value) > 2 else np.flatnonzero(value)
@@ -257,7 +272,7 @@ def _as_plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 
-def _listed_items(text: str, *, is_one_name: bool) -> list[Any]:
+def listed_items(text: str, *, is_one_name: bool) -> list[Any]:
     """Read a list as JSON or Python prints it, or names between separators."""
     if text.startswith("["):
         with suppress(ValueError, RecursionError):
@@ -298,14 +313,26 @@ def _shares(items: list[Any], length: int) -> NDArray[np.float32]:
     return np.array(shares, np.float32)
 
 
+@dataclass(frozen=True)
 class Value(Target):
     """Numbers as float32, or an array as it is stored."""
 
+    shape: tuple[int, ...] = field(default=(), compare=False)  # of the first probed value
+
     json_names = (*LABEL_KEYS, "value", "score")
+
+    def absent(self, fill: Any) -> NDArray[np.float32] | None:
+        return None if fill is None else np.full(self.shape, fill, np.float32)
+
+    def fitted(self, values: Sequence[Any]) -> Kind:
+        for value in values:
+            with suppress(SampleError):
+                return replace(self, shape=self.decode(value).shape)
+        return self
 
     def decode(self, stored: Any) -> NDArray[Any]:
         if isinstance(stored, str) and stored.strip().startswith("["):
-            stored = _listed_items(stored.strip(), is_one_name=False)
+            stored = listed_items(stored.strip(), is_one_name=False)
         value = stored if isinstance(stored, np.ndarray) else _as_floats(stored)
         if not _is_finite(value):
             raise SampleError("has a target that is not finite")

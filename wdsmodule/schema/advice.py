@@ -17,7 +17,7 @@ from wdsmodule.formats.names import (
     is_media_field,
     suffix,
 )
-from wdsmodule.kinds.kind import Kind
+from wdsmodule.kinds.kind import Kind, Plain
 from wdsmodule.kinds.targets import Caption, Label, MultiLabel, Target, Value
 from wdsmodule.schema.fields import array_names, array_shape
 from wdsmodule.schema.places import MAIN_SOURCE, Record
@@ -87,12 +87,14 @@ def missing(
         return f"has no image or array {key!r}, as a join has no match for it. Check the Join's path, on and strip"
     if kind.is_file:
         return f"has no image or array {key!r}. Name one of {listed(files)}, or a table's column of file names"
-    choices = value_keys(record, values_only=argument != "extras")
-    if argument == "extras":
+    choices = value_keys(record, values_only=not isinstance(kind, Plain))
+    if isinstance(kind, Plain):
         choices = [*files, *choices]
     elif isinstance(kind, Value) and len(files) > 1:  # one of the files is the image, which is no target
         others = [name for name in files if name not in fields_named(image_key)]
         choices = [*(name for name in others if field_kind(name.partition(":")[0]) == "array"), *choices]
+    if key and f"json:{key}" in choices and argument == "columns":
+        return f"has only null in {key!r}. Give it a value, or give the column a fill"
     if key and f"json:{key}" in choices:
         return f"has only null in {key!r}. Give it a value, or take it out of {argument}"
     if not key and isinstance(kind, Target):
@@ -168,7 +170,9 @@ def _value_paths(document: dict[str, Any]) -> Iterator[str]:
     for name, value in document.items():
         if isinstance(value, dict):
             yield from (f"{name}.{path}" for path in _value_paths(value))
-        elif _is_value(value):
+        elif value and isinstance(value, list) and isinstance(value[0], dict):
+            yield from (f"{name}.{path}" for path in _value_paths(value[0]))
+        elif _is_value(value) or (isinstance(value, list) and all(map(_is_value, value))):
             yield name
 
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import zip_longest
 
+from wdsmodule.config.columns import PAIR_KINDS
 from wdsmodule.config.sections import Reading
 from wdsmodule.doubts import Doubt
 from wdsmodule.errors import SampleError, listed
@@ -109,7 +110,7 @@ def of_pair(probe: Probe, pair: SourceColumn, image: SourceColumn) -> Iterator[D
 
 def of_masks(probe: Probe, reading: Reading) -> Iterator[Doubt]:
     """Find files that are read as separate samples, but are named like the masks of other samples."""
-    if probe.contents.names_files or reading.image_key or reading.pairs:
+    if probe.contents.names_files or reading.image_key or reading.keys_of(*PAIR_KINDS):
         return
     samples = [*probe.neighbours, *(record.sample for record in probe.records)]
     keys = list(dict.fromkeys(map(_file_name, samples)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -13,6 +14,7 @@ from wdsmodule.formats.names import field_kind
 from wdsmodule.formats.source import ALL_BYTES
 from wdsmodule.kinds.images import Image
 from wdsmodule.kinds.kind import Kind
+from wdsmodule.kinds.located import RESIZED_FROM, Frame, Located, Resized
 from wdsmodule.kinds.pairs import Mask
 from wdsmodule.kinds.targets import Target
 from wdsmodule.sample import BadSample, Limits, Sample
@@ -42,12 +44,16 @@ class SourceColumn:
     kind: Kind
     is_gathered: bool = False
     is_optional: bool = False  # a target that a sample may lack
+    fill: float | str | None = None
+    owner: str = ""  # the column of boxes for each of which it holds a value
 
     # These describe the data without changing what it means, and so are in no cache key.
     argument: str = field(default="", compare=False)  # the DataModule's argument that names its keys
     origin: str = field(default="", compare=False)  # where it comes from, in words
     is_joined: bool = field(default=False, compare=False)
     has_jpegs: bool = field(default=False, compare=False)
+    holds_lists: bool = field(default=False, compare=False)  # or arrays, or a Dataset's boxes
+    holds_boxes: bool = field(default=False, compare=False)  # of a Dataset, which say so themselves
     typical_bytes: int = field(default=0, compare=False)
     array_shape: tuple[int, ...] | None = field(default=None, compare=False)  # of its largest probed array
 
@@ -61,6 +67,12 @@ class SourceColumn:
 
     def find(self, record: Record) -> Cell | None:
         """Return the value as the data holds it."""
+        cell = self._stored(record)
+        if cell and isinstance(self.kind, Located) and (frame := record.sample.fields.get(RESIZED_FROM)):
+            cell.value = Resized(cell.value, Frame.parsed(frame))
+        return cell
+
+    def _stored(self, record: Record) -> Cell | None:
         is_file = self.kind.is_file
         if len(self.choices) == 1 and not self.is_gathered:
             return record.find(self.choices[0].places, is_file=is_file)
@@ -141,6 +153,8 @@ class Schema:
         places = [place for column in self.columns for place in column.places]
         if not isinstance(self.image.kind, Image):  # its JSON may say how an array was cropped
             places += [Place(source, "json") for source in range(MAIN_SOURCE, 1 + len(self.joins))]
+        if any(isinstance(column.kind, Located) for column in self.columns):
+            places.append(Place(MAIN_SOURCE, RESIZED_FROM))
         return wanted_fields(places, len(self.joins))
 
     def example(self, record: Record | BadSample) -> Example | BadSample:
@@ -155,7 +169,13 @@ class Schema:
 
     def _cell(self, column: SourceColumn, record: Record) -> Cell:
         try:
-            if (cell := column.find(record)) is not None:
+            cell = column.find(record)
+            if cell is None or (column.fill is not None and is_blank(cell.value)):
+                if (absent := column.kind.absent(column.fill)) is not None:
+                    return Cell(absent)
+                if cell is None and column.owner:
+                    return Cell([])
+            if cell is not None:
                 for _, candidate in cell.weighted:
                     candidate.value = column.kind.decode(candidate.value)
                 cell.value = cell.weighted[0][1].value if cell.weighted else column.kind.decode(cell.value)
@@ -168,6 +188,13 @@ class Schema:
             if not column.is_optional:
                 raise
         return Cell(self.target_kind.missing())
+
+
+def is_blank(value: object) -> bool:
+    """Say whether a value is an empty cell of a table."""
+    if isinstance(value, list):
+        return bool(value) and all(map(is_blank, value))
+    return not value.strip() if isinstance(value, str) else isinstance(value, float) and math.isnan(value)
 
 
 def wanted_fields(places: Sequence[Place], joins: int, most_bytes: int = ALL_BYTES) -> list[WantedFields]:

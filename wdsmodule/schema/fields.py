@@ -194,7 +194,13 @@ def _from_archive(data: bytes, name: str, limits: Limits) -> bytes | None:
 
 
 def _lookup(document: Any, path: str) -> Any:
-    """Follow a dotted path. A key that has dots itself, or another letter case, is found too."""
+    """Follow a dotted path. A key that has dots itself, or another letter case, is found too.
+
+    In a list of objects, it gives a list with the value of each.
+    """
+    if isinstance(document, list) and all(isinstance(item, dict) for item in document):
+        values = [_lookup(item, path) for item in document]
+        return ABSENT if any(value is ABSENT for value in values) else values
     if not isinstance(document, dict):
         return ABSENT
     if path in document:

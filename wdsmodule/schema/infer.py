@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from wdsmodule.config.columns import columns_in
 from wdsmodule.config.keys import drawn_from, taken_together
 from wdsmodule.config.sections import Reading
 from wdsmodule.config.split_config import Config
@@ -23,13 +24,17 @@ from wdsmodule.formats.names import (
     is_media_field,
     spellings,
 )
+from wdsmodule.kinds.boxes import Boxes, BoxLabels, holds_own_boxes
 from wdsmodule.kinds.images import Array, Image, ImageOrArray, StoredImage
 from wdsmodule.kinds.kind import Kind, Plain, widest
-from wdsmodule.kinds.pairs import ARRAYS_HAVE_NO_VIEW, PAIRS
+from wdsmodule.kinds.located import Resized
+from wdsmodule.kinds.pairs import ARRAYS_HAVE_NO_VIEW
+from wdsmodule.kinds.points import Points
+from wdsmodule.kinds.table import COLUMN_KINDS, kind_of
 from wdsmodule.kinds.targets import TARGETS, MultiLabel, NoTarget, target_kind
-from wdsmodule.sample import Limits
+from wdsmodule.sample import Limits, Shape
 from wdsmodule.schema import advice, checks
-from wdsmodule.schema.columns import Choice, Schema, SourceColumn
+from wdsmodule.schema.columns import Choice, Schema, SourceColumn, is_blank
 from wdsmodule.schema.labels import (
     FolderName,
     FolderOfFile,
@@ -51,6 +56,7 @@ from wdsmodule.schema.places import (
     Record,
     UsualTarget,
     is_served,
+    measured,
     only_field,
     places_named,
 )
@@ -115,9 +121,9 @@ class Inference:
     def target(self) -> SourceColumn:
         return self.columns[1]
 
-    def schema(self, target_kind: Kind, reading: Reading) -> Schema:
-        image, target, *others = self.columns
-        columns = image, replace(target, kind=target_kind), *others
+    def schema(self, numbered: Mapping[str, Kind], reading: Reading) -> Schema:
+        """`numbered` has the kinds that have got their class lists, by column."""
+        columns = tuple(replace(column, kind=numbered.get(column.name, column.kind)) for column in self.columns)
         declared_column = self.layout.column if self.layout.classes else ""
         return Schema(columns, reading.limits, reading.exif_transpose, self.joins, declared_column)
 
@@ -166,14 +172,7 @@ class _Inferring:
 
     def inference(self) -> Inference:
         reading = self._reading
-        others = [
-            *(
-                self._named_column(name, key, kind(name), argument, self._prefers_main_source)
-                for argument, kind in PAIRS.items()
-                for name, key in (getattr(reading, argument) or {}).items()
-            ),
-            *(self._named_column(key, key, Plain(key), "extras", self._prefers_main_source) for key in reading.extras),
-        ]
+        others = list(self._further_columns())
         target = self._target()
         if self._is_the_image_itself(target):
             target = replace(target, choices=())
@@ -181,6 +180,7 @@ class _Inferring:
         others = [column for column in others if column.name not in self._left_out]
         image = self._image([target, *others])
         columns = [image, *filter(None, map(self._fitted_or_left_out, [target, *others]))]
+        columns[2:] = [self._with_owner(column, columns) for column in columns[2:]]
         for column in columns[1:]:
             self._refuse_misfit(column, image)
         split_column, split_values = checks.split_column(self._probe)
@@ -206,6 +206,24 @@ class _Inferring:
             ),
             guessed_target="" if reading.target_key else checks.second_column_as(columns[1], self._probe),
         )
+
+    def _further_columns(self) -> Iterator[SourceColumn]:
+        for argument, name, column in columns_in(vars(self._reading)):
+            kind = kind_of(name, column)
+            named = self._named_column(name, column.parsed_key, kind, argument, self._prefers_main_source)
+            yield replace(named, fill=column.fill)
+            for own_name, (key, own_kind) in kind.companions(name, column).items():
+                companion = self._named_column(own_name, key, own_kind, argument, self._prefers_main_source)
+                yield replace(companion, owner=name)
+
+    def _with_owner(self, column: SourceColumn, others: Sequence[SourceColumn]) -> SourceColumn:
+        """What lies beside some boxes and has an entry for each object belongs to them, as "objects.area" does."""
+        parent, kind = _parent_of(column), column.kind
+        is_list = isinstance(kind, Plain) and parent and all(isinstance(value, list) for value in self._values(column))
+        if not is_list and not (isinstance(kind, Points) and kind.are_of_objects):
+            return column
+        boxes = [other.name for other in others if isinstance(other.kind, Boxes) and _parent_of(other) == parent]
+        return replace(column, owner=boxes[0]) if boxes else column
 
     def _values(self, column: SourceColumn) -> list[Any]:
         return [cell.value for choice in column.choices for cell in self._cells(column, choice)]
@@ -243,7 +261,7 @@ class _Inferring:
             return False
         if self._image_key and fields_named(name) & fields_named(self._image_key):
             return False
-        keys = [self._reading.target_key, *self._reading.pairs.values(), *self._reading.extras]
+        keys = [self._reading.target_key, *self._reading.keys_of()]
         taken = fields_named(*(key for key in keys if not is_served(key, self._joins)))
         if not self._image_key and _is_sample_image(name, self._probe, besides=taken):
             return False
@@ -318,7 +336,10 @@ class _Inferring:
         """Fit a column to the probed samples. A sample may lack a key, but one that none has is misspelt."""
         cells = [cell for choice in column.choices for cell in self._cells(column, choice)]
         values = [cell.value for cell in cells]
-        kind = column.kind.fitted(values)
+        if column.is_gathered and not isinstance(column.kind, MultiLabel):
+            values = [cell.value for record in self._probe.records if (cell := measured(record, column.find))]
+            values = [value.value if isinstance(value, Resized) else value for value in values]
+        kind = column.kind.fitted([value for value in values if column.fill is None or not is_blank(value)])
         if isinstance(kind, MultiLabel) and column.is_gathered:
             kind = replace(kind, marks=len(column.choices))
         elif isinstance(kind, MultiLabel) and kind.marks <= 2 and any(STORED_TARGET in cell.key for cell in cells):
@@ -327,6 +348,7 @@ class _Inferring:
             # JSON may write 5 for 5.0, so a few whole numbers prove nothing.
             kind = replace(kind, type=widest([kind.type, *self._probe.types_of(column)]))
         sizes = [len(value) for value in values if isinstance(value, bytes)]
+        held = [value for value in values if not isinstance(value, bytes)]
         arrays = [value for value in values if isinstance(value, np.ndarray)]
         largest = max(arrays, key=lambda array: array.nbytes, default=None)
         return replace(
@@ -335,6 +357,8 @@ class _Inferring:
             origin=self._origin(column, cells),
             is_joined=any(cell.source != MAIN_SOURCE for cell in cells),
             has_jpegs=any(isinstance(value, bytes) and value.startswith(jpeg.MAGIC) for value in values),
+            holds_lists=any(isinstance(value, (list, dict, np.ndarray)) or str(value)[:1] == "[" for value in held),
+            holds_boxes=any(map(holds_own_boxes, held)),
             typical_bytes=sum(sizes) // max(1, len(sizes)) if largest is None else largest.nbytes,
             array_shape=None if largest is None else largest.shape,
         )
@@ -377,28 +401,37 @@ class _Inferring:
         return (" and " if column.is_gathered else " or ").join(origins)
 
     def _refuse_misfit(self, column: SourceColumn, image: SourceColumn) -> None:
-        """Refuse a paired image or mask that fits its image in none of the probed samples."""
-        if not column.kind.is_file:
+        """Refuse a column that has to follow its image, and fits it in none of the probed samples."""
+        if not column.kind.follows_view:
             return
-        faults = [self._fault(record, column, image) for record in self._probe.records]
-        if faults and all(faults):
-            raise ConfigError(f"{faults[0]}. Store each pair at its image's aspect ratio, or unset it.")
+        checked, faults = [], []
+        for record in self._probe.records:
+            try:
+                checked += self._checked(record, column, image)
+            except SampleError as error:
+                faults.append(f"{_described(record)} {error}")
+        if faults and len(faults) == len(self._probe.records):
+            remedy = " Store each pair at its image's aspect ratio, or unset it." if column.kind.is_file else ""
+            raise ConfigError(f"{faults[0]}.{remedy}")
+        self._doubts += (doubt.at(self._probe.origin) for doubt in column.kind.doubts_beside(checked))
 
-    def _fault(self, record: Record, column: SourceColumn, image: SourceColumn) -> str | None:
-        open_picture = self._open_picture
-        try:
-            image_cell, paired = image.find(record), column.find(record)
-            if image_cell and paired and isinstance(image_cell.value, bytes):
-                picture = open_picture(image_cell.value)
-                opened = column.kind.check(column.kind.decode(paired.value), picture.size, open_picture)
-                doubt = column.kind.doubt_of(opened, picture.size, picture.orientation)
-                if doubt and doubt.name not in (earlier.name for earlier in self._doubts):
-                    self._doubts.append(doubt.at(_described(record)))
-            elif image_cell and paired:
-                raise ConfigError(f"{self._probe.origin} {ARRAYS_HAVE_NO_VIEW}")
-        except SampleError as error:
-            return f"{_described(record)} {error}"
-        return None
+    def _checked(self, record: Record, column: SourceColumn, image: SourceColumn) -> list[tuple[Any, Shape]]:
+        """Return a sample's value as its kind has checked it, with the size of its image, if it has both."""
+        image_cell, cell = image.find(record), column.find(record)
+        if not image_cell or not cell:
+            return []
+        if not isinstance(image_cell.value, bytes):
+            raise ConfigError(f"{self._probe.origin} {ARRAYS_HAVE_NO_VIEW}")
+        picture = self._open_picture(image_cell.value)
+        opened = column.kind.check(column.kind.decode(cell.value), picture.size, self._open_picture)
+        doubt = column.kind.doubt_of(opened, picture.size, picture.orientation)
+        if doubt and doubt.name not in (earlier.name for earlier in self._doubts):
+            self._doubts.append(doubt.at(_described(record)))
+        return [(opened, picture.size)]
+
+
+def _parent_of(column: SourceColumn) -> str:
+    return column.choices[0].key.removeprefix("json:").rpartition(".")[0]
 
 
 def _described(record: Record) -> str:
@@ -442,7 +475,7 @@ def _only_file(source: int, probe: Probe, others: Sequence[SourceColumn]) -> Onl
     for column in others:
         places = [place for place in column.places if place.source == source]
         fields = {field for place in places for field in spellings(place.field)}
-        (extras if column.argument == "extras" and source == MAIN_SOURCE else taken).update(fields)
+        (extras if isinstance(column.kind, Plain) and source == MAIN_SOURCE else taken).update(fields)
     for field_set in probe.field_sets(source):
         files = _first_files(field_set, taken)
         if len(files) > 1:
@@ -468,7 +501,7 @@ def _image_kind(column: SourceColumn, values: Sequence[Any], probe: Probe) -> Im
     return kinds.pop()() if len(kinds) == 1 else ImageOrArray()
 
 
-_KINDS = (ImageOrArray, Image, Array, StoredImage, Plain, *TARGETS.values(), *PAIRS.values())
+_KINDS = (ImageOrArray, Image, Array, StoredImage, BoxLabels, *TARGETS.values(), *COLUMN_KINDS.values())
 _PLACES = (Place, OnlyFile, UsualTarget, FolderName, FolderOfFile, ListedLabel, OneHot)
 _TYPES = {cls.__name__: cls for cls in (Inference, LabelLayout, Doubt, SourceColumn, Choice, Limits, *_PLACES, *_KINDS)}
 

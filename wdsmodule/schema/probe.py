@@ -13,6 +13,7 @@ from wdsmodule.config.sections import Reading
 from wdsmodule.formats.names import field_kind, fields_named
 from wdsmodule.formats.source import ALL_BYTES, Contents, Source, Stream, Wanted
 from wdsmodule.ids import Ids, chunks, spread, starts_of
+from wdsmodule.kinds.located import RESIZED_FROM
 from wdsmodule.sample import BadSample, Sample
 from wdsmodule.schema.columns import SourceColumn
 from wdsmodule.schema.places import MAIN_SOURCE, Record, as_records
@@ -70,7 +71,7 @@ def probe_stream(origin: str, stream: Stream, reading: Reading) -> Probe:
 
 def _wanted(reading: Reading) -> Wanted:
     """Leave out the fields of no known kind that no argument names, such as videos."""
-    named = fields_named(reading.image_key, reading.target_key, *reading.extras, *reading.pairs.values())
+    named = fields_named(reading.image_key, reading.target_key, RESIZED_FROM, *reading.keys_of())
     return lambda field: ALL_BYTES if field_kind(field) != "other" or any(name.endswith(field) for name in named) else 0
 
 
