@@ -6,12 +6,15 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from numbers import Integral
 
+import numpy as np
+
 from wdsmodule.config.sections import Selection
 from wdsmodule.dataset.dataset import Part
 from wdsmodule.dataset.selection import FAILS, HAS_NO_VALUE, distinct_values, filter_keys, filter_results
 from wdsmodule.doubts import Doubt, Notice, Remark
 from wdsmodule.errors import listed
 from wdsmodule.formats.names import column_name, split_of
+from wdsmodule.kinds.boxes import Boxes
 from wdsmodule.kinds.pairs import MIXED_MODES, modes_clash
 
 _MOST_SCANNED_SAMPLES = 5_000_000
@@ -117,4 +120,15 @@ def stored_folds(part: Part, selection: Selection) -> Iterator[Doubt]:
             f"{part.source.origin} has the column {name!r}, but val_split draws folds of its own.",
             f"To keep the stored ones, give it as val_dir too, with train_filter='{name} != 0' and "
             f"val_filter='{name} == 0' in the place of val_split.",
+        )
+
+
+def one_box_in_each_row(part: Part) -> Iterator[Doubt]:
+    """Each row of a table is a sample, which would lack the other objects of its image."""
+    names = [column.name for column in part.schema.columns if isinstance(column.kind, Boxes)]
+    if names and part.source.contents.names_files and len(np.unique(part.key_hashes())) < len(part):
+        yield Doubt(
+            "unclear_boxes",
+            f"{part.source.origin} has several rows for one image, each of which would get only its own {names[0]!r}.",
+            "Pass a DataFrame with one row for each image, whose cells hold lists.",
         )

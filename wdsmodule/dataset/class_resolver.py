@@ -163,17 +163,17 @@ class ClassResolver:
         self._doubts.settle(partly_other_classes(vocabulary, self._given))
         return False
 
-    def part(self, probed: ProbedSource, config: Config) -> Part:
-        """Give a source its schema, whose target knows the class list."""
-        schema = probed.inference.schema(self._target_kind(probed, config), config.reading)
+    def part(self, probed: ProbedSource, config: Config, others: Mapping[str, Kind]) -> Part:
+        """Give a source its schema, whose target knows the class list. `others` are the further numbered columns."""
+        schema = probed.inference.schema({"target": self._target_kind(probed, config), **others}, config.reading)
         return Part(**vars(probed), schema=schema)
 
-    def stream_schema(self, unopened: UnopenedPart, stream: Stream) -> Schema:
+    def stream_schema(self, unopened: UnopenedPart, stream: Stream, others: Mapping[str, Kind]) -> Schema:
         inference = self._opener.probed_stream(unopened, stream)
         kind = inference.target.kind
         if isinstance(kind, Classified):
             kind = self._numbered(kind, self._unopened_vocabulary(unopened), unopened.config)
-        return inference.schema(kind, unopened.config.reading)
+        return inference.schema({"target": kind, **others}, unopened.config.reading)
 
     def _target_kind(self, probed: ProbedSource, config: Config) -> Kind:
         target = probed.inference.target

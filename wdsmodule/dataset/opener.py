@@ -10,6 +10,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from wdsmodule.config.columns import PAIR_KINDS
 from wdsmodule.config.keys import Join
 from wdsmodule.config.rules import DataEntry, DataPaths, data_paths
 from wdsmodule.config.split_config import Config
@@ -18,6 +19,7 @@ from wdsmodule.dataset.foreseen import foreseen_scans
 from wdsmodule.dataset.joins import JoinedData, hashes_to_match, matched, outlines
 from wdsmodule.dataset.label_checks import unlisted_shards
 from wdsmodule.dataset.reused_keys import JoinUse, JoinUses
+from wdsmodule.dataset.yolo import reads_yolo, yolo_labels_beside
 from wdsmodule.doubts import Doubt, Doubts
 from wdsmodule.errors import ConfigError
 from wdsmodule.formats import detection
@@ -84,7 +86,9 @@ class Opener:
                 sources = detection.find(paths, options, stored_as, self.seen_splits)
             sources = self._merged(sources, config)
             self._found[key] = [UnopenedPart(source, joins, config) for source in sources]
-            if len(sources) == len(key[0]) > 1 and joins:  # a list such as train/ and val/ needs the records of both
+            if len(sources) == len(key[0]) > 1 and (
+                joins or reads_yolo(config.reading)
+            ):  # a list such as train/ and val/ needs the records of both
                 self._found[key] = [
                     UnopenedPart(source, self._joins_of([path], config, stored_as), config)
                     for source, path in zip(sources, key[0], strict=True)
@@ -94,6 +98,7 @@ class Opener:
     def _read_options(self, config: Config) -> ReadOptions:
         reading = config.reading
         target_keys = [reading.target_key] if reading.target_key else []
+        pair_keys = reading.keys_of(*PAIR_KINDS)
         return ReadOptions(
             self.cache,
             reading.limits,
@@ -104,9 +109,9 @@ class Opener:
             reading.image_root,
             reading.exif_transpose,
             main_field=reading.image_key,
-            file_fields=[*reading.pairs.values(), *(target_keys if reading.target_type == "value" else ())],
-            extra_fields=reading.extras,
-            value_fields=target_keys,
+            file_fields=[*reading.keys_of(*PAIR_KINDS, "value"), *(target_keys * (reading.target_type == "value"))],
+            extra_fields=reading.keys_of("plain", "boxes", "points"),
+            value_fields=[*target_keys, *(key for key in reading.keys_of() if key not in pair_keys)],
             reads_label_tables=reading.target_type not in ("none", "t2i"),
             plain_folders=config.classes.classes or (),
             keeps_all_files=self._keeps_all_files,
@@ -129,7 +134,8 @@ class Opener:
     def _joins_of(self, paths: Sequence[DataEntry], config: Config, stored_as: str | None) -> list[JoinedData]:
         """Where a join holds several splits, take the one that the data is stored as, whatever it is used for."""
         if not config.reading.join:
-            return []
+            labels = yolo_labels_beside(paths) if reads_yolo(config.reading) else None
+            return [] if labels is None else [self._joined(labels, config, stored_as or "train", stored_as, "")]
         named = self._split_named_by(paths, config, stored_as)
         joins = []
         for join in config.reading.join:
@@ -173,6 +179,8 @@ class Opener:
                 self._joins[key] = JoinedData(join, options, named or stored_as, folder)
             except NoSuchSplit:
                 self._joins[key] = JoinedData(join, options, stored_as)
+            if reads_yolo(config.reading) and join.unmatched == "raise" and self._joins[key].field_names == {"txt"}:
+                self._joins[key] = self._joined(replace(join, unmatched="keep"), config, named, stored_as, folder)
         if named is None and stored_as == "predict" and not folder and len(self._joins[key].splits) > 1:
             raise ConfigError(
                 f"The data to predict on is of no known split, and {join.path} holds several. Name its folder or "

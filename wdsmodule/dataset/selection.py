@@ -36,8 +36,8 @@ def _tallied_label(column: SourceColumn, record: Record) -> str | None:
     return None if cell is None else column.kind.tallied(cell.value)
 
 
-def label_scan(probed: ProbedSource) -> Scan:
-    return probed.scan_of_json("labels", probed.inference.target, _tallied_label, tally=True)
+def label_scan(probed: ProbedSource, column: SourceColumn | None = None) -> Scan:
+    return probed.scan_of_json("labels", column or probed.inference.target, _tallied_label, tally=True)
 
 
 def labels_of(part: Part) -> NDArray[np.int32]:

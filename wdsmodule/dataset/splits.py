@@ -14,12 +14,14 @@ from wdsmodule.dataset.checks import (
     mixed_split_folders,
     mixed_splits,
     numbers_that_are_names,
+    one_box_in_each_row,
     stored_folds,
     unclear_selection,
     unlike_masks,
     unused_split_column,
 )
 from wdsmodule.dataset.class_resolver import ClassResolver
+from wdsmodule.dataset.column_classes import ColumnClasses, ColumnNames
 from wdsmodule.dataset.dataset import Dataset, Part
 from wdsmodule.dataset.distinct_keys import with_distinct_keys
 from wdsmodule.dataset.exclude_checks import unclear_exclude
@@ -65,6 +67,7 @@ class Splits:
         first = next((candidate for candidate in named if candidate.reading.has_classes), named[0])
         self.defining_split = first.split  # whose labels make the class list
         given = ClassList(config.classes.classes, config.classes.num_classes)
+        self.column_classes = self._column_classes({})
         self._begin(ClassResolver(self.opener, self._labelled_sets(first.split), given))
 
     def _searches(self, split: str) -> list[Search]:
@@ -74,6 +77,10 @@ class Splits:
             return [(paths, config, self._stored_as(holder)) for paths in self._config.paths.train_sources()]
         sets = config.paths.sets(split)
         return [(paths, config.of_set(name), self._stored_as(split)) for name, paths in sets.items()]
+
+    def _column_classes(self, earlier: ColumnNames) -> ColumnClasses:
+        searches = {split: self._searches(split) for split in SPLITS if self.configs[split].is_named}
+        return ColumnClasses(self.opener, searches, earlier)
 
     def _labelled_sets(self, split: str) -> list[Search]:
         searches = self._searches(split)
@@ -87,10 +94,11 @@ class Splits:
         self._held_out_record: HeldOutRecord | None = None
         self.keeps_held_out = False  # whether val_split has followed an inherited record
 
-    def inheriting(self, classes: ClassList | None, held_out: HeldOutRecord | None) -> Splits:
+    def inheriting(self, classes: ClassList | None, held_out: HeldOutRecord | None, of_columns: ColumnNames) -> Splits:
         """Return the same data with the labels and the held-out samples that a run has had so far."""
         heir = copy.copy(self)
         heir._inherited_held_out = held_out
+        heir.column_classes = self._column_classes(of_columns)
         heir._begin(self.class_resolver.extending(classes))
         return heir
 
@@ -157,8 +165,12 @@ class Splits:
     def dataset_of(
         self, opened: Sequence[tuple[UnopenedPart, Source]], classes: ClassResolver | None = None
     ) -> Dataset:
-        probed = [(self.opener.probed(unopened, source), unopened.config) for unopened, source in opened]
-        dataset = Dataset([(classes or self.class_resolver).part(source, config) for source, config in probed])
+        parts = []
+        for unopened, probed in [(unopened, self.opener.probed(unopened, source)) for unopened, source in opened]:
+            others = self.column_classes.numbered(unopened, probed.inference, probed)
+            parts.append((classes or self.class_resolver).part(probed, unopened.config, others))
+            self.doubts.settle(one_box_in_each_row(parts[-1]))
+        dataset = Dataset(parts)
         if not len(dataset):
             raise ConfigError(f"{dataset.origin} holds no samples. Check the path, and that members have suffixes.")
         return with_distinct_keys([dataset])[0]
@@ -217,8 +229,9 @@ class Splits:
         for unopened in unopened_parts:
             if (stream := unopened.source.stream()) is None:
                 raise cannot_be_streamed(unopened.source)
-            parts.append((stream, self.class_resolver.stream_schema(unopened, stream)))
             inference = self.opener.probed_stream(unopened, stream)
+            others = self.column_classes.numbered(unopened, inference, None)
+            parts.append((stream, self.class_resolver.stream_schema(unopened, stream, others)))
             if conditions:
                 choice.refuse_unknown_keys(probe_stream(unopened.source.origin, stream, unopened.config.reading))
             else:

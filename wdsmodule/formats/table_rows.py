@@ -16,6 +16,7 @@ from typing import Any, BinaryIO, TextIO
 
 from wdsmodule.errors import ConfigError, listed
 from wdsmodule.formats.arrow_footer import import_pyarrow
+from wdsmodule.formats.coco import coco_rows
 from wdsmodule.formats.names import ARRAY_SUFFIXES, IMAGE_SUFFIXES, UNNAMED_TARGET, column_name, is_media
 from wdsmodule.sample import GIB, MIB, Limits
 from wdsmodule.text import decode_text
@@ -131,7 +132,7 @@ def _records_of_object(document: dict[str, Any], path: str) -> list[Any]:
     if isinstance(pairs := document.get("labels"), list):
         return [{"file_name": pair[0], "label": pair[1]} if _is_pair(pair) else pair for pair in pairs]
     if isinstance(document.get("images"), list) and isinstance(document.get("annotations"), list):
-        return _coco_captions(document, path)
+        return coco_rows(document, path)
     column = "file_name" if all(map(is_media, document)) else "key"
     if column == "key" and len(set(map(type, document.values()))) > 1:
         raise ConfigError(f"{path} is an object with values of several kinds, and so no mapping from keys to records.")
@@ -143,17 +144,6 @@ def _records_of_object(document: dict[str, Any], path: str) -> list[Any]:
 
 def _is_pair(value: object) -> bool:
     return isinstance(value, list) and len(value) == 2
-
-
-def _coco_captions(document: dict[str, Any], path: str) -> list[TableRow]:
-    """Return a row for each image, with all its captions."""
-    captions: dict[Any, list[str]] = {}
-    try:
-        for annotation in document["annotations"]:
-            captions.setdefault(annotation["image_id"], []).append(annotation["caption"])
-        return [{**image, "captions": captions.get(image["id"])} for image in document["images"]]
-    except (KeyError, TypeError) as error:
-        raise ConfigError(f"{path} has COCO's layout, of which only captions are read, but lacks {error}.") from None
 
 
 @dataclass(frozen=True)

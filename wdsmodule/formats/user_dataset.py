@@ -98,7 +98,8 @@ class ObjectSource(Source):
 
     def _unused_items(self, item: Any) -> Remark | None:
         places = map(str, range(2, len(item))) if isinstance(item, (tuple, list)) else ()
-        if unused := [place for place in places if place not in self._named_fields]:
+        named = {field.partition(".")[0] for field in self._named_fields}
+        if unused := [place for place in places if place not in named]:
             return Remark(
                 f"{self.origin} gives {len(item)} items for each, and batches hold the first two. To get the others, "
                 f"set output='dict' and extras={unused}."
@@ -113,6 +114,8 @@ class ObjectSource(Source):
                 field = name.lower() if self._options.main_field else "image"
                 field = "npy" if field == "image" and _is_array(value) and _as_picture(value) is None else field
                 fields[field] = self._encoded(value, wanted) if wanted(field) else b""
+            elif _are_boxes(value):
+                document[name] = _as_plain(value)
             elif isinstance(value, Image.Image) and name in self._options.extra_fields:
                 document[name] = np.array(value)
             elif isinstance(value, (Image.Image, bytes)) or self._is_paired_picture(name, value):
@@ -128,6 +131,8 @@ class ObjectSource(Source):
 
     def _is_paired_picture(self, name: str, value: Any) -> bool:
         is_paired = name in self._options.file_fields and name not in self._options.value_fields
+        if type(value).__name__ == "Mask":
+            return False
         return is_paired and getattr(value, "ndim", 0) == 3 and 3 in value.shape and _as_picture(value) is not None
 
     def _image_name(self, values: dict[str, Any]) -> str | None:
@@ -260,7 +265,13 @@ def _as_picture(value: Any) -> Image.Image | None:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
+def _are_boxes(value: Any) -> bool:
+    return hasattr(value, "canvas_size") and hasattr(value, "format")
+
+
 def _as_plain(value: Any) -> Any:
+    if _are_boxes(value):
+        return {"format": value.format.value.lower(), "boxes": value.tolist()}
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
