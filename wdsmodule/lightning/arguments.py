@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from wdsmodule.config import rules
+from wdsmodule.config.columns import MOVING_KINDS
 from wdsmodule.config.sections import CROP_SIZES, DEFAULT_BATCH_SIZE, Images, refuse
 from wdsmodule.config.split_config import (
     Config,
@@ -17,13 +18,16 @@ from wdsmodule.config.split_config import (
     values_in,
 )
 from wdsmodule.doubts import Doubts
+from wdsmodule.kinds.table import kind_of
 from wdsmodule.kinds.targets import TARGETS
+from wdsmodule.lightning.checks import NO_MIXING
 from wdsmodule.lightning.recipe_overlays import unwrapped
 from wdsmodule.lightning.trainer import is_fitting, reload_loaders_each_epoch
 from wdsmodule.lightning.unsaved import refuse_unsaved
 from wdsmodule.sample import Limits
 from wdsmodule.sampling.samplers import sampler_in, sampler_of
 from wdsmodule.transforms.evaluation_transform import UnknownStep, evaluation_transform
+from wdsmodule.transforms.plan import cannot_scale
 from wdsmodule.transforms.split_recipe import framing_for, recipe_for, recipe_of
 
 _DATA_ARGUMENTS = ("train_dir", "val_dir", "test_dir", "predict_dir", "join")
@@ -115,6 +119,10 @@ def _check_choice(name: str, parsed: Any) -> None:
     """Check the arguments whose choices `config` does not know, since they are defined in the rooms above it."""
     if name == "recipe" and parsed is not None and not is_only_fields(parsed):
         recipe_of(parsed)
+    if name == "columns":
+        for columns in filter(None, values_in(parsed)):
+            for own_name, column in columns.items():
+                kind_of(own_name, column)
     if name == "sampler" and parsed is not None:
         sampler_of(parsed)
     if name == "target_type":
@@ -173,7 +181,7 @@ def _checked_configs(parsed: Mapping[str, Any], defaults: Mapping[str, Any]) -> 
     _check_sizes(training.images)
     _check_mixing(training)
     for config in configs.values():
-        _check_pairs(config)
+        _check_masks(config)
     _check_sampler(training)
     if training.paths.streaming:
         check_streamable(training, "streaming=True")
@@ -221,39 +229,41 @@ def _check_sizes(images: Images) -> None:
 
 
 def _check_mixing(config: Config) -> None:
-    recipe = recipe_for(config.images, training=True)
-    if config.paths.train_dir is not None and recipe.mixes:
+    recipe, batches = recipe_for(config.images, training=True), config.batches
+    if config.paths.train_dir is None or not recipe.mixes:
+        return
+    unmixable = {
+        "several views": recipe.view_columns,
+        "captions": config.reading.target_type == "t2i",
+        "target_dropout": batches.target_dropout,
+        "target_transform": batches.target_transform,
+        "the batches of a collate_fn": batches.collate_fn,
+        **{
+            f"the {column.kind} {name!r}" + " with its fill" * (column.fill is not None): True
+            for name, column in config.reading.further_columns.items()
+            if column.kind in (*MOVING_KINDS, "caption") or (column.fill is not None and column.kind != "plain")
+        },
+    }
+    for name, is_set in unmixable.items():
+        refuse(is_set, f"The recipe mixes images, which {name} cannot follow. {NO_MIXING}")
+
+
+def _check_masks(config: Config) -> None:
+    images, training = config.images, config.split == "train"
+    masks = {name: column for name, column in config.reading.further_columns.items() if column.kind == "mask"}
+    transform, recipe = images.train_transform if training else images.val_transform, recipe_of(images.recipe)
+    if not masks or not config.is_named:
+        return
+    if transform is not None and any((column.scale or 1) > 1 for column in masks.values()):
+        raise cannot_scale(transform)
+    if training and transform is not None:
         refuse(
-            recipe.view_columns,
-            "The recipe mixes images, but train_transform makes several views. Set mixup_alpha and cutmix_alpha to 0.",
-        )
-        refuse(
-            not config.reading.has_labels or config.batches.target_dropout or config.batches.target_transform,
-            f"{type(recipe_of(config.images.recipe)).__name__} mixes labels, which needs target_type='c2i' and neither "
-            "target_dropout nor target_transform. Choose another recipe, or set its mixup_alpha and cutmix_alpha to 0.",
-        )
-
-
-def _check_pairs(config: Config) -> None:
-    images = config.images
-    mixes = config.split == "train" and config.is_named and recipe_for(images, training=True).mixes
-    remedy = "Choose another recipe, or set its mixup_alpha and cutmix_alpha to 0."
-    refuse(mixes and config.reading.pairs, f"The recipe mixes images, which pairs cannot follow. {remedy}")
-    if config.split == "train" and config.is_named and config.reading.paired_masks:
-        _check_mask_fill(images)
-    refuse(mixes and config.batches.collate_fn, f"The recipe mixes batches, which collate_fn makes itself. {remedy}")
-
-
-def _check_mask_fill(images: Images) -> None:
-    recipe = recipe_of(images.recipe)
-    if images.train_transform is not None:
-        refuse(
-            recipe.mask_fill,
+            recipe.mask_fill or any(column.fill for column in masks.values()),
             "train_transform replaces the recipe, so mask_fill would have no effect. Give its steps their own fill.",
         )
-    else:
+    elif training:
         refuse(
-            recipe.augment and recipe.mask_fill is None,
+            recipe.augment and recipe.mask_fill is None and any(column.fill is None for column in masks.values()),
             f"The recipe's {recipe.augment} moves empty areas into the masks. Set its mask_fill to the value that your "
             "loss ignores, as in recipe={'name': ..., 'mask_fill': 255}, or leave recipe unset to only crop and flip.",
         )

@@ -128,9 +128,14 @@ def of_resume(state: State, splits: Splits, config: Config) -> Iterator[Notice]:
 
 def _of_labels(state: State, splits: Splits, config: Config, name_of_doubt: str) -> Iterator[Doubt]:
     before: Sequence[str] = (state.get("classes") or {}).get("names") or ()
-    if not before or not config.reading.has_classes:
-        return
-    now = splits.class_resolver.class_list.names or ()
+    if before and config.reading.has_classes:
+        yield from _moved_label(before, splits.class_resolver.class_list.names or (), "classes", name_of_doubt)
+    for name, classes in splits.column_classes.lists.items():
+        before = state.get("column classes", {}).get(name, ())
+        yield from _moved_label(before, classes.names or (), f"the labels of {name!r}", name_of_doubt)
+
+
+def _moved_label(before: Sequence[str], now: Sequence[str], argument: str, name_of_doubt: str) -> Iterator[Doubt]:
     trained = {name.casefold(): label for label, name in enumerate(before)}
     moved = [(name, label) for label, name in enumerate(now) if trained.get(name.casefold(), label) != label]
     if moved and list(before) != list(now[: len(before)]):
@@ -138,7 +143,7 @@ def _of_labels(state: State, splits: Splits, config: Config, name_of_doubt: str)
         yield Doubt(
             name_of_doubt,
             f"{name!r} has the label {label} here, and {trained[name.casefold()]} in the checkpoint.",
-            f"To keep the model's labels, give its {len(before):,} names first in classes, spelt as the data spells "
+            f"To keep the model's labels, give its {len(before):,} names first in {argument}, spelt as the data spells "
             "them.",
         )
 

@@ -13,7 +13,8 @@ from wdsmodule.errors import ConfigError
 from wdsmodule.formats.user_dataset import ObjectSource
 from wdsmodule.kinds.images import Image
 from wdsmodule.kinds.kind import Plain
-from wdsmodule.kinds.targets import Value
+from wdsmodule.kinds.points import Points
+from wdsmodule.kinds.targets import Label, Value
 from wdsmodule.loading.render import Rendering
 from wdsmodule.sample import shape_of
 from wdsmodule.transforms.evaluation_transform import UnknownStep, evaluation_transform
@@ -22,6 +23,8 @@ from wdsmodule.transforms.recipe import Recipe
 from wdsmodule.transforms.split_recipe import framing_for, recipe_for, recipe_of
 from wdsmodule.transforms.user_transform import UserTransform
 
+NO_MIXING = "Choose another recipe, or set its mixup_alpha and cutmix_alpha to 0."
+_OF_PLACES = re.compile(r"(?<![a-z])(b?box(es)?|(key_?)?points|kpts|landmarks|joints)(?![a-z_])", re.IGNORECASE)
 _OF_A_TEXT = re.compile(r"t5|text|txt|token|caption|prompt|_te[_.]")
 _LEAST_FEATURES = 256
 _LAST_STEPS = ("ToTensor", "ToTensorV2", "ToDtype", "Normalize")
@@ -169,6 +172,33 @@ def refuse_recipe_for_tensors(rendering: Rendering, data: Dataset) -> None:
             )
 
 
+def of_columns(rendering: Rendering) -> Iterator[Notice]:
+    """Find coordinates that would stay behind when the image moves, and what a flip or a mixing leaves as it is."""
+    schema, recipe = rendering.schemas[0], rendering.recipe
+    for column in schema.columns[1:] if isinstance(schema.image.kind, Image) else ():
+        kind, key = column.kind, column.origin
+        if isinstance(kind, (Plain, Value)) and column.holds_lists and (column.holds_boxes or _OF_PLACES.search(key)):
+            yield Doubt(
+                "unmoved_arrays",
+                f"Each image is cropped or resized, but {column.name!r}, from {key}, stays as it is stored.",
+                "If it holds coordinates, name it in columns with the kind 'boxes' or 'points'.",
+            )
+        if not rendering.training:
+            continue
+        if isinstance(kind, Points) and kind.flip_pairs is None and recipe.moves_at_random(rendering.framing):
+            yield Remark(f"{column.name!r} has no flip_pairs, so a flip swaps no left and right points.")
+        if recipe.mixes and isinstance(kind, Plain):
+            yield Remark(f"{column.name!r} is not mixed with the images, as a 'label' or 'value' would be.")
+
+
+def refuse_unmixable(rendering: Rendering) -> None:
+    for column in rendering.schemas[0].columns[1:] if rendering.recipe.mixes else ():
+        if isinstance(column.kind, Label) and not rendering.mixed_columns[column.name]:
+            raise ConfigError(f"Mixing {column.name!r} needs its number of classes. Give that as its labels.")
+        if isinstance(column.kind, Value) and _may_show_the_image(column.kind.shape):
+            raise ConfigError(f"The recipe mixes images, which the arrays {column.name!r} cannot follow. {NO_MIXING}")
+
+
 def of_arrays(rendering: Rendering) -> Iterator[Notice]:
     """Find stored arrays that do not follow the image's random flips and crops, or have no copies to draw from."""
     if rendering.recipe.is_users_code:
@@ -189,7 +219,11 @@ def of_arrays(rendering: Rendering) -> Iterator[Notice]:
         if not moves or not isinstance(image.kind, Image):
             continue
         for column in others:
-            if column.array_shape is None or not isinstance(column.kind, (Plain, Value)):
+            if (
+                column.array_shape is None
+                or not isinstance(column.kind, (Plain, Value))
+                or _OF_PLACES.search(column.origin)
+            ):
                 continue
             finding = f"{moving}, but {column.name!r}, an array from {column.origin}, stays as it is stored."
             if _may_show_the_image(column.array_shape) and not _OF_A_TEXT.search(column.origin):

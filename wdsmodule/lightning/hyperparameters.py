@@ -16,6 +16,7 @@ import torch
 from lightning_fabric.utilities.cloud_io import _load as pl_load
 from pytorch_lightning.utilities.parsing import AttributeDict, collect_init_args
 
+from wdsmodule.config.columns import Column
 from wdsmodule.config.keys import Join
 from wdsmodule.config.split_config import RULES
 from wdsmodule.lightning.base import DataModuleBase
@@ -199,6 +200,8 @@ def plain(value: object) -> Any:
         return plain(as_mapping(value)) or not_saved(type(value).__name__)
     if isinstance(value, samplers.Sampler):
         return plain(samplers.as_mapping(value))
+    if isinstance(value, Column):
+        return plain({"key": value.key, "kind": value.kind, **value.options})
     if isinstance(value, (Limits, Join)):
         return plain(vars(value))
     if isinstance(value, Mapping):

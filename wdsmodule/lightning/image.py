@@ -108,8 +108,8 @@ class ImageDataModule(WithHyperparameters):
     It loads images or arrays from shards, folders, tables and archives, exactly on any number of GPUs.
 
     These arguments may be a mapping from "train", "val", "test" and "predict", and a split that it leaves out gets the
-    default: join, image_root, image_key, target_key, target_type, extras, paired_images, paired_masks, val_filter,
-    sample_transform and collate_fn. There, target_type and target_key may be a mapping from the names of its sets.
+    default: join, image_root, image_key, target_key, target_type, columns, extras, paired_images, paired_masks,
+    val_filter, sample_transform and collate_fn. Within a split, target_type and target_key may differ by named set.
 
     Args:
         train_dir: The training data: a directory, file, pattern, URL, DataFrame or Dataset, or a list of them.
@@ -145,9 +145,10 @@ class ImageDataModule(WithHyperparameters):
         image_root: The directory that a table's file names start from, or a mapping from splits to directories.
         exif_transpose: Whether to turn images as their EXIF orientation says. By default they are turned.
         image_mode: "stored" keeps a file's channels and depth, channels first, and treats the result as an array.
-        extras: Further fields, JSON values or columns to put in dict batches.
-        paired_images: Further images that get the same crop and normalisation, such as {"control": "cond.png"}.
-        paired_masks: Masks that get the same crop and keep their stored values, such as {"mask": "mask.png"}.
+        columns: Further entries of dict batches by name, such as labels, masks or boxes. Each is a Column or a mapping.
+        extras: Short for columns of the kind "plain", each of which is named by its key.
+        paired_images: Short for columns of the kind "image", such as {"control": "cond.png"}.
+        paired_masks: Short for columns of the kind "mask", such as {"mask": "mask.png"}.
         join: Other data that gives each sample more fields by its key: a path or a Join, or a list of them.
         sample_transform: A function that changes each sample's dict, in the workers.
         collate_fn: A function that makes a batch from a list of sample dicts, in the workers.
@@ -227,6 +228,7 @@ class ImageDataModule(WithHyperparameters):
         image_root: str | dict[str, str | Path] | Path | None = None,
         exif_transpose: bool | None = None,
         image_mode: Literal["rgb", "stored"] = "rgb",
+        columns: dict[str, Any] | None = None,
         extras: list[str] | dict[str, list[str] | None] | None = None,
         paired_images: Pairs | dict[str, Pairs | None] | None = None,
         paired_masks: Pairs | dict[str, Pairs | None] | None = None,
@@ -325,6 +327,11 @@ class ImageDataModule(WithHyperparameters):
     @classes.setter
     def classes(self, names: ClassesArgument | None) -> None:
         Argument("classes").__set__(self, names)
+
+    @property
+    def column_classes(self) -> dict[str, list[str]]:
+        """The class names of each further column of labels, in label order, as far as they are known."""
+        return self._loaders.splits(self._checked_configs()).column_classes.names()
 
     @property
     def class_counts(self) -> list[int] | None:

@@ -12,6 +12,7 @@ from wdsmodule.config.class_names import whole_lines
 from wdsmodule.config.keys import KeySet
 from wdsmodule.config.split_config import Config, Configs
 from wdsmodule.dataset.buckets import buckets_for
+from wdsmodule.dataset.column_classes import ColumnNames
 from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.held_out import HeldOutRecord
 from wdsmodule.dataset.losses import left_out_of, too_much_left_out
@@ -48,7 +49,7 @@ class LoaderCache:
         self.predictions = Counter[str]()  # how many passes each set has had
         self._splits: Splits | None = None
         self.inherited_exclude = KeySet()
-        self._inherited: tuple[ClassList | None, HeldOutRecord | None] = None, None
+        self._inherited: tuple[ClassList | None, HeldOutRecord | None, ColumnNames] = None, None, {}
         self.class_lists = ClassLists()
         self._made_from: dict[str, Splits] = {}  # the opened data from which each split's loaders were made
 
@@ -84,15 +85,18 @@ class LoaderCache:
             self._splits = Splits(configs, self.doubts).inheriting(*self._inherited)
         return self._splits
 
-    def inherit(self, classes: dict[str, Any] | None, held_out: HeldOutRecord | None) -> None:
+    def inherit(self, classes: dict[str, Any] | None, held_out: HeldOutRecord | None, of_columns: ColumnNames) -> None:
         """Have the data keep the labels and the held-out samples of a run, as its state has them."""
-        inherited = ClassList(**classes) if classes else None, held_out
+        inherited = ClassList(**classes) if classes else None, held_out, of_columns
         if inherited != self._inherited:
             self._inherited = inherited
             self._splits = self._splits and self._splits.inheriting(*inherited)
 
     def held_out_state(self) -> HeldOutRecord | None:
         return self._made_from["train"].held_out_record() if "train" in self._made_from else self._inherited[1]
+
+    def column_state(self) -> ColumnNames:
+        return self._made_from["train"].column_classes.state() if "train" in self._made_from else self._inherited[2]
 
     def validation_state(self) -> dict[str, Any]:
         return validation_record(self._made_from["val"]) if "val" in self._made_from else {}
@@ -127,7 +131,8 @@ class LoaderCache:
             self._count_left_out(data.dataset, config)
         if config.reading.has_classes and (config.batches.target_dropout or rendering.recipe.mixes):
             rendering = replace(rendering, num_classes=known_num_classes(config) or splits.class_resolver.num_classes)
-        self.doubts.settle([*checks.of_arrays(rendering), *checks.of_images(rendering)])
+        checks.refuse_unmixable(rendering)
+        self.doubts.settle([*checks.of_arrays(rendering), *checks.of_images(rendering), *checks.of_columns(rendering)])
         kind = EndlessTrainLoader if data.dataset is None and not config.ordering.train_size else TrainLoader
         if self.training is not None:
             self.training.close()
@@ -173,7 +178,7 @@ class LoaderCache:
             if not (split == "val" and config.selection.val_split):  # those files are training's
                 self._count_left_out(data, config)
             rendering = _rendering(config.of_set(name), data)
-            self.doubts.settle(checks.of_images(rendering))
+            self.doubts.settle([*checks.of_images(rendering), *checks.of_columns(rendering)])
             buckets = buckets_for(data, rendering.bucket_tiers, training=False)
             loaders[name] = EvalLoader(data, rendering, driver, self.bad_samples, buckets=buckets, size=size, seed=seed)
             if config.reading.has_classes or (split == "predict" and has_classes(configs)):

@@ -63,6 +63,7 @@ class RunMemory:
         loaders = self._loaders
         return {
             "classes": loaders.class_state(),
+            "column classes": loaders.column_state(),
             "held out": loaders.held_out_state(),
             "validation": loaders.validation_state(),
         }
@@ -108,7 +109,8 @@ class RunMemory:
         if self._loaders.position.order is not None and not self._unchecked:
             self._unchecked = {**self.state(), "order": self._loaders.position.order, "is running": True}
         if self._unchecked.get("is running"):
-            self._loaders.inherit(self._unchecked["classes"], self._unchecked["held out"])
+            state = self._unchecked
+            self._loaders.inherit(state["classes"], state["held out"], state.get("column classes", {}))
 
     def doubts_of_training(self) -> Iterator[Notice]:
         """Compare the training loader with the run so far. `settled` must follow, unless that is refused."""
@@ -123,7 +125,8 @@ class RunMemory:
 
     def _follow(self, state: State, *, is_trained: bool) -> None:
         self._arguments.disown()
-        self._loaders.inherit(state.get("classes") if is_trained else None, state.get("held out"))
+        classes = state.get("classes") if is_trained else None
+        self._loaders.inherit(classes, state.get("held out"), state.get("column classes", {}))
         self._adopt_assigned_sizes(state.get("crop sizes"), is_trained=is_trained)
         if state.get("images"):
             self._adopt_unset(state["images"], state["preprocessing"])

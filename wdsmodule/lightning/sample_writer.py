@@ -212,7 +212,8 @@ def _settings_digest(loader: EvalLoader, origin: Origin) -> str:
     config = rendering.config
     image_root = config.by_split.get("image_root", config.reading.image_root)  # stored jobs digest all splits' roots
     reading = replace(config.reading, image_root=image_root).digest()  # type: ignore[arg-type]
-    return digest_of(data, len(loader.indexed_data), reading, recipe, repr(rendering.framing), *chosen)
+    columns = [repr(config.reading.columns)] if config.reading.columns else []
+    return digest_of(data, len(loader.indexed_data), reading, recipe, repr(rendering.framing), *chosen, *columns)
 
 
 def _joins_digest(loader: EvalLoader) -> str:

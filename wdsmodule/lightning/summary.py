@@ -66,7 +66,7 @@ def _images(loader: Loader) -> list[str]:
     if recipe.normalisation is not None:
         mean, std = np.array([recipe.normalisation.mean, recipe.normalisation.std])
         facts.append(f"values {(0 - mean / std).min():.3g} to {((1 - mean) / std).max():.3g}")
-    if rendering.training and rendering.config.reading.paired_masks and recipe.augment:
+    if rendering.training and rendering.masks and recipe.augment and recipe.mask_fill is not None:
         facts.append(f"mask_fill {recipe.mask_fill} where the augmentation moves an area in")
     return facts
 

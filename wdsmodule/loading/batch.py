@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from wdsmodule.dataset.stream_progress import Spot
 from wdsmodule.doubts import Notice
+from wdsmodule.kinds.ragged import Ragged
 from wdsmodule.sample import BadSample
 from wdsmodule.transforms.finish import Finishing, Floats, Widening
 
@@ -45,13 +46,15 @@ class Batch:
         for name, finishing in self.finishing.items():
             values[name] = finish(values[name], finishing, self.noise.get(name))
             if finishing.mixing is not None:
-                values["target"] = finishing.mixing.soft_targets(values["target"])
+                values |= finishing.mixing.mixed_columns(values, self.size)
         return with_views_gathered(values, self.view_columns)
 
     def assembled(self, values: dict[str, Any]) -> Any:
         if self.form == "collated":
             return values["image"]
-        return values if self.form == "dict" else (values["image"], values["target"])
+        if self.form == "tuple":
+            return values["image"], values["target"]
+        return {name: value.tensors() if isinstance(value, Ragged) else value for name, value in values.items()}
 
 
 def with_views_gathered(values: dict[str, Any], columns: list[str] | dict[str, str] | None) -> dict[str, Any]:

@@ -14,8 +14,11 @@ from torch.utils.data import default_collate
 
 from wdsmodule.doubts import Notice, Remark
 from wdsmodule.errors import ConfigError, listed
+from wdsmodule.kinds.boxes import Boxes, BoxLabels
 from wdsmodule.kinds.kind import Kind, Plain, type_of
 from wdsmodule.kinds.pairs import widened
+from wdsmodule.kinds.points import ANY, Points
+from wdsmodule.kinds.ragged import Ragged
 from wdsmodule.loading.batch import Batch, with_views_gathered
 from wdsmodule.loading.render import GEOMETRY, Rendering, Row
 from wdsmodule.loading.shared_memory import ALIGNMENT, Slot
@@ -144,12 +147,12 @@ class Collator:
                 room = self._room_for((sum(values.size for values in patch_values),), np.dtype(np.float32))
                 batch.noise[name] = np.concatenate(patch_values, axis=None, out=room)
         batch.finishing |= finishings
-        recipe, classes = self._rendering.recipe, self._rendering.num_classes
+        recipe = self._rendering.recipe
         view = next((row.view for row in self.rows if row.view), None)
-        if view is None or not recipe.mixes or not classes:
+        if view is None or not recipe.mixes or not self._rendering.training or not self._rendering.may_mix:
             return
         shape = _size_to_mix(batch.columns.get("image")) if recipe.is_users_code else view.shape
-        mixing = recipe.draw_mixing(shape, classes, rng)
+        mixing = recipe.draw_mixing(shape, self._rendering.mixed_columns, rng)
         if "image" in finishings:
             finishings["image"].mixing = mixing
         else:
@@ -242,6 +245,8 @@ def _column_after_users_code(name: str, rows: Sequence[Row], kind: Kind | None, 
     if any(name not in row.values for row in rows):
         notices.add(Remark(f"Only some samples have {name!r} after sample_transform, so the others get None."))
         return values
+    if isinstance(kind, (Boxes, BoxLabels)) or (isinstance(kind, Points) and kind.axes[0] == ANY):
+        return _ragged(values)
     if isinstance(values[0], (bool, int, float)):
         return (kind if isinstance(kind, Plain) else Plain(name, type_of(values[0]))).collate(values, notices)
     if not _holds_tensors(values[0]):
@@ -252,6 +257,15 @@ def _column_after_users_code(name: str, rows: Sequence[Row], kind: Kind | None, 
         if isinstance(kind, Plain):
             return values
         raise ConfigError(f"The values of {name!r} cannot be stacked: {error}. Pad them in a collate_fn.") from None
+
+
+def _ragged(values: list[Any]) -> Any:
+    """Join tensors that still have the form in which the user's code got them."""
+    forms = {(type(value), value.dtype, value.shape[1:]) if torch.is_tensor(value) else None for value in values}
+    are_boxes = all(str(getattr(value, "format", "")).endswith(".XYXY") for value in values)
+    if len(forms) > 1 or None in forms or not (are_boxes or type(values[0]) is torch.Tensor):
+        return values
+    return Ragged.joined([Ragged.of(value.numpy(), *([value.canvas_size] if are_boxes else ())) for value in values])
 
 
 def _size_to_mix(images: Any) -> Shape:
@@ -267,10 +281,12 @@ def _mix_finished_images(columns: dict[str, Any], mixing: Mixing, shape: Shape) 
     if not isinstance(images, torch.Tensor) or images.shape[-2:] != shape:
         raise ConfigError("The recipe mixes images, so sample_transform must keep their size. Choose another recipe.")
     mixing.apply_on_host(images.numpy())
-    columns["target"] = mixing.soft_targets(np.asarray(columns["target"]))
+    columns |= mixing.mixed_columns(columns, len(images))
 
 
 def _as_tensor(value: Any) -> Any:
+    if isinstance(value, Ragged):
+        return value.tensors()[0]
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return torch.from_numpy(value if value.flags.writeable else value.copy())
     return value

@@ -23,6 +23,8 @@ from wdsmodule.dataset.losses import Losses
 from wdsmodule.errors import Changed, SampleError
 from wdsmodule.forking import workers_start_method
 from wdsmodule.hashing import digest_of
+from wdsmodule.kinds.pairs import Paired
+from wdsmodule.kinds.ragged import Ragged
 from wdsmodule.loading.bad_samples import BadSamples, Tally
 from wdsmodule.loading.builders import BatchBuilder
 from wdsmodule.loading.collate import Collator
@@ -194,8 +196,10 @@ def _slot_bytes(data: Dataset | None, rendering: Rendering, schedule: Schedule) 
         pixel_bytes = schedule.batch_size * 3 * (sum(areas) if recipe.view_columns else max(areas, default=0))
         # An erased box covers at most a third of an image, and about half of that on average. Its noise is float32.
         noise_p = recipe.noise_p(rendering.framing)
-        size = (1 + len(rendering.paired_images)) * pixel_bytes + round(4 * pixel_bytes * noise_p / 3)
-        size += len(rendering.masks) * (2 * pixel_bytes // 3 + ALIGNMENT)  # for one channel of int16
+        size = pixel_bytes + round(4 * pixel_bytes * noise_p / 3)
+        for kind in rendering.kinds.values():
+            if isinstance(kind, Paired):  # a mask gets room for one channel of int16
+                size += kind.factor**2 * (pixel_bytes if kind.gives_pixels else 2 * pixel_bytes // 3) + ALIGNMENT
     return size + -size % ALIGNMENT
 
 
@@ -223,9 +227,7 @@ class FinishedSamples(torch.utils.data.Dataset[Any]):
             batches = replace(batches, collate_fn=None, output="dict")
             if batches.sample_transform is None:  # an identity, so that the sample is finished as for collate_fn
                 batches = replace(batches, sample_transform=dict)
-        self._rendering = replace(rendering, config=replace(rendering.config, batches=batches))
-        if rendering.recipe.mixes:
-            self._rendering = replace(self._rendering, num_classes=None)
+        self._rendering = replace(rendering, config=replace(rendering.config, batches=batches), may_mix=False)
         self._buckets = buckets
         self._size = min(size or len(dataset), len(dataset))
 
@@ -247,12 +249,13 @@ class FinishedSamples(torch.utils.data.Dataset[Any]):
                 raise SampleError(f"{row}. Mend it, or choose another sample; the loaders go on without it.")
             collator.add(row)
             batch = collator.batch()
-        return _only_item(HostMemory().prepare(batch))
+        ragged = [name for name, column in batch.columns.items() if isinstance(column, Ragged)]
+        return _only_item(HostMemory().prepare(batch), ragged)
 
 
-def _only_item(batch: Any) -> Any:
+def _only_item(batch: Any, ragged: Sequence[str] = ()) -> Any:
     if isinstance(batch, Mapping):
-        return {name: _only_item(column) for name, column in batch.items()}
+        return {name: column[0] if name in ragged else _only_item(column) for name, column in batch.items()}
     if isinstance(batch, torch.Tensor):
         return batch[0]
     is_several_columns = isinstance(batch, tuple) or isinstance(batch[0], torch.Tensor)

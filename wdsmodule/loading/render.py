@@ -14,14 +14,19 @@ from typing import Any
 
 import numpy as np
 
+from wdsmodule.config.columns import MOVING_KINDS, columns_in
+from wdsmodule.config.sections import SPLITS
 from wdsmodule.config.split_config import Config
 from wdsmodule.doubts import Notice
 from wdsmodule.errors import Ambiguous, SampleError
 from wdsmodule.forking import cached_property
+from wdsmodule.kinds.boxes import Boxes
 from wdsmodule.kinds.images import Array
 from wdsmodule.kinds.kind import Kind, OpenPicture, RenderSettings, SampleContext
-from wdsmodule.kinds.pairs import Mask
-from wdsmodule.kinds.targets import Target
+from wdsmodule.kinds.objects import Objects
+from wdsmodule.kinds.pairs import Mask, PairedImage
+from wdsmodule.kinds.points import Points
+from wdsmodule.kinds.targets import Label, MultiLabel, Target, Value
 from wdsmodule.sample import BadSample, Shape
 from wdsmodule.schema.columns import Example, Schema
 from wdsmodule.schema.places import Cell
@@ -70,16 +75,14 @@ class Rendering:
     recipe: Recipe
     framing: Framing
     num_classes: int | None = None  # known where mixing or dropout needs it
+    may_mix: bool = True  # in training, if the recipe does
     open_picture: OpenPicture | None = None  # `bench` passes one that is timed
 
     @classmethod
     def of(cls, config: Config, schemas: Sequence[Schema]) -> Rendering:
         training, flips = config.split == "train", schemas[0].target_kind.flips_by_default
         framing = framing_for(config.images, training=training, flips_by_default=flips)
-        shared = [name for name in config.reading.pairs if all(schema.has_column(name) for schema in schemas)]
-        masks = tuple(name for name in shared if name in (config.reading.paired_masks or ()))
-        are_elsewhere = bool(config.reading.pairs or config.by_split.keys() & {"paired_images", "paired_masks"})
-        pairs = Pairs(tuple(name for name in shared if name not in masks), masks, are_elsewhere)
+        pairs = _pairs_of(config, _shared_kinds(schemas))
         gets_arrays = any(isinstance(schema.image.kind, Array) for schema in schemas)
         recipe = recipe_for(config.images, training=training, pairs=pairs, gets_arrays=gets_arrays)
         kernels.cache_dir = config.caching.cache_dir
@@ -109,12 +112,19 @@ class Rendering:
     @cached_property
     def kinds(self) -> Mapping[str, Kind]:
         """The columns that all sources have, each with the kind that collates the values of them all."""
-        by_source = [{column.name: column.kind for column in schema.columns} for schema in self.schemas]
-        shared = [name for name in by_source[0] if all(name in kinds for kinds in by_source)]
-        return {
-            name: reduce(lambda merged, kind: merged.merged(kind), (kinds[name] for kinds in by_source))
-            for name in shared
-        }
+        return _shared_kinds(self.schemas)
+
+    @cached_property
+    def objects(self) -> Objects | None:
+        owners = {column.name: column.owner for column in self.schemas[0].columns if column.owner}
+        return Objects(self.kinds, owners) or None
+
+    @cached_property
+    def mixed_columns(self) -> dict[str, int]:
+        """The labels and values, each with its number of classes if it becomes soft targets, and else with 0."""
+        labels = {name: kind.labeler.count or 0 for name, kind in self.kinds.items() if isinstance(kind, Label)}
+        labels |= {"target": self.num_classes or 0} if "target" in labels else {}
+        return labels | {name: 0 for name, kind in self.kinds.items() if isinstance(kind, (MultiLabel, Value))}
 
     @property
     def target_kind(self) -> Target:
@@ -212,6 +222,8 @@ class Rendering:
 
         # The user's own code runs out here, where nothing that it raises is taken for a bad sample.
         pixel_columns = self.recipe.apply(values, context.view, rng) | self._pixel_columns_of_pairs
+        if self.objects:
+            self.objects.scatter(values)
         dropped = self.training and context.dropout < batches.target_dropout
         if not batches.runs_users_code:
             self._target_generators.seed(seed + DRAWS_OF_USERS_CODE)
@@ -224,7 +236,10 @@ class Rendering:
         return Row(sample.origin, sample.key, values, pixel_columns, context.view, geometry, dropped, seed, notice)
 
     def _rendered(self, cells: Mapping[str, Cell], context: SampleContext) -> dict[str, Any]:
-        return {name: kind.render(cells[name].value, context) for name, kind in self.kinds.items()}
+        values = {name: kind.render(cells[name].value, context) for name, kind in self.kinds.items()}
+        if self.objects:
+            self.objects.gather(values, context.image_size)
+        return values
 
     def final_target(self, target: Any, *, dropped: bool) -> Any:
         if dropped:
@@ -245,6 +260,26 @@ class Rendering:
         except (SampleError, Ambiguous) as error:
             return _as_bad_sample(error, example)
         return None
+
+
+def _shared_kinds(schemas: Sequence[Schema]) -> dict[str, Kind]:
+    by_source = [{column.name: column.kind for column in schema.columns} for schema in schemas]
+    shared = [name for name in by_source[0] if all(name in kinds for kinds in by_source)]
+    return {
+        name: reduce(lambda merged, kind: merged.merged(kind), (kinds[name] for kinds in by_source)) for name in shared
+    }
+
+
+def _pairs_of(config: Config, kinds: Mapping[str, Kind]) -> Pairs:
+    def named(wanted: type[Kind], *, is_scaled: bool = False) -> tuple[str, ...]:
+        names = (name for name, kind in kinds.items() if isinstance(kind, wanted))
+        return tuple(name for name in names if (getattr(kinds[name], "factor", 1) > 1) == is_scaled)
+
+    of_splits = [{name: value.get(split) for name, value in config.by_split.items()} for split in SPLITS]
+    columns = [column for arguments in (vars(config.reading), *of_splits) for _, _, column in columns_in(arguments)]
+    are_in_any_split = any(column.kind in MOVING_KINDS and (column.scale or 1) == 1 for column in columns)
+    scaled_images = named(PairedImage, is_scaled=True)
+    return Pairs(named(PairedImage), named(Mask), are_in_any_split, named(Boxes), named(Points), scaled_images)
 
 
 def _geometry(example: Example, context: SampleContext) -> _Geometry | None:
