@@ -19,7 +19,8 @@ from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.formats.names import UNNAMED_TARGET, field_kind, fields_named, is_media, suffix
 from wdsmodule.formats.source import ALL_BYTES
 from wdsmodule.formats.volume import read_file
-from wdsmodule.sample import BadSample, Limits, Shape
+from wdsmodule.kinds.located import RESIZED_FROM, Frame
+from wdsmodule.sample import BadSample, Box, Limits, Shape
 from wdsmodule.schema.columns import Example
 from wdsmodule.schema.fields import array_suffix, load_array
 from wdsmodule.transforms.decode import Picture, check_scale
@@ -160,7 +161,7 @@ class Encoder:
         if dumped := DumpedSample.of(example):
             key, others = dumped.key, dumped.fields(self.limits)
         if self.resize:
-            others |= self._resized_pairs(example, others)
+            others |= self._resized_pairs(example, others) | self._frame(example, others)
         rivals = [name for name in others if field_kind(name) == target.noun]
         for name, other in others.items():
             stored_name = safe_field(name)
@@ -203,6 +204,23 @@ class Encoder:
         except (OSError, ValueError) as error:
             raise SampleError(f"cannot be written as {wanted}: {error}") from None
         return _SUFFIXES.get(wanted, wanted.lower()), encoded.getvalue()
+
+    def _frame(self, example: Example, others: Mapping[str, bytes]) -> dict[str, bytes]:
+        """Any other field may hold boxes or points, which stay as they are and are read by what this field says."""
+        if not others and not self.center_crop:
+            return {}
+        size = example.schema.open_picture(example.data).size
+        frame = Frame.parsed(others[RESIZED_FROM]) if RESIZED_FROM in others else Frame(size)
+        (height, width), kept = self._geometry(size)
+        frame = frame.followed_by((width / size[1], height / size[0]), (-kept.left, -kept.top))
+        return {RESIZED_FROM: json.dumps(frame._asdict()).encode()}
+
+    def _geometry(self, size: Shape) -> tuple[Shape, Box]:
+        """Return the size and the crop that torchvision's Resize and CenterCrop give."""
+        side = self.resize or min(size)
+        height, width = (side * length // min(size) for length in size)
+        centre = Box(round((height - side) / 2), round((width - side) / 2), side, side)
+        return (height, width), centre if self.center_crop else Box(0, 0, height, width)
 
     def _resized_pairs(self, example: Example, others: Mapping[str, bytes]) -> dict[str, bytes]:
         """Resize every other image that shows the same area to the very size that the main image gets."""
@@ -266,16 +284,14 @@ class Encoder:
         return values.reshape(*values.shape[:-2], -1)[..., kept_places]
 
     def _resized(self, image: Image.Image, size: Shape | None = None, filter: int | None = None) -> Image.Image:
-        """Apply torchvision's Resize and CenterCrop as for an image of `size`, by default the size of `image`."""
-        if not (side := self.resize):
+        """Resize and crop as for an image of `size`, by default the size of `image`."""
+        if not self.resize:
             return image
-        size = size or (image.height, image.width)
-        height, width = (side * length // min(size) for length in size)
+        (height, width), kept = self._geometry(size or (image.height, image.width))
         if width * height > self.limits.max_pixels:
             raise SampleError(f"would have {width:,} x {height:,} pixels after resizing")
         image = image.resize((width, height), Image.Resampling[self.filter.upper()] if filter is None else filter)
-        left, top = round((width - side) / 2), round((height - side) / 2)
-        return image.crop((left, top, left + side, top + side)) if self.center_crop else image
+        return image.crop((kept.left, kept.top, kept.columns.stop, kept.rows.stop)) if self.center_crop else image
 
 
 def dumped_stem(number: int, key: str) -> str:

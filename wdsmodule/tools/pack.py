@@ -13,6 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from wdsmodule.config.class_names import placeholder
+from wdsmodule.config.columns import PAIR_KINDS, Column
 from wdsmodule.config.sections import Reading, Selection
 from wdsmodule.dataset.checks import numbers_that_are_names
 from wdsmodule.dataset.dataset import Dataset
@@ -144,8 +145,10 @@ def pack(
         image_key=image_key,
         target_key=target_key,
         image_root=image_root,
-        paired_images={f"pair {key}": key for key in paired_images or ()} or None,
-        paired_masks={f"mask {key}": key for key in paired_masks or ()} or None,
+        columns={
+            **{f"pair {key}": Column(key, "image", scale=1) for key in paired_images or ()},
+            **{f"mask {key}": Column(key, "mask", scale=1) for key in paired_masks or ()},
+        },
         exif_transpose=not ignore_exif,
         max_pixels=max_pixels,
         cache_dir=cache_dir,
@@ -323,8 +326,7 @@ def _encoded_batch(dataset: Dataset, encoder: Encoder, batch: tuple[Ids, Ids]) -
 
 def _reading_for_digest(reading: Reading) -> Reading:
     """Return `reading` in the form that earlier releases digested, so that their unfinished packs can be continued."""
-    images = {key: key for key in (reading.paired_images or {}).values()} or None
-    masks = {key: key for key in (reading.paired_masks or {}).values()} or None
+    images, masks = ({key: key for key in reading.keys_of(kind)} or None for kind in PAIR_KINDS)
     return replace(reading, paired_images=images, paired_masks=masks, exif_transpose=True)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -17,6 +17,10 @@ from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.formats.names import field_kind
 from wdsmodule.hashing import permute
+from wdsmodule.kinds.boxes import BoxLabels
+from wdsmodule.kinds.kind import Kind
+from wdsmodule.kinds.located import Located
+from wdsmodule.kinds.points import Points
 from wdsmodule.sample import BadSample
 from wdsmodule.storage.sharing import published
 from wdsmodule.tools.encode import checked
@@ -38,14 +42,17 @@ def draw_sheet(tiles: Sequence[Tile], path: Path) -> None:
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(11)
     for number, ((image, _), lines) in enumerate(zip(tiles, labels, strict=True)):
         left, top = _GAP + number % columns * cell[0], _GAP + number // columns * cell[1]
-        factor = _SIDE / max(image.size)
-        size = max(1, round(image.width * factor)), max(1, round(image.height * factor))
-        fitted = image.resize(size, Image.Resampling.NEAREST if factor > 2 else Image.Resampling.BICUBIC)
-        sheet.paste(ImageOps.pad(fitted, (_SIDE, _SIDE), color="#eeeeee"), (left, top))
+        sheet.paste(ImageOps.pad(_fitted(image), (_SIDE, _SIDE), color="#eeeeee"), (left, top))
         for row, line in enumerate(lines):
             pen.text((left, top + _SIDE + 2 + row * _LINE), line, fill="black", font=font)
     with published(path) as file:
         sheet.save(file, "PNG")
+
+
+def _fitted(image: Image.Image) -> Image.Image:
+    factor = _SIDE / max(image.size)
+    size = max(1, round(image.width * factor)), max(1, round(image.height * factor))
+    return image.resize(size, Image.Resampling.NEAREST if factor > 2 else Image.Resampling.BICUBIC)
 
 
 def _array_picture(array: NDArray[Any]) -> Image.Image:
@@ -107,15 +114,40 @@ def batch_tiles(dm: ImageDataModule, loader: Any, batch: Any, most: int = _TILES
         return Image.fromarray((values.clip(0, 1) * 255).round().astype(np.uint8))
 
     names = dm.classes if reading.has_classes and dm.target_transform is None else None
-    pairs = [name for name in columns if name in reading.pairs or name.startswith("view ")]
+    masks, kinds = loader.rendering.masks, loader.rendering.kinds
+    pairs = [
+        name for name in columns if name in loader.rendering.paired_images or name in masks or name.startswith("view ")
+    ]
     tiles = []
     for number, image in enumerate(images[: most // (1 + len(pairs))].numpy()):
         has_text = reading.target_type != "none" and targets is not None and not isinstance(targets, dict)
-        tiles.append((picture_of(image), _target_text(cast(Any, targets)[number], names) if has_text else ""))
+        marks = {name: columns[name][number] for name in columns if isinstance(kinds.get(name), (Located, BoxLabels))}
+        picture = _with_marks(picture_of(image), marks, kinds)
+        tiles.append((picture, _target_text(cast(Any, targets)[number], names) if has_text else ""))
         for name in pairs:
-            draw = _array_picture if name in (reading.paired_masks or ()) else picture_of
+            draw = _array_picture if name in masks else picture_of
             tiles.append((draw(columns[name][number].numpy()), name))
     return tiles
+
+
+def _with_marks(picture: Image.Image, marks: Mapping[str, Any], kinds: Mapping[str, Kind]) -> Image.Image:
+    """Draw boxes with their labels, and visible points in a colour for each place, at the size of a tile."""
+    if not marks:
+        return picture
+    factor, picture = _SIDE / max(picture.size), _fitted(picture)
+    pen, font = ImageDraw.Draw(picture), ImageFont.load_default(9)
+    for name, rows in marks.items():
+        if isinstance(kinds[name], Points):
+            for index in np.argwhere(rows.numpy()[..., 2] > 0):
+                x, y, _ = (rows[tuple(index)] * factor).tolist()
+                pen.ellipse((x - 1.5, y - 1.5, x + 1.5, y + 1.5), f"hsv({index[-1] * 137 % 360},100%,100%)")
+        elif isinstance(kinds[name], Located):
+            labels, kind = marks.get(f"{name}_labels"), kinds.get(f"{name}_labels")
+            for number, box in enumerate((rows.numpy() * factor).tolist()):
+                pen.rectangle(box, outline="lime")
+                if labels is not None and isinstance(kind, BoxLabels):
+                    pen.text((box[0] + 2, box[1]), kind.labeler.shown(int(labels[number])), "yellow", font)
+    return picture
 
 
 def _target_text(target: Any, names: Sequence[str] | None) -> str:
