@@ -129,13 +129,13 @@ def test_annotation_files_give_each_image_its_own_target(photos, name, content, 
     assert read(path, target_type, image_root=photos)[0] == list(zip(expected, [BLUE, RED], strict=True))
 
 
-def test_training_draws_among_cocos_captions_and_its_other_files_are_refused(photos):
+def test_training_draws_among_cocos_captions_and_a_file_that_lacks_a_field_is_refused(photos):
     boxes = {**COCO, "annotations": [{"image_id": 7, "bbox": [0, 0, 1, 1]}]}
     write_files(photos, {"captions.json": COCO, "instances.json": boxes})
     loader = generic(photos / "captions.json", target_type="t2i").train_dataloader()
 
     assert {batch["target"][0] for _ in range(12) for batch in loader} == {"red", "rose", "blue"}
-    with pytest.raises(ConfigError, match=r"only captions are read.*DataFrame"):
+    with pytest.raises(ConfigError, match=r"lacks 'category_id'.*DataFrame"):
         targets(photos / "instances.json")
 
 

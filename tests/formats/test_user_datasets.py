@@ -124,11 +124,11 @@ def test_its_draws_differ_by_sample_epoch_and_seed_and_not_by_workers():
 
 def test_its_arrays_keep_their_type_and_values():
     large = 2**40 + 1
-    data = Computed(lambda n: {"image": noise(n), "ids": torch.tensor([large, n]), "box": np.float64([n, 0.1])}, 2)
-    batch = only_batch(generic(None, data, target_type="value", target_key="ids", extras=["box"]).val_dataloader())
+    data = Computed(lambda n: {"image": noise(n), "ids": torch.tensor([large, n]), "pair": np.float64([n, 0.1])}, 2)
+    batch = only_batch(generic(None, data, target_type="value", target_key="ids", extras=["pair"]).val_dataloader())
 
     assert (batch["target"].dtype, batch["target"].tolist()) == (torch.int64, [[large, 0], [large, 1]])
-    assert batch["box"].tolist() == [[0, 0.1], [1, 0.1]]
+    assert batch["pair"].tolist() == [[0, 0.1], [1, 0.1]]
 
 
 def test_items_after_the_second_are_logged_with_a_way_to_get_them():

@@ -103,12 +103,12 @@ def cuda(monkeypatch):
     return fake
 
 
-def test_a_batch_is_three_transfers_on_a_side_stream_that_the_model_then_waits_for(shards, cuda):
+def test_a_batch_is_a_few_transfers_on_a_side_stream_that_the_model_then_waits_for(shards, cuda):
     loader = module(shards, recipe="deit", random_erasing_p=1.0, num_workers=1).train_dataloader().to(META)
     for step, batch in enumerate(loader, start=1):
         transfers_awaited = cuda.default.awaited[-1].after
 
-        assert transfers_awaited == 1 + 3 * step  # mean and std once; then pixels, noise and targets
+        assert transfers_awaited == 1 + 5 * step  # mean and std once; then pixels, noise, targets and the mixing
         for name in ("image", "target"):
             assert batch[name].device == META
             assert any(tensor is batch[name] and stream is cuda.default for tensor, stream in cuda.guarded)

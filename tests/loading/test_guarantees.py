@@ -313,7 +313,7 @@ def test_wrong_paths_are_refused_at_setup(shards, path, words):
         ({"train_weights": [1, 2]}, "train_dir lists 1"),
         ({"train_weights": [-1]}, "0 or more"),
         ({"val_split": 0.1, "val_dir": "v"}, "Keep one"),
-        ({"recipe": "deit", "target_type": "t2i"}, "mixes labels"),
+        ({"recipe": "deit", "target_type": "t2i"}, "captions cannot follow"),
         ({"train_filter": "score = 3"}, "key operator value"),
         ({"train_filter": "a > 1 and b < 2"}, "several as a list"),
         ({"random_erasing_p": 2}, "from 0 to 1"),

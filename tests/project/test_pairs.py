@@ -59,10 +59,9 @@ REFUSED = {  # with the words of the refusal
     ("table", "streaming"): "cannot be streamed",
     ("streaming", "parquet"): "cannot be streamed",
     ("streaming", "zip"): "cannot be streamed",
-    **{("mixing", other): "mixes labels" for other in ("multilabel", "value")},
     **{(one, other): "needs target_type='c2i'" for one in ("classes", "balance") for other in ("multilabel", "value")},
-    ("mixing", "pairs"): "pairs cannot follow",
-    ("mixing", "collate"): "collate_fn makes itself",
+    ("mixing", "pairs"): "cannot follow",
+    ("mixing", "collate"): "collate_fn cannot follow",
     ("buckets", "transform"): "no aspect-ratio buckets",
     ("transform", "pairs"): "use sample_transform",
     **{
@@ -82,8 +81,8 @@ REFUSED = {  # with the words of the refusal
     ("buckets", "balance"): "each decide which samples form a batch",
     ("buckets", "window"): "shuffle_window cannot hold",
     ("balance", "window"): "shuffle_window cannot hold",
-    ("mixing", "tokens"): "mixes labels",
-    ("mixing", "dropout"): "mixes labels",
+    ("mixing", "tokens"): "captions cannot follow",
+    ("mixing", "dropout"): "target_dropout cannot follow",
     ("tokens", "classes"): "needs target_type='c2i'",
     ("tokens", "balance"): "needs target_type='c2i'",
 }

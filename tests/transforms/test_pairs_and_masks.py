@@ -53,7 +53,8 @@ def agreement(dm, pixels, mask):
 @pytest.mark.parametrize("recipe", RECIPES, ids=str)
 def test_pairs_get_the_images_view(tmp_path, recipe, scale):
     shards = write_shards(tmp_path, [18], partial(paired, scale=scale))
-    dm = module(shards, shards, recipe=recipe, num_workers=int(scale == 1), **PAIRS)
+    allow = ["overlap", *["unclear_pair"] * (scale > 1)]
+    dm = module(shards, shards, recipe=recipe, num_workers=int(scale == 1), allow=allow, **PAIRS)
     alone = module(shards, recipe=recipe, image_key="png", image_size=64).train_dataloader()
 
     assert list(map(identities, dm.train_dataloader())) == list(map(identities, alone))

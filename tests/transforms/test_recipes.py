@@ -192,9 +192,9 @@ def test_repeats_keep_the_epochs_length_and_differ_in_their_pixels(tmp_path, rec
 
 def mix(images, labels, recipe, num_classes, seed):
     share, box = draw_mix(recipe.mixup_alpha, recipe.cutmix_alpha, images.shape[2:], Random(seed))
-    mixing = Mixing(recipe.mix_partner, share, box, num_classes, recipe.label_smoothing)
+    mixing = Mixing(recipe.mix_partner, share, box, {"target": num_classes}, recipe.label_smoothing)
     mixing.apply_on_host(images.numpy())
-    return images, torch.from_numpy(mixing.soft_targets(labels.numpy()))
+    return images, torch.from_numpy(mixing.mixed_columns({"target": labels}, len(labels))["target"])
 
 
 @pytest.mark.slow
@@ -260,7 +260,7 @@ def test_a_device_finishes_a_batch_as_the_host_does(partner, cut, with_noise):
     finishing = Finishing(
         Normalisation((0.4, 0.5, 0.6), (0.2, 0.3, 0.4)),
         erased=[(0, Box(1, 2, 9, 7)), (2, Box(40, 0, 5, 60))],
-        mixing=Mixing(partner, 0.3, cut, num_classes=3, label_smoothing=0),
+        mixing=Mixing(partner, 0.3, cut, columns={}, label_smoothing=0),
     )
     noise = np.random.default_rng(0).standard_normal(3 * (9 * 7 + 5 * 60), np.float32) if with_noise else None
     finishing.apply_on_host(pixels, noise, on_host := np.empty(pixels.shape, np.float32))
