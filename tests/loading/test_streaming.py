@@ -2,13 +2,16 @@
 
 import json
 from collections import Counter
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 from tests.helpers.making import CLASSES, key, labelled, png, rich, write_files, write_folders, write_shards, write_tar
+from tests.helpers.processes import exit_codes, free_port
 from tests.helpers.reading import global_batches, ids_of, logs, module, numbers, train_loaders
 from tests.helpers.training import Recorder, recorded, records, trainer
 from wdsmodule import ConfigError, ShardError
@@ -195,3 +198,23 @@ def test_a_stream_that_is_resumed_on_other_ranks_repeats_nothing(tmp_path, ranks
     seen = fit("first", ranks, 12) + fit("second", later_ranks, 24, ckpt_path=tmp_path / "first.ckpt")
 
     assert len(set(seen)) == len(seen) == 144
+
+
+def test_a_rank_that_is_ahead_adds_nothing_to_another_s_checkpoint(tmp_path):
+    def loader():
+        return module(shards, streaming=True, train_size=120, shuffle_window=5).train_dataloader()
+
+    def rank(number):
+        dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=number, world_size=2)
+        seen = numbers(islice(own := loader(), 3 + 4 * number))
+        dist.barrier()
+        (tmp_path / f"{number}.json").write_text(json.dumps([seen[:9], own.state_dict() if number == 0 else None]))
+        dist.barrier()
+
+    shards, port = write_shards(tmp_path / "set", [20] * 6), free_port()
+    assert exit_codes(partial(rank, 0), partial(rank, 1)) == [0, 0]
+    (first, state), (second, _) = (json.loads((tmp_path / f"{number}.json").read_text()) for number in range(2))
+    resumed = loader()
+    resumed.load_state_dict(state)
+
+    assert sorted(first + second + numbers(resumed)) == list(range(120))

@@ -20,6 +20,7 @@ from wdsmodule.hashing import digest_of
 from wdsmodule.loading.ranks import shared_store
 
 _BATCHES_PER_SUMMARY = 256
+_KEPT_SUMMARIES = 4
 _PATIENCE_S = 2.0  # for ranks that have not yet taken the batch that this one has
 
 
@@ -54,25 +55,30 @@ class StreamLedger:
         self._batches += 1
         if (store := shared_store()) is None:
             return
-        key = f"{self._prefix}/{dist.get_rank()}"
+        key = self._key_of(dist.get_rank())
         with suppress(dist.DistNetworkError):
             if self._batches % _BATCHES_PER_SUMMARY == 1:
                 store.set(key, json.dumps([self._batches, self._own.plain()]))
             else:
                 store.append(key, "\n" + json.dumps(spots))  # type: ignore[attr-defined]
 
+    def _key_of(self, rank: int) -> str:
+        """Summaries take turns in a few keys, so that a rank that is ahead leaves the others theirs."""
+        return f"{self._prefix}/{rank}/{(self._batches - 1) // _BATCHES_PER_SUMMARY % _KEPT_SUMMARIES}"
+
     def state(self) -> dict[str, Any]:
         progress = self.start().delivered
         for summary, *later in self._lines_of_other_ranks():
-            progress.merge(json.loads(summary)[1])
-            progress.add(spot for line in later for spot in json.loads(line))
+            batches, summarised = json.loads(summary)
+            progress.merge(summarised)
+            progress.add(spot for line in later[: max(0, self._batches - batches)] for spot in json.loads(line))
         return {**self._state, "progress": progress.plain()}
 
     def _lines_of_other_ranks(self) -> list[list[bytes]]:
         store = shared_store()
         if store is None or not self.gathers or not self._batches:
             return []
-        behind = [f"{self._prefix}/{rank}" for rank in range(dist.get_world_size()) if rank != dist.get_rank()]
+        behind = [self._key_of(rank) for rank in range(dist.get_world_size()) if rank != dist.get_rank()]
         deadline, lines = time.monotonic() + _PATIENCE_S, dict[str, list[bytes]]()
         with suppress(dist.DistNetworkError):
             while behind and time.monotonic() < deadline:
