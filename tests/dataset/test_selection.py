@@ -11,6 +11,7 @@ from tests.helpers.making import (
     CLASSES,
     encoded,
     key,
+    labelled,
     noise,
     png,
     rich,
@@ -258,3 +259,10 @@ def test_a_large_selection_is_the_same_from_the_cache_and_follows_its_arguments(
     assert chosen() == chosen()
     for change in ({"train_filter": "score > 2"}, {"split_seed": 1}, {"keep_classes": [0, 1]}):
         assert chosen(**change) == chosen(**change, cache_dir=tmp_path / repr(change)) != chosen()
+
+
+def test_a_filter_tells_apart_integers_that_floats_would_not(tmp_path):
+    first = 2**60
+    shards = write_shards(tmp_path, [12], lambda n: {**labelled(n), "json": {"id": first + n}})
+
+    assert numbers(module(None, shards, val_filter=f"id == {first + 5}").val_dataloader()) == [5]

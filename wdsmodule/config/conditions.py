@@ -23,6 +23,7 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "<": operator.lt,
 }
 _CONDITION = re.compile(r"\s*([^<>=!]+?)\s*(==|!=|>=|<=|>|<)\s*([^<>=\s].*?)\s*")
+_WHOLE = re.compile(r"-?[0-9]{1,40}")
 _EITHER_COMMA = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?P<separator>[\s.,'])\d{3}((?P=separator)\d{3})*((?!(?P=separator))[.,]\d+)?")
 
@@ -65,6 +66,8 @@ class Condition:
         elif isinstance(self.value, str):
             stored = unicodedata.normalize("NFC", str(stored))
             return _COMPARISONS[self.comparison](stored, unicodedata.normalize("NFC", self.value))
+        elif _WHOLE.fullmatch(text := str(stored).strip()):  # a float would lose the last digits of an id or a hash
+            stored = int(text)
         else:
             stored = parse_number(stored)
         return None if stored is None or stored != stored else _COMPARISONS[self.comparison](stored, self.value)
