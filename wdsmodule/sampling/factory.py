@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wdsmodule.config.sections import Ordering
-from wdsmodule.errors import ConfigError
+from wdsmodule.errors import ConfigError, listed
 from wdsmodule.hashing import Groups, Purpose, seed_of
 from wdsmodule.ids import Ids
 from wdsmodule.sample import Shape
@@ -216,7 +216,8 @@ def bucket_schedule(
 def queued_schedule(
     settings: ScheduleSettings, data: BucketedSources, layout: QueueLayout, shuffles: Sequence[ShuffleLayout]
 ) -> TrainSchedule:
-    origin, is_windowed = data.sources[0].origin, any(shuffle.by_shard for shuffle in shuffles)
+    origin = ", ".join(source.origin for source in data.sources)
+    is_windowed = any(shuffle.by_shard for shuffle in shuffles)
     if settings.ordering.pads and not settings.weights:
         raise ConfigError(
             f"ddp_equalize='pad' would train on every sample of {origin} in each epoch, but buckets over a window of "
@@ -227,6 +228,14 @@ def queued_schedule(
     is_one_period = not size or (not settings.weights and size == data.period)
     if settings.ranks.rank == 0 and left_out > 0 and is_one_period:
         log.warning(f"{origin}: the buckets leave out {left_out:,} of {data.period:,} samples, others in each epoch.")
+    sizes = data.buckets.sizes
+    merged = [bucket for bucket, target in enumerate(layout.merged_into) if target != bucket and sizes[bucket]]
+    if settings.ranks.rank == 0 and merged:
+        log.warning(
+            f"{origin}: {sizes[merged].sum() / sizes.sum():.1%} of the samples are cut to another bucket, since "
+            f"{listed([data.buckets.shapes[bucket] for bucket in merged])} would not fill a batch in time. To keep "
+            "those, raise cache_gb or shuffle_window, or lower the batch size."
+        )
     if settings.ranks.rank == 0 and layout.lanes < (lanes := max(shuffle.lanes for shuffle in shuffles)):
         log.warning(
             f"{origin}: the shards differ so much in their buckets that {lanes // layout.lanes} nodes download each. "
