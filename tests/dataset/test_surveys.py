@@ -1,14 +1,17 @@
 """What filters and buckets need of remote shards comes from their tables, or from one pass that is never repeated."""
 
+import io
 import os
 import shutil
 
 import pytest
 import yaml
+from PIL import Image
 
 import wdsmodule
 from tests.helpers.commands import as_tasks
 from tests.helpers.killing import is_killed_at
+from tests.helpers.making import key
 from tests.helpers.reading import logs
 from tests.helpers.scraped import (
     SHAPES,
@@ -18,11 +21,12 @@ from tests.helpers.scraped import (
     gb_of,
     numbers_in,
     score_of,
+    scraped,
     shape_of,
     write_rows,
     write_scraped,
 )
-from wdsmodule import AspectBucketsRecipe, ConfigError, ShardError
+from wdsmodule import AspectBucketsRecipe, ConfigError, Join, ShardError
 
 SHARDS, SIZE = 16, 40
 FIRST_SHARD = {"set/00000.tar"}  # which setup reads to find the columns
@@ -248,3 +252,78 @@ def test_other_nodes_read_local_shards_by_their_index_until_a_shard_changes(tmp_
     assert all(shape_of(n) == shape and score_of(n) >= 3 for shape, step in changed for n in step)
     index()
     assert steps_without_a_scan("fourth node") == changed != before
+
+
+def test_a_photo_that_exif_turns_goes_to_its_table_s_bucket_and_stops_nothing(tmp_path, server, filtered):
+    def sample(n):
+        fields = scraped(n)
+        if n in turned:
+            exif = Image.Exif()
+            exif[0x0112] = 6
+            Image.open(io.BytesIO(fields["png"])).save(content := io.BytesIO(), "png", exif=exif)
+            fields["png"] = content.getvalue()
+        return fields
+
+    oblong = [n for n in range(SHARDS * SIZE) if shape_of(n) != SHAPES[0]]
+    turned = {oblong[0], *oblong[100::20]}
+    write_scraped(tmp_path / "set", [SIZE] * SHARDS, sample=sample)
+    loader = filtered().train_dataloader()
+
+    assert len(loader) > 0
+    assert fetched(server) == FIRST_SHARD
+    assert turned & set(numbers_in(assert_is_a_right_epoch(loader)))
+
+
+def test_a_column_that_only_the_tables_have_is_refused_before_any_pass(tmp_path, server, filtered):
+    root = write_scraped(tmp_path / "set", [SIZE] * SHARDS)
+    for shard in range(SHARDS):
+        write_rows(root / f"{shard:05d}.parquet", [about(shard * SIZE + n) | {"watermark": 0.1} for n in range(SIZE)])
+
+    with pytest.raises(ConfigError, match=r"only in the tables.*Join a local copy"):
+        filtered(train_filter="watermark < 0.5").train_dataloader()
+    assert fetched(server) == FIRST_SHARD
+
+
+def test_groups_to_hold_out_come_from_the_tables(tmp_path, server, filtered):
+    write_scraped(tmp_path / "set", [SIZE] * SHARDS)
+    dm = filtered(val_split=0.1, split_by="site")
+
+    assert len(dm.train_dataloader()) > 0
+    assert fetched(server) == FIRST_SHARD
+
+
+def test_exclude_and_val_split_work_together_beyond_the_cache(tmp_path, filtered):
+    write_scraped(tmp_path / "set", [SIZE] * SHARDS)
+    excluded = set(range(0, SHARDS * SIZE, 3))
+    dm = filtered(0, val_split=0.2, exclude=list(map(key, excluded)))
+    trained, validated = (
+        set(numbers_in(checked_steps([each]))) for each in (dm.train_dataloader(), dm.val_dataloader())
+    )
+
+    assert len(trained) > 250
+    assert len(validated) > 50
+    assert not trained & validated
+    assert not (trained | validated) & excluded
+
+
+def test_samples_without_a_match_are_refused_or_skipped_beyond_the_cache(tmp_path, filtered):
+    def rated(unmatched):
+        return filtered(join=Join(tmp_path / "ratings.csv", unmatched=unmatched), train_filter="stars >= 2")
+
+    write_scraped(tmp_path / "set", [SIZE] * SHARDS)
+    stars = {n: n % 5 for n in range(SHARDS * SIZE) if not 400 <= n < 420}
+    (tmp_path / "ratings.csv").write_text("key,stars\n" + "".join(f"{key(n)},{star}\n" for n, star in stars.items()))
+    with pytest.raises(ConfigError, match=r"has no match.*unmatched to 'skip'"):
+        rated("raise").train_dataloader()
+    found = numbers_in(checked_steps([rated("skip").train_dataloader()]))
+
+    assert len(set(found)) == len(found) > 300
+    assert all(stars[n] >= 2 for n in found)
+
+
+def test_an_index_directory_that_does_not_exist_is_refused(tmp_path, filtered):
+    write_scraped(tmp_path / "set", [SIZE] * 2)
+    os.environ["WDSMODULE_INDEX_DIR"] = str(tmp_path / "typo")
+
+    with pytest.raises(ConfigError, match="typo, which is no directory"):
+        filtered().train_dataloader()

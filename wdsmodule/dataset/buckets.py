@@ -85,9 +85,14 @@ def _as_evaluated(column: SourceColumn) -> SourceColumn:
 
 def size_scan(probed: ProbedSource, exif_transpose: bool) -> Scan:
     column = replace(probed.inference.image, kind=Image())  # only its places count
-    in_table = InTable(("width", "height"), _size_in_row, may_be_null=False)
+    in_table = InTable(("width", "height"), _size_in_row, may_be_null=False, stored_as=_turned)
     measure = partial(_image_size, exif_transpose)
     return probed.scan("image sizes", column, measure, first_bytes=_HEADER_BYTES, in_table=in_table)
+
+
+def _turned(size: list[int] | None) -> list[int] | None:
+    """img2dataset's sizes ignore the EXIF orientation. Stopping a run for such a photo would be worse than its crop."""
+    return size and size[::-1]
 
 
 def _size_in_row(row: dict[str, Any]) -> list[int] | None:

@@ -12,8 +12,8 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike, NDArray
 
-from wdsmodule.dataset.joins import JoinedData, either
-from wdsmodule.dataset.scan import Scan
+from wdsmodule.dataset.joins import JoinedData, either, refuse_unmatched
+from wdsmodule.dataset.scan import Scan, can_scan
 from wdsmodule.dataset.shard_tables import InTable
 from wdsmodule.dataset.surveys import Surveys, is_surveyed
 from wdsmodule.forking import cached_property
@@ -103,10 +103,15 @@ def _measured_column(
     column: SourceColumn, measure: Measure, first_bytes: int, data: JoinedSource, ids: Ids
 ) -> list[Any]:
     records = data.records(ids, wanted_fields(column.places, len(data.joins), first_bytes))
+    refuse_unmatched(records)
     values = [measured(record, partial(measure, column)) for record in records]
     for place in (place for place, value in enumerate(values) if value is None and first_bytes < ALL_BYTES):
         (values[place],) = _measured_column(column, measure, ALL_BYTES, data, ids[place : place + 1])
     return values
+
+
+def _key_hash_in_row(prefix: str, row: dict[str, Any]) -> int | None:
+    return hash_of_text(prefix + row["key"]) if isinstance(row.get("key"), str) else None
 
 
 def _read_key_hashes(prefix: str, source: Source, ids: Ids) -> list[int]:
@@ -139,10 +144,15 @@ class Part(ProbedSource):
 
     def key_hashes(self, *, as_stored: bool = False) -> Ids:
         """Return a hash of each chosen sample's key."""
-        measure = partial(_read_key_hashes, "" if as_stored else self.key_prefix)
+        prefix = "" if as_stored else self.key_prefix
+        measure = partial(_read_key_hashes, prefix)
         source = self.source
         revision = source.fingerprints.content if source.contents.file_root else source.revision()
-        return self.chosen_of(Scan(source, self.cache, "keys", measure, revision).hashes())
+        scan = Scan(source, self.cache, "keys", measure, revision)
+        if not can_scan(source, self.cache):
+            in_table = InTable(("key",), partial(_key_hash_in_row, prefix), may_be_null=False)
+            scan = replace(scan, surveys=self.surveys, in_table=in_table)
+        return self.chosen_of(scan.hashes())
 
     def example(self, record: Record | BadSample) -> Example | BadSample:
         example = self.schema.example(record)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cache, partial
 from itertools import takewhile
@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from wdsmodule.config.keys import Join
 from wdsmodule.dataset.scan import Scan, can_scan
-from wdsmodule.doubts import Doubt, Doubts, Remark
+from wdsmodule.dataset.surveys import Surveys, is_kept_by_shard
+from wdsmodule.doubts import Doubt, Remark
 from wdsmodule.errors import ConfigError
 from wdsmodule.forking import cached_property
 from wdsmodule.formats import detection
@@ -28,10 +29,17 @@ from wdsmodule.sample import BadSample, Limits, Sample
 from wdsmodule.schema.places import JoinOutline, Place, Record, WantedFields, as_records, measured, places_named
 from wdsmodule.schema.probe import PROBED_SAMPLES
 from wdsmodule.storage.cache import Cache
+from wdsmodule.storage.service import Access
 from wdsmodule.text import FORMULA
 
 _NO_KEY = 0  # the hash of a sample that has no key
 _NAMED_IN_ERROR = 3
+_NO_MATCH = "has no match"
+_FOR_UNMATCHED = (
+    "Set the Join's unmatched to 'skip' or 'keep', or its on to a field of both sides ('name' for shards that "
+    "`pack` wrote). If each split has its own, give join={'train': ..., 'val': ...}. For names that differ in "
+    "other ways, list each sample's files in a DataFrame."
+)
 
 
 def _key_hash(key: str | None) -> int:
@@ -163,7 +171,7 @@ class JoinedData:
                 fault = f"occurs {count} times" if count > 1 else None
                 if match:
                     fault = match.reason
-                reason = f"has a match that {fault}" if fault else "has no match"
+                reason = f"has a match that {fault}" if fault else _NO_MATCH
                 yield BadSample(record.sample.origin, record.sample.key, f"{reason} in {self.origin}")
 
     def _read(self, ids: Ids, wanted: Wanted) -> list[Sample | BadSample]:
@@ -171,6 +179,13 @@ class JoinedData:
             return self.sources[number].read(np.array(source_ids), wanted)
 
         return read_by_block(self._starts, ids, read_source)
+
+
+def refuse_unmatched(records: Sequence[Record | BadSample]) -> None:
+    """For a scan of data that was too large to be matched in advance. A filter would drop such samples unseen."""
+    for record in records:
+        if isinstance(record, BadSample) and record.reason.startswith(_NO_MATCH):
+            raise ConfigError(f"{record}. {_FOR_UNMATCHED}")
 
 
 def _sorted_index(scans: Sequence[Scan]) -> Ids:
@@ -218,16 +233,16 @@ class Matched(Subset):
         return self.whole.read_seeded(self.ids_in_whole(ids), wanted, seeds)
 
 
-def matched(source: Source, joins: Sequence[JoinedData], cache: Cache, doubts: Doubts) -> Source:
+def matched(source: Source, joins: Sequence[JoinedData], access: Access) -> Source:
     keep = np.ones(len(source) if joins else 0, bool)
     for join in joins:
-        keep[_left_out(source, join, cache, doubts)] = False
+        keep[_left_out(source, join, access)] = False
     return source if keep.all() else Matched(source, ids=np.flatnonzero(keep))
 
 
-def _left_out(source: Source, joined: JoinedData, cache: Cache, doubts: Doubts) -> Ids:
+def _left_out(source: Source, joined: JoinedData, access: Access) -> Ids:
     """Return the ids of the samples that a join leaves out, and refuse a join that cannot be right."""
-    join = joined.join
+    join, cache, doubts = joined.join, access.cache, access.doubts
     no_ids = np.empty(0, np.int64)
     if not all(was_made_from(provenance, source) for provenance in filter(None, map(made_from, joined.sources))):
         finding = (
@@ -236,7 +251,7 @@ def _left_out(source: Source, joined: JoinedData, cache: Cache, doubts: Doubts) 
         doubts.settle([Doubt("stale_join", finding, "Unless the keys still name the same images, write it again.")])
     if not can_scan(source, cache) and join.unmatched != "skip":
         return no_ids  # too large to look at in advance, so each sample is checked when it is read
-    verdicts = _verdicts(source, joined, cache)
+    verdicts = _verdicts(source, joined, access)
 
     def named(verdict: _Verdict) -> str:
         ids = np.flatnonzero(verdicts == verdict)
@@ -257,12 +272,7 @@ def _left_out(source: Source, joined: JoinedData, cache: Cache, doubts: Doubts) 
     pattern = _pattern_to_strip(source, joined, cache) if len(unmatched) == len(source) else None
     offer = f"Set the Join's strip to '{pattern}' to match them." if pattern else ""
     if join.unmatched == "raise":
-        remedy = (
-            "Set the Join's unmatched to 'skip' or 'keep', or its on to a field of both sides ('name' for shards that "
-            "`pack` wrote). If each split has its own, give join={'train': ..., 'val': ...}. For names that differ in "
-            "other ways, list each sample's files in a DataFrame."
-        )
-        raise ConfigError(f"{finding}. {offer or remedy}")
+        raise ConfigError(f"{finding}. {offer or _FOR_UNMATCHED}")
     outcome = "left out" if join.unmatched == "skip" else "kept without its fields, and are bad if they need one"
     finding += f". They are {outcome}."
     if len(unmatched) == len(source):
@@ -272,9 +282,14 @@ def _left_out(source: Source, joined: JoinedData, cache: Cache, doubts: Doubts) 
     return unmatched if join.unmatched == "skip" else no_ids
 
 
-def _verdicts(source: Source, joined: JoinedData, cache: Cache) -> NDArray[np.int8]:
+def _verdicts(source: Source, joined: JoinedData, access: Access) -> NDArray[np.int8]:
+    cache = access.cache
+    keys = joined.sample_key.scan(source, cache)
+    if not can_scan(source, cache) and is_kept_by_shard(source):
+        keys = replace(keys, surveys=(surveys := Surveys(source, access, source.revision())))
+        surveys.share_out(keys)
     needs_unique_keys = joined.join.on is None and not source.contents.names_files
-    compute = partial(_judged, joined.sample_key.scan(source, cache), joined, needs_unique_keys)
+    compute = partial(_judged, keys, joined, needs_unique_keys)
     slot = digest_of("latest match", source.origin, joined.origin, joined.join.on)
     return cache.array(compute, slot=slot, length=len(source))
 

@@ -65,9 +65,10 @@ def marks_of(scan: Scan, convert: Convert, kinds: int) -> Marks:
         return Marks(ByBlock.of(values), counted([values], kinds))
     make, sizes = partial(_rows_of_marks, scan, scan.surveys, convert, kinds), scan.source.block_sizes
     key = key_of(scan.portable_key, convert, kinds)
-    stored = _Stored(scan.surveys.result(key, make, slot=scan.slot(convert), scan=scan), make)
+    scan.surveys.share_out(scan)
+    stored = _Stored(scan.surveys.result(key, make, slot=scan.slot(convert)), make)
     of_id = ByBlock(sizes, partial(stored.row, "<i2"), stored.digest)
-    scan.surveys.claim(Claim(digest_of(key, stored.digest), scan, partial(_agrees, of_id, convert)))
+    scan.surveys.claim(Claim(digest_of(key, stored.digest), scan, partial(_agrees, scan, of_id, convert)))
     return Marks(of_id, stored.row("<i4", len(sizes)).reshape(-1, kinds), scan.surveys)
 
 
@@ -86,10 +87,13 @@ def _marks_of_shard(scan: Scan, surveys: Surveys, convert: Convert, shard: int) 
     return np.asarray(convert(values) if values else [], np.int16)
 
 
-def _agrees(of_id: ByBlock, convert: Convert, shard: int, values: list[Any]) -> bool:
+def _agrees(scan: Scan, of_id: ByBlock, convert: Convert, shard: int, values: list[Any]) -> bool:
     """A sample without a value may be bad, which is for the loader to report."""
     has_value = np.array([value is not None for value in values])
-    return bool((np.asarray(convert(values)) == of_id.block(shard))[has_value].all())
+    agrees = ~has_value | (np.asarray(convert(values)) == of_id.block(shard))
+    if scan.in_table is not None and not agrees.all():
+        agrees |= np.asarray(convert(list(map(scan.in_table.stored_as, values)))) == of_id.block(shard)
+    return bool(agrees.all())
 
 
 def ids_with_mark(all_marks: Sequence[Marks], mark: int, origin: str) -> Ids | ByBlock:

@@ -202,7 +202,7 @@ class Opener:
         source, layout = self.labelled(unopened, source)
         joins = [join for join in unopened.joins if self._serves(join, source, config)]
         access = Access(config.reading.limits, self.cache, self.doubts)
-        joined = JoinedSource.of(matched(source, joins, self.cache, self.doubts), joins, access)
+        joined = JoinedSource.of(matched(source, joins, access), joins, access)
         request = Request.of(config, layout, lacks_a_join=len(joins) < len(config.reading.join))
         if source.shards:  # cache the inference, so that a warm start opens no shard
             slot = key_of(source.origin, request)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from wdsmodule.dataset.shard_tables import InTable
-from wdsmodule.dataset.surveys import Surveys
+from wdsmodule.dataset.surveys import Claim, Surveys, is_same
 from wdsmodule.errors import ConfigError
 from wdsmodule.forking import cached_property, can_fork
 from wdsmodule.formats.source import Source
@@ -58,7 +58,8 @@ class Scan:
 
     @cached_property
     def cache_identity(self) -> str:
-        return key_of(_SCAN_VERSION, self.measure, self.tally, self.revision, self.source.storage.layout)
+        witness = self.surveys and self.surveys.witness_of(self)
+        return key_of(_SCAN_VERSION, self.measure, self.tally, self.revision, self.source.storage.layout, witness)
 
     def slot(self, *more: object) -> str:
         """Name the scan's slot in the cache, in which the result for changed data replaces the earlier one."""
@@ -94,16 +95,27 @@ class Scan:
         if self.surveys is None:
             stored = self._stored()
         else:
+            self._claim_values(self.surveys)
             stored = self.surveys.result(key_of("tally", self.portable_key), self._tally_rows, slot=self.slot())
         return {value: count for value, count in stored.records.about["tally"] if value is not None}
+
+    def _claim_values(self, surveys: Surveys) -> None:
+        surveys.share_out(self)
+        if surveys.witness_of(self):
+            surveys.claim(Claim(self.portable_key, self, self._has_values))
+
+    def _has_values(self, shard: int, true_values: list[Any]) -> bool:
+        assert self.surveys is not None
+        pairs = zip(self.surveys.values(self, shard), true_values, strict=True)
+        return all(true is None or is_same(claimed, true) for claimed, true in pairs)
 
     def _tally_rows(self) -> Rows:
         return no_rows({"tally": list(Counter(chain.from_iterable(self.chunks())).items())})
 
     def chunks(self) -> Iterator[list[Any]]:
         if self.surveys is not None:
-            self.surveys.complete(of_shards := replace(self, in_table=None))
-            yield from (self.surveys.values(of_shards, shard) for shard in range(len(self.source.block_sizes)))
+            self.surveys.complete(self)
+            yield from (self.surveys.values(self, shard) for shard in range(len(self.source.block_sizes)))
             return
         stored = self._stored()
         for number in range(stored.records.count):
@@ -111,6 +123,8 @@ class Scan:
 
     def column(self, convert: Callable[[list[Any]], ArrayLike], dtype: str) -> NDArray[Any]:
         """Return all values as one array. `convert` takes a chunk of them, and is part of the key as `measure` is."""
+        if self.surveys is not None:
+            self._claim_values(self.surveys)
         return self.cache.array(
             partial(_converted, self, convert, dtype), slot=self.slot(convert), length=len(self.source)
         )

@@ -23,6 +23,7 @@ class InTable:
     paths: tuple[str, ...]  # in the JSON; each begins with the name of a column
     value: Callable[[dict[str, Any]], Any]
     may_be_null: bool = True
+    stored_as: Callable[[Any], Any] = lambda value: value  # what a table may rightly say in the place of a true value
 
     def columns_among(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if any(column_name(path).startswith(column_name(name)) for path in self.paths)]

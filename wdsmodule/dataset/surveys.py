@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any, Literal, Protocol
+from uuid import uuid4
 
 import numpy as np
 from deflate import gzip_compress, gzip_decompress
@@ -40,6 +41,7 @@ _MOST_BYTES_AT_START = 100 * GIB
 _MOST_TABLES_AT_START = 2000
 _DOWNLOADS_AT_ONCE = 4
 _WORTH_PROCESSES = 64  # shards
+_MOST_EXCUSED = 0.05  # of the first shard's values
 _CHUNK = 2048
 _INDEX = "`wdsmodule index CONFIG --out DIR`"
 
@@ -104,6 +106,7 @@ class Surveys:
         self._starts = starts_of(source.block_sizes)
         self._takes_table: dict[str, bool] = {}
         self._completed: set[str] = set()
+        self._shared_out: set[str] = set()
         self._made_anew: set[str] = set()
         self._claims: dict[str, Claim] = {}
         self._confirmed: set[int] = set()
@@ -123,6 +126,10 @@ class Surveys:
             return []
         found = self._at_hand(scan, shard) or self._from_table(scan, shard) or self._from_shard(scan, shard)
         return _unpacked(found)
+
+    def witness_of(self, scan: ShardScan) -> object:
+        """Name where `values` come from."""
+        return self._index.version_of(self._in_index(scan.portable_key)) or self._takes_tables(scan)
 
     def _at_hand(self, scan: ShardScan, shard: int) -> bytes | None:
         key = scan.portable_key
@@ -192,8 +199,16 @@ class Surveys:
         if self._task.recounts or not (of_table := self._surveyed("table", scan, first)):
             return False
         pairs = zip(_unpacked(of_table), _unpacked(self._from_shard(scan, first)), strict=True)
-        verdicts = [_is_same(claimed, true) for claimed, true in pairs if true is not None]
-        return bool(verdicts) and all(verdicts)
+        known = [(claimed, true) for claimed, true in pairs if true is not None]
+        if not known and any(value is not None for value in _unpacked(of_table)):
+            raise ConfigError(
+                f"{self._source.origin} has its {scan.what} only in the tables beside the shards, and not in the "
+                "samples. Join a local copy of those tables."
+            )
+        unlike = [(claimed, true) for claimed, true in known if not is_same(claimed, true)]
+        assert scan.in_table is not None
+        are_excused = all(is_same(claimed, scan.in_table.stored_as(true)) for claimed, true in unlike)
+        return bool(known) and are_excused and len(unlike) <= _MOST_EXCUSED * len(known)
 
     # The pass
 
@@ -208,15 +223,18 @@ class Surveys:
         for shard, scan in product(range(len(self._source.shards)), self._foreseen):
             self._from_shard(scan, shard)
 
-    def _complete_together(self, scan: ShardScan) -> None:
-        """Each task of `wdsmodule index` takes its share, and writes it to the index."""
+    def share_out(self, scan: ShardScan) -> None:
+        """Each task of `wdsmodule index` takes its share, and writes it to the index. All must call this alike."""
+        if not self._task.is_command or scan.portable_key in self._shared_out:
+            return
+        self._shared_out.add(scan.portable_key)
         share = list(filter(self._task.takes, np.flatnonzero(self._source.block_sizes).tolist()))
         self._survey(scan, share)
         scans = {each.portable_key: each for each in (scan, *self._foreseen)}
         lacking = {key for shard in share if self._index.is_written for key in self._published(scans, shard)}
         lacking = lacking.union(*self._task.gathered(lacking))
         if self._index.is_written:
-            self._index.announce({self._in_index(key): "surveys" for key in scans.keys() - lacking})
+            self._index.announce(dict.fromkeys(map(self._in_index, scans.keys() - lacking), uuid4().hex))
         self._completed |= scans.keys() - lacking if self._index.is_written else {scan.portable_key}
 
     def _published(self, scans: dict[str, ShardScan], shard: int) -> set[str]:
@@ -278,13 +296,11 @@ class Surveys:
 
     # What follows from all shards
 
-    def result(self, key: str, rows: Callable[[], Rows], *, slot: str, scan: ShardScan | None = None) -> StoredRecords:
+    def result(self, key: str, rows: Callable[[], Rows], *, slot: str) -> StoredRecords:
         """Return the records that `rows` makes, from an index or the cache if they are there. `key` is portable."""
         name, local_key = self._in_index(key), digest_of(key, self._whole or self._source.revision())
         if self._task.is_command and key not in self._made_anew:
             self._made_anew.add(key)
-            if scan is not None:
-                self._complete_together(scan)
             self._make_for_all(name, local_key, rows, slot)
         if version := self._index.version_of(name):
             return self._cache.get(digest_of(name, version), partial(self._copied, name, rows), slot=slot)
@@ -333,7 +349,8 @@ class Surveys:
             if not claim.holds(shard, _unpacked(self._from_shard(claim.scan, shard))):
                 raise ShardError(
                     f"{self._source.shards[shard].location} has other {claim.scan.what} than its table or an index "
-                    f"says. Run {_INDEX} with --recount, which reads the shards themselves."
+                    f"says. Run {_INDEX} with --recount, which reads the shards themselves, and train with "
+                    f"{VARIABLE}=DIR."
                 )
 
 
@@ -357,7 +374,7 @@ def _survey_in(where: str | bytes) -> _Survey:
     return {}
 
 
-def _is_same(claimed: Any, true: Any) -> bool:
+def is_same(claimed: Any, true: Any) -> bool:
     if isinstance(claimed, float) and isinstance(true, (int, float)):
         return bool(np.isclose(claimed, true, rtol=1e-6, equal_nan=True))  # a table may hold float32
     return claimed == true or (claimed is None and true != true)

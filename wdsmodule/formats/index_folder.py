@@ -88,7 +88,10 @@ class IndexFolder:
             raise ConfigError(f"{first} is not on a disk, so no index can be written beside it. Give --out instead.")
         if self.is_written:
             return [self._below(literal(str(out)))] if out else beside
-        return [*(map(self._below, with_options(parse(shared), first.options)) if shared else ()), *beside]
+        roots = with_options(parse(shared), first.options) if shared else []
+        if any(root.kind == "local" and not os.path.isdir(root.url) for root in roots):
+            raise ConfigError(f"{VARIABLE} is {roots[0]}, which is no directory. Correct it, or unset it.")
+        return [*map(self._below, roots), *beside]
 
     @cached_property
     def _found(self) -> tuple[Location | None, dict[str, str]]:
