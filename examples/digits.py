@@ -43,6 +43,28 @@ def _write_scenes(root: Path, digits: Any) -> None:
             _save(Image.fromarray(scene.round().astype(np.uint8)), root / split / folder / f"{first:04d}.png")
 
 
+def _write_coco(root: Path, digits: Any, split: str, numbers: Sequence[int]) -> None:
+    """Each image has up to three digits, each in a quarter of its own. A category's id is one more than its digit."""
+    rng, unused = np.random.default_rng(0), list(numbers)
+    images: list[dict[str, Any]] = []
+    annotations: list[dict[str, Any]] = []
+    while len(unused) >= 3:
+        scene, name = Image.new("L", (64, 64)), f"{len(images):04d}.png"
+        for quarter in rng.permutation(4)[: rng.choice(4, p=[0.05, 0.25, 0.35, 0.35])].tolist():
+            number, side = unused.pop(), int(rng.integers(16, 29))
+            ink = Image.fromarray((digits.images[number] * 255 / 16).round().astype(np.uint8)).resize((side, side))
+            left, top = (32 * half + int(rng.integers(33 - side)) for half in divmod(quarter, 2))
+            scene.paste(ink, (left, top))
+            category = 1 + int(digits.target[number])
+            annotations.append({"image_id": len(images), "category_id": category, "bbox": [left, top, side, side]})
+        _save(scene, root / split / name)
+        images.append({"id": len(images), "file_name": name, "width": scene.width, "height": scene.height})
+    categories = [{"id": 1 + digit, "name": word} for digit, word in enumerate(WORDS)]
+    (root / "annotations").mkdir(exist_ok=True)
+    document = {"images": images, "annotations": annotations, "categories": categories}
+    (root / f"annotations/instances_{split}.json").write_text(json.dumps(document))
+
+
 def _write_scraped(root: Path, digits: Any, scale: int) -> None:
     """Write shards as img2dataset does. Each image has four digits of one kind, in a row, a column or a square."""
     rng = np.random.default_rng(scale)
@@ -75,6 +97,8 @@ def write_digits(root: Path) -> None:
             captions.append((name, f"a handwritten {WORDS[label]}"))
             pairs.append((name, f"coarse/{number:04d}.png"))
     _write_scenes(root / "scenes", digits)
+    _write_coco(root / "coco", digits, "train", [number for number in range(len(digits.images)) if number % 5])
+    _write_coco(root / "coco", digits, "val", range(0, len(digits.images), 5))
     _write_scraped(root / "scraped/small", digits, scale=1)
     _write_scraped(root / "scraped/large", digits, scale=2)
     _write_table(root / "grouped.csv", grouped)

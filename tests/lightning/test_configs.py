@@ -66,6 +66,21 @@ def test_every_config_trains_a_step(config, prepared, tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.parametrize(
+    ("name", "epochs", "has_learnt"),
+    [
+        ("super_resolution", 4, lambda metrics: metrics["val_error"] < 0.8 * metrics["val_bicubic_error"]),
+        ("embedding", 3, lambda metrics: metrics["val_precision_at_1"] > 0.9 and metrics["train_loss"] < 0.1),
+    ],
+)
+def test_the_small_models_learn(name, epochs, has_learnt, prepared, tmp_path, monkeypatch):
+    (tmp_path / "data").symlink_to(prepared / "data")
+    monkeypatch.chdir(tmp_path)
+    cli = train_example.main(["fit", f"--config={REPOSITORY}/configs/{name}.yaml", f"--trainer.max_epochs={epochs}"])
+
+    assert has_learnt(cli.trainer.callback_metrics), cli.trainer.callback_metrics
+
+
 def test_each_configs_data_gives_the_same_batches_over_any_other(prepared, tmp_path, monkeypatch):
     (tmp_path / "data").symlink_to(prepared / "data")
     monkeypatch.chdir(tmp_path)
