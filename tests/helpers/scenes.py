@@ -5,6 +5,7 @@ right, and its green and blue are otherwise 0.
 """
 
 import json
+import math
 
 import numpy as np
 
@@ -124,7 +125,8 @@ def assert_points_fit(levels, points):
     for one_object in points.reshape(-1, 2, 3).tolist():
         for x, y, mark in one_object:
             if mark:
-                row, column = min(int(y), levels.shape[1] - 1), min(int(x), levels.shape[2] - 1)
-                assert levels[3 - int(mark), row, column] > 127, (x, y, mark)
+                # A point on the border of two pixels, as at a crop's edge, belongs to either.
+                rows, columns = (slice(max(0, math.ceil(place) - 1), int(place) + 1) for place in (y, x))
+                assert levels[3 - int(mark), rows, columns].max() > 127, (x, y, mark)
             else:
                 assert (x, y) == (0, 0)
