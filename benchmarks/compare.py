@@ -24,7 +24,7 @@ from benchmarks.data import SHARDS, Data, tars
 from benchmarks.jobs import JOBS
 from benchmarks.race import Rates, apart, machine, print_table, race, spread
 from benchmarks.release import RELEASE, released_datamodule, unpack_release
-from wdsmodule import ImageDataModule
+from wdsmodule import Column, ImageDataModule
 
 OURS, BASELINE, FOLDER = "wdsmodule", "webdataset", "ImageFolder"
 OURS_FOLDER, OURS_PACKED, OURS_CACHED = f"{OURS}, folders", f"{OURS}, packed to 256", f"{OURS}, cache_decoded"
@@ -45,6 +45,7 @@ EVENTS = (
     "v2",
     "centre",
     "albumentations",
+    "boxes",
     *JOBS,
     WARM_START,
 )
@@ -201,6 +202,20 @@ class Program:
     def albumentations(self) -> Event:
         return self._of_user_pipeline("Your Albumentations crop, flip and normalise", "albumentations")
 
+    def boxes(self) -> Event:
+        data, batch_size, without = self.data, 25, f"{OURS}, without boxes"
+        event = Event("Detection through v2", (3, 384, 384), data.samples)
+        event.comparisons = [(OURS, [STOCK]), (OURS, [without])]
+        images: dict[str, Any] = {"image_root": data.folders(), "target_type": "none", "output": "dict"}
+        boxes = Column("objects.bbox", "boxes", format="xywh", labels="objects.category_id")
+        for name, columns, sanitizes in ((OURS, {"boxes": boxes}, True), (without, None, False)):
+            transform = peers.detection_pipeline(sanitizes=sanitizes)
+            event.loaders[name] = self._ours(
+                data.coco(), "train", batch_size, train_transform=transform, columns=columns, **images
+            )
+        event.loaders[STOCK] = partial(peers.stock_with_boxes, data, batch_size, self.workers)
+        return event
+
     def job(self, name: str) -> Event:
         job = JOBS[name]
         arguments = job.datamodule_arguments(self.data)
@@ -292,8 +307,8 @@ def compare(
 
     Args:
         jpegs: A folder of JPEGs, which is only read.
-        only: Some of crop, train, val, adm, pngs, arrays, joined, photos, v1, v2, centre, albumentations and start,
-            and of the jobs in jobs.py.
+        only: Some of crop, train, val, adm, pngs, arrays, joined, photos, v1, v2, centre, albumentations, boxes and
+            start, and of the jobs in jobs.py.
         samples: The images of an epoch.
         batch_size: Of every loader.
         workers: Processes or threads of every loader.

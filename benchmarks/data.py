@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -154,6 +155,19 @@ class Data:
                     (place / f"{number:09d}.png").write_bytes(next(masks))
 
         return self.made(f"files-{digest_of(repr(photos))}", write)
+
+    def coco(self) -> Path:
+        """COCO's annotations of the files in `folders`, with its mean of seven boxes in each image."""
+
+        def write(path: Path) -> None:
+            rng, images, annotations = np.random.default_rng(0), [], []
+            for number, file in enumerate(sorted(self.folders().rglob("*.jpg"))):
+                images.append({"id": number, "file_name": str(file.relative_to(self.folders()))})
+                for box in (rng.uniform(0.05, 0.5, (rng.integers(15), 4)) * (Image.open(file).size * 2)).round(2):
+                    annotations.append({"image_id": number, "bbox": box.tolist(), "category_id": 1 + number % CLASSES})
+            path.write_text(json.dumps({"images": images, "annotations": annotations}))
+
+        return self.made("instances.json", write)
 
     def count(self, photos: Photos) -> int:
         return max(2 * CLASSES, round(photos.share * self.samples))

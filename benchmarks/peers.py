@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ import numpy as np
 import torch
 import webdataset as wds
 from PIL import Image
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms as T
+from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
 from torchvision.io import ImageReadMode, decode_image
+from torchvision.ops import box_convert
 from torchvision.transforms import v2
 
 from benchmarks.data import CLASSES, Data, tars
@@ -105,6 +108,44 @@ def stock_with_user_pipeline(folder: Path, name: str, batch_size: int, workers: 
     else:
         files = ImageFolder(folder, pipeline)
     return DataLoader(files, batch_size, shuffle=name != "centre", num_workers=workers, persistent_workers=True)
+
+
+class _Coco(Dataset[Any]):
+    """What torchvision's CocoDetection does under `wrap_dataset_for_transforms_v2`."""
+
+    def __init__(self, annotations: Path, folder: Path, transform: Any) -> None:
+        document = json.loads(annotations.read_text())
+        self._files = [folder / image["file_name"] for image in document["images"]]
+        self._objects: list[list[Any]] = [[] for _ in self._files]
+        for annotation in document["annotations"]:
+            self._objects[annotation["image_id"]].append(annotation)
+        self._transform = transform
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, index: int) -> Any:
+        image, objects = Image.open(self._files[index]).convert("RGB"), self._objects[index]
+        corners = box_convert(torch.tensor([entry["bbox"] for entry in objects]).reshape(-1, 4), "xywh", "xyxy")
+        boxes = tv_tensors.BoundingBoxes(corners, format="XYXY", canvas_size=image.size[::-1])
+        labels = torch.tensor([entry["category_id"] for entry in objects], dtype=torch.int64)
+        return self._transform(image, {"boxes": boxes, "labels": labels})
+
+
+def _with_listed_targets(samples: list[Any]) -> Any:
+    return torch.stack([image for image, _ in samples]), [target for _, target in samples]
+
+
+def detection_pipeline(*, sanitizes: bool = False) -> Any:
+    crop = [v2.ToImage(), v2.RandomResizedCrop(384, (0.3, 1)), v2.RandomHorizontalFlip()]
+    return v2.Compose([*crop, *[v2.SanitizeBoundingBoxes()] * sanitizes, v2.ToDtype(torch.float32, scale=True)])
+
+
+def stock_with_boxes(data: Data, batch_size: int, workers: int) -> Iterable[Any]:
+    coco = _Coco(data.coco(), data.folders(), detection_pipeline(sanitizes=True))
+    return DataLoader(
+        coco, batch_size, shuffle=True, num_workers=workers, persistent_workers=True, collate_fn=_with_listed_targets
+    )
 
 
 def _litdata_sample(job: tuple[int, str]) -> tuple[Any, int]:
