@@ -152,6 +152,13 @@ def test_what_cannot_work_is_refused(tmp_path, options, words):
         module(table(tmp_path, range(6)), **options).setup("fit")
 
 
+def test_a_missing_column_is_named_beside_a_dataset_s_arrays():
+    items = torch.utils.data.StackDataset(image=[png(0)] * 6, latent=torch.ones(6, 2, 2))
+
+    with pytest.raises(ConfigError, match="has no label in 'age'"):
+        module(items, target_type="none", columns={"age": Column("age", "label")}).setup("fit")
+
+
 def pair(n, spare=0):
     """Each pixel of the image is the middle one of nine in its pair."""
     large = noise(n, 60 + spare, 90 + spare)

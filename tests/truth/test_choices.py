@@ -121,6 +121,7 @@ def check_epoch(job, steps, usable):
 
 def check(job, root, server):
     arguments = arguments_of(job, root, server)
+    os.environ.pop("WDSMODULE_INDEX_DIR", None)  # of the last job
     if job.knowledge == "an index":
         write_index(job, root, arguments)
     first = modules(job, root, arguments, job.ranks)

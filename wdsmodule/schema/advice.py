@@ -170,7 +170,7 @@ def _value_paths(document: dict[str, Any]) -> Iterator[str]:
     for name, value in document.items():
         if isinstance(value, dict):
             yield from (f"{name}.{path}" for path in _value_paths(value))
-        elif value and isinstance(value, list) and isinstance(value[0], dict):
+        elif isinstance(value, list) and value and isinstance(value[0], dict):
             yield from (f"{name}.{path}" for path in _value_paths(value[0]))
         elif _is_value(value) or (isinstance(value, list) and all(map(_is_value, value))):
             yield name

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from wdsmodule.errors import ConfigError
 from wdsmodule.sample import Box, Shape, scaled
 from wdsmodule.transforms import operations
 from wdsmodule.transforms.coordinates import Coordinates
-from wdsmodule.transforms.finish import Patch
 from wdsmodule.transforms.geometry import View
 from wdsmodule.transforms.operations import Affine, Fill, Operation, Planes
 from wdsmodule.transforms.resizing import Filter, Resizing, pillow_filters_down_first
+
+if TYPE_CHECKING:  # it imports torch, without which the commands start faster
+    from wdsmodule.transforms.finish import Patch
 
 Form = Literal["pil", "tensor", "tv_tensor"]  # in which the pipeline as it is written would hold the image
 
