@@ -49,7 +49,13 @@ EVENTS = (
     *JOBS,
     WARM_START,
 )
-PEERS = {"DALI (CPU)": peers.dali, "litData": peers.litdata, "TurboLoader": peers.turboloader}
+PEERS = {
+    "DALI (CPU)": peers.dali,
+    "litData": peers.litdata,
+    "Mosaic streaming": peers.mosaic,
+    "Energon": peers.energon,
+    "TurboLoader": peers.turboloader,
+}
 ARGUMENTS: dict[str, dict[str, Any]] = {
     "crop": {"recipe": "torchvision_v1", "train_crop_size": 176},
     "adm": {"recipe": "adm"},
@@ -154,13 +160,13 @@ class Program:
         return self._whole_field("Crop 176 and flip", 176, "crop", list(PEERS))
 
     def train(self) -> Event:
-        event = self._whole_field("Default train recipe", 176, "train", list(PEERS)[:2])
+        event = self._whole_field("Default train recipe", 176, "train", list(PEERS)[:-1])
         event.loaders[OURS_PACKED] = self._ours(self.data.packed(), "train")
         event.comparisons.append((OURS_PACKED, [BASELINE]))
         return event
 
     def val(self) -> Event:
-        return self._with_cached(self._whole_field("Default validation", 224, "val", list(PEERS)[:2]), "val")
+        return self._with_cached(self._whole_field("Default validation", 224, "val", list(PEERS)[:-1]), "val")
 
     def adm(self) -> Event:
         event = Event("`adm` at 256", (3, 256, 256), self.data.samples)
@@ -277,7 +283,7 @@ def _chart(finished: list[tuple[Event, Results]], path: Path) -> None:
     from matplotlib.figure import Figure
 
     shown = [(event, results) for event, results in finished if FOLDER in results]
-    figure = Figure((3.6 * len(shown), 2.6), dpi=110, layout="constrained")
+    figure = Figure((3.8 * len(shown), 3), dpi=110, layout="constrained")
     for axes, (event, results) in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
         medians = _medians(results, "images_per_cpu_s")
         names = sorted((name for name in medians if not name.startswith(f"{OURS},")), key=medians.__getitem__)
@@ -314,7 +320,7 @@ def compare(
         workers: Processes or threads of every loader.
         rounds: Measurements of each loader.
         seconds: The least length of one.
-        with_peers: Whether DALI, litData and TurboLoader take part.
+        with_peers: Whether DALI, litData, Mosaic streaming, Energon and TurboLoader take part.
         with_release: Whether an earlier release takes part. It is read from the git history.
         release_only: Compare with the release alone, by default for crop, arrays, joined and start.
         chart: Where to write a picture of the results.

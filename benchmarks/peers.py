@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 import webdataset as wds
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 from torchvision import transforms as T
 from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
@@ -157,8 +158,74 @@ def _decoded(jpeg: bytes) -> torch.Tensor:
     return decode_image(torch.frombuffer(bytearray(jpeg), dtype=torch.uint8), ImageReadMode.RGB)
 
 
+def _from_bytes(work: str) -> Any:
+    """torchvision's decoder and v2 transforms, for the loaders that leave both to their user."""
+    crop, to_float = [v2.RandomResizedCrop(176), v2.RandomHorizontalFlip()], v2.ToDtype(torch.float32, scale=True)
+    augment = v2.TrivialAugmentWide(interpolation=v2.InterpolationMode.BILINEAR)
+    steps = {
+        "crop": [*crop, to_float],
+        "train": [*crop, augment, to_float, v2.RandomErasing(0.1, value="random")],
+        "val": [v2.Resize(232), v2.CenterCrop(224), to_float],
+    }
+    return v2.Compose([_decoded, *steps[work]])
+
+
+def mosaic(data: Data, work: str, batch_size: int, workers: int) -> Iterable[Any]:
+    """MDS shards that hold the untouched JPEG bytes."""
+    import streaming
+
+    def convert(folder: Path) -> None:
+        with streaming.MDSWriter(out=str(folder), columns={"jpg": "bytes", "cls": "int"}) as writer:
+            for number, path in enumerate(sorted(data.folders().rglob("*.jpg"))):
+                writer.write({"jpg": path.read_bytes(), "cls": number % CLASSES})
+
+    class Images(streaming.StreamingDataset):
+        def __getitem__(self, index: int) -> Any:
+            sample = super().__getitem__(index)
+            return transform(sample["jpg"]), sample["cls"]
+
+    transform = _from_bytes(work)
+    streaming.base.util.clean_stale_shared_memory()  # of the last event's loader, which was killed
+    dataset = Images(local=str(data.made("mds", convert)), shuffle=work != "val", batch_size=batch_size)
+    return DataLoader(dataset, batch_size, num_workers=workers, persistent_workers=True)
+
+
+def energon(data: Data, work: str, batch_size: int, workers: int) -> Iterator[Any]:
+    """A copy of the tars with its metadata. Training and validation both read endlessly."""
+    from megatron import energon
+
+    def prepare(folder: Path) -> None:
+        shutil.copytree(data.shards(), folder)
+        names = [Path(tar).name for tar in tars(folder)]
+        energon.BaseWebdatasetFactory.prepare_dataset(folder, names, split_parts_ratio=[("train", 1)], workers=1)
+        sample_type = {"__module__": "megatron.energon", "__class__": "ImageClassificationSample"}
+        layout = {"sample_type": sample_type, "field_map": {"image": "jpg", "label": "cls"}}
+        (folder / ".nv-meta/dataset.yaml").write_text(json.dumps(layout))
+
+    class Encoder(energon.TaskEncoder):
+        decoder = None
+
+        def encode_sample(self, sample: Any) -> Any:
+            return transform(sample.image), int(sample.label)
+
+        def batch(self, samples: list[Any]) -> Any:
+            images, labels = default_collate(samples)
+            return {"image": images, "target": labels}
+
+    transform = _from_bytes(work)
+    dataset = energon.get_train_dataset(
+        data.made("energon", prepare),
+        worker_config=energon.WorkerConfig(rank=0, world_size=1, num_workers=workers),
+        batch_size=batch_size,
+        shuffle_buffer_size=None if work == "val" else 100,
+        max_samples_per_sequence=None,
+        task_encoder=Encoder(),
+    )
+    yield from energon.get_loader(dataset)
+
+
 def litdata(data: Data, work: str, batch_size: int, workers: int) -> Iterable[Any]:
-    """Its own format, holding the untouched JPEG bytes, with torchvision's decoder and v2 transforms."""
+    """Its own format, holding the untouched JPEG bytes."""
     import litdata
 
     def convert(folder: Path) -> None:
@@ -167,14 +234,7 @@ def litdata(data: Data, work: str, batch_size: int, workers: int) -> Iterable[An
             _litdata_sample, jobs, str(folder), chunk_bytes="64MB", num_workers=1, start_method="fork", verbose=False
         )
 
-    crop, to_float = [v2.RandomResizedCrop(176), v2.RandomHorizontalFlip()], v2.ToDtype(torch.float32, scale=True)
-    augment = v2.TrivialAugmentWide(interpolation=v2.InterpolationMode.BILINEAR)
-    steps = {
-        "crop": [*crop, to_float],
-        "train": [*crop, augment, to_float, v2.RandomErasing(0.1, value="random")],
-        "val": [v2.Resize(232), v2.CenterCrop(224), to_float],
-    }
-    transform = v2.Compose([_decoded, *steps[work]])
+    transform = _from_bytes(work)
     dataset = litdata.StreamingDataset(
         str(data.made("litdata", convert)),
         shuffle=work != "val",
