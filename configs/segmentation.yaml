@@ -24,5 +24,5 @@ data:
       init_args:
         transforms:
           - {class_path: torchvision.transforms.v2.RandomCrop, init_args: {size: 28}}
-          - {class_path: torchvision.transforms.v2.RandomRotation, init_args: {degrees: 10}}
+          - {class_path: torchvision.transforms.v2.RandomRotation, init_args: {degrees: [-10, 10]}}
     val_transform: {class_path: torchvision.transforms.v2.ToImage}  # at full size

@@ -89,7 +89,7 @@ def test_each_configs_data_gives_the_same_batches_over_any_other(prepared, tmp_p
 
     def first_batches(*configs):
         dm = load_datamodule(*configs)
-        dm.batch_size, dm.num_workers = 2, 0
+        dm.batch_size, dm.num_workers = 4, 0
         return next(iter(dm.train_dataloader())), next(iter(dm.val_dataloader()), None)
 
     def as_plain(batches):
