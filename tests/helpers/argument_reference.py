@@ -51,6 +51,12 @@ REAL_DEFAULTS = {
     ),
     **dict.fromkeys(("webdataset", "image_key", "target_key", "num_classes", "classes", "streaming"), "detected"),
 }
+PRESETS = {
+    wdsmodule.ImageFolderDataModule: "It reads only loose files.",
+    wdsmodule.ImageNetDataModule: "Its recipe is `torchvision_v1`, it knows ImageNet's classes, and ignores EXIF.",
+    wdsmodule.GenericDataModule: "Its recipe is `adm`.",
+}
+SHARED_FLAGS = ("target_type", "image_key", "target_key", "image_root", "allow", "max_pixels", "cache_dir")
 
 
 def described(thing):
@@ -101,16 +107,15 @@ def flag(name, default):
 
 
 def sections():
-    module = wdsmodule.ImageDataModule
     yield "# Arguments\n\n`make reference` writes this page from the docstrings."
     yield "## ImageDataModule\n\nThe first four may be given by position. Give the others by keyword."
     yield from groups()
     yield "## Presets\n\nEach takes `ImageDataModule`'s arguments by keyword, with other defaults."
-    rows = ["| Class | Positional | Differs in |", "|---|---|---|"]
-    for preset in (wdsmodule.ImageFolderDataModule, wdsmodule.ImageNetDataModule, wdsmodule.GenericDataModule):
+    rows = ["| Class | Positional | Difference |", "|---|---|---|"]
+    for preset, difference in PRESETS.items():
         parameters = inspect.signature(preset).parameters.values()
         positional = ", ".join(f"`{p.name}`" for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
-        rows.append(f"| `{preset.__name__}` | {positional} | {changes(preset, module) or '`webdataset` `False`'} |")
+        rows.append(f"| `{preset.__name__}` | {positional} | {difference} |")
     yield "\n".join(rows)
     yield "`root` is the directory or URL that holds ImageNet's splits, in place of `train_dir` and `val_dir`."
     yield "## Recipes"
@@ -125,8 +130,10 @@ def sections():
     for kind in (wdsmodule.Column, *SAMPLERS.values(), *others):
         yield f"## {kind.__name__}\n\n{table(kind)}"
     yield "## Commands\n\nEach also takes `--json`. In Python, a flag is a keyword argument with underscores."
+    yield f"Several share these:\n\n{table(wdsmodule.pack, flag, set(defaults(wdsmodule.pack)) - set(SHARED_FLAGS))}"
     for name, function in COMMANDS.items():
-        yield f"### {name}\n\n{table(function, flag)}"
+        shared = ", ".join(f"`{flag(own, None)}`" for own in SHARED_FLAGS if own in defaults(function))
+        yield f"### {name}\n\n{table(function, flag, SHARED_FLAGS)}\n\nAlso {shared}."
 
 
 def reference():

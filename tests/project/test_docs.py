@@ -12,13 +12,15 @@ import pytest
 
 from tests.helpers.argument_reference import reference
 from tests.helpers.latents import kohya, repa
-from tests.helpers.making import encoded, key, npy, png, write_files, write_parquet, write_shards, write_zip
+from tests.helpers.making import encoded, key, noise, npy, png, write_files, write_parquet, write_shards, write_zip
 from tests.helpers.processes import REPOSITORY, run_in_session, start_processes_as_macos, start_processes_as_python_3_14
+from tests.helpers.scenes import write_coco
 from wdsmodule.cli.main import main
 from wdsmodule.tools.inputs import load_datamodule
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 SERVICES = r"hf://datasets/org/name|s3://bucket|https://example\.com"
+SIDES = [("low", 12), ("high", 48)]
 
 pytestmark = pytest.mark.slow
 
@@ -78,6 +80,12 @@ def prepared(tmp_path_factory):
         write_files(root, {f"scenes/{split}/masks/{n}.png": png(100 + 10 * first + n) for n in range(8)})
     scans = "id,patient,label,fold\n" + "".join(f"{n},p{n // 2},{n % 2},{n // 2}\n" for n in range(10))
     write_files(root, {"tables/scans.csv": scans})
+    people = "".join(f"{n}.png,{['glad', 'sad'][n % 2]},{['', 'dark', 'fair'][n % 3]},{20 + n}\n" for n in range(10))
+    write_files(root, {"tables/people.csv": "file,mood,hair,age\n" + people})
+    write_files(
+        root, {f"div2k/{name}/{n}.png": encoded(noise(n, side, side)) for name, side in SIDES for n in range(8)}
+    )
+    write_coco(root / "coco", range(8))
     repa(root / "repa")
     kohya(root / "kohya")
     write_shards(root / "pairs", [8], paired)
@@ -85,10 +93,9 @@ def prepared(tmp_path_factory):
     write_zip(root / "pets.zip", {f"{folder}/{n}.png": png(n) for folder in pets for n in range(4)})
     write_parquet(root / "photos-repository/data", [8], name="train-{:05d}-of-00001.parquet")
     write_parquet(root / "photos-repository/data", [4], first=8, name="validation-{:05d}-of-00001.parquet")
-    tags = "file,indoor,night\n" + "".join(f"{n}.png,{n % 2},{n // 5}\n" for n in range(10))
     captions = "key,long,quality\n" + "".join(f"{key(n)},a long caption,0.{n % 5 + 5}\n" for n in range(24))
     overlay = "data: {recipe: torchvision_v1}"
-    write_files(root, {"tables/tags.csv": tags, "tables/recaptions.csv": captions, "overlay.yaml": overlay})
+    write_files(root, {"tables/recaptions.csv": captions, "overlay.yaml": overlay})
     words = Tokenizer(models.WordLevel({"[PAD]": 0, "[UNK]": 1}, "[UNK]"))
     PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]").save_pretrained(root / "models/tokenizer")
     return root
