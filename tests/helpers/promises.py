@@ -11,8 +11,13 @@ import wdsmodule
 from tests.helpers.making import write_folders, write_table
 from tests.helpers.reading import as_rank, module
 from tests.helpers.training import Recorder
-from wdsmodule import AspectBucketsRecipe, TorchvisionV1Recipe
+from wdsmodule import AspectBucketsRecipe, TorchvisionV1Recipe, doubts
 from wdsmodule.cli.main import COMMANDS, command_parser
+from wdsmodule.kinds.boxes import Boxes
+from wdsmodule.kinds.points import Points
+from wdsmodule.kinds.table import COLUMN_KINDS
+from wdsmodule.sampling.samplers import SAMPLERS
+from wdsmodule.transforms.recipes import RECIPES
 
 PROMISED = Path(__file__).parents[1] / "promised"
 SHARDS = PROMISED / "shards"
@@ -40,6 +45,16 @@ def flags():
             for action in command_parser(function)._actions
         }
         for name, function in COMMANDS.items()
+    }
+
+
+def words():
+    return {
+        "doubts": sorted(doubts.ENDINGS),
+        "recipes": sorted(RECIPES),
+        "samplers": sorted(SAMPLERS),
+        "kinds": sorted(COLUMN_KINDS),
+        "formats": sorted([*Boxes.formats, *Points.formats]),
     }
 
 

@@ -19,6 +19,11 @@ ORDERS = promised("orders-v1.json")
 
 
 SIGNATURES = [(path.name, name) for path in sorted(PROMISED.glob("signatures*.json")) for name in promised(path.name)]
+MODULES_WITH_SPELT_DEFAULTS = [
+    (file, name)
+    for file, name in SIGNATURES
+    if name.endswith("DataModule") and ["recipe", "KEYWORD_ONLY", "None"] not in promised(file)["ImageDataModule"]
+]
 
 
 @pytest.mark.parametrize(("file", "name"), SIGNATURES)
@@ -40,7 +45,7 @@ def test_calls_go_on_meaning_the_same(file, name):
     assert [name for name, kind, default in added if default == "required" and kind != "VAR_POSITIONAL"] == []
 
 
-@pytest.mark.parametrize(("file", "name"), [pair for pair in SIGNATURES if pair[1].endswith("DataModule")])
+@pytest.mark.parametrize(("file", "name"), MODULES_WITH_SPELT_DEFAULTS)
 def test_unset_arguments_stand_for_the_released_defaults(file, name, tmp_path):
     (tmp_path / "train").mkdir()
     dm = getattr(wdsmodule, name)(tmp_path)
