@@ -150,6 +150,22 @@ def test_they_follow_a_pipeline_of_albumentations(shards, name):
     assert min(check(dm, dm.train_dataloader(), are_tight=name != "turned")) > 10
 
 
+@pytest.mark.parametrize("rule", [{"min_size": 20}, {"min_area": 500}])
+def test_torchvisions_rule_for_removing_boxes_holds_at_full_speed(shards, rule):
+    for_boxes = [v2.ConvertBoundingBoxFormat("XYXY"), v2.ClampBoundingBoxes(), v2.SanitizeBoundingBoxes(**rule)]
+    transform = v2.Compose([v2.CenterCrop((96, 60)), *FLOATS, *for_boxes, v2.ToPureTensor()])
+    loader = scenes(None, shards, val_transform=transform).val_dataloader()
+    objects = [
+        (label, min(box[2], 94) - max(box[0], 34), box[3] - box[1]) for n in range(24) for label, box in objects_of(n)
+    ]
+    least_side, least_area = rule.get("min_size", 1), rule.get("min_area", 1)
+    large = [label for label, *sides in objects if min(sides) >= least_side and np.prod(sides) >= least_area]
+
+    assert [label for batch in loader for labels in batch["boxes_labels"] for label in labels.tolist()] == large
+    assert 10 < len(large) < sum(width > 0 for _, width, _ in objects)
+    assert not loader.rendering.recipe.pipelines["image"].unknown_steps
+
+
 def test_albumentations_own_rule_for_removing_boxes_holds(shards):
     transform = A.Compose([A.CenterCrop(96, 60)], bbox_params=A.BboxParams("coco", min_visibility=0.99))
     batches = scenes(None, shards, val_transform=transform).val_dataloader()
@@ -221,6 +237,7 @@ def test_a_collate_fn_gets_them_as_tensors(shards):
     [
         ({"train_transform": np.array, "val_transform": np.array}, r"cannot move \['boxes', 'points'\]"),
         ({"train_transform": v2.TrivialAugmentWide()}, "TrivialAugmentWide cannot move"),
+        ({"train_transform": v2.ConvertBoundingBoxFormat("CXCYWH")}, "always XYXY. Convert them in sample_transform"),
         ({"train_transform": [v2.RandomCrop(8)] * 2}, "makes several"),
         ({"train_transform": A.Compose([A.Rotate(border_mode=4)])}, "Set its border_mode=0"),
         ({"recipe": "torchvision_v2"}, "the boxes 'boxes' cannot follow"),

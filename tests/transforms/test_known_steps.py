@@ -156,7 +156,9 @@ def fast_way(pipeline):
 
 
 def test_every_known_step_is_drawn():
-    assert set(NAMES) == set(KNOWN_STEPS)
+    for_boxes = {"SanitizeBoundingBoxes", "ClampBoundingBoxes", "ConvertBoundingBoxFormat"}  # in test_boxes_and_points
+
+    assert set(NAMES) | for_boxes == set(KNOWN_STEPS)
 
 
 @pytest.mark.parametrize("name", NAMES)

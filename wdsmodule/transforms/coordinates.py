@@ -38,12 +38,16 @@ class Coordinates:
     def _clip(self) -> None:
         height, width = self.size
         if len(self.boxes):
-            self.boxes = boxes = np.minimum(np.maximum(self.boxes, 0), (width, height, width, height))
-            is_left = (boxes[:, 2:] - boxes[:, :2]).min(axis=1) >= _LEAST_SIDE
-            if not is_left.all():
-                self.boxes, self.box_numbers = boxes[is_left], self.box_numbers[is_left]
+            self.boxes = np.minimum(np.maximum(self.boxes, 0), (width, height, width, height))
+            self.drop_small_boxes(_LEAST_SIDE)
         if len(self.points):
             self.is_visible = self.is_visible & ((self.points >= 0) & (self.points <= (width, height))).all(axis=1)
+
+    def drop_small_boxes(self, least_side: float, least_area: float = 0) -> None:
+        widths, heights = (self.boxes[:, 2:] - self.boxes[:, :2]).T
+        is_left = (np.minimum(widths, heights) >= least_side) & (widths * heights >= least_area)
+        if not is_left.all():
+            self.boxes, self.box_numbers = self.boxes[is_left], self.box_numbers[is_left]
 
     def _stretch(self, x_factor: float, y_factor: float, x_shift: float = 0, y_shift: float = 0) -> None:
         factors, shifts = np.array([(x_factor, y_factor) * 2, (x_shift, y_shift) * 2], float)

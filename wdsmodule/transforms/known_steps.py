@@ -445,6 +445,9 @@ KNOWN_STEPS: dict[str | None, Known] = {
     "RandomChoice": Known(_choice),
     "RandomOrder": Known(_order),
     "Identity": Known(lambda step, plan: None),
+    "SanitizeBoundingBoxes": Known(lambda step, plan: plan.drop_small_boxes(step.min_size, step.min_area)),
+    "ClampBoundingBoxes": Known(lambda step, plan: None),  # ours are always clamped, and always corners
+    "ConvertBoundingBoxFormat": Known(lambda step, plan: None),
     "ToImage": Known(partial(_becomes, "tv_tensor")),
     "PILToTensor": Known(partial(_becomes, "tensor"), takes_tensors=False),
     "timm.MaybePILToTensor": Known(partial(_becomes, "tensor"), takes_tensors=False),

@@ -75,6 +75,9 @@ class Plan(View):
         self.history.append(lambda other, factor: other.add_move(move.scaled(factor)))
         self._append(move)
 
+    def drop_small_boxes(self, least_side: float, least_area: float) -> None:
+        self.history.append(lambda other, _: other.drop_small_boxes(least_side, least_area))
+
     def add_mirror(self) -> None:
         self.history.append(lambda other, _: other.add_mirror())
         if self.operations:

@@ -12,6 +12,7 @@ from PIL import Image
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
+from wdsmodule.errors import ConfigError
 from wdsmodule.sample import Shape
 from wdsmodule.transforms import operations
 from wdsmodule.transforms.coordinates import COORDINATES
@@ -54,6 +55,8 @@ _LEAVE_PAIRS_BEHIND = (
     *(v2.AutoAugment, v2.RandAugment, v2.TrivialAugmentWide, v2.AugMix, v2.FiveCrop, v2.TenCrop, v2.MixUp, v2.CutMix),
     *(v2.Lambda, v2.ToTensor, v2.PILToTensor, v2.ToPureTensor),
 )
+_FOR_BOXES = ("SanitizeBoundingBoxes", "ClampBoundingBoxes", "ConvertBoundingBoxFormat")
+_CONVERSIONS = ("ToDtype", "ConvertImageDtype", "Normalize")
 _LOSE_POINTS = ("SanitizeKeyPoints", "ClampKeyPoints")
 
 
@@ -78,6 +81,12 @@ class TorchvisionPipeline(Pipeline):
     def check_pairs(self) -> None:
         if (step := _step_that_leaves_pairs(self._steps)) is not None:
             raise self._cannot_move_pairs(step)
+        formats = [step.format for step in self._steps if isinstance(step, v2.ConvertBoundingBoxFormat)]
+        if formats and str(getattr(formats[-1], "value", formats[-1])).upper() != "XYXY":
+            raise ConfigError(
+                f"The transform converts its boxes to {formats[-1]}, but a batch's are always XYXY. "
+                "Convert them in sample_transform, or in your model."
+            )
 
     def make_comparable(self) -> None:
         """Noise falls on a tensor in the order of its memory, in which our tensors differ from torchvision's."""
@@ -390,4 +399,7 @@ def _for_tv_tensors(steps: list[Any]) -> list[Any]:
         v2.PILToTensor: [v2.ToImage()],
     }
     steps = steps[:-1] if steps and type(steps[-1]) is v2.ToPureTensor else steps
-    return [replacement for step in steps for replacement in replacements.get(type(step), [keeping_labels(step)])]
+    steps = [replacement for step in steps for replacement in replacements.get(type(step), [keeping_labels(step)])]
+    # Steps for boxes alone often stand last, where they would hide the pipeline's ending.
+    last = list(takewhile(lambda step: library_name(step) in (*_FOR_BOXES, *_CONVERSIONS), reversed(steps)))[::-1]
+    return steps[: len(steps) - len(last)] + sorted(last, key=lambda step: library_name(step) in _CONVERSIONS)
