@@ -9,6 +9,7 @@ from benchmarks.compare import compare
 from benchmarks.containers import containers
 from benchmarks.feeding import feeding
 from benchmarks.generative import generative
+from benchmarks.interfaces import interfaces
 from benchmarks.packing import packing
 from benchmarks.release import unpack_release
 from benchmarks.remote import remote
@@ -56,6 +57,13 @@ def test_the_other_benchmarks_print_their_tables(jpegs, capsys, monkeypatch):
     scale(shards=2, epoch=768)
 
     assert capsys.readouterr().out.count("\n|---") == 15
+
+
+def test_jobs_run_under_a_trainer_and_in_bench(jpegs, capsys):
+    interfaces(jpegs, only=["two_views"], samples=50, workers=1)
+    (row,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| Two views")]
+
+    assert min(map(float, row.strip("| ").split(" | ")[1:])) > 0
 
 
 def test_the_benchmark_of_a_billion_samples_prints_both_starts(capsys, monkeypatch):
