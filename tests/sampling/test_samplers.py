@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from tests.helpers.making import key, labelled, png, write_files, write_shards
-from tests.helpers.reading import as_rank, global_batches, module, numbers, train_loaders
+from tests.helpers.reading import as_rank, global_batches, module, numbers, only_batch, train_loaders
 from tests.helpers.training import Recorder, recorded, trainer
-from wdsmodule import ClassBalancedSampler, ConfigError, GroupSampler, ImageDataModule, WeightedSampler
+from wdsmodule import ClassBalancedSampler, Column, ConfigError, GroupSampler, ImageDataModule, WeightedSampler
 from wdsmodule.tools.inputs import load_datamodule
 
 SAMPLERS = [WeightedSampler("weight"), ClassBalancedSampler(0.5), GroupSampler(2), GroupSampler(3, "person")]
@@ -172,3 +172,43 @@ def test_samples_without_a_weight_are_refused_with_a_filter_that_works(tmp_path)
     loader = module(shards, sampler=WeightedSampler("weight"), train_filter="weight >= 0").train_dataloader()
 
     assert sorted(numbers(loader)) == list(range(2, 14))
+
+
+def test_a_new_identity_has_one_label_in_validation_and_test(tmp_path):
+    paths = people(tmp_path / "known", "abc"), people(tmp_path / "query", "xb")
+    dm = module(*paths, test_dir=people(tmp_path / "gallery", "bwx"), sampler=GroupSampler(2))
+
+    def labels(loader):
+        return {
+            path[0]: int(label) for batch in loader for path, label in zip(batch["key"], batch["target"], strict=True)
+        }
+
+    assert labels(dm.val_dataloader()) == {"b": 1, "x": 3}
+    assert labels(dm.test_dataloader()) == {"b": 1, "w": 4, "x": 3}
+
+
+@pytest.mark.parametrize("is_a_column", [False, True])
+@pytest.mark.parametrize("container", ["shards", "table"])
+def test_ids_that_are_listed_as_names_stay_names_in_validation(tmp_path, container, is_a_column):
+    def write(name, ids, first):
+        if container == "shards":
+            fields = {first + n: {"png": png(first + n), "json": {"id": id}} for n, id in enumerate(ids)}
+            return write_shards(tmp_path / name, [len(ids)], fields.get, first=first)
+        files = {f"{key(first + n)}.png": png(first + n) for n in range(len(ids))}
+        rows = "".join(f"{file},{id}\n" for file, id in zip(files, ids, strict=True))
+        return write_files(tmp_path / name, {**files, "rows.csv": "file,id\n" + rows}) / "rows.csv"
+
+    paths, known = (write("a", [7, 11, 1500] * 4, 0), write("b", [11, 1, 7, 1501], 20)), ["7", "11", "1500"]
+    as_column = {"target_type": "none", "columns": {"id": Column("id", "label", labels=known)}}
+    options = as_column if is_a_column else {"target_key": "id", "classes": known}
+    dm = module(*paths, sampler=GroupSampler(2, "id" if is_a_column else None), **options)
+
+    assert only_batch(dm.val_dataloader())["id" if is_a_column else "target"].tolist() == [1, 3, 0, 4]
+
+
+def test_whole_identities_can_be_held_out(tmp_path):
+    shards = write_shards(tmp_path, [80], lambda n: {"png": png(n), "cls": n // 4})
+    dm = module(shards, val_split=0.2, split_by="cls", sampler=GroupSampler(2))
+    trained, validated = ({n // 4 for n in numbers(loader)} for loader in (dm.train_dataloader(), dm.val_dataloader()))
+
+    assert len(validated) == len(validated - trained) == 4

@@ -23,7 +23,7 @@ from wdsmodule.dataset.label_checks import (
 from wdsmodule.dataset.opener import Opener, Search, UnopenedPart
 from wdsmodule.dataset.scan import can_scan
 from wdsmodule.dataset.selection import label_scan
-from wdsmodule.errors import ConfigError
+from wdsmodule.errors import ConfigError, DataError
 from wdsmodule.forking import cached_property
 from wdsmodule.formats.source import Source, Stream
 from wdsmodule.kinds.kind import Kind
@@ -39,6 +39,7 @@ from wdsmodule.schema.classes import (
     refuse_repeated_names,
     refuse_unknown_classes,
     resolve_classes,
+    with_new_identities,
 )
 from wdsmodule.schema.columns import Schema
 from wdsmodule.schema.labels import LabelLayout, declared_layout, may_imply_labels
@@ -72,14 +73,29 @@ class ClassResolver:
     def settled_as(self, classes: ClassList) -> ClassResolver:
         return ClassResolver(self._opener, self._defining, classes, is_settled=True)
 
-    def widened_by(self, others: Sequence[Search]) -> ClassResolver:
-        """Give the names that only `others` have the next labels. Bare numbers may then be any."""
-        known = list(self.class_list.names or ())
-        opened = [(unopened, unopened.source.open()) for search in others for unopened in self._opener.find(*search)]
-        probed = [(self._opener.probed(unopened, source), unopened.config) for unopened, source in opened]
-        found = [self._vocabulary(source, config, is_counted=True).names or () for source, config in probed]
-        names = known + sorted(set().union(*found) - set(known)) if any(found) else None
-        return self.settled_as(ClassList(names, len(names)) if names else ClassList())
+    def widened_by(self, splits: Sequence[Sequence[Search]]) -> ClassResolver:
+        """Give the identities that only `splits` have the next labels. All but the last may be gone."""
+        are_ids, found = self._takes_ids(), []
+        for searches in splits:
+            with suppress(*() if searches is splits[-1] else [DataError]):
+                found.append([self._identities(probed, config, are_ids) for probed, config in self._probed(searches)])
+        return self.settled_as(with_new_identities(self.class_list, found, are_ids=are_ids))
+
+    def _probed(self, searches: Sequence[Search]) -> list[tuple[ProbedSource, Config]]:
+        parts = [unopened for search in searches for unopened in self._opener.find(*search)]
+        return [(self._opener.probed(unopened, unopened.source.open()), unopened.config) for unopened in parts]
+
+    def _identities(self, probed: ProbedSource, config: Config, are_ids: bool) -> Vocabulary:
+        if are_ids and probed.inference.layout.classes is None:
+            return Vocabulary.of_labels(probed.source.origin, _tally(probed))
+        return self._vocabulary(probed, config, is_counted=True)
+
+    def _takes_ids(self) -> bool:
+        labelers = [labeler_for(Vocabulary(""), self.class_list, self._given)]
+        with suppress(DataError):  # evaluation alone needs no training data
+            kinds = [self._target_kind(*probed) for probed in self._probed(self._defining)] if self._given.names else []
+            labelers += [kind.labeler for kind in kinds if isinstance(kind, Classified)]
+        return any(labeler.takes_ids for labeler in labelers)
 
     @cached_property
     def class_list(self) -> ClassList:
@@ -261,9 +277,8 @@ class ClassResolver:
         if isinstance(kind, MultiLabel) and kind.marks:
             return Vocabulary(source.origin, count=kind.marks)
         has_names = isinstance(kind, Classified) and kind.has_names
-        if (
-            source.storage.remote
-        ):  # a scan downloads everything, so scan only to learn names that the user has not given
+        if source.storage.remote:
+            # A scan downloads everything, so scan only to learn names that the user has not given.
             must_scan = has_names and self._given.names is None and can_scan(source, probed.cache)
         else:
             # A label in a field of its own is a number as a rule, while one in JSON is often a name.
@@ -272,9 +287,8 @@ class ClassResolver:
         if not must_scan:
             return Vocabulary(source.origin)
 
-        vocabulary = Vocabulary.of_labels(
-            source.origin, _tally(probed), known_names if source.contents.names_files else ()
-        )
+        may_be_names = source.contents.names_files or self._given.are_ids
+        vocabulary = Vocabulary.of_labels(source.origin, _tally(probed), known_names if may_be_names else ())
         if layout.place is not None:
             self._doubts.settle(splits_as_classes(vocabulary, self._given))
         defines_classes = self._given == ClassList() and any(

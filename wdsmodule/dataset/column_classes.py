@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from wdsmodule.config.columns import Column
+from wdsmodule.config.split_config import Config
 from wdsmodule.dataset.dataset import ProbedSource
 from wdsmodule.dataset.opener import Opener, Search, UnopenedPart
 from wdsmodule.dataset.scan import can_scan
@@ -17,7 +18,15 @@ from wdsmodule.kinds.boxes import BoxLabels
 from wdsmodule.kinds.kind import Kind
 from wdsmodule.kinds.targets import Classified, MultiLabel
 from wdsmodule.sampling.samplers import sampler_in
-from wdsmodule.schema.classes import ClassList, Vocabulary, extended, labeler_for, resolve_classes, unknown_classes
+from wdsmodule.schema.classes import (
+    ClassList,
+    Vocabulary,
+    extended,
+    labeler_for,
+    resolve_classes,
+    unknown_classes,
+    with_new_identities,
+)
 from wdsmodule.schema.columns import SourceColumn
 from wdsmodule.schema.infer import Inference
 
@@ -55,17 +64,18 @@ class ColumnClasses:
         if column.name not in self.lists:
             self.lists[column.name] = self._learnt(column.name, given)
         classes, vocabulary = self.lists[column.name], _vocabulary(unopened, column, probed, given)
-        sampler = sampler_in(config.ordering)
-        if config.split != "train" and sampler and sampler.group_size > 1 and sampler.field == column.choices[0].key:
-            classes = self._with_new_identities(classes, column.name, config.split)
+        if config.split != "train" and _may_be_new(column, config):
+            widened = self._with_new_identities(classes, column.name, config.split)
+            classes = classes if kind.has_names and not widened.names else widened
         labeler = labeler_for(vocabulary, classes, given)
         origin = f"{vocabulary.origin}: {column.name!r}"
         if kind.has_names and not labeler.label_of:
-            raise ConfigError(f"{origin} holds names, and cannot be read whole in advance. List them in its labels.")
+            remedy = "Take labels that are numbers" if isinstance(kind, BoxLabels) else "List them in its labels"
+            raise ConfigError(f"{origin} holds names, and cannot be read whole in advance. {remedy}.")
         if config.split != "predict" and (unknown := unknown_classes(vocabulary, labeler)):
             lacking = "its labels lack" if given.names else "training lacks"
             raise ConfigError(f"{origin} has classes that {lacking}: {listed(unknown)}. List all in its labels.")
-        if isinstance(kind, MultiLabel) and (kind.marks or labeler.count) != (labeler.count or kind.marks or -1):
+        if isinstance(kind, MultiLabel) and not _has_one_length(kind.marks, labeler.count):
             raise ConfigError(f"{origin} needs its true number of classes. Give it, or their names, as its labels.")
         return replace(kind, labeler=labeler)
 
@@ -76,9 +86,11 @@ class ColumnClasses:
         return extended(ClassList(earlier, len(earlier)), classes, given) if earlier and not given.names else classes
 
     def _with_new_identities(self, classes: ClassList, name: str, split: str) -> ClassList:
-        found = [vocabulary.names or () for vocabulary in self._vocabularies(name, split, ClassList())]
-        names = [*(classes.names or ()), *sorted(set().union(*found) - set(classes.names or ()))]
-        return ClassList(names, len(names)) if names else ClassList()
+        splits = [each for each in dict.fromkeys(("val", split)) if each in self._searches]
+        found = [self._vocabularies(name, each, ClassList()) for each in splits]
+        trained = self._vocabularies(name, next(iter(self._searches)), classes)
+        are_ids = any(labeler_for(vocabulary, classes, classes).takes_ids for vocabulary in trained)
+        return with_new_identities(classes, found, are_ids=are_ids)
 
     def _parts_of(self, split: str) -> list[UnopenedPart]:
         return [unopened for search in self._searches[split] for unopened in self._opener.find(*search)]
@@ -101,6 +113,17 @@ class ColumnClasses:
                 if column.name == name and isinstance(column.kind, Classified)
             ]
         return []
+
+
+def _may_be_new(column: SourceColumn, config: Config) -> bool:
+    """Say whether evaluation may have classes that training lacks: a rare kind of object, or an unseen identity."""
+    sampler = sampler_in(config.ordering)
+    is_identity = sampler is not None and sampler.group_size > 1 and sampler.field == column.choices[0].key
+    return is_identity or isinstance(column.kind, BoxLabels)
+
+
+def _has_one_length(marks: int, classes: int | None) -> bool:
+    return len({marks, classes} - {0, None}) == 1
 
 
 def _given(column: Column | None) -> ClassList:

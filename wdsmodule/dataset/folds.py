@@ -132,13 +132,20 @@ def _fold_of(parts: Sequence[Part], selection: Selection) -> _Marks:
     shares = [share, 1 - share] if selection.fold is None else [1 / selection.folds] * selection.folds
 
     slot = digest_of("folds", origin, selection.split_by, shares, seed)
-    folds = parts[0].cache.array(partial(assigned_folds, groups, strata, shares, seed), slot=slot, length=len(groups))
+    folds = parts[0].cache.array(partial(_filled_folds, groups, strata, shares, seed), slot=slot, length=len(groups))
     if not np.bincount(folds, minlength=len(shares)).all():
         raise ConfigError(
             f"{origin} has {len(np.unique(groups)):,} groups, too few to fill {len(shares)} parts at "
             f"val_split={share}. Raise val_split, or set split_by to a field with more values."
         )
     return folds == (selection.fold or 0)
+
+
+def _filled_folds(groups: Ids, strata: Ids, shares: Sequence[float], seed: int) -> NDArray[np.int16]:
+    """Where each group is a class of its own, as identities are, stratifying would give all to the largest fold."""
+    folds = assigned_folds(groups, strata, shares, seed)
+    are_filled = np.bincount(folds, minlength=len(shares)).all()
+    return folds if are_filled else assigned_folds(groups, np.zeros_like(strata), shares, seed)
 
 
 def assigned_folds(groups: Ids, strata: Ids, shares: Sequence[float], seed: int) -> NDArray[np.int16]:

@@ -86,6 +86,13 @@ class Labeler:
     def _by_composed(self) -> dict[str, str]:
         return {composed(name): name for name in self.label_of}
 
+    @property
+    def takes_ids(self) -> bool:
+        """Whether the class names are numbers, which samples hold in the place of their labels."""
+        return bool(self.label_of) and (
+            self._names_are_ids or (self.by_name and all(map(str.isdecimal, self.label_of)))
+        )
+
     @cached_property
     def _names_are_ids(self) -> bool:
         """Whether the names are numbers that are too large to be labels, so that no number can mean both."""

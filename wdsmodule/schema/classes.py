@@ -20,6 +20,7 @@ class ClassList:
     names: Sequence[str] | None = None
     count: int | None = None
     owner: str = field(default="the classes argument", compare=False, repr=False)  # who gave the names, for messages
+    are_ids: bool = field(default=False, repr=False)  # a stored number is a name, and no label
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,21 @@ def extended(earlier: ClassList, found: ClassList, given: ClassList) -> ClassLis
     return ClassList(names, given.count or len(names))
 
 
+def with_new_identities(known: ClassList, of_splits: Iterable[Sequence[Vocabulary]], *, are_ids: bool) -> ClassList:
+    """Give the names that only evaluation has the next labels, split after split. Bare numbers may then be any.
+
+    >>> splits = [[Vocabulary("val", ["x", "a"], True)], [Vocabulary("test", ["w", "x"], True)]]
+    >>> with_new_identities(ClassList(["a"], 1), splits, are_ids=False).names
+    ['a', 'x', 'w']
+    """
+    names, has_names = list(known.names or ()), False
+    for vocabularies in of_splits:
+        found = [vocabulary.names or (vocabulary.tally if are_ids else None) or () for vocabulary in vocabularies]
+        names += sorted(set().union(*found) - set(names))
+        has_names |= any(found)
+    return ClassList(names, len(names), are_ids=are_ids) if has_names else ClassList()
+
+
 def labeler_for(vocabulary: Vocabulary, classes: ClassList, given: ClassList) -> Labeler:
     """Map one source's labels to the common class list.
 
@@ -112,7 +128,7 @@ def labeler_for(vocabulary: Vocabulary, classes: ClassList, given: ClassList) ->
     label_of = _label_of_name(names or ())
     labeler = partial(Labeler, label_of, classes.count, names=names or ())
     if source_names is None:
-        return labeler(by_name=set(label_of) == {"-1", "1"})
+        return labeler(by_name=classes.are_ids or set(label_of) == {"-1", "1"})
     if vocabulary.by_name and (synsets := synsets_of_numbers(source_names, names or ())):
         return labeler(by_name=False, source_names=synsets)
     if vocabulary.by_name:
