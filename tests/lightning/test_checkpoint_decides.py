@@ -8,7 +8,7 @@ import torch
 from torchvision import transforms
 
 from tests.helpers.making import key, png, write_files, write_folders, write_shards, write_table
-from tests.helpers.reading import module
+from tests.helpers.reading import module, number
 from tests.helpers.training import WEIGHTS_ONLY, trainer
 from wdsmodule import ConfigError, GenericDataModule, ImageDataModule, ImageNetDataModule
 
@@ -333,3 +333,40 @@ def test_what_is_assigned_at_an_epochs_end_is_in_its_checkpoint(tmp_path, run):
 
     assert [len(own.images[key(20)][0]) for own in (model, resumed)] == [10, 10]
     assert key(0) not in resumed.trained
+
+
+def test_a_trained_sample_that_comes_into_a_held_out_group_is_refused(tmp_path, run):
+    def data(patient_of, **options):
+        files = {f"{key(n)}.png": png(n) for n in patient_of}
+        rows = "".join(f"{key(n)}.png,{n % 2},p{patient}\n" for n, patient in patient_of.items())
+        table = write_files(tmp_path / "set", {**files, "rows.csv": "file,label,patient\n" + rows}) / "rows.csv"
+        return module(table, val_split=0.2, split_by="patient", batch_size=1, **options)
+
+    patients = {n: n // 2 for n in range(20)}
+    first = run.fit(data(patients))
+    held = patients[number(min(first.validated))]
+    grown = patients | {20: held, 21: 100}
+    assert run.fit(data(grown, **GO_ON)).validated.keys() == {*first.validated, f"{key(20)}.png"}
+
+    for moved in (number(min(first.trained)), 21):
+        with pytest.raises(ConfigError, match="1 samples have come into groups that the checkpoint holds out"):
+            run.fit(data(grown | {moved: held}, **GO_ON))
+        with pytest.raises(ConfigError, match="Give each its earlier 'patient'"):
+            run.validate(data(grown | {moved: held}))
+
+
+def test_the_classes_of_a_probe_beside_training_without_labels_are_kept(tmp_path, run):
+    def data(name, classes, **options):
+        val = write_files(tmp_path / name, {f"{folder}/1.png": png(ord(folder[-1])) for folder in classes})
+        return module(shards, val, target_type={"train": "none", "val": "c2i"}, **options)
+
+    shards = write_shards(tmp_path / "set", [6])
+    run.fit(data("all", ["a", "b", "c"]))
+
+    assert run.validate(data("some", ["b", "c"])).validated == {"b/1.png": 1, "c/1.png": 2}
+    assert run.fit(data("more", ["a", "ad", "b", "c"], **GO_ON)).validated == {
+        "a/1.png": 0,
+        "b/1.png": 1,
+        "c/1.png": 2,
+        "ad/1.png": 3,
+    }

@@ -22,6 +22,7 @@ from wdsmodule.ids import Ids, spread
 from wdsmodule.sample import Sample
 
 HeldOutRecord = dict[str, Any]
+_MOST_TRAINED_KEYS = 1_000_000  # each takes 11 bytes of a checkpoint
 _WITNESSES = 16  # held-out samples whose content shows whether the keys still mean the same
 
 
@@ -38,7 +39,33 @@ def record_of(divided: Divided, selection: Selection) -> HeldOutRecord:
     units = np.unique(np.concatenate([_units(part, selection.split_by) for part in held]))
     if any(np.isin(_units(part, selection.split_by), units).any() for part in trained):
         return record
-    return {**record, "units": b64encode(units.astype("<i8").tobytes()).decode(), "witnesses": _witnesses(held[0])}
+    return with_trained_keys({**record, "units": _as_text(units), "witnesses": _witnesses(held[0])}, divided)
+
+
+def with_trained_keys(record: HeldOutRecord, divided: Divided) -> HeldOutRecord:
+    """Add the keys that are trained on, by which a sample is noticed that is later given a held-out group."""
+    trained, held = ([part for pair in divided for part in pair[side].filled_parts] for side in (0, 1))
+    is_worth_it = record["settings"]["split_by"] is not None and sum(map(len, trained)) <= _MOST_TRAINED_KEYS
+    if not is_worth_it or not all(map(_has_cheap_keys, [*trained, *held])):
+        return record
+    keys, held_keys = (np.concatenate([_units(part, None) for part in parts]) for parts in (trained, held))
+    if np.isin(held_keys, keys).any():  # they repeat, and so tell nothing
+        return record
+    return {**record, "trained keys": _as_text(np.union1d(keys, _as_hashes(record.get("trained keys", ""))))}
+
+
+def trained_among(held: Dataset, record: HeldOutRecord) -> int:
+    trained = _as_hashes(record.get("trained keys", ""))
+    parts = filter(_has_cheap_keys, held.filled_parts) if len(trained) else ()
+    return sum(int(np.isin(_units(part, None), trained).sum()) for part in parts)
+
+
+def _as_text(hashes: Ids) -> str:
+    return b64encode(hashes.astype("<i8").tobytes()).decode()
+
+
+def _as_hashes(text: str) -> Ids:
+    return np.frombuffer(b64decode(text), "<i8")
 
 
 def divided_as_recorded(
@@ -55,7 +82,7 @@ def divided_as_recorded(
 
 
 def is_held_out(part: Part, record: HeldOutRecord) -> np.ndarray:
-    return np.isin(_units(part, record["settings"]["split_by"]), np.frombuffer(b64decode(record["units"]), "<i8"))
+    return np.isin(_units(part, record["settings"]["split_by"]), _as_hashes(record["units"]))
 
 
 def keys_of_other_images(record: HeldOutRecord, held: Dataset) -> Iterator[str]:

@@ -169,4 +169,6 @@ def _overlap_remedy(part: Part, config: Config, trained: Sequence[Part]) -> str:
         remedy = f"If each table has its own folder of images, set image_root={{'train': ..., '{split}': ...}}"
     else:
         remedy = "Give each split a path of its own"
+    if None not in config.paths.sets(split):
+        remedy += ", or name a set 'train' if it is meant to hold training's samples"
     return f"{remedy}. To hold out a part of the training data, set val_split in the place of val_dir."

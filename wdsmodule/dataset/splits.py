@@ -26,7 +26,7 @@ from wdsmodule.dataset.dataset import Dataset, Part
 from wdsmodule.dataset.distinct_keys import with_distinct_keys
 from wdsmodule.dataset.exclude_checks import unclear_exclude
 from wdsmodule.dataset.folds import split_off
-from wdsmodule.dataset.held_out import HeldOutRecord, divided_as_recorded, record_of
+from wdsmodule.dataset.held_out import HeldOutRecord, divided_as_recorded, record_of, with_trained_keys
 from wdsmodule.dataset.label_checks import fewer_classes_than_training, target_unlike_training
 from wdsmodule.dataset.opener import Opener, Search, UnopenedPart, cannot_be_streamed
 from wdsmodule.dataset.overlap import holds_a_file_twice, is_named_as_training, may_overlap, overlap, shared_image_root
@@ -106,7 +106,8 @@ class Splits:
         selection, divided = self._config.selection, self._train_and_held_out()
         if self._held_out_record is None and selection.val_split and divided is not None:
             pairs = [(rest, held) for rest, held in divided if held is not None]
-            self._held_out_record = self._inherited_held_out if self.keeps_held_out else record_of(pairs, selection)
+            inherited = self._inherited_held_out if self.keeps_held_out else None
+            self._held_out_record = with_trained_keys(inherited, pairs) if inherited else record_of(pairs, selection)
         return self._held_out_record
 
     def labelled_by(self, classes: ClassList) -> Splits:
@@ -356,7 +357,9 @@ class Splits:
         draws_identities = sampler is not None and sampler.group_size > 1 and sampler.field is None
         if not draws_identities or split == "predict" or not self.configs[split].reading.has_labels:
             return self.class_resolver
-        return self.class_resolver.widened_by(self._labelled_sets(split))
+        # Validation's identities come first, so that a query and a gallery may be different splits.
+        earlier = ["val"] if split == "test" and self.configs["val"].is_named else []
+        return self.class_resolver.widened_by([self._labelled_sets(name) for name in (*earlier, split)])
 
     def _classes_that_training_ignores(self) -> set[str]:
         """Return the class names that train_dir would have under the defining split's arguments."""

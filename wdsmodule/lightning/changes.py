@@ -11,7 +11,7 @@ import numpy as np
 from wdsmodule.config.keys import KeySet
 from wdsmodule.config.split_config import Config
 from wdsmodule.dataset.dataset import Dataset
-from wdsmodule.dataset.held_out import keys_of_other_images, settings_of
+from wdsmodule.dataset.held_out import keys_of_other_images, settings_of, trained_among
 from wdsmodule.dataset.overlap import is_named_as_training
 from wdsmodule.dataset.splits import Splits
 from wdsmodule.dataset.trained import trained_samples
@@ -160,6 +160,9 @@ def _of_held_out(state: State, splits: Splits, config: Config, *, is_resumed: bo
         if keys := list(keys_of_other_images(record, held)):
             finding = f"Keys such as {keys[0]!r} name other images than they did for the checkpoint, {_LEAK}"
             yield Doubt("overlap", finding, "Give each sample its earlier key, or set val_dir.")
+        elif count := trained_among(held, record):
+            finding = f"{count:,} samples have come into groups that the checkpoint holds out, {_LEAK}"
+            yield Doubt("overlap", finding, f"Give each its earlier {config.selection.split_by!r}, or set val_dir.")
     elif record and record["settings"] != settings_of(config.selection):
         settings = ", ".join(f"{name}={value!r}" for name, value in record["settings"].items())
         yield Doubt("overlap", f"val_split holds out other samples than it did, {_LEAK}", f"Set {settings}.")

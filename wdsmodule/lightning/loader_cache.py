@@ -115,6 +115,10 @@ class LoaderCache:
         classes, trained = self.class_lists.of_checkpoint, self._made_from.get("train")
         if trained is not None and trained.configs["train"].reading.has_classes:
             classes = trained.class_resolver.class_list
+        elif (
+            trained is not None and self._made_from.get("val") is trained and trained.configs["val"].reading.has_classes
+        ):
+            classes = trained.class_resolver.class_list  # as for a probe beside training without labels
         if classes is None or classes.count is None:
             return None
         return {"names": None if classes.names is None else list(classes.names), "count": classes.count}
