@@ -4,6 +4,7 @@ import io
 import os
 import shutil
 
+import pyarrow.parquet
 import pytest
 import yaml
 from PIL import Image
@@ -327,3 +328,16 @@ def test_an_index_directory_that_does_not_exist_is_refused(tmp_path, filtered):
 
     with pytest.raises(ConfigError, match="typo, which is no directory"):
         filtered().train_dataloader()
+
+
+def test_a_table_of_float32_stops_nothing_at_a_threshold_that_it_rounds(tmp_path, filtered):
+    def sample(n):
+        return scraped(n) | {"json": about(n) | {"score": score_of(n) + 0.1}}
+
+    for path in write_scraped(tmp_path / "set", [SIZE] * SHARDS, sample=sample).glob("*.parquet"):
+        table = pyarrow.parquet.read_table(path)
+        place = table.column_names.index("score")
+        pyarrow.parquet.write_table(table.set_column(place, "score", table["score"].cast("float32")), path)
+    found = numbers_in(checked_steps([filtered(5.1).train_dataloader()]))
+
+    assert set(map(score_of, found)) - {5} == {6, 7, 8, 9}

@@ -8,12 +8,18 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
+
 from wdsmodule.formats.names import column_name
 from wdsmodule.storage.fetch import read_file_if_there
 from wdsmodule.storage.location import File
 from wdsmodule.storage.service import Access
 
 _STATUS, _STORED = "status", "success"  # the other rows are downloads that failed
+
+
+def _as_float32(value: Any) -> Any:
+    return float(np.float32(value)) if isinstance(value, float) else value
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,7 @@ class InTable:
     paths: tuple[str, ...]  # in the JSON; each begins with the name of a column
     value: Callable[[dict[str, Any]], Any]
     may_be_null: bool = True
-    stored_as: Callable[[Any], Any] = lambda value: value  # what a table may rightly say in the place of a true value
+    stored_as: Callable[[Any], Any] = _as_float32  # what a table may rightly say in the place of a true value
 
     def columns_among(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if any(column_name(path).startswith(column_name(name)) for path in self.paths)]
