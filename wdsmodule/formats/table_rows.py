@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, TextIO
 
 from wdsmodule.errors import ConfigError, listed
 from wdsmodule.formats.arrow_footer import import_pyarrow
-from wdsmodule.formats.coco import coco_rows
+from wdsmodule.formats.coco import coco_rows, is_coco
 from wdsmodule.formats.names import ARRAY_SUFFIXES, IMAGE_SUFFIXES, UNNAMED_TARGET, column_name, is_media
 from wdsmodule.sample import GIB, MIB, Limits
 from wdsmodule.text import decode_text
@@ -131,7 +131,7 @@ def _json_records(text: str, path: str) -> list[TableRow] | None:
 def _records_of_object(document: dict[str, Any], path: str) -> list[Any]:
     if isinstance(pairs := document.get("labels"), list):
         return [{"file_name": pair[0], "label": pair[1]} if _is_pair(pair) else pair for pair in pairs]
-    if isinstance(document.get("images"), list) and isinstance(document.get("annotations"), list):
+    if is_coco(document):
         return coco_rows(document, path)
     column = "file_name" if all(map(is_media, document)) else "key"
     if column == "key" and len(set(map(type, document.values()))) > 1:
