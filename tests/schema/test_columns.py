@@ -190,6 +190,14 @@ def test_a_scaled_pair_keeps_its_pixels_and_is_aligned(tmp_path, options, spare)
             assert torch.equal(batch["mask"], (batch["hr"][:, 0] * 255).round().long())
 
 
+def test_data_without_its_pair_is_not_resized_either(tmp_path):
+    paths = write_shards(tmp_path / "a", [6], pair), write_files(tmp_path / "b", {"1.png": pair(1)["lr.png"]})
+    options = {"image_key": {"train": "lr.png"}, "columns": {"train": SCALED}, "target_type": "none"}
+    (image,) = only_batch(module(paths[0], predict_dir=paths[1], **options).predict_dataloader())["image"]
+
+    np.testing.assert_allclose(image.permute(1, 2, 0) * 255, noise(1, 60, 90)[1::3, 1::3][6:14, 11:19], atol=0.01)
+
+
 def test_a_scaled_pair_follows_a_recipe_that_resizes_and_moves(tmp_path):
     def smooth(n):
         large = Image.fromarray(noise(n, 4, 6)).resize((192, 128), Image.Resampling.BICUBIC)

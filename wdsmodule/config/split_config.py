@@ -142,10 +142,13 @@ def _defaults_beside(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> d
     return kept
 
 
-def _default_recipe(arguments: Mapping[str, Any], name: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+def _default_recipe(
+    arguments: Mapping[str, Any], of_training: Mapping[str, Any], name: str, fields: Mapping[str, Any]
+) -> dict[str, Any]:
     """Return the arguments for a DataModule's own recipe, with the `fields` that the user has changed."""
     columns = [column for _, _, column in columns_in(arguments)]
-    if any((column.scale or 1) > 1 for column in columns):  # a resize would change what the model has to restore
+    # A resize would change what the model has to restore, also where it predicts.
+    if any((column.scale or 1) > 1 for _, _, column in (*columns_in(arguments), *columns_in(of_training))):
         return {"recipe": {"name": "crop", **(_ADM_VALUES if name == "adm" else {}), **fields}}
     if name == DEFAULT_RECIPE and any(column.kind in MOVING_KINDS for column in columns):
         # Its augmentation would paint into masks, and its erasing would hide what they show.
@@ -195,7 +198,8 @@ class Config:
         arguments = {**_defaults_beside(given, defaults), **given}
         names_a_recipe = "recipe" in given and not is_only_fields(given["recipe"])
         if not names_a_recipe:
-            arguments |= _default_recipe(arguments, defaults.get("recipe", DEFAULT_RECIPE), given.get("recipe", {}))
+            of_training, name = _arguments_of_split(parsed, "train", None), defaults.get("recipe", DEFAULT_RECIPE)
+            arguments |= _default_recipe(arguments, of_training, name, given.get("recipe", {}))
         sections: dict[str, Any] = {name: section.of(arguments) for name, section in _SECTIONS.items()}
         by_split = {name: value for name, value in parsed.items() if isinstance(value, BySplit)}
         return cls(**sections, split=split, by_split=by_split, given=frozenset(given), names_a_recipe=names_a_recipe)
@@ -228,10 +232,10 @@ class Config:
 
     def _check_columns(self) -> None:
         columns, batches = columns_in(vars(self.reading)), self.batches
-        names = Counter([*_RESERVED_NAMES, *(name for _, name, _ in columns)])
+        taken = [name for name in _RESERVED_NAMES if name != "caption" or batches.tokenizer is not None]
+        taken += ["padding"] if batches.pad_evaluation else []
+        names = Counter([*taken, *(name for _, name, _ in columns)])
         names.update(f"{name}_labels" for _, name, column in columns if column.kind == "boxes")
-        names["caption"] -= batches.tokenizer is None
-        names["padding"] += batches.pad_evaluation
         for argument, name, _ in columns:
             refuse(not batches.gives_dicts, f"{argument} come only in dict batches. Set output='dict'.")
             remedy = f"Write a JSON value of that name as 'json:{name}'" if argument == "extras" else "Choose another"

@@ -95,7 +95,12 @@ def _of_replaced_arguments(rendering: Rendering) -> Iterator[Doubt]:
     for name in sorted(config.given & {"image_size", f"{side}_crop_size"}):
         if transform.output_size != shape_of(size := getattr(config.images, name)):
             finding = f"{replaces}, and does not give the {name} of {size}."
-            yield Doubt("idle_argument", finding, f"Unset {name}, and set the size in the transform.")
+            other = "val" if rendering.training else "train"
+            is_for_other = name == "image_size" and f"{other}_transform" not in config.given
+            remedy = (
+                f"Give it as {other}_crop_size." if is_for_other else "Unset it, and set the size in the transform."
+            )
+            yield Doubt("idle_argument", finding, remedy)
     if side == "val" and "val_resize_size" in config.given:
         yield Doubt("idle_argument", f"{replaces}, so val_resize_size has no effect.", "Resize in the transform.")
     serves_batches = transform.mixes or transform.repeats > 1

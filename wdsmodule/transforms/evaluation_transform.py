@@ -16,6 +16,7 @@ _SIZING = ("Resize", "CenterCrop", "Pad", "SmallestMaxSize", "LongestMaxSize", "
 _CONVERTING = (
     *("Normalize", "ToTensor", "ToTensorV2", "ToImage", "PILToTensor", "ToPILImage", "ToPureTensor"),
     *("ToDtype", "ConvertImageDtype", "ToFloat", "Grayscale", "RGB", "SanitizeBoundingBoxes", "ClampBoundingBoxes"),
+    "ConvertBoundingBoxFormat",
 )
 _ROTATING = ("RandomRotation", "Rotate")
 # These augment, unless they always run.

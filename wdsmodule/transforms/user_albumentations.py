@@ -91,6 +91,8 @@ class AlbumentationsPipeline(Pipeline):
             transform = _with_coordinates(copy.deepcopy(transform), pairs)
             further = [name for name in self._targets if self._targets[name] != "mask"]
             transform.add_targets({self._targets[name]: "mask" if name in pairs.masks else "image" for name in further})
+        elif pairs.are_in_other_splits:
+            transform = _with_coordinates(transform, pairs)
         super().__init__(transform, pairs)
 
     def check_pairs(self) -> None:
@@ -201,16 +203,17 @@ class FastAlbumentationsPipeline(AlbumentationsPipeline):
 
 
 def _with_coordinates(transform: Any, pairs: Pairs) -> Any:
-    """Return a Compose that takes boxes and points in our form, and keeps the user's rules for removing boxes."""
-    if not pairs.have_coordinates:
-        return transform
+    """Return a Compose that takes our boxes and points, if any, and keeps the user's rules for removing boxes."""
     is_compose = _library_name(transform) == "Compose"
+    if not pairs.have_coordinates and not (is_compose and transform.processors):
+        return transform
     users = getattr(transform.processors.get("bboxes"), "params", None) if is_compose else None
     limits = {name: getattr(users, name) for name in _LIMITS_OF_BOXES if hasattr(users, name)}
     quiet = {"telemetry": False} if "telemetry" in signature(albumentations.Compose).parameters else {}
+    for_boxes = albumentations.BboxParams("pascal_voc", label_fields=["box_numbers"], **limits)
     return albumentations.Compose(
         transform.transforms if is_compose else [transform],
-        bbox_params=albumentations.BboxParams("pascal_voc", label_fields=["box_numbers"], **limits),
+        bbox_params=for_boxes if pairs.have_coordinates else None,
         keypoint_params=albumentations.KeypointParams("xy", label_fields=["point_numbers"]) if pairs.points else None,
         p=transform.p if is_compose else 1,
         **quiet,

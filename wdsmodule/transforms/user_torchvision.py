@@ -73,6 +73,8 @@ class TorchvisionPipeline(Pipeline):
         super().__init__(transform, pairs)
         written = _flattened(transform)
         adapted = _for_tv_tensors(written)
+        if not pairs.have_coordinates:  # as in data to predict on
+            adapted = [step for step in adapted if library_name(step) not in _FOR_BOXES]
         could_move_pairs = not pairs.scaled_images and _step_that_leaves_pairs(adapted) is None
         self._takes_tv_tensors = bool(pairs) or (pairs.are_in_other_splits and could_move_pairs)
         self._steps = adapted if self._takes_tv_tensors else written
