@@ -2,12 +2,14 @@
 
 import json
 
+import albumentations as A
 import numpy as np
 import pyarrow.parquet
 import pytest
 import torch
 from PIL import Image
 from torchvision import tv_tensors
+from torchvision.transforms import v2
 
 import wdsmodule
 from tests.helpers.making import encoded, key, write_files, write_shards
@@ -266,3 +268,139 @@ def test_inspect_draws_them(tmp_path):
     colours = {colour for _, colour in Image.open(tmp_path / "sheet.png").getcolors(1 << 20)}
 
     assert {(0, 255, 0), (255, 0, 0)} <= colours  # of the boxes, and of each object's first point
+
+
+COCO = {"boxes": Column("objects.bbox", "boxes", format="xywh", labels="objects.category_id")}
+
+
+def changed_coco(root, change):
+    document = json.loads((path := write_coco(root, NUMBERS)).read_text())
+    change(document)
+    path.write_text(json.dumps(document))
+    return path
+
+
+def setting(part, name, value):
+    return lambda document: [entry.update({name: value(entry[name])}) for entry in document[part]]
+
+
+@pytest.mark.parametrize("name", ["image_id", "iscrowd", "category_id"])
+def test_cocos_numbers_may_be_text(tmp_path, name):
+    path = changed_coco(tmp_path, setting("annotations", name, str))
+
+    assert_are_as_drawn(whole(path, COCO, image_root=tmp_path / "images"))
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (setting("images", "id", lambda id: id // 2 * 2), "the same id"),
+        (setting("images", "id", lambda id: id + 100), "no image has their image_id"),
+        (setting("images", "width", lambda width: width // 2), r"said to have 64 x 96 pixels, but has 128 x 96"),
+    ],
+)
+def test_coco_that_contradicts_itself_or_its_files_is_refused(tmp_path, change, words):
+    with pytest.raises(ConfigError, match=words):
+        whole(changed_coco(tmp_path, change), COCO, image_root=tmp_path / "images").setup("validate")
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        v2.Compose([v2.ToImage(), v2.RandomHorizontalFlip(), v2.SanitizeBoundingBoxes()]),
+        A.Compose([A.HorizontalFlip()], bbox_params=A.BboxParams("coco", label_fields=["classes"])),
+    ],
+)
+def test_a_test_set_without_annotations_is_predicted_on_with_trainings_transform(tmp_path, transform):
+    bare = changed_coco(tmp_path / "b", lambda document: document.pop("annotations"))
+    options = {"predict_dir": tmp_path / "b/images", "columns": COCO, "target_type": "none", "batch_size": 10}
+    for predicted in ({}, {"predict_dir": bare}):
+        roots = {"train": tmp_path / "a/images", "predict": tmp_path / "b/images"}
+        training = write_coco(tmp_path / "a", range(20, 30))
+        (batch,) = module(
+            training, image_root=roots, train_transform=transform, **options | predicted
+        ).predict_dataloader()
+
+        for name, image in zip(batch["key"], batch["image"], strict=True):
+            np.testing.assert_allclose(image.permute(1, 2, 0) * 255, scene(number(name)), atol=0.01)
+
+
+def test_a_name_that_only_validation_has_gets_the_next_label(tmp_path):
+    columns = {"boxes": Column("objects.bbox", "boxes", format="xywh", labels="objects.category")}
+    roots = {"train": tmp_path / "a/images", "val": tmp_path / "b/images"}
+    renamed = changed_coco(tmp_path / "b", setting("categories", "name", lambda name: name.replace("ant", "ape")))
+    dm = whole(renamed, columns, image_root=roots)
+    dm.train_dir = write_coco(tmp_path / "a", range(20, 30))
+
+    assert_are_as_drawn(dm, {1: 3, 3: 1, 7: 2}.get)
+
+
+def test_yolos_poses_may_have_no_marks(tmp_path):
+    images = write_yolo(tmp_path, with_points=True)
+    for path in (tmp_path / "labels/val").iterdir():
+        lines = [line.split() for line in path.read_text().splitlines() if line]
+        path.write_text("\n".join(" ".join([*line[:7], *line[8:10]]) for line in lines))
+    columns = {name: Column("txt", name, format="yolo_xy") for name in ("boxes", "points")}
+    (batch,) = whole(images, columns).val_dataloader()
+
+    for name, points in zip(batch["key"], batch["points"], strict=True):
+        drawn = [[[x, y, 1] for x, y, _ in points_of(box)] for _, box in objects_of(number(name))]
+        np.testing.assert_allclose(points, np.reshape(drawn, (-1, 2, 3)), atol=1e-3)
+    assert_are_as_drawn(whole(images, {"boxes": columns["boxes"]}))
+
+
+def test_pack_takes_yolos_labels_along(tmp_path):
+    wdsmodule.pack(write_yolo(tmp_path), tmp_path / "packed")
+    (batch,) = whole(tmp_path / "packed", YOLO, extras=["name"]).val_dataloader()
+
+    for name, boxes in zip(batch["name"], batch["boxes"], strict=True):
+        np.testing.assert_allclose(boxes, np.reshape([box for _, box in objects_of(number(name))], (-1, 4)), atol=1e-3)
+
+
+def test_boxes_that_are_joined_to_a_resized_pack_fit_it(tmp_path):
+    write_table(tmp_path / "set", "xyxy").rename(table := tmp_path / "objects.csv")
+    wdsmodule.pack(tmp_path / "set", tmp_path / "packed", target_type="none", resize=48)
+    table.write_text(table.read_text().replace("file,", "name,"))
+    columns = {"boxes": Column("boxes", "boxes", format="xyxy")}
+    (batch,) = whole(tmp_path / "packed", columns, join={"path": table, "on": "name"}, extras=["name"]).val_dataloader()
+
+    for name, boxes in zip(batch["name"], batch["boxes"], strict=True):
+        np.testing.assert_allclose(boxes, np.reshape([box for _, box in objects_of(number(name))], (-1, 4)), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("path", "words"),
+    [(".", "For YOLO, give a folder such as images/train"), ("data.yaml", "give the folders of images")],
+)
+def test_the_root_of_a_set_is_refused_with_the_path_that_works(tmp_path, path, words):
+    write_files(tmp_path, {"data.yaml": "val: images/val", "images/a.png": encoded(scene(0))})
+
+    with pytest.raises(ConfigError, match=words):
+        whole(tmp_path / path, YOLO).setup("validate")
+
+
+@pytest.mark.parametrize("table", ["rows.csv", "rows.jsonl"])
+def test_an_empty_cell_hides_only_its_own_point(tmp_path, table):
+    rows = {"rows.csv": "file,x0,y0,x1,y1\na.png,10,20,,\n"}
+    rows["rows.jsonl"] = '{"file": "a.png", "x0": 10, "y0": 20, "x1": null, "y1": null}\n'
+    rows["rows.csv"] += "b.png,1,2,3,4\n"
+    rows["rows.jsonl"] += '{"file": "b.png", "x0": 1, "y0": 2, "x1": 3, "y1": 4}\n'
+    write_files(tmp_path, {**rows, "a.png": encoded(scene(0)), "b.png": encoded(scene(1))})
+    (batch,) = whole(
+        tmp_path / table, {"face": Column(["x0", "y0", "x1", "y1"], "points", format="xy")}
+    ).val_dataloader()
+
+    assert batch["face"].tolist() == [[[10, 20, 1], [0, 0, 0]], [[1, 2, 1], [3, 4, 1]]]
+
+
+def test_an_object_without_its_box_is_bad_and_one_without_points_is_not(tmp_path):
+    def sample(n):
+        objects = [{"bbox": [1, 2, 30, 40], "points": [[5, 6]]}, {"bbox": [3, 4, 50, 60]} if n != 3 else {"name": "x"}]
+        return {"png": encoded(scene(n)), "json": {"objects": objects}}
+
+    columns = {"boxes": Column("objects.bbox", "boxes", format="xyxy"), "points": Column("objects.points", "points")}
+    dm = whole(write_shards(tmp_path, [30], sample), columns)
+    points = [rows.tolist() for batch in dm.val_dataloader() for rows in batch["points"]]
+
+    assert points == [[[[5, 6, 1]], [[0, 0, 0]]]] * 29
+    assert [number(bad.key) for bad in dm.bad_samples] == [3]

@@ -18,14 +18,23 @@ import pytest
 import torch
 from torchvision.transforms import v2
 
-from tests.helpers.making import encoded, key, write_files, write_shards
+from tests.helpers.making import encoded, key, npy, write_files, write_shards
 from tests.helpers.reading import as_rank, global_batches, module, number, numbers
-from tests.helpers.scenes import COLUMNS, annotated, assert_boxes_fit, assert_points_fit, levels_of, scene
+from tests.helpers.scenes import (
+    COLUMNS,
+    LEVEL_OF_LABEL,
+    annotated,
+    assert_boxes_fit,
+    assert_points_fit,
+    levels_of,
+    objects_of,
+    scene,
+)
 from tests.truth.running import LONG_RUN, RUNS, downloads_ended
 from wdsmodule.kinds import table
 from wdsmodule.sampling import samplers
 
-SEEDED_JOBS = 48
+SEEDED_JOBS = 60
 TRAINED, VALIDATED = range(24), range(100, 111)
 BATCH = 8
 COLOURS, TAGS = ["blue", "green", "red"], ["old", "wet"]
@@ -33,6 +42,8 @@ COLOURS, TAGS = ["blue", "green", "red"], ["old", "wet"]
 KINDS = {
     **COLUMNS,
     "mask": {"key": "mask.png", "kind": "mask"},
+    "masks": {"key": "masks.npy", "kind": "mask"},
+    "levels": {"key": "levels", "kind": "plain"},
     "twin": {"key": "twin.png", "kind": "image"},
     "large": {"key": "large.png", "kind": "image", "scale": 2},
     "colour": {"key": "colour", "kind": "label"},
@@ -41,6 +52,7 @@ KINDS = {
     "note": {"key": "note", "kind": "caption"},
     "person": {"key": "person", "kind": "plain"},
 }
+OF_EACH_BOX = ("masks", "levels")
 MIXABLE = ("colour", "tags", "age")
 SAMPLERS = [
     None,
@@ -70,17 +82,20 @@ def label_of(n):
 def values_of(n):
     tags = [TAGS[:1], TAGS, TAGS[1:]][n % 3]
     told = {"colour": COLOURS[n // 2 % 3], "tags": tags, "age": n + 0.5, "note": f"about {n}"}
+    told["levels"] = [LEVEL_OF_LABEL[label] for label, _ in objects_of(n)]
     return {**annotated(n)["json"], **told, "person": f"p{n // 4}", "weight": n % 3, "label": label_of(n)}
 
 
-def pictures_of(n):
+def files_of(n):
     pixels = scene(n)
     large = pixels.repeat(2, 0).repeat(2, 1)
-    return {"png": pixels, "mask.png": pixels[..., 0], "twin.png": pixels[..., ::-1], "large.png": large}
+    pictures = {"png": pixels, "mask.png": pixels[..., 0], "twin.png": pixels[..., ::-1], "large.png": large}
+    masks = pixels[..., 0] == np.reshape(values_of(n)["levels"], (-1, 1, 1))
+    return {name: encoded(picture) for name, picture in pictures.items()} | {"masks.npy": npy(masks.astype(np.uint8))}
 
 
 def sample(n):
-    return {name: encoded(pixels) for name, pixels in pictures_of(n).items()} | {"json": values_of(n)}
+    return files_of(n) | {"json": values_of(n)}
 
 
 def in_shards(root, chosen):
@@ -89,8 +104,11 @@ def in_shards(root, chosen):
 
 def in_parquet(root, chosen):
     def row(n):
-        pictures = pictures_of(n).items()
-        return {"__key__": key(n), **values_of(n), **{name: {"bytes": encoded(own)} for name, own in pictures}}
+        return {
+            "__key__": key(n),
+            **values_of(n),
+            **{name: data if "npy" in name else {"bytes": data} for name, data in files_of(n).items()},
+        }
 
     root.mkdir()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(map(row, chosen))), root / "rows.parquet")
@@ -98,8 +116,8 @@ def in_parquet(root, chosen):
 
 
 def in_table(root, chosen):
-    files = {f"{key(n)}.{name}": encoded(pixels) for n in chosen for name, pixels in pictures_of(n).items()}
-    rows = [{**values_of(n), **{name: f"{key(n)}.{name}" for name in pictures_of(n)}} for n in chosen]
+    files = {f"{key(n)}.{name}": data for n in chosen for name, data in files_of(n).items()}
+    rows = [{**values_of(n), **{name: f"{key(n)}.{name}" for name in files_of(n)}} for n in chosen]
     return write_files(root, {**files, "rows.jsonl": "\n".join(map(json.dumps, rows))}) / "rows.jsonl"
 
 
@@ -120,10 +138,10 @@ class Job:
 def job_from(rng):
     view = rng.choice(list(VIEWS))
     possible = MIXABLE if view == "mixing" else [name for name in KINDS if (name, view) != ("large", "albumentations")]
-    ranks = rng.choice([1, 2])
+    columns, ranks = set(rng.sample(possible, rng.randint(1, len(possible)))), rng.choice([1, 2])
     return Job(
         container=rng.choice(list(CONTAINERS)),
-        columns=tuple(rng.sample(possible, rng.randint(1, len(possible)))),
+        columns=tuple(sorted(columns if "boxes" in columns else columns - set(OF_EACH_BOX))),
         sampler=None if view == "buckets" else rng.choice(SAMPLERS),
         view=view,
         pads=rng.choice([False, True]),
@@ -157,6 +175,12 @@ def check_pixels(dm, batch, row):
         assert_points_fit(levels, batch["points"][row])
     if "mask" in batch:
         assert np.mean(abs(levels[0] - batch["mask"][row].numpy()) < 50) > 0.93
+    of_boxes = [LEVEL_OF_LABEL[label] for label in batch["boxes_labels"][row].tolist()] if "boxes" in batch else []
+    if "levels" in batch:
+        assert batch["levels"][row] == of_boxes
+    for plane, level in zip(batch["masks"][row].numpy(), of_boxes, strict=True) if "masks" in batch else ():
+        assert np.mean(plane == (abs(levels[0] - level) < 25)) > 0.93
+        assert plane.dtype == np.uint8
     if "twin" in batch:
         assert abs(levels_of(dm, batch["twin"][row])[::-1] - levels).max() < 2.5
     if "large" in batch:

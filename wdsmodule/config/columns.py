@@ -27,7 +27,7 @@ class Column:
         format: How boxes or points are stored, such as "xyxy", "xywh" or "yolo".
         labels: For boxes, the key of their labels. For labels, their class names in order, or their number.
         flip_pairs: For points, the places of those that a mirror swaps, such as [[1, 2], [3, 4]].
-        fill: For a mask, its value where a recipe moves an area in. Otherwise, what a sample without a value gets.
+        fill: For a mask, its value where a recipe moves an area in. For text or numbers, what an empty cell gets.
     """
 
     key: str | Sequence[str]
@@ -95,7 +95,9 @@ _RULES: dict[str, rules.Rule] = {
 
 def named_columns(name: str, value: Any) -> dict[str, Column]:
     columns = rules.mapping(name, value).items()
-    return {rules.text(name, own): rules.instance_of(Column)(f"{name}[{own!r}]", column) for own, column in columns}
+    return {
+        rules.text(name, entry): rules.instance_of(Column)(f"{name}[{entry!r}]", column) for entry, column in columns
+    }
 
 
 def is_column(value: Any) -> bool:

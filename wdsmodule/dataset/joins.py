@@ -273,7 +273,7 @@ def _left_out(source: Source, joined: JoinedData, access: Access) -> Ids:
     offer = f"Set the Join's strip to '{pattern}' to match them." if pattern else ""
     if join.unmatched == "raise":
         raise ConfigError(f"{finding}. {offer or _FOR_UNMATCHED}")
-    outcome = "left out" if join.unmatched == "skip" else "kept without its fields, and are bad if they need one"
+    outcome = "left out" if join.unmatched == "skip" else "kept without its fields"
     finding += f". They are {outcome}."
     if len(unmatched) == len(source):
         doubts.settle([Doubt("unmatched_join", finding, offer or "Check the Join's path, on and strip.")])

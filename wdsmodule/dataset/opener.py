@@ -86,9 +86,8 @@ class Opener:
                 sources = detection.find(paths, options, stored_as, self.seen_splits)
             sources = self._merged(sources, config)
             self._found[key] = [UnopenedPart(source, joins, config) for source in sources]
-            if len(sources) == len(key[0]) > 1 and (
-                joins or reads_yolo(config.reading)
-            ):  # a list such as train/ and val/ needs the records of both
+            # A list such as train/ and val/ needs the records of both.
+            if len(sources) == len(key[0]) > 1 and (joins or reads_yolo(config.reading)):
                 self._found[key] = [
                     UnopenedPart(source, self._joins_of([path], config, stored_as), config)
                     for source, path in zip(sources, key[0], strict=True)
@@ -98,6 +97,7 @@ class Opener:
     def _read_options(self, config: Config) -> ReadOptions:
         reading = config.reading
         target_keys = [reading.target_key] if reading.target_key else []
+        keys_of_values = target_keys if reading.target_type == "value" else []
         pair_keys = reading.keys_of(*PAIR_KINDS)
         return ReadOptions(
             self.cache,
@@ -109,7 +109,7 @@ class Opener:
             reading.image_root,
             reading.exif_transpose,
             main_field=reading.image_key,
-            file_fields=[*reading.keys_of(*PAIR_KINDS, "value"), *(target_keys * (reading.target_type == "value"))],
+            file_fields=[*reading.keys_of(*PAIR_KINDS, "value"), *keys_of_values],
             extra_fields=reading.keys_of("plain", "boxes", "points"),
             value_fields=[*target_keys, *(key for key in reading.keys_of() if key not in pair_keys)],
             reads_label_tables=reading.target_type not in ("none", "t2i"),

@@ -135,7 +135,7 @@ class Scan:
 
 
 def _converted(scan: Scan, convert: Callable[[list[Any]], ArrayLike], dtype: str) -> NDArray[Any]:
-    return np.concatenate([np.asarray(convert(values), dtype) for values in scan.chunks()])
+    return np.concatenate([np.asarray(convert(values), dtype) for values in scan.chunks()] or [np.empty(0, dtype)])
 
 
 def _as_hashes(values: list[int | None]) -> list[int]:

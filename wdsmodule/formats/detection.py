@@ -95,6 +95,10 @@ def _check_webdataset(source: UnopenedSource, webdataset: bool | None, *, is_sha
 
 
 def _claim(place: Location, context: Context, *, alone: bool) -> list[Claim]:
+    if place.name.lower().endswith((".yaml", ".yml")):
+        raise ConfigError(
+            f"{place} is YAML, which lists no samples. For YOLO's, give the folders of images that it names."
+        )
     if not place.is_glob:
         return _claim_one(place, context, alone=alone)
     matched = context.matches(place)

@@ -46,6 +46,10 @@ class Boxes(Located):
     formats = tuple(_TO_CORNERS)
     pairs_in_a_row = 2
 
+    @property
+    def is_ragged(self) -> bool:
+        return True
+
     @classmethod
     def of(cls, name: str, column: Column) -> Kind:
         refuse(not isinstance(column.labels or "", str), f"The labels of {name!r} are the key of each box's label.")
@@ -54,28 +58,30 @@ class Boxes(Located):
     def companions(self, name: str, column: Column) -> Mapping[str, tuple[str, Kind]]:
         if isinstance(column.labels, str):
             return {f"{name}_labels": (column.labels, BoxLabels())}
-        return {f"{name}_labels": (column.parsed_key, BoxLabels(is_yolo=True))} if self.format == YOLO else {}
+        return {f"{name}_labels": (column.parsed_key, BoxLabels(yolo=self.format))} if self.format in YOLO else {}
 
     def fitted(self, values: Sequence[Any]) -> Kind:
-        own = {value["format"] for value in values if _has_own_format(value)}
-        if values and len(own | {self.format} - {""}) != 1:
+        told = {value["format"] for value in values if _has_own_format(value)}
+        if values and len(told | {self.format} - {""}) != 1:
             raise ConfigError(
-                f"The boxes {self.name!r} are stored as {sorted(own)}, so leave their format unset."
-                if own
+                f"The boxes {self.name!r} are stored as {sorted(told)}, so leave their format unset."
+                if told
                 else f"The format of the boxes {self.name!r} is never guessed. Give 'xyxy' for left, top, right and "
                 "bottom, 'xywh' for COCO's left, top, width and height, 'cxcywh', 'yxyx', or 'yolo' for its files. "
                 f"Add {RELATIVE!r} for numbers from 0 to 1."
             )
-        if own - _TO_CORNERS.keys():
-            raise ConfigError(f"The boxes {self.name!r} are stored as {sorted(own)}. Rotated boxes are not read.")
-        return replace(self, format=self.format or min(own, default="xyxy"))
+        if told - _TO_CORNERS.keys():
+            raise ConfigError(f"The boxes {self.name!r} are stored as {sorted(told)}. Rotated boxes are not read.")
+        return replace(self, format=self.format or min(told, default="xyxy"))
 
     def rows_of(self, stored: Any) -> Places:
-        format = "cxcywh" if self.format == YOLO else self.format.removesuffix(RELATIVE)
+        format = "cxcywh" if self.format in YOLO else self.format.removesuffix(RELATIVE)
         if _has_own_format(stored) and stored["format"] in _TO_CORNERS:
             format, stored = stored["format"], stored["boxes"]
-        is_yolos_text = self.format == YOLO and isinstance(stored, str)
-        rows = yolo_lines(stored)[:, 1:5] if is_yolos_text else self.numbers_in(stored)
+        is_yolos_text = self.format in YOLO and isinstance(stored, str)
+        rows = yolo_lines(stored, self.format)[:, 1:5] if is_yolos_text else self.numbers_in(stored)
+        if np.isnan(rows).all():  # the empty cells of an image without objects
+            return np.empty((0, 4))
         if rows.size and (rows.ndim not in (1, 2) or rows.shape[-1] != 4 or not np.isfinite(rows).all()):
             raise SampleError(f"has {stored!r:.60} in {self.name!r}, where each box should be four numbers")
         return rows.reshape(-1, 4) @ _TO_CORNERS[format]
@@ -90,11 +96,15 @@ class Boxes(Located):
 class BoxLabels(Classified):
     """A label for each box. Numbers stay as they are stored."""
 
-    is_yolo: bool = False
+    yolo: str = ""  # the format of the lines that begin with them, if they are YOLO's
+
+    @property
+    def is_ragged(self) -> bool:
+        return True
 
     def _texts(self, stored: Any) -> list[str]:
-        if self.is_yolo:
-            return [f"{number:g}" for number in yolo_lines(stored)[:, 0].tolist()]
+        if self.yolo:
+            return [f"{number:g}" for number in yolo_lines(stored, self.yolo)[:, 0].tolist()]
         if isinstance(stored, str):
             stored = listed_items(stored.strip(), is_one_name=True)
         return list(map(label_text, stored if isinstance(stored, (list, np.ndarray)) else [stored]))

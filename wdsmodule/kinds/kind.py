@@ -66,12 +66,18 @@ class Kind:
     is_file: ClassVar[bool] = False  # its fields are read as an image's bytes or as an array, and never as text
     gives_pixels: ClassVar[bool] = False  # it renders channels-first uint8, which is normalised with the image
     follows_view: ClassVar[bool] = False  # it is cropped and moved with the image, and so cannot be mixed
+    has_coordinates: ClassVar[bool] = False  # they follow a pack's resize, and a gap among them marks nothing
     options: ClassVar[tuple[str, ...]] = ("fill",)  # the optional fields of a Column that it takes
 
     @classmethod
     def of(cls, name: str, column: Column) -> Kind:
         """Return the kind of a further column, or raise ConfigError for an option that cannot work."""
         return cls()
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether a batch has a list of tensors, with any number of rows for each sample."""
+        return False
 
     def companions(self, name: str, column: Column) -> Mapping[str, tuple[str, Kind]]:
         """Return the key and the kind of each entry that a batch gets beside this one, by its name."""

@@ -19,14 +19,14 @@ from wdsmodule.kinds.ragged import Ragged
 from wdsmodule.sample import Shape
 from wdsmodule.transforms.coordinates import Places
 
-RESIZED_FROM = "resized_from"  # the field in which `pack` keeps a `Frame`
+RESIZED_FROM = "resized_from"  # the field in which `pack` keeps a `ResizedFrom`
 RELATIVE = "_relative"  # the ending of a format whose numbers are shares of the width and the height
-YOLO = "yolo"
+YOLO = ("yolo", "yolo_xy")  # in the second, points have no marks
 _TOLERATED_OVERHANG = 0.1  # of the image's side
 _TOLERATED_SHARE = 0.1  # of the probed rows
 
 
-class Frame(NamedTuple):
+class ResizedFrom(NamedTuple):
     """The image that stored coordinates refer to, and what `pack` has made of it. Its JSON is a stored format."""
 
     size: Sequence[int]
@@ -34,29 +34,29 @@ class Frame(NamedTuple):
     shifts: Sequence[float] = (0, 0)  # after those
 
     @classmethod
-    def parsed(cls, text: bytes) -> Frame:
+    def parsed(cls, text: bytes) -> ResizedFrom:
         try:
             return cls(**json.loads(text))
         except (ValueError, TypeError):
             raise SampleError(f"has {text!r:.60} in {RESIZED_FROM!r}, which `wdsmodule pack` did not write") from None
 
-    def followed_by(self, factors: Sequence[float], shifts: Sequence[float]) -> Frame:
+    def followed_by(self, factors: Sequence[float], shifts: Sequence[float]) -> ResizedFrom:
         moved = np.multiply(self.shifts, factors) + shifts
-        return Frame(self.size, np.multiply(self.factors, factors).tolist(), moved.tolist())
+        return ResizedFrom(self.size, np.multiply(self.factors, factors).tolist(), moved.tolist())
 
 
 class Resized(NamedTuple):
     """A value of a sample whose image `pack` has resized."""
 
     value: Any
-    frame: Frame
+    frame: ResizedFrom
 
 
 class Stored(NamedTuple):
     """Decoded rows, each of which begins with one or two pairs of x and y."""
 
     rows: Places
-    frame: Frame | None = None
+    frame: ResizedFrom | None = None
 
 
 @dataclass(frozen=True)
@@ -65,14 +65,19 @@ class Located(Kind):
     format: str = ""
 
     follows_view = True
+    has_coordinates = True
     formats: ClassVar[tuple[str, ...]]
     pairs_in_a_row: ClassVar[int]
 
     @classmethod
     def format_of(cls, name: str, column: Column) -> str:
-        known = [*cls.formats, *(format + RELATIVE for format in cls.formats), YOLO]
+        known = [*cls.formats, *(format + RELATIVE for format in cls.formats), *YOLO]
         refuse(column.format not in (None, *known), f"{name!r} has the format {column.format!r}. Use one of {known}.")
         return column.format or ""
+
+    @property
+    def is_relative(self) -> bool:
+        return self.format in YOLO or self.format.endswith(RELATIVE)
 
     def absent(self, fill: Any) -> Stored:
         return self.decode([])
@@ -86,7 +91,9 @@ class Located(Kind):
         raise NotImplementedError
 
     def numbers_in(self, stored: Any) -> Places:
-        """Read an array, nested lists, or those as text."""
+        """Read an array, nested lists, those as text, or cells. An empty cell gives NaN."""
+        if isinstance(stored, list) and stored and isinstance(stored[0], (str, float)):
+            stored = [None if isinstance(cell, str) and not cell.strip() else cell for cell in stored]
         try:
             return np.array(json.loads(stored or "[]") if isinstance(stored, str) else stored, np.float64)
         except (ValueError, TypeError):
@@ -94,8 +101,8 @@ class Located(Kind):
 
     def check(self, value: Stored, image_size: Shape, open_picture: OpenPicture) -> Stored:
         """Return the rows in the pixels of their frame."""
-        frame = value.frame or Frame(image_size)
-        if self.format != YOLO and not self.format.endswith(RELATIVE):
+        frame = value.frame or ResizedFrom(image_size)
+        if not self.is_relative:
             return Stored(value.rows, frame)
         return Stored(self._stretched(value.rows, frame.size[::-1], (0, 0)), frame)
 
@@ -145,14 +152,18 @@ class Located(Kind):
         return Ragged.joined(values) if isinstance(values[0], Ragged) else np.stack(values)
 
 
-def yolo_lines(text: Any) -> Places:
+def yolo_lines(text: Any, format: str) -> Places:
     """Return a row for each line: a class, a box, and then any points as triples."""
     try:
         lines = np.array([line.split() for line in text.splitlines() if line.strip()] or np.empty((0, 5)), np.float64)
     except (ValueError, AttributeError):
         lines = np.empty((1, 0))
+    if format == "yolo_xy" and lines.shape[1] >= 5 and lines.shape[1] % 2:
+        are_marked = (lines[:, 5::2] > 0) | (lines[:, 6::2] > 0)
+        lines = np.insert(lines, range(7, lines.shape[1] + 1, 2), are_marked, axis=1)
     if lines.shape[1] < 5 or (lines.shape[1] - 5) % 3 or not set(lines[:, 7::3].flat) <= {0, 1, 2}:
         raise SampleError(
-            f"has {text!r:.60}, which is not YOLO's class and four numbers on each line. Polygons are not read"
+            f"has {text!r:.60}, which is not YOLO's class and four numbers on each line. For poses whose points have "
+            "no marks, set the format 'yolo_xy'. Polygons are not read"
         )
     return lines

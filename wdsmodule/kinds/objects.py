@@ -10,6 +10,7 @@ import numpy as np
 from wdsmodule.errors import SampleError
 from wdsmodule.kinds.boxes import Boxes, BoxLabels
 from wdsmodule.kinds.kind import Kind
+from wdsmodule.kinds.object_masks import ObjectMasks
 from wdsmodule.kinds.points import Points
 from wdsmodule.kinds.ragged import Ragged
 from wdsmodule.sample import Shape
@@ -22,6 +23,7 @@ class Objects:
         self.boxes = [name for name, kind in kinds.items() if isinstance(kind, Boxes)]
         self.points = {name: kind for name, kind in kinds.items() if isinstance(kind, Points)}
         self._owners = {name: owner for name, owner in owners.items() if {name, owner} <= kinds.keys()}
+        self._masks = {name: kind for name, kind in kinds.items() if isinstance(kind, ObjectMasks)}
         self._labels = [name for name in self._owners if isinstance(kinds[name], BoxLabels)]
 
     def __bool__(self) -> bool:
@@ -31,7 +33,7 @@ class Objects:
         """Add the coordinates of all columns to a sample's rendered values, for the recipe to move."""
         for name, owner in self._owners.items():
             count = len(values[name]) if isinstance(values[name], (list, np.ndarray)) else "no list of"
-            if count != len(values[owner]):
+            if count != (len(values[owner]) or int(name in self._masks)):
                 raise SampleError(f"has {len(values[owner])} boxes in {owner!r}, but {count} entries in {name!r}")
         boxes = _joined([values[name] for name in self.boxes], 4)
         points = _joined([values[name][..., :2].reshape(-1, 2) for name in self.points], 2)
@@ -55,6 +57,7 @@ class Objects:
             value = values[name]
             values[name] = [value[place] for place in kept[owner]] if isinstance(value, list) else value[kept[owner]]
         values |= {name: kind.delivered(values[name]) for name, kind in self.points.items()}
+        values |= {name: kind.delivered(values[name]) for name, kind in self._masks.items()}
         values |= {name: Ragged.of(values[name]) for name in self._labels}
 
 

@@ -29,7 +29,7 @@ from wdsmodule.transforms.stored import is_beyond_pillow, stored_pixels
 
 ARRAYS_HAVE_NO_VIEW = (
     "holds arrays, which have no view for pairs to share. Use extras, which stay as they are stored, or store the "
-    "arrays as TIFFs and set image_mode='stored'."
+    "arrays as TIFFs and set image_mode='stored'. A Dataset must give its images as PIL images or uint8."
 )
 MIXED_MODES = (
     "Each keeps its stored values, so white may be 1 in one and 255 in another. Store all in one mode, or allow this "

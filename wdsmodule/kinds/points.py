@@ -38,6 +38,10 @@ class Points(Located):
     def are_of_objects(self) -> bool:
         return len(self.axes) == 2
 
+    @property
+    def is_ragged(self) -> bool:
+        return self.axes[0] == ANY
+
     def fitted(self, values: Sequence[Any]) -> Kind:
         shapes = set()
         for value in values:
@@ -45,7 +49,7 @@ class Points(Located):
                 shapes.add(self._triples(value).shape[:-1])
         counts = {shape[-1] for shape in shapes if 0 not in shape}
         count = counts.pop() if len(counts) == 1 else ANY
-        if self.flip_pairs and shapes and max(map(max, self.flip_pairs)) >= count:
+        if self.flip_pairs and any(0 not in shape for shape in shapes) and max(map(max, self.flip_pairs)) >= count:
             found = "samples differ in their number" if counts else f"there are {max(count, 0)}, counted from 0"
             raise ConfigError(f"flip_pairs names points that {self.name!r} lacks: {found}. Correct them.")
         has_objects = any(len(shape) == 2 and 0 not in shape for shape in shapes) and count != ANY
@@ -58,10 +62,10 @@ class Points(Located):
 
     def _triples(self, stored: Any) -> Places:
         format = self.format.removesuffix(RELATIVE)
-        if format == YOLO:
-            lines = yolo_lines(stored) if stored else np.empty((0, 5))
+        if format in YOLO:
+            lines = yolo_lines(stored, format) if stored else np.empty((0, 5))
             return lines[:, 5:].reshape(len(lines), (lines.shape[1] - 5) // 3, 3)
-        numbers = self.numbers_in(stored)
+        numbers = self.numbers_in(_with_unmarked_objects(stored))
         if not numbers.size:
             return np.empty((0, 3))
         width = len(format) or (numbers.shape[-1] if numbers.ndim and numbers.shape[-1] in (2, 3) else 0)
@@ -93,4 +97,12 @@ class Points(Located):
         return rows
 
     def delivered(self, rows: Places) -> Any:
-        return Ragged.of(rows.astype(np.float32)) if self.axes[0] == ANY else rows.astype(np.float32)
+        return Ragged.of(rows.astype(np.float32)) if self.is_ragged else rows.astype(np.float32)
+
+
+def _with_unmarked_objects(stored: Any) -> Any:
+    """Beside persons with their joints, other objects have none."""
+    marked = [rows for rows in stored if isinstance(rows, list) and rows] if isinstance(stored, list) else []
+    if not marked or len(marked) == len(stored):
+        return stored
+    return [rows or np.full(np.shape(marked[0]), np.nan) for rows in stored]

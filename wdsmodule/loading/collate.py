@@ -14,10 +14,8 @@ from torch.utils.data import default_collate
 
 from wdsmodule.doubts import Notice, Remark
 from wdsmodule.errors import ConfigError, listed
-from wdsmodule.kinds.boxes import Boxes, BoxLabels
 from wdsmodule.kinds.kind import Kind, Plain, type_of
 from wdsmodule.kinds.pairs import widened
-from wdsmodule.kinds.points import ANY, Points
 from wdsmodule.kinds.ragged import Ragged
 from wdsmodule.loading.batch import Batch, with_views_gathered
 from wdsmodule.loading.render import GEOMETRY, Rendering, Row
@@ -245,7 +243,7 @@ def _column_after_users_code(name: str, rows: Sequence[Row], kind: Kind | None, 
     if any(name not in row.values for row in rows):
         notices.add(Remark(f"Only some samples have {name!r} after sample_transform, so the others get None."))
         return values
-    if isinstance(kind, (Boxes, BoxLabels)) or (isinstance(kind, Points) and kind.axes[0] == ANY):
+    if kind is not None and kind.is_ragged:
         return _ragged(values)
     if isinstance(values[0], (bool, int, float)):
         return (kind if isinstance(kind, Plain) else Plain(name, type_of(values[0]))).collate(values, notices)

@@ -136,7 +136,8 @@ class Rendering:
 
     @cached_property
     def masks(self) -> list[str]:
-        return [name for name, kind in self.kinds.items() if isinstance(kind, Mask)]
+        """Those that are stacked."""
+        return [name for name, kind in self.kinds.items() if isinstance(kind, Mask) and not kind.is_ragged]
 
     @cached_property
     def image_columns(self) -> list[str]:

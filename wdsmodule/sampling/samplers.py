@@ -127,6 +127,7 @@ def sampler_of(given: Any) -> Sampler:
         kinds = [kind.__name__ for kind in type(given).__mro__]
         remedy = next((_COUNTERPARTS[kind] for kind in kinds if kind in _COUNTERPARTS), _ANY_SAMPLER)
         raise ConfigError(f"sampler is a {kinds[0]}, which could not keep ranks in step or be resumed. {remedy}.")
+    refuse("name" not in given, f"sampler needs a name among {list(SAMPLERS)}, also in a config that changes another.")
     kind = SAMPLERS[rules.one_of(*SAMPLERS)("The sampler's name", given.get("name"))]
     return rules.instance_of(kind)("sampler", {name: value for name, value in given.items() if name != "name"})
 

@@ -99,6 +99,11 @@ def missing(
         return f"has only null in {key!r}. Give it a value, or take it out of {argument}"
     if not key and isinstance(kind, Target):
         return _no_target(record, kind, choices, other_files)
+    if not choices and kind.has_coordinates:
+        return (
+            f"has no {key!r}. For COCO, give the annotation file as the path, and image_root. For YOLO, give a folder "
+            "such as images/train that has its labels/train, or give the labels' folder as join"
+        )
     if not choices:
         what = f"{kind.noun} in {key!r}" if isinstance(kind, Target) else repr(key)
         return f"has no {what}, nor any other value that {argument} could name"

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import zip_longest
+from typing import Any
 
 from wdsmodule.config.columns import PAIR_KINDS
 from wdsmodule.config.sections import Reading
@@ -24,6 +25,8 @@ from wdsmodule.formats.names import (
     suffix,
     without_media_suffix,
 )
+from wdsmodule.kinds.kind import OpenPicture
+from wdsmodule.kinds.located import RESIZED_FROM, Located
 from wdsmodule.kinds.targets import Caption
 from wdsmodule.sample import Sample
 from wdsmodule.schema.columns import SourceColumn
@@ -106,6 +109,34 @@ def of_pair(probe: Probe, pair: SourceColumn, image: SourceColumn) -> Iterator[D
             "If those files lie elsewhere, give this split a join. In a table, all file names start from image_root, "
             "so put the folder into each cell, as in 'masks/1.png'.",
         )
+
+
+def of_stated_sizes(
+    probe: Probe, column: SourceColumn, image: SourceColumn, open_picture: OpenPicture
+) -> Iterator[Doubt]:
+    """Find coordinates in pixels beside a width and a height that are not the file's."""
+    if not isinstance(column.kind, Located) or column.kind.is_relative:
+        return
+    for record in probe.records:
+        with suppress(SampleError):
+            document, cell = record.document(), image.find(record)
+            if not cell or not isinstance(document, dict) or RESIZED_FROM in record.sample.fields:
+                continue
+            stated: list[Any] = [document.get("height"), document.get("width")]
+            size = open_picture(cell.value).size
+            is_a_box = any(choice.key.removeprefix("json:") in ("width", "height") for choice in column.choices)
+            if (
+                not is_a_box
+                and all(type(side) is int and side > 0 for side in stated)
+                and sorted(stated) != sorted(size)
+            ):
+                yield Doubt(
+                    "unclear_boxes",
+                    f"{probe.origin}: sample {record.sample.key!r} is said to have {stated[1]} x {stated[0]} pixels, "
+                    f"but has {size[1]} x {size[0]}.",
+                    f"If its {column.name!r} were marked at the first size, use those images or scale the numbers.",
+                )
+                return
 
 
 def of_masks(probe: Probe, reading: Reading) -> Iterator[Doubt]:

@@ -14,7 +14,7 @@ from wdsmodule.formats.names import field_kind
 from wdsmodule.formats.source import ALL_BYTES
 from wdsmodule.kinds.images import Image
 from wdsmodule.kinds.kind import Kind
-from wdsmodule.kinds.located import RESIZED_FROM, Frame, Located, Resized
+from wdsmodule.kinds.located import RESIZED_FROM, Resized, ResizedFrom
 from wdsmodule.kinds.pairs import Mask
 from wdsmodule.kinds.targets import Target
 from wdsmodule.sample import BadSample, Limits, Sample
@@ -68,22 +68,23 @@ class SourceColumn:
     def find(self, record: Record) -> Cell | None:
         """Return the value as the data holds it."""
         cell = self._stored(record)
-        if cell and isinstance(self.kind, Located) and (frame := record.sample.fields.get(RESIZED_FROM)):
-            cell.value = Resized(cell.value, Frame.parsed(frame))
+        if cell and self.kind.has_coordinates and (frame := record.sample.fields.get(RESIZED_FROM)):
+            cell.value = Resized(cell.value, ResizedFrom.parsed(frame))
         return cell
 
     def _stored(self, record: Record) -> Cell | None:
         is_file = self.kind.is_file
         if len(self.choices) == 1 and not self.is_gathered:
             return record.find(self.choices[0].places, is_file=is_file)
-        cells = [
-            (choice.weight, cell) for choice in self.choices if (cell := record.find(choice.places, is_file=is_file))
-        ]
-        if not cells or (self.is_gathered and len(cells) < len(self.choices)):
+        cells = [record.find(choice.places, is_file=is_file) for choice in self.choices]
+        found = [(choice.weight, cell) for choice, cell in zip(self.choices, cells, strict=True) if cell]
+        if not found:
             return None
-        if self.is_gathered:
-            return replace(cells[0][1], value=[cell.value for _, cell in cells])
-        return replace(cells[0][1], weighted=cells)
+        if not self.is_gathered:
+            return replace(found[0][1], weighted=found)
+        if len(found) < len(cells) and not self.kind.has_coordinates:
+            return None
+        return replace(found[0][1], value=[cell.value if cell else math.nan for cell in cells])
 
 
 @dataclass(slots=True)
@@ -142,9 +143,6 @@ class Schema:
     def mask_modes(self) -> dict[str, str]:
         return {column.name: column.kind.mode for column in self.columns if isinstance(column.kind, Mask)}
 
-    def has_column(self, name: str) -> bool:
-        return any(column.name == name for column in self.columns)
-
     def open_picture(self, data: bytes) -> Picture:
         return Picture(data, self.limits, exif_transpose=self.exif_transpose)
 
@@ -153,7 +151,7 @@ class Schema:
         places = [place for column in self.columns for place in column.places]
         if not isinstance(self.image.kind, Image):  # its JSON may say how an array was cropped
             places += [Place(source, "json") for source in range(MAIN_SOURCE, 1 + len(self.joins))]
-        if any(isinstance(column.kind, Located) for column in self.columns):
+        if any(column.kind.has_coordinates for column in self.columns):
             places.append(Place(MAIN_SOURCE, RESIZED_FROM))
         return wanted_fields(places, len(self.joins))
 

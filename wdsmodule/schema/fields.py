@@ -196,11 +196,13 @@ def _from_archive(data: bytes, name: str, limits: Limits) -> bytes | None:
 def _lookup(document: Any, path: str) -> Any:
     """Follow a dotted path. A key that has dots itself, or another letter case, is found too.
 
-    In a list of objects, it gives a list with the value of each.
+    In a list of objects, it gives a list with the value of each, or None for one that lacks it.
     """
     if isinstance(document, list) and all(isinstance(item, dict) for item in document):
         values = [_lookup(item, path) for item in document]
-        return ABSENT if any(value is ABSENT for value in values) else values
+        if values and all(value is ABSENT for value in values):
+            return ABSENT
+        return [None if value is ABSENT else value for value in values]
     if not isinstance(document, dict):
         return ABSENT
     if path in document:

@@ -24,12 +24,12 @@ from wdsmodule.formats.names import (
     is_media_field,
     spellings,
 )
-from wdsmodule.kinds.boxes import Boxes, BoxLabels, holds_own_boxes
+from wdsmodule.kinds.boxes import BoxLabels, holds_own_boxes
 from wdsmodule.kinds.images import Array, Image, ImageOrArray, StoredImage
 from wdsmodule.kinds.kind import Kind, Plain, widest
 from wdsmodule.kinds.located import Resized
+from wdsmodule.kinds.object_masks import ObjectMasks
 from wdsmodule.kinds.pairs import ARRAYS_HAVE_NO_VIEW
-from wdsmodule.kinds.points import Points
 from wdsmodule.kinds.table import COLUMN_KINDS, kind_of
 from wdsmodule.kinds.targets import TARGETS, MultiLabel, NoTarget, target_kind
 from wdsmodule.sample import Limits, Shape
@@ -47,6 +47,7 @@ from wdsmodule.schema.labels import (
     layout_of_marks,
     may_imply_labels,
 )
+from wdsmodule.schema.owners import with_owner
 from wdsmodule.schema.places import (
     MAIN_SOURCE,
     Cell,
@@ -180,7 +181,7 @@ class _Inferring:
         others = [column for column in others if column.name not in self._left_out]
         image = self._image([target, *others])
         columns = [image, *filter(None, map(self._fitted_or_left_out, [target, *others]))]
-        columns[2:] = [self._with_owner(column, columns) for column in columns[2:]]
+        columns[2:] = [with_owner(column, columns, self._probe) for column in columns[2:]]
         for column in columns[1:]:
             self._refuse_misfit(column, image)
         split_column, split_values = checks.split_column(self._probe)
@@ -196,6 +197,7 @@ class _Inferring:
                 *self._doubts,
                 *checks.of_target(self._probe, reading, columns[1]),
                 *(doubt for column in columns[2:] for doubt in checks.of_pair(self._probe, column, image)),
+                *(doubt for column in columns[2:] for doubt in self._of_stated_sizes(column, image)),
                 *checks.of_masks(self._probe, reading),
             ),
             folder_doubts=tuple(checks.of_class_folders(self._probe, self._layout)),
@@ -212,18 +214,12 @@ class _Inferring:
             kind = kind_of(name, column)
             named = self._named_column(name, column.parsed_key, kind, argument, self._prefers_main_source)
             yield replace(named, fill=column.fill)
-            for own_name, (key, own_kind) in kind.companions(name, column).items():
-                companion = self._named_column(own_name, key, own_kind, argument, self._prefers_main_source)
+            for entry, (key, companion_kind) in kind.companions(name, column).items():
+                companion = self._named_column(entry, key, companion_kind, argument, self._prefers_main_source)
                 yield replace(companion, owner=name)
 
-    def _with_owner(self, column: SourceColumn, others: Sequence[SourceColumn]) -> SourceColumn:
-        """What lies beside some boxes and has an entry for each object belongs to them, as "objects.area" does."""
-        parent, kind = _parent_of(column), column.kind
-        is_list = isinstance(kind, Plain) and parent and all(isinstance(value, list) for value in self._values(column))
-        if not is_list and not (isinstance(kind, Points) and kind.are_of_objects):
-            return column
-        boxes = [other.name for other in others if isinstance(other.kind, Boxes) and _parent_of(other) == parent]
-        return replace(column, owner=boxes[0]) if boxes else column
+    def _of_stated_sizes(self, column: SourceColumn, image: SourceColumn) -> Iterator[Doubt]:
+        return checks.of_stated_sizes(self._probe, column, image, self._open_picture)
 
     def _values(self, column: SourceColumn) -> list[Any]:
         return [cell.value for choice in column.choices for cell in self._cells(column, choice)]
@@ -430,10 +426,6 @@ class _Inferring:
         return [(opened, picture.size)]
 
 
-def _parent_of(column: SourceColumn) -> str:
-    return column.choices[0].key.removeprefix("json:").rpartition(".")[0]
-
-
 def _described(record: Record) -> str:
     return f"{record.sample.origin}: sample {record.sample.key!r}"
 
@@ -501,7 +493,7 @@ def _image_kind(column: SourceColumn, values: Sequence[Any], probe: Probe) -> Im
     return kinds.pop()() if len(kinds) == 1 else ImageOrArray()
 
 
-_KINDS = (ImageOrArray, Image, Array, StoredImage, BoxLabels, *TARGETS.values(), *COLUMN_KINDS.values())
+_KINDS = (ImageOrArray, Image, Array, StoredImage, BoxLabels, ObjectMasks, *TARGETS.values(), *COLUMN_KINDS.values())
 _PLACES = (Place, OnlyFile, UsualTarget, FolderName, FolderOfFile, ListedLabel, OneHot)
 _TYPES = {cls.__name__: cls for cls in (Inference, LabelLayout, Doubt, SourceColumn, Choice, Limits, *_PLACES, *_KINDS)}
 

@@ -19,7 +19,7 @@ from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.formats.names import UNNAMED_TARGET, field_kind, fields_named, is_media, suffix
 from wdsmodule.formats.source import ALL_BYTES
 from wdsmodule.formats.volume import read_file
-from wdsmodule.kinds.located import RESIZED_FROM, Frame
+from wdsmodule.kinds.located import RESIZED_FROM, ResizedFrom
 from wdsmodule.sample import BadSample, Box, Limits, Shape
 from wdsmodule.schema.columns import Example
 from wdsmodule.schema.fields import array_suffix, load_array
@@ -67,6 +67,8 @@ def other_fields(example: Example) -> dict[str, bytes]:
     fields = {
         name: data for name, data in example.sample.fields.items() if name != example.image.field or name == "json"
     }
+    for joined in filter(None, example.record.sources[1:]):  # YOLO's labels
+        fields |= joined.sample.fields
     if [name for name in fields if field_kind(name) == kind.noun] == [target.field] and kind.encode(target.value):
         del fields[target.field]
     if column := example.schema.declared_column:  # a pack declares no target column, so use the default name
@@ -206,11 +208,9 @@ class Encoder:
         return _SUFFIXES.get(wanted, wanted.lower()), encoded.getvalue()
 
     def _frame(self, example: Example, others: Mapping[str, bytes]) -> dict[str, bytes]:
-        """Any other field may hold boxes or points, which stay as they are and are read by what this field says."""
-        if not others and not self.center_crop:
-            return {}
+        """Any other field or a later join may hold boxes or points, which are read by what this field says."""
         size = example.schema.open_picture(example.data).size
-        frame = Frame.parsed(others[RESIZED_FROM]) if RESIZED_FROM in others else Frame(size)
+        frame = ResizedFrom.parsed(others[RESIZED_FROM]) if RESIZED_FROM in others else ResizedFrom(size)
         (height, width), kept = self._geometry(size)
         frame = frame.followed_by((width / size[1], height / size[0]), (-kept.left, -kept.top))
         return {RESIZED_FROM: json.dumps(frame._asdict()).encode()}

@@ -54,7 +54,7 @@ def open_splits(
 ) -> Splits:
     """`arguments` are a DataModule's. The `target_type` is detected unless it is given."""
     arguments["limits"] = None if max_pixels is None else {"max_pixels": max_pixels}
-    target_type = arguments.get("target_type") or detected_target_type(path, split, arguments)
+    target_type = arguments.get("target_type") or detected_target_type(path, split, {**arguments, "join": None})
     return _splits(path, split, {**arguments, "target_type": target_type}, doubts, keeps_all_files=keeps_all_files)
 
 

@@ -20,6 +20,7 @@ from wdsmodule.dataset.dataset import Dataset
 from wdsmodule.dataset.folds import split_off
 from wdsmodule.dataset.losses import Losses, left_out_of, too_much_left_out
 from wdsmodule.dataset.selection import all_labels, select
+from wdsmodule.dataset.yolo import yolo_labels_beside
 from wdsmodule.doubts import Doubt, Doubts
 from wdsmodule.errors import ConfigError, SampleError
 from wdsmodule.formats.names import field_kind
@@ -136,6 +137,7 @@ def pack(
     if not 0 <= val_split < 1 or (max_per_class is not None and max_per_class < 1):
         raise ConfigError("--val-split is a share below 1, and --max-per-class is 1 or more. Correct the one you gave.")
     doubts = command_doubts(allow)
+    yolo_labels = yolo_labels_beside([src])
     opened = open_splits(
         src,
         split,
@@ -149,6 +151,7 @@ def pack(
             **{f"pair {key}": Column(key, "image", scale=1) for key in paired_images or ()},
             **{f"mask {key}": Column(key, "mask", scale=1) for key in paired_masks or ()},
         },
+        join=yolo_labels,
         exif_transpose=not ignore_exif,
         max_pixels=max_pixels,
         cache_dir=cache_dir,
