@@ -24,8 +24,12 @@ class Draws(Protocol):
     def ids(self, draws: Ids) -> Ids:
         """Return the id at each place of an endless sequence."""
 
+    def stand_ins(self, draw: int, most: int) -> Iterator[int]:
+        """Yield the samples that are to replace a draw's before any other."""
+        return iter(())
 
-class Shuffle:
+
+class Shuffle(Draws):
     """An endless sequence of shuffled passes over the ids of one source.
 
     In each pass the blocks are permuted into one line, the line is cut into `lanes` near-equal parts that take
@@ -114,7 +118,7 @@ def turns_taken(quotas: Ids, draws: int, *, lanes: int, batch_size: int) -> list
     return [source_rows * lanes for source_rows in taken]
 
 
-class Mixture:
+class Mixture(Draws):
     """An endless sequence in which every `period` draws hold each source's exact share.
 
     Ids count through the sources in turn. A row of `lanes` consecutive draws comes from one source, so that each
@@ -164,21 +168,33 @@ class Mixture:
         return self.first_ids[source] + line
 
 
-class Balanced:
+class Balanced(Draws):
     """An endless sequence of rounds, in each of which every class gives its next sample."""
 
     def __init__(self, labels: NDArray[np.integer], *, seed: int) -> None:
         self.classes = Groups(labels)
         self.seed = seed
 
-    def ids(self, draws: Ids) -> Ids:
+    def _placed(self, draws: Ids) -> tuple[Ids, Ids]:
         count = len(self.classes.sizes)
         turn, place = np.divmod(draws, count)
-        group = permute(place, count, hashed(self.seed, Purpose.TURN, turn))
+        return permute(place, count, hashed(self.seed, Purpose.TURN, turn)), turn
+
+    def ids(self, draws: Ids) -> Ids:
+        group, turn = self._placed(draws)
         return self.classes.shuffled(group, turn, hashed(self.seed, turn // self.classes.sizes[group]))
 
+    def stand_ins(self, draw: int, most: int) -> Iterator[int]:
+        return _classmates(self.classes, self._placed(np.array([draw]))[0], hashed(self.seed, draw), most)
 
-class Weighted:
+
+def _classmates(classes: Groups, group: Ids, key: NDArray[np.uint64], most: int) -> Iterator[int]:
+    """Stand-ins from other classes would undo the balance."""
+    turns = np.arange(min(most, classes.sizes[group[0]]))
+    return iter(classes.shuffled(group, turns, hashed(key, Purpose.STAND_IN)).tolist())
+
+
+class Weighted(Draws):
     """An endless sequence of passes, in each of which a sample comes as often as its weight says, rounded up or down.
 
     A pass takes evenly spaced points on the line of all weights, from a random start and in a shuffled order.
@@ -196,7 +212,17 @@ class Weighted:
         return np.minimum(np.searchsorted(self._ends, points, side="right"), self._last)
 
 
-class Grouped:
+class WeightedByClass(Weighted):
+    def __init__(self, labels: NDArray[np.integer], weight_of_label: NDArray[Any], *, seed: int) -> None:
+        super().__init__(np.where(labels >= 0, weight_of_label[labels], 0), seed=seed)
+        self._labels, self._classes = labels, Groups(labels)
+
+    def stand_ins(self, draw: int, most: int) -> Iterator[int]:
+        group = np.searchsorted(self._classes.names, self._labels[self.ids(np.array([draw]))])
+        return _classmates(self._classes, group, hashed(self._seed, draw), most)
+
+
+class Grouped(Draws):
     """An endless sequence of rounds, in each of which every group gives a run of its next `size` samples.
 
     A round leaves out the groups that would not fill a batch, so that no batch holds a group twice. A group leaves out

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from wdsmodule.config import rules
 from wdsmodule.config.sections import Ordering, refuse
 from wdsmodule.errors import ConfigError
-from wdsmodule.sampling.order import Balanced, Draws, Grouped, Weighted
+from wdsmodule.sampling.order import Balanced, Draws, Grouped, Weighted, WeightedByClass
 
 _COUNTERPARTS = {
     "WeightedRandomSampler": "Use wdsmodule.WeightedSampler(key), or ClassBalancedSampler() for weights by class",
@@ -84,7 +84,7 @@ class ClassBalancedSampler(Sampler):
             return Balanced(values, seed=seed)
         # Libraries may differ in a power's last digit, which must not move a draw.
         weights = (np.bincount(values[values >= 0]).clip(1) ** -float(self.power)).astype(np.float32)
-        return Weighted(np.where(values >= 0, weights[values], 0), seed=seed)
+        return WeightedByClass(values, weights, seed=seed)
 
 
 @dataclass(frozen=True)

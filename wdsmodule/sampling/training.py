@@ -10,7 +10,7 @@ import numpy as np
 from wdsmodule.hashing import Groups, Purpose, hashed, permute, seed_of
 from wdsmodule.ids import Ids, locate, starts_of
 from wdsmodule.sample import Shape
-from wdsmodule.sampling.order import Draws, Grouped
+from wdsmodule.sampling.order import Draws
 from wdsmodule.sampling.schedule import Pacing, Ranks, Schedule, Step, Task
 
 _NEARBY_BATCHES = 4
@@ -106,10 +106,8 @@ class SequenceSchedule(TrainSchedule):
 
     def stand_ins(self, task: Task, row: int) -> Iterator[int]:
         batches, lanes = self.batches, self.epochs.lanes
-        if isinstance(self.draws, Grouped):
-            draw = self._draws_at(task.epoch, batches.positions(task.step))[row]
-            yield from self.draws.stand_ins(int(draw), _STAND_IN_TRIES)
-            return
+        draw = self._draws_at(task.epoch, batches.positions(task.step))[row]
+        yield from self.draws.stand_ins(int(draw), _STAND_IN_TRIES)
         if self.epochs.nearby:
             steps = min(task.step + 1, _NEARBY_BATCHES)
             lane = int(batches.positions(task.step)[row]) % lanes
