@@ -353,6 +353,7 @@ def test_a_trained_sample_that_comes_into_a_held_out_group_is_refused(tmp_path, 
             run.fit(data(grown | {moved: held}, **GO_ON))
         with pytest.raises(ConfigError, match="Give each its earlier 'patient'"):
             run.validate(data(grown | {moved: held}))
+    assert len(run.validate(data(grown | {21: held}, exclude=[f"{key(21)}.png"])).validated) == len(first.validated) + 1
 
 
 def test_the_classes_of_a_probe_beside_training_without_labels_are_kept(tmp_path, run):
@@ -364,9 +365,20 @@ def test_the_classes_of_a_probe_beside_training_without_labels_are_kept(tmp_path
     run.fit(data("all", ["a", "b", "c"]))
 
     assert run.validate(data("some", ["b", "c"])).validated == {"b/1.png": 1, "c/1.png": 2}
+    assert run.validate(data("others", ["b", "c", "d"])).validated == {"b/1.png": 0, "c/1.png": 1, "d/1.png": 2}
     assert run.fit(data("more", ["a", "ad", "b", "c"], **GO_ON)).validated == {
         "a/1.png": 0,
         "b/1.png": 1,
         "c/1.png": 2,
         "ad/1.png": 3,
     }
+
+
+@pytest.mark.parametrize("container", WRITERS)
+def test_a_second_fit_reads_the_data_as_it_is_by_then(tmp_path, container):
+    dm = module(WRITERS[container](tmp_path / "data", 6))
+    trainer().fit(Model(), dm)
+    WRITERS[container](tmp_path / "data", 12)
+    trainer().fit(model := Model(), dm)
+
+    assert sorted(map(number, model.trained)) == list(range(12))

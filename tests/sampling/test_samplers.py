@@ -186,6 +186,12 @@ def test_a_new_identity_has_one_label_in_validation_and_test(tmp_path):
     assert labels(dm.val_dataloader()) == {"b": 1, "x": 3}
     assert labels(dm.test_dataloader()) == {"b": 1, "w": 4, "x": 3}
 
+    (fitter := trainer()).fit(Recorder(tmp_path / "log"), dm)
+    fitter.save_checkpoint(tmp_path / "last.ckpt")
+    later = module(None, people(tmp_path / "strangers", "bxyz"), sampler=GroupSampler(2))
+    trainer().validate(Recorder(tmp_path / "log"), later, ckpt_path=tmp_path / "last.ckpt")
+    assert labels(later.val_dataloader()) == {"b": 1, "x": 3, "y": 4, "z": 5}
+
 
 @pytest.mark.parametrize("is_a_column", [False, True])
 @pytest.mark.parametrize("container", ["shards", "table"])
@@ -212,3 +218,14 @@ def test_whole_identities_can_be_held_out(tmp_path):
     trained, validated = ({n // 4 for n in numbers(loader)} for loader in (dm.train_dataloader(), dm.val_dataloader()))
 
     assert len(validated) == len(validated - trained) == 4
+
+
+@pytest.mark.parametrize(("power", "counts"), [(0.5, [48, 24, 12]), (1, [28, 28, 28])])
+def test_excluded_samples_leave_the_classes_in_balance(shards, power, counts):
+    excluded = range(64, 78)
+    seen = numbers(
+        module(shards, sampler=ClassBalancedSampler(power), exclude=list(map(key, excluded))).train_dataloader()
+    )
+
+    assert not set(seen) & set(excluded)
+    assert [list(map(label_of, seen)).count(label) for label in range(3)] == pytest.approx(counts, abs=1)

@@ -174,6 +174,8 @@ class ClassResolver:
         # Skip the scan of labels only if the user set `num_classes`. The given count is what is being tested.
         is_counted = config.classes.num_classes is not None
         vocabulary = self._vocabulary(probed, config, is_counted=is_counted, known_names=self._given.names or ())
+        if self._given.is_of_validation:
+            return vocabulary.names is not None and set(vocabulary.names) <= set(self._given.names or ())
         if is_of_classes(vocabulary, self._given):
             return True
         self._doubts.settle(partly_other_classes(vocabulary, self._given))

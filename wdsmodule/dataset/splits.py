@@ -119,7 +119,7 @@ class Splits:
     def suits(self, split: str) -> bool:
         """Say whether a split has the classes that were given, and not others altogether."""
         if split not in self._suited:
-            self._suited[split] = all(
+            self._suited[split] = self._may_have_new_identities(split) or all(
                 self.class_resolver.suits(self.opener.probed(unopened, unopened.source.open()), unopened.config)
                 for unopened in self.unopened_parts(split)
             )
@@ -351,11 +351,14 @@ class Splits:
             )
         return {name: self.narrowed(dataset, split) for name, dataset in sets.items()}
 
-    def _with_new_identities(self, split: str) -> ClassResolver:
+    def _may_have_new_identities(self, split: str) -> bool:
         """Where training draws groups of one label, evaluation may have others, whose labels follow training's."""
         sampler = sampler_in(self._config.ordering)
         draws_identities = sampler is not None and sampler.group_size > 1 and sampler.field is None
-        if not draws_identities or split == "predict" or not self.configs[split].reading.has_labels:
+        return draws_identities and split != "predict" and self.configs[split].reading.has_labels
+
+    def _with_new_identities(self, split: str) -> ClassResolver:
+        if not self._may_have_new_identities(split):
             return self.class_resolver
         # Validation's identities come first, so that a query and a gallery may be different splits.
         earlier = ["val"] if split == "test" and self.configs["val"].is_named else []

@@ -127,7 +127,8 @@ def of_resume(state: State, splits: Splits, config: Config) -> Iterator[Notice]:
 
 
 def _of_labels(state: State, splits: Splits, config: Config, name_of_doubt: str) -> Iterator[Doubt]:
-    before: Sequence[str] = (state.get("classes") or {}).get("names") or ()
+    stored = state.get("classes") or {}
+    before: Sequence[str] = () if stored.get("is_of_validation") else stored.get("names") or ()
     if before and config.reading.has_classes:
         yield from _moved_label(before, splits.class_resolver.class_list.names or (), "classes", name_of_doubt)
     for name, classes in splits.column_classes.lists.items():
@@ -160,9 +161,9 @@ def _of_held_out(state: State, splits: Splits, config: Config, *, is_resumed: bo
         if keys := list(keys_of_other_images(record, held)):
             finding = f"Keys such as {keys[0]!r} name other images than they did for the checkpoint, {_LEAK}"
             yield Doubt("overlap", finding, "Give each sample its earlier key, or set val_dir.")
-        elif count := trained_among(held, record):
+        elif count := trained_among(splits.evaluation("val")[None], record):
             finding = f"{count:,} samples have come into groups that the checkpoint holds out, {_LEAK}"
-            yield Doubt("overlap", finding, f"Give each its earlier {config.selection.split_by!r}, or set val_dir.")
+            yield Doubt("overlap", finding, f"Give each its earlier {config.selection.split_by!r}, or exclude them.")
     elif record and record["settings"] != settings_of(config.selection):
         settings = ", ".join(f"{name}={value!r}" for name, value in record["settings"].items())
         yield Doubt("overlap", f"val_split holds out other samples than it did, {_LEAK}", f"Set {settings}.")

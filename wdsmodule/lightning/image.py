@@ -398,6 +398,8 @@ class ImageDataModule(WithHyperparameters):
             self._memory.leave_evaluation()
         if has_trained(self.trainer) and not self._memory.evaluated:
             self._memory.keep_run()
+        if is_fitting(self.trainer) and self._trained_model:
+            self._loaders.forget_data()  # which may have been added to or corrected since the last fit
 
     def train_dataloader(self) -> TrainLoader | EndlessTrainLoader:
         """Return the training loader. It is made anew only if an argument has been changed."""

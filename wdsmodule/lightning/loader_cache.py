@@ -115,13 +115,12 @@ class LoaderCache:
         classes, trained = self.class_lists.of_checkpoint, self._made_from.get("train")
         if trained is not None and trained.configs["train"].reading.has_classes:
             classes = trained.class_resolver.class_list
-        elif (
-            trained is not None and self._made_from.get("val") is trained and trained.configs["val"].reading.has_classes
-        ):
-            classes = trained.class_resolver.class_list  # as for a probe beside training without labels
+        elif trained is not None and self._made_from.get("val") is trained and _probes_with_labels(trained.configs):
+            classes = replace(trained.class_resolver.class_list, is_of_validation=True)
         if classes is None or classes.count is None:
             return None
-        return {"names": None if classes.names is None else list(classes.names), "count": classes.count}
+        state = {"names": None if classes.names is None else list(classes.names), "count": classes.count}
+        return state | ({"is_of_validation": True} if classes.is_of_validation else {})
 
     def for_training(self, configs: Configs, driver: Driver) -> TrainLoader | EndlessTrainLoader:
         self._forget_changed_data()
@@ -199,6 +198,10 @@ class LoaderCache:
     def close(self) -> None:
         for loader in self._all():
             loader.close()
+
+
+def _probes_with_labels(configs: Configs) -> bool:
+    return configs["train"].reading.target_type == "none" and configs["val"].reading.has_classes
 
 
 def known_num_classes(config: Config) -> int | None:

@@ -21,6 +21,7 @@ class ClassList:
     count: int | None = None
     owner: str = field(default="the classes argument", compare=False, repr=False)  # who gave the names, for messages
     are_ids: bool = field(default=False, repr=False)  # a stored number is a name, and no label
+    is_of_validation: bool = field(default=False, repr=False)  # training had no labels, so it binds no other data
 
 
 @dataclass(frozen=True)
