@@ -4,6 +4,7 @@ import json
 
 import albumentations as A
 import numpy as np
+import pandas
 import pyarrow.parquet
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import wdsmodule
-from tests.helpers.making import encoded, key, write_files, write_shards
+from tests.helpers.making import encoded, key, png, write_files, write_shards
 from tests.helpers.reading import module, number
 from tests.helpers.scenes import (
     COLUMNS,
@@ -404,3 +405,64 @@ def test_an_object_without_its_box_is_bad_and_one_without_points_is_not(tmp_path
 
     assert points == [[[[5, 6, 1]], [[0, 0, 0]]]] * 29
     assert [number(bad.key) for bad in dm.bad_samples] == [3]
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_table_that_is_grouped_by_file_gives_its_lists_as_boxes(tmp_path, as_text):
+    boxes = {"a.png": [[10 * n, 5, 10 * n + 8, 50 + n] for n in range(4)], "b.png": [[1, 2, 30, 40]]}
+    rows = pandas.DataFrame(
+        [(file, *box, str(box)) for file in boxes for box in boxes[file]], columns=[*"fltrb", "box"]
+    )
+    grouped = rows.groupby("f", as_index=False).agg(list).rename(columns={"f": "file"})
+    write_files(tmp_path, {name: encoded(scene(0)) for name in boxes})
+    grouped.drop(columns="box").assign(box=list(boxes.values())).to_csv(tmp_path / "rows.csv", index=False)
+    columns = {"four": Column(list("ltrb"), "boxes", format="xyxy"), "one": Column("box", "boxes", format="xyxy")}
+    (batch,) = whole(tmp_path / "rows.csv" if as_text else grouped, columns, image_root=tmp_path).val_dataloader()
+
+    assert [[own.tolist() for own in batch[name]] for name in columns] == [list(boxes.values())] * 2
+
+
+class Pedestrians(torch.utils.data.Dataset):
+    """As in torchvision's tutorial. The centre crop drops the box at the left edge."""
+
+    def __init__(self, counts):
+        self.counts = counts
+
+    def __len__(self):
+        return len(self.counts)
+
+    def __getitem__(self, n):
+        boxes = np.array([[0, 0, 10, 10], [50, 40, 60, 60]])[: self.counts[n]]
+        masks = np.zeros((len(boxes), HEIGHT, WIDTH), np.uint8)
+        for mask, (left, top, right, bottom) in zip(masks, boxes, strict=True):
+            mask[top:bottom, left:right] = 1
+        target = {
+            "boxes": tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=(HEIGHT, WIDTH)),
+            "masks": tv_tensors.Mask(masks),
+            "area": torch.from_numpy(masks).sum(dim=(1, 2)),
+            "image_id": torch.tensor([n]),
+            "orig_size": torch.tensor([HEIGHT, WIDTH]),
+        }
+        return Image.fromarray(scene(n)), target
+
+
+@pytest.mark.parametrize("counts", [[1] * 4, [2] * 4, [2, 0, 1, 2]])
+@pytest.mark.parametrize("options", [{}, {"collate_fn": list}, {"val_transform": v2.CenterCrop(64), "recipe": None}])
+def test_what_belongs_to_a_box_leaves_with_it_and_what_belongs_to_the_image_stays(counts, options):
+    kinds = {"boxes": "boxes", "masks": "mask", "area": "plain", "image_id": "plain", "orig_size": "plain"}
+    columns = {name: Column(f"target.{name}", kind) for name, kind in kinds.items()}
+    (batch,) = whole(Pedestrians(counts), columns, **{"recipe": "crop", "image_size": 64, **options}).val_dataloader()
+
+    for n, count in enumerate(counts):
+        sample = batch[n] if "collate_fn" in options else {name: batch[name][n] for name in kinds}
+        assert sample["boxes"].tolist() == [[18, 24, 28, 44]] * (count == 2)
+        assert sample["masks"].shape == (count == 2, 64, 64)
+        assert sample["masks"][:, 24:44, 18:28].sum(dim=(1, 2)).tolist() == list(map(int, sample["area"]))
+        assert list(map(int, sample["area"])) == [200] * (count == 2)
+        assert (sample["image_id"], sample["orig_size"]) == ([n], [HEIGHT, WIDTH])
+
+
+def test_pack_keeps_the_rare_image_with_several_labels(tmp_path):
+    shards = write_shards(tmp_path / "set", [100], lambda n: {"png": png(n), "json": {"labels": [1] * (1 + (n == 51))}})
+
+    assert wdsmodule.pack(shards, tmp_path / "packed")["samples"] == 100

@@ -324,4 +324,6 @@ def build(world, root):
     }
     if world.trap == "one path for both splits":
         arguments |= {"val_dir": arguments["train_dir"], "val_split": 0.0}
+        if "image_root" in arguments:
+            arguments["image_root"] = {**arguments["image_root"], "val": arguments["image_root"]["train"]}
     return arguments | dict(world.remedy)

@@ -131,6 +131,7 @@ class Job:
     sampler: dict | None
     view: str
     pads: bool
+    excludes: bool
     ranks: int
     later_ranks: int
 
@@ -145,6 +146,7 @@ def job_from(rng):
         sampler=None if view == "buckets" else rng.choice(SAMPLERS),
         view=view,
         pads=rng.choice([False, True]),
+        excludes=rng.choice([False, True]),
         ranks=ranks,
         later_ranks=ranks if view == "mixing" else rng.choice([1, 2]),
     )
@@ -201,17 +203,19 @@ def checked(dms, loaders):
     return steps
 
 
-def check_draws(sampler, steps):
+def check_draws(sampler, excluded, steps):
     drawn = Counter(n for step in steps for of_rank in step for n in of_rank)
     assert drawn.total() == len(TRAINED)
+    assert not drawn.keys() & set(excluded)
     if sampler is None:
-        assert sorted(drawn) == list(TRAINED)
+        assert drawn.keys() == set(TRAINED) - set(excluded)
     elif sampler["name"] == "weighted":
-        assert drawn == {n: n % 3 for n in TRAINED if n % 3}
+        assert drawn >= Counter({n: n % 3 for n in TRAINED if n not in excluded})
+        assert all(n % 3 for n in drawn)
     elif sampler["name"] == "class_balanced":
         shares = [8, 8, 8] if "power" not in sampler else [6, 6, 12]
         labels = Counter(map(label_of, drawn.elements()))
-        assert [labels[label] for label in range(3)] == pytest.approx(shares, abs=3)
+        assert [labels[label] for label in range(3)] == pytest.approx(shares, abs=2)
     else:
         size, field = sampler["per_group"], sampler.get("key", "label")
         groups = [own[start : start + size] for step in steps for own in step for start in range(0, len(own), size)]
@@ -225,6 +229,9 @@ def check(job, root, server):
     columns = {name: KINDS[name] for name in job.columns}
     options = {"columns": columns, "sampler": job.sampler, "pad_evaluation": job.pads, **VIEWS[job.view]}
 
+    excluded = [1, 7, 13] if job.excludes else []  # most of one class
+    options["exclude"] = [key(n) + (".png" if job.container == "table" else "") for n in excluded]
+
     def modules(ranks):
         shared = {"image_key": "png", "target_key": "label", "batch_size": BATCH, "cache_dir": root / "cache"}
         return [as_rank(module(*paths, **shared, **options), rank, ranks) for rank in range(ranks)]
@@ -232,7 +239,7 @@ def check(job, root, server):
     dms = modules(job.ranks)
     validated = checked(dms, [dm.val_dataloader() for dm in dms])
     assert sorted(n for step in validated for of_rank in step for n in of_rank) == list(VALIDATED)
-    check_draws(job.sampler, checked(dms, [dm.train_dataloader() for dm in dms]))
+    check_draws(job.sampler, excluded, checked(dms, [dm.train_dataloader() for dm in dms]))
 
     whole = global_batches([dm.train_dataloader() for dm in modules(job.ranks)], epochs=2)
     stopped, resumed = modules(job.ranks)[0], modules(job.later_ranks)

@@ -66,7 +66,7 @@ class Kind:
     is_file: ClassVar[bool] = False  # its fields are read as an image's bytes or as an array, and never as text
     gives_pixels: ClassVar[bool] = False  # it renders channels-first uint8, which is normalised with the image
     follows_view: ClassVar[bool] = False  # it is cropped and moved with the image, and so cannot be mixed
-    has_coordinates: ClassVar[bool] = False  # they follow a pack's resize, and a gap among them marks nothing
+    has_coordinates: ClassVar[bool] = False  # which follow a pack's resize
     options: ClassVar[tuple[str, ...]] = ("fill",)  # the optional fields of a Column that it takes
 
     @classmethod
@@ -86,6 +86,10 @@ class Kind:
     def absent(self, fill: Any) -> Any:
         """Return the decoded value of a sample that has none, or None if that makes the sample bad."""
         return fill
+
+    def gathered(self, values: list[Any]) -> Any:
+        """Return the stored value that several keys make together, or None. A key without a value gives None."""
+        return None if any(value is None for value in values) else values
 
     def fitted(self, values: Sequence[Any]) -> Kind:
         """Return the kind that suits a few stored values."""

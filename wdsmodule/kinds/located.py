@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -90,14 +91,28 @@ class Located(Kind):
     def rows_of(self, stored: Any) -> Places:
         raise NotImplementedError
 
-    def numbers_in(self, stored: Any) -> Places:
-        """Read an array, nested lists, those as text, or cells. An empty cell gives NaN."""
-        if isinstance(stored, list) and stored and isinstance(stored[0], (str, float)):
-            stored = [None if isinstance(cell, str) and not cell.strip() else cell for cell in stored]
+    def gathered(self, values: list[Any]) -> Any:
+        """Each key holds one number, or a list with that number of each object. An empty cell marks nothing."""
+        cells = [_parsed(value) for value in values]
+        if not any(isinstance(cell, (list, np.ndarray)) for cell in cells):
+            return cells
         try:
-            return np.array(json.loads(stored or "[]") if isinstance(stored, str) else stored, np.float64)
+            return [list(row) for row in zip(*cells, strict=True)]
         except (ValueError, TypeError):
-            raise SampleError(f"has {stored!r:.60} in {self.name!r}, where lists of numbers should be") from None
+            raise SampleError(f"has {values!r:.60} in {self.name!r}, whose lists differ in length") from None
+
+    def numbers_in(self, stored: Any) -> Places:
+        """Read an array or nested lists, any of which may be text."""
+        stored = _parsed(stored)
+        if isinstance(stored, list) and stored and isinstance(stored[0], str):
+            stored = list(map(_parsed, stored))
+        try:
+            return np.array([] if stored is None else stored, np.float64)
+        except (ValueError, TypeError):
+            raise SampleError(
+                f"has {stored!r:.60} in {self.name!r}, where lists of numbers should be. If each number has a name, "
+                "give a list of their keys"
+            ) from None
 
     def check(self, value: Stored, image_size: Shape, open_picture: OpenPicture) -> Stored:
         """Return the rows in the pixels of their frame."""
@@ -150,6 +165,15 @@ class Located(Kind):
 
     def collate(self, values: list[Any], notices: set[Notice]) -> Any:
         return Ragged.joined(values) if isinstance(values[0], Ragged) else np.stack(values)
+
+
+def _parsed(cell: Any) -> Any:
+    """A table's cell may be empty, or hold a list as text."""
+    if not isinstance(cell, str):
+        return cell
+    with suppress(ValueError):
+        return json.loads(cell) if cell.strip() else None
+    return cell
 
 
 def yolo_lines(text: Any, format: str) -> Places:

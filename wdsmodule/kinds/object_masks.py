@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 from wdsmodule.doubts import Notice
 from wdsmodule.errors import ConfigError, listed
+from wdsmodule.kinds.kind import OpenPicture
 from wdsmodule.kinds.pairs import Mask
 from wdsmodule.kinds.ragged import Ragged
+from wdsmodule.sample import Shape, scaled
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,12 @@ class ObjectMasks(Mask):
         return True
 
     def decode(self, stored: Any) -> Any:
+        return super().decode(stored) if len(stored) else []
+
+    def check(self, value: Any, image_size: Shape, open_picture: OpenPicture) -> Any:
         """An image without objects gets one empty plane, since transforms need one. It has no box to stay with."""
-        has_no_planes = isinstance(stored, np.ndarray) and stored.ndim == 3 and not len(stored)
-        return super().decode(np.zeros((1, *stored.shape[1:]), stored.dtype) if has_no_planes else stored)
+        planes = value if len(value) else np.zeros((1, *scaled(image_size, self.factor)), self.dtype)
+        return super().check(planes, image_size, open_picture)
 
     def delivered(self, planes: NDArray[Any]) -> Ragged:
         return Ragged.of(planes.astype(self.dtype, order="C"))

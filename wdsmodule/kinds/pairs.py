@@ -28,8 +28,8 @@ from wdsmodule.transforms.plan import Plan
 from wdsmodule.transforms.stored import is_beyond_pillow, stored_pixels
 
 ARRAYS_HAVE_NO_VIEW = (
-    "holds arrays, which have no view for pairs to share. Use extras, which stay as they are stored, or store the "
-    "arrays as TIFFs and set image_mode='stored'. A Dataset must give its images as PIL images or uint8."
+    "holds arrays, which have no view for pairs to share. If a Dataset's transform makes them, give that as "
+    "train_transform instead. Otherwise use extras, or store the arrays as TIFFs and set image_mode='stored'."
 )
 MIXED_MODES = (
     "Each keeps its stored values, so white may be 1 in one and 255 in another. Store all in one mode, or allow this "

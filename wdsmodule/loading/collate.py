@@ -63,8 +63,8 @@ class Collator:
                 buckets = " To batch arrays by their shape, set recipe='aspect_buckets'." if may_be_bucketed else ""
                 raise ConfigError(
                     f"{row.origin}: sample {row.key!r} gives {form}, but {first.key!r} in the same batch gives "
-                    f"{first_form}. Give the split a transform that returns one type and shape, or use a batch of 1 "
-                    f"(to evaluate, on a count that the ranks divide).{buckets}"
+                    f"{first_form}. Give the split a transform that returns one type and shape, pass collate_fn=list, "
+                    f"or use a batch of 1 (to evaluate, on a count that the ranks divide).{buckets}"
                 )
 
     def _lay_out_slot(self, first: Row) -> None:

@@ -82,9 +82,8 @@ class SourceColumn:
             return None
         if not self.is_gathered:
             return replace(found[0][1], weighted=found)
-        if len(found) < len(cells) and not self.kind.has_coordinates:
-            return None
-        return replace(found[0][1], value=[cell.value if cell else math.nan for cell in cells])
+        value = self.kind.gathered([cell and cell.value for cell in cells])
+        return None if value is None else replace(found[0][1], value=value)
 
 
 @dataclass(slots=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from wdsmodule.schema.columns import SourceColumn
 from wdsmodule.schema.places import Record, measured
 from wdsmodule.schema.probe import Probe
 
+_OF_OBJECTS = re.compile(r"\b(objects?|annotations|instances|masks|area|iscrowd|difficult)\b")
 _LEAST_MATCHING = 0.9  # of the probed samples, some of which may be bad
 
 
@@ -35,14 +37,13 @@ def with_owner(column: SourceColumn, others: Sequence[SourceColumn], probe: Prob
 
 
 def _belongs_to(column: SourceColumn, boxes: SourceColumn, probe: Probe) -> bool:
-    """A length that never changes may be chance, as with a pair of sides beside two boxes."""
+    """A length that never changes may be chance, as with an image's two sides beside two boxes."""
     pairs = [(count, _count(column, record)) for record in probe.records if (count := _count(boxes, record))]
     matching = [count for count, length in pairs if count == length]
-    are_siblings = _parent_of(column) == _parent_of(boxes) and bool(
-        _parent_of(column) or isinstance(column.kind, Points)
-    )
-    has_enough = bool(matching) and len(matching) >= _LEAST_MATCHING * len(pairs)
-    return has_enough and (are_siblings or len(set(matching)) > 1)
+    if not matching or len(matching) < _LEAST_MATCHING * len(pairs):
+        return False
+    is_named_so = isinstance(column.kind, Points) or _OF_OBJECTS.search(column.choices[0].key)
+    return len(set(matching)) > 1 or bool(is_named_so and _parent_of(column) == _parent_of(boxes))
 
 
 def _count(column: SourceColumn, record: Record) -> int | None:

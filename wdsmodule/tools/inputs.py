@@ -18,6 +18,7 @@ from wdsmodule.doubts import Doubts
 from wdsmodule.errors import ConfigError, DataWarning, NoLabels
 from wdsmodule.formats.names import CAPTION_KEYS, column_name, split_of
 from wdsmodule.kinds.targets import Classified, TargetType
+from wdsmodule.schema.columns import SourceColumn
 from wdsmodule.schema.infer import Inference, NoTargetFound
 from wdsmodule.storage.secrets import holds_secret, redact
 from wdsmodule.text import decode_text
@@ -87,6 +88,8 @@ def detected_target_type(path: PathName, split: Split, arguments: Mapping[str, A
         except NoTargetFound:
             if arguments.get("target_key") and labelled is None:
                 raise
+    if labelled and not arguments.get("target_key") and _has_a_label_for_each_object(labelled.inference.target):
+        labelled = None
     if not labelled or (_has_lone_folder(labelled) and (captioned or labelled.source.shards)):
         return "t2i" if captioned else "none"  # one folder around captioned images, or around all of a tar, is no class
     if captioned and _labels_look_like_text(labelled.inference, arguments.get("target_key") or ""):
@@ -97,6 +100,11 @@ def detected_target_type(path: PathName, split: Split, arguments: Mapping[str, A
 def _has_lone_folder(probed: ProbedSource) -> bool:
     layout = probed.inference.layout
     return layout.by_name and len(layout.classes or ()) == 1
+
+
+def _has_a_label_for_each_object(target: SourceColumn) -> bool:
+    """Lists in "labels" may all have one entry among the probed samples, and more in others."""
+    return target.holds_lists and target.origin.endswith("labels")
 
 
 def _labels_look_like_text(inference: Inference, target_key: str) -> bool:

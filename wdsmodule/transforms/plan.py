@@ -127,5 +127,5 @@ class Plan(View):
 def cannot_scale(step: Any) -> ConfigError:
     return ConfigError(
         f"{getattr(step, '__name__', type(step).__name__)} cannot move a column that has a scale. Give a recipe, or "
-        "for images a Compose of torchvision's crops, resizes, flips, rotations and colour changes before ToTensor."
+        "for images a Compose of torchvision's crops, resizes, flips, rotations and colour changes that converts last."
     )

@@ -88,7 +88,7 @@ class Pipeline:
     def _cannot_move_pairs(self, step: Any) -> ConfigError:
         return ConfigError(
             f"{name_of(step)} cannot move {self.pairs.names} together with the image. Give a "
-            "Compose of Albumentations or of torchvision.transforms.v2, without that step. Or use "
+            "Compose of Albumentations or of torchvision.transforms.v2, with their own steps. Or use "
             "sample_transform, which gets the image and its pairs as a dict."
         )
 
