@@ -456,7 +456,7 @@ def test_what_belongs_to_a_box_leaves_with_it_and_what_belongs_to_the_image_stay
     for n, count in enumerate(counts):
         sample = batch[n] if "collate_fn" in options else {name: batch[name][n] for name in kinds}
         assert sample["boxes"].tolist() == [[18, 24, 28, 44]] * (count == 2)
-        assert sample["masks"].shape == (count == 2, 64, 64)
+        assert (sample["masks"].shape, sample["masks"].dtype) == ((count == 2, 64, 64), torch.uint8)
         assert sample["masks"][:, 24:44, 18:28].sum(dim=(1, 2)).tolist() == list(map(int, sample["area"]))
         assert list(map(int, sample["area"])) == [200] * (count == 2)
         assert (sample["image_id"], sample["orig_size"]) == ([n], [HEIGHT, WIDTH])

@@ -124,10 +124,21 @@ class ObjectSource(Source):
                 is_doubled = array.dtype == np.float64 and name not in self._options.extra_fields
                 # The array is copied, since the Dataset may reuse its buffer and a transform may write to it.
                 document[name] = array.astype(np.float32 if is_doubled else array.dtype)
+            elif isinstance(value, dict) and not self._is_asked_whole(name):
+                document[name] = {str(key): self._member(f"{name}.{key}", item) for key, item in value.items()}
             else:
-                document[name] = json.loads(json.dumps(value, default=_as_plain))
+                document[name] = _as_json(value)
         sample.document = document
         fields["json"] = json.dumps(document if wanted is everything else {}, default=_as_plain).encode()
+
+    def _is_asked_whole(self, name: str) -> bool:
+        return any(field.removeprefix("json:") in (name, "json") for field in self._options.value_fields)
+
+    def _member(self, key: str, value: Any) -> Any:
+        """A mask stays an array, since making lists of its pixels would take seconds."""
+        is_large = getattr(value, "ndim", 0) >= 2 and not _are_boxes(value)
+        is_asked_as_is = any(field.endswith(key) for field in self._options.extra_fields)
+        return _as_array(value).copy() if is_large and not is_asked_as_is else _as_json(value)
 
     def _is_paired_picture(self, name: str, value: Any) -> bool:
         is_paired = name in self._options.file_fields and name not in self._options.value_fields
@@ -267,6 +278,10 @@ def _as_picture(value: Any) -> Image.Image | None:
 
 def _are_boxes(value: Any) -> bool:
     return hasattr(value, "canvas_size") and hasattr(value, "format")
+
+
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=_as_plain))
 
 
 def _as_plain(value: Any) -> Any:
