@@ -1,5 +1,6 @@
 """The labels, the held-out samples, the preprocessing and `exclude` of a run outlast changes of its data and config."""
 
+import re
 from functools import partial
 
 import pytest
@@ -382,3 +383,11 @@ def test_a_second_fit_reads_the_data_as_it_is_by_then(tmp_path, container):
     trainer().fit(model := Model(), dm)
 
     assert sorted(map(number, model.trained)) == list(range(12))
+
+
+def test_the_last_summary_of_a_resume_on_grown_data_has_the_checkpoints_split(tmp_path, run, monkeypatch):
+    run.fit(module(write_folders(tmp_path / "data", 24), val_split=0.25))
+    monkeypatch.setattr("wdsmodule.lightning.image.rank_zero_info", (lines := []).append)
+    run.fit(module(write_folders(tmp_path / "data", 48), val_split=0.25, **GO_ON))
+
+    assert re.findall(r"(\d+) samples", lines[-1]) == ["42", "6"]

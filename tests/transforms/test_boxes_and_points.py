@@ -166,6 +166,13 @@ def test_torchvisions_rule_for_removing_boxes_holds_at_full_speed(shards, rule):
     assert not loader.rendering.recipe.pipelines["image"].unknown_steps
 
 
+def test_evaluation_takes_the_largest_of_trainings_short_sides(shards):
+    dm = scenes(shards, shards, train_transform=v2.Compose([v2.RandomShortestSize([48, 72]), *FLOATS]))
+
+    assert {batch["image"].shape[2:] for batch in dm.val_dataloader()} == {(72, 96)}
+    assert min(check(dm, dm.val_dataloader())) > 15
+
+
 def test_albumentations_own_rule_for_removing_boxes_holds(shards):
     transform = A.Compose([A.CenterCrop(96, 60)], bbox_params=A.BboxParams("coco", min_visibility=0.99))
     batches = scenes(None, shards, val_transform=transform).val_dataloader()

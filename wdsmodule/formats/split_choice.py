@@ -70,7 +70,8 @@ class SplitNames:
         if split not in self.splits:
             held = sorted({split_of(name) or name for name in names})
             raise NoSuchSplit(
-                f"{self.where} holds the splits {held} but not {split!r}. Name the shards with a pattern."
+                f"{self.where} holds the splits {held} but not {split!r}. Name the shards with a pattern, such as "
+                f"'{held[0]}-*' in their directory, or set val_split."
             )
         return {name for name in names if split_of(name) == split}
 

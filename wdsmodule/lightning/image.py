@@ -456,7 +456,8 @@ class ImageDataModule(WithHyperparameters):
             self._memory.evaluate(state_dict, split)
             return
         self._loaders.position.load_state_dict(state_dict)
-        configs = self._arguments.configs()
+        configs, drawn = self._arguments.configs(), self._loaders.held_out_state() or {}
+        holds_out_others = drawn.get("units") != (state_dict.get("held out") or drawn).get("units")
         self._memory.resume(state_dict, by_user=not is_running(self.trainer))
         if is_fitting(self.trainer):
             self._loaders.class_lists.is_training = True
@@ -465,7 +466,7 @@ class ImageDataModule(WithHyperparameters):
             reopen_accumulated_step(self.trainer, self._loaders.position)
             if state_dict.get("cut_short"):
                 reopen_epoch(self.trainer)
-            if self._arguments.configs() != configs:
+            if self._arguments.configs() != configs or (drawn and holds_out_others):
                 rank_zero_info("wdsmodule: the checkpoint has decided what was not set.")
                 self._set_up_splits("fit")
 

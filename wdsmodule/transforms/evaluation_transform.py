@@ -103,6 +103,8 @@ def _without_draws(step: Any, library: _Library) -> list[Any]:
     angles = getattr(step, "degrees" if name == "RandomRotation" else "limit", None)
     if name in (*_SIZING, *_CONVERTING, *_PREPARING) or (name in _ROTATING and angles and len(set(angles)) == 1):
         return [step]
+    if name == "RandomShortestSize":  # detectors are evaluated at the largest of training's sizes
+        return [type(step)(max(step.min_size), step.max_size, step.interpolation, step.antialias)]
     if name == "RandomCrop":
         return [library.centre_crop(_size_of(step))]
     if name in _RESIZED_CROPS:
