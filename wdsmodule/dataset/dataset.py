@@ -156,6 +156,8 @@ class Part(ProbedSource):
 
     def example(self, record: Record | BadSample) -> Example | BadSample:
         example = self.schema.example(record)
+        if not self.key_prefix:
+            return example
         if isinstance(example, BadSample):
             return replace(example, key=self.key_prefix + example.key)
         example.sample.key = self.key_prefix + example.sample.key

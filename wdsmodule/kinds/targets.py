@@ -20,6 +20,7 @@ from wdsmodule.config.conditions import parse_number
 from wdsmodule.config.sections import Reading, refuse
 from wdsmodule.doubts import Notice
 from wdsmodule.errors import ConfigError, SampleError, listed
+from wdsmodule.forking import cached_property
 from wdsmodule.formats.names import CAPTION_KEYS, LABEL_KEYS, STORED_TARGET
 from wdsmodule.kinds.kind import Kind, SampleContext
 from wdsmodule.kinds.labeler import Labeler, are_mostly_words, label_text
@@ -100,8 +101,19 @@ class Classified(Target):
 
 
 class Label(Classified):
+    @cached_property
+    def _label_of_text(self) -> dict[str, int]:
+        """Parsing a label is a tenth of a latent's time, and the same few recur."""
+        return {}
+
     def decode(self, stored: Any) -> int:
-        return self.labeler(label_text(stored))
+        if type(stored) is not str:
+            return self.labeler(label_text(stored))
+        if (label := self._label_of_text.get(stored)) is None:
+            label = self.labeler(label_text(stored))
+            if len(self._label_of_text) < _MOST_REMEMBERED_LABELS:
+                self._label_of_text[stored] = label
+        return label
 
     def collate(self, values: list[Any], notices: set[Notice]) -> Any:
         return np.array(values, np.int64)
@@ -363,6 +375,8 @@ def _as_floats(value: Any) -> NDArray[np.float32]:
         raise SampleError(f"has {value!r:.60} where numbers should be. Set target_key to a field of numbers")
     return np.array(numbers, np.float32)
 
+
+_MOST_REMEMBERED_LABELS = 1 << 15
 
 TargetType = Literal["c2i", "t2i", "none", "multilabel", "value"]
 TARGETS: dict[TargetType, type[Target]] = {

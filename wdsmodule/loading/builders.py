@@ -14,6 +14,7 @@ from wdsmodule.dataset.losses import VERIFY
 from wdsmodule.dataset.stream import ExampleStream, Streamed
 from wdsmodule.dataset.stream_progress import Spot
 from wdsmodule.errors import SampleError
+from wdsmodule.forking import cached_property
 from wdsmodule.hashing import seed_of
 from wdsmodule.kinds.images import Array
 from wdsmodule.kinds.kind import SampleContext
@@ -73,6 +74,10 @@ class IndexedBuilder:
         if not self._dataset.holds_arrays:
             self.rendering.load_kernels(JPEG_KERNELS if cuts_jpegs else ())
 
+    @cached_property
+    def _excludes(self) -> bool:
+        return bool(self.rendering.config.selection.exclude)
+
     def build(self, task: Task, slot: Slot | None) -> Batch:
         worker, workers = _worker_and_count()
         if worker == 0 and self._dataset.staged_blocks:
@@ -85,7 +90,9 @@ class IndexedBuilder:
         bad, bad_ids, records = [], [], []
         last_good = None
         ids, examples = step.ids.tolist(), self._dataset.read(step.ids, step.seeds)
-        wanted = [None if _is_excluded(example, self.rendering) else example for example in examples]
+        wanted: Sequence[object] = examples
+        if self._excludes:
+            wanted = [None if _is_excluded(example, self.rendering) else example for example in examples]
         begun = self.rendering.begun(wanted, step.shape, step.seeds, self._cutters, ids)
         for place, (number, example) in enumerate(zip(ids, examples, strict=True)):
             row = self._row(number, example, step.shape, step.seeds[place], begun.pop(place, None))
@@ -114,7 +121,7 @@ class IndexedBuilder:
         self, number: int, example: Example | BadSample, shape: Shape, seed: int, begun: SampleContext | None = None
     ) -> Row | BadSample | None:
         """Return None for a sample that the user has excluded."""
-        if begun is None and _is_excluded(example, self.rendering):
+        if self._excludes and begun is None and _is_excluded(example, self.rendering):
             return None
         return self.rendering.row(example, shape, seed, self._cutters, number, begun)
 

@@ -67,16 +67,14 @@ class SourceColumn:
 
     def find(self, record: Record) -> Cell | None:
         """Return the value as the data holds it."""
-        cell = self._stored(record)
+        is_single = len(self.choices) == 1 and not self.is_gathered
+        cell = record.find(self.choices[0].places, is_file=self.kind.is_file) if is_single else self._combined(record)
         if cell and self.kind.has_coordinates and (frame := record.sample.fields.get(RESIZED_FROM)):
             cell.value = Resized(cell.value, ResizedFrom.parsed(frame))
         return cell
 
-    def _stored(self, record: Record) -> Cell | None:
-        is_file = self.kind.is_file
-        if len(self.choices) == 1 and not self.is_gathered:
-            return record.find(self.choices[0].places, is_file=is_file)
-        cells = [record.find(choice.places, is_file=is_file) for choice in self.choices]
+    def _combined(self, record: Record) -> Cell | None:
+        cells = [record.find(choice.places, is_file=self.kind.is_file) for choice in self.choices]
         found = [(choice.weight, cell) for choice, cell in zip(self.choices, cells, strict=True) if cell]
         if not found:
             return None
