@@ -100,6 +100,12 @@ def test_an_epoch_leaves_out_under_a_hundredth_of_a_large_set_and_each_node_read
         assert downloads(of_node, room=20) <= 1.1 * 100
 
 
+def test_a_small_set_on_many_nodes_is_not_lost_to_the_chance_differences_between_them():
+    job = Job([photos(64, 50, 8)], batch=16, nodes=16, room=4)
+
+    assert len(ids_in(job.epoch(0))) > 0.85 * len(job.of_id)
+
+
 def downloads(steps, room):
     """Count the misses of a cache that drops what was used longest ago."""
     held, misses = {}, 0
@@ -129,12 +135,13 @@ def test_latents_that_are_stored_bucket_by_bucket_lose_few_samples():
     assert {shape for shape, _ in steps} == {job.shapes[bucket] for bucket in set(stored)}
 
 
-def test_images_of_a_bucket_that_is_smaller_than_a_batch_are_trained_on_in_the_nearest():
+def test_images_of_a_bucket_that_is_smaller_than_a_batch_are_trained_on_in_the_nearest(caplog):
     shards = [np.array([0, 3] * 50 + [2] * (shard % 10 == 0)) for shard in range(30)]
     job = Job([shards], batch=16, nodes=2, room=10)
     seen = Counter(shape for epoch in range(2) for shape, ids in job.epoch(epoch) if 2 in job.of_id[ids])
 
     assert seen.keys() == {job.shapes[3]}
+    assert "0.1% of the samples are cut to another bucket, since [(10, 62)] would not fill" in caplog.text
 
 
 def test_data_that_fills_no_batch_is_refused():

@@ -23,6 +23,7 @@ _ROUNDS_PER_WINDOW = 2
 _MOST_CARRY = 16
 _ROUNDS_AHEAD = 1  # that are downloaded before they are read
 _TOLERATED_LOSS = 0.01
+_MOST_LOSS_BY_CHANCE = 0.1  # which only a set that is small for its nodes reaches, and that is cheap to download again
 _TRIED_PERIODS = 3, 24  # the least and the most from which the number of batches is foreseen
 _TRIED_CELLS = 1 << 20  # of all their queues, within those bounds
 
@@ -96,7 +97,7 @@ class BucketedSources:
     def _tolerated_loss(self, layout: QueueLayout) -> float:
         """Allow for each bucket's remainder, and for lanes that differ by chance."""
         buckets = np.count_nonzero(np.bincount(layout.merged_into, self.buckets.sizes))
-        by_chance = 3 * math.sqrt(buckets * layout.lanes * self.period)
+        by_chance = min(3 * math.sqrt(buckets * layout.lanes * self.period), _MOST_LOSS_BY_CHANCE * self.period)
         return _TOLERATED_LOSS * self.period + by_chance + buckets * self.global_batch
 
     def _rounds(self, shuffles: Sequence[ShuffleLayout], lanes: int, cache_bytes: int) -> Rounds:
