@@ -124,9 +124,9 @@ class ImageDataModule(WithHyperparameters):
         output: "tuple" gives (images, targets). "dict" gives "image", "target", "key" and the extras.
         val_split: The share of train_dir to hold out for validation.
         cache_dir: Where indexes and downloads go. The default is WDSMODULE_CACHE_DIR, or the user's cache directory.
-        train_crop_size: The same for training alone. The default is the recipe's.
+        train_crop_size: The image size in training alone. The default is the recipe's.
         val_resize_size: The short side before the validation crop. By default the recipe's margin is kept.
-        val_crop_size: The same for validation alone. The default is the recipe's.
+        val_crop_size: The image size in validation alone. The default is the recipe's.
         train_size: The samples in an epoch, over all GPUs. Each epoch goes on where the last stopped. 0 takes all.
         val_size: Validate on a fixed subset of this size, spread over the whole set. 0 takes all.
         test_dir: The test data, in the same forms as val_dir.
