@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -89,7 +90,7 @@ RELEASED_RUN = """
 import os, sys, torch, pytorch_lightning as pl
 sys.path.insert(0, "release")
 import wdsmodule
-from wdsmodule.tools.encoding import Encoder  # where that release has it
+from wdsmodule.tools.encoding import Encoder  # where those releases have it
 
 class Model(pl.LightningModule):
     def __init__(self):
@@ -108,15 +109,17 @@ for source, out in [("data", "encoded"), ("data", "scores.jsonl"), ("table", "of
         pl.Trainer(callbacks=[wdsmodule.SampleWriter(out)], logger=False, accelerator="cpu").predict(Model(), data)
     except KeyError:
         pass
+wdsmodule.pack("data", "whole", shard_size=10, resize=8, processes=1)
 encode = Encoder.encode
 Encoder.encode = lambda self, number, *rest: os._exit(0) if number > 70 else encode(self, number, *rest)
 wdsmodule.pack("data", "packed", shard_size=10, resize=8, processes=1)
 """
 
 
-def test_what_release_0_2_left_unfinished_is_finished(tmp_path, monkeypatch):
+@pytest.mark.parametrize("commit", ["b7a6329", "caf8df6"], ids=["0.2", "0.3"])
+def test_what_a_release_left_unfinished_is_finished(tmp_path, monkeypatch, commit):
     try:
-        unpack_release(tmp_path / "release", commit="b7a6329")
+        unpack_release(tmp_path / "release", commit=commit)
     except (subprocess.CalledProcessError, FileNotFoundError):
         pytest.skip("needs the project's git history")
     data = write_shards(tmp_path / "data", [80], lambda n: {"png": png(n) if n != 7 else b"x", "cls": n % 3})
@@ -127,10 +130,11 @@ def test_what_release_0_2_left_unfinished_is_finished(tmp_path, monkeypatch):
     output = finish(process := start("-c", script, cwd=tmp_path))
     assert process.returncode == 0, output
     monkeypatch.chdir(tmp_path)
-    first_shard = (tmp_path / "packed/shard-000000.tar").stat().st_ino
+    begun = filter(Path.is_file, Path("packed").rglob("*"))
+    (first_shard,) = [path.stat().st_ino for path in begun if path.read_bytes().startswith(b"000000000.png")]
 
     models = [predict("data", out) for out in ("encoded", "scores.jsonl")] + [predict("table", "of-table")]
-    reports = [pack("data", out, shard_size=10, resize=8) for out in ("packed", "whole")]
+    report = pack("data", "packed", shard_size=10, resize=8)
 
     assert_holds_latents_of("encoded", data)
     assert_holds_latents_of("of-table", table)
@@ -139,5 +143,5 @@ def test_what_release_0_2_left_unfinished_is_finished(tmp_path, monkeypatch):
     )
     assert all("s00017" not in model.predicted[12:] for model in models)
     assert files_of(tmp_path / "packed") == files_of(tmp_path / "whole")
-    assert reports[0] == reports[1]
+    assert (report["samples"], [sample["key"] for sample in report["skipped"]]) == (79, ["s00007"])
     assert (tmp_path / "packed/shard-000000.tar").stat().st_ino == first_shard

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -105,6 +105,7 @@ class Encoder:
     verify: bool
     image_pairs: tuple[str, ...] = ()
     mask_pairs: tuple[str, ...] = ()
+    adds_resized_from: bool = field(default=True, repr=False)  # a job's digest takes the repr, which must stay
 
     def __post_init__(self) -> None:
         for name in (self.image_field, self.target_field):
@@ -163,7 +164,9 @@ class Encoder:
         if dumped := DumpedSample.of(example):
             key, others = dumped.key, dumped.fields(self.limits)
         if self.resize:
-            others |= self._resized_pairs(example, others) | self._frame(example, others)
+            others |= self._resized_pairs(example, others)
+        if self.resize and self.adds_resized_from:
+            others |= self._frame(example, others)
         rivals = [name for name in others if field_kind(name) == target.noun]
         for name, other in others.items():
             stored_name = safe_field(name)

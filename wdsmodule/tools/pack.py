@@ -28,6 +28,7 @@ from wdsmodule.formats.sidecars import UNFINISHED
 from wdsmodule.hashing import Groups, Purpose, digest_of, seed_of
 from wdsmodule.ids import Ids, chunks
 from wdsmodule.kinds.images import levels_of
+from wdsmodule.kinds.located import RESIZED_FROM
 from wdsmodule.kinds.targets import TargetType
 from wdsmodule.parallel import map_processes, map_threads, progress
 from wdsmodule.sample import BadSample, Limits
@@ -189,6 +190,11 @@ def pack(
     if any(task_jobs != jobs for task_jobs in team.gathered(jobs)):
         raise ConfigError(f"{dataset.origin} is not the same for all tasks. Give a place that all nodes share.")
     output = PackOutput(out, jobs, pattern, size)
+    # An earlier release's pack is finished as it was begun, or boxes would follow only some of its images.
+    if resize and not overwrite and team.on_first(output.was_begun):
+        encoder = replace(encoder, adds_resized_from=False)
+    elif resize:
+        output = PackOutput(out, {folder: digest_of(job, RESIZED_FROM) for folder, job in jobs.items()}, pattern, size)
     shuffle_seed = None if sorted else seed_of(seed, Purpose.PACK)
 
     def begin() -> tuple[str, dict[str, Progress]]:

@@ -87,6 +87,10 @@ class PackOutput:
         journal = _LegacyJournal.load(self.out / folder)
         return journal if journal and journal.can_continue(self.out / folder, self._jobs.get(folder, "-")) else None
 
+    def was_begun(self) -> bool:
+        """Say whether this release or an earlier one has left this job unfinished."""
+        return self._is_continued() or any(map(self._legacy_journal, self._jobs))
+
     def finish_placing(self, *, overwrite: bool) -> Report | None:
         """Return the report of a run that was killed after it had written everything."""
         plan = self.workspace.plan()
