@@ -1,5 +1,7 @@
 """Boxes and points follow the image under recipes and pipelines, as its own pixels and torchvision say."""
 
+from collections import Counter
+
 import albumentations as A
 import numpy as np
 import pytest
@@ -24,6 +26,9 @@ from wdsmodule import Column, ConfigError
 
 pytestmark = pytest.mark.filterwarnings("error::wdsmodule.DataWarning")
 WITH_IDS = {**COLUMNS, "ids": Column("objects.id", "plain")}
+V2_MOVES_POINTS = hasattr(v2, "SanitizeKeyPoints")
+V2_COLUMNS = {name: column for name, column in WITH_IDS.items() if V2_MOVES_POINTS or name != "points"}
+needs_points_in_v2 = pytest.mark.skipif(not V2_MOVES_POINTS, reason="needs torchvision 0.24")
 
 
 @pytest.fixture
@@ -36,17 +41,19 @@ def scenes(train=None, val=None, **options):
 
 
 def check(dm, loader, **options):
-    """Return how many boxes and how many visible points there were."""
-    boxes = points = 0
+    """Return how many boxes there were, and with a column of points how many visible ones."""
+    counts = Counter()
     for batch in loader:
         for row, key in enumerate(batch["key"]):
             levels, labels = levels_of(dm, batch["image"][row]), batch["boxes_labels"][row]
             assert_boxes_fit(levels, batch["boxes"][row], labels, **options)
-            assert_points_fit(levels, batch["points"][row])
-            assert batch["points"][row].shape == (len(labels), 2, 3)
             assert batch["ids"][row] == [10 * number(key) + label for label in labels.tolist()]
-            boxes, points = boxes + len(labels), points + int((batch["points"][row][..., 2] > 0).sum())
-    return boxes, points
+            counts["boxes"] += len(labels)
+            if "points" in dm.columns:
+                assert_points_fit(levels, batch["points"][row])
+                assert batch["points"][row].shape == (len(labels), 2, 3)
+                counts["points"] += int((batch["points"][row][..., 2] > 0).sum())
+    return counts.values()
 
 
 @pytest.mark.parametrize(
@@ -100,7 +107,7 @@ V2 = {
 
 @pytest.mark.parametrize("name", V2)
 def test_they_follow_a_pipeline_of_v2(shards, name):
-    dm = scenes(shards, train_transform=v2.Compose(V2[name]), val_transform=v2.ToImage())
+    dm = scenes(shards, columns=V2_COLUMNS, train_transform=v2.Compose(V2[name]), val_transform=v2.ToImage())
     counts = check(dm, dm.train_dataloader(), are_tight=name not in ("turned", "warped"), are_all=name != "ssd")
 
     assert min(counts) > 15
@@ -109,7 +116,7 @@ def test_they_follow_a_pipeline_of_v2(shards, name):
 @pytest.mark.parametrize("name", sorted(V2.keys() - {"ssd"}))
 def test_boxes_are_torchvisions_for_the_same_draws(shards, name):
     transform, compared = v2.Compose(V2[name]), 0
-    for n, batch, seeds in samples_with_their_seeds(shards, transform, target_type="none", columns=COLUMNS):
+    for n, batch, seeds in samples_with_their_seeds(shards, transform, target_type="none", columns=V2_COLUMNS):
         stored = torch.tensor([box for _, box in objects_of(n)], dtype=torch.float32).reshape(-1, 4)
         boxes = tv_tensors.BoundingBoxes(stored, format="XYXY", canvas_size=(HEIGHT, WIDTH))
         seeds.apply()
@@ -121,6 +128,7 @@ def test_boxes_are_torchvisions_for_the_same_draws(shards, name):
     assert compared > 15
 
 
+@needs_points_in_v2
 @pytest.mark.parametrize("steps", [V2["crop and flips"][1:], V2["flipped as floats"]])
 def test_a_flip_puts_a_point_exactly_where_its_pixel_goes(shards, steps):
     dm = scenes(shards, train_transform=v2.Compose(steps), val_transform=v2.ToImage())
@@ -154,7 +162,7 @@ def test_they_follow_a_pipeline_of_albumentations(shards, name):
 def test_torchvisions_rule_for_removing_boxes_holds_at_full_speed(shards, rule):
     for_boxes = [v2.ConvertBoundingBoxFormat("XYXY"), v2.ClampBoundingBoxes(), v2.SanitizeBoundingBoxes(**rule)]
     transform = v2.Compose([v2.CenterCrop((96, 60)), *FLOATS, *for_boxes, v2.ToPureTensor()])
-    loader = scenes(None, shards, val_transform=transform).val_dataloader()
+    loader = scenes(None, shards, columns=V2_COLUMNS, val_transform=transform).val_dataloader()
     objects = [
         (label, min(box[2], 94) - max(box[0], 34), box[3] - box[1]) for n in range(24) for label, box in objects_of(n)
     ]
@@ -167,7 +175,8 @@ def test_torchvisions_rule_for_removing_boxes_holds_at_full_speed(shards, rule):
 
 
 def test_evaluation_takes_the_largest_of_trainings_short_sides(shards):
-    dm = scenes(shards, shards, train_transform=v2.Compose([v2.RandomShortestSize([48, 72]), *FLOATS]))
+    transform = v2.Compose([v2.RandomShortestSize([48, 72]), *FLOATS])
+    dm = scenes(shards, shards, columns=V2_COLUMNS, train_transform=transform)
 
     assert {batch["image"].shape[2:] for batch in dm.val_dataloader()} == {(72, 96)}
     assert min(check(dm, dm.val_dataloader())) > 15
@@ -183,7 +192,9 @@ def test_albumentations_own_rule_for_removing_boxes_holds(shards):
 
 @pytest.mark.parametrize("transform", [v2.Compose(V2["crop and flips"]), ALBUMENTATIONS["crop and flips"]])
 def test_only_the_crop_is_decoded(shards, transform):
-    assert scenes(shards, train_transform=transform).train_dataloader().rendering.recipe.decodes_parts
+    loader = scenes(shards, columns=V2_COLUMNS, train_transform=transform).train_dataloader()
+
+    assert loader.rendering.recipe.decodes_parts
 
 
 MIRRORS = {
@@ -195,7 +206,7 @@ MIRRORS = {
 }
 
 
-@pytest.mark.parametrize("name", MIRRORS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[needs_points_in_v2] * ("v2" in name)) for name in MIRRORS])
 def test_flip_pairs_swap_where_the_image_is_mirrored(shards, name):
     columns = {"points": Column("objects.points", "points", flip_pairs=[[0, 1]])}
     dm = scenes(shards, columns=columns, **MIRRORS[name])

@@ -122,7 +122,7 @@ def makers(T, one_of):
         "Identity": v2.Identity,
         "ToImage": v2.ToImage,
         "PILToTensor": T.PILToTensor,
-        "timm.MaybePILToTensor": timm.data.MaybePILToTensor,
+        **({"timm.MaybePILToTensor": timm.data.MaybePILToTensor} if hasattr(timm.data, "MaybePILToTensor") else {}),
         "ToDtype": lambda: v2.ToDtype(torch.uint8, scale=True),
     }
 
@@ -158,7 +158,7 @@ def fast_way(pipeline):
 def test_every_known_step_is_drawn():
     for_boxes = {"SanitizeBoundingBoxes", "ClampBoundingBoxes", "ConvertBoundingBoxFormat"}  # in test_boxes_and_points
 
-    assert set(NAMES) | for_boxes == set(KNOWN_STEPS)
+    assert {*NAMES, *for_boxes, "timm.MaybePILToTensor"} == set(KNOWN_STEPS)  # which the oldest timm lacks
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -259,7 +259,7 @@ def test_timms_transforms_are_known_throughout(shards, settings):
 
     assert (levels_apart(shards, pipeline, (1,) if "use_prefetcher" in settings else STD) > 0.01).float().mean() < 0.001
     assert fast_way(pipeline).start
-    assert fast_way(pipeline).unknown_steps == []
+    assert set(fast_way(pipeline).unknown_steps) <= {"ToNumpy"}  # with which the oldest timm ends for its prefetcher
 
 
 @pytest.mark.parametrize(
