@@ -28,7 +28,6 @@ pytestmark = pytest.mark.filterwarnings("error::wdsmodule.DataWarning")
 WITH_IDS = {**COLUMNS, "ids": Column("objects.id", "plain")}
 V2_MOVES_POINTS = hasattr(v2, "SanitizeKeyPoints")
 V2_COLUMNS = {name: column for name, column in WITH_IDS.items() if V2_MOVES_POINTS or name != "points"}
-needs_points_in_v2 = pytest.mark.skipif(not V2_MOVES_POINTS, reason="needs torchvision 0.24")
 
 
 @pytest.fixture
@@ -128,7 +127,7 @@ def test_boxes_are_torchvisions_for_the_same_draws(shards, name):
     assert compared > 15
 
 
-@needs_points_in_v2
+@pytest.mark.skipif(not V2_MOVES_POINTS, reason="needs torchvision 0.24")
 @pytest.mark.parametrize("steps", [V2["crop and flips"][1:], V2["flipped as floats"]])
 def test_a_flip_puts_a_point_exactly_where_its_pixel_goes(shards, steps):
     dm = scenes(shards, train_transform=v2.Compose(steps), val_transform=v2.ToImage())
@@ -206,8 +205,10 @@ MIRRORS = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[needs_points_in_v2] * ("v2" in name)) for name in MIRRORS])
+@pytest.mark.parametrize("name", MIRRORS)
 def test_flip_pairs_swap_where_the_image_is_mirrored(shards, name):
+    if name.startswith("v2") and not V2_MOVES_POINTS:
+        pytest.skip("needs torchvision 0.24")
     columns = {"points": Column("objects.points", "points", flip_pairs=[[0, 1]])}
     dm = scenes(shards, columns=columns, **MIRRORS[name])
     marks = torch.cat([rows for batch in dm.train_dataloader() for rows in batch["points"]])[..., 2]

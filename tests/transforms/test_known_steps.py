@@ -122,12 +122,13 @@ def makers(T, one_of):
         "Identity": v2.Identity,
         "ToImage": v2.ToImage,
         "PILToTensor": T.PILToTensor,
-        **({"timm.MaybePILToTensor": timm.data.MaybePILToTensor} if hasattr(timm.data, "MaybePILToTensor") else {}),
+        "timm.MaybePILToTensor": lambda: timm.data.MaybePILToTensor(),
         "ToDtype": lambda: v2.ToDtype(torch.uint8, scale=True),
     }
 
 
-NAMES = list(makers(v1, None))
+IS_OLD_TIMM = not hasattr(timm.data, "MaybePILToTensor")  # it has ToNumpy in that place, which runs as written
+NAMES = [name for name in makers(v1, None) if not (IS_OLD_TIMM and name == "timm.MaybePILToTensor")]
 CONVERSIONS = ("ToImage", "PILToTensor", "timm.MaybePILToTensor")
 # These may need three channels, or a larger image than an earlier step leaves.
 NOT_IN_CHAINS = (*CONVERSIONS, "Grayscale", "GaussianBlur", "timm.RandAugment", "timm.AutoAugment")
@@ -158,7 +159,7 @@ def fast_way(pipeline):
 def test_every_known_step_is_drawn():
     for_boxes = {"SanitizeBoundingBoxes", "ClampBoundingBoxes", "ConvertBoundingBoxFormat"}  # in test_boxes_and_points
 
-    assert {*NAMES, *for_boxes, "timm.MaybePILToTensor"} == set(KNOWN_STEPS)  # which the oldest timm lacks
+    assert set(makers(v1, None)) | for_boxes == set(KNOWN_STEPS)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -259,7 +260,7 @@ def test_timms_transforms_are_known_throughout(shards, settings):
 
     assert (levels_apart(shards, pipeline, (1,) if "use_prefetcher" in settings else STD) > 0.01).float().mean() < 0.001
     assert fast_way(pipeline).start
-    assert set(fast_way(pipeline).unknown_steps) <= {"ToNumpy"}  # with which the oldest timm ends for its prefetcher
+    assert fast_way(pipeline).unknown_steps == (["ToNumpy"] if IS_OLD_TIMM and "use_prefetcher" in settings else [])
 
 
 @pytest.mark.parametrize(

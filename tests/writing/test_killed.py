@@ -143,5 +143,7 @@ def test_what_a_release_left_unfinished_is_finished(tmp_path, monkeypatch, commi
     )
     assert all("s00017" not in model.predicted[12:] for model in models)
     assert files_of(tmp_path / "packed") == files_of(tmp_path / "whole")
+    sizes = [shard.stat().st_size for shard in Path("whole").glob("*.tar")]
+    assert (report["shards"], report["bytes"]) == (len(sizes), sum(sizes))
     assert (report["samples"], [sample["key"] for sample in report["skipped"]]) == (79, ["s00007"])
     assert (tmp_path / "packed/shard-000000.tar").stat().st_ino == first_shard
