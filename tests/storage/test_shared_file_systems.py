@@ -159,7 +159,8 @@ def test_a_validation_set_spread_over_more_than_the_cache_is_fetched_once(tmp_pa
     expected = list(map(identities, module(*paths, cache_dir=tmp_path / "large", **options).val_dataloader()))
     dm = module(*paths, cache_gb=8 * size, num_workers=workers, **options)
     loader = dm.val_dataloader()
-    server.fetches.clear()  # of the shard that setup probes, which a worker that starts late finds evicted
+    # Count from after setup. The shard that setup probed may be evicted before a late worker reads it.
+    server.fetches.clear()
     assert list(map(identities, loader)) == expected
     assert set(server.fetches.values()) == {1}
     list(dm.train_dataloader())

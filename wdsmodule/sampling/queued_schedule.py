@@ -23,7 +23,8 @@ _ROUNDS_PER_WINDOW = 2
 _MOST_CARRY = 16
 _ROUNDS_AHEAD = 1  # that are downloaded before they are read
 _TOLERATED_LOSS = 0.01
-_MOST_LOSS_BY_CHANCE = 0.1  # which only a set that is small for its nodes reaches, and that is cheap to download again
+# Only a small set on many nodes loses more than this share by chance. It is cheap for several nodes to download.
+_MOST_LOSS_BY_CHANCE = 0.1
 _TRIED_PERIODS = 3, 24  # the least and the most from which the number of batches is foreseen
 _TRIED_CELLS = 1 << 20  # of all their queues, within those bounds
 

@@ -105,7 +105,8 @@ class Encoder:
     verify: bool
     image_pairs: tuple[str, ...] = ()
     mask_pairs: tuple[str, ...] = ()
-    adds_resized_from: bool = field(default=True, repr=False)  # a job's digest takes the repr, which must stay
+    # The repr goes into a pack's digest, and must match that of earlier releases for their packs to continue.
+    adds_resized_from: bool = field(default=True, repr=False)
 
     def __post_init__(self) -> None:
         for name in (self.image_field, self.target_field):

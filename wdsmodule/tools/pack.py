@@ -190,7 +190,9 @@ def pack(
     if any(task_jobs != jobs for task_jobs in team.gathered(jobs)):
         raise ConfigError(f"{dataset.origin} is not the same for all tasks. Give a place that all nodes share.")
     output = PackOutput(out, jobs, pattern, size)
-    # An earlier release's pack is finished as it was begun, or boxes would follow only some of its images.
+    # Releases before 0.4 wrote no `resized_from`, and `jobs` has the digests that they gave a resized pack.
+    # Such a pack is finished without the field, or boxes would follow only some of its images.
+    # A pack with the field gets other digests, so that the two are never mixed.
     if resize and not overwrite and team.on_first(output.was_begun):
         encoder = replace(encoder, adds_resized_from=False)
     elif resize:
